@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.arrays import bounds, cut
+from hudi_flight_engine.arrays import bounds, cut, rows_within
 from hudi_flight_engine.format.bloom import BloomBuilder
 from hudi_flight_engine.format.parquet_encodings import choose_encodings
 from hudi_flight_engine.schema.meta import RECORD_KEY
@@ -17,6 +17,8 @@ _LOCAL_GROUP_ROWS = 1 << 14
 """A read by key decodes a whole row group. On a disk, small ones cost a scan nothing."""
 _REMOTE_GROUP_ROWS = 1 << 17
 _GROUP_BYTES = 32 << 20
+_PAGE_STEP_BYTES = 4 << 20
+"""The writer sees whether a page is full after so many rows. Its own small steps cost a tenth."""
 _CONSTANT = pa.dictionary(pa.int32(), pa.string())
 _FOOTER = {
     # Spark's bloom index fails on a file with no filter. This one says "maybe" to every key.
@@ -59,6 +61,7 @@ def write_parquet(
         data_page_version="1.0",
         store_schema=False,
         write_page_checksum=True,
+        write_batch_size=rows_within(first, _PAGE_STEP_BYTES) if first else None,
         **choose_encodings(first or schema.empty_table(), shape.codec),
     ) as writer:
         for group in chain([first], groups) if first else ():

@@ -165,13 +165,14 @@ def _write(target: Target, opened: Transaction, slices: Bin, sort_by: Sequence[s
     """The rows keep their commit time, so incremental reads do not see them again."""
     partition = slices[0].partition
     name = BaseName(target.new_file_id(), opened.time, opened.token)
+    constants = whereabouts(partition, str(name))
     tables: Iterable[pa.Table] = (rows for one in slices for rows in slice_rows(target.reader, one))
     if sort_by:
         tables = sorted_rows(tables, sort_by, target.runtime.memory.step)
     if indexes := opened.indexes:
-        tables = indexes.measured((partition, str(name)), whereabouts(partition, str(name)), tables)
+        tables = indexes.measured((partition, str(name)), constants, tables)
         tables = indexes.noted(tables, Event.CAME, (partition, name.file_id))
     with opened.output(partition, name) as file:
-        count = write_rows(target, file, partition, str(name), tables)
+        count = write_rows(target, file, constants, tables)
         size = file.tell()
     return WriteStat(partition, name.file_id, str(name), size, num_writes=count, num_inserts=count)

@@ -23,7 +23,13 @@ from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.read.lookup.key_runs import KeyRun
 from hudi_flight_engine.read.merging.merge import slice_pieces
 from hudi_flight_engine.read.versions import KEY, ordering_of
-from hudi_flight_engine.schema.meta import FILE_NAME, META_FIELDS, PARTITION_PATH, RECORD_KEY
+from hudi_flight_engine.schema.meta import (
+    COMMIT_TIME,
+    FILE_NAME,
+    META_FIELDS,
+    PARTITION_PATH,
+    RECORD_KEY,
+)
 from hudi_flight_engine.schema.storing import for_storage
 from hudi_flight_engine.timeline.commits import WriteStat
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -57,7 +63,7 @@ class EditWriter:
         name = BaseName(edit.file_id, self.transaction.time, self.transaction.token)
         rows = self._measured(name, chain(self._kept_rows(), self._new_rows()))
         with self.transaction.output(edit.partition, name) as file:
-            count = write_rows(self.target, file, edit.partition, str(name), rows)
+            count = write_rows(self.target, file, self._constants(str(name)), rows)
             size = file.tell()
         stat = replace(
             self._stat(name, size, count),
@@ -114,16 +120,16 @@ class EditWriter:
             yield frame_block(BlockType.DELETE, header, deletes)
 
     def _data_block(self, rows: pa.Table, header: dict[Header, str]) -> bytes:
-        schema, edit = self.target.schema, self.edit
+        schema, constants = self.target.schema, self._constants(self.edit.file_id)
         # Hudi 0.15 cannot read a Parquet block once one of its columns has a wider type.
         if self.target.config.version == 6:
-            for name, value in whereabouts(edit.partition, edit.file_id).items():
+            for name, value in constants.items():
                 rows = rows.append_column(name, repeated(value, rows.num_rows))
             rows = rows.select(self.target.reader.full_schema.names)
             records = encode_data_block(for_storage(rows, schema), schema.avro_with_meta)
             return frame_block(BlockType.AVRO, header, records)
         content = pa.BufferOutputStream()
-        write_rows(self.target, content, edit.partition, edit.file_id, [rows])
+        write_rows(self.target, content, constants, [rows])
         return frame_block(BlockType.PARQUET, header, memoryview(content.getvalue()))
 
     def _kept_rows(self) -> Iterator[pa.Table]:
@@ -153,27 +159,31 @@ class EditWriter:
             # In a table with no key, a row is known by where it was first written.
             keys = sequence if rows[RECORD_KEY].null_count else rows[RECORD_KEY]
             self._note(keys, Event.STAYED if first < len(self.edit.updates) else Event.CAME)
-            meta = [repeated(pa.scalar(time, pa.string()), count), sequence, keys]
+            meta = [sequence, keys]
+            if self._keeps_rows:
+                meta.insert(0, repeated(pa.scalar(time, pa.string()), count))
             own = rows.select(self.target.schema.arrow.names).columns
             yield pa.Table.from_arrays([*meta, *own], schema=self._written_schema)
             first += count
 
     def _measured(self, name: BaseName | LogName, tables: Iterable[pa.Table]) -> Iterable[pa.Table]:
         partition, indexes = self.edit.partition, self.transaction.indexes
-        constants = whereabouts(
-            partition, str(name) if isinstance(name, BaseName) else name.file_id
-        )
+        constants = self._constants(str(name) if isinstance(name, BaseName) else name.file_id)
         return indexes.measured((partition, str(name)), constants, tables) if indexes else tables
 
     def _note(self, keys: Column, event: Event) -> None:
         if self.transaction.indexes:
             self.transaction.indexes.note(keys, event, self.edit.group)
 
+    def _constants(self, file_name: str) -> dict[str, str]:
+        """The columns that have one value in the whole file."""
+        place = whereabouts(self.edit.partition, file_name)
+        return place if self._keeps_rows else place | {COMMIT_TIME: self.transaction.time}
+
     @cached_property
     def _written_schema(self) -> pa.Schema:
-        """Without the columns that have one value in a whole file."""
-        fields = self.target.reader.full_schema
-        return pa.schema(one for one in fields if one.name not in (PARTITION_PATH, FILE_NAME))
+        constants = self._constants("")
+        return pa.schema(one for one in self.target.reader.full_schema if one.name not in constants)
 
     def _stat(self, name: BaseName | LogName, size: int, count: int) -> WriteStat:
         edit = self.edit
@@ -187,6 +197,10 @@ class EditWriter:
         )
 
     @property
+    def _keeps_rows(self) -> bool:
+        return self.edit.current is not None and self.edit.rewrite
+
+    @property
     def _captures_changes(self) -> bool:
         return self.target.config.captures_changes and self.edit.logs_changes
 
@@ -196,13 +210,12 @@ class EditWriter:
 
 
 def write_rows(
-    target: Target, sink: pa.NativeFile, partition: str, file_name: str, tables: Iterable[pa.Table]
+    target: Target, sink: pa.NativeFile, constants: dict[str, str], tables: Iterable[pa.Table]
 ) -> int:
     """As Parquet. Returns their number."""
     schema = pa.schema([*META_FIELDS, *target.schema.storage_schema])
-    constants = whereabouts(partition, file_name)
     shape = FileShape(schema, target.config.codec, constants, target.context.storage.is_local)
-    bloom = bloom_settings(target.config) if file_name.endswith(".parquet") else None
+    bloom = bloom_settings(target.config) if constants[FILE_NAME].endswith(".parquet") else None
     stored = (for_storage(rows, target.schema) for rows in tables)
     return write_parquet(sink, shape, stored, bloom and BloomBuilder(*bloom))
 
