@@ -66,6 +66,10 @@ class Input:
     def rows(self):
         return read_arrow(self.path)
 
+    def in_memory(self):
+        """Mapped rows may come from the disk while they are being timed."""
+        return pa.ipc.open_file(self.path).read_all()
+
 
 class DataSet:
     def __init__(self, folder, shape):

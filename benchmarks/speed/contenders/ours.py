@@ -46,10 +46,10 @@ class Ours(Contender):
             settings = {"type": type, "properties": self.properties, **LAYOUT}
             self._connection.create_table(table, rows.schema, **settings).append(rows)
 
-        return seconds_of(work, source.rows())
+        return seconds_of(work, source.in_memory())
 
     def upsert(self, table, source):
-        return seconds_of(lambda rows: self.table(table).upsert(rows), source.rows())
+        return seconds_of(lambda rows: self.table(table).upsert(rows), source.in_memory())
 
     def compact(self, table):
         return seconds_of(self.table(table).compact)
