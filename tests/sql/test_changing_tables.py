@@ -60,6 +60,12 @@ def test_create_as_and_drop(sql, wire, name):
         ("(id INT) LOCATION 'elsewhere'", "unsupported", "LOCATION"),
         ("(id INT) WITH (primarykye = 'id')", "invalid_request", '"primarykey"'),
         ("(id INT) WITH (type = 'heap')", "invalid_request", "cow"),
+        pytest.param(
+            f"(id INT) WITH (table_version = {'9' * 5000})",
+            "invalid_request",
+            "table_version",
+            id="a number too long for Python",
+        ),
         ("(a INT PRIMARY KEY, b INT PRIMARY KEY)", "invalid_request", "twice"),
         ("(id INT", "invalid_request", "syntax error"),
         ("PRIMARY KEY (id) AS SELECT NULL::INT id", "invalid_request", '"id"'),
