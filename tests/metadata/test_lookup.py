@@ -95,3 +95,22 @@ def test_only_the_blocks_of_a_key_or_prefix_are_wanted():
     blocks = index.blocks_under([b"01"])
     assert len(blocks) < len(index.blocks)
     assert sum(key.startswith(b"01") for key in index.cells(data, blocks).keys.to_pylist()) == 1000
+
+
+def test_a_block_is_decoded_only_if_it_may_have_a_sought_key():
+    entries = {b"key%05d" % n: b"value %d" % n * 9 for n in range(0, 6000, 2)}
+    data = write_hfile(entries, {})
+    index = HFileIndex(data, "f")
+    assert len(index.blocks) > 3
+
+    def near(keys):
+        cells = index.cells_near(data, index.keys_by_block(keys))
+        return dict(zip(cells.keys.to_pylist(), cells.values.to_pylist(), strict=True))
+
+    absent = [b"a", *(b"key%05d" % n for n in range(1, 6000, 2)), b"z"]
+    assert near(absent) == {}
+    assert near(entries) == entries
+    for key in (*index.first_keys, b"key03000", b"key05998"):
+        found = near(sorted([*absent, key]))
+        assert found[key] == entries[key]
+        assert len(index.blocks_with(found)) == 1

@@ -58,7 +58,7 @@ def newest_records(parts: Parts, keys: Any) -> Iterator[tuple[str, Cells]]:
             continue
         is_few = len(keys) < _KEYS_PER_BLOCK * len(part.index.blocks)
         found = [keys[:0]]
-        for cells in part.batches(part.index.blocks_with(keys.to_pylist()) if is_few else None):
+        for cells in part.batches_near(keys.to_pylist()) if is_few else part.batches():
             is_wanted = _is_among(cells.keys, keys)
             found.append(cells.keys.filter(is_wanted))
             if len(found[-1]):

@@ -23,6 +23,8 @@ from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.schema.meta import RECORD_KEY
 
 _SMALL_BYTES = 256 << 10
+_FEW_LOOK_UPS_BYTES = 4 << 10
+"""Each new key costs a block of the stored index."""
 
 
 @dataclass
@@ -70,7 +72,9 @@ class LocationWriter:
             return [self._set_aside(log) for log in logs]
 
         storage = self.reader.snapshot.state.storage
-        is_small = events.nbytes < _SMALL_BYTES and (storage.is_local or not stored)
+        is_small = events.nbytes < _SMALL_BYTES
+        if stored:
+            is_small = storage.is_local and events.nbytes < _FEW_LOOK_UPS_BYTES
         shares = self.runtime.map(encode, events.numbers, storage, self._size, here=is_small)
         return dict(zip(events.numbers, shares, strict=True))
 

@@ -1,7 +1,6 @@
 """The frame around every block: a header, the payload (often gzip) and checksums."""
 
 import struct
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,11 +21,11 @@ MAX_PAYLOAD_BYTES = 512 << 20
 
 _HEADER = struct.Struct(">8sIIqBII")
 HEADER_BYTES = _HEADER.size
-_GZIP = 16 + zlib.MAX_WBITS
+_GZIP = 16 + isal_zlib.MAX_WBITS
 _BYTES_PER_CHECKSUM = 16 << 10
 _MIN_BYTES_PER_CHECKSUM = HEADER_BYTES
 _NO_CHECKSUM, _CRC32, _CRC32C = range(3)
-_CHECKSUMS: dict[int, Callable[[bytes], int]] = {_CRC32: zlib.crc32, _CRC32C: crc32c}
+_CHECKSUMS: dict[int, Callable[[bytes], int]] = {_CRC32: isal_zlib.crc32, _CRC32C: crc32c}
 
 
 class Block(NamedTuple):
@@ -86,10 +85,10 @@ def decode_block(data: Sliceable, offset: int, magic: bytes, *, gzip: bool) -> B
 def _inflate(stored: bytes, size: int) -> bytes:
     if size > MAX_PAYLOAD_BYTES:
         raise MalformedError(f"a block claims {size} bytes")
-    stream = zlib.decompressobj(_GZIP)
+    stream = isal_zlib.decompressobj(_GZIP)
     try:
         payload = stream.decompress(stored, size + 1)
-    except zlib.error as error:
+    except isal_zlib.error as error:
         raise MalformedError("a block is not valid gzip") from error
     # gzip's own checksum, the only one in the files of Hudi 1.x, is tested at the stream's end.
     if not stream.eof:

@@ -1,7 +1,7 @@
 """Reading an HFile: whole, or only the blocks that may hold some keys."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -44,7 +44,15 @@ class HFileIndex:
 
     def blocks_with(self, keys: Iterable[bytes]) -> list[int]:
         """The numbers of the blocks that may hold these keys."""
-        return sorted({bisect_right(self.first_keys, key) - 1 for key in keys} - {-1})
+        return sorted(self.keys_by_block(keys))
+
+    def keys_by_block(self, keys: Iterable[bytes]) -> dict[int, list[bytes]]:
+        """Each key under the one block that may hold it."""
+        found: dict[int, list[bytes]] = {}
+        for key in keys:
+            if following := bisect_right(self.first_keys, key):
+                found.setdefault(following - 1, []).append(key)
+        return found
 
     def blocks_under(self, prefixes: Iterable[bytes]) -> list[int]:
         """Likewise for all text keys that begin with one of these."""
@@ -64,6 +72,16 @@ class HFileIndex:
                     f"it holds {len(cells.keys)} keys but states {self.num_entries}"
                 )
         return cells
+
+    def cells_near(self, data: Sliceable, sought: Mapping[int, Sequence[bytes]]) -> Cells:
+        """Likewise, less the blocks whose bytes show that they lack all of their `sought` keys."""
+        with self._reporting():
+            payloads = []
+            for number, keys in sought.items():
+                payload = payload_of(data, self.blocks[number], DATA, self._trailer)
+                if any(key in payload for key in keys):
+                    payloads.append(payload)
+            return decode_cells(b"".join(payloads), CellForm.of(self.info))
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

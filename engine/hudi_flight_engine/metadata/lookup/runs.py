@@ -1,7 +1,7 @@
 """What the files of an index hold: sorted runs of records, and lists of removed keys."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -89,6 +89,17 @@ class Run:
         wanted = range(len(self.index.blocks)) if blocks is None else blocks
         for start in range(0, len(wanted), _BATCH_BLOCKS):
             yield self.cells(wanted[start : start + _BATCH_BLOCKS])
+
+    def batches_near(self, sorted_keys: Iterable[bytes]) -> Iterator[Cells]:
+        """Likewise for the blocks that may hold these keys. New keys are mostly in none."""
+        sought = list(self.index.keys_by_block(sorted_keys).items())
+        for start in range(0, len(sought), _BATCH_BLOCKS):
+            batch = dict(sought[start : start + _BATCH_BLOCKS])
+            with _reading(self._source.file):
+                data = self._source.holding(self._spans(list(batch)))
+                cells = self.index.cells_near(_Within(data, self._span), batch)
+            if len(cells.keys):
+                yield cells
 
     def _spans(self, blocks: Sequence[int]) -> list[Span]:
         places, start = (self.index.blocks[number] for number in blocks), self._span.start
