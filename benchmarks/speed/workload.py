@@ -78,10 +78,7 @@ def cow(trial):
 
 def metadata(trial):
     trial.use_spark_table()
-    trial.contender.compact(trial.table)
-    trial.contender.restart(maintenance=True)
-    trial.warm_up()
-    _smaller_upserts(trial)
+    _compact_and_go_on(trial)
 
 
 def indexed(trial):
@@ -92,10 +89,8 @@ def indexed(trial):
     listed = trial.contender.table(trial.table).describe().properties
     if len(listed["hoodie.table.metadata.partitions"].split(",")) != 1 + len(indexes):
         raise AssertionError("the table lacks an index")
-    trial.warm_up()
-    for _ in trial.data.changes["large"]:
-        trial.upsert("large", "upsert large")
-    _smaller_upserts(trial)
+    trial.fill_logs("upsert large")
+    _compact_and_go_on(trial)
 
 
 def wide(trial):
@@ -138,10 +133,7 @@ def minio(trial):
     trial.fill_logs("upsert large")
     trial.first_reads("first read logs")
     trial.reads("read logs")
-    trial.record("compact", ours.compact(trial.table))
-    ours.restart(maintenance=True)
-    trial.warm_up()
-    _smaller_upserts(trial)
+    _compact_and_go_on(trial, "compact")
 
 
 def large(trial):
@@ -176,6 +168,14 @@ def _rehearse(trial):
     trial.upsert("medium")
     trial.check()
     trial.contender.compact(trial.table)
+
+
+def _compact_and_go_on(trial, measure=None):
+    """As the main section does, whose peers these figures are held against."""
+    trial.record(measure, trial.contender.compact(trial.table))
+    trial.contender.restart(maintenance=True)
+    trial.warm_up()
+    _smaller_upserts(trial)
 
 
 def _smaller_upserts(trial):
