@@ -88,7 +88,7 @@ def _inflate(stored: bytes, size: int) -> bytes:
     stream = isal_zlib.decompressobj(_GZIP)
     try:
         payload = stream.decompress(stored, size + 1)
-    except isal_zlib.error as error:
+    except isal_zlib.error as error:  # type: ignore[misc]  # its stubs say it is no class
         raise MalformedError("a block is not valid gzip") from error
     # gzip's own checksum, the only one in the files of Hudi 1.x, is tested at the stream's end.
     if not stream.eof:
