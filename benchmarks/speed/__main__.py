@@ -35,8 +35,9 @@ def main():
         return
     results = Results(folder / "results")
     chosen = [
-        (name, contender)
+        (name, contender, number > 0)
         for name, section in _SECTIONS.items()
+        for number in range(options.rounds)
         for contender in SECTIONS[section]
         if name in options.sections and contender in options.contenders and not options.report
     ]
@@ -52,16 +53,17 @@ def _parse_arguments():
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--rows", type=int, default=FULL_ROWS, help="scales it all; only the default writes docs/")
     add("--runs", type=int, default=sys.maxsize, help="the most runs of any one measure")
+    add("--rounds", type=int, default=1, help="the sides take so many turns, and runs are pooled")
     add("--folder", type=Path, default=ROOT / ".cache/bench", help="for inputs, tables and figures")
     add("--prepare", action="store_true", help="only make the inputs")
     add("--report", action="store_true", help="only report the kept figures")
     options = parser.parse_args()
-    if options.rows < _LEAST_ROWS or options.runs < 1:
-        parser.error(f"--rows must be at least {_LEAST_ROWS}, and --runs at least 1")
+    if options.rows < _LEAST_ROWS or min(options.runs, options.rounds) < 1:
+        parser.error(f"--rows must be at least {_LEAST_ROWS}, --runs and --rounds at least 1")
     return options
 
 
-def _run(section, name, folder, results, options):
+def _run(section, name, is_repeat, folder, results, options):
     """False if it failed. The other parts still run, since each takes long."""
     print(f"{section}, {name}:", end=" ", flush=True)
     start = time.perf_counter()
@@ -83,7 +85,8 @@ def _run(section, name, folder, results, options):
     else:
         medians = ", ".join(f"{key} {median(found):.3g}" for key, found in trial.values.items())
         print(f"right rows, in {time.perf_counter() - start:.0f} s; {medians}")
-        results.save(section, name, trial.values, contender.version)
+        save = results.add if is_repeat else results.save
+        save(section, name, trial.values, contender.version)
     return True
 
 

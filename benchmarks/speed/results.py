@@ -18,6 +18,12 @@ class Results:
     def save(self, section, contender, values, version):
         self._write(section, contender, values=values, version=version, machine=_machine())
 
+    def add(self, section, contender, values, version):
+        """Pools the runs with those of earlier rounds. A failure in one of those stands."""
+        if earlier := self.part(section, contender).get("values"):
+            pooled = {measure: earlier[measure] + found for measure, found in values.items()}
+            self.save(section, contender, pooled, version)
+
     def skip(self, section, contender, reason):
         """Figures from when it was installed stay."""
         if "values" not in self.part(section, contender):
