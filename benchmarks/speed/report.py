@@ -39,7 +39,12 @@ def fill_page(page, tables):
 
 
 def amount(row, value):
-    return f"{_number(value / 1e9)} GB" if row.measure == "peak bytes" else f"{_number(value)} s"
+    unit, size = _unit(row)
+    return f"{_number(value / size)} {unit}"
+
+
+def _unit(row):
+    return ("GB", 1e9) if row.measure == "peak bytes" else ("s", 1)
 
 
 def _setup(results, rows):
@@ -83,7 +88,8 @@ def _shares(results, row):
 def _cell(row, values):
     if isinstance(values, str):
         return values
-    spread = f" ({_number(min(values))} to {_number(max(values))}; {len(values)})"
+    _, size = _unit(row)
+    spread = f" ({_number(min(values) / size)} to {_number(max(values) / size)}; {len(values)})"
     return amount(row, median(values)) + (spread if len(values) > 1 else "")
 
 
