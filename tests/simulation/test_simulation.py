@@ -35,6 +35,14 @@ def test_a_server_that_wakes_after_archival_forgets_its_own_late_files():
     assert sweep("erase", Shape("mor", 6, False), Fault.LONG_PAUSE, first=9, stride=100) == 1
 
 
+@pytest.mark.parametrize(
+    ("subject", "version", "place"), [("delete", 9, 23), ("upsert", 9, 25), ("append", 6, 24)]
+)
+def test_a_late_plan_of_an_archived_compaction_leaves_the_indexes_true(subject, version, place):
+    (shape,) = (one for one in INDEXED_SHAPES if str(one) == f"mor-{version}-metadata-indexes")
+    assert sweep(subject, shape, Fault.LONG_PAUSE, first=place, stride=100) == 1
+
+
 @pytest.mark.parametrize("seed", range(0, 72, 9))
 def test_a_random_schedule(seed):
     assert run_schedule(seed)

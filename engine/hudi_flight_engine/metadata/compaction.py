@@ -84,6 +84,8 @@ def commit_compaction(
 
 def settle(view: View, data: Timeline, indexes: Sequence[str], direct: Storage) -> View:
     """Leave no compaction pending. Their plans may name partitions that are about to go."""
+    for late in view.late_plans:  # which Spark would carry out again
+        withdraw(view.folder, view.config, late.in_state(State.REQUESTED))
     for time, pending in view.timeline.pending.items():
         if pending.action == COMPACTION:
             _settle_compaction(view, data, pending.in_state(State.REQUESTED), indexes, direct)

@@ -15,6 +15,7 @@ from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.schema import new_schema
 from hudi_flight_engine.storage.base import Storage, join
 from hudi_flight_engine.timeline.active import Timeline, list_timeline
+from hudi_flight_engine.timeline.instants import COMPACTION, DELTA_COMMIT, Instant, State
 from hudi_flight_engine.timeline.properties import read_properties
 
 FILES = "files"
@@ -22,6 +23,7 @@ FILES = "files"
 FILE_ID = "files-0000-0"
 
 _DIGITS = 17
+_UNFINISHED = State.REQUESTED, State.INFLIGHT
 _parse_name = lru_cache(maxsize=1 << 14)(parse_file_name)
 
 
@@ -53,6 +55,8 @@ class View:
     """The metadata table's own, as is the timeline."""
     timeline: Timeline
     decoded: Decoded
+    late_plans: tuple[Instant, ...] = ()
+    """Left out of the timeline."""
 
     @cached_property
     def names(self) -> list[BaseName | LogName]:
@@ -154,10 +158,24 @@ def path_of(name: BaseName | LogName) -> str:
 
 def _view(folder: Storage, config: TableConfig, previous: View | None) -> View:
     timeline = list_timeline(folder, config, previous.timeline if previous else None)
+    if late := _late_plans(timeline):
+        names = {one.in_state(state).file_name for one in late for state in _UNFINISHED}
+        timeline = Timeline(timeline.folder, timeline.names - names)
     # Once an instant has been taken back, a file's name may be used again for other contents.
     if previous and previous.timeline.names <= timeline.names:
-        return View(folder, config, timeline, previous.decoded)
-    return View(folder, config, timeline, Decoded())
+        return View(folder, config, timeline, previous.decoded, late)
+    return View(folder, config, timeline, Decoded(), late)
+
+
+def _late_plans(timeline: Timeline) -> tuple[Instant, ...]:
+    """A paused server may publish a compaction's plan after others finished and archived it.
+
+    Its base files must go on counting. Archival never passes one that is really pending.
+    """
+    done = (time for time, one in timeline.commits.items() if one.action != DELTA_COMMIT)
+    limit = min(timeline.start, max(done, default=""))
+    pending = timeline.pending.values()
+    return tuple(one for one in pending if one.action == COMPACTION and one.requested < limit)
 
 
 @lru_cache(maxsize=256)
