@@ -93,6 +93,9 @@ class Run:
     def batches_near(self, sorted_keys: Iterable[bytes]) -> Iterator[Cells]:
         """Likewise for the blocks that may hold these keys. New keys are mostly in none."""
         sought = list(self.index.keys_by_block(sorted_keys).items())
+        if len(sought) == len(self.index.blocks):  # read whole, its count of keys is checked too
+            yield from self.batches()
+            return
         for start in range(0, len(sought), _BATCH_BLOCKS):
             batch = dict(sought[start : start + _BATCH_BLOCKS])
             with _reading(self._source.file):
