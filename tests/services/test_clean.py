@@ -169,6 +169,20 @@ def test_a_savepoint_can_be_read_once_the_commits_after_it_are_archived(tmp_path
     assert read(Table.open(tmp_path / "t"), as_of=saved) == [(1, 1, "v")]
 
 
+@old_and_new
+def test_a_savepoint_needs_no_log_of_a_later_slice(tmp_path, version):
+    properties = SHORT_TIMELINE | {"hoodie.archive.beyond.savepoint": "true"}
+    table = create(tmp_path, table_version=version, properties=properties)
+    rewrite(table, 2)
+    saved = table.savepoint().requested_time
+    for start in (2, 4, 6):
+        table.compact()
+        rewrite(table, 2, start=start)
+    assert table.clean(retain_commits=1).num_files_deleted == 6
+    assert table.archive().num_instants > 6
+    assert read(Table.open(tmp_path / "t"), as_of=saved) == [(1, 1, "v")]
+
+
 def test_a_savepoint_made_while_a_clean_is_planned_holds(tmp_path, monkeypatch):
     table = create(tmp_path, type="cow")
     times = rewrite(table, 3)

@@ -1,15 +1,15 @@
-"""A write that was rolled back may wake up after archival has passed it, and write on."""
+"""Files of unfinished writes whose names make them look like those of archived commits."""
 
 import shutil
 
 import pytest
 
 from hudi_flight_engine import Table
-from tests.support.tables import SHORT_TIMELINE, create, read, rows
+from tests.support.tables import SHORT_TIMELINE, create, data_files, read, rewrite, rows, unfinish
 
 
 @pytest.mark.parametrize("version", [6, 9])
-def test_its_files_are_not_taken_for_data(tmp_path, version):
+def test_a_write_that_wakes_after_archival_has_passed_it_adds_no_rows(tmp_path, version):
     own_files = SHORT_TIMELINE | {"hoodie.parquet.small.file.limit": "0"}
     table = create(tmp_path, table_version=version, properties=own_files)
     table.append(rows((1, 1, "kept")))
@@ -28,3 +28,20 @@ def test_its_files_are_not_taken_for_data(tmp_path, version):
         (markers / f"{file.name}.marker.CREATE").touch()
         shutil.copy(file, folder)
     assert read(Table.open(folder)) == expected
+
+
+def test_a_pending_log_of_an_archived_slice_is_not_missed_once_it_is_gone(tmp_path):
+    no_metadata = SHORT_TIMELINE | {"hoodie.metadata.enable": "false"}
+    table = create(tmp_path, table_version=6, properties=no_metadata)
+    rewrite(table, 5)
+    assert table.archive().num_instants > 2
+    before = set(data_files(tmp_path))
+    (failed,) = rewrite(table, 1, start=5)
+    unfinish(tmp_path, failed)
+    newcomer = Table.open(tmp_path / "t")
+    newcomer.describe()
+
+    (log,) = set(data_files(tmp_path)) - before
+    for file in (log, *(tmp_path / "t/.hoodie").glob(f"{failed}*")):
+        file.unlink()
+    assert read(newcomer) == [(1, 4, "v")]

@@ -10,7 +10,7 @@ from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.schema.meta import COMMIT_TIME, META_COLUMNS
 from hudi_flight_engine.storage.base import join
 from hudi_flight_engine.timeline.commits import MESSAGE
-from hudi_flight_engine.timeline.instants import parse_instant
+from hudi_flight_engine.timeline.instants import SAVEPOINT, parse_instant
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from tests.simulation.operations import RECORDED, SCHEMA, SEQUENCE, SEQUENCED, is_erased
 from tests.support.indexes import assert_sound, partitions_of
@@ -156,7 +156,14 @@ def _needed(state):
     index = state.files_with_archive
     files = (file for partition in index.partitions for file in index.of(partition))
     logs = {file.path for file in files if (file.name.file_id, file.name.instant) in bases}
-    return logs | {file.path for one in slices for file in one.files}
+    return logs | {file.path for one in slices for file in one.files} | set(_saved_by_name(state))
+
+
+def _saved_by_name(state):
+    """These stay, even where a compaction that was pending at the savepoint now stands for them."""
+    for savepoint in state.timeline.of_action(SAVEPOINT):
+        for partition, saved in state.history.record(savepoint)["partitionMetadata"].items():
+            yield from (join(partition, name) for name in saved["savepointDataFile"])
 
 
 def _check_files(scene, state):
@@ -170,7 +177,8 @@ def _check_files(scene, state):
         for path, file in scene.world.store.files.items()
         if not path.startswith(".hoodie/") and parse_file_name(path.rpartition("/")[2])
     }
-    assert stored == named, f"stray or lost files: {stored.items() ^ named.items()}"
+    stray, lost = sorted(stored.items() - named.items()), sorted(named.items() - stored.items())
+    assert stored == named, f"stray files: {stray}; lost files: {lost}"
     if scene.shape.has_metadata or state.config.metadata_partitions:
         listed = MetadataTable(state.storage).list_files(state.config, state.timeline)
         assert listed is not None, "the metadata table lacks a commit"

@@ -8,6 +8,7 @@ MARKER_FOLDER = ".hoodie/.temp"
 
 _BASE = re.compile(r"([^_.][^_]*)_(\d+-\d+-\d+)_(\d+)\.(parquet|orc|hfile|lance)")
 _LOG = re.compile(r"\.([^_]+)_(\d+)\.log\.(\d+)(?:_(\d+-\d+-\d+))?")
+_OUR_TOKEN = re.compile(r"(\d{8})-0-(\d{1,9})")
 
 
 class BaseName(NamedTuple):
@@ -15,6 +16,10 @@ class BaseName(NamedTuple):
     instant: str
     token: str = "0-0-0"
     extension: str = "parquet"
+
+    @property
+    def written_at(self) -> str:
+        return self.instant
 
     def __str__(self) -> str:
         return f"{self.file_id}_{self.token}_{self.instant}.{self.extension}"
@@ -32,14 +37,23 @@ class LogName(NamedTuple):
         return f".{self.file_id}_{self.instant}.log.{self.version}{token}"
 
     @property
+    def written_at(self) -> str:
+        """The instant that made the log, where its name tells. Otherwise, an earlier one."""
+        match = _OUR_TOKEN.fullmatch(self.token)
+        return match[1] + match[2].zfill(9) if match else self.instant
+
+    @property
     def order(self) -> tuple[str, int, str]:
         """Logs apply in this order."""
         return self.instant, self.version, self.token
 
 
 def log_token(instant: str) -> str:
-    """For a version 6 log, whose name does not otherwise tell one writer's from another's."""
-    return f"0-0-{int(instant[-9:])}"
+    """For a version 6 log, whose name does not otherwise tell which instant wrote it.
+
+    Hudi wants three 32-bit numbers. Its own first one, a task's index, is never as high as a date.
+    """
+    return f"{instant[:8]}-0-{int(instant[8:])}"
 
 
 def parse_file_name(name: str) -> BaseName | LogName | None:

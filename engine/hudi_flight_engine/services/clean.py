@@ -121,7 +121,7 @@ def _finish(context: TableContext, instant: Instant) -> int:
             return 0
         plan = CleanPlan.from_record(state.history.request(instant))
         needed = saved_paths(state, state.files_in(listed))
-        needed.update(paths_seen(state.files, Snapshot(state).sees, state.history))
+        needed.update(paths_seen(state.files, Snapshot(state)))
         files = {
             partition: [n for n in names if _is_data(n) and join(partition, n) not in needed]
             for partition, names in plan.files.items()

@@ -10,7 +10,7 @@ from hudi_flight_engine.storage.base import join
 from hudi_flight_engine.timeline.files import AnyFile, FileGroup, FileIndex, Listed
 from hudi_flight_engine.timeline.history import History
 from hudi_flight_engine.timeline.instants import CLEAN, SAVEPOINT, Instant, State
-from hudi_flight_engine.timeline.slices import slice_of, superseded
+from hudi_flight_engine.timeline.slices import superseded
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.times import format_time
@@ -63,18 +63,17 @@ def saved_paths(state: TableState, index: FileIndex) -> set[str]:
     """What the savepoints name, and what our reads of them need: Spark may leave logs out."""
     paths: set[str] = set()
     for savepoint in state.timeline.of_action(SAVEPOINT):
-        sees = Snapshot(state, Horizon(requested=savepoint.requested)).sees
-        paths.update(paths_seen(index, sees, state.history))
+        paths.update(paths_seen(index, Snapshot(state, Horizon(requested=savepoint.requested))))
         record = state.history.record(savepoint) if savepoint.state is State.COMPLETED else {}
         for partition, saved in (record.get("partitionMetadata") or {}).items():
             paths.update(join(partition, name) for name in saved["savepointDataFile"])
     return paths
 
 
-def paths_seen(index: FileIndex, sees: Callable[[str], bool], history: History) -> Iterator[str]:
+def paths_seen(index: FileIndex, snapshot: Snapshot) -> Iterator[str]:
     for groups in index.partitions.values():
         for group in groups.values():
-            if one := slice_of(group, sees, history):
+            if one := snapshot.slice_of(group):
                 yield from (file.path for file in one.files)
                 # Once its commit is archived, only a version 6 log itself tells that it is later.
                 logs = group.logs.values()

@@ -84,7 +84,7 @@ class FileIndex:
         for partition, files in listed.items():
             for text, size in files.items():
                 name = parse_file_name(text)
-                if name and name.instant < before:
+                if name and name.written_at < before:
                     groups = partitions.setdefault(partition, {})
                     groups.setdefault(name.file_id, FileGroup(partition, name.file_id))
                     groups[name.file_id].add(name, size)

@@ -31,8 +31,13 @@ class FileSlice:
         return sum(file.size for file in self.files)
 
 
-def slice_of(group: FileGroup, sees: Callable[[str], bool], history: History) -> FileSlice | None:
-    """The newest base file that is seen, and the logs that its rows do not yet hold."""
+def slice_of(
+    group: FileGroup, sees: Callable[[str], bool], until: str, history: History
+) -> FileSlice | None:
+    """The newest base file that is seen, and the logs that its rows do not yet hold.
+
+    No instant after `until` is seen.
+    """
     if any(map(sees, group.replaced_by)):
         return None
     newest_first = sorted(group.bases.values(), key=lambda base: base.name.instant, reverse=True)
@@ -45,8 +50,8 @@ def slice_of(group: FileGroup, sees: Callable[[str], bool], history: History) ->
         if _joins_by_completion(log, base_instants, history):
             # A write may start before a compaction is planned and complete after it.
             return sees(time) and (time >= since or history.completion(time) >= since)
-        may_have_archived_writers = time < history.timeline.start
-        return time >= since and (may_have_archived_writers or any(map(sees, log.writers)))
+        may_see_archived_writers = time < history.timeline.start and time <= until
+        return time >= since and (may_see_archived_writers or any(map(sees, log.writers)))
 
     logs = sorted(filter(belongs, group.logs.values()), key=lambda log: log.name.order)
     if not base and not logs:

@@ -7,7 +7,7 @@ from itertools import chain, takewhile
 from hudi_flight_engine.errors import CorruptError, HistoryExpiredError, HudiError
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.files import FileIndex
+from hudi_flight_engine.timeline.files import FileGroup, FileIndex
 from hudi_flight_engine.timeline.history import History
 from hudi_flight_engine.timeline.instants import (
     CLEAN,
@@ -32,6 +32,11 @@ class Horizon:
     requested: str = _END
     completed: str = _END
     excluded: tuple[str, ...] = ()
+
+    @property
+    def until(self) -> str:
+        """No commit that was requested later counts."""
+        return min(self.requested, self.completed)
 
     def admits(self, commit: Instant) -> bool:
         return (
@@ -62,7 +67,7 @@ class Snapshot:
         if self.is_latest:
             return True
         commit = self._history.find_commit(time)
-        return self.horizon.admits(commit) if commit else self._admits_time(time)
+        return self.horizon.admits(commit) if commit else time <= self.horizon.until
 
     @cached_property
     def last_commit(self) -> Instant | None:
@@ -106,9 +111,12 @@ class Snapshot:
             groups = self._files.partitions.get(partition, {})
             if not self.is_latest and any(lost_its_past(one, self.sees) for one in groups.values()):
                 raise self.expired()
-            found = (slice_of(groups[name], self.sees, self._history) for name in sorted(groups))
+            found = (self.slice_of(groups[name]) for name in sorted(groups))
             self._slices[partition] = [one for one in found if one]
         return self._slices[partition]
+
+    def slice_of(self, group: FileGroup) -> FileSlice | None:
+        return slice_of(group, self.sees, self.horizon.until, self._history)
 
     def all_slices(self) -> list[FileSlice]:
         return [one for partition in self.partitions() for one in self.slices(partition)]
@@ -158,7 +166,7 @@ class Snapshot:
         archived = history.archived_commits()
         if history.earliest_retained or not history.was_cleaned:
             # Later commits name what they superseded, which shows whether it is still there.
-            limit = min(self.horizon.requested, self.horizon.completed, *self.horizon.excluded)
+            limit = min([self.horizon.until, *self.horizon.excluded])
             archived = takewhile(lambda commit: commit.effective >= limit, archived)
         return state.files_in(listed, archived)
 
@@ -191,9 +199,6 @@ class Snapshot:
         return bool(time) and all(
             self.horizon.admits(commit) == (commit.requested <= time) for commit in since
         )
-
-    def _admits_time(self, time: str) -> bool:
-        return time <= min(self.horizon.requested, self.horizon.completed)
 
     def _has_files_of_unknown_commits(self) -> bool:
         return any(

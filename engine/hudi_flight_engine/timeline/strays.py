@@ -6,7 +6,7 @@ names, its files look committed. Its markers, which come first, show that they a
 
 from collections.abc import Callable
 
-from hudi_flight_engine.format.names import MARKER_FOLDER, LogName, log_token, parse_file_name
+from hudi_flight_engine.format.names import MARKER_FOLDER, parse_file_name
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.files import Listed
 from hudi_flight_engine.timeline.history import History
@@ -19,13 +19,10 @@ def without_strays(storage: Storage, history: History, list_files: Callable[[], 
     failed = {time for time in marked if time.isdigit() and _has_failed(time, history)}
     if not failed:
         return listed
-    tokens = set(map(log_token, failed))
 
     def is_stray(text: str) -> bool:
         name = parse_file_name(text)
-        if isinstance(name, LogName) and name.token in tokens:
-            return True
-        return name is not None and name.instant in failed
+        return name is not None and (name.instant in failed or name.written_at in failed)
 
     return {
         partition: {name: size for name, size in files.items() if not is_stray(name)}

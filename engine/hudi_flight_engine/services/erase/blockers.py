@@ -34,8 +34,7 @@ def check_not_saved(state: TableState, index: FileIndex, paths: Set[str]) -> Non
         return
 
     def keeps_one(time: str) -> bool:
-        sees = Snapshot(state, Horizon(requested=time)).sees
-        return not paths.isdisjoint(paths_seen(index, sees, state.history))
+        return not paths.isdisjoint(paths_seen(index, Snapshot(state, Horizon(requested=time))))
 
     times = sorted(state.timeline.savepoints)
     named = ", ".join(list(filter(keeps_one, times)) or times)
