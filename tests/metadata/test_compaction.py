@@ -1,6 +1,6 @@
 import random
 from datetime import timedelta
-from itertools import count
+from itertools import count, pairwise
 
 import pytest
 
@@ -155,3 +155,17 @@ def test_it_carries_on_after_an_upgrade_from_version_6(tmp_path, commits):
         scene.commit()
     assert len(compactions(scene)[-1]) == 17
     assert scene.listed() == scene.model
+
+
+def test_one_may_complete_after_the_time_that_the_next_one_takes(tmp_path):
+    scene = Scene(tmp_path, 9)
+    scene.set({COMPACT_AFTER: "1"})
+    scene.tick = timedelta(0)
+    pending, ahead = scene.begin(), scene.now() + timedelta(milliseconds=6)
+    scene.metadata.record(*scene.state(), pending.requested, {}, {}, lambda: ahead)
+    scene.complete(pending)
+    for _ in range(8):
+        scene.commit()
+        assert scene.listed() == scene.model
+    done = scene.view().timeline.of_action(COMMIT)
+    assert any(first.completed >= second.requested for first, second in pairwise(done))

@@ -94,7 +94,10 @@ class View:
     def joins_at(self, instant: str) -> str:
         """What an instant wrote belongs to the newest slice that starts at or before this time."""
         commit = self.timeline.commits.get(instant)
-        return commit.effective if commit and instant > self._version_6_until else instant
+        # A compaction starts a slice, and may complete after the time that the next one takes.
+        if commit is None or commit.action != DELTA_COMMIT or instant <= self._version_6_until:
+            return instant
+        return commit.effective
 
     def writer_of(self, log: LogName) -> str:
         """The instant that wrote a log; empty if it is named after its base file instead."""
