@@ -1,5 +1,6 @@
 import json
 
+import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.commit.lock import LEASE_SECONDS
@@ -169,3 +170,20 @@ def test_a_damaged_lock_file_is_reported(world, body):
     world.store.put(LOCK_FILE, body)
     with pytest.raises(CorruptError, match=f"{LOCK_FILE} is damaged"):
         table.upsert(rows(ROW))
+
+
+def test_what_a_later_holder_changed_is_not_reported_as_damage(world):
+    table = create(world, properties={"hoodie.metadata.enable": "true"})
+    table.index(["column_stats"])
+    table.upsert(rows(ROW))
+
+    def at_statistics(verb, path):
+        return verb == "read" and "/column_stats/" in path
+
+    def build_anew():
+        world.scheduler.sleep(30)
+        world.server().index(["column_stats"])
+
+    victim = world.server(faults=once(Fault.PAUSE, at_statistics))
+    world.scheduler.run(lambda: victim.alter(add={"n": pa.int64()}), build_anew)
+    assert read(table) == [(*ROW, None)]

@@ -42,7 +42,8 @@ class TableContext:
         No other writer will be given the instant time `reserve`, or an earlier one.
         """
         try:
-            yield self._draft
+            with self.lock.doubting_damage():
+                yield self._draft
             steps = self._draft.steps()
         finally:
             self._draft.clear()

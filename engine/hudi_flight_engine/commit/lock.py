@@ -15,7 +15,7 @@ from hudi_flight_engine.commit.lock_file import LOCK_FILE, Claim, epoch_ms, swap
 from hudi_flight_engine.commit.spark_lock import SPARK_LOCK_FILE, SparkLock
 from hudi_flight_engine.commit.ticker import logging_failure, ticking
 from hudi_flight_engine.commit.turns import Turns
-from hudi_flight_engine.errors import ConflictError, NotFoundError
+from hudi_flight_engine.errors import ConflictError, CorruptError, NotFoundError
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
 
@@ -88,6 +88,16 @@ class TableLock:
         if decision:
             decision.carry_out(self._storage, self._check_lease)
             self._forget_decision()
+
+    @contextmanager
+    def doubting_damage(self) -> Iterator[None]:
+        """For work that has decided nothing yet. What the next holder changes looks damaged."""
+        try:
+            yield
+        except CorruptError as error:
+            if self._renew():
+                raise
+            raise LeaseLostError from error
 
     def regain(self) -> None:
         """Take a lost lock again, which settles any decision that is in the file."""
