@@ -46,7 +46,7 @@ from hudi_flight_engine.services.savepoint import SavepointResult, remove_savepo
 from hudi_flight_engine.services.verify import Verification, verify
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.storage.locations import Location, name_of, storage_at
-from hudi_flight_engine.timeline.properties import load_config, read_properties
+from hudi_flight_engine.timeline.properties import read_properties
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.times import Moment
 from hudi_flight_engine.write.alter import Alteration, alter_table
@@ -78,9 +78,9 @@ class Table:
         storage_options: Mapping[str, str] | None = None,
         runtime: Runtime | None = None,
     ) -> "Table":
-        storage = _storage(location, storage_options, runtime)
-        load_config(storage)
-        return cls(storage, runtime)
+        table = cls(_storage(location, storage_options, runtime), runtime)
+        table._context.loader.read_config()
+        return table
 
     @staticmethod
     def exists(location: Location, *, storage_options: Mapping[str, str] | None = None) -> bool:

@@ -11,6 +11,7 @@ from hudi_flight_engine.calls.maintainer import Maintainer
 from hudi_flight_engine.calls.queue import Answer, WriteQueue
 from hudi_flight_engine.calls.sharing import plan_together
 from hudi_flight_engine.calls.upkeep import Upkeep
+from hudi_flight_engine.calls.warming import warm_up
 from hudi_flight_engine.commit.conflicts import Footprint
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.requests import RequestLog, note_no_change
@@ -18,9 +19,10 @@ from hudi_flight_engine.commit.result import WriteResult, result_of
 from hudi_flight_engine.commit.transaction import OutcomeUnknownError
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.storage.overlap import at_once, both
 from hudi_flight_engine.timeline.commits import Outcome
 from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.commit import Occasion, commit_plan
 from hudi_flight_engine.write.edits import WritePlan
 from hudi_flight_engine.write.target import Target
@@ -35,6 +37,7 @@ class Writer:
         self._config: TableConfig | None = None
         """As of the last commit."""
         self._queue = WriteQueue(self._serve)
+        self._is_cold = not context.storage.is_local
 
     def write(self, call: Call) -> WriteResult:
         result = self._queue.submit(call)
@@ -48,13 +51,20 @@ class Writer:
         try:
             with memory.reserved_once(memory.working + calls[0].bytes_to_plan(memory.step)):
                 attempt = partial(self._attempt, calls, shared)
-                return with_retries(self._context, attempt, self.upkeep.run)
+                return with_retries(self._context, attempt, self._prepare)
         except OutcomeUnknownError as error:
             return [error] * max(1, len(shared))
         except HudiError as error:
             if len(shared) < 2:
                 return [error]
         return self._serve(calls[:1])  # any one of them may be to blame
+
+    def _prepare(self, state: TableState) -> TableState:
+        if not self._is_cold:
+            return self.upkeep.run(state)
+        self._is_cold, context = False, self._context
+        upkeep, warming = partial(self.upkeep.run, state), partial(warm_up, context, state)
+        return both(context.storage, upkeep, warming)[0]
 
     def _attempt(
         self, calls: Sequence[Call], shared: list[Call], snapshot: Snapshot

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from hudi_flight_engine.commit.lock_file import damaged_lock_file
 from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.storage.overlap import at_once
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.instants import RESTORE, ROLLBACK, State
 
@@ -66,10 +67,13 @@ class Decision:
             if verb is Verb.DELETE:
                 check_lease()
                 storage.delete([step.path for step in steps])
-                continue
-            for step in steps:
+            elif verb is Verb.TOUCH:
                 check_lease()
-                _take(step, storage)
+                at_once(storage, storage.touch, [step.path for step in steps])
+            else:
+                for step in steps:
+                    check_lease()
+                    _take(step, storage)
 
 
 def basis_of(timeline: Timeline) -> str:
@@ -90,7 +94,5 @@ def _take(step: Step, storage: Storage) -> None:
         storage.replace(step.path, step.data)
     elif step.verb is Verb.SWAP:
         storage.swap(step.path, step.data, step.tag)
-    elif step.verb is Verb.TOUCH:
-        storage.touch(step.path)
     else:
         storage.delete_folder(step.path)

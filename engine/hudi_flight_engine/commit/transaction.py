@@ -23,9 +23,11 @@ from hudi_flight_engine.commit.times import new_time
 from hudi_flight_engine.counters import CHANGED_ROWS, COMMITS
 from hudi_flight_engine.errors import HudiError, StorageError
 from hudi_flight_engine.format.names import MARKER_FOLDER, BaseName, LogName
+from hudi_flight_engine.metadata.indexes import Indexes
 from hudi_flight_engine.metadata.wishes import ENABLE
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.commits import Commit, encode_commit
 from hudi_flight_engine.timeline.instants import COMPACTION, Instant, State
 from hudi_flight_engine.timeline.publish import completion_of, publish, withdraw
@@ -51,15 +53,10 @@ class Transaction:
     """Made by `transaction`, which undoes it unless `commit` succeeds."""
 
     def __init__(
-        self,
-        context: TableContext,
-        state: TableState,
-        instant: Instant,
-        footprint: Footprint,
-        indexes: IndexUpdate | None,
+        self, context: TableContext, state: TableState, instant: Instant, footprint: Footprint
     ) -> None:
         self.time = instant.requested
-        self.indexes = indexes
+        self.indexes: IndexUpdate | None = None
         """To be told of every row and key that is written, if the table has any."""
         self.token = "0-0-0"
         """Part of the names of its base files."""
@@ -74,6 +71,25 @@ class Transaction:
         self._markers: list[str] = []
         self._may_be_decided = False
         self._is_committed = False
+
+    def begin(self, request: bytes | None) -> None:
+        """Under the lock. None is for an instant that has been requested before."""
+        self.beat()
+        if request is not None:
+            _request(self._context, self._state, self._instant, request)
+        with suppress(FileExistsError):
+            publish(self._storage, self._state.config, self._instant.in_state(State.INFLIGHT))
+
+    def beat(self) -> None:
+        self._storage.touch(heartbeat_path(self.time))
+
+    def open_indexes(self, indexes: Indexes, schema: TableSchema) -> None:
+        context, state = self._context, self._state
+        if indexes.names and (view := context.metadata.open_stored(state.config)):
+            is_outdated = self._footprint.is_compaction and schema != Snapshot(state).schema
+            self.indexes = IndexUpdate(
+                context, state, indexes, view, schema, self.time, is_outdated=is_outdated
+            )
 
     @contextmanager
     def output(self, partition: str, name: BaseName | LogName | str) -> Iterator[pa.NativeFile]:
@@ -101,7 +117,7 @@ class Transaction:
             self.indexes.encode(commit)
             if self.indexes.has_looked_up:
                 self._footprint = replace(self._footprint, partitions=None)
-        with context.lock.held():
+        with context.lock.held(), context.lock.doubting_damage():
             now = context.current()
             check_conflicts(self._state, now, self._footprint)
             if now.timeline.pending.get(self.time) != self._instant.in_state(State.INFLIGHT):
@@ -193,7 +209,7 @@ def transaction(
 ) -> Iterator[Transaction]:
     """`work` is the action of a new instant, or a pending service. Its files have the `schema`."""
     with ExitStack() as running:
-        with context.lock.held(throughout=True):
+        with context.lock.held(throughout=True), context.lock.doubting_damage():
             state = context.current()
             check_conflicts(planned, state, footprint)
             if isinstance(work, str):
@@ -207,23 +223,12 @@ def transaction(
                 state, indexes = with_stale_dropped(context, state, new_schema)
                 if state.config.flag(ENABLE):
                     state = with_metadata_table(context, state)
-            update = None
-            if indexes.names and (view := context.metadata.open(state.config)):
-                time = instant.requested
-                is_outdated = footprint.is_compaction and schema != Snapshot(state).schema
-                update = IndexUpdate(
-                    context, state, indexes, view, schema, time, is_outdated=is_outdated
-                )
-            opened = Transaction(context, state, instant, footprint, update)
+            opened = Transaction(context, state, instant, footprint)
             running.callback(opened.close)
             context.abandoned.discard(opened.time)
-            beat = partial(context.storage.touch, heartbeat_path(opened.time))
-            beat()
-            if isinstance(work, str):
-                _request(context, state, instant, request)
-            with suppress(FileExistsError):
-                publish(context.storage, state.config, instant.in_state(State.INFLIGHT))
-        running.enter_context(ticking(HEARTBEAT_SECONDS, beat, "a heartbeat"))
+            begin = partial(opened.begin, request if isinstance(work, str) else None)
+            both(context.storage, begin, partial(opened.open_indexes, indexes, schema))
+        running.enter_context(ticking(HEARTBEAT_SECONDS, opened.beat, "a heartbeat"))
         yield opened
 
 

@@ -22,7 +22,7 @@ _READ_RETRIES = 2
 
 
 class MetadataTable:
-    """Long-lived and thread-safe. Every method but `list_files` needs the table's lock.
+    """Long-lived and thread-safe. Only `list_files` and `open_stored` need no lock.
 
     `config` and `timeline` are always the data table's. Without a metadata table in use, the
     methods that maintain one do nothing.
@@ -54,14 +54,21 @@ class MetadataTable:
         return self._list_files(config, timeline)
 
     def prepare(
-        self, config: TableConfig, timeline: Timeline, kept: Sequence[str] = ()
+        self,
+        config: TableConfig,
+        timeline: Timeline,
+        kept: Sequence[str] = (),
+        present: Sequence[str] = (),
     ) -> TableConfig:
-        """Before a write that keeps these indexes up: drop the others, or refuse."""
+        """Before a write that keeps these indexes up: drop the others, or refuse.
+
+        `present` is what its folder holds, if the caller has listed that.
+        """
         if FILES not in config.metadata_partitions:
             return config
         partitions.check_droppable(config, timeline, kept)
         others = partitions.other_partitions(config, kept)
-        present = self._folder.names("")
+        present = present or self._folder.names("")
         if not others and FILES in present and not partitions.unknown_folders(present):
             return config
         return self.drop(config, timeline, [*others, *partitions.unknown_folders(present)])
@@ -97,7 +104,7 @@ class MetadataTable:
         if added_since := partitions.other_partitions(config, kept):
             raise ConflictError(f"another writer added {added_since[0]} to the metadata table")
         changes = changes_of(added, removed)
-        view = self.settled(config, timeline, view)
+        view = self.settled(config, timeline, view).listed_ahead([FILES, *kept])
         # Only a compaction is attempted twice, and the statistics of lost files do no harm.
         if remove_delta(view, instant):
             view = view.relisted()
@@ -142,13 +149,20 @@ class MetadataTable:
             compaction.compact(view, timeline, due_after(config), completion_time)
 
     def open(self, config: TableConfig) -> View | None:
-        if FILES not in config.metadata_partitions:
-            return None
-        view = self._last_view = open_view(self._folder, self._last_view)
-        return view
+        return self._open(config, self._folder)
+
+    def open_stored(self, config: TableConfig) -> View | None:
+        """Without what a decision that is being drafted has written."""
+        return self._open(config, self._direct)
 
     def settled(self, config: TableConfig, timeline: Timeline, view: View) -> View:
         return compaction.settle(view, timeline, partitions.listed_indexes(config), self._direct)
+
+    def _open(self, config: TableConfig, folder: Storage) -> View | None:
+        if FILES not in config.metadata_partitions:
+            return None
+        view = self._last_view = open_view(folder, self._last_view)
+        return view
 
     def _list_files(self, config: TableConfig, timeline: Timeline) -> Files | None:
         view = self.open(config)

@@ -1,20 +1,21 @@
 """The metadata table as one listing showed it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from hudi_flight_engine.config.properties import parse_properties
 from hudi_flight_engine.config.table import PROPERTIES_FILE, VERSIONS, TableConfig
-from hudi_flight_engine.errors import CorruptError, UnsupportedError
+from hudi_flight_engine.errors import CorruptError, NotFoundError, UnsupportedError
 from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.metadata.contents import Base, Delta, decode_base, decode_log
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.schema import new_schema
 from hudi_flight_engine.storage.base import Storage, join
-from hudi_flight_engine.timeline.active import Timeline, list_timeline
+from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.timeline.active import Timeline, config_and_timeline, list_timeline
 from hudi_flight_engine.timeline.instants import COMPACTION, DELTA_COMMIT, Instant, State
 from hudi_flight_engine.timeline.properties import read_properties
 
@@ -57,10 +58,23 @@ class View:
     decoded: Decoded
     late_plans: tuple[Instant, ...] = ()
     """Left out of the timeline."""
+    listed: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """The files of the partitions that were listed ahead."""
+
+    def listed_ahead(self, partitions: Sequence[str]) -> "View":
+        """For a step that will list each of these once, and would wait for them in turn."""
+        if self.folder.is_local:
+            return self
+        found = at_once(self.folder, self.sizes, partitions)
+        return replace(self, listed=dict(zip(partitions, found, strict=True)))
+
+    def sizes(self, partition: str) -> Mapping[str, int]:
+        return self.listed.get(partition) or self.folder.listing(partition).files
 
     @cached_property
     def names(self) -> list[BaseName | LogName]:
-        names = list(filter(None, map(_parse_name, self.folder.names(FILES))))
+        texts = self.listed.get(FILES) or self.folder.names(FILES)
+        names = list(filter(None, map(_parse_name, texts)))
         if len({name.file_id for name in names}) > 1:
             raise UnsupportedError("a metadata table with several file groups of files")
         return names
@@ -125,7 +139,8 @@ class View:
         self.folder.delete(map(path_of, names))
 
     def relisted(self) -> "View":
-        return _view(self.folder, self.config, self)
+        timeline = list_timeline(self.folder, self.config, self.timeline)
+        return _view(self.folder, self.config, timeline, self)
 
     @cached_property
     def _version_6_until(self) -> str:
@@ -148,10 +163,12 @@ class View:
 
 def open_view(folder: Storage, previous: View | None) -> View | None:
     """None if the table is gone or was never finished; Spark then lists folders too."""
-    properties = read_properties(folder)
-    if properties is None:
+    expected, known = (previous.config, previous.timeline) if previous else (None, None)
+    try:
+        found = config_and_timeline(folder, partial(_read_config, folder), expected, known)
+    except NotFoundError:
         return None
-    view = _view(folder, _config(properties), previous)
+    view = _view(folder, *found, previous)
     return view if view.timeline.commits else None
 
 
@@ -159,8 +176,7 @@ def path_of(name: BaseName | LogName) -> str:
     return join(FILES, str(name))
 
 
-def _view(folder: Storage, config: TableConfig, previous: View | None) -> View:
-    timeline = list_timeline(folder, config, previous.timeline if previous else None)
+def _view(folder: Storage, config: TableConfig, timeline: Timeline, previous: View | None) -> View:
     if late := _late_plans(timeline):
         names = {one.in_state(state).file_name for one in late for state in _UNFINISHED}
         timeline = Timeline(timeline.folder, timeline.names - names)
@@ -179,6 +195,13 @@ def _late_plans(timeline: Timeline) -> tuple[Instant, ...]:
     limit = min(timeline.start, max(done, default=""))
     pending = timeline.pending.values()
     return tuple(one for one in pending if one.action == COMPACTION and one.requested < limit)
+
+
+def _read_config(folder: Storage) -> TableConfig:
+    properties = read_properties(folder)
+    if properties is None:
+        raise NotFoundError(f"{full_path(PROPERTIES_FILE)} is missing")
+    return _config(properties)
 
 
 @lru_cache(maxsize=256)

@@ -133,12 +133,9 @@ class Bucket:
     async def _probe(self, key: str) -> bool:
         try:
             first = await self.put_if(key, b"1", None)
-            return (
-                first is not None
-                and await self._refuses(key, b"2", None)
-                and await self.put_if(key, b"3", first) is not None
-                and await self._refuses(key, b"4", first)
-            )
+            if first is None or await self.put_if(key, b"2", first) is None:
+                return False
+            return all(await together(self._refuses(key, b"3", tag) for tag in (None, first)))
         except RequestError as error:
             if error.fault is Fault.NOT_IMPLEMENTED:
                 return False

@@ -1,12 +1,14 @@
 """The active timeline, as one listing showed it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.records import Record, decode_record
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.instants import (
     CLUSTERING,
     REPLACE_COMMIT,
@@ -101,6 +103,23 @@ def list_timeline(storage: Storage, config: TableConfig, known: Timeline | None 
         if all(timeline.is_committed(one.requested) for one in vanished if one.is_commit):
             return timeline
         first = second
+
+
+def config_and_timeline(
+    storage: Storage,
+    read_config: Callable[[], TableConfig],
+    expected: TableConfig | None,
+    known: Timeline | None,
+) -> tuple[TableConfig, Timeline]:
+    """The properties say where the timeline is. They seldom change, so both are asked at once."""
+    if expected is None or storage.is_local:
+        config = read_config()
+    else:
+        listing = partial(list_timeline, storage, expected, known)
+        config, timeline = both(storage, read_config, listing)
+        if config == expected:
+            return config, timeline
+    return config, list_timeline(storage, config, known)
 
 
 def read_instant(storage: Storage, timeline: Timeline, instant: Instant) -> Record:

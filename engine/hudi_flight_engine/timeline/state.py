@@ -8,8 +8,13 @@ from functools import cache, partial
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.storage.overlap import at_once
-from hudi_flight_engine.timeline.active import MissingInstantError, Timeline, list_timeline
+from hudi_flight_engine.storage.overlap import at_once, both
+from hudi_flight_engine.timeline.active import (
+    MissingInstantError,
+    Timeline,
+    config_and_timeline,
+    list_timeline,
+)
 from hudi_flight_engine.timeline.archive import Archive
 from hudi_flight_engine.timeline.commits import SCHEMA_WITH_IDS, Commit
 from hudi_flight_engine.timeline.files import FileGroup, FileIndex, Listed, list_folders
@@ -88,12 +93,18 @@ class StateLoader:
         self._on_commit = on_commit
         self._storage = storage
         self._list_files = list_files
+        self._config: TableConfig | None = None
         self._state: TableState | None = None
         self._lock = threading.Lock()
 
     @property
     def last_seen(self) -> TableState | None:
         return self._state
+
+    def read_config(self) -> TableConfig:
+        """Raises unless there is a table that can be read."""
+        self._config = load_config(self._storage)
+        return self._config
 
     def current(self) -> TableState:
         with self._lock:
@@ -124,8 +135,8 @@ class StateLoader:
                 self._state = None
 
     def _refresh(self, old: TableState | None) -> TableState:
-        config = load_config(self._storage)
-        timeline = list_timeline(self._storage, config, old.timeline if old else None)
+        known = old.timeline if old else None
+        config, timeline = config_and_timeline(self._storage, self.read_config, self._config, known)
         if old and timeline is old.timeline and config == old.config:
             return old
         archive = Archive(self._storage, config, old.history.archive if old else None)
@@ -155,7 +166,8 @@ class StateLoader:
             if not any(SCHEMA_WITH_IDS in commit.extra for _, commit in new):
                 schema_files = old.schema_files
         else:
-            new = self._fetch(history, list(timeline.commits.values()))
+            fetch = partial(self._fetch, history, list(timeline.commits.values()))
+            new, _ = both(self._storage, fetch, schema_files)
             files = FileIndex.of_archived_files(self._listed(config, history), timeline.start)
         files = files.with_commits(new)
         if not (old and is_continued and old.timeline.start == timeline.start):

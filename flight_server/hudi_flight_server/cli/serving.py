@@ -1,5 +1,6 @@
 """`hudi-flight serve`: a server's life as a process."""
 
+import gc
 import logging
 import os
 import signal
@@ -29,6 +30,7 @@ def serve_until_stopped(settings: Settings) -> None:
         with closing(Monitor(settings, lambda: writer.num_dropped)) as monitor:
             server = Server(settings, observers=monitor.observers)
             monitor.started(server.catalog)
+            gc.freeze()  # or a call now and then waits while all the libraries are searched
             _announce(server, monitor)
             signals.get()
             monitor.stopping()

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.config.table import TableConfig
@@ -11,6 +12,7 @@ from hudi_flight_engine.metadata.keys import COLUMN_STATS
 from hudi_flight_engine.metadata.partitions import listed_indexes
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.files import list_folders
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
@@ -22,17 +24,18 @@ def with_stale_dropped(
     context: TableContext, state: TableState, schema: TableSchema | None = None
 ) -> tuple[TableState, Indexes]:
     """Also gives the indexes that are left. `schema` is for a commit that changes the table's."""
-    indexes = Indexes()
+    indexes, storage = Indexes(), state.storage
+    present: list[str] = []
     if listed_indexes(state.config):
         before = Snapshot(state).schema
-        indexes = Indexes.of(state.storage, state.config, before, schema or before)
-        present = state.storage.names(ROOT)
+        defined = partial(Indexes.of, storage, state.config, before, schema or before)
+        indexes, present = both(storage, defined, partial(storage.names, ROOT))
         names = [name for name in indexes.names if name in present]
         if indexes.columns and COLUMN_STATS not in names:
             indexes = replace(indexes, columns={})
             names = [name for name in names if not name.endswith("_stats")]
         indexes = replace(indexes, names=names)
-    config = context.metadata.prepare(state.config, state.timeline, indexes.names)
+    config = context.metadata.prepare(state.config, state.timeline, indexes.names, present)
     if indexes.obstacle:
         _log.warning("dropping the statistics of %s, given %s", config.name, indexes.obstacle)
     return _under(state, config), indexes if listed_indexes(config) else Indexes()

@@ -65,7 +65,7 @@ class IndexUpdate:
         self._context = context
         self._state = state
         self._indexes = indexes
-        self._view = replace(view, folder=MetadataFolder(context.storage))
+        self._view = view
         self._reader = RowReader(Snapshot(state), context.runtime.memory, schema)
         self._time = time
         self._measured_columns = [] if is_outdated else list(indexes.columns)

@@ -16,6 +16,8 @@ from hudi_flight_engine.format.log_blocks import Sliceable
 
 _MAX_LEVELS = 16
 _PLACE = struct.Struct(">QI")
+_SHORT_HEAD = struct.Struct(">QIB")
+_LONGEST_NUMBER = 8
 
 
 class IndexEntry(NamedTuple):
@@ -52,10 +54,22 @@ def payload_of(data: Sliceable, entry: IndexEntry, magic: bytes, trailer: Traile
 
 
 def _root_entries(payload: bytes, count: int) -> Iterator[IndexEntry]:
-    cursor = Cursor(payload)
+    """A large file has thousands, so a length of one byte is read without a `Cursor`."""
+    end, head_size = 0, _SHORT_HEAD.size
     for _ in range(count):
-        offset, size = _PLACE.unpack(cursor.take(_PLACE.size))
-        yield IndexEntry(offset, size, cursor.take(cursor.hadoop_int()))
+        start = end + head_size
+        if start > len(payload):
+            raise MalformedError("its index is cut short")
+        offset, size, length = _SHORT_HEAD.unpack_from(payload, end)
+        if length >= 0x80:
+            number = payload[start - 1 : start + _LONGEST_NUMBER]
+            cursor = Cursor(number)
+            length = cursor.hadoop_int()
+            start += len(number) - cursor.remaining - 1
+        end = start + length
+        if end > len(payload):
+            raise MalformedError("a length runs past the end of its block")
+        yield IndexEntry(offset, size, payload[start:end])
 
 
 def _children(payload: bytes) -> Iterator[IndexEntry]:

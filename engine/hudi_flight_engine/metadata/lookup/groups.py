@@ -30,7 +30,7 @@ def file_groups(view: View, partition: str) -> list[Group]:
     """In the order by which a key's hash picks one."""
     bases: dict[str, list[BaseFile]] = defaultdict(list)
     logs: dict[str, list[LogFile]] = defaultdict(list)
-    for text, size in view.folder.listing(partition).files.items():
+    for text, size in view.sizes(partition).items():
         name = parse_file_name(text)
         if isinstance(name, LogName):
             logs[name.file_id].append(DataFile(partition, name, size))

@@ -98,11 +98,16 @@ def covered(
     return (coverage, answer) if coverage else None
 
 
+def offer_view(reader: RowReader, view: View | None) -> None:
+    """One that was listed after the reader's state, to spare `consult` opening it again."""
+    state = reader.snapshot.state
+    _memo(reader).opened = (state.timeline, state.config), view
+
+
 def _view(reader: RowReader) -> View | None:
-    memo, state = _memo(reader), reader.snapshot.state
-    basis = state.timeline, state.config
-    listed_after, view = memo.opened
-    if listed_after != basis:
+    state = reader.snapshot.state
+    listed_after, view = _memo(reader).opened
+    if listed_after != (state.timeline, state.config):
         view = open_view(MetadataFolder(state.storage), view)
-        memo.opened = basis, view
+        offer_view(reader, view)
     return view
