@@ -156,3 +156,18 @@ def test_a_file_written_after_the_rollback_goes_too_and_then_every_sign(world):
     assert traces_of(world, time) == []
     write_after(world, 6 * HOUR)
     assert [path for path in world.store.files if time in path] == []
+
+
+def test_the_late_file_of_an_attempt_at_a_finished_compaction_goes_too(world):
+    table = create(world)
+    for ts in (1, 2):
+        table.upsert(rows((1, ts, "a")))
+    time = table.compact().requested_time
+    late = f"f-0_0-0-7_{time}.parquet"
+    world.store.put(f"{MARKER_FOLDER}/{time}/{late}.marker.CREATE", b"")
+    write_after(world, 130)
+    world.store.put(late, b"")
+    write_after(world, 130)
+    assert late not in world.store.files
+    write_after(world, 6 * HOUR)
+    assert world.store.under(MARKER_FOLDER) == []

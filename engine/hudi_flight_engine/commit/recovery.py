@@ -10,6 +10,7 @@ from hudi_flight_engine.commit.markers import (
     HEARTBEAT_FOLDER,
     heartbeat_path,
     marked_files,
+    marker_path,
 )
 from hudi_flight_engine.format.log_blocks import scan_blocks
 from hudi_flight_engine.format.names import MARKER_FOLDER, LogName, parse_file_name
@@ -56,7 +57,8 @@ def is_dead(context: TableContext, state: TableState, instant: Instant) -> bool:
 
 
 def has_live_heartbeat(context: TableContext, time: str) -> bool:
-    return time not in context.abandoned and _has_beaten(context, time, within=_DEAD_AFTER)
+    beat = heartbeat_path(time)
+    return time not in context.abandoned and _is_recent(context, beat, within=_DEAD_AFTER)
 
 
 def remove_leftovers(context: TableContext) -> None:
@@ -86,14 +88,18 @@ def _remove_leftovers_of(context: TableContext, state: TableState, time: str) ->
         marked = []  # it may have completed, as a rollback that wrote logs does
     _remove_files(context, state, time, marked)
     # A writer that was only stopped may wake, leave more behind and die. Its signs lead to that.
-    if commit or not _has_beaten(context, time, within=_WITHOUT_HEARTBEAT):
+    # At a compaction that another attempt completed, they are its markers alone.
+    signs = [heartbeat_path(time)]
+    if commit:
+        signs = [marker_path(time, "", path, state.config.version) for path in marked]
+    if not any(_is_recent(context, sign, within=_WITHOUT_HEARTBEAT) for sign in signs):
         storage.delete_folder(join(MARKER_FOLDER, time))
         storage.delete([heartbeat_path(time)])
 
 
-def _has_beaten(context: TableContext, time: str, *, within: timedelta) -> bool:
-    beat = context.storage.modified(heartbeat_path(time))
-    return beat is not None and context.runtime.clock() - beat <= within
+def _is_recent(context: TableContext, path: str, *, within: timedelta) -> bool:
+    modified = context.storage.modified(path)
+    return modified is not None and context.runtime.clock() - modified <= within
 
 
 def _is_on_timeline(time: str, state: TableState) -> bool:
