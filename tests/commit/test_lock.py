@@ -6,10 +6,10 @@ import pytest
 from hudi_flight_engine.commit.lock import LEASE_SECONDS
 from hudi_flight_engine.commit.lock_file import LOCK_FILE, epoch_ms
 from hudi_flight_engine.commit.spark_lock import SPARK_LOCK_FILE
-from hudi_flight_engine.errors import ConflictError, CorruptError, UnsupportedError
+from hudi_flight_engine.errors import ConflictError, CorruptError, StorageError, UnsupportedError
 from tests.commit.servers import at_commit_point, at_publishing, create, once, pending
 from tests.simulation.store import Crash, Fault
-from tests.support.tables import read, rows
+from tests.support.tables import read, rewrite, rows
 
 ROW = (1, 1, "a")
 
@@ -133,6 +133,37 @@ def test_a_decision_is_void_once_spark_has_begun_to_roll_it_back(world):
     world.store.put(f".hoodie/timeline/{int(pending(table)[0]) + 5}.rollback.requested", b"")
     with table._context.lock.held():
         assert read(table) == []
+
+
+@pytest.mark.parametrize("step", ["removed", "put back"])
+def test_a_decision_outlasts_what_a_stalled_archiver_does_late(world, step):
+    table = create(world, properties={"hoodie.keep.min.commits": "2"})
+    rewrite(table, 4)
+    before = dict(world.store.files)
+    assert table.archive().num_instants > 0
+    oldest = min(path for path in before if path.endswith("commit"))
+    if step == "removed":
+        world.store.files[oldest] = before[oldest]
+    with pytest.raises(Crash):
+        world.server(faults=once(Fault.CRASH, at_publishing)).upsert(rows((1, 9, "decided")))
+    if not world.store.files.pop(oldest, None):
+        world.store.files[oldest] = before[oldest]
+    with table._context.lock.held():
+        assert read(table) == [(1, 9, "decided")]
+
+
+def test_a_void_decision_leaves_nothing_in_the_metadata_table(world):
+    def overtaken(verb, path):
+        if (fault := fail(verb, path)) is not None:
+            time = int(pending(table)[0]) + 5
+            world.store.put(f".hoodie/timeline/{time}_{time}.savepoint", b"")
+        return fault
+
+    table = create(world, properties={"hoodie.metadata.enable": "true"})
+    fail = once(Fault.FAILURE, at_publishing)
+    with pytest.raises(StorageError):
+        world.server(faults=overtaken).upsert(rows(ROW))
+    assert (read(table), pending(table), table.verify().findings) == ([], [], ())
 
 
 @pytest.mark.parametrize("fault", [Fault.FAILURE, Fault.LOST_REPLY, Fault.DUPLICATE, Fault.PAUSE])

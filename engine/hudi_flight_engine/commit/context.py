@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from hudi_flight_engine.changes.watcher import Watcher
-from hudi_flight_engine.commit.decision import Decision, basis_of
+from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.draft import Draft
 from hudi_flight_engine.commit.lock import TableLock
 from hudi_flight_engine.metadata import MetadataTable
@@ -22,7 +22,7 @@ class TableContext:
         self.runtime = runtime
         forget = partial(forget_outdated, runtime.memory)
         self.loader = StateLoader(storage, MetadataTable(storage).list_files, forget)
-        self.lock = TableLock(storage, runtime, lambda: basis_of(self.current().timeline))
+        self.lock = TableLock(storage, runtime, lambda: self.current().timeline)
         self.watcher = Watcher(self.current, storage.is_local)
         self._draft = Draft(storage)
         self.metadata = MetadataTable(self._draft, storage)
@@ -48,4 +48,4 @@ class TableContext:
         finally:
             self._draft.clear()
         if steps or reserve:
-            self.lock.decide(Decision(basis_of(state.timeline), steps) if steps else None, reserve)
+            self.lock.decide(Decision.on(state.timeline, steps) if steps else None, reserve)

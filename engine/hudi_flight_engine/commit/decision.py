@@ -5,7 +5,6 @@ So a decision spells out every name and byte, and carrying it out again changes 
 """
 
 import base64
-import hashlib
 import json
 import zlib
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from hudi_flight_engine.commit.lock_file import damaged_lock_file
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.storage.overlap import at_once
 from hudi_flight_engine.timeline.active import Timeline
-from hudi_flight_engine.timeline.instants import RESTORE, ROLLBACK, State
+from hudi_flight_engine.timeline.instants import RESTORE, ROLLBACK, Instant, State
 
 
 class Verb(StrEnum):
@@ -42,9 +41,13 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Decision:
-    basis: str
-    """The timeline that it was made on. Once that has moved on, it is done or void."""
+    basis: Sequence[str]
+    """What the timeline had when it was made."""
     steps: Sequence[Step]
+
+    @classmethod
+    def on(cls, timeline: Timeline, steps: Sequence[Step]) -> "Decision":
+        return cls([instant.file_name for instant in _milestones(timeline)], steps)
 
     @classmethod
     def parse(cls, text: str) -> "Decision":
@@ -52,7 +55,7 @@ class Decision:
             content = BytesIO(zlib.decompress(base64.b64decode(text)))
             basis, heads = json.loads(content.readline())
             steps = [Step(Verb(verb), path, content.read(n), tag) for verb, path, n, tag in heads]
-            return cls(basis, steps)
+            return cls(list(map(str, basis)), steps)
         except (TypeError, ValueError, zlib.error) as error:
             raise damaged_lock_file() from error
 
@@ -61,6 +64,14 @@ class Decision:
         first_line = json.dumps([self.basis, heads]).encode() + b"\n"
         content = b"".join([first_line, *(step.data for step in self.steps)])
         return base64.b64encode(zlib.compress(content, 1)).decode()
+
+    def is_due(self, timeline: Timeline) -> bool:
+        """Once the timeline has moved on, it is done or void.
+
+        Archival is no move: a stalled server may remove an old instant, or put it back, any time.
+        """
+        active = (one for one in _milestones(timeline) if one.requested >= timeline.start)
+        return {instant.file_name for instant in active} <= set(self.basis)
 
     def carry_out(self, storage: Storage, check_lease: Callable[[], None]) -> None:
         for verb, steps in groupby(self.steps, key=lambda step: step.verb):
@@ -76,14 +87,13 @@ class Decision:
                     _take(step, storage)
 
 
-def basis_of(timeline: Timeline) -> str:
-    """It changes with any commit, and when Spark, which may not lock, undoes something."""
-    names = [
-        instant.file_name
+def _milestones(timeline: Timeline) -> list[Instant]:
+    """Any commit adds one, and so does Spark, which may not lock, when it undoes something."""
+    return [
+        instant
         for instant in timeline.instants
         if instant.state is State.COMPLETED or instant.action in (ROLLBACK, RESTORE)
     ]
-    return hashlib.sha256(" ".join(names).encode()).hexdigest()
 
 
 def _take(step: Step, storage: Storage) -> None:

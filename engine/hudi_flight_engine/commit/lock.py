@@ -18,6 +18,7 @@ from hudi_flight_engine.commit.turns import Turns
 from hudi_flight_engine.errors import ConflictError, CorruptError, NotFoundError
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.timeline.active import Timeline
 
 LEASE_SECONDS = 20
 _RENEW_SECONDS = 5
@@ -32,11 +33,10 @@ class LeaseLostError(OvertakenError):
 
 
 class TableLock:
-    def __init__(self, storage: Storage, runtime: Runtime, basis: Callable[[], str]) -> None:
-        """`basis` gives that of a decision made now."""
+    def __init__(self, storage: Storage, runtime: Runtime, timeline: Callable[[], Timeline]) -> None:
         self._storage = storage
         self._runtime = runtime
-        self._basis = basis
+        self._timeline = timeline
         self._owner = runtime.new_uuid()
         self._spark = SparkLock(storage, self._owner)
         self._turns = Turns(storage, runtime)
@@ -113,7 +113,7 @@ class TableLock:
     def _finish_decision(self) -> None:
         if self._claim.decision:
             decision = Decision.parse(self._claim.decision)
-            if decision.basis == self._basis():
+            if decision.is_due(self._timeline()):
                 decision.carry_out(self._storage, self._check_lease)
             self._forget_decision()
 

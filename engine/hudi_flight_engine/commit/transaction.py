@@ -183,9 +183,23 @@ class Transaction:
                 publish(draft, config, completion, encode_commit(commit, config.version))
                 self._may_be_decided = True
         except HudiError:
-            if not (self._may_be_decided and self._was_carried_out(commit)):
-                self._may_be_decided = False
+            if not self._may_be_decided:
                 raise
+            if not self._was_carried_out(commit):
+                self._take_back()
+                raise
+
+    def _take_back(self) -> None:
+        """A void decision may have been begun. What it told the metadata table must not count.
+
+        If this fails, the instant stays pending, and its rollback does the same.
+        """
+        with logging_failure(f"tidying up after {self.time}"):
+            state = self._context.current()
+            if not state.history.find_commit(self.time):
+                with self._context.deciding(state):
+                    self._context.metadata.undo(state.config, self.time)
+            self._may_be_decided = False
 
     def _was_carried_out(self, commit: Commit) -> bool:
         try:
