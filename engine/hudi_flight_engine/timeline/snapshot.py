@@ -70,6 +70,10 @@ class Snapshot:
         return self.horizon.admits(commit) if commit else time <= self.horizon.until
 
     @cached_property
+    def latest_schema(self) -> TableSchema:
+        return Snapshot(self.state).schema
+
+    @cached_property
     def last_commit(self) -> Instant | None:
         seen = (one for one in self._history.newest_first() if self.horizon.admits(one))
         return next(seen, None)

@@ -32,7 +32,6 @@ from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.overlap import at_once, both
 from hudi_flight_engine.timeline.files import AnyFile
 from hudi_flight_engine.timeline.instants import parse_instant
-from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import SCHEMA_FOLDER, TableState
 
 FEW_FILES = 8
@@ -61,9 +60,9 @@ class IndexedColumn:
         if kind is None or any("." in name for name in path) or reader.comes_from_path(path[0]):
             return None
         # Older files are measured anew under today's names, whichever past is being read.
-        is_latest = reader.snapshot.is_latest
+        snapshot = reader.snapshot
         since = _unchanged_since(
-            reader.schema if is_latest else Snapshot(reader.snapshot.state).schema, path
+            reader.schema if snapshot.is_latest else snapshot.latest_schema, path
         )
         return None if since is None else cls(reader, path, kind, since)
 
