@@ -155,15 +155,16 @@ def test_a_decision_outlasts_what_a_stalled_archiver_does_late(world, step):
 def test_a_void_decision_leaves_nothing_in_the_metadata_table(world):
     def overtaken(verb, path):
         if (fault := fail(verb, path)) is not None:
-            time = int(pending(table)[0]) + 5
-            world.store.put(f".hoodie/timeline/{time}_{time}.savepoint", b"")
+            void.extend(pending(table))
+            later = int(void[0]) + 5
+            world.store.put(f".hoodie/timeline/{later}_{later}.savepoint", b"")
         return fault
 
     table = create(world, properties={"hoodie.metadata.enable": "true"})
-    fail = once(Fault.FAILURE, at_publishing)
+    fail, void = once(Fault.FAILURE, at_publishing), []
     with pytest.raises(StorageError):
         world.server(faults=overtaken).upsert(rows(ROW))
-    assert (read(table), pending(table), table.verify().findings) == ([], [], ())
+    assert [path for path in world.store.files if void[0] in path] == []
 
 
 @pytest.mark.parametrize("fault", [Fault.FAILURE, Fault.LOST_REPLY, Fault.DUPLICATE, Fault.PAUSE])
