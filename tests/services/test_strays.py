@@ -1,4 +1,4 @@
-"""Files of unfinished writes whose names make them look like those of archived commits."""
+"""Files of unfinished or stalled writes, which archival makes look like what they are not."""
 
 import shutil
 
@@ -28,6 +28,8 @@ def test_a_write_that_wakes_after_archival_has_passed_it_adds_no_rows(tmp_path, 
         (markers / f"{file.name}.marker.CREATE").touch()
         shutil.copy(file, folder)
     assert read(Table.open(folder)) == expected
+    Table.open(folder).append(rows((7, 1, "kept")))
+    assert not any((folder / file.name).exists() for file in late)
 
 
 def test_a_pending_log_of_an_archived_slice_is_not_missed_once_it_is_gone(tmp_path):
@@ -45,3 +47,20 @@ def test_a_pending_log_of_an_archived_slice_is_not_missed_once_it_is_gone(tmp_pa
     for file in (log, *(tmp_path / "t/.hoodie").glob(f"{failed}*")):
         file.unlink()
     assert read(newcomer) == [(1, 4, "v")]
+
+
+@pytest.mark.parametrize("version", [6, 9])
+def test_an_archived_commit_that_is_published_again_brings_no_files_back(tmp_path, version):
+    table = create(tmp_path, type="cow", table_version=version, properties=SHORT_TIMELINE)
+    time = table.append(rows((9, 1, "replaced"))).requested_time
+    (file,) = (tmp_path / "t/.hoodie").glob(f"**/{time}*.commit")
+    content = file.read_bytes()
+    table.overwrite(rows((1, 0, "v")))
+    rewrite(table, 4)
+    table.clean(retain_commits=1)
+    table.archive()
+    assert not file.exists()
+
+    file.write_bytes(content)
+    assert read(table) == read(Table.open(tmp_path / "t")) == [(1, 3, "v")]
+    assert (table.archive().num_instants, file.exists()) == (1, False)

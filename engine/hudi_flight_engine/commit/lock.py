@@ -33,7 +33,9 @@ class LeaseLostError(OvertakenError):
 
 
 class TableLock:
-    def __init__(self, storage: Storage, runtime: Runtime, timeline: Callable[[], Timeline]) -> None:
+    def __init__(
+        self, storage: Storage, runtime: Runtime, timeline: Callable[[], Timeline]
+    ) -> None:
         self._storage = storage
         self._runtime = runtime
         self._timeline = timeline

@@ -29,6 +29,7 @@ from hudi_flight_engine.timeline.instants import (
 from hudi_flight_engine.timeline.plans import clustered_groups, is_ours
 from hudi_flight_engine.timeline.publish import withdraw
 from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.timeline.strays import has_failed
 
 _DEAD_AFTER = timedelta(seconds=DEAD_AFTER_SECONDS)
 _WITHOUT_HEARTBEAT = timedelta(hours=6)
@@ -84,7 +85,9 @@ def _remove_leftovers_of(context: TableContext, state: TableState, time: str) ->
         stats = state.history.commit(commit).stats
         kept = {path for stat in stats for path in (stat.path, *stat.change_logs)}
         marked = [path for path in marked if path not in kept]
-    elif state.timeline.is_archived(time) or _is_on_timeline(time, state):
+    elif _is_on_timeline(time, state) or (
+        state.timeline.is_archived(time) and not has_failed(time, state.history)
+    ):
         marked = []  # it may have completed, as a rollback that wrote logs does
     _remove_files(context, state, time, marked)
     # A writer that was only stopped may wake, leave more behind and die. Its signs lead to that.

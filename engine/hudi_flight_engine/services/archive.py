@@ -46,6 +46,7 @@ def archive(context: TableContext) -> ArchiveResult:
         state = context.current()
         check_no_restore(state)
         _delete_stale_files(context.storage, state.config)
+        count += _delete_left_behind(context, state.config)
         view = _metadata_view(state)
         commits, blocked_by = _choose(state, view)
         if commits:
@@ -71,11 +72,17 @@ def _move(
     # Without its completed file an instant would look pending, so that goes last.
     unfinished = [one for one in unfinished_files(timeline, instants) if one.action != SAVEPOINT]
     target.storage.delete(map(timeline.path, unfinished))
+    _delete_completed(context, target.storage, timeline, instants)
+
+
+def _delete_completed(
+    context: TableContext, storage: Storage, timeline: Timeline, instants: Sequence[Instant]
+) -> None:
     ordered = sorted(instants, key=lambda instant: instant.requested)
     for first in range(0, len(ordered), _DELETIONS_PER_TURN):
-        with context.lock.held():  # a decision in the lock file rests on the completed instants
+        with context.lock.held():  # so that the timeline stands still for other holders
             for instant in ordered[first : first + _DELETIONS_PER_TURN]:
-                target.storage.delete([timeline.path(instant)])  # one by one, to leave no gap
+                storage.delete([timeline.path(instant)])  # one by one, to leave no gap
 
 
 def _choose(state: TableState, view: View | None) -> tuple[list[Instant], str | None]:
@@ -88,12 +95,7 @@ def _choose(state: TableState, view: View | None) -> tuple[list[Instant], str | 
         before = sum(commit.requested < time for commit in commits)
         if before <= count and wanted:
             count, blocked_by = max(0, before - 1), reason
-    count = _cut_by_completion(commits, count)
-    # What a crash or a late writer left behind is in the archive already.
-    left_behind = sum(commit.requested < timeline.start for commit in commits)
-    if left_behind > count and state.history.archive.find(commits[left_behind - 1].requested):
-        count = left_behind
-    return commits[:count], blocked_by
+    return commits[: _cut_by_completion(commits, count)], blocked_by
 
 
 def _barriers(
@@ -148,6 +150,13 @@ def _delete_stale_files(storage: Storage, config: TableConfig) -> None:
     timeline = list_timeline(storage, config)
     names = Archive(storage, config).stale_files(timeline)
     storage.delete(join(timeline.folder, name) for name in sorted(names))
+
+
+def _delete_left_behind(context: TableContext, config: TableConfig) -> int:
+    timeline = list_timeline(context.storage, config)
+    commits = Archive(context.storage, config).left_behind(timeline)
+    _delete_completed(context, context.storage, timeline, commits)
+    return len(commits)
 
 
 def _old_cleans(timeline: Timeline, before: str) -> list[Instant]:

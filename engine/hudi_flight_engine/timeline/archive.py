@@ -73,6 +73,16 @@ class Archive:
         archived = tuple(f"{time}." for time in old if self.find(time))
         return {name for name in timeline.names if name.startswith(archived)}
 
+    def left_behind(self, timeline: Timeline) -> list[Instant]:
+        """Archived commits whose completed files are yet to go, or were published again.
+
+        They must not count as active, since what superseded their files may be archived too.
+        """
+        unsaved = (one for time, one in timeline.commits.items() if time not in timeline.savepoints)
+        return [
+            one for one in unsaved if one.requested < timeline.start and self.find(one.requested)
+        ]
+
     def record(self, instant: Instant) -> Record | None:
         content = self._opened.get(instant)
         if content is None:

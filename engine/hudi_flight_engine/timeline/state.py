@@ -140,7 +140,8 @@ class StateLoader:
         if old and timeline is old.timeline and config == old.config:
             return old
         archive = Archive(self._storage, config, old.history.archive if old else None)
-        if stale := archive.stale_files(timeline):  # or their instants would look unfinished
+        left_behind = {commit.file_name for commit in archive.left_behind(timeline)}
+        if stale := archive.stale_files(timeline) | left_behind:
             timeline = Timeline(timeline.folder, timeline.names - stale)
         if old and not old.timeline.commits.keys() & timeline.commits.keys():
             old = None

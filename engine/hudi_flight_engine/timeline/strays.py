@@ -16,7 +16,7 @@ def without_strays(storage: Storage, history: History, list_files: Callable[[], 
     marked = set(storage.names(MARKER_FOLDER))  # also before, as the writer may tidy up meanwhile
     listed = list_files()
     marked.update(storage.names(MARKER_FOLDER))
-    failed = {time for time in marked if time.isdigit() and _has_failed(time, history)}
+    failed = {time for time in marked if time.isdigit() and has_failed(time, history)}
     if not failed:
         return listed
 
@@ -30,8 +30,8 @@ def without_strays(storage: Storage, history: History, list_files: Callable[[], 
     }
 
 
-def _has_failed(time: str, history: History) -> bool:
-    """Only an archive that reaches further back can prove it."""
+def has_failed(time: str, history: History) -> bool:
+    """For a time that archival has passed. Only an archive that reaches further back proves it."""
     if not history.timeline.is_archived(time) or history.archive.find(time):
         return False
     return any(instant.requested < time for instant in history.archive.newest_first())
