@@ -183,6 +183,22 @@ def test_a_savepoint_needs_no_log_of_a_later_slice(tmp_path, version):
     assert read(Table.open(tmp_path / "t"), as_of=saved) == [(1, 1, "v")]
 
 
+@old_and_new
+def test_a_metadata_table_made_during_a_clean_lacks_the_files_that_go(tmp_path, version):
+    table = create(tmp_path, type="cow", table_version=version, properties=SHORT_TIMELINE)
+    table.append(rows((9, 1, "replaced")))
+    (replaced,) = data_files(tmp_path)
+    content = replaced.read_bytes()
+    table.overwrite(rows((1, 0, "v")))
+    table.clean(retain_commits=1)
+    replaced.write_bytes(content)
+    table.alter(properties={"hoodie.metadata.enable": "true"})
+    rewrite(table, 6)
+    replaced.unlink()
+    assert table.archive().num_instants > 3
+    assert read(Table.open(tmp_path / "t")) == [(1, 5, "v")]
+
+
 def test_a_savepoint_made_while_a_clean_is_planned_holds(tmp_path, monkeypatch):
     table = create(tmp_path, type="cow")
     times = rewrite(table, 3)

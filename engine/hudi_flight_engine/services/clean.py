@@ -15,16 +15,12 @@ from hudi_flight_engine.commit.times import new_time
 from hudi_flight_engine.config.maintenance import Retention
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.format.names import parse_change_log_name, parse_file_name
-from hudi_flight_engine.services.retention import (
-    earliest_to_retain,
-    obsolete_files,
-    paths_seen,
-    saved_paths,
-)
+from hudi_flight_engine.services.retention import earliest_to_retain
 from hudi_flight_engine.storage.base import join
 from hudi_flight_engine.timeline.cleans import CleanPlan
 from hudi_flight_engine.timeline.files import list_folders
 from hudi_flight_engine.timeline.instants import CLEAN, RESTORE, Instant, State
+from hudi_flight_engine.timeline.obsolete import obsolete_files, paths_seen, saved_paths
 from hudi_flight_engine.timeline.publish import completion_of, publish
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState

@@ -14,8 +14,10 @@ from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join
 from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.files import list_folders
+from hudi_flight_engine.timeline.obsolete import obsolete_files
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.timeline.strays import without_strays
 
 _log = logging.getLogger(__name__)
 
@@ -45,9 +47,14 @@ def with_metadata_table(context: TableContext, state: TableState) -> TableState:
     """Makes one if there is none."""
     if state.config.metadata_partitions:
         return state
-    listed = list_folders(context.storage)
+    listed = without_strays(context.storage, state.history, partial(list_folders, context.storage))
     index = state.files_in(listed)  # with those that only time travel needs
     known = {file.path for name in index.partitions for file in index.of(name)}
+    # A clean is completed before it deletes, and would not tell the new table.
+    retained = state.history.earliest_retained
+    if retained and (earliest := state.history.find_commit(retained)):
+        for partition, names in obsolete_files(state, listed, earliest).items():
+            known.difference_update(join(partition, name) for name in names)
     files = {
         partition: {name: size for name, size in own.items() if join(partition, name) in known}
         for partition, own in listed.items()

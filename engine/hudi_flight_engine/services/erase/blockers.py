@@ -6,9 +6,9 @@ from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.recovery import is_dead
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.services.retention import paths_seen, saved_paths
 from hudi_flight_engine.timeline.files import FileIndex
 from hudi_flight_engine.timeline.instants import CLEAN, COMPACTION
+from hudi_flight_engine.timeline.obsolete import paths_seen, saved_paths
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.commit import CompactionPendingError
