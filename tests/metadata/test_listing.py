@@ -169,3 +169,13 @@ def test_a_damaged_log_is_reported_or_changes_nothing(scene):
         except CorruptError:
             reported += 1
     assert reported > 30
+
+
+def test_a_write_that_was_pending_when_it_was_built_does_not_make_it_look_behind(tmp_path, version):
+    scene = Scene(tmp_path, version, initialize=False)
+    slow = scene.begin()
+    scene.commit()
+    scene.metadata.initialize(*scene.state(), scene.model, scene.now)
+    scene.record(slow, {"p": {"slow": 1}})
+    scene.complete(slow, {"p": {"slow": 1}})
+    assert scene.listed() == scene.model

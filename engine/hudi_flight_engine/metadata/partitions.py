@@ -11,7 +11,7 @@ from hudi_flight_engine.metadata.instants import begin_delta_commit, complete
 from hudi_flight_engine.metadata.keys import COLUMN_STATS, PARTITION_STATS, RECORD_INDEX
 from hudi_flight_engine.metadata.listings import changes_of
 from hudi_flight_engine.metadata.schema import new_schema
-from hudi_flight_engine.metadata.view import FILE_ID, FILES, path_of
+from hudi_flight_engine.metadata.view import BUILD_SUFFIX, FILE_ID, FILES, path_of
 from hudi_flight_engine.storage.base import Storage, join
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.commits import Commit, WriteStat
@@ -105,7 +105,7 @@ def _first_instant(config: TableConfig, data: Timeline) -> str:
     if config.version > 6:
         return BEGINNING
     completed = (one.requested for one in data.instants if one.state is State.COMPLETED)
-    return max(completed, default="0" * 14) + "010"
+    return max(completed, default="0" * 14) + BUILD_SUFFIX
 
 
 def _properties(data_config: TableConfig) -> dict[str, str]:

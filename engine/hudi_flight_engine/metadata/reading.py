@@ -5,7 +5,7 @@ from hudi_flight_engine.format.records import decode_record
 from hudi_flight_engine.metadata.contents import Delta
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.listings import merge
-from hudi_flight_engine.metadata.view import FILES, Slice, View
+from hudi_flight_engine.metadata.view import BUILD_SUFFIX, DIGITS, FILES, Slice, View
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.instants import Instant
 
@@ -34,7 +34,15 @@ def is_behind(view: View, data: Timeline) -> bool:
     ours = view.timeline.commits
     # Earlier commits were listed when it was built, or have been archived from it.
     since = min(commit.effective for commit in ours.values())
-    return any(time > since and time not in ours for time in data.commits)
+    lacking = max((time for time in data.commits if time > since and time not in ours), default="")
+    # In version 6, a write that was pending when it was built has the earlier time.
+    later = (commit for time, commit in ours.items() if time > lacking)
+    return bool(lacking) and not any(_is_build(view, commit) for commit in later)
+
+
+def _is_build(view: View, commit: Instant) -> bool:
+    """Hudi gives the same suffix to the build of an index."""
+    return commit.requested[DIGITS:] == BUILD_SUFFIX and _wrote_files(view, commit)
 
 
 def _counts(view: View, data: Timeline, instant: str) -> bool:
@@ -60,11 +68,15 @@ def _check_wrote_elsewhere(view: View, commit: Instant) -> None:
     """A lost file would otherwise drop a commit's rows without a word."""
     if commit.requested in view.decoded.elsewhere:
         return
+    if _wrote_files(view, commit):
+        raise CorruptError(f"{full_path(FILES)} lacks what the commit {commit.requested} wrote")
+    view.decoded.elsewhere.add(commit.requested)
+
+
+def _wrote_files(view: View, commit: Instant) -> bool:
     path = view.timeline.path(commit)
     try:
         record = decode_record(view.folder.read(path), full_path(path))
     except FileNotFoundError:
         raise CorruptError(f"{full_path(path)} is missing") from None
-    if (record.get("partitionToWriteStats") or {}).get(FILES):
-        raise CorruptError(f"{full_path(FILES)} lacks what the commit {commit.requested} wrote")
-    view.decoded.elsewhere.add(commit.requested)
+    return bool((record.get("partitionToWriteStats") or {}).get(FILES))

@@ -22,8 +22,10 @@ from hudi_flight_engine.timeline.properties import read_properties
 FILES = "files"
 """The one partition of the metadata table that we read and maintain."""
 FILE_ID = "files-0000-0"
+DIGITS = 17
+BUILD_SUFFIX = "010"
+"""After the digits of a time, version 6 says what kind of instant it is."""
 
-_DIGITS = 17
 _UNFINISHED = State.REQUESTED, State.INFLIGHT
 _parse_name = lru_cache(maxsize=1 << 14)(parse_file_name)
 
@@ -148,7 +150,7 @@ class View:
 
         An upgrade gives such instants and those before them completion times that mean nothing.
         """
-        return max((time for time in self.timeline.commits if len(time) > _DIGITS), default="")
+        return max((time for time in self.timeline.commits if len(time) > DIGITS), default="")
 
     def _is_final(self, delta: Delta) -> bool:
         """A file may be half written until its instant completes."""
