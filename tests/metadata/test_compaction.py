@@ -6,6 +6,7 @@ import pytest
 
 from hudi_flight_engine.format.names import LogName
 from hudi_flight_engine.metadata import MetadataTable
+from hudi_flight_engine.metadata.archival import delete_old_slices
 from hudi_flight_engine.metadata.view import path_of
 from hudi_flight_engine.timeline.instants import COMMIT, LOG_COMPACTION, Instant, State
 from hudi_flight_engine.timeline.publish import publish
@@ -53,6 +54,20 @@ def test_an_instant_that_began_before_a_compaction_may_complete_after_it(tmp_pat
     assert slow.requested < compactions(scene)[0]
     scene.record(slow, {"p": {"slow": 1}})
     scene.complete(slow, {"p": {"slow": 1}})
+    assert scene.listed() == scene.model
+
+
+def test_deleting_old_slices_spares_a_slow_write_that_completes_meanwhile(tmp_path):
+    scene = Scene(tmp_path, 9)
+    scene.set({COMPACT_AFTER: "1"})
+    slow = scene.begin()
+    for _ in range(3):
+        scene.commit()
+    view = scene.view()
+    scene.record(slow, {"p": {"slow": 1}})
+    scene.complete(slow, {"p": {"slow": 1}})
+    delete_old_slices(view, [])
+    assert len(list(scene.files_folder.glob("*.hfile"))) == 2
     assert scene.listed() == scene.model
 
 

@@ -18,7 +18,7 @@ def last_compaction(view: View) -> str:
 def commits_to_archive(view: View, data: Timeline) -> list[Instant]:
     """Those that the data table has archived too, and that a compaction covers."""
     timeline = view.timeline
-    limit = min(data.start, last_compaction(view))
+    limit = min(data.start, last_compaction(view), *data.pending)
     limit = min([limit, *(time for time in timeline.pending if time > timeline.start)])
     commits = list(timeline.commits.values())
     count = next((n for n, one in enumerate(commits) if view.joins_at(one.requested) >= limit), 0)
@@ -39,5 +39,6 @@ def _old_files(view: View, names: list[BaseName | LogName]) -> Iterator[BaseName
     bases = (name.instant for name in names if isinstance(name, BaseName))
     complete = sorted(set(filter(view.timeline.is_committed, bases)))
     for name in names if len(complete) > 1 else ():
-        if view.joins_at(name.instant) < complete[-2] and name.instant not in view.timeline.pending:
+        # A write that began long ago may have completed since the view was listed.
+        if view.timeline.is_committed(name.instant) and view.joins_at(name.instant) < complete[-2]:
             yield name
