@@ -171,27 +171,40 @@ class Table:
     def delete(self, data: Source, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete by the rows' keys. If they have an ordering value, a newer row stays."""
         with spooled(data, self._context.runtime.memory) as rows:
-            return self._writer.write(Call.of(Rows("delete", rows), options))
+            return self._writer.write(Call.of(Rows("delete", rows), options, "delete", rows))
 
     def delete_keys(
         self, keys: Sequence[tuple[str, str | None]], **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Delete by record key and partition path, as the meta columns spell them."""
-        return self._writer.write(Call.of(partial(plan_delete_keys, keys=keys), options))
+        plan = partial(plan_delete_keys, keys=keys)
+        return self._writer.write(Call.of(plan, options, "delete_keys", keys))
 
     def delete_where(self, filter: Filter, **options: Unpack[CommitOptions]) -> WriteResult:
-        return self._writer.write(Call.of(partial(plan_delete_where, condition=filter), options))
+        plan = partial(plan_delete_where, condition=filter)
+        return self._writer.write(Call.of(plan, options, "delete_where", filter))
 
     def update(
         self, set: Mapping[str, str], filter: Filter | None = None, **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Give columns the values of SQL expressions, in the rows that match."""
         plan = partial(plan_update, values=set, condition=filter)
-        return self._writer.write(Call.of(plan, options))
+        return self._writer.write(Call.of(plan, options, "update", set, filter))
 
-    def write_derived(self, derive: Derive, *, needed_bytes: int = 0) -> WriteResult:
-        """Write what follows from the table's rows. If they change first, derive it again."""
-        return self._writer.write(Call(Derived(derive, needed_bytes, self._context.runtime)))
+    def write_derived(
+        self,
+        derive: Derive,
+        *,
+        needed_bytes: int = 0,
+        request_id: str | None = None,
+        fingerprint: str = "",
+    ) -> WriteResult:
+        """Write what follows from the table's rows. If they change first, derive it again.
+
+        With a `request_id`, the `fingerprint` must differ between any two different requests.
+        """
+        plan = Derived(derive, needed_bytes, self._context.runtime)
+        return self._writer.write(Call.of(plan, {"request_id": request_id}, "derive", fingerprint))
 
     def write_batches(
         self,
@@ -230,7 +243,7 @@ class Table:
         search = Search(filter, keys, context.runtime.clock())
         if dry_run:
             return rehearse_erasure(context, search)
-        return erase(context, self._writer, search, options)
+        return erase(context, self._writer, search, options, (filter, keys))
 
     def begin(self, transaction: str | None = None) -> str:
         """Open a staged transaction, and return its id."""

@@ -5,8 +5,15 @@ from functools import partial
 import pyarrow as pa
 import pytest
 
+from hudi_flight_engine import WriteResult
+from hudi_flight_engine.calls import writer
+from hudi_flight_engine.commit import transaction
 from hudi_flight_engine.commit.author import Author, writing_as
+from hudi_flight_engine.commit.decision import Decision
+from hudi_flight_engine.commit.lock import TableLock
+from hudi_flight_engine.commit.transaction import OutcomeUnknownError, Transaction
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
+from hudi_flight_engine.write import commit
 from tests.support.tables import both_types, counts, create, read, rows
 
 
@@ -115,3 +122,63 @@ def test_a_repeat_of_a_call_that_changed_nothing_does_not_join_a_commit(tmp_path
     _, repeat = together(table, partial(table.upsert, rows((2, 1, "b"))), delete)
     assert repeat.duplicate
     assert len(read(table)) == 2
+
+
+def test_another_request_under_a_used_id_fails_alone(tmp_path):
+    table = create(tmp_path)
+    sent = [(1, "one"), (2, "one"), (3, "three")]
+    calls = [partial(table.append, rows((key, 1, "a")), request_id=id) for key, id in sent]
+    results = together(table, *calls)
+    assert isinstance(results[1], InvalidRequestError)
+    assert [row[0] for row in read(table)] == [1, 3]
+
+
+def four_appends(table):
+    return together(table, *(partial(table.append, rows((key, 1, "a"))) for key in range(1, 5)))
+
+
+def raise_once_for_a_group(monkeypatch, table, owner, name, error):
+    """Lets the function run first, and raises only while several calls share a commit."""
+    real, errors = getattr(owner, name), [error]
+
+    def failing(*arguments, **options):
+        result = real(*arguments, **options)
+        if errors and len(table._writer._queue._places) == 4:
+            raise errors.pop()
+        return result
+
+    monkeypatch.setattr(owner, name, failing)
+    return errors
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (commit, "write_edits"),
+        (TableLock, "decide"),
+        (Decision, "carry_out"),
+        (transaction, "maintain_metadata"),
+        (Transaction, "close"),
+        (writer, "result_of"),
+    ],
+)
+@pytest.mark.parametrize("error", [MemoryError(), KeyboardInterrupt()], ids=repr)
+def test_an_unexpected_exception_doubles_no_row(tmp_path, monkeypatch, owner, name, error):
+    table = create(tmp_path)
+    unraised = raise_once_for_a_group(monkeypatch, table, owner, name, error)
+    results = four_appends(table)
+    assert not unraised
+    stored = [row[0] for row in read(table)]
+    for key, result in enumerate(results, 1):
+        if isinstance(result, WriteResult):
+            assert stored.count(key) == 1
+        else:
+            assert isinstance(result, OutcomeUnknownError) or (key == 1 and result is error)
+            assert stored.count(key) <= 1
+
+
+def test_a_failure_of_upkeep_after_a_commit_does_not_fail_its_calls(tmp_path, monkeypatch):
+    table = create(tmp_path)
+    raise_once_for_a_group(monkeypatch, table, transaction, "maintain_metadata", MemoryError())
+    assert commits_of(four_appends(table)) == [0, 0, 0, 0]
+    assert [row[0] for row in read(table)] == [1, 2, 3, 4]

@@ -154,3 +154,79 @@ def test_a_refused_write_does_not_use_up_its_id(world):
 def test_an_id_has_a_bounded_length(world, request_id):
     with pytest.raises(InvalidRequestError, match="request_id"):
         create(world).upsert(rows(ROW), request_id=request_id)
+
+
+REQUESTS = {
+    "append": lambda table, **id: table.append(rows((5, 1, "a")), **id),
+    "upsert": lambda table, **id: table.upsert(rows((5, 1, "a")), **id),
+    "upsert of another value": lambda table, **id: table.upsert(rows((5, 1, "b")), **id),
+    "partial upsert": lambda table, **id: table.upsert(rows((5, 1, "a")), partial=True, **id),
+    "upsert with a sequence": lambda table, **id: table.upsert(
+        rows((5, 1, "a")), writer_id="w", sequence=1, **id
+    ),
+    "overwrite": lambda table, **id: table.overwrite_table(rows((5, 1, "a")), **id),
+    "delete": lambda table, **id: table.delete(rows(ROW), **id),
+    "delete by key": lambda table, **id: table.delete_keys([("1", "")], **id),
+    "delete by filter": lambda table, **id: table.delete_where("id = 1", **id),
+    "delete of nothing": lambda table, **id: table.delete_where("id = 9", **id),
+    "update": lambda table, **id: table.update({"v": "'b'"}, "id = 1", **id),
+    "update of all": lambda table, **id: table.update({"v": "'b'"}, **id),
+    "erase": lambda table, **id: table.erase("id = 1", **id),
+    "erase of another": lambda table, **id: table.erase("id = 2", **id),
+}
+
+
+@pytest.mark.parametrize("first", REQUESTS)
+def test_only_the_same_request_is_a_duplicate(world, first):
+    table = create(world)
+    table.upsert(rows(ROW, (2, 1, "b")))
+    result = REQUESTS[first](table, request_id="r")
+    stored, other = read(table), world.server()
+    for name in REQUESTS.keys() - {first}:
+        with pytest.raises(InvalidRequestError, match='"r" was used by a different request'):
+            REQUESTS[name](other, request_id="r")
+    repeat = REQUESTS[first](other, request_id="r", message="only the message differs")
+    assert (repeat.duplicate, repeat.requested_time) == (True, result.requested_time)
+    assert read(table) == stored
+
+
+def test_a_restore_to_another_time_is_another_request(world):
+    table = create(world)
+    times = [table.upsert(rows((1, n, "a"))).completion_time for n in (1, 2, 3)]
+    table.restore(times[0], request_id="r")
+    with pytest.raises(InvalidRequestError, match="different request"):
+        table.restore(times[1], request_id="r")
+    assert table.restore(times[0], request_id="r").duplicate
+
+
+def test_a_transaction_is_not_committed_again_with_other_parts(world):
+    table = create(world)
+    name = table.begin()
+    parts = [table.stage(name, "append", rows((key, 1, "a"))) for key in (1, 2)]
+    table.commit(name, parts[:1])
+    with pytest.raises(InvalidRequestError, match="different request"):
+        table.commit(name, parts)
+    assert table.commit(name, parts[:1]).duplicate
+
+
+def test_a_request_that_was_recorded_without_a_fingerprint_is_still_a_duplicate(world, monkeypatch):
+    table = create(world)
+    with monkeypatch.context() as patch:
+        patch.setattr("hudi_flight_engine.calls.call.fingerprint_of", lambda *_: "")
+        table.append(rows(ROW), request_id="r")
+        table.delete_where("id = 2", request_id="idle")
+    assert world.server().append(rows(ROW), request_id="r").duplicate
+    assert world.server().delete_where("id = 2", request_id="idle").duplicate
+
+
+def test_every_old_marker_is_swept_and_no_young_one(world):
+    table, folder = create(world), ".hoodie/.flight/requests"
+    for number in range(1000):
+        world.store.put(f"{folder}/old-{number}", b"")
+    world.scheduler.sleep(2 * HOUR)
+    young = [f"new-{number:03}" for number in range(300)]
+    for name in young:
+        world.store.put(f"{folder}/{name}", b"")
+    world.scheduler.sleep(HOUR)
+    table.append(rows(ROW))
+    assert world.store.under(folder) == young

@@ -86,3 +86,32 @@ def test_a_bad_id_is_refused_before_a_table_is_made(wire, warehouse, name, reque
 def test_an_id_that_would_not_be_remembered_is_refused(wire, name, action):
     with refused("unsupported", "request_id"):
         wire.act(action, table=name, request_id="once")
+
+
+def test_another_request_under_a_used_id_is_refused(wire, other, name):
+    wire.create_trips(name)
+    wire.put(trips(ROWS[0]), table=name, operation="upsert", request_id="once")
+    with refused("invalid_request", "different request"):
+        other.put(trips(ROWS[1]), table=name, operation="upsert", request_id="once")
+    for action, body in [("upsert", {"records": [RECORD]}), ("erase", {"filter": "id = 1"})]:
+        with refused("invalid_request", "different request"):
+            other.act(action, table=name, request_id="once", **body)
+    assert wire.rows(name) == ROWS[:1]
+
+
+def test_records_are_compared_as_they_were_sent(wire, name):
+    wire.act("create_table", table=name, schema=[{"name": "id", "type": "int32"}])
+    request = {"table": name, "request_id": "once"}
+    wire.act("append", records=[{"id": 1}], **request)
+    wire.act("alter_table", table=name, retype={"id": "int64"})
+    assert wire.act("append", records=[{"id": 1}], **request)["duplicate"]
+    with refused("invalid_request", "different request"):
+        wire.act("append", records=[{"id": 2}], **request)
+
+
+@pytest.mark.parametrize("change", [{"key": ["id"]}, {"schema": TRIP_COLUMNS[:2]}])
+def test_another_definition_under_the_id_that_made_a_table_is_refused(wire, name, change):
+    request = {"table": name, "schema": TRIP_COLUMNS, "request_id": "mine"}
+    wire.act("create_table", **request)
+    with refused("invalid_request", "different request"):
+        wire.act("create_table", **request | change)

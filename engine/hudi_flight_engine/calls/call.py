@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypedDict
 
 from hudi_flight_engine.calls.derived import Derived
+from hudi_flight_engine.calls.fingerprint import fingerprint_of
 from hudi_flight_engine.calls.progress import Advance, Progress
 from hudi_flight_engine.commit.author import Author, current_author
 from hudi_flight_engine.errors import InvalidRequestError
@@ -33,7 +34,10 @@ class RequestOptions(TypedDict, total=False):
     message: str | None
     """Free text, shown by the timeline."""
     request_id: str | None
-    """For at least an hour, a repeat changes nothing and returns the first result."""
+    """For at least an hour, a repeat changes nothing and returns the first result.
+
+    Any other request with this id is refused.
+    """
 
 
 class CommitOptions(RequestOptions, total=False):
@@ -51,7 +55,8 @@ class SchemaOptions(TypedDict, total=False):
 
 
 class WriteOptions(CommitOptions, SchemaOptions, total=False):
-    pass
+    fingerprint: str | None
+    """Stands for the rows when a repeat is compared, for rows that were converted from text."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,8 @@ class Call:
     plan: Rows | Callable[[Target], WritePlan]
     message: str | None = None
     request_id: str | None = None
+    fingerprint: str = ""
+    """Of what it asks for, if it has a request id. The message is no part of that."""
     check: Callable[[], None] | None = None
     """Runs under the table's lock, just before the commit."""
     progress: Progress = field(default_factory=Progress)
@@ -98,12 +105,18 @@ class Call:
     """Taken on the caller's thread, since another may commit the call."""
 
     @classmethod
-    def of(cls, plan: Rows | Callable[[Target], WritePlan], options: CommitOptions) -> "Call":
+    def of(
+        cls, plan: Rows | Callable[[Target], WritePlan], options: CommitOptions, *arguments: object
+    ) -> "Call":
+        """`arguments` are the operation's name and all that the plan was made from."""
         for name in options.keys() - CommitOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {name!r}")
         advance = options.get("advance") or {}
         progress = Progress(options.get("writer_id"), options.get("sequence"), advance)
-        return cls(plan, options.get("message"), options.get("request_id"), progress=progress)
+        request_id = options.get("request_id")
+        sequences = progress.writer_id, progress.sequence, advance
+        fingerprint = fingerprint_of(*arguments, *sequences) if request_id else ""
+        return cls(plan, options.get("message"), request_id, fingerprint, progress=progress)
 
     def __post_init__(self) -> None:
         if self.request_id is not None and not 0 < len(self.request_id) <= _LONGEST_REQUEST_ID:
@@ -124,4 +137,6 @@ class Call:
 def rows_call(operation: str, data: Data, partial: bool, options: WriteOptions) -> Call:
     rest = options.copy()
     strategy, drop = rest.pop("schema_strategy", None), rest.pop("drop_unknown_columns", False)
-    return Call.of(Rows(operation, data, partial, strategy, drop), rest)
+    rows = Rows(operation, data, partial, strategy, drop)
+    content = rest.pop("fingerprint", None) or data
+    return Call.of(rows, rest, operation, content, partial, strategy, drop)

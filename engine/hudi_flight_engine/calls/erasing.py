@@ -7,6 +7,7 @@ from functools import partial
 
 from hudi_flight_engine.calls.attempts import run_service, with_retries
 from hudi_flight_engine.calls.call import Call, RequestOptions
+from hudi_flight_engine.calls.fingerprint import fingerprint_of
 from hudi_flight_engine.calls.indexing import purge_indexes
 from hudi_flight_engine.calls.staged_files import StagedFiles
 from hudi_flight_engine.calls.writer import Writer
@@ -34,15 +35,20 @@ class EraseResult(WriteResult):
 
 
 def erase(
-    context: TableContext, writer: Writer, search: Search, options: RequestOptions
+    context: TableContext,
+    writer: Writer,
+    search: Search,
+    options: RequestOptions,
+    arguments: object,
 ) -> EraseResult:
+    """`arguments` are the filter or the keys, as they were given."""
     attempts: list[Erasure] = []
 
     def plan(target: Target) -> WritePlan:
         attempts.append(Erasure.prepare(target, search))
         return attempts[-1].plan()
 
-    call = Call(plan, **options)
+    call = Call(plan, **options, fingerprint=fingerprint_of("erase", arguments))
     with context.clustering, ExitStack() as afterwards:
         afterwards.callback(context.runtime.memory.forget, context.current().incarnation)
         run_service(context, partial(_search_ahead, search))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from hudi_flight_engine.calls.call import Call
 from hudi_flight_engine.commit.result import WriteResult
 
-Answer = WriteResult | Exception
+Answer = WriteResult | BaseException
 Serve = Callable[[Sequence[Call]], Sequence[Answer]]
 """Answers the first call, and as many of those that follow as suits it."""
 

@@ -20,5 +20,5 @@ def restore(
         counts = count_restore(Target(context, snapshot, snapshot.schema), as_of)
         return WriteResult(None, None, *counts)
 
-    call = Call.of(partial(plan_restore, as_of=as_of), options)
+    call = Call.of(partial(plan_restore, as_of=as_of), options, "restore", as_of)
     return with_retries(context, count, may_hold_lock=False) if dry_run else writer.write(call)

@@ -12,6 +12,7 @@ from hudi_flight_engine.calls.call import Call, CommitOptions, Rows
 from hudi_flight_engine.calls.staged_files import StagedFiles
 from hudi_flight_engine.calls.writer import Writer
 from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.requests import EarlierRequest
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.commit.ticker import logging_failure
 from hudi_flight_engine.errors import (
@@ -45,7 +46,7 @@ class Staging:
         config, now = self._context.current().config, self._context.runtime.clock()
         config.check_writable()
         self._context.storage.check_safe_to_write()
-        if self._earlier_result(transaction):
+        if self._earlier_request(transaction):
             raise AlreadyExistsError(f'the transaction "{transaction}" was already committed')
         if not self._files.is_open(transaction, now):
             self._files.remove(transaction)  # what an expired one of this name left
@@ -65,7 +66,8 @@ class Staging:
         if len(set(parts)) < len(parts):
             raise InvalidRequestError("parts names a part twice")
         check = partial(self._check_open, transaction)
-        call = Call.of(_plan_nothing, {**options, "request_id": _request_id(transaction)})
+        options = {**options, "request_id": _request_id(transaction)}
+        call = Call.of(_plan_nothing, options, "commit", parts)
         try:
             check()
             with ExitStack() as spools:
@@ -73,8 +75,8 @@ class Staging:
                 result = self._writer.write(replace(call, plan=plan, check=check))
         except NotFoundError:
             with self._context.lock.held():  # which settles a commit whose outcome was unknown
-                if earlier := self._earlier_result(transaction):
-                    return earlier
+                if earlier := self._earlier_request(transaction):
+                    return earlier.repeated_by(call.fingerprint)
                 if call.progress.is_repeat(self._context.current().sequences):
                     return WriteResult(duplicate=True)
             raise
@@ -85,7 +87,7 @@ class Staging:
     def abort(self, transaction: str) -> None:
         # Under the lock, so that a commit is either seen here or sees this.
         with self._context.lock.held(throughout=True):
-            if self._earlier_result(transaction):
+            if self._earlier_request(transaction):
                 raise AlreadyExistsError(f'the transaction "{transaction}" was already committed')
             self._files.close(transaction)
         self._files.remove(transaction)
@@ -110,15 +112,9 @@ class Staging:
                 f'no open transaction "{transaction}": it has expired or ended, or never began'
             )
 
-    def _earlier_result(self, transaction: str) -> WriteResult | None:
-        context, requests, request_id = (
-            self._context,
-            self._writer.requests,
-            _request_id(transaction),
-        )
-        if requests.changed_nothing(request_id):
-            return WriteResult(duplicate=True)
-        return requests.committed(request_id, context.current(), context.runtime.clock())
+    def _earlier_request(self, transaction: str) -> EarlierRequest | None:
+        state, now = self._context.current(), self._context.runtime.clock()
+        return self._writer.requests.find(_request_id(transaction), state, now)
 
 
 def _request_id(transaction: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 
 from hudi_flight_engine.calls.attempts import with_retries
@@ -14,18 +14,38 @@ from hudi_flight_engine.calls.upkeep import Upkeep
 from hudi_flight_engine.calls.warming import warm_up
 from hudi_flight_engine.commit.conflicts import Footprint
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.requests import RequestLog, note_no_change
+from hudi_flight_engine.commit.requests import EarlierRequest, RequestLog, note_no_change
 from hudi_flight_engine.commit.result import WriteResult, result_of
+from hudi_flight_engine.commit.ticker import logging_failure
 from hudi_flight_engine.commit.transaction import OutcomeUnknownError
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.storage.overlap import at_once, both
-from hudi_flight_engine.timeline.commits import Outcome
+from hudi_flight_engine.timeline.commits import Outcome, Request
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.commit import Occasion, commit_plan
 from hudi_flight_engine.write.edits import WritePlan
 from hudi_flight_engine.write.target import Target
+
+
+@dataclass
+class _Group:
+    """The calls that an attempt tries to put into one commit, and how far it has come."""
+
+    calls: Sequence[Call] = ()
+    reached_commit: bool = False
+
+    def before_commit(self) -> None:
+        if check := self.calls[0].check:
+            check()
+        self.reached_commit = True
+
+    def may_be_committed(self, error: BaseException) -> bool:
+        """Our own errors say whether they came too late. Any other may have come at any point."""
+        if isinstance(error, HudiError):
+            return isinstance(error, OutcomeUnknownError)
+        return self.reached_commit
 
 
 class Writer:
@@ -42,20 +62,24 @@ class Writer:
     def write(self, call: Call) -> WriteResult:
         result = self._queue.submit(call)
         if result.requested_time and self._config:
-            self.maintainer.after_commit(self._config)
+            with logging_failure("starting maintenance"):
+                self.maintainer.after_commit(self._config)
         return result
 
     def _serve(self, calls: Sequence[Call]) -> Sequence[Answer]:
-        shared: list[Call] = []
+        """A call that gets no answer here runs again, so all that may be committed get one."""
+        group = _Group()
         memory = self._context.runtime.memory
         try:
             with memory.reserved_once(memory.working + calls[0].bytes_to_plan(memory.step)):
-                attempt = partial(self._attempt, calls, shared)
+                attempt = partial(self._attempt, calls, group)
                 return with_retries(self._context, attempt, self._prepare)
-        except OutcomeUnknownError as error:
-            return [error] * max(1, len(shared))
-        except HudiError as error:
-            if len(shared) < 2:
+        except BaseException as error:
+            is_interrupt = not isinstance(error, Exception)  # meant for the first caller's thread
+            if group.may_be_committed(error):
+                unknown = error if isinstance(error, HudiError) else OutcomeUnknownError(error)
+                return [error if is_interrupt else unknown, *[unknown] * (len(group.calls) - 1)]
+            if is_interrupt or len(group.calls) < 2:
                 return [error]
         return self._serve(calls[:1])  # any one of them may be to blame
 
@@ -66,15 +90,12 @@ class Writer:
         upkeep, warming = partial(self.upkeep.run, state), partial(warm_up, context, state)
         return both(context.storage, upkeep, warming)[0]
 
-    def _attempt(
-        self, calls: Sequence[Call], shared: list[Call], snapshot: Snapshot
-    ) -> list[Answer]:
-        """Leaves in `shared` the calls that it tried to commit."""
+    def _attempt(self, calls: Sequence[Call], group: _Group, snapshot: Snapshot) -> list[Answer]:
         context = self._context
-        shared.clear()
-        if earlier := self._earlier_result(calls[0], snapshot):
-            return [earlier]
-        if calls[0].progress.is_repeat(snapshot.state.sequences) or self._changed_nothing(calls[0]):
+        group.calls, group.reached_commit = (), False
+        if earlier := self._committed(calls[0], snapshot) or self._changed_nothing(calls[0]):
+            return [earlier.repeated_by(calls[0].fingerprint)]
+        if calls[0].progress.is_repeat(snapshot.state.sequences):
             return [WriteResult(duplicate=True)]
         calls[0].progress.check(snapshot.state.sequences)
         fresh = list(self._while_fresh(calls, snapshot))
@@ -90,33 +111,35 @@ class Writer:
             plan = calls[0].plan(target)
             together = plan, [Outcome(plan.counts, fit.dropped, target.warnings)]
         plan, outcomes = together
-        shared += calls[: len(outcomes)]
-        return self._commit(target, plan, shared, outcomes)
+        group.calls = calls[: len(outcomes)]
+        return self._commit(target, plan, group, outcomes)
 
     def _commit(
-        self, target: Target, plan: WritePlan, calls: list[Call], outcomes: list[Outcome]
+        self, target: Target, plan: WritePlan, group: _Group, outcomes: list[Outcome]
     ) -> list[Answer]:
-        pairs = zip(calls, outcomes, strict=True)
-        requests = {call.request_id: outcome for call, outcome in pairs if call.request_id}
+        calls = group.calls
+        requests = {
+            call.request_id: Request(call.fingerprint, outcome)
+            for call, outcome in zip(calls, outcomes, strict=True)
+            if call.request_id
+        }
         sequences = {name: new for call in calls for name, new in call.progress.sequences.items()}
         authors = [call.author for call in calls]
-        occasion = Occasion(calls[0].message, requests, sequences=sequences, authors=authors)
-        if check := calls[0].check:
-            occasion = replace(occasion, check=check)
+        occasion = Occasion(calls[0].message, requests, group.before_commit, sequences, authors)
         commit = commit_plan(target, plan, occasion)
         self._config = target.config
         if commit is None and requests:
             footprint = Footprint(
                 partitions=plan.reads, requests=requests.keys(), sequences=sequences
             )
-            note_no_change(self._context, target.snapshot.state, footprint)
+            note_no_change(self._context, target.snapshot.state, footprint, requests)
         return [result_of(commit, outcome) for outcome in outcomes]
 
     def _while_fresh(self, calls: Sequence[Call], snapshot: Snapshot) -> Iterator[Call]:
         """The first calls that are no repeats, and whose sequences hold when taken in turn."""
         stored = snapshot.state.sequences
         for call in calls:
-            if self._earlier_result(call, snapshot) or call.progress.is_repeat(stored):
+            if self._committed(call, snapshot) or call.progress.is_repeat(stored):
                 return
             try:
                 call.progress.check(stored)
@@ -126,15 +149,15 @@ class Writer:
                 stored = {**stored, **moved}
             yield call
 
-    def _changed_nothing(self, call: Call) -> bool:
+    def _changed_nothing(self, call: Call) -> EarlierRequest | None:
         """Asked after the snapshot was taken, since a repeat may have overtaken this call."""
-        return call.request_id is not None and self.requests.changed_nothing(call.request_id)
+        return self.requests.changed_nothing(call.request_id) if call.request_id else None
 
     def _any_changed_nothing(self, calls: Sequence[Call]) -> bool:
         named = [call for call in calls if call.request_id]
         return any(at_once(self._context.storage, self._changed_nothing, named))
 
-    def _earlier_result(self, call: Call, snapshot: Snapshot) -> WriteResult | None:
+    def _committed(self, call: Call, snapshot: Snapshot) -> EarlierRequest | None:
         if call.request_id is None:
             return None
         return self.requests.committed(

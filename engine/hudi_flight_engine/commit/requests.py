@@ -4,13 +4,19 @@ import hashlib
 import json
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import takewhile
+from typing import NamedTuple
 
 from hudi_flight_engine.commit.conflicts import Footprint, check_conflicts
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.result import WriteResult, result_of
+from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.timeline.commits import Request
 from hudi_flight_engine.timeline.instants import Instant
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
@@ -18,12 +24,31 @@ from hudi_flight_engine.timeline.times import format_time
 
 _REMEMBERED_FOR = timedelta(hours=2)
 """An hour is promised; the rest allows for clocks that disagree."""
-_IDLE_FOLDER = ".hoodie/.flight/requests"
-_MOST_FORGOTTEN_AT_ONCE = 200
+_MARKER_FOLDER = ".hoodie/.flight/requests"
+
+
+class EarlierRequest(NamedTuple):
+    """A request that was carried out under some id."""
+
+    request_id: str
+    fingerprint: str
+    """Empty if its record has none."""
+    result: WriteResult
+
+    def repeated_by(self, fingerprint: str) -> WriteResult:
+        """The answer to a request with the same id, which is refused unless it asks the same."""
+        if self.fingerprint in ("", fingerprint):
+            return self.result
+        time = self.result.requested_time
+        raise InvalidRequestError(
+            f"the request id {json.dumps(self.request_id)} was used by a different request, which "
+            f"{f'was committed at {time}' if time else 'changed nothing'}; nothing was written "
+            "now, so give this request an id of its own"
+        )
 
 
 class RequestLog:
-    """A commit lists its requests. One that made no commit leaves an empty file instead."""
+    """A commit lists its requests. One that made no commit leaves a marker file instead."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -32,27 +57,48 @@ class RequestLog:
         self._state: TableState | None = None
         self._checkpoint = ""
         """Every commit up to this time has been read."""
+        self._marker_times: dict[str, datetime | None] = {}
+        """As of the last sweep, so that storage is asked about each marker only once."""
         self._lock = threading.Lock()
 
-    def committed(self, request_id: str, state: TableState, now: datetime) -> WriteResult | None:
+    def find(self, request_id: str, state: TableState, now: datetime) -> EarlierRequest | None:
+        return self.committed(request_id, state, now) or self.changed_nothing(request_id)
+
+    def committed(self, request_id: str, state: TableState, now: datetime) -> EarlierRequest | None:
         with self._lock:
             if state is not self._state:
                 since = format_time(now - _REMEMBERED_FOR, utc=state.config.utc_timeline)
                 self._catch_up(state, since)
                 self._forget_before(since)
             known = self._commits.get(hash(request_id))
-        commit = state.history.find_commit(known.requested) if known else None
-        outcome = state.history.commit(commit).requests.get(request_id) if commit else None
-        return result_of(commit, outcome, duplicate=True) if outcome else None
+        instant = state.history.find_commit(known.requested) if known else None
+        commit = state.history.commit(instant) if instant else None
+        if commit is None or request_id not in commit.requests:
+            return None
+        result = result_of(instant, commit.requests[request_id], duplicate=True)
+        return EarlierRequest(request_id, commit.fingerprint(request_id), result)
 
-    def changed_nothing(self, request_id: str) -> bool:
-        return self._storage.modified(_idle_path(request_id)) is not None
+    def changed_nothing(self, request_id: str) -> EarlierRequest | None:
+        with suppress(FileNotFoundError):
+            fingerprint = self._storage.read(_marker_path(request_id)).decode(errors="replace")
+            return EarlierRequest(request_id, fingerprint, WriteResult(duplicate=True))
+        return None
 
     def forget_old(self, now: datetime) -> None:
-        names = self._storage.names(_IDLE_FOLDER)[:_MOST_FORGOTTEN_AT_ONCE]
-        paths = [join(_IDLE_FOLDER, name) for name in names]
-        if old := [p for p in paths if (self._storage.modified(p) or now) < now - _REMEMBERED_FOR]:
-            self._storage.delete(old)
+        """Delete every marker whose request need not be remembered any more."""
+        storage, known = self._storage, self._marker_times
+
+        def is_old(time: datetime | None) -> bool:
+            return time is not None and time < now - _REMEMBERED_FOR
+
+        def time_of(path: str) -> datetime | None:
+            # An old one is looked at again, since its id may have been forgotten and used anew.
+            time = known.get(path)
+            return storage.modified(path) if time is None or is_old(time) else time
+
+        paths = [join(_MARKER_FOLDER, name) for name in storage.names(_MARKER_FOLDER)]
+        self._marker_times = dict(zip(paths, at_once(storage, time_of, paths), strict=True))
+        storage.delete([path for path, time in self._marker_times.items() if is_old(time)])
 
     def _catch_up(self, state: TableState, since: str) -> None:
         if not self._state or self._state.incarnation is not state.incarnation:
@@ -69,15 +115,20 @@ class RequestLog:
             self._commits.popitem(last=False)
 
 
-def note_no_change(context: TableContext, planned: TableState, footprint: Footprint) -> None:
+def note_no_change(
+    context: TableContext,
+    planned: TableState,
+    footprint: Footprint,
+    requests: Mapping[str, Request],
+) -> None:
     """Like a commit, so that a repeat which is running at the same time cannot change rows."""
     with context.lock.held():
         now = context.current()
         check_conflicts(planned, now, footprint)
         with context.deciding(now) as draft:
-            for request_id in footprint.requests:
-                draft.create(_idle_path(request_id), b"")
+            for request_id, request in requests.items():
+                draft.create(_marker_path(request_id), request.fingerprint.encode())
 
 
-def _idle_path(request_id: str) -> str:
-    return join(_IDLE_FOLDER, hashlib.sha256(json.dumps(request_id).encode()).hexdigest()[:32])
+def _marker_path(request_id: str) -> str:
+    return join(_MARKER_FOLDER, hashlib.sha256(json.dumps(request_id).encode()).hexdigest()[:32])

@@ -35,3 +35,5 @@ def logging_failure(work: str) -> Iterator[None]:
         yield
     except (HudiError, OSError) as error:
         _log.warning("%s failed: %s", work, error)
+    except Exception:
+        _log.exception("%s failed", work)

@@ -44,9 +44,12 @@ from hudi_flight_engine.timeline.state import TableState
 class OutcomeUnknownError(StorageError):
     """A commit may have been decided. Whatever it needs must be left in place."""
 
-    def __init__(self, cause: Exception) -> None:
+    def __init__(self, cause: BaseException) -> None:
+        # Only our own messages are known to be safe to pass on.
+        reason = cause if isinstance(cause, HudiError) else f"{type(cause).__name__} in a commit"
         advice = "the write may yet take effect, so repeat it with the same request_id"
-        super().__init__(f"{cause}; {advice}")
+        super().__init__(f"{reason}; {advice}")
+        self.__cause__ = cause
 
 
 class Transaction:
@@ -134,8 +137,8 @@ class Transaction:
             commit = replace(commit, extra=extra | sequence_metadata(sequences))
             self._decide(now, completion, commit, history, superseded)
             self._is_committed = True
-            _count(commit)
             with logging_failure("following up a commit"):
+                _count(commit)
                 now = context.loader.after_commit(completion, commit)
                 context.watcher.poke()
                 maintain_metadata(context, now)
@@ -182,7 +185,7 @@ class Transaction:
                     note_first_sequence(draft)
                 publish(draft, config, completion, encode_commit(commit, config.version))
                 self._may_be_decided = True
-        except HudiError:
+        except Exception:
             if not self._may_be_decided:
                 raise
             if not self._was_carried_out(commit):
@@ -208,7 +211,7 @@ class Transaction:
             done = history.find_commit(self.time)
             # Another attempt at the same compaction has the same time, but other files.
             return done is not None and _files(history.commit(done)) == _files(commit)
-        except HudiError as error:
+        except Exception as error:
             raise OutcomeUnknownError(error) from error
 
 

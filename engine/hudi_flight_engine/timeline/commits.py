@@ -20,6 +20,7 @@ MESSAGE = "hudi.flight.message"
 USER = "hudi.flight.user"
 _COUNTS = "hudi.flight.counts"
 _REQUESTS = "hudi.flight.requests"
+_FINGERPRINTS = "hudi.flight.fingerprints"
 _FIRST = "hudi.flight.first"
 BY_ROW = "hudi.flight.by.row"
 
@@ -46,6 +47,13 @@ class Outcome(NamedTuple):
     counts: Counts
     dropped_columns: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+
+class Request(NamedTuple):
+    """A call with a request id, as its commit records it."""
+
+    fingerprint: str
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
@@ -116,6 +124,11 @@ class Commit:
             ).items()
         }
 
+    def fingerprint(self, request_id: str) -> str:
+        """What one of its calls asked for. It is empty in a commit that does not record that."""
+        recorded = self.extra.get(_FINGERPRINTS, "").split(",")
+        return dict(zip(self.requests, recorded, strict=False)).get(request_id, "")
+
     @property
     def counts(self) -> Counts:
         """Ours are recorded, since files alone cannot tell a moved row from a deleted one."""
@@ -130,12 +143,14 @@ class Commit:
 
 
 def own_metadata(
-    counts: Counts, message: str | None, requests: Mapping[str, Outcome], *, is_first: bool
+    counts: Counts, message: str | None, requests: Mapping[str, Request], *, is_first: bool
 ) -> dict[str, str]:
+    outcomes = {request_id: request.outcome for request_id, request in requests.items()}
     entries = {
         _COUNTS: str(counts),
         MESSAGE: message,
-        _REQUESTS: json.dumps(requests) if requests else None,
+        _REQUESTS: json.dumps(outcomes) if outcomes else None,
+        _FINGERPRINTS: ",".join(request.fingerprint for request in requests.values()),
         _FIRST: "true" if is_first else None,
     }
     return {key: value for key, value in entries.items() if value}

@@ -17,7 +17,7 @@ from hudi_flight_engine.timeline.commits import (
     BY_ROW,
     USER,
     Commit,
-    Outcome,
+    Request,
     WriteStat,
     own_metadata,
 )
@@ -37,7 +37,7 @@ class Occasion:
     """What a commit records and checks on behalf of the calls that it serves."""
 
     message: str | None = None
-    requests: Mapping[str, Outcome] = field(default_factory=dict)
+    requests: Mapping[str, Request] = field(default_factory=dict)
     check: Callable[[], None] = lambda: None
     sequences: Sequences = field(default_factory=dict)
     authors: Sequence[Author] = field(default_factory=lambda: [current_author()])

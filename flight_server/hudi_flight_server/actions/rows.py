@@ -5,6 +5,7 @@ from typing import Any
 
 from hudi_flight.protocol.requests import Delete, Erase, Operation, Restore, Update, WriteRecords
 from hudi_flight_engine.calls.call import RequestOptions
+from hudi_flight_engine.calls.fingerprint import fingerprint_of
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_server.catalog import Catalog
 from hudi_flight_server.records import to_table
@@ -54,7 +55,9 @@ def _write_records(catalog: Catalog, operation: Operation, request: WriteRecords
     with catalog.changing(request.table) as table:
         catalog.runtime.limits.check_columns(len(set().union(*request.records)))
         data = to_table(request.records, table.describe().schema)
-        return asdict(write_rows(table, operation, data, request))
+        # The table's schema gives the records their types, and it may change before a repeat.
+        fingerprint = fingerprint_of(request.records) if request.request_id else None
+        return asdict(write_rows(table, operation, data, request, fingerprint))
 
 
 def _check_same_fields(records: list[dict[str, Any]]) -> None:

@@ -5,24 +5,26 @@ to it, and the write itself may yet take effect. Its rows are checked beforehand
 """
 
 import hashlib
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 
-from hudi_flight.protocol.requests import Change, Put, TableSettings
+from hudi_flight.protocol.requests import Change, CreateTable, Put, TableSettings
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.calls.call import Rows
+from hudi_flight_engine.calls.fingerprint import fingerprint_of
 from hudi_flight_engine.calls.rehearsal import rehearse
-from hudi_flight_engine.errors import AlreadyExistsError, StorageError
+from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, StorageError
 from hudi_flight_engine.memory.spool import Data
 from hudi_flight_server.access import Role
 from hudi_flight_server.catalog import Catalog
 from hudi_flight_server.catalog.new_table import new_table
 
 _CREATING_REQUEST = "hoodie.flight.creating.request"
-"""By this property a request that comes again knows the table for its own."""
+_CREATING_FINGERPRINT = "hoodie.flight.creating.fingerprint"
+"""By these properties a request that comes again knows the table for its own."""
 
 
 def is_missing(catalog: Catalog, request: Change, settings: TableSettings) -> bool:
@@ -30,7 +32,7 @@ def is_missing(catalog: Catalog, request: Change, settings: TableSettings) -> bo
     if not catalog.exists(request.table):
         catalog.require(Role.ADMIN, request.table, " to create it")
         return True
-    if settings.if_not_exists or _was_made_by(catalog, request):
+    if settings.if_not_exists or _was_made_by(catalog, request, settings):
         return False
     raise AlreadyExistsError(f'there is a table "{request.table}" already')
 
@@ -42,13 +44,14 @@ def create_table(
     properties = dict(settings.properties)
     if request.request_id:
         properties[_CREATING_REQUEST] = _digest(request.request_id)
+        properties[_CREATING_FINGERPRINT] = _fingerprint(request, settings)
     try:
         catalog.create(request.table, schema, replace(settings, properties=properties))
         return False
     except AlreadyExistsError:
         if is_missing(catalog, request, settings):
             raise  # something else is in the way
-        return _was_made_by(catalog, request)
+        return _was_made_by(catalog, request, settings)
 
 
 def check_first_rows(request: Put, data: Data, settings: TableSettings, runtime: Runtime) -> None:
@@ -73,11 +76,25 @@ def _scratch_folder() -> TemporaryDirectory[str]:
         raise StorageError("cannot make a folder in the server's temporary directory") from error
 
 
-def _was_made_by(catalog: Catalog, request: Change) -> bool:
+def _was_made_by(catalog: Catalog, request: Change, settings: TableSettings) -> bool:
     if request.request_id is None:
         return False
     properties = catalog.table(request.table).describe().properties
-    return properties.get(_CREATING_REQUEST) == _digest(request.request_id)
+    if properties.get(_CREATING_REQUEST) != _digest(request.request_id):
+        return False
+    if properties.get(_CREATING_FINGERPRINT) not in (None, _fingerprint(request, settings)):
+        raise InvalidRequestError(
+            f'a different request with the same request id made the table "{request.table}", '
+            "with other columns or settings; nothing was changed now"
+        )
+    return True
+
+
+def _fingerprint(request: Change, settings: TableSettings) -> str:
+    """A first write's columns are left out, since that write compares its own rows."""
+    asked = {one.name: getattr(settings, one.name) for one in fields(TableSettings)}
+    del asked["if_not_exists"]
+    return fingerprint_of(asked, request.schema if isinstance(request, CreateTable) else None)
 
 
 def _digest(request_id: str) -> str:

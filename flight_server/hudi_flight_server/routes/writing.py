@@ -38,12 +38,22 @@ def put(catalog: Catalog, request: Put | str, upload: Upload) -> dict[str, Any]:
         return {"part": _stage(table, request.transaction, data, request)}
 
 
-def write_rows(table: Table, operation: Operation, data: Data, request: WriteRows) -> WriteResult:
+def write_rows(
+    table: Table,
+    operation: Operation,
+    data: Data,
+    request: WriteRows,
+    fingerprint: str | None = None,
+) -> WriteResult:
     check_options(operation, request)
     data = with_columns(data, table)
     if operation == "delete":
         return table.delete(data, **commit_options(request))
-    options: WriteOptions = {**commit_options(request), **schema_options(request)}
+    options: WriteOptions = {
+        **commit_options(request),
+        **schema_options(request),
+        "fingerprint": fingerprint,
+    }
     if operation == "upsert":
         return table.upsert(data, partial=request.partial, **options)
     write = {
