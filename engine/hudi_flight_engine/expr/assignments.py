@@ -12,7 +12,7 @@ import pyarrow as pa
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import kinds
 from hudi_flight_engine.expr.binder import Binder
-from hudi_flight_engine.expr.casts import cast, is_text_literal
+from hudi_flight_engine.expr.casts import cast, is_text_literal, time_type
 from hudi_flight_engine.expr.columns import find_column, split_name
 from hudi_flight_engine.expr.comparison import compare
 from hudi_flight_engine.expr.kinds import Values, describe
@@ -92,7 +92,7 @@ def _setting(name: str) -> Iterator[None]:
 def _stored_as(value: Expression, to: pa.DataType) -> Expression:
     """Cast for storing, which unlike CAST never drops a fraction or a time of day."""
     if is_text_literal(value) and to == pa.date32():
-        value = cast(value, kinds.TIMESTAMP)
+        value = cast(value, time_type(value, to))
     if is_text_literal(value) or value.type == to or to == pa.string():
         return cast(value, to)
     try:

@@ -12,6 +12,7 @@ from hudi_flight_engine.expr import compute as pc
 from hudi_flight_engine.expr import decimals, kinds
 from hudi_flight_engine.expr.kinds import LOCAL_TIMESTAMP, TIMESTAMP, Values, describe
 from hudi_flight_engine.expr.tree import Call, Constant, Expression, call, fold
+from hudi_flight_engine.schema.infinity import parse_infinities
 
 _HAS_OFFSET = r"[ T].*[Z+-]"
 _FLOAT_SPELLINGS = {r"^(-?\d+)$": r"\1.0", "^-?nan$": "NaN", "inf$": "Infinity"}
@@ -41,6 +42,12 @@ def unify(operands: Sequence[Expression]) -> list[Expression]:
 
 def is_text_literal(expression: Expression) -> bool:
     return isinstance(expression, Constant) and expression.type == pa.string()
+
+
+def time_type(text: Expression, beside: pa.DataType) -> pa.DataType:
+    """The type in which to read text that meets a date or timestamp, so that none of it is lost."""
+    word = pc.utf8_trim_whitespace(kinds.repeat(fold(text).value, 1))
+    return TIMESTAMP if parse_infinities(word, beside).null_count else beside
 
 
 def _kernel(source: pa.DataType, to: pa.DataType) -> Callable[..., Values] | None:
@@ -106,11 +113,14 @@ def _from_text(text: Values, to: pa.DataType) -> Values:
 
 
 def _parse_times(text: Values, to: pa.DataType) -> Values:
+    infinities = parse_infinities(text, to)
+    text = pc.if_else(infinities.is_null(), text, None)
     # Arrow parses text with an offset or text without, but not both in one call.
     has_offset = pc.match_substring_regex(text, _HAS_OFFSET)
     zoned = pc.if_else(has_offset, text, None).cast(TIMESTAMP)
     local = pc.if_else(has_offset, None, text).cast(LOCAL_TIMESTAMP)
-    return pc.coalesce(zoned.cast(LOCAL_TIMESTAMP), local).cast(to)
+    finite = pc.coalesce(zoned.cast(LOCAL_TIMESTAMP), local).cast(to)
+    return pc.coalesce(infinities, finite)
 
 
 def _to_text(values: Values, to: pa.DataType) -> Values:

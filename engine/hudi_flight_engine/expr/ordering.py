@@ -10,6 +10,7 @@ import pyarrow as pa
 from hudi_flight_engine.expr import compute as pc
 from hudi_flight_engine.expr.kinds import Values, is_time, steps_since_epoch
 from hudi_flight_engine.expr.ranges import ColumnRange
+from hudi_flight_engine.schema.infinity import infinity_codes, tick_range
 
 #: A rank, then a value. The rank places the unbounded ends and NaN.
 Key: TypeAlias = tuple[int, Any]
@@ -57,7 +58,18 @@ def intervals(known: ColumnRange, type: pa.DataType) -> list[tuple[Key, Key]]:
     if not known.has_value:
         return []
     bounded = _bound(known.low, _BELOW_ALL), _bound(known.high, _ABOVE_ALL)
+    if is_time(type):
+        return [bounded, *_coded_infinities(*bounded, type)]
     return [bounded, (_NAN, _NAN)] if pa.types.is_floating(type) else [bounded]
+
+
+def _coded_infinities(low: Key, high: Key, type: pa.DataType) -> list[tuple[Key, Key]]:
+    """A file may hold a code for an infinity, which is read as a value outside its bounds."""
+    return [
+        ((0, end), (0, end))
+        for end, codes in zip(tick_range(type), infinity_codes(type), strict=True)
+        if any(low <= (0, code) <= high for code in codes)
+    ]
 
 
 def _bound(scalar: pa.Scalar[Any] | None, unknown: Key) -> Key:

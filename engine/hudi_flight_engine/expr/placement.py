@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.expr import kinds
-from hudi_flight_engine.expr.casts import cast, is_text_literal
+from hudi_flight_engine.expr.casts import cast, is_text_literal, time_type
 from hudi_flight_engine.expr.literals import Number
 from hudi_flight_engine.expr.tree import Constant, fold
 
@@ -46,7 +46,7 @@ def _read_as(text: Constant, type: pa.DataType) -> Constant:
         return text
     if kinds.is_exact(type):
         return Number(text.value.as_py().strip())
-    return fold(cast(text, kinds.TIMESTAMP if kinds.is_time(type) else type))
+    return fold(cast(text, time_type(text, type) if kinds.is_time(type) else type))
 
 
 def _as_float(constant: Constant, type: pa.DataType) -> float:

@@ -12,6 +12,7 @@ from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import compute as pc
 from hudi_flight_engine.expr.kinds import Values, is_ordered, nulls, repeat
 from hudi_flight_engine.expr.ranges import ColumnPath, Ranges
+from hudi_flight_engine.schema.infinity import replace_infinities
 
 # BETWEEN, NULLIF and others repeat an operand, so a short text can mean a huge tree.
 MAX_NODES = 500_000
@@ -73,7 +74,7 @@ class Expression(ABC):
             if known.low is None or known.low != known.high or pa.types.is_floating(type):
                 return None
             values.append(known.low)
-        return pa.record_batch({path[0]: pa.array(values, type)})
+        return pa.record_batch({path[0]: replace_infinities(pa.array(values, type))})
 
 
 class Column(Expression):

@@ -4,6 +4,7 @@ A key or path in the wrong form silently doubles rows, and the form is not alway
 table's properties. So each possible form is tried on stored rows, and exactly one must fit.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -25,6 +26,8 @@ CREATED_HERE = "hoodie.flight.created"
 """Marks a table whose forms are ours to choose until it has rows."""
 
 _SAMPLE_ROWS = 1000
+_INFINITY_CODE = re.compile(r"92233720368\d{8}")
+"""A timestamp that was stored as such a code is read as another value than its key spells."""
 _Form = TypeVar("_Form", KeyForm, PathForm)
 
 
@@ -111,7 +114,10 @@ def _fitting(
 
     def fits(form: _Form) -> bool:
         try:
-            return spell(form, sample) == stored
+            pairs = zip(spell(form, sample), stored, strict=True)
+            return all(
+                ours == theirs or _INFINITY_CODE.search(str(theirs)) for ours, theirs in pairs
+            )
         except InvalidRequestError:
             return False
 

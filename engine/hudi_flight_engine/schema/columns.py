@@ -70,6 +70,12 @@ class Column:
         return not self.optional or any(child.is_restricted for child in inner)
 
     @cached_property
+    def has_times(self) -> bool:
+        """Whether it holds a date or a timestamp, at any depth."""
+        is_time = pa.types.is_date(self.leaf) or pa.types.is_timestamp(self.leaf)
+        return is_time or any(child.has_times for child in self.children)
+
+    @cached_property
     def by_name(self) -> dict[str, "Column"]:
         return {child.name: child for child in self.children}
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.errors import SchemaMismatchError, did_you_mean
 from hudi_flight_engine.schema.columns import Column, Kind, Path, dotted
+from hudi_flight_engine.schema.infinity import OutOfYearsError
 from hudi_flight_engine.schema.lossless import cast_leaf, is_castable
 from hudi_flight_engine.schema.nested import (
     Array,
@@ -83,7 +84,8 @@ class _Caster:
 
     def cast(self, values: Chunked) -> Chunked:
         column = self.column
-        if values.type.equals(column.type, check_metadata=True) and not column.is_restricted:
+        needs_checks = column.is_restricted or column.has_times
+        if not needs_checks and values.type.equals(column.type, check_metadata=True):
             return values
         chunks: list[Array] = []
         first_row = 0
@@ -152,7 +154,13 @@ def type_mismatch(path: Path, sent: pa.DataType, column: Column) -> SchemaMismat
 def _cast_leaf(values: Array, column: Column, path: Path) -> Array:
     try:
         # The stored type may be the narrower one, as with a timestamp in milliseconds.
-        result = cast_leaf(cast_leaf(values, column.leaf), column.type)
+        result = cast_leaf(values, column.leaf)
+        if column.leaf != column.type:
+            result = cast_leaf(result, column.type)
+    except OutOfYearsError:
+        raise _BadValueError(
+            f'column "{dotted(path)}" takes only the years 1 to 9999, infinity and -infinity'
+        ) from None
     except pa.ArrowInvalid:
         raise _BadValueError(
             f'column "{dotted(path)}" is {type_name(column.leaf)} in the table, '

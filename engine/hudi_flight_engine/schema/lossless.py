@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
+from hudi_flight_engine.schema.infinity import cast_times, is_time
 from hudi_flight_engine.schema.java_numbers import text_to_decimal
 from hudi_flight_engine.schema.nested import Array, is_bytes, is_text
 
@@ -40,6 +41,8 @@ def cast_leaf(values: Array, to: pa.DataType) -> Array:
 
     Raises ArrowInvalid if a value would change, and ArrowCapacityError if there is too much text.
     """
+    if is_time(to):
+        return cast_times(values, to)
     if values.type == to:
         return values
     if to in (pa.string(), pa.binary()):

@@ -9,6 +9,7 @@ import pyarrow as pa
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
 from hudi_flight_engine.schema.columns import Column, Kind, Path, dotted
 from hudi_flight_engine.schema.history import History, Version
+from hudi_flight_engine.schema.infinity import replace_infinities
 from hudi_flight_engine.schema.nested import (
     Array,
     Chunked,
@@ -41,9 +42,11 @@ class _Source:
 
     def read(self, values: Chunked) -> Chunked:
         to = self.column.type
-        if self.same_type_suffices and values.type.equals(to, check_metadata=True):
-            return values
-        return chunked([self.convert(chunk) for chunk in values.chunks], to)
+        if not (self.same_type_suffices and values.type.equals(to, check_metadata=True)):
+            values = chunked([self.convert(chunk) for chunk in values.chunks], to)
+        if self.column.has_times:  # a file may hold another system's code for infinity
+            values = chunked([replace_infinities(chunk) for chunk in values.chunks], to)
+        return values
 
     def convert(self, values: Array) -> Array:
         values, column = decoded(values), self.column

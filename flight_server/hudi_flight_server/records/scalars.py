@@ -14,6 +14,7 @@ from hudi_flight.protocol.codec import Number
 
 _BELOW_A_MICROSECOND = re.compile(r"[.,]\d{6}0*[1-9]")
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
+_INFINITIES = {"-infinity": datetime.min, "infinity": datetime.max, "+infinity": datetime.max}
 
 
 class Spelling(NamedTuple):
@@ -79,13 +80,22 @@ def _microseconds(value: Any) -> str:
     return str(value)
 
 
+def _infinity(value: Any) -> datetime | None:
+    return _INFINITIES.get(_only(str, value).lower())
+
+
+def _date(value: Any) -> date:
+    end = _infinity(value)
+    return end.date() if end else date.fromisoformat(value)
+
+
 def _instant(value: Any) -> datetime:
-    parsed = datetime.fromisoformat(_microseconds(value))
+    parsed = _infinity(value) or datetime.fromisoformat(_microseconds(value))
     return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
 def _local_time(value: Any) -> datetime:
-    parsed = datetime.fromisoformat(_microseconds(value))
+    parsed = _infinity(value) or datetime.fromisoformat(_microseconds(value))
     if parsed.tzinfo:
         raise ValueError
     return parsed
@@ -103,7 +113,7 @@ _SPELLINGS: tuple[tuple[Callable[[pa.DataType], bool], Spelling], ...] = (
     (pa.types.is_integer, Spelling("a whole number", _number)),
     (pa.types.is_floating, Spelling("a number that a double can hold", _float)),
     (pa.types.is_decimal, Spelling("a decimal number", _decimal)),
-    (pa.types.is_date, Spelling("a date like 2026-03-15", date.fromisoformat)),
+    (pa.types.is_date, Spelling("a date like 2026-03-15", _date)),
     (pa.types.is_time, Spelling("a time like 14:25:30", _time_of_day)),
     (pa.types.is_binary, Spelling("base64 text", _binary)),
     (pa.types.is_fixed_size_binary, Spelling("base64 text", _binary)),
