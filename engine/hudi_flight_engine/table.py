@@ -31,6 +31,7 @@ from hudi_flight_engine.changes.scan import open_scan
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.config.settings import Layout
+from hudi_flight_engine.config.table import ADOPTED
 from hudi_flight_engine.memory.spool import Data, Source, spooled
 from hudi_flight_engine.read import inspection
 from hudi_flight_engine.read.inspection import Description, SliceFiles, TimelineEntry
@@ -289,6 +290,12 @@ class Table:
         """Wait until none is running. Raises the error of one that was not waited for."""
         self._compactions.wait()
 
+    def adopt(self, *, undo: bool = False) -> None:
+        """Let background services work on a table that another engine made, or stop them."""
+        self.alter(properties={ADOPTED: "false" if undo else "true"})
+        if not undo:
+            self._writer.maintainer.start()
+
     def stop_maintenance(self) -> None:
         """Wait for this object's background work, and start no more, as before a drop."""
         self._writer.maintainer.stop()
@@ -352,8 +359,8 @@ class Table:
         return warnings
 
     def describe(self) -> Description:
-        snapshot = Snapshot(self._context.current())
-        return inspection.describe(snapshot, self._writer.maintainer.last_error)
+        snapshot, maintainer = Snapshot(self._context.current()), self._writer.maintainer
+        return inspection.describe(snapshot, maintainer.last_error, maintainer.warnings(snapshot))
 
     def backlog(self) -> dict[str, int]:
         """As in `describe`, but as of this object's last call, and so with no look at storage."""

@@ -223,6 +223,7 @@ _SERVICES = ("compact", "clean", "archive", "cluster", "index", "savepoint", "ve
 ADMIN = {
     **CREATING,
     **{f"do_action {name}": act(name) for name in (*_SERVICES, "await_compaction", "drop_table")},
+    "do_action adopt": act("adopt"),
     "do_action alter_table": act("alter_table", add=[{"name": "tip", "type": "double"}]),
     "do_action export": lambda v: v.wire.act("export", table=v.table, to=f"out/{v.table}"),
     "do_action restore": act("restore", as_of=LATE),

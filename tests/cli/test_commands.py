@@ -15,7 +15,8 @@ NASTY = "\x1b[2J\x9b\r\x07\x7f\u202e"
 def test_a_table_is_made_altered_and_dropped(name):
     schema = "id bigint, city string, fare decimal(9,2), stops map<string,int>"
     made = output_of(f"create {name} --key id --partition-by city --type cow --schema", schema)
-    assert "type          copy-on-write, version 9\nkey           id\npartition by  city\n" in made
+    assert "type          copy-on-write, version 9\nkey           id\n" in made
+    assert "keys unique   within each partition\npartition by  city\n" in made
     assert "fare   | decimal(9,2)\n" in made
     assert run(f"create {name} --schema 'id int'").exit_code == 1
     assert json_of(f"create {name} --schema 'id int' --if-not-exists")["key"] == ["id"]
@@ -32,6 +33,13 @@ def test_a_table_is_made_altered_and_dropped(name):
 
     assert output_of(f"drop {name} --yes") == f'Dropped "{name}".\n'
     assert name not in json_of("tables")
+
+
+def test_a_table_is_taken_from_the_servers_and_handed_back(trips):
+    assert "maintenance   only on request" in output_of(f"adopt {trips} --undo")
+    assert "--yes" in run(f"adopt {trips}").output
+    assert json_of(f"describe {trips}")["adopted"] is False
+    assert json_of(f"adopt {trips} --yes")["adopted"] is True
 
 
 def test_rows_are_changed_read_and_restored(wire, trips):

@@ -33,6 +33,21 @@ def test_create_table_answers_as_describe(wire, name):
     assert created["schema"] == TRIP_COLUMNS
 
 
+@pytest.mark.parametrize(
+    ("settings", "scope"),
+    [
+        ({"key": ["id"], "partition_by": ["city"]}, "partition"),
+        ({"key": ["id"], "partition_by": ["city"], "global_keys": True}, "table"),
+        ({"key": ["id", "city"], "partition_by": ["city"]}, "table"),
+        ({"key": ["id"]}, "table"),
+        ({"partition_by": ["city"]}, None),
+    ],
+)
+def test_describe_says_where_a_key_is_unique(wire, name, settings, scope):
+    wire.act("create_table", table=name, schema=TRIP_COLUMNS, **settings)
+    assert wire.act("describe", table=name)["key_scope"] == scope
+
+
 def test_both_forms_of_a_described_schema_make_the_same_table(wire, name):
     schema = pa.schema([("id", pa.int32()), ("tags", pa.list_(pa.string()))])
     encoded = base64.b64encode(schema.serialize()).decode()

@@ -8,9 +8,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table import CREATED_HERE, TableConfig
 from hudi_flight_engine.keys import (
-    CREATED_HERE,
     Buckets,
     KeyGenerator,
     bucket_of_file,

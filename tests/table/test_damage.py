@@ -147,6 +147,13 @@ def test_properties_that_lack_an_essential_line_are_corrupt(tmp_path, lost):
         read_afresh(tmp_path)
 
 
+def test_a_table_from_before_there_were_versions_is_unsupported(tmp_path):
+    (tmp_path / PROPERTIES).parent.mkdir(parents=True)
+    (tmp_path / PROPERTIES).write_text("hoodie.table.name=t\nhoodie.table.type=COPY_ON_WRITE\n")
+    with pytest.raises(UnsupportedError, match=r"table version 0 .*names none"):
+        read_afresh(tmp_path)
+
+
 def test_a_misspelt_ordering_column_is_not_ignored(tmp_path):
     files(tmp_path)
     with (tmp_path / PROPERTIES).open("a") as properties:

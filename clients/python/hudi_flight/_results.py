@@ -124,6 +124,8 @@ class Description(_Result):
     partition_by: tuple[str, ...]
     ordering: tuple[str, ...]
     global_keys: bool
+    key_scope: str | None = None
+    """Where a key is unique: `table` or `partition`. None if there is no key."""
     schema: pa.Schema
     properties: Mapping[str, str]
     checkpoint: str
@@ -133,6 +135,8 @@ class Description(_Result):
     last_error: str | None
     writers: Mapping[str, int]
     """Each writer's last committed sequence."""
+    adopted: bool = True
+    """Whether servers maintain it by themselves, as they do a table that was made here."""
     warnings: tuple[str, ...] = ()
 
     @classmethod
@@ -146,6 +150,8 @@ class Description(_Result):
             for one in self.schema
         ]
         title = f"{self.table}: {self.type}, table version {self.table_version}"
+        if self.key_scope == "partition":
+            title += ", keys unique within each partition"
         return _html.grid(title, ["column", "type", "role"], columns)
 
 

@@ -285,6 +285,14 @@ class Table:
         request = requests.TableRequest(table=self.name)
         return Verification._from_json(self._transport.act("verify", request))
 
+    def adopt(self, *, undo: bool = False) -> Description:
+        """Let servers maintain a table that another engine made, which deletes its old history.
+
+        With `undo`, they leave the table alone from then on, whichever engine made it.
+        """
+        request = requests.Adopt(table=self.name, undo=undo)
+        return Description._from_json(self._transport.act("adopt", request))
+
     def compact(self, *, wait: bool = True) -> CompactionResult:
         """Merge log files into new base files. Without `wait`, returns once that is planned."""
         request = requests.Compact(table=self.name, wait=wait)

@@ -1,4 +1,7 @@
-"""Background maintenance of a table, from the first time that this process writes to it."""
+"""Background maintenance of a table, from the first time that this process writes to it.
+
+A table that another engine made gets none until it is adopted.
+"""
 
 import logging
 import threading
@@ -6,11 +9,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from hudi_flight_engine.calls.attempts import run_service
+from hudi_flight_engine.calls.attempts import with_retries
 from hudi_flight_engine.calls.clustering import cluster
 from hudi_flight_engine.calls.upkeep import Upkeep
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing.compaction import compact_metadata
+from hudi_flight_engine.commit.ticker import logging_failure
 from hudi_flight_engine.config.maintenance import INLINE, Policy, Retention
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import HudiError, NotFoundError
@@ -20,6 +24,7 @@ from hudi_flight_engine.services.backlog import (
     busy_groups,
     is_archival_due,
     is_clustering_due,
+    is_compaction_due,
     slices_to_compact,
 )
 from hudi_flight_engine.services.clean import clean, pending_cleans
@@ -37,6 +42,10 @@ _REST_PER_WORK = 2
 """Which leaves two thirds of the time to writers alone."""
 _CLEANING_SHARE = 0.02
 """Of the time, since a clean lists the whole table."""
+_NEEDS_COMPACTING = (
+    "the table needs compacting, and no server does that by itself until the table is adopted: "
+    "compact it, here or in the engine that maintains it, or hand it over with `hudi-flight adopt`"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -61,13 +70,27 @@ class Maintainer:
         """Of a service that has not succeeded since."""
         return next(reversed(list(self._errors.values())), None)
 
-    def after_commit(self, config: TableConfig) -> None:
+    def after_commit(self, config: TableConfig) -> tuple[str, ...]:
+        """Returns warnings for the write's result."""
+        if self.start() and config.flag(INLINE):
+            self.attempt("compaction", self._compact)
+        state = None if config.is_adopted else self._context.loader.last_seen
+        return self.warnings(Snapshot(state)) if state else ()
+
+    def warnings(self, snapshot: Snapshot) -> tuple[str, ...]:
+        """What is due for a table that is not adopted, and so is left to its owner."""
+        with logging_failure("looking for logs to compact"):
+            if not snapshot.config.is_adopted and is_compaction_due(snapshot):
+                return (_NEEDS_COMPACTING,)
+        return ()
+
+    def start(self) -> bool:
+        """Schedule a round. False if this process runs no background services."""
         if self._is_stopped or not self._context.runtime.maintenance:
-            return
+            return False
         self._is_started = True
         self._scheduler.schedule(self._job, max(0.0, self._next_round - time.monotonic()))
-        if config.flag(INLINE):
-            self.attempt("compaction", self._compact)
+        return True
 
     def catch_up(self) -> None:
         """Do now what would be done soon."""
@@ -134,30 +157,40 @@ class Maintainer:
         """Those that may have something to do, in the order in which they help each other."""
         context = self._context
         due: dict[str, Callable[[], object]] = {}
+        if not snapshot.config.is_adopted:
+            return due
         if snapshot.state.timeline.pending:
             due["recovery"] = self._recover
         if busy_groups(snapshot):
-            due["joining file groups"] = partial(run_service, context, join_busy_groups)
-        if slices_to_compact(snapshot):
+            due["joining file groups"] = partial(self._run, join_busy_groups)
+        if is_compaction_due(snapshot):
             due["compaction"] = self._compact_in_background
         if is_clustering_due(snapshot):
             due["clustering"] = partial(cluster, context, least_groups=MOST_SMALL_GROUPS)
         if context.metadata.awaits_compaction:
-            due["compacting the indexes"] = partial(run_service, context, compact_metadata)
+            due["compacting the indexes"] = partial(self._run, compact_metadata)
         if Policy.of(snapshot.config).cleans:
             due["cleaning"] = self._clean
         if is_archival_due(snapshot):
-            due["archival"] = partial(run_service, context, archive)
+            due["archival"] = partial(self._run, archive)
         return due
+
+    def _run(self, service: Callable[[TableContext], object]) -> None:
+        """Each attempt looks again, since the owner may take the table back during a round."""
+
+        def attempt(snapshot: Snapshot) -> None:
+            if snapshot.config.is_adopted:
+                service(self._context)
+
+        with_retries(self._context, attempt, may_hold_lock=False)
 
     def _recover(self) -> None:
         self._not_before["recovery"] = time.monotonic() + _RETRY_SECONDS
         self._upkeep.run(self._context.current())
 
     def _compact(self, *, gently: bool = False) -> None:
-        if slices_to_compact(Snapshot(self._context.current())):
-            service = partial(compact_chosen, choose=slices_to_compact, gently=gently)
-            run_service(self._context, service)
+        if is_compaction_due(Snapshot(self._context.current())):
+            self._run(partial(compact_chosen, choose=slices_to_compact, gently=gently))
 
     def _compact_in_background(self) -> None:
         """It rests by itself, since the other services cannot wait as long."""
@@ -173,7 +206,7 @@ class Maintainer:
         earliest = earliest_to_retain(state, Retention.of(state.config), context.runtime.clock())
         extent = earliest, state.timeline.savepoints
         if pending_cleans(state) or (earliest and extent != self._cleaned_to):
-            run_service(context, clean)
+            self._run(clean)
             self._cleaned_to = extent
         rest = (time.monotonic() - started) / _CLEANING_SHARE
         self._not_before["cleaning"] = time.monotonic() + min(max(1.0, rest), _IDLE_SECONDS)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table import ADOPTED, TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 
 INLINE = "hoodie.compact.inline"
@@ -81,6 +81,8 @@ class Policy:
 def check_maintainable(config: TableConfig) -> None:
     """Refuse a senseless value when it is set, rather than when a service first needs it."""
     Policy.of(config)
+    if config.text(ADOPTED, "true").lower() not in ("true", "false"):
+        raise InvalidRequestError(f'{ADOPTED} must be "true" or "false"')
     with suppress(UnsupportedError):  # Spark may be the one that cleans
         Retention.of(config)
 

@@ -11,7 +11,7 @@ from hudi_flight_engine.config.merging import (
     PAYLOAD_STRATEGY,
     merge_rules,
 )
-from hudi_flight_engine.config.table import VERSIONS, TableConfig
+from hudi_flight_engine.config.table import CREATED_HERE, VERSIONS, TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 
 _TYPES = {"mor": "MERGE_ON_READ", "cow": "COPY_ON_WRITE"}
@@ -30,7 +30,7 @@ _DERIVED = (
     "hoodie.timeline.",
     "hoodie.archivelog.",
     "hoodie.bootstrap.",
-    "hoodie.flight.created",
+    CREATED_HERE,
 )
 _SET_ONCE = (
     "hoodie.table.cdc.",

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from hudi_flight_engine.config.merging import MergeRules, merge_rules
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, UnsupportedError
@@ -14,6 +15,10 @@ VERSIONS = (6, 8, 9)
 MIB = 1 << 20
 SCHEMA_STRATEGY = "hoodie.schema.evolution.strategy"
 SCHEMA_STRATEGIES = ("enforce", "merge")
+CREATED_HERE = "hoodie.flight.created"
+"""Marks a table that this engine made."""
+ADOPTED = "hoodie.flight.adopted"
+"""Whether the table's owner has handed its maintenance to this engine, or taken it away."""
 
 _CODEC = "hoodie.parquet.compression.codec"
 _MAX_FILE_BYTES = "hoodie.parquet.max.file.size"
@@ -27,12 +32,12 @@ class TableConfig:
 
     def check_readable(self) -> None:
         """Refuse a table that could only be misread."""
-        for required in ("hoodie.table.name", "hoodie.table.version", "hoodie.table.type"):
+        for required in ("hoodie.table.name", "hoodie.table.type"):
             if not self.text(required):
                 raise CorruptError(f"{PROPERTIES_FILE} lacks {required}")
         if self.text("hoodie.table.checksum", self.checksum) != self.checksum:
             raise CorruptError(f"{PROPERTIES_FILE} has a wrong hoodie.table.checksum")
-        version = self.text("hoodie.table.version")
+        version = self.text("hoodie.table.version", f"0 ({PROPERTIES_FILE} names none)")
         if version not in map(str, VERSIONS):
             raise UnsupportedError(f"table version {version}; versions 6, 8 and 9 are supported")
         merge_settings = "hoodie.record.merge.mode", "hoodie.compaction.payload.class"
@@ -118,6 +123,22 @@ class TableConfig:
     @property
     def global_keys(self) -> bool:
         return self.text("hoodie.index.type").upper() in _GLOBAL_INDEXES
+
+    @property
+    def key_scope(self) -> Literal["table", "partition"] | None:
+        """Where a key is unique; None if there is no key."""
+        if not self.key:
+            return None
+        has_one_place = self.global_keys or set(self.partition_by) <= set(self.key)
+        return "table" if has_one_place else "partition"
+
+    @property
+    def is_adopted(self) -> bool:
+        """Whether background services may work on the table.
+
+        Hudi does not store a job's retention or schedule, so another engine's are unknown here.
+        """
+        return self.flag(ADOPTED, default=self.flag(CREATED_HERE))
 
     @property
     def hive_style(self) -> bool:

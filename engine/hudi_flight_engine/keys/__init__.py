@@ -1,13 +1,12 @@
 """The strings that identify a row: its record key, partition path and bucket."""
 
 from hudi_flight_engine.keys.buckets import Buckets, bucket_file_id, bucket_of_file
-from hudi_flight_engine.keys.generator import CREATED_HERE, KeyGenerator
+from hudi_flight_engine.keys.generator import KeyGenerator
 from hudi_flight_engine.keys.kinds import generator_properties
 from hudi_flight_engine.keys.layout import check_layout
 from hudi_flight_engine.keys.path_values import partition_ranges, partition_values
 
 __all__ = [
-    "CREATED_HERE",
     "Buckets",
     "KeyGenerator",
     "bucket_file_id",

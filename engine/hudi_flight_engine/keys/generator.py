@@ -12,7 +12,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from hudi_flight_engine.arrays import column_at, type_at
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table import CREATED_HERE, TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.keys.columns import Codes, Column
 from hudi_flight_engine.keys.kinds import kind_of
@@ -21,9 +21,6 @@ from hudi_flight_engine.keys.paths import PathForm, level_tags, path_forms
 from hudi_flight_engine.keys.record_keys import KeyForm, key_forms
 from hudi_flight_engine.keys.text import prints_one_way
 from hudi_flight_engine.schema.meta import PARTITION_PATH, RECORD_KEY
-
-CREATED_HERE = "hoodie.flight.created"
-"""Marks a table whose forms are ours to choose until it has rows."""
 
 _SAMPLE_ROWS = 1000
 _INFINITY_CODE = re.compile(r"92233720368\d{8}")

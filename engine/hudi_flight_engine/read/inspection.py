@@ -21,6 +21,8 @@ class Description:
     partition_by: tuple[str, ...]
     ordering: tuple[str, ...]
     global_keys: bool
+    key_scope: str | None
+    """Where a key is unique: `table` or `partition`. None if there is no key."""
     schema: pa.Schema
     properties: Mapping[str, str]
     checkpoint: str
@@ -33,6 +35,10 @@ class Description:
     """Of a background service in this process that has not succeeded since."""
     writers: Mapping[str, int]
     """Each writer's last committed sequence."""
+    adopted: bool
+    """Whether background services work on it, as they do on a table that was made here."""
+    warnings: tuple[str, ...]
+    """That the table needs compacting, if it is not adopted."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class SliceFiles:
     log_files: tuple[str, ...]
 
 
-def describe(snapshot: Snapshot, last_error: str | None) -> Description:
+def describe(snapshot: Snapshot, last_error: str | None, warnings: tuple[str, ...]) -> Description:
     config, timeline = snapshot.config, snapshot.state.timeline
     return Description(
         "mor" if config.merge_on_read else "cow",
@@ -71,6 +77,7 @@ def describe(snapshot: Snapshot, last_error: str | None) -> Description:
         config.partition_by,
         config.ordering,
         config.global_keys,
+        config.key_scope,
         snapshot.schema.arrow,
         dict(config.properties),
         snapshot.checkpoint,
@@ -79,6 +86,8 @@ def describe(snapshot: Snapshot, last_error: str | None) -> Description:
         backlog(snapshot),
         last_error,
         dict(snapshot.state.sequences),
+        config.is_adopted,
+        warnings,
     )
 
 

@@ -23,16 +23,24 @@ _MOST_IN_A_TIER = 5
 
 
 def slices_to_compact(snapshot: Snapshot) -> list[FileSlice]:
+    return list(_due_slices(snapshot))
+
+
+def is_compaction_due(snapshot: Snapshot) -> bool:
+    return any(_due_slices(snapshot))
+
+
+def _due_slices(snapshot: Snapshot) -> Iterator[FileSlice]:
     policy = Policy.of(snapshot.config)
     if not policy.compacts or _delta_commits(snapshot, policy) < policy.delta_commits:
-        return []
+        return
     pending = PendingServices(snapshot.state)
-    chosen: list[FileSlice] = []
-    for partition in snapshot.partitions():
+    for partition, groups in sorted(snapshot.state.files.partitions.items()):
+        if not any(group.logs for group in groups.values()):
+            continue  # far cheaper than working out its slices
         free = [one for one in snapshot.slices(partition) if not pending.claims(one.group)]
         due = [one for one in free if one.logs and (policy.compacts_all or _is_costly(one))]
-        chosen += _sparing_one(due, free, snapshot.config.small_file_bytes)
-    return chosen
+        yield from _sparing_one(due, free, snapshot.config.small_file_bytes)
 
 
 def busy_groups(snapshot: Snapshot) -> list[list[FileSlice]]:

@@ -35,6 +35,7 @@ _ACTIONS: dict[str, _Action[Any]] = {
     "begin": _Action(requests.Begin, transactions.begin, "Open a staged transaction"),
     "commit": _Action(requests.Commit, transactions.commit, "Write staged parts as one commit"),
     "abort": _Action(requests.Abort, transactions.abort, "Throw a transaction's parts away"),
+    "adopt": _Action(requests.Adopt, tables.adopt, "Hand a table over to background maintenance"),
     "compact": _Action(requests.Compact, services.compact, "Merge log files into base files"),
     "cluster": _Action(requests.Cluster, services.cluster, "Join small files, sorted if asked"),
     "index": _Action(requests.Index, services.index, "Build or drop the metadata table's indexes"),

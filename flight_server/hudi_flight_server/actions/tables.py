@@ -4,7 +4,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from hudi_flight.protocol.requests import AlterTable, Column, CreateTable, DropTable, TableRequest
+from hudi_flight.protocol.requests import (
+    Adopt,
+    AlterTable,
+    Column,
+    CreateTable,
+    DropTable,
+    TableRequest,
+)
 from hudi_flight.protocol.schemas import decode_schema, encode_schema
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import InvalidRequestError
@@ -37,7 +44,13 @@ def alter(catalog: Catalog, request: AlterTable) -> dict[str, Any]:
             move=request.move,
             properties=request.properties,
         )
-        return {**_description(request.table, table), "warnings": warnings}
+        return _description(request.table, table, warnings)
+
+
+def adopt(catalog: Catalog, request: Adopt) -> dict[str, Any]:
+    with catalog.changing(request.table) as table:
+        table.adopt(undo=request.undo)
+        return _description(request.table, table)
 
 
 def drop(catalog: Catalog, request: DropTable) -> dict[str, Any]:
@@ -60,7 +73,7 @@ def _added_types(columns: list[Column]) -> dict[str, pa.DataType]:
     return types
 
 
-def _description(name: str, table: Table) -> dict[str, Any]:
+def _description(name: str, table: Table, warnings: tuple[str, ...] = ()) -> dict[str, Any]:
     found = table.describe()
     return {
         "table": name,
@@ -70,6 +83,7 @@ def _description(name: str, table: Table) -> dict[str, Any]:
         "partition_by": found.partition_by,
         "ordering": found.ordering,
         "global_keys": found.global_keys,
+        "key_scope": found.key_scope,
         "schema": [{"name": field.name, "type": type_name(field.type)} for field in found.schema],
         "arrow_schema": encode_schema(found.schema),
         "properties": dict(found.properties),
@@ -79,4 +93,6 @@ def _description(name: str, table: Table) -> dict[str, Any]:
         "backlog": dict(found.backlog),
         "last_error": found.last_error,
         "writers": found.writers,
+        "adopted": found.adopted,
+        "warnings": (*warnings, *found.warnings),
     }

@@ -83,6 +83,7 @@ _COMMANDS = (
     changing.delete,
     changing.restore,
     changing.erase,
+    maintaining.adopt,
     maintaining.compact,
     maintaining.cluster,
     maintaining.clean,

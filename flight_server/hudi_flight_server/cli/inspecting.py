@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hudi_flight import Description
 
 _TYPES = {"mor": "merge-on-read", "cow": "copy-on-write"}
+_KEY_SCOPES = {"table": "in the whole table", "partition": "within each partition"}
 
 
 @client_command
@@ -63,12 +64,14 @@ def print_description(found: "Description", as_json: bool) -> None:
         [
             ("table", found.table),
             ("type", f"{_TYPES[found.type]}, version {found.table_version}"),
-            ("key", ", ".join(found.key) + (" (global)" if found.global_keys else "")),
+            ("key", ", ".join(found.key)),
+            ("keys unique", found.key_scope and _KEY_SCOPES[found.key_scope]),
             ("partition by", ", ".join(found.partition_by)),
             ("ordering", ", ".join(found.ordering)),
             ("checkpoint", found.checkpoint),
             ("history from", found.earliest_retained),
             ("savepoints", ", ".join(found.savepoints)),
+            ("maintenance", None if found.adopted else "only on request, until it is adopted"),
             ("backlog", ", ".join(backlog)),
             ("last error", found.last_error),
             *((f"writer {name}", f"at sequence {last}") for name, last in found.writers.items()),

@@ -7,9 +7,34 @@ import typer
 
 from hudi_flight_server.cli.asking import DryRun, Yes, confirm
 from hudi_flight_server.cli.changing import earliest_line
+from hudi_flight_server.cli.inspecting import print_description
 from hudi_flight_server.cli.options import AsJson, AsOf, TableName, client_command, names
 from hudi_flight_server.cli.place import Place
 from hudi_flight_server.cli.printing import counted, say
+
+
+@client_command
+def adopt(
+    place: Place,
+    table: TableName,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Have servers leave the table alone instead.")
+    ] = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Let servers maintain a table that another engine made.
+
+    They then compact, cluster, clean and archive it, as they do the tables that were made here.
+    """
+    question = (
+        f'Let servers maintain "{table}"? Unless its properties keep more, they delete history '
+        "that is older than both 10 commits and an hour."
+    )
+    with place.table(table) as found:
+        confirm(yes or undo, lambda: question)
+        description = found.adopt(undo=undo)
+    print_description(description, as_json)
 
 
 @client_command

@@ -120,6 +120,11 @@ class DropTable(Administration):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Adopt(Administration):
+    undo: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Compact(Administration):
     wait: bool = True
 

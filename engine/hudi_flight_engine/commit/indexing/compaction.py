@@ -46,10 +46,11 @@ def maintain_metadata(context: TableContext, state: TableState) -> None:
         with context.deciding(state):
             metadata.maintain(state.config, state.timeline, context.runtime.clock)
         return
+    has_background = context.runtime.maintenance and state.config.is_adopted
     put_off_until = 0 if state.config.text(COMPACT_AFTER) else metadata.put_off_until
     is_due = (metadata.known_deltas or 0) >= max(due_after(state.config), put_off_until)
-    if is_due and not metadata.awaits_compaction:
-        compact_metadata(context, only_if_brief=context.runtime.maintenance)
+    if is_due and not (has_background and metadata.awaits_compaction):
+        compact_metadata(context, only_if_brief=has_background)
 
 
 def compact_metadata(context: TableContext, *, only_if_brief: bool = False) -> None:
@@ -109,7 +110,8 @@ def _carry_out(context: TableContext, plan: _Plan) -> None:
             completion = completion_after(plan.time, state.config, view, runtime.clock)
             commit_compaction(view, state.timeline, plan.time, completion, merged, plan.extra)
         context.metadata.put_off_until = 0
-    archival.delete_old_slices(plan.view.relisted(), listed_indexes(plan.config))
+    if plan.config.is_adopted:
+        archival.delete_old_slices(plan.view.relisted(), listed_indexes(plan.config))
 
 
 def _still_holds(plan: _Plan, view: View) -> bool:
