@@ -13,7 +13,7 @@ from tests.simulation.schedules import run_schedule
 from tests.simulation.store import Fault
 from tests.simulation.sweeps import INDEX_SUBJECTS, SUBJECTS, sweep
 
-_SWEPT_FAULTS = (Fault.CRASH, Fault.LOST_REPLY, Fault.LONG_PAUSE)
+_SWEPT_FAULTS = (Fault.CRASH, Fault.LOST_REPLY, Fault.LONG_PAUSE, Fault.LATE_EXCEPTION)
 _REPORT_EVERY = 100
 
 

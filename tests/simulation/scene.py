@@ -14,7 +14,7 @@ from hudi_flight_engine.errors import ConflictError, HistoryExpiredError, Storag
 from hudi_flight_engine.timeline.instants import parse_instant
 from hudi_flight_engine.write.create import create_table
 from tests.simulation.operations import PARTITIONS, SCHEMA, SHARED_IDS, Operation
-from tests.simulation.store import Crash
+from tests.simulation.store import Crash, UnexpectedError
 from tests.simulation.world import World
 from tests.support.indexes import ALL_INDEXES
 
@@ -50,7 +50,7 @@ class Attempt:
 
     @property
     def is_in_doubt(self):
-        return isinstance(self.error, Crash | StorageError)
+        return isinstance(self.error, Crash | StorageError | UnexpectedError)
 
 
 class Read(NamedTuple):
@@ -85,7 +85,7 @@ class Scene:
         self.attempts.append(attempt)
         try:
             attempt.result = operation.send(table)
-        except (Crash, StorageError, ConflictError) as error:
+        except (Crash, StorageError, ConflictError, UnexpectedError) as error:
             attempt.error = error
         attempt.commits_after = len(self.commits())
         return attempt

@@ -19,11 +19,17 @@ class Fault(Enum):
     DUPLICATE = "the request is sent twice, and the second reply comes back"
     PAUSE = "the server stops for longer than a lease, and then sends the request"
     LONG_PAUSE = "the same, for longer than a heartbeat lasts"
+    EXCEPTION = "an exception that no code expects is raised, and the request is never sent"
+    LATE_EXCEPTION = "the same, after the request has taken effect"
     TORN_LISTING = "other requests come between the two pages of a listing"
 
 
 class Crash(BaseException):
     """Clean-up code still runs, but its requests never reach the store."""
+
+
+class UnexpectedError(MemoryError):
+    """Stands for any exception that is neither the engine's nor the system's."""
 
 
 class File(NamedTuple):
@@ -148,6 +154,8 @@ class Connection:
         result = effect()
         if fault is Fault.LOST_REPLY:
             raise StorageError(f"cannot {verb} {path}: no reply")
+        if fault is Fault.LATE_EXCEPTION:
+            raise UnexpectedError
         if fault is Fault.DUPLICATE:
             self._send("repeat", path)
             return effect()
@@ -160,4 +168,6 @@ class Connection:
             raise Crash
         if fault is Fault.FAILURE:
             raise StorageError(f"cannot {verb} {path}: refused")
+        if fault is Fault.EXCEPTION:
+            raise UnexpectedError
         return fault

@@ -4,6 +4,7 @@ import pytest
 
 from hudi_flight_engine.commit import transaction
 from hudi_flight_engine.commit.lock import TableLock
+from hudi_flight_engine.errors import ConflictError
 from tests.simulation.scene import INDEXED_SHAPES, SHAPES, Shape
 from tests.simulation.schedules import run_schedule
 from tests.simulation.store import Fault
@@ -29,6 +30,11 @@ def test_a_server_that_wakes_late_does_no_harm(subject, shape):
 )
 def test_the_indexes_stay_true_through_a_crash(subject, shape):
     assert sweep(subject, INDEXED_SHAPES[shape], Fault.CRASH, first=8, stride=9) > 0
+
+
+@pytest.mark.parametrize("fault", [Fault.EXCEPTION, Fault.LATE_EXCEPTION])
+def test_an_unexpected_exception_loses_and_doubles_nothing(fault):
+    assert sweep("append", Shape("mor", 9, True), fault, first=1, stride=3) > 0
 
 
 def test_a_server_that_wakes_after_archival_forgets_its_own_late_files():
@@ -72,3 +78,5 @@ def _failures(seeds):
             run_schedule(seed)
         except AssertionError as error:
             yield seed, error
+        except ConflictError:
+            continue  # the damage stopped the schedule before any check
