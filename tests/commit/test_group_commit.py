@@ -55,6 +55,7 @@ def test_calls_share_a_commit_and_keep_their_own_counts(tmp_path, type):
         partial(table.upsert, rows((3, 4, "late"))),
     )
     assert list(map(counts, results)) == [(1, 1, 0), (0, 0, 1), (0, 0, 0)]
+    assert [len(result.warnings) for result in results] == [1, 0, 0]  # of the key sent twice
     assert commits_of(results) == [0, 0, 0]
     assert read(table) == [(1, 6, "new"), (3, 5, "c"), (4, 2, "e")]
 

@@ -1,19 +1,23 @@
 """One write, as it was asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypedDict
+
+import pyarrow as pa
 
 from hudi_flight_engine.calls.derived import Derived
 from hudi_flight_engine.calls.fingerprint import fingerprint_of
 from hudi_flight_engine.calls.progress import Advance, Progress
 from hudi_flight_engine.commit.author import Author, current_author
+from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.memory.spool import Data, whole
 from hudi_flight_engine.schema.evolution import Fit
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write import by_rows
+from hudi_flight_engine.write.batch import require_columns
 from hudi_flight_engine.write.by_batches import plan_batches
 from hudi_flight_engine.write.edits import WritePlan
 from hudi_flight_engine.write.evolve import fit_rows
@@ -82,13 +86,39 @@ class Rows:
 
     def fit(self, snapshot: Snapshot) -> Fit:
         strategy = "enforce" if self.operation == "delete" else self.schema_strategy
-        return fit_rows(snapshot, self.data.schema, strategy, self.drop_unknown_columns)
+        fit = fit_rows(snapshot, self.data.schema, strategy, self.drop_unknown_columns)
+        if self.data.num_rows:
+            require_columns(self.data.schema, self._partition_columns(snapshot.config), "partition")
+        return fit
 
     def __call__(self, target: Target) -> WritePlan:
+        columns = self.upserted_columns(target)
         if self.batch_sizes:
-            return plan_batches(target, whole(self.data), self.batch_sizes, partial=self.partial)
-        planner = by_rows.plan_partial_upsert if self.partial else _PLANNERS[self.operation]
-        return planner(target, self.data)
+            return plan_batches(target, whole(self.data), self.batch_sizes, columns)
+        if columns is not None:
+            return by_rows.plan_upsert(target, self.data, columns)
+        return _PLANNERS[self.operation](target, self.data)
+
+    def upserted_columns(self, target: Target) -> pa.Schema | None:
+        """The columns that an upsert sets, if stored rows keep their values in others."""
+        if self.partial:
+            return self.data.schema
+        arrow = target.schema.arrow
+        unsent = set(target.config.partition_by) & set(arrow.names) - set(self.data.schema.names)
+        if self.operation == "upsert" and unsent and self.data.num_rows:
+            return pa.schema(column for column in arrow if column.name not in unsent)
+        return None
+
+    def _partition_columns(self, config: TableConfig) -> Sequence[str]:
+        """Those that must be sent, or the write would change the null partition by mistake."""
+        if self.operation in ("append", "overwrite_table"):
+            return ()
+        if self.operation == "overwrite" or not config.global_keys:
+            return config.partition_by
+        if self.operation == "delete" or self.partial:
+            return ()
+        # The stored partition is kept, but an upsert replaces a struct as a whole.
+        return [name for name in config.partition_by if "." in name]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from hudi_flight_engine.memory.spool import whole
 from hudi_flight_engine.timeline.commits import Outcome
 from hudi_flight_engine.write import by_rows
 from hudi_flight_engine.write.batch import Batch
-from hudi_flight_engine.write.edits import WritePlan
+from hudi_flight_engine.write.edits import WritePlan, repeat_warnings
 from hudi_flight_engine.write.target import Target
 
 _SHARED_BYTES = 8 * MIB
@@ -32,6 +32,7 @@ class _Member:
     operation: str
     batch: Batch
     dropped: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def plan_together(target: Target, calls: Sequence[Call]) -> tuple[WritePlan, list[Outcome]] | None:
@@ -54,7 +55,9 @@ def plan_together(target: Target, calls: Sequence[Call]) -> tuple[WritePlan, lis
     else:
         plan = by_rows.plan_merge(target, batch, "DELETE" if operations == {"delete"} else "UPSERT")
     spans = zip([0, *ends], ends, members, strict=False)
-    return plan, [Outcome(plan.counts_of(start, end), one.dropped) for start, end, one in spans]
+    return plan, [
+        Outcome(plan.counts_of(start, end), one.dropped, one.warnings) for start, end, one in spans
+    ]
 
 
 def _members(target: Target, calls: Sequence[Call]) -> list[_Member]:
@@ -62,9 +65,9 @@ def _members(target: Target, calls: Sequence[Call]) -> list[_Member]:
     size, request_ids = 0, set()
     for call in calls:
         rows = call.plan
-        if not isinstance(rows, Rows) or rows.partial or rows.operation not in _BATCHES:
+        if not isinstance(rows, Rows) or rows.operation not in _BATCHES:
             break
-        if rows.batch_sizes:
+        if rows.batch_sizes or rows.upserted_columns(target) is not None:
             break
         size += rows.data.nbytes
         if size > _SHARED_BYTES or call.message or call.check or call.request_id in request_ids:
@@ -78,7 +81,8 @@ def _members(target: Target, calls: Sequence[Call]) -> list[_Member]:
             batch = _BATCHES[rows.operation](target, whole(rows.data))
         except (InvalidRequestError, SchemaMismatchError):
             break  # it fails alone, when its turn comes
-        members.append(_Member(rows.operation, batch, fit.dropped))
+        repeats = rows.data.num_rows - len(batch.origins) if rows.operation == "upsert" else 0
+        members.append(_Member(rows.operation, batch, fit.dropped, repeat_warnings(repeats)))
         request_ids |= {call.request_id} if call.request_id else set()
     return members
 

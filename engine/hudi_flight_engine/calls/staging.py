@@ -15,6 +15,7 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.requests import EarlierRequest
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.commit.ticker import logging_failure
+from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
@@ -99,7 +100,7 @@ class Staging:
             return spools.enter_context(Spool(schema, memory))
 
         staged = [self._files.read_part(transaction, part, new_spool) for part in parts]
-        joined = new_spool(_common_schema(staged))
+        joined = new_spool(_common_schema(staged, self._context.current().config))
         nothing = joined.schema.empty_table()
         for rows in staged:
             for table in in_steps(rows.data, memory.step):
@@ -141,7 +142,7 @@ def _conformed(rows: Rows, schema: TableSchema, data: pa.Table) -> pa.Table:
     return data
 
 
-def _common_schema(parts: list[Rows]) -> pa.Schema:
+def _common_schema(parts: list[Rows], config: TableConfig) -> pa.Schema:
     first = parts[0]
     for part in parts:
         if replace(part, data=first.data) != first:
@@ -150,6 +151,11 @@ def _common_schema(parts: list[Rows]) -> pa.Schema:
             )
         if first.partial and set(part.data.schema) != set(first.data.schema):
             raise InvalidRequestError("the parts of a partial upsert need the same columns")
+    for name in config.partition_by if first.operation == "upsert" else ():
+        # Rows with no partition keep the stored one, but joining would give them a null.
+        lacking = [part for part in parts if name not in part.data.schema.names]
+        if len(lacking) < len(parts) and any(part.data.num_rows for part in lacking):
+            raise SchemaMismatchError(f'only some parts have the partition column "{name}"')
     try:
         return pa.unify_schemas([part.data.schema for part in parts], promote_options="permissive")
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:

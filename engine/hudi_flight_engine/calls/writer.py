@@ -25,7 +25,7 @@ from hudi_flight_engine.timeline.commits import Outcome, Request
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.commit import Occasion, commit_plan
-from hudi_flight_engine.write.edits import WritePlan
+from hudi_flight_engine.write.edits import WritePlan, repeat_warnings
 from hudi_flight_engine.write.target import Target
 
 
@@ -109,7 +109,8 @@ class Writer:
                 together = plan_together(target, fresh)
         if together is None or self._any_changed_nothing(calls[1 : len(together[1])]):
             plan = calls[0].plan(target)
-            together = plan, [Outcome(plan.counts, fit.dropped, target.warnings)]
+            warnings = target.warnings + repeat_warnings(plan.num_repeats)
+            together = plan, [Outcome(plan.counts, fit.dropped, warnings)]
         plan, outcomes = together
         group.calls = calls[: len(outcomes)]
         return self._commit(target, plan, group, outcomes)

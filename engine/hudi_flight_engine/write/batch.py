@@ -16,7 +16,7 @@ from hudi_flight_engine.arrays import (
     group_by,
     take,
     to_mask,
-    top_level,
+    type_at,
 )
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.hashing import number_strings
@@ -171,7 +171,7 @@ def check_ordering(target: Target, rows: pa.Table, origins: Numbers | None = Non
             raise InvalidRequestError(f'the ordering column "{name}" is null in row {number}')
 
 
-def require_columns(sent: pa.Table, names: Sequence[str], role: str) -> None:
-    for name in top_level(*names):
-        if name not in sent.column_names:
+def require_columns(sent: pa.Schema, names: Sequence[str], role: str) -> None:
+    for name in names:
+        if type_at(sent, name) is None:
             raise SchemaMismatchError(f'the rows lack the {role} column "{name}"')

@@ -14,7 +14,7 @@ from hudi_flight_engine.index.lookup import Found
 from hudi_flight_engine.index.standing import Standing
 from hudi_flight_engine.read.versions import LOWEST, NONE, Contest, ranks_of
 from hudi_flight_engine.write.batch import Batch
-from hudi_flight_engine.write.by_rows import plan_merge, plan_partial_merge, rows_to_upsert
+from hudi_flight_engine.write.by_rows import plan_merge, plan_upsert_of, rows_to_upsert
 from hudi_flight_engine.write.edits import WritePlan
 from hudi_flight_engine.write.target import Target
 
@@ -28,25 +28,23 @@ class DependentBatchesError(Exception):
 
 
 def plan_batches(
-    target: Target, sent: pa.Table, sizes: Sequence[int], *, partial: bool
+    target: Target, sent: pa.Table, sizes: Sequence[int], columns: pa.Schema | None
 ) -> WritePlan:
-    """`sizes` are the numbers of rows in the batches."""
-    batch = rows_to_upsert(target, sent, partial=partial)
+    """`sizes` are the numbers of rows in the batches, and `columns` as for `plan_upsert`."""
+    batch = rows_to_upsert(target, sent, columns)
     owners = np.repeat(np.arange(len(sizes)), sizes)
     codes, count = batch.identities()
     if count < len(codes):
         is_repeated = np.bincount(codes)[codes] > 1
         meets_delete = is_repeated & np.isin(codes, codes[~batch.is_row])
-        if target.config.merging.fill or (partial and _has_struct(sent.schema)):
+        if target.config.merging.fill or (columns is not None and _has_struct(columns)):
             _check_apart(codes[is_repeated], owners[is_repeated])
-        elif partial:
+        elif columns is not None:
             _check_apart(codes[meets_delete], owners[meets_delete])
         elif meets_delete.any():
             return _plan_in_turn(target, batch, codes, owners)
         batch = batch.reduced(target, (codes, count))
-    if partial:
-        return plan_partial_merge(target, batch, sent.schema)
-    return plan_merge(target, batch, "UPSERT")
+    return plan_upsert_of(target, batch, columns)
 
 
 def _plan_in_turn(target: Target, batch: Batch, codes: Indices, owners: Indices) -> WritePlan:

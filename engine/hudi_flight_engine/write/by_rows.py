@@ -38,9 +38,11 @@ def plan_append(target: Target, data: Data) -> WritePlan:
     return plan_in_steps(target, append, data)
 
 
-def plan_upsert(target: Target, data: Data) -> WritePlan:
-    plan = partial(plan_merge, operation="UPSERT")
-    return plan_in_steps(target, Operation("UPSERT", batch_to_upsert, plan), data)
+def plan_upsert(target: Target, data: Data, columns: pa.Schema | None = None) -> WritePlan:
+    """Given `columns`, a stored row keeps its values in the others."""
+    check = partial(batch_to_upsert, columns=columns)
+    plan = partial(plan_upsert_of, columns=columns)
+    return plan_in_steps(target, Operation("UPSERT", check, plan), data)
 
 
 def plan_delete(target: Target, data: Data) -> WritePlan:
@@ -48,15 +50,10 @@ def plan_delete(target: Target, data: Data) -> WritePlan:
     return plan_in_steps(target, Operation("DELETE", batch_to_delete, plan), data)
 
 
-def plan_partial_upsert(target: Target, data: Data) -> WritePlan:
-    plan = partial(plan_partial_merge, sent=data.schema)
-    check = partial(batch_to_upsert, partial=True)
-    return plan_in_steps(target, Operation("UPSERT", check, plan), data)
-
-
-def plan_partial_merge(target: Target, batch: Batch, sent: pa.Schema) -> WritePlan:
+def plan_upsert_of(target: Target, batch: Batch, columns: pa.Schema | None) -> WritePlan:
     found = batch.look_up(target)
-    batch = keep_unsent_values(target, batch, Standing(found, batch.versions), sent)
+    if columns is not None:
+        batch = keep_unsent_values(target, batch, Standing(found, batch.versions), columns)
     return plan_merge(target, batch, "UPSERT", found)
 
 
@@ -101,14 +98,15 @@ def batch_to_append(target: Target, sent: pa.Table) -> Batch:
     return batch
 
 
-def batch_to_upsert(target: Target, sent: pa.Table, *, partial: bool = False) -> Batch:
-    return rows_to_upsert(target, sent, partial=partial).reduced(target)
+def batch_to_upsert(target: Target, sent: pa.Table, columns: pa.Schema | None = None) -> Batch:
+    return rows_to_upsert(target, sent, columns).reduced(target)
 
 
-def rows_to_upsert(target: Target, sent: pa.Table, *, partial: bool) -> Batch:
+def rows_to_upsert(target: Target, sent: pa.Table, columns: pa.Schema | None) -> Batch:
     """Checked, but not yet reduced."""
     _require_key(target, "an upsert", "append the rows")
-    return _mergeable(target, _partial_rows(target, sent) if partial else whole_rows(target, sent))
+    batch = whole_rows(target, sent) if columns is None else _partial_rows(target, sent, columns)
+    return _mergeable(target, batch)
 
 
 def batch_to_delete(target: Target, sent: pa.Table) -> Batch:
@@ -117,9 +115,8 @@ def batch_to_delete(target: Target, sent: pa.Table) -> Batch:
     if not any(name in sent.column_names for name in top_level(*ordering)):
         ordering = ()
     partition_by = () if config.global_keys else config.partition_by
-    require_columns(sent, config.key, "key")
-    require_columns(sent, partition_by, "partition")
-    require_columns(sent, ordering, "ordering")
+    require_columns(sent.schema, config.key, "key")
+    require_columns(sent.schema, ordering, "ordering")
 
     rows = conform_rows(target, sent, top_level(*config.key, *partition_by, *ordering))
     if ordering:
@@ -177,14 +174,12 @@ def whole_rows(target: Target, sent: pa.Table) -> Batch:
     return batch
 
 
-def _partial_rows(target: Target, sent: pa.Table) -> Batch:
+def _partial_rows(target: Target, sent: pa.Table, columns: pa.Schema) -> Batch:
     config = target.config
-    require_columns(sent, config.key, "key")
-    if not config.global_keys:
-        require_columns(sent, config.partition_by, "partition")
-    columns = [name for name in target.schema.arrow.names if name in sent.column_names]
-    rows = conform_rows(target, sent, columns)
-    if set(top_level(*target.reader.ordering)) <= set(columns):
+    require_columns(sent.schema, config.key, "key")
+    names = [name for name in target.schema.arrow.names if name in columns.names]
+    rows = conform_rows(target, sent, names)
+    if set(top_level(*target.reader.ordering)) <= set(names):
         check_ordering(target, rows)
     return Batch.of(target, rows, row_kinds(target, sent, rows), placed=not config.global_keys)
 

@@ -84,6 +84,8 @@ class WritePlan:
     """Whether it is committed even with no file to write."""
     by_row: bool = False
     """Whether it may change one row of a duplicated key and leave another alone."""
+    num_repeats: int = 0
+    """The rows that are not written, because another that was sent has their key and wins."""
 
     @property
     def nbytes(self) -> int:
@@ -102,6 +104,13 @@ class WritePlan:
         return counts_of(self.effects[start:end])
 
 
+def repeat_warnings(num_repeats: int) -> tuple[str, ...]:
+    if not num_repeats:
+        return ()
+    rows = "1 row repeats" if num_repeats == 1 else f"{num_repeats:,} rows repeat"
+    return (f"{rows} the key of another row in the same input; one row is kept for each key",)
+
+
 def counts_of(effects: Indices) -> Counts:
     return Counts(*effects.sum(0).tolist())
 
@@ -112,11 +121,12 @@ def combined(
     """Plans for different keys as one. Past a step's worth, their rows go to disk."""
     edits: dict[tuple[str, str], Edit] = {}
     new_rows: dict[Place, RowSet] = {}
-    counts, size = Counts(), 0
+    counts, size, repeats = Counts(), 0, 0
     reads: Set[str] | None = frozenset()
     file: ScratchFile | None = None
     for plan in plans:
         size += plan.nbytes
+        repeats += plan.num_repeats
         if all_to_disk or size > runtime.memory.step:
             file = file or ScratchFile()
             plan = plan.spilled(file, runtime)
@@ -126,4 +136,5 @@ def combined(
             new_rows[place] = new_rows.get(place, RowSet()) + rows
         counts = Counts(*map(sum, zip(counts, plan.counts, strict=True)))
         reads = None if reads is None or plan.reads is None else reads | plan.reads
-    return WritePlan(operation, list(edits.values()), counts, None, reads, new_rows)
+    all_edits = list(edits.values())
+    return WritePlan(operation, all_edits, counts, None, reads, new_rows, num_repeats=repeats)

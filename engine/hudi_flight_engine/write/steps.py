@@ -38,17 +38,29 @@ class Operation:
 
 
 def plan_in_steps(target: Target, operation: Operation, data: Data) -> WritePlan:
-    step = target.runtime.memory.step
-    if data.nbytes <= step:
-        return operation.plan(target, operation.check(target, whole(data)))
-    checked = numbered(data, step, partial(operation.check, target))
+    num_planned = 0
+
+    def plan(batch: Batch) -> WritePlan:
+        nonlocal num_planned
+        num_planned += len(batch.origins)
+        return operation.plan(target, batch)
+
+    if data.nbytes <= target.runtime.memory.step:
+        planned = plan(operation.check(target, whole(data)))
+    else:
+        plans = map(plan, _batches(target, operation, data))
+        planned = combined(operation.name, plans, target.runtime, all_to_disk=True)
+    if operation.name == "DELETE":  # to name a key twice loses nothing
+        return planned
+    return replace(planned, num_repeats=data.num_rows - num_planned)
+
+
+def _batches(target: Target, operation: Operation, data: Data) -> Iterator[Batch]:
+    checked = numbered(data, target.runtime.memory.step, partial(operation.check, target))
     batches: Iterator[Batch] = (
         replace(one, origins=one.origins + np.int64(n)) for n, one in checked
     )
-    if target.config.key:
-        batches = _by_key(target, operation, batches, data.nbytes)
-    plans = (operation.plan(target, batch) for batch in batches)
-    return combined(operation.name, plans, target.runtime, all_to_disk=True)
+    return _by_key(target, operation, batches, data.nbytes) if target.config.key else batches
 
 
 def numbered(

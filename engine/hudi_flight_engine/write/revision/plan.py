@@ -80,7 +80,10 @@ def _plan_share(target: Target, verdicts: Verdicts, duplicates: Duplicates) -> I
     codes, count = batch.identities()
     is_revised = np.bincount(codes[actions != Action.INSERT], minlength=count)[codes] > 0
     if not is_revised.all():
-        yield plan_merge(target, batch.select_if(~is_revised).reduced(target), "UPSERT")
+        inserts = batch.select_if(~is_revised)
+        winners = inserts.reduced(target)
+        repeats = len(inserts.origins) - len(winners.origins)
+        yield replace(plan_merge(target, winners, "UPSERT"), num_repeats=repeats)
     if is_revised.any():
         yield from _plan_revised(target, verdicts.select_if(is_revised), duplicates)
 
