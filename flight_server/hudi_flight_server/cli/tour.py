@@ -42,7 +42,9 @@ def run_tour() -> None:
 
 def _steps(db: hudi_flight.Connection) -> Iterator[_Step]:
     first = _trips(np.arange(_NUM_TRIPS), ts=1)
-    trips = db.create_table("trips", first.schema, key="id", partition_by="city", ordering="ts")
+    trips = db.create_table(
+        "trips", first.schema, key="id", global_keys=True, partition_by="city", ordering="ts"
+    )
     yield "create", 0, '"trips": merge-on-read, keyed by id'
 
     load = trips.append(first)
