@@ -28,11 +28,11 @@ class Scheduler:
         with self._changed:
             if self.is_closed or self._due.get(job, due + 1) <= due:
                 return
-            self._due[job] = due
-            if len(self._threads) < min(_THREADS, len(self._running | self._due.keys())):
+            if len(self._threads) < min(_THREADS, len({job, *self._running, *self._due})):
                 thread = threading.Thread(target=self._work, name="hudi-service", daemon=True)
-                self._threads.append(thread)
                 thread.start()
+                self._threads.append(thread)
+            self._due[job] = due
             self._changed.notify_all()
 
     def cancel(self, job: Job) -> None:

@@ -20,13 +20,14 @@ class Subscription:
     def __init__(self, state: TableState, until: Callable[[], bool]) -> None:
         self.until = until
         self._latest: TableState | Exception = state
+        self._failure: Exception | None = None
         self._woken = threading.Event()
 
     def wait(self, seconds: float | None) -> TableState:
         """The newest state that is known, as soon as there is news or `until` holds."""
         self._woken.wait(seconds)
         self._woken.clear()
-        if isinstance(latest := self._latest, Exception):
+        if isinstance(latest := self._failure or self._latest, Exception):
             raise latest
         return latest
 
@@ -34,8 +35,16 @@ class Subscription:
         if found is not None and found is not self._latest:
             self._latest = found
             self._woken.set()
-        elif self.until():
+        elif self._failure or self._is_over():
             self._woken.set()
+
+    def _is_over(self) -> bool:
+        """A failure of `until` is its own follower's, and must not end the others' watcher."""
+        try:
+            return self.until()
+        except Exception as error:
+            self._failure = error
+            return True
 
 
 class Watcher:

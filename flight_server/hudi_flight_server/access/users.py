@@ -61,11 +61,14 @@ class Users:
         handled: bytes | str = content
         previous = handled
         while not self._closed.wait(POLL_SECONDS):
-            seen = self._read()
-            if seen == previous != handled:
-                handled = seen
-                self._load(seen)
-            previous = seen
+            try:
+                seen = self._read()
+                if seen == previous != handled:
+                    self._load(seen)
+                    handled = seen
+                previous = seen
+            except Exception:  # or no token could ever be revoked again
+                _log.exception("reading the token file again failed")
 
     def _read(self) -> bytes | str:
         """The content, or why there is none."""

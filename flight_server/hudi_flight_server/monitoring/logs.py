@@ -132,7 +132,7 @@ class Writer(logging.Handler):
             try:
                 sys.stderr.write(f"{line}\n")
                 sys.stderr.flush()
-            except OSError:
+            except Exception:  # there is nowhere to report it, and the next line may work
                 self.num_dropped += 1
 
 
