@@ -1,8 +1,17 @@
 """Every error that the engine raises on purpose, each with a stable code."""
 
-from collections.abc import Iterable
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import ClassVar
+
+# What no content of a file can cause. A decoder's own `OSError` has no number.
+_MACHINE_ERRNOS = {
+    *(errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT),
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.EIO, errno.ESTALE),
+}
 
 
 class HudiError(Exception):
@@ -75,6 +84,43 @@ class CorruptError(HudiError):
     """A file of the table is missing or damaged."""
 
     code = "corrupt"
+
+
+def machine_failure(error: BaseException) -> HudiError | None:
+    """The coded error for a lack of memory, files, space or permission, if `error` is one."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return BusyError("the machine ran out of memory; try again")
+    if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
+        return StorageError(f"the operating system refused: {reason_of(error)}")
+    return None
+
+
+def reason_of(error: OSError) -> str:
+    """The cause, without the absolute path that `OSError` carries."""
+    return os.strerror(error.errno) if error.errno else "input/output error"
+
+
+@contextmanager
+def as_corrupt(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report what a decoder raises as damage, unless the machine failed it.
+
+    Repairs and `erase` act on `CorruptError`, so a healthy file must never cause one.
+    """
+    try:
+        yield
+    except (HudiError, MemoryError, FileNotFoundError):
+        raise
+    except kinds as error:
+        raise machine_failure(error) or CorruptError(message) from error
+
+
+@contextmanager
+def using_temporary_directory() -> Iterator[None]:
+    """A file that is missing there must not be taken for one of the table's."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot use the temporary directory: {reason_of(error)}") from error
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

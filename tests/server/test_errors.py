@@ -1,3 +1,4 @@
+import errno
 import json
 import logging
 
@@ -6,9 +7,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import flight
 
+from hudi_flight_engine.format.base_files import ParquetFooter
 from hudi_flight_server.catalog import Catalog
+from tests.support.access import query
 from tests.support.foreign import unpack
-from tests.support.server import command, refused
+from tests.support.server import command, refused, trips
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -136,3 +139,27 @@ def test_other_features_that_are_not_served_say_so(wire):
         list(wire.client.list_flights(b"sales.*"))
     with refused("unsupported", "DoExchange"):
         wire.client.do_exchange(command(table="trips"))[0].close()
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "words"),
+    [
+        (MemoryError(), "busy", "ran out of memory"),
+        (pa.ArrowMemoryError("malloc failed"), "busy", "ran out of memory"),
+        (OSError(errno.EMFILE, "/a/path"), "storage", "Too many open files"),
+    ],
+)
+def test_a_failure_of_the_machine_is_named(wire, name, monkeypatch, error, code, words):
+    def fail(*_):
+        raise error
+
+    wire.create_trips(name, (1, "sf", 1, 10.0))
+    with monkeypatch.context() as broken:
+        broken.setattr(ParquetFooter, "read", fail)
+        with refused(code, words):
+            wire.rows(name)
+        with refused(code, words):
+            query(wire, f"SELECT sum(fare) FROM {name}")
+        with refused(code, words):
+            wire.put(trips((1, "sf", 2, 20.0)), table=name, operation="upsert")
+    assert wire.rows(name) == [(1, "sf", 1, 10.0)]

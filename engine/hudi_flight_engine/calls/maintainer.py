@@ -17,7 +17,7 @@ from hudi_flight_engine.commit.indexing.compaction import compact_metadata
 from hudi_flight_engine.commit.ticker import logging_failure
 from hudi_flight_engine.config.maintenance import INLINE, Policy, Retention
 from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.errors import HudiError, NotFoundError
+from hudi_flight_engine.errors import HudiError, NotFoundError, machine_failure
 from hudi_flight_engine.services.archive import archive
 from hudi_flight_engine.services.backlog import (
     MOST_SMALL_GROUPS,
@@ -110,10 +110,10 @@ class Maintainer:
         except Exception as error:
             if self._scheduler.is_closed:
                 return  # its threads were taken away
-            is_safe = isinstance(error, HudiError)
-            _log.warning("%s failed: %s", service, error, exc_info=not is_safe)
+            known = error if isinstance(error, HudiError) else machine_failure(error)
+            _log.warning("%s failed: %s", service, known or error, exc_info=not known)
             self._errors.pop(service, None)
-            self._errors[service] = f"{service} failed: {error if is_safe else 'internal error'}"
+            self._errors[service] = f"{service} failed: {known or 'internal error'}"
             self._not_before[service] = time.monotonic() + _RETRY_SECONDS
         else:
             self._errors.pop(service, None)

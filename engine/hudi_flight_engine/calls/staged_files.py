@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.arrays import cut
 from hudi_flight_engine.calls.call import Rows
-from hudi_flight_engine.errors import CorruptError, InvalidRequestError, NotFoundError
+from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, as_corrupt
 from hudi_flight_engine.memory.rowset import PART_BYTES
 from hudi_flight_engine.memory.spool import Spool
 from hudi_flight_engine.storage.base import Storage
@@ -20,6 +20,7 @@ _FOLDER = ".hoodie/.flight/staged"
 _DEADLINE = "deadline"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _OPTIONS = b"hudi.flight.options"
+_DAMAGE = (KeyError, OSError, TypeError, ValueError)
 
 
 class StagedFiles:
@@ -94,12 +95,13 @@ class StagedFiles:
     def _reading(self, transaction: str, part: str) -> Iterator[pa.ipc.RecordBatchFileReader]:
         path = _path(transaction, f"{_checked(part, 'part')}.arrow")
         try:
-            with self._storage.open(path) as file:
+            with (
+                as_corrupt(f"{path} is damaged or cut short", *_DAMAGE),
+                self._storage.open(path) as file,
+            ):
                 yield pa.ipc.open_file(file)
         except FileNotFoundError:
             raise NotFoundError(f'the transaction "{transaction}" has no part "{part}"') from None
-        except (KeyError, OSError, TypeError, ValueError) as error:
-            raise CorruptError(f"{path} is damaged or cut short") from error
 
     def _parts(self, transaction: str) -> list[str]:
         return [name for name in self._storage.names(_path(transaction)) if name.endswith(".arrow")]

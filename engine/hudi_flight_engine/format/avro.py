@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import re
 import struct
 import tempfile
 from collections.abc import Callable
@@ -11,9 +13,13 @@ import fastavro
 import numpy as np
 import pyarrow as pa
 
+from hudi_flight_engine.errors import StorageError, using_temporary_directory
+
 _SYNC = bytes(16)
 _LENGTH = "_hoodie_record_length"
 _BLOCK_VERSIONS = (1, 2, 3)
+_OS_ERROR = re.compile(r"(?:\(os error |\bOs \{ code: )(\d+)")
+"""How Rust spells an error of the operating system. DataFusion passes on only the text."""
 
 
 def decode_data_block(content: bytes, schema_text: str) -> pa.Table:
@@ -39,22 +45,26 @@ def decode_records(
     adjust: Callable[[pa.Schema], pa.Schema] | None = None,
 ) -> pa.Table:
     """Records laid end to end. `adjust` may correct the Arrow schema that is inferred."""
-    with tempfile.NamedTemporaryFile(suffix=".avro") as file:
+    with using_temporary_directory(), tempfile.NamedTemporaryFile(suffix=".avro") as file:
         file.write(_container_head(schema))
         if count:
             # The decoder spins for ever on bytes that follow the last record it was promised.
             # So it is promised more than can be there, and stops with the batch that ends the data.
             file.writelines([_long(count + len(data)), _long(len(data)), data, _SYNC])
         file.flush()
+        context = _context(batch_rows=max(1, count))
         try:
-            context = _context(batch_rows=max(1, count))
             frame = context.read_avro(file.name)
             if adjust:
                 frame = context.read_avro(file.name, schema=adjust(frame.schema()))
             rows: pa.Table = frame.limit(count + 1).to_arrow_table()
         except BaseException as error:  # a Rust panic is no `Exception`
-            if isinstance(error, KeyboardInterrupt | SystemExit):
+            if isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
                 raise
+            if refusal := _OS_ERROR.search(str(error)):
+                reason = os.strerror(int(refusal[1]))
+                raise StorageError(f"cannot run the Avro decoder: {reason}") from error
+            os.stat(file.name)  # the decoder has its own words for a file that was removed
             raise ValueError("the Avro records cannot be decoded") from error
     if rows.num_rows != count:
         raise ValueError("the Avro records are not as many as declared")

@@ -8,7 +8,7 @@ from typing import Any
 import fastavro
 from fastavro.types import Schema
 
-from hudi_flight_engine.errors import CorruptError
+from hudi_flight_engine.errors import CorruptError, as_corrupt
 
 Record = dict[str, Any]
 
@@ -19,11 +19,10 @@ def decode_record(data: bytes, path: str) -> Record:
     """An empty file is an empty record."""
     if not data.strip():
         return {}
-    try:
+    # fastavro has no error type of its own for damage.
+    with as_corrupt(f"{path} is damaged or cut short", Exception):
         is_avro = data.startswith(b"Obj\x01")
         record = next(fastavro.reader(io.BytesIO(data))) if is_avro else json.loads(data)
-    except Exception as error:  # fastavro has no error type of its own for damage
-        raise CorruptError(f"{path} is damaged or cut short") from error
     if not isinstance(record, dict):
         raise CorruptError(f"{path} holds no record")
     return record

@@ -5,13 +5,11 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import pyarrow as pa
 
-from hudi_flight_engine.errors import StorageError
+from hudi_flight_engine.errors import using_temporary_directory
 from hudi_flight_engine.memory.rowset import Part, RowSet
 
 
@@ -19,7 +17,7 @@ class ScratchFile:
     """It lasts as long as any part of it is referred to."""
 
     def __init__(self) -> None:
-        with _failures(), tempfile.TemporaryFile(prefix="hudi-flight-") as file:
+        with using_temporary_directory(), tempfile.TemporaryFile(prefix="hudi-flight-") as file:
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
         self.nbytes = 0
@@ -31,7 +29,7 @@ class ScratchFile:
             start = self.nbytes
             self.nbytes += len(data)
         written = 0
-        with _failures():
+        with using_temporary_directory():
             while written < len(data):
                 written += os.pwrite(self._descriptor, data[written:], start + written)
         return Part(rows.num_rows, rows.nbytes, partial(self._read, start, len(data)))
@@ -41,14 +39,14 @@ class ScratchFile:
 
     def mapped(self) -> pa.Table:
         """The first part. Only the pages in use take memory, and only while the table is held."""
-        with _failures():
+        with using_temporary_directory():
             mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         return pa.ipc.open_stream(pa.py_buffer(mapping)).read_all()
 
     def _read(self, start: int, size: int) -> pa.Table:
         data = pa.allocate_buffer(size)
         done = 0
-        with _failures():
+        with using_temporary_directory():
             while done < size:
                 done += os.preadv(self._descriptor, [memoryview(data)[done:]], start + done)
         return pa.ipc.open_stream(data).read_all()
@@ -65,12 +63,3 @@ def _serialized(rows: pa.Table) -> pa.Buffer:
     data = pa.allocate_buffer(write(pa.MockOutputStream()))
     write(pa.FixedSizeBufferWriter(data))
     return data
-
-
-@contextmanager
-def _failures() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else "input/output error"
-        raise StorageError(f"cannot use the server's temporary directory: {reason}") from error

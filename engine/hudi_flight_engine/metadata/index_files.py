@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from hudi_flight_engine.arrays import group_by
+from hudi_flight_engine.errors import using_temporary_directory
 from hudi_flight_engine.format.deletes import encode_deletes
 from hudi_flight_engine.format.hfile.writer import HFileWriter
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block
@@ -121,6 +122,12 @@ def log_stats(
         )
 
 
+class _Spooled(tempfile.SpooledTemporaryFile[bytes]):
+    def write(self, data: Any) -> int:
+        with using_temporary_directory():
+            return super().write(data)
+
+
 def write_base(
     folder: Storage,
     group: tuple[str, str],
@@ -130,7 +137,7 @@ def write_base(
 ) -> WriteStat:
     """It appears whole or not at all: once its time is archived, even a stray one counts."""
     name = str(BaseName(group[1], time, extension="hfile"))
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, prefix="hudi-flight-") as file:
+    with _Spooled(_IN_MEMORY_BYTES, prefix="hudi-flight-") as file:
         writer = HFileWriter(file)
         fill(writer)
         writer.finish(base_info(schema, writer.first_key, writer.last_key), BASE_META_BLOCKS)

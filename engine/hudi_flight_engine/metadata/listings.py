@@ -12,7 +12,7 @@ from functools import lru_cache
 import fastavro
 from fastavro.types import Schema
 
-from hudi_flight_engine.errors import CorruptError, UnsupportedError
+from hudi_flight_engine.errors import UnsupportedError, as_corrupt
 from hudi_flight_engine.format.names import PARTITION_MARKER
 
 Files = dict[str, dict[str, int]]
@@ -66,10 +66,9 @@ def encode_records(records: Changes, schema: str) -> dict[bytes, bytes]:
 
 
 def decode_records(entries: Iterable[tuple[bytes, bytes]], schema: str, path: str) -> Changes:
-    try:
+    # fastavro has no error type of its own for damage.
+    with as_corrupt(f"{path} holds a record that is not a list of files", Exception):
         return {key.decode(): _decode(value, schema) for key, value in entries}
-    except Exception as error:  # fastavro has no error type of its own for damage
-        raise CorruptError(f"{path} holds a record that is not a list of files") from error
 
 
 def _key(partition: str) -> str:

@@ -12,7 +12,7 @@ import fastavro
 from fastavro.schema import to_parsing_canonical_form
 from fastavro.types import Schema
 
-from hudi_flight_engine.errors import CorruptError
+from hudi_flight_engine.errors import as_corrupt
 from hudi_flight_engine.format.records import Record
 
 NAMESPACE = "org.apache.hudi.avro.model"
@@ -30,15 +30,14 @@ def encode_value(record: Record, schema: str) -> bytes:
 
 
 def decode_value(value: bytes, schema: str) -> Record:
-    try:
+    # fastavro has no error type of its own for damage.
+    with as_corrupt("an index of the metadata table holds a damaged record", Exception):
         record: Any = fastavro.schemaless_reader(
             io.BytesIO(value),
             _parsed(schema),
             return_record_name=True,
             return_record_name_override=True,
         )
-    except Exception as error:  # fastavro has no error type of its own for damage
-        raise CorruptError("an index of the metadata table holds a damaged record") from error
     return dict(record)
 
 

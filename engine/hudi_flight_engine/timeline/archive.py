@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.errors import CorruptError, HudiError
+from hudi_flight_engine.errors import as_corrupt
 from hudi_flight_engine.format.records import Record, decode_record
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.storage.base import Storage, join
@@ -93,13 +93,12 @@ class Archive:
     def read(self, name: str, decode: Callable[[bytes], Decoded]) -> Decoded:
         path = join(self.folder, name)
         try:
-            return decode(self.storage.read(path))
+            data = self.storage.read(path)
         except FileNotFoundError:
             raise MissingInstantError(f"{path} is missing") from None
-        except HudiError:
-            raise
-        except Exception as error:  # three parsers, each with errors of its own
-            raise CorruptError(f"{path} is damaged") from error
+        # Three parsers, each with errors of its own.
+        with as_corrupt(f"{path} is damaged", Exception):
+            return decode(data)
 
     def _list(self) -> Catalog:
         sizes = self.storage.listing(self.folder).files

@@ -64,6 +64,8 @@ def reporting_errors() -> Iterator[None]:
         sys.exit(Exit.INTERRUPTED.value)
     except OSError as error:
         fail(str(error))
+    except MemoryError:
+        fail("the machine ran out of memory", "busy")
     except Exception as error:
         code = getattr(error, "code", None)  # the client's or the engine's, which is slow to load
         if not isinstance(code, str):

@@ -70,6 +70,8 @@ def located(convert: Callable[[Any], _Result], values: Any, reason: str = "") ->
 
     try:
         return convert(values)
+    except MemoryError:  # Arrow's is an `ArrowException` too
+        raise
     except _REFUSALS:
         row = bisect_left(range(1, len(values)), True, key=lambda count: bool(failure(count)))
     cause = _OWN_ROW.sub("", str(failure(row + 1)))

@@ -126,6 +126,8 @@ def _flat(values: _Values, target: pa.DataType) -> Array:
             raise values.mismatch(index, spelling.expected) from None
     try:
         return narrowed(pa.array(parsed), target)
+    except MemoryError:  # Arrow's is an `ArrowException` too
+        raise
     except (OverflowError, pa.ArrowException) as error:
         reason = f'column "{values.path}" has a value out of range: {error}'
         raise SchemaMismatchError(reason) from None

@@ -73,5 +73,7 @@ class Messages:
 def _well_formed() -> Iterator[None]:
     try:
         yield
+    except MemoryError:  # Arrow's is an `ArrowException` too
+        raise
     except (pa.ArrowException, flight.FlightError, OSError, UnicodeDecodeError) as error:
         raise InvalidRequestError(f"the upload is not valid Arrow data: {error}") from error

@@ -8,7 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from hudi_flight_engine.errors import CorruptError, UnsupportedError
+from hudi_flight_engine.errors import CorruptError, UnsupportedError, as_corrupt
 from hudi_flight_engine.format.avro import decode_data_block
 from hudi_flight_engine.format.base_files import (
     Footer,
@@ -246,8 +246,7 @@ def _key(kind: str, file: AnyFile) -> Hashable:
 @contextmanager
 def _decoding(file: AnyFile) -> Iterator[None]:
     try:
-        yield
+        with as_corrupt(f"{file.path} is damaged or cut short", *_DAMAGE):
+            yield
     except FileNotFoundError:
         raise MissingFileError(file.path) from None
-    except _DAMAGE as error:
-        raise CorruptError(f"{file.path} is damaged or cut short") from error

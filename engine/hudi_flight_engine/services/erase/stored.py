@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import Column, with_column
 from hudi_flight_engine.commit.pending import Group
-from hudi_flight_engine.errors import CorruptError
+from hudi_flight_engine.errors import CorruptError, as_corrupt
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.format.avro import decode_data_block
 from hudi_flight_engine.format.base_files import open_parquet
@@ -110,10 +110,8 @@ def _changes(storage: Storage, file: StoredFile) -> Iterator[tuple[str, pa.Table
     data = storage.read(file.path)
     for block in read_blocks(data, file.path):
         content = data[block.start : block.end]
-        try:
+        with as_corrupt(f"{file.path} is damaged or cut short", ValueError, KeyError, OSError):
             if block.type == BlockType.PARQUET:
                 yield block.instant, open_parquet(pa.BufferReader(content)).read(use_threads=False)
             else:
                 yield block.instant, decode_data_block(content, block.header[Header.SCHEMA])
-        except (ValueError, KeyError, OSError) as error:
-            raise CorruptError(f"{file.path} is damaged or cut short") from error

@@ -80,6 +80,8 @@ def typed(values: Array, slot: Slot) -> Array:
         return nulls(len(values), slot.wanted)
     try:
         return _typed(encodings.decode(values, slot.schema, slot.stored), slot)
+    except MemoryError:  # Arrow's is an `ArrowException` too
+        raise
     except (ValueError, pa.ArrowException) as error:
         example = values.drop_null().slice(0, 1).to_pylist()[0]
         raise BadMessageError(

@@ -44,6 +44,8 @@ def _parse(texts: Array, wanted: pa.DataType) -> pa.StructArray:
         return read_large(lines[0].as_py(), lambda found: _settled(found, wanted))
     try:
         rows = _read_settled(lines, wanted)
+    except MemoryError:  # Arrow's is an `ArrowException` too
+        raise
     except pa.ArrowException as error:
         raise BadMessageError(f"it is not valid JSON: {_ARROW_NOISE.sub('', str(error))}") from None
     _refuse_rounded_integers(rows, texts)

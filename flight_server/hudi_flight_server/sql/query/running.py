@@ -68,7 +68,7 @@ def loaded(
             yield list(sources.values())
     except (duckdb.Error, pa.ArrowException, OSError) as error:  # the last two, in mid-stream
         control.check()
-        if isinstance(error, duckdb.InternalException | duckdb.FatalException):
+        if isinstance(error, duckdb.InternalException | duckdb.FatalException | MemoryError):
             raise
         raise sandbox.explain(error, query.names) from None
     for name in query.relations:
