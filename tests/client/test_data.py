@@ -177,3 +177,33 @@ def test_a_failing_source_commits_nothing_and_keeps_its_error(table):
     with pytest.raises(FileNotFoundError, match="the next file"):
         table.append(pa.RecordBatchReader.from_batches(ARROW.schema, batches()))
     assert table.history(pending=True) == before
+
+
+LARGE = 2**53 + 1
+
+
+@pytest.mark.parametrize(
+    ("values", "pick"),
+    [
+        (pa.array([-LARGE, None]), lambda value: -value),
+        (pa.array([[LARGE, None], None]), lambda value: value[0]),
+        (pa.array([{"all": [LARGE, None]}, None]), lambda value: value["all"][0]),
+        (
+            pa.array([[("a", LARGE), ("b", None)], None], pa.map_(pa.string(), pa.int64())),
+            lambda value: value[0][1],
+        ),
+    ],
+)
+def test_pandas_gets_large_integers_exactly(db, name, values, pick):
+    table = db.create_table(name, pa.table({"id": [0, 1], "v": values}))
+    assert int(pick(table.scan().to_pandas().set_index("id")["v"][0])) == LARGE
+
+
+def test_pandas_gets_small_integers_with_nulls_as_floats(db, name):
+    table = db.create_table(name, {"v": [2**53, None]})
+    assert table.scan().to_pandas()["v"].dtype == np.float64
+
+
+def test_a_new_table_warns_of_the_rows_that_repeat_a_key(db, name):
+    with pytest.warns(UserWarning, match="1 row repeats the key"):
+        db.create_table(name, {"id": [1, 2, 1]}, key="id")

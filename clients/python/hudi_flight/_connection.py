@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -162,4 +163,6 @@ class Connection:
             put = requests.Put(
                 table=name, operation=operation, create=settings, request_id=request_id
             )
-            self._transport.write(put, to_rows(data))
+            # The caller gets a table, and so no result in which to see these.
+            for warning in self._transport.write(put, to_rows(data)).get("warnings", ()):
+                warnings.warn(warning, stacklevel=3)

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import flight
 
 from hudi_flight import _html
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     import polars
 
 _PREVIEW_ROWS = 10
+_LARGEST_EXACT_FLOAT = 2**53
 
 
 class Scan:
@@ -76,9 +78,15 @@ class Scan:
         return pa.Table.from_batches(batches, self.schema)
 
     def to_pandas(self, **options: Any) -> pandas.DataFrame:
-        """All the rows, as a pandas frame. The options are those of `pyarrow.Table.to_pandas`."""
+        """All the rows, as a pandas frame. The options are those of `pyarrow.Table.to_pandas`.
+
+        Integers with nulls become floats, or Python objects if a float would round one.
+        """
         _library("pandas")
-        return self.to_arrow().to_pandas(**options)
+        rows = self.to_arrow()
+        if any(map(_rounds_as_floats, rows.columns)):
+            options.setdefault("integer_object_nulls", True)
+        return rows.to_pandas(**options)
 
     @overload
     def to_polars(self, *, lazy: Literal[False] = False) -> polars.DataFrame: ...
@@ -146,6 +154,22 @@ class Scan:
     def _source(self) -> Source:
         parts = [Read.decode(ticket.ticket) for ticket in self._tickets()]
         return Source(self._transport, self.schema.remove_metadata(), parts)
+
+
+def _rounds_as_floats(values: pa.ChunkedArray[Any]) -> bool:
+    """Whether, at any depth, nulls stand among integers that are too large for a float."""
+    kind = values.type
+    if pa.types.is_map(kind):
+        kind = pa.list_(pa.struct([kind.key_field, kind.item_field]))
+        values = values.cast(kind)
+    if pa.types.is_list(kind):
+        return _rounds_as_floats(pc.call_function("list_flatten", [values]))
+    if pa.types.is_struct(kind):
+        return any(map(_rounds_as_floats, values.flatten()))
+    if kind != pa.int64() or not values.null_count:
+        return False
+    ends = pc.min(values).as_py(), pc.max(values).as_py()
+    return any(abs(end or 0) > _LARGEST_EXACT_FLOAT for end in ends)
 
 
 def _library(name: str) -> ModuleType:
