@@ -3,11 +3,25 @@
 import re
 from typing import NamedTuple
 
+from hudi_flight_engine.errors import UnsupportedError
+
 PARTITION_MARKER = ".hoodie_partition_metadata"
 MARKER_FOLDER = ".hoodie/.temp"
 
-_BASE = re.compile(r"([^_.][^_]*)_(\d+-\d+-\d+)_(\d+)\.(parquet|orc|hfile|lance)")
-_LOG = re.compile(r"\.([^_]+)_(\d+)\.log\.(\d+)(?:_(\d+-\d+-\d+))?")
+_TOKEN = r"\d+-\d+-\d+(?:-\d+)?"
+"""Flink adds a fourth number when it writes a file group again within one commit."""
+_EXTENSION = "parquet|orc|hfile|lance"
+_BASE = re.compile(rf"([^_.][^_]*)_({_TOKEN})_(\d+)\.({_EXTENSION})")
+_LOG = re.compile(rf"\.([^_]+)_(\d+)\.log\.(\d+)(?:_({_TOKEN}))?")
+_LIKE_HUDIS = re.compile(
+    rf"""
+      [^.].*_\d{{14}}.*\.(?:{_EXTENSION})  # a base file with an instant time anywhere in its name
+    | [^.].*_{_TOKEN}_\d{{14,}}\.\w+       # a base file in another format
+    | [^.].*_\d{{14,}}_hudiext             # another table format's file, as XTable registers it
+    | \.[^._].*_\d{{14}}.*\.log\b.*(?<!\.crc)  # a log, but not Hadoop's checksum of one
+    """,
+    re.VERBOSE,
+)
 _OUR_TOKEN = re.compile(r"(\d{8})-0-(\d{1,9})")
 
 
@@ -20,6 +34,12 @@ class BaseName(NamedTuple):
     @property
     def written_at(self) -> str:
         return self.instant
+
+    @property
+    def order(self) -> tuple[str, int]:
+        """The greatest is the newest. Each of Flink's files in one commit replaces the last."""
+        repeat = self.token.split("-")[3:]
+        return self.instant, int(repeat[0]) if repeat else -1
 
     def __str__(self) -> str:
         return f"{self.file_id}_{self.token}_{self.instant}.{self.extension}"
@@ -57,12 +77,34 @@ def log_token(instant: str) -> str:
 
 
 def parse_file_name(name: str) -> BaseName | LogName | None:
-    """None for anything that holds no rows of the table, such as a change log."""
+    """None for any other name, such as a change log's. See also `listed_name`."""
     if match := _BASE.fullmatch(name):
         return BaseName(match[1], match[3], match[2], match[4])
     if match := _LOG.fullmatch(name):
         return LogName(match[1], match[2], int(match[3]), match[4] or "")
     return None
+
+
+def listed_name(folder: str, name: str) -> BaseName | LogName | None:
+    """A name from a listing, parsed. None for a file that holds no rows of the table.
+
+    Raises for one that may hold rows, since to pass over it would be to return too few.
+    """
+    parsed = parse_file_name(name)
+    if parsed is None and looks_like_data(name):
+        path = f"{folder}/{name}" if folder else name
+        raise UnsupportedError(
+            f"the file {path} is named like Hudi's, but in a form that is not known here; "
+            "if it is no part of the table, move it out of the table's folder"
+        )
+    return parsed
+
+
+def looks_like_data(name: str) -> bool:
+    """Whether a file is named like a base file or a log, in a known form or not."""
+    if parse_file_name(name):
+        return True
+    return bool(_LIKE_HUDIS.fullmatch(name)) and not parse_change_log_name(name)
 
 
 def parse_change_log_name(name: str) -> LogName | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hudi_flight_engine.config.properties import parse_properties
 from hudi_flight_engine.config.table import PROPERTIES_FILE, VERSIONS, TableConfig
 from hudi_flight_engine.errors import CorruptError, NotFoundError, UnsupportedError
-from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
+from hudi_flight_engine.format.names import BaseName, LogName, listed_name
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.metadata.contents import Base, Delta, decode_base, decode_log
 from hudi_flight_engine.metadata.folder import full_path
@@ -27,7 +27,7 @@ BUILD_SUFFIX = "010"
 """After the digits of a time, version 6 says what kind of instant it is."""
 
 _UNFINISHED = State.REQUESTED, State.INFLIGHT
-_parse_name = lru_cache(maxsize=1 << 14)(parse_file_name)
+_parse_name = lru_cache(maxsize=1 << 14)(listed_name)
 
 
 class Slice(NamedTuple):
@@ -76,7 +76,7 @@ class View:
     @cached_property
     def names(self) -> list[BaseName | LogName]:
         texts = self.listed.get(FILES) or self.folder.names(FILES)
-        names = list(filter(None, map(_parse_name, texts)))
+        names = list(filter(None, (_parse_name(full_path(FILES), text) for text in texts)))
         if len({name.file_id for name in names}) > 1:
             raise UnsupportedError("a metadata table with several file groups of files")
         return names

@@ -5,7 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
+from hudi_flight_engine.format.names import (
+    BaseName,
+    LogName,
+    listed_name,
+    looks_like_data,
+    parse_file_name,
+)
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.storage.base import Storage, join
 from hudi_flight_engine.storage.overlap import at_once
@@ -83,7 +89,7 @@ class FileIndex:
         partitions: dict[str, dict[str, FileGroup]] = {}
         for partition, files in listed.items():
             for text, size in files.items():
-                name = parse_file_name(text)
+                name = listed_name(partition, text)
                 if name and name.written_at < before:
                     groups = partitions.setdefault(partition, {})
                     groups.setdefault(name.file_id, FileGroup(partition, name.file_id))
@@ -127,7 +133,7 @@ def list_folders(storage: Storage) -> dict[str, dict[str, int]]:
         listings = dict(zip(level, at_once(storage, storage.listing, level), strict=True))
         level = []
         for folder, listing in listings.items():
-            if any(map(parse_file_name, listing.files)):
+            if any(map(looks_like_data, listing.files)):
                 found[folder] = listing.files
             level += [join(folder, name) for name in listing.folders if name != ".hoodie"]
     return found

@@ -68,7 +68,7 @@ def _obsolete(
     if any(map(is_settled, group.replaced_by)):
         return group.files
     if len(group.files) > 1:
-        for base in sorted(group.bases.values(), key=lambda one: one.name.instant, reverse=True):
+        for base in sorted(group.bases.values(), key=lambda one: one.name.order, reverse=True):
             # If a base file is lost or cut short, what it superseded is all that is left.
             if sizes.get(str(base.name), 0) >= max(1, base.size) and is_settled(base.name.instant):
                 return superseded(group, base, history)

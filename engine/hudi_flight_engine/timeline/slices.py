@@ -40,7 +40,7 @@ def slice_of(
     """
     if any(map(sees, group.replaced_by)):
         return None
-    newest_first = sorted(group.bases.values(), key=lambda base: base.name.instant, reverse=True)
+    newest_first = sorted(group.bases.values(), key=lambda base: base.name.order, reverse=True)
     base = next((base for base in newest_first if sees(base.name.instant)), None)
     since = base.name.instant if base else ""
     base_instants = {name.instant for name in group.bases}

@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 
 from hudi_flight_engine.format.log_blocks import BlockType, scan_blocks
-from hudi_flight_engine.format.names import PARTITION_MARKER, BaseName, LogName, parse_file_name
+from hudi_flight_engine.format.names import (
+    PARTITION_MARKER,
+    BaseName,
+    LogName,
+    looks_like_data,
+    parse_file_name,
+)
 from hudi_flight_engine.services.verify.findings import Finding
 from hudi_flight_engine.services.verify.survey import Survey, sizes_by_path
 from hudi_flight_engine.storage.base import join
@@ -75,7 +81,8 @@ def _is_stray(survey: Survey, path: str) -> bool:
         return _holds_committed_rows(survey, path)
     if name is None:
         text = path.rpartition("/")[2]
-        return text.endswith(_BASE_EXTENSIONS) and not text.startswith(".")
+        is_base_file = text.endswith(_BASE_EXTENSIONS) and not text.startswith(".")
+        return is_base_file or looks_like_data(text)
     # Even with an instant that never completed, it will pass for committed after archival.
     return not survey.was_pending(name.instant) and not _is_forgotten(survey, name.instant)
 
