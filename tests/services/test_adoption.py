@@ -1,17 +1,29 @@
 """Background services leave a table that another engine made alone, until it is adopted."""
 
-from datetime import UTC, datetime, timedelta
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.calls import maintainer
+from hudi_flight_engine.commit.transaction import Transaction
 from hudi_flight_engine.config.table import ADOPTED
 from hudi_flight_engine.errors import InvalidRequestError
 from tests.fixtures.rows import trips
 from tests.support.foreign import unpack
-from tests.support.tables import SHORT_TIMELINE, create, data_files, read, rewrite
+from tests.support.tables import (
+    SHORT_TIMELINE,
+    all_versions,
+    create,
+    data_files,
+    read,
+    rewrite,
+    rows,
+)
 
+RELEASED = Path(__file__).parents[1] / "fixtures" / "released" / "0.1.0.zip"
 EAGER = SHORT_TIMELINE | {
     "hoodie.keep.max.commits": "3",
     "hoodie.clean.commits.retained": "1",
@@ -57,26 +69,49 @@ def test_sparks_table_loses_no_file_and_gains_only_our_writes(tmp_path, runtime,
     ]
     assert not table.describe().adopted
 
-    rows = read(table)
+    stored = read(table)
     table.adopt()
     table.await_compaction()
     found = table.describe()
     assert (found.adopted, found.last_error) == (True, None)
     assert found.earliest_retained >= written[-1].requested_time
     assert not before <= files(path)
-    assert read(table) == rows
+    assert read(table) == stored
 
 
-def test_sparks_pending_write_is_not_rolled_back_in_the_background(tmp_path):
-    path, ahead = unpack("cdc_v9", tmp_path).path, [timedelta()]
-    with Runtime(maintenance=True, clock=lambda: datetime.now(UTC) + ahead[0]) as runtime:
-        table = Table.open(path, runtime=runtime)
-        time = int(update(table, 1)[0].completion_time) + 1
-        pending = path / f".hoodie/timeline/{time}.deltacommit.requested"
-        pending.touch()
-        ahead[0] = timedelta(days=1)
-        table.await_compaction()
-        assert pending.exists()
+@pytest.mark.parametrize("has_heartbeat", [False, True])
+def test_another_engines_failed_write_is_left_to_it(tmp_path, runtime, has_heartbeat):
+    path = unpack("cdc_v9", tmp_path).path
+    time = int(update(Table.open(path), 1)[0].completion_time) + 2
+    names = [f"timeline/{time}.deltacommit.requested", f".temp/{time - 1}/MARKERS.type"]
+    left = [path / ".hoodie" / name for name in names + [f".heartbeat/{time}"] * has_heartbeat]
+    for file in left:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+        os.utime(file, (0, 0))
+    update(Table.open(path, runtime=runtime), 1)
+    assert all(file.exists() for file in left)
+    table = Table.open(path, runtime=runtime)
+    table.adopt()
+    table.await_compaction()
+    assert not any(file.exists() for file in left)
+
+
+def test_our_own_failed_write_is_rolled_back_all_the_same(tmp_path, monkeypatch):
+    path = unpack("cdc_v9", tmp_path).path
+    before, stored = files(path), read(Table.open(path))
+    with monkeypatch.context() as patch:  # as if the server died with its files written
+        patch.setattr(Transaction, "commit", lambda *_, **__: None)
+        patch.setattr(Transaction, "close", lambda _: None)
+        Table.open(path).upsert(trips([0], 100))
+    left = files(path) - before
+    assert any(name.endswith(".inflight") for name in left)
+    for name in left:
+        os.utime(path / name, (0, 0))
+    table = Table.open(path)
+    table.delete_where("id < 0")
+    assert files(path) == before
+    assert read(table) == stored
 
 
 def test_describe_says_when_to_compact_and_compact_works(tmp_path, runtime):
@@ -89,6 +124,32 @@ def test_describe_says_when_to_compact_and_compact_works(tmp_path, runtime):
     assert "hudi-flight adopt" in warning
     assert table.compact().num_log_files == 6
     assert table.describe().warnings == ()
+
+
+def test_every_kind_of_write_says_so_too_and_the_log_has_it_once(tmp_path, runtime, caplog):
+    table = create(tmp_path, runtime=runtime, properties={ADOPTED: "false"})
+    assert table.upsert(rows((1, 0, "v"), (2, 0, "v"), (3, 0, "v"))).warnings == ()
+    times = rewrite(table, 6)
+    (warning,) = table.describe().warnings
+    results = [
+        table.upsert(rows((1, 10, "v"))),
+        table.update({"v": "'w'"}, "id = 1"),
+        table.delete_where("id = 2"),
+    ]
+    assert {result.warnings for result in results} == {(warning,)}
+    assert caplog.messages == [f"t: {warning}"]
+    table.adopt()
+    assert table.restore(times[-1]).warnings == ()
+
+
+@all_versions
+def test_a_released_versions_table_is_maintained_under_any_name(tmp_path, runtime, version):
+    shutil.unpack_archive(RELEASED, tmp_path / "released")
+    table = Table.open((tmp_path / f"released/v{version}").rename(tmp_path / "t"), runtime=runtime)
+    assert (table.describe().adopted, read(table)) == (True, [(1, 0, "kept")])
+    rewrite(table, 1, start=1)
+    table.await_compaction()
+    assert (len(data_files(tmp_path)), read(table)) == (1, [(1, 1, "v")])
 
 
 def test_a_table_made_here_is_maintained_until_that_is_undone(tmp_path, runtime):

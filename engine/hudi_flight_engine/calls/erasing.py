@@ -111,7 +111,7 @@ def _staged_holders(erasure: Erasure) -> list[tuple[str, str]]:
 def _result(written: WriteResult, erasure: Erasure, parts: list[tuple[str, str]]) -> EraseResult:
     warnings = tuple(_warnings(erasure, sorted({transaction for transaction, _ in parts})))
     return EraseResult(
-        **asdict(replace(written, warnings=warnings)),
+        **asdict(replace(written, warnings=(*warnings, *written.warnings))),
         num_files=len(erasure.findings.holders) + len(parts),
         earliest_retained=erasure.target.context.current().history.earliest_retained or None,
     )

@@ -64,6 +64,7 @@ class Maintainer:
         self._not_before: dict[str, float] = {}
         self._put_off: list[str] = []
         self._cleaned_to: object = None
+        self._logged: tuple[str, ...] = ()
 
     @property
     def last_error(self) -> str | None:
@@ -71,11 +72,18 @@ class Maintainer:
         return next(reversed(list(self._errors.values())), None)
 
     def after_commit(self, config: TableConfig) -> tuple[str, ...]:
-        """Returns warnings for the write's result."""
+        """Start what a write may have made due. Returns warnings for the write's result.
+
+        They are logged too, once, since a SQL statement or a stream has no result to hold them.
+        """
         if self.start() and config.flag(INLINE):
             self.attempt("compaction", self._compact)
         state = None if config.is_adopted else self._context.loader.last_seen
-        return self.warnings(Snapshot(state)) if state else ()
+        warnings = self.warnings(Snapshot(state)) if state else ()
+        for warning in set(warnings) - set(self._logged):
+            _log.warning("%s: %s", config.name, warning)
+        self._logged = warnings
+        return warnings
 
     def warnings(self, snapshot: Snapshot) -> tuple[str, ...]:
         """What is due for a table that is not adopted, and so is left to its owner."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hudi_flight_engine.calls.attempts import with_retries
@@ -63,7 +63,8 @@ class Writer:
         result = self._queue.submit(call)
         if result.requested_time and self._config:
             with logging_failure("starting maintenance"):
-                self.maintainer.after_commit(self._config)
+                if warnings := self.maintainer.after_commit(self._config):
+                    result = replace(result, warnings=(*result.warnings, *warnings))
         return result
 
     def _serve(self, calls: Sequence[Call]) -> Sequence[Answer]:

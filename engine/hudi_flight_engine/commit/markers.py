@@ -12,6 +12,14 @@ def heartbeat_path(instant: str) -> str:
     return join(HEARTBEAT_FOLDER, instant)
 
 
+def own_write_path(instant: str) -> str:
+    """An empty file among a write's markers that shows the write to be this engine's.
+
+    It is written only in a table that is not adopted, where no other writer's are rolled back.
+    """
+    return f"{MARKER_FOLDER}/{instant}/hudi-flight"
+
+
 def marker_path(instant: str, partition: str, name: BaseName | LogName | str, version: int) -> str:
     """Spark's rollback deletes only the files that have one."""
     kind = "APPEND" if version == 6 and isinstance(name, LogName) else "CREATE"

@@ -1,4 +1,4 @@
-"""Rolling back the writes of writers that died, whether they were ours or Spark's."""
+"""Rolling back the writes of writers that died: ours, and in an adopted table any other's."""
 
 import logging
 from contextlib import suppress
@@ -11,6 +11,7 @@ from hudi_flight_engine.commit.markers import (
     heartbeat_path,
     marked_files,
     marker_path,
+    own_write_path,
 )
 from hudi_flight_engine.format.log_blocks import scan_blocks
 from hudi_flight_engine.format.names import MARKER_FOLDER, LogName, parse_file_name
@@ -43,7 +44,8 @@ def roll_back_dead_writes(context: TableContext, state: TableState) -> None:
     if any(instant.action in (ROLLBACK, RESTORE) for instant in pending):
         return  # Spark has begun the job, and needs to find things as it left them
     for instant in pending:
-        if _is_write(instant, state) and is_dead(context, state, instant):
+        is_failed_write = _is_write(instant, state) and is_dead(context, state, instant)
+        if is_failed_write and may_roll_back(context, state, instant.requested):
             _roll_back(context, instant.requested)
 
 
@@ -66,9 +68,16 @@ def remove_leftovers(context: TableContext) -> None:
     """Markers and heartbeats of instants that are over, and files written after a rollback."""
     storage = context.storage
     times = set().union(*at_once(storage, storage.names, [MARKER_FOLDER, HEARTBEAT_FOLDER]))
-    times = times - context.current().timeline.pending.keys() if times else times
-    over = [time for time in sorted(times) if time.isdigit()]
-    over = [time for time in over if not has_live_heartbeat(context, time)]
+    if not times:
+        return
+    state = context.current()
+    over = [
+        time
+        for time in sorted(times - state.timeline.pending.keys())
+        if time.isdigit()
+        and not has_live_heartbeat(context, time)
+        and may_roll_back(context, state, time)
+    ]
     if not over:
         return
     with context.lock.held(throughout=True):  # or a stopped holder could still request one of them
@@ -76,6 +85,16 @@ def remove_leftovers(context: TableContext) -> None:
     for time in over:
         if time not in state.timeline.pending:
             _remove_leftovers_of(context, state, time)
+
+
+def may_roll_back(context: TableContext, state: TableState, time: str) -> bool:
+    """Whether a failed write is ours to remove.
+
+    Another engine may come back to its own, as Flink does when it resumes from a checkpoint.
+    """
+    if state.config.is_adopted or time in context.abandoned:
+        return True
+    return context.storage.modified(own_write_path(time)) is not None
 
 
 def _remove_leftovers_of(context: TableContext, state: TableState, time: str) -> None:

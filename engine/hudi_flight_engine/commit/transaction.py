@@ -17,6 +17,7 @@ from hudi_flight_engine.commit.markers import (
     heartbeat_path,
     marked_files,
     marker_path,
+    own_write_path,
 )
 from hudi_flight_engine.commit.ticker import logging_failure, ticking
 from hudi_flight_engine.commit.times import new_time
@@ -72,6 +73,9 @@ class Transaction:
         self._footprint = footprint
         self._written: list[str] = []
         self._markers: list[str] = []
+        self._signs_of_life = [heartbeat_path(self.time)]
+        if not state.config.is_adopted:
+            self._signs_of_life.insert(0, own_write_path(self.time))
         self._may_be_decided = False
         self._is_committed = False
 
@@ -84,7 +88,8 @@ class Transaction:
             publish(self._storage, self._state.config, self._instant.in_state(State.INFLIGHT))
 
     def beat(self) -> None:
-        self._storage.touch(heartbeat_path(self.time))
+        for path in self._signs_of_life:
+            self._storage.touch(path)
 
     def open_indexes(self, indexes: Indexes, schema: TableSchema) -> None:
         context, state = self._context, self._state
@@ -156,7 +161,7 @@ class Transaction:
                 if self._footprint.is_compaction:
                     return  # its plan stays, since writers have begun to rely on it
                 withdraw(storage, self._state.config, self._instant)
-            storage.delete([*self._markers, heartbeat_path(self.time)])
+            storage.delete([*self._markers, *self._signs_of_life])
             # The markers of another attempt at a compaction are all that leads to its files.
             if storage.is_local and not marked_files(storage, self.time):
                 storage.delete_folder(join(MARKER_FOLDER, self.time))

@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.recovery import is_dead
+from hudi_flight_engine.commit.recovery import is_dead, may_roll_back
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.timeline.files import FileIndex
 from hudi_flight_engine.timeline.instants import CLEAN, COMPACTION
@@ -22,7 +22,8 @@ def check_at_rest(context: TableContext, planned: TableState, *, dry_run: bool) 
     for time, instant in now.timeline.pending.items():
         # A real run finishes or rolls back these itself.
         is_ours_to_end = dry_run and (
-            instant.action == COMPACTION or is_dead(context, now, instant)
+            instant.action == COMPACTION
+            or (is_dead(context, now, instant) and may_roll_back(context, now, time))
         )
         if instant.action != CLEAN and not is_ours_to_end:
             error = CompactionPendingError if instant.action == COMPACTION else OvertakenError
