@@ -2,10 +2,13 @@ import json
 import time
 from contextlib import closing
 
+import pyarrow as pa
 import pytest
 from pyarrow import dataset, flight
 
 import hudi_flight
+from hudi_flight_engine import Table
+from tests.support.command import run
 from tests.support.server import refused, serving, trips, tuples
 
 ROWS = [(1, "sf", 1, 10.0), (2, "oslo", 1, 20.0), (3, "../..", 1, 30.0)]
@@ -102,3 +105,58 @@ def test_full_files_show_before_the_timeout_and_go_if_nobody_hears_of_them(wire,
     until(lambda: list(root.glob(f"{name}/*.csv")))
     del results
     until(lambda: not list(root.glob(f"{name}/*")))
+
+
+@pytest.fixture(scope="module")
+def lake(tmp_path_factory):
+    """A server whose export roots hold its warehouse, a mounted table and one that it ignores."""
+    top = tmp_path_factory.mktemp("top")
+    for folder in ("mounted", "foreign", "dealt/city=sf"):
+        Table.create(top / folder, trips().schema)
+    roots = {"top": top, "lake": top / "lake", "aside": top / "lake/sales", "in": top / "foreign/x"}
+    with serving(top / "lake", tables={"m": top / "mounted"}, export_roots=roots) as wire:
+        for table in ("mine", "theirs", "sales.theirs", "dropped", "spread"):
+            wire.create_trips(table, ROWS[0])
+        wire.act("drop_table", table="dropped")
+        (top / "link").symlink_to(top / "lake/theirs/city=sf")
+        (top / "lake/spread/city=sf").rename(top / "moved")
+        (top / "lake/spread/city=sf").symlink_to(top / "moved")
+        yield wire, top
+
+
+@pytest.mark.parametrize(
+    "to",
+    [
+        *("top/lake", "top/lake/theirs", "top/lake/theirs/.hoodie", "top/lake/mine"),
+        *("top/lake/unborn", "top/lake/.trash/x", "lake", "lake/theirs", "aside/theirs/deep"),
+        *("top/mounted", "top/foreign/a/b", "in", "top/link", "top/moved", "top/dealt"),
+        *("top/new/.hoodie", "aside/unborn"),
+    ],
+)
+def test_nothing_is_written_among_the_files_of_a_table(lake, to):
+    wire, top = lake
+    before = set(top.rglob("*"))
+    with pytest.raises(pa.ArrowInvalid, match="lies in a table or a warehouse") as caught:
+        wire.act("export", table="mine", to=to, partition_by=["city"])
+    assert str(top) not in str(caught.value)
+    assert set(top.rglob("*")) == before
+
+
+def test_folders_beside_the_tables_are_written(lake):
+    wire, top = lake
+    wire.act("export", table="mine", to="top/lake2")
+    assert read(top / "lake2") == ROWS[:1]
+
+
+def test_the_command_keeps_out_of_tables_too(lake):
+    wire, top = lake
+    before = set(top.rglob("*"))
+    for to, *place in [
+        ("lake/theirs/x", "--url", wire.url),
+        ("link", "--url", wire.url),
+        ("lake/unborn", "--warehouse", top / "lake"),
+    ]:
+        result = run("export mine", top / to, *place)
+        assert result.exit_code == 1
+        assert "lies in a table or a warehouse" in result.output
+    assert set(top.rglob("*")) == before

@@ -2,9 +2,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from hudi_flight_engine import Table
 from hudi_flight_engine.storage.locations import storage_at
 from tests.support.command import json_of
-from tests.support.server import serving
+from tests.support.server import refused, serving, trips
 
 pytestmark = pytest.mark.stores
 
@@ -24,3 +25,16 @@ def test_the_command_and_the_action_export_to_a_store(place, tmp_path_factory):
     for path in paths:
         rows = parquet.read_table(pa.BufferReader(storage.read(path)))
         assert rows.to_pylist() == [{"id": 1, "ts": 1, "fare": 1.0}]
+
+
+def test_nothing_is_written_among_the_files_of_a_table_in_a_store(place):
+    Table.create(f"{place.uri}/foreign", trips().schema, storage_options=place.options)
+    respelled = place.uri.replace("s3://", "s3a://").replace("az://", "abfs://")
+    roots = {"top": respelled, "aside": f"{place.uri}/lake/sales"}
+    with serving(f"{place.uri}/lake", export_roots=roots, storage_options=place.options) as wire:
+        for table in ("mine", "sales.theirs"):
+            wire.create_trips(table, (1, "sf", 1, 1.0))
+        for to in ("top/lake/unborn", "top/lake/.trash", "top/foreign/a", "aside/theirs"):
+            with refused("invalid_request", "lies in a table or a warehouse"):
+                wire.act("export", table="mine", to=to)
+        assert wire.act("export", table="mine", to="top/lake2")["num_rows"] == 1

@@ -89,7 +89,9 @@ def _while_wanted(catalog: Catalog, request: Export, scan: Scan) -> Batches:
 def _job(catalog: Catalog, request: Export) -> Iterator[Job]:
     """Like an upload, it makes do with little memory rather than wait for more."""
     root, folder = _place_of(catalog, request.to)
-    destination = Destination(root, folder, catalog.settings.storage_options)
+    settings = catalog.settings
+    reserved = list(filter(None, [settings.warehouse, *settings.tables.values()]))
+    destination = Destination(root, folder, settings.storage_options, reserved)
     memory = catalog.runtime.memory
     wanted = min(_BUFFER_COPIES * BUFFER_BYTES, memory.step)
     held = wanted if memory.try_hold(wanted) else 0

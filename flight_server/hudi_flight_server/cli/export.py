@@ -83,7 +83,7 @@ def export(
 
     options = key_values(to_option, "--to-option") or place.storage_options
     with place.table(table) as found:
-        run_export(found, request, selection, options, tell)
+        run_export(found, request, selection, options, place.warehouse, tell)
 
 
 def _size(count: float) -> str:

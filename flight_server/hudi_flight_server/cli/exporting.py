@@ -20,10 +20,16 @@ Tell = Callable[[Report], None]
 
 
 def run_export(
-    table: Table, request: Export, selection: Selection, options: Mapping[str, str], tell: Tell
+    table: Table,
+    request: Export,
+    selection: Selection,
+    options: Mapping[str, str],
+    warehouse: str | None,
+    tell: Tell,
 ) -> None:
     """A follower's first window is a scan too, since the client holds an increment in memory."""
-    with _stopping_once(), Job(request, Destination(request.to, "", options)) as job:
+    destination = Destination(request.to, "", options, [warehouse] if warehouse else [])
+    with _stopping_once(), Job(request, destination) as job:
         scan = table.scan(**selection)
         job.expect(scan.schema)
         with closing(scan.to_batches()) as batches:

@@ -1,22 +1,19 @@
 """The folder that an export writes to. A file shows there whole, or not at all."""
 
 import mmap
-import os
 import secrets
 import time
 import uuid
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 from hudi_flight_engine.errors import HudiError, InvalidRequestError, StorageError
 from hudi_flight_engine.storage.base import join
 from hudi_flight_engine.storage.locations import storage_at
-from hudi_flight_server.catalog.in_store import is_in_store
-from hudi_flight_server.catalog.on_disk import local_folder
+from hudi_flight_server.export.bounds import Bounds
 
 _AT_ONCE = 8
 _LONGEST_PATH_BYTES = 900
@@ -24,13 +21,21 @@ _LONGEST_PATH_BYTES = 900
 
 
 class Destination:
-    """A folder under `root`, which no file may leave."""
+    """A folder under `root`, which no file may leave. None is put in a `reserved` folder."""
 
-    def __init__(self, root: str, folder: str, storage_options: Mapping[str, str]) -> None:
-        self._disk = None if is_in_store(root) else local_folder(root)
-        self._storage = storage_at(self._disk or root, storage_options)
+    def __init__(
+        self,
+        root: str,
+        folder: str,
+        storage_options: Mapping[str, str],
+        reserved: Sequence[str] = (),
+    ) -> None:
+        _check_length(folder)
+        self._bounds = Bounds(root, storage_options, reserved)
+        self._bounds.check(folder)
+        self._bounds.forget()
+        self._storage = storage_at(self._bounds.root, storage_options)
         self._folder = folder
-        self._check(folder)
         self._pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="export")
         self._sending: deque[Future[None]] = deque()
         self._unsettled: list[str] = []
@@ -43,7 +48,7 @@ class Destination:
                 self._sending[0].result()
                 self._sending.popleft()
             name = f"{partition}{self._next_id()}{extension}"
-            self._check(join(self._folder, name))
+            _check_length(join(self._folder, name))
         except BaseException:
             file.close()
             raise
@@ -55,6 +60,7 @@ class Destination:
         for sending in self._sending:
             sending.result()
         self._sending.clear()
+        self._bounds.forget()
         names, self._unsettled = self._unsettled, []
         return sorted(names)
 
@@ -68,16 +74,11 @@ class Destination:
     def _send(self, file: IO[bytes], path: str) -> None:
         with file:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        self._bounds.check(path.rpartition("/")[0])
         try:
             self._storage.replace(path, data)
         except OSError as error:  # its text would show where the root is
             raise StorageError(f"cannot write {path}: {error.strerror}") from error
-
-    def _check(self, path: str) -> None:
-        if len(path.encode()) > _LONGEST_PATH_BYTES:
-            raise InvalidRequestError(f"a path is longer than {_LONGEST_PATH_BYTES} bytes")
-        if self._disk and not Path(os.path.realpath(self._disk / path)).is_relative_to(self._disk):
-            raise InvalidRequestError(f'a link leads "{path}" out of the folder of the export')
 
     def _next_id(self) -> uuid.UUID:
         """A UUIDv7 whose time has 4,096 ticks a millisecond, and never repeats or goes back."""
@@ -85,3 +86,8 @@ class Destination:
         milliseconds, fraction = divmod(self._last_tick, 4096)
         bits = milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | secrets.randbits(62)
         return uuid.UUID(int=bits)
+
+
+def _check_length(path: str) -> None:
+    if len(path.encode()) > _LONGEST_PATH_BYTES:
+        raise InvalidRequestError(f"a path is longer than {_LONGEST_PATH_BYTES} bytes")
