@@ -36,8 +36,8 @@ def test_a_commit_may_stand_for_its_time(table):
     assert table.restore(written).num_inserts == 4
     with pytest.raises(hudi_flight.InvalidRequestError, match="no completed commit"):
         table.restore(table.delete("false"))
-    with pytest.raises(hudi_flight.InvalidRequestError, match="checkpoints"):
-        table.changes(written)
+    deleted = table.history()[3]
+    assert table.changes(written, deleted).to_arrow()["_change"].to_pylist() == ["delete"] * 4
 
 
 def test_times_may_be_python_values(table):

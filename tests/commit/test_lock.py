@@ -70,7 +70,7 @@ def test_sparks_lock_on_a_disk_is_honoured(world):
     assert SPARK_LOCK_FILE not in world.store.files
 
 
-@pytest.mark.parametrize("skew", [0, 600])
+@pytest.mark.parametrize("skew", [0, 290])
 def test_another_server_writes_soon_after_a_holders_death(world, skew):
     table = create(world)
     doomed = world.server(faults=once(Fault.CRASH, at_commit_point()), skew=skew)

@@ -13,7 +13,7 @@ ROW = (1, 1, "a")
 def spark_begins(world, *files, folder=".hoodie/timeline", action="deltacommit", heartbeat=True):
     """Returns its time, which stands in for `{}` in the names of the files."""
     world.scheduler.sleep(1)
-    time = format_time(world.scheduler.now(), utc=True)
+    time = format_time(world.scheduler.now())
     instants = [f"{folder}/{time}.{action}.{state}" for state in ("requested", "inflight")]
     for path in (*instants, *files, *[heartbeat_path(time)] * heartbeat):
         world.store.put(path.format(time), b"")

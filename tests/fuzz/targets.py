@@ -83,8 +83,8 @@ def _type(data):
 
 
 def _time(data):
-    assert re.fullmatch("[0-9]{17}", parse_time(_text(data), utc=True))
-    assert re.fullmatch("[0-9]{17}", parse_time(_text(data), utc=False))
+    assert re.fullmatch("[0-9]{17}", parse_time(_text(data), UTC, datetime.now(UTC)))
+    assert re.fullmatch("[0-9]{17}", parse_time(_text(data), None, datetime.now(UTC)))
 
 
 def _expression(data):

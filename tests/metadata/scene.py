@@ -169,7 +169,7 @@ class Scene:
             old = list_timeline(storage, config)
             config = store_config(storage, config.properties | {"hoodie.table.version": "9"})
             for instant in old.commits.values():
-                moved = completion_of(instant, format_time(self.now(), utc=True), config)
+                moved = completion_of(instant, format_time(self.now()), config)
                 publish(storage, config, moved, storage.read(old.path(instant)))
             storage.delete(f"{old.folder}/{name}" for name in old.names)
         self.version = 9
@@ -178,4 +178,4 @@ class Scene:
         return self.files_folder / str(self.view().latest.logs[-1])
 
     def _new_time(self):
-        return next_time(self.state()[1].greatest_time, self.now, utc=True)
+        return next_time(self.state()[1].greatest_time, self.now)

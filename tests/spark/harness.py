@@ -9,6 +9,7 @@ Hudi runs at its defaults, so 1.2.0 upgrades an older table when it writes to it
 """
 
 import tempfile
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -90,6 +91,15 @@ class Spark:
     def close(self):
         self._worker.stop()
         self._scratch.cleanup()
+
+    @contextmanager
+    def in_zone(self, name):
+        """Spark is in UTC otherwise."""
+        self._worker.call("set_zone", name=name)
+        try:
+            yield
+        finally:
+            self._worker.call("set_zone", name="UTC")
 
     def write(self, path, rows, operation="upsert", options=None):
         """Create the table or write to it; an existing table supplies its own layout."""

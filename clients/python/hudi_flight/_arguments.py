@@ -10,8 +10,7 @@ from hudi_flight.errors import InvalidRequestError
 from hudi_flight.protocol import requests
 
 Names = str | Sequence[str]
-Time = str | int | datetime | date
-AsOf = Time | Instant | WriteResult
+Time = str | int | datetime | date | Instant | WriteResult
 """A time, or the commit of a history entry or of a write."""
 Filter = str | Sequence[Sequence[Any]]
 Advance = Mapping[str, tuple[int | None, int]]
@@ -56,17 +55,11 @@ def to_names(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def to_as_of(moment: AsOf | None) -> requests.Time | None:
-    if not isinstance(moment, Instant | WriteResult):
-        return to_time(moment)
-    if moment.completion_time is None:
-        raise InvalidRequestError(f"there is no completed commit to go to in {moment}")
-    return moment.requested_time
-
-
 def to_time(time: Time | None) -> requests.Time | None:
-    if isinstance(time, Instant | WriteResult):  # which of its times counts depends on the table
-        raise InvalidRequestError("a window's start and end are times or checkpoints, not commits")
+    if isinstance(time, Instant | WriteResult):
+        if time.completion_time is None:
+            raise InvalidRequestError(f"there is no completed commit to go to in {time}")
+        return time.requested_time
     if isinstance(time, datetime):
         return time.isoformat("T" if time.tzinfo else " ", "milliseconds")
     return time.isoformat() if isinstance(time, date) else time

@@ -6,14 +6,12 @@ from typing import Any, Literal, Unpack
 import pyarrow as pa
 
 from hudi_flight._arguments import (
-    AsOf,
     CommitOptions,
     Filter,
     Names,
     RequestOptions,
     Time,
     WriteOptions,
-    to_as_of,
     to_filter,
     to_id,
     to_keys,
@@ -74,7 +72,7 @@ class Table:
         columns: Names | None = None,
         filter: Filter | None = None,
         limit: int | None = None,
-        as_of: AsOf | None = None,
+        as_of: Time | None = None,
         query: Query = "snapshot",
         start: Time | None = None,
         end: Time | None = None,
@@ -88,7 +86,7 @@ class Table:
             columns=None if columns is None else to_names(columns),
             filter=to_filter(filter),
             limit=limit,
-            as_of=to_as_of(as_of),
+            as_of=to_time(as_of),
             query=query,
             start=to_time(start),
             end=to_time(end),
@@ -150,14 +148,14 @@ class Table:
         self,
         to: str,
         *,
-        as_of: AsOf | None = None,
+        as_of: Time | None = None,
         end: Time | None = None,
         limit: int | None = None,
         **options: Unpack[ExportOptions],
     ) -> ExportResult:
         """Have the server write a read as files in `ROOT/folder`, under an export root of its."""
         request = export_request(
-            options, table=self.name, to=to, as_of=to_as_of(as_of), end=to_time(end), limit=limit
+            options, table=self.name, to=to, as_of=to_time(as_of), end=to_time(end), limit=limit
         )
         return ExportResult._from_json(self._transport.act("export", request, repeatable=False))
 
@@ -216,11 +214,11 @@ class Table:
         return WriteResult._from_json(self._transport.act("delete", request))
 
     def restore(
-        self, as_of: AsOf, *, dry_run: bool = False, **options: Unpack[CommitOptions]
+        self, as_of: Time, *, dry_run: bool = False, **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Make the rows what they were at that time, with one new commit. History stays."""
         fields = self._fields(options, CommitOptions)
-        fields["as_of"] = to_as_of(as_of)
+        fields["as_of"] = to_time(as_of)
         request = requests.Restore(dry_run=dry_run, **fields)
         return WriteResult._from_json(self._transport.act("restore", request))
 
@@ -338,14 +336,14 @@ class Table:
         return ArchiveResult._from_json(self._transport.act("archive", request))
 
     def savepoint(
-        self, as_of: AsOf | None = None, *, message: str | None = None
+        self, as_of: Time | None = None, *, message: str | None = None
     ) -> SavepointResult:
         """Keep the snapshot of this time, or the latest one, from being cleaned."""
-        request = requests.Savepoint(table=self.name, as_of=to_as_of(as_of), message=message)
+        request = requests.Savepoint(table=self.name, as_of=to_time(as_of), message=message)
         return SavepointResult._from_json(self._transport.act("savepoint", request))
 
-    def remove_savepoint(self, as_of: AsOf) -> SavepointResult:
-        request = requests.Savepoint(table=self.name, as_of=to_as_of(as_of), remove=True)
+    def remove_savepoint(self, as_of: Time) -> SavepointResult:
+        request = requests.Savepoint(table=self.name, as_of=to_time(as_of), remove=True)
         reply = self._transport.act("savepoint", request, repeatable=False)
         return SavepointResult._from_json(reply)
 
@@ -386,18 +384,18 @@ class Table:
         return Listing(map(Instant._from_json, reply["instants"]))
 
     def file_slices(
-        self, *, as_of: AsOf | None = None, filter: Filter | None = None
+        self, *, as_of: Time | None = None, filter: Filter | None = None
     ) -> list[FileSlice]:
         """The files that a scan with these arguments may read."""
         return Listing(map(FileSlice._from_json, self._list("file_slices", as_of, filter)))
 
-    def partitions(self, *, as_of: AsOf | None = None, filter: Filter | None = None) -> list[str]:
+    def partitions(self, *, as_of: Time | None = None, filter: Filter | None = None) -> list[str]:
         """The partition paths, such as `city=sf`."""
         return self._list("partitions", as_of, filter)
 
-    def _list(self, action: str, as_of: AsOf | None, filter: Filter | None) -> list[Any]:
+    def _list(self, action: str, as_of: Time | None, filter: Filter | None) -> list[Any]:
         request = requests.ListFiles(
-            table=self.name, as_of=to_as_of(as_of), filter=to_filter(filter)
+            table=self.name, as_of=to_time(as_of), filter=to_filter(filter)
         )
         return list(self._transport.act(action, request)[action])
 

@@ -43,6 +43,7 @@ class Upkeep:
         return state
 
     def _expire(self, now: datetime) -> None:
+        self._context.lock.check_clock()
         storage = self._context.storage
         staged = partial(StagedFiles(storage).remove_expired, now)
         both(storage, partial(self._requests.forget_old, now), staged)

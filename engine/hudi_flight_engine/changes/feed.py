@@ -18,7 +18,8 @@ from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.times import BEGINNING, parse_time
+from hudi_flight_engine.timeline.times import BEGINNING
+from hudi_flight_engine.timeline.travel import TimeTravel
 
 _LONGEST_LAG_SECONDS = 3
 """After trailing for this long, a follower takes all that waits as one window. Commit by commit,
@@ -42,8 +43,7 @@ class Feed:
         self._request, self._runtime, self._current = request, runtime, current
         self._watcher = watcher
         self._state = state = current()
-        start = BEGINNING if request.start is None else request.start
-        self.checkpoint = parse_time(start, utc=state.config.utc_timeline)
+        self.checkpoint = TimeTravel(state, runtime.clock()).start(request.start)
         """Where the scans so far end."""
         self._last_commit = self.checkpoint if resume else _last_commit(state, self.checkpoint)
         self._check_history(state)

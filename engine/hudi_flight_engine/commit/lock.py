@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from hudi_flight_engine.commit.clock_check import ClockCheck
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.lock_file import LOCK_FILE, Claim, epoch_ms, swap_for_certain
@@ -42,6 +43,7 @@ class TableLock:
         self._owner = runtime.new_uuid()
         self._spark = SparkLock(storage, self._owner)
         self._turns = Turns(storage, runtime)
+        self._clock_check = ClockCheck(storage, runtime.clock)
         self._thread_turn = threading.RLock()
         self._is_held = False
         self._swapping = threading.Lock()
@@ -65,10 +67,12 @@ class TableLock:
                 yield
                 return
             self._turns.give_way()
+            began = self._runtime.clock()
             self._acquire()
             kept = False
             try:
                 self._is_held = True
+                self._clock_check.run(began)
                 with ExitStack() as holding:
                     holding.enter_context(ticking(_RENEW_SECONDS, self._renew, "renewing a lease"))
                     self._wait(self._spark.try_acquire, SPARK_LOCK_FILE)
@@ -82,6 +86,12 @@ class TableLock:
                 self._turns.note_release()
             if throughout and not kept:
                 raise LeaseLostError
+
+    def check_clock(self) -> None:
+        """Taking the lock refuses a clock that is far from storage's. This is for work without."""
+        if not self._is_held and self._clock_check.is_in_doubt():
+            with self.held():
+                pass
 
     def decide(self, decision: Decision | None, floor: str = "") -> None:
         """The point of no return. After any error, `regain` to learn the outcome."""

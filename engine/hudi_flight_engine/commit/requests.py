@@ -20,7 +20,7 @@ from hudi_flight_engine.timeline.commits import Request
 from hudi_flight_engine.timeline.instants import Instant
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.times import format_time
+from hudi_flight_engine.timeline.zones import UNKNOWN_ZONE
 
 _REMEMBERED_FOR = timedelta(hours=2)
 """An hour is promised; the rest allows for clocks that disagree."""
@@ -67,7 +67,9 @@ class RequestLog:
     def committed(self, request_id: str, state: TableState, now: datetime) -> EarlierRequest | None:
         with self._lock:
             if state is not self._state:
-                since = format_time(now - _REMEMBERED_FOR, utc=state.config.utc_timeline)
+                # What is known of a local timeline's zone may have changed since a commit.
+                zone = state.zone if state.config.utc_timeline else UNKNOWN_ZONE
+                since = zone.safe_time(now - _REMEMBERED_FOR)
                 self._catch_up(state, since)
                 self._forget_before(since)
             known = self._commits.get(hash(request_id))

@@ -20,7 +20,7 @@ from hudi_flight_engine.commit.markers import (
     own_write_path,
 )
 from hudi_flight_engine.commit.ticker import logging_failure, ticking
-from hudi_flight_engine.commit.times import new_time
+from hudi_flight_engine.commit.times import new_time, time_metadata, timeline_clock
 from hudi_flight_engine.counters import CHANGED_ROWS, COMMITS
 from hudi_flight_engine.errors import HudiError, StorageError
 from hudi_flight_engine.format.names import MARKER_FOLDER, BaseName, LogName
@@ -136,6 +136,7 @@ class Transaction:
             # Alone among commits, a compaction may follow a change of schema that it has not seen.
             history = (Snapshot(now).schema if commit.is_service else schema).history_json
             completion = completion_of(self._instant, new_time(context, now), now.config)
+            extra |= time_metadata(context, now, completion.effective)
             if self._footprint.sequences and would_be_hidden(now.history, completion):
                 raise OvertakenError("a commit that began later has completed first")
             sequences = {**now.sequences, **self._footprint.sequences}
@@ -181,7 +182,7 @@ class Transaction:
                 draft.delete(superseded)
                 if schema_history:  # first, as it warns readers that the statistics may change
                     save_schema_history(draft, completion, schema_history)
-                files, clock = _files(commit), context.runtime.clock
+                files, clock = _files(commit), timeline_clock(context, now)
                 indexed = None
                 if self.indexes:
                     indexed = partial(self.indexes.publish, draft, now, commit, completion)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from hudi_flight_engine.config.merging import MergeRules, merge_rules
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, UnsupportedError
@@ -19,6 +20,8 @@ CREATED_HERE = "hoodie.flight.created"
 """Marks a table that this engine made."""
 ADOPTED = "hoodie.flight.adopted"
 """Whether the table's owner has handed its maintenance to this engine, or taken it away."""
+TIMELINE_ZONE = "hoodie.flight.timeline.zone"
+"""The time zone of the other engine that writes a `LOCAL` timeline."""
 
 _CODEC = "hoodie.parquet.compression.codec"
 _MAX_FILE_BYTES = "hoodie.parquet.max.file.size"
@@ -62,6 +65,8 @@ class TableConfig:
             raise InvalidRequestError(f'{SCHEMA_STRATEGY} must be "enforce" or "merge"')
         for size in (_MAX_FILE_BYTES, _SMALL_FILE_BYTES):
             self.number(size, 0)
+        if self.timeline_zone and self.utc_timeline:
+            raise InvalidRequestError(f"{TIMELINE_ZONE} is for a LOCAL timeline, and this is UTC")
 
     def _check_one_of(self, name: str, *allowed: str, doing: str = "") -> None:
         if self.text(name, allowed[0]).upper() not in allowed:
@@ -159,6 +164,16 @@ class TableConfig:
     @property
     def utc_timeline(self) -> bool:
         return self.text("hoodie.table.timeline.timezone").upper() == "UTC"
+
+    @property
+    def timeline_zone(self) -> ZoneInfo | None:
+        name = self.text(TIMELINE_ZONE)
+        try:
+            return ZoneInfo(name) if name else None
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise InvalidRequestError(
+                f'{TIMELINE_ZONE} must name a time zone, such as America/Los_Angeles, not "{name}"'
+            ) from None
 
     @property
     def timeline_folder(self) -> str:

@@ -163,4 +163,4 @@ def _time(view: View, data: Timeline) -> str | None:
 
 def _just_before(time: str) -> str:
     moment = datetime.strptime(time[:17].ljust(17, "0"), "%Y%m%d%H%M%S%f")
-    return format_time(moment - timedelta(milliseconds=1), utc=False)
+    return format_time(moment - timedelta(milliseconds=1))

@@ -49,7 +49,7 @@ def commit_delta(
     complete(view.folder, view.config, pending, completion_time, commit, view.schema)
 
 
-def completion_after(time: str, data_config: TableConfig, view: View, now: Clock) -> str:
+def completion_after(time: str, view: View, now: Clock) -> str:
     if view.config.version == 6:
         return ""
-    return next_time(max(time, view.timeline.greatest_time), now, utc=data_config.utc_timeline)
+    return next_time(max(time, view.timeline.greatest_time), now)

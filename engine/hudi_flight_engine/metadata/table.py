@@ -109,7 +109,7 @@ class MetadataTable:
         if remove_delta(view, instant):
             view = view.relisted()
         indexed = write_indexes(view) if write_indexes else ()
-        write_delta(view, instant, changes, completion_after(instant, config, view, now), indexed)
+        write_delta(view, instant, changes, completion_after(instant, view, now), indexed)
         self.known_deltas = len(compaction.deltas_since_compaction(view)) + 1
 
     def undo(self, config: TableConfig, instant: str) -> None:
@@ -128,7 +128,7 @@ class MetadataTable:
         partitions.check_droppable(config, timeline)
         if config.metadata_partitions:
             config = partitions.list_partitions(self._storage, config, [])
-        completion_time = next_time(timeline.greatest_time, now, utc=config.utc_timeline)
+        completion_time = next_time(timeline.greatest_time, now)
         partitions.create(self._folder, config, timeline, files, completion_time)
         self._last_view = None
         return partitions.list_partitions(self._storage, config, [FILES])
@@ -145,7 +145,7 @@ class MetadataTable:
         view = self.settled(config, timeline, view)
         if len(compaction.deltas_since_compaction(view)) >= due_after(config):
             timeline = list_timeline(self._storage, config, timeline)
-            completion_time = completion_after(timeline.greatest_time, config, view, now)
+            completion_time = completion_after(timeline.greatest_time, view, now)
             compaction.compact(view, timeline, due_after(config), completion_time)
 
     def open(self, config: TableConfig) -> View | None:

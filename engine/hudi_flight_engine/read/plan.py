@@ -24,7 +24,8 @@ from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.times import BEGINNING, Moment, parse_time
+from hudi_flight_engine.timeline.times import Moment
+from hudi_flight_engine.timeline.travel import TimeTravel
 
 Filter = str | Sequence[Sequence[object]]
 """A SQL condition, or `[column, operator, value]` triples that must all hold."""
@@ -81,11 +82,12 @@ class ReadPlan:
 
 def plan_read(state: TableState, request: ReadRequest, runtime: Runtime) -> ReadPlan:
     pin = None if request.part is None else Pin.parse(request.part)
-    start = _time(state, request.start) or BEGINNING
-    snapshot = pin.snapshot(state) if pin else _snapshot(state, request, start)
+    now = pin.now if pin else runtime.clock()
+    travel = TimeTravel(state, now)
+    start = travel.start(request.start)
+    snapshot = pin.snapshot(state) if pin else _snapshot(state, request, travel, start)
     reader = RowReader(snapshot, runtime.memory)
     columns = _columns(request, reader.full_schema)
-    now = pin.now if pin else runtime.clock()
     predicate = None
     if request.filter is not None:
         predicate = parse_filter(request.filter, reader.full_schema, now=now)
@@ -152,10 +154,11 @@ def matching_slices(
     ]
 
 
-def _snapshot(state: TableState, request: ReadRequest, start: str) -> Snapshot:
-    if as_of := _time(state, request.as_of):
-        return Snapshot(state, Horizon(requested=as_of))
-    if end := _time(state, request.end):
+def _snapshot(state: TableState, request: ReadRequest, travel: TimeTravel, start: str) -> Snapshot:
+    if request.as_of is not None:
+        return Snapshot(state, travel.horizon(request.as_of))
+    if request.end is not None:
+        end = travel.end(request.end)
         if end < start:
             raise InvalidRequestError(f"start ({start}) is after end ({end})")
         return Snapshot(state, Horizon(completed=end))
@@ -164,10 +167,6 @@ def _snapshot(state: TableState, request: ReadRequest, start: str) -> Snapshot:
         # Rows of commits past a pending write would come again after the checkpoint.
         return Snapshot(state, Horizon(completed=latest.checkpoint))
     return latest
-
-
-def _time(state: TableState, given: Moment | None) -> str | None:
-    return None if given is None else parse_time(given, utc=state.config.utc_timeline)
 
 
 def _columns(request: ReadRequest, schema: pa.Schema) -> list[str]:

@@ -11,7 +11,7 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing.readiness import with_stale_dropped
 from hudi_flight_engine.commit.indexing.statistics import removal_of_files
 from hudi_flight_engine.commit.indexing.update import write_file_records
-from hudi_flight_engine.commit.times import new_time
+from hudi_flight_engine.commit.times import new_time, timeline_clock
 from hudi_flight_engine.config.maintenance import Retention
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.format.names import parse_change_log_name, parse_file_name
@@ -129,7 +129,7 @@ def _finish(context: TableContext, instant: Instant) -> int:
 
 
 def _complete(context: TableContext, state: TableState, pending: Instant, plan: CleanPlan) -> None:
-    time, clock = pending.requested, context.runtime.clock
+    time, clock = pending.requested, timeline_clock(context, state)
     with context.deciding(state, reserve=time) as draft:
         state, indexes = with_stale_dropped(context, state)
         config = state.config

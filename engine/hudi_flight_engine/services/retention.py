@@ -6,12 +6,11 @@ from itertools import dropwhile, islice
 from hudi_flight_engine.config.maintenance import Retention
 from hudi_flight_engine.timeline.instants import CLEAN, Instant
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.times import format_time
 
 
 def earliest_to_retain(state: TableState, retention: Retention, now: datetime) -> Instant | None:
     """None if all of history must stay."""
-    limit = format_time(now - timedelta(hours=retention.hours), utc=state.config.utc_timeline)
+    limit = state.zone.safe_time(now - timedelta(hours=retention.hours))
     # Unfinished work reads the table as it was when it began.
     pending = [time for time, one in state.timeline.pending.items() if one.action != CLEAN]
 

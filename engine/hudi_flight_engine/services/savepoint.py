@@ -12,7 +12,8 @@ from hudi_flight_engine.timeline.instants import SAVEPOINT, Instant, State
 from hudi_flight_engine.timeline.publish import completion_of, publish
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.times import Moment, parse_time
+from hudi_flight_engine.timeline.times import Moment
+from hudi_flight_engine.timeline.travel import TimeTravel
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class SavepointResult:
 def savepoint(context: TableContext, as_of: Moment | None, message: str | None) -> SavepointResult:
     with context.lock.held():
         state = context.current()
-        time = _commit_to_save(state, as_of)
+        time = _commit_to_save(context, state, as_of)
         inflight = Instant(time, SAVEPOINT, State.INFLIGHT)
         saved = state.timeline.of_action(SAVEPOINT)
         if not any(one.requested == time and one.state is State.COMPLETED for one in saved):
@@ -41,7 +42,8 @@ def savepoint(context: TableContext, as_of: Moment | None, message: str | None) 
 def remove_savepoint(context: TableContext, as_of: Moment) -> SavepointResult:
     with context.lock.held():
         state = context.current()
-        timeline, time = state.timeline, parse_time(as_of, utc=state.config.utc_timeline)
+        timeline = state.timeline
+        time = TimeTravel(state, context.runtime.clock()).requested_time(as_of)
         if time not in timeline.savepoints:
             known = ", ".join(sorted(timeline.savepoints)) or "none"
             raise InvalidRequestError(f"there is no savepoint at {time}; the table has {known}")
@@ -56,11 +58,11 @@ def remove_savepoint(context: TableContext, as_of: Moment) -> SavepointResult:
     return SavepointResult(time, tuple(sorted(timeline.savepoints - {time})))
 
 
-def _commit_to_save(state: TableState, as_of: Moment | None) -> str:
+def _commit_to_save(context: TableContext, state: TableState, as_of: Moment | None) -> str:
     commits = state.timeline.commits
     limit = max(commits, default="")
     if as_of is not None:
-        limit = parse_time(as_of, utc=state.config.utc_timeline)
+        limit = TimeTravel(state, context.runtime.clock()).requested_time(as_of)
     time = max((time for time in commits if time <= limit), default="")
     if not time or (limit < state.timeline.start and limit != time):
         raise InvalidRequestError(

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.errors import StorageError
 from hudi_flight_engine.storage.base import Listing, Span, Tagged, check_inside, is_checksum
-from hudi_flight_engine.storage.register import Register
+from hudi_flight_engine.storage.register import Register, register_folder
 
 _MISSING = (FileNotFoundError, NotADirectoryError)
 _SYNC_SECONDS = 0.05
@@ -69,8 +69,10 @@ class LocalStorage:
             return pa.OSFile(self._path(path), "rb")
 
     def modified(self, path: str) -> datetime | None:
-        with _failures("read", path), suppress(*_MISSING):
-            return datetime.fromtimestamp(os.stat(self._path(path)).st_mtime, UTC)
+        target = self._path(path)
+        for place in (target, register_folder(target)):
+            with _failures("read", path), suppress(*_MISSING):
+                return datetime.fromtimestamp(os.stat(place).st_mtime, UTC)
         return None
 
     def create(self, path: str, data: bytes, *, durable: bool = True) -> None:

@@ -17,9 +17,13 @@ _CURRENT = "current-"
 _LOOKS = 1000
 
 
+def register_folder(path: str) -> str:
+    return f"{path}.d"
+
+
 class Register:
     def __init__(self, path: str) -> None:
-        self._folder = Path(f"{path}.d")
+        self._folder = Path(register_folder(path))
 
     def load(self) -> Tagged | None:
         for _ in range(_LOOKS):  # a listing may miss a file that is being renamed

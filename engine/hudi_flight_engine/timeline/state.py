@@ -24,6 +24,7 @@ from hudi_flight_engine.timeline.properties import load_config
 from hudi_flight_engine.timeline.sequences import SequenceFinder, Sequences
 from hudi_flight_engine.timeline.slices import FileSlice, superseded
 from hudi_flight_engine.timeline.strays import without_strays
+from hudi_flight_engine.timeline.zones import TimelineZone, ZoneFinder
 
 FileLister = Callable[[TableConfig, Timeline], Listed | None]
 """A way to know a table's files without listing its folders, where it has one."""
@@ -44,6 +45,7 @@ class TableState:
     incarnation: object
     """Part of every cache key; a table that is dropped and made again gets a new one."""
     sequence_finder: SequenceFinder
+    zone_finder: ZoneFinder
 
     @property
     def timeline(self) -> Timeline:
@@ -53,6 +55,10 @@ class TableState:
     def sequences(self) -> Sequences:
         """Each writer's last committed one."""
         return self.sequence_finder.find(self.history)
+
+    @cached_property
+    def zone(self) -> TimelineZone:
+        return self.zone_finder.find(self.config, self.history)
 
     @cached_property
     def latest_slices(self) -> dict[str, list[FileSlice]]:
@@ -175,7 +181,10 @@ class StateLoader:
             files = _without_archived_past(files, history)
         incarnation = old.incarnation if old else object()
         finder = old.sequence_finder if old else SequenceFinder(self._storage)
-        return TableState(self._storage, config, history, files, schema_files, incarnation, finder)
+        zones = old.zone_finder if old else ZoneFinder(self._storage)
+        return TableState(
+            self._storage, config, history, files, schema_files, incarnation, finder, zones
+        )
 
     def _fetch(self, history: History, commits: list[Instant]) -> list[tuple[str, Commit]]:
         at_once(self._storage, history.commit, commits)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.times import new_time
+from hudi_flight_engine.commit.times import new_time, timeline_clock
 from hudi_flight_engine.config.table import MIB, TableConfig
 from hudi_flight_engine.metadata import archival
 from hudi_flight_engine.metadata.compaction import (
@@ -44,7 +44,7 @@ def maintain_metadata(context: TableContext, state: TableState) -> None:
     metadata = context.metadata
     if not listed_indexes(state.config):
         with context.deciding(state):
-            metadata.maintain(state.config, state.timeline, context.runtime.clock)
+            metadata.maintain(state.config, state.timeline, timeline_clock(context, state))
         return
     has_background = context.runtime.maintenance and state.config.is_adopted
     put_off_until = 0 if state.config.text(COMPACT_AFTER) else metadata.put_off_until
@@ -107,7 +107,7 @@ def _carry_out(context: TableContext, plan: _Plan) -> None:
                 if not (view and view.timeline.is_committed(plan.time)):
                     folder.delete(one.stat.path for one in merged)
                 raise OvertakenError("another writer changed the metadata table")
-            completion = completion_after(plan.time, state.config, view, runtime.clock)
+            completion = completion_after(plan.time, view, timeline_clock(context, state))
             commit_compaction(view, state.timeline, plan.time, completion, merged, plan.extra)
         context.metadata.put_off_until = 0
     if plan.config.is_adopted:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.times import timeline_clock
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.metadata.folder import ROOT
 from hudi_flight_engine.metadata.indexes import Indexes
@@ -60,7 +61,7 @@ def with_metadata_table(context: TableContext, state: TableState) -> TableState:
         for partition, own in listed.items()
         if partition in index.partitions
     }
-    clock = context.runtime.clock
+    clock = timeline_clock(context, state)
     return _under(state, context.metadata.initialize(state.config, state.timeline, files, clock))
 
 

@@ -16,6 +16,7 @@ from hudi_flight_engine.commit.indexing.locations import LocationWriter, doubled
 from hudi_flight_engine.commit.indexing.measuring import File, made_safe, measure_rows
 from hudi_flight_engine.commit.indexing.statistics import Records, Restatement
 from hudi_flight_engine.commit.pending import Group
+from hudi_flight_engine.commit.times import timeline_clock
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.lazy import cached_property
@@ -227,8 +228,8 @@ class IndexUpdate:
         stats = write_logs(view.folder, view.config.version, index.name, index.groups, time, logs)
         if not (is_late and stats):
             return stats
-        clock = self._context.runtime.clock
-        commit_delta(view, time, completion_after(time, now.config, view, clock), stats)
+        clock = timeline_clock(self._context, now)
+        commit_delta(view, time, completion_after(time, view, clock), stats)
         return []
 
 

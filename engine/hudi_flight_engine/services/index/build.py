@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing.readiness import with_metadata_table, with_stale_dropped
-from hudi_flight_engine.commit.times import new_time
+from hudi_flight_engine.commit.times import new_time, timeline_clock
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError
 from hudi_flight_engine.format.names import PARTITION_MARKER
 from hudi_flight_engine.metadata import wishes
@@ -142,7 +142,7 @@ def _publish(
     present = {join(index, name) for index in plan.sizes for name in view.folder.names(index)}
     if not ours <= present:
         raise OvertakenError("another writer removed the files of the index")
-    completion = completion_after(plan.time, now.config, view, context.runtime.clock)
+    completion = completion_after(plan.time, view, timeline_clock(context, now))
     extra = {DISTINCT: str(files.doubled is None).lower()} if RECORD_INDEX in plan.sizes else {}
     markers = {join(index, PARTITION_MARKER) for index in plan.sizes}
     others = sorted(path for path in present - ours - markers if not path.endswith(".crc"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from hudi_flight_engine.changes.sides import Side, by_scope, has_changed
 from hudi_flight_engine.commit.pending import Group
-from hudi_flight_engine.errors import UnsupportedError
+from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.keys import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.files.rows import RowReader
 from hudi_flight_engine.read.merging.merge import slice_pieces
@@ -17,8 +17,9 @@ from hudi_flight_engine.services.restore.difference import Difference
 from hudi_flight_engine.services.restore.edits import Arrival, restoring_edits
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
-from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
-from hudi_flight_engine.timeline.times import Moment, parse_time
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.timeline.times import Moment
+from hudi_flight_engine.timeline.travel import TimeTravel
 from hudi_flight_engine.write.buckets import buckets_of
 from hudi_flight_engine.write.edits import Edit, WritePlan, combined
 from hudi_flight_engine.write.target import Target
@@ -34,9 +35,7 @@ def count_restore(target: Target, as_of: Moment) -> Counts:
 
 class _Restore:
     def __init__(self, target: Target, as_of: Moment) -> None:
-        time = parse_time(as_of, utc=target.config.utc_timeline)
-        past = Snapshot(target.snapshot.state, Horizon(requested=time))
-        past.check_retained(past.all_slices())
+        past = _snapshot_to_restore(target, as_of)
         self._target = target
         self._then = then = Side.of(
             RowReader(past, target.runtime.memory, target.schema), past.all_slices()
@@ -82,6 +81,19 @@ class _Restore:
                 yield one, (one.partition, by_bucket.setdefault((one.partition, bucket), new))
             else:
                 yield one, (one.partition, target.new_file_id())
+
+
+def _snapshot_to_restore(target: Target, as_of: Moment) -> Snapshot:
+    state = target.snapshot.state
+    past = Snapshot(state, TimeTravel(state, target.runtime.clock()).horizon(as_of))
+    past.check_retained(past.all_slices())
+    if past.last_commit is None:
+        first = min((commit.requested for commit in state.history.newest_first()), default="none")
+        raise InvalidRequestError(
+            f'cannot restore to "{as_of}", which is before the table\'s first commit ({first}); '
+            "that would delete every row"
+        )
+    return past
 
 
 def _bucket_of(reader: RowReader, one: FileSlice, buckets: Buckets) -> int:

@@ -15,6 +15,7 @@ Kind = Literal[
     "missing_partition_marker",
     "metadata_table",
     "duplicate_key",
+    "future_commit",
 ]
 
 MOST_OF_A_KIND = 100

@@ -2,7 +2,7 @@
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.runtime import Runtime
-from hudi_flight_engine.services.verify import files
+from hudi_flight_engine.services.verify import dates, files
 from hudi_flight_engine.services.verify.findings import Finding, Report, Verification
 from hudi_flight_engine.services.verify.indexes import check_indexes
 from hudi_flight_engine.services.verify.rows import RowCheck
@@ -24,6 +24,7 @@ def _check(survey: Survey, runtime: Runtime, report: Report) -> None:
     report.add(lost)
     report.add(files.stray_files(survey))
     report.add(files.missing_markers(survey))
+    report.add(dates.future_commits(survey.before, runtime.clock()))
     _check_metadata_table(survey, report)
 
     reported = {finding.path for finding in lost}
@@ -31,7 +32,7 @@ def _check(survey: Survey, runtime: Runtime, report: Report) -> None:
     whole = [one for one in slices if reported.isdisjoint(file.path for file in one.files)]
     if whole:  # a table with no rows may have no schema either
         RowCheck(survey.snapshot, runtime, report).run(whole)
-    if report.result().totals.keys() <= {"duplicate_key", "stray_file"}:
+    if report.result().totals.keys() <= {"duplicate_key", "stray_file", "future_commit"}:
         check_indexes(survey.storage, runtime, report)
 
 

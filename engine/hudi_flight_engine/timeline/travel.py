@@ -1,0 +1,139 @@
+"""What a time that a user gives means on one table's timeline.
+
+Either time of a commit, requested or completion, means that commit. Any other time is a moment,
+and means the commits that had been made by then. Those are the ones dated up to it, unless a wrong
+clock dated some ahead or we held some back for another writer's sake.
+"""
+
+from datetime import datetime, timedelta
+from itertools import takewhile
+
+from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.timeline.instants import Instant
+from hudi_flight_engine.timeline.snapshot import Horizon
+from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.timeline.times import (
+    BEGINNING,
+    GREATEST_SKEW,
+    Moment,
+    format_time,
+    is_instant_time,
+    parse_time,
+    wall_time,
+)
+
+MADE_AT = "hudi.flight.made.at"
+"""In a commit's extra metadata: when it was made, if its instant time says otherwise."""
+
+
+class TimeTravel:
+    def __init__(self, state: TableState, now: datetime) -> None:
+        self._state = state
+        self._now = now
+
+    def horizon(self, as_of: Moment) -> Horizon:
+        """The commits that a read `as_of` sees."""
+        time = self._literal(as_of)
+        named = self._commits_named(as_of)
+        if any(commit.requested == time for commit in named):
+            return Horizon(requested=time)
+        # A commit that began before this one completed was no part of the table then.
+        return Horizon(completed=time) if named else Horizon(requested=self._corrected(as_of))
+
+    def requested_time(self, as_of: Moment) -> str:
+        """For savepoints, which go by requested times alone."""
+        horizon = self.horizon(as_of)
+        named = (one for one in self._commits_named(as_of) if one.effective == horizon.completed)
+        return next((commit.requested for commit in named), horizon.requested)
+
+    def start(self, given: Moment | None) -> str:
+        """Where a window begins, in the order in which commits took effect."""
+        if given is None:
+            return BEGINNING
+        if completion := self._completion(given):
+            return completion
+        # A checkpoint keeps its meaning, whatever is committed later.
+        if is_instant_time(given):
+            return self._literal(given)
+        time = self._corrected(given, is_start=True)
+        # It is handed on as a checkpoint, and must not then name a commit that had only begun.
+        began = time in self._state.timeline.pending or self._completion(time) not in (None, time)
+        return format_time(wall_time(time) - timedelta(milliseconds=1)) if began else time
+
+    def end(self, given: Moment) -> str:
+        """Where a window ends, in the same order."""
+        return self._completion(given) or self._corrected(given)
+
+    def _completion(self, given: Moment) -> str | None:
+        time, state = self._literal(given), self._state
+        if named := self._commits_named(given):
+            return min(commit.effective for commit in named)
+        is_pending = is_instant_time(given) and time in state.timeline.pending
+        if is_pending and state.history.has_completion_times:
+            raise InvalidRequestError(f"a window cannot begin or end at {time}, which is pending")
+        return None
+
+    def _commits_named(self, given: Moment) -> list[Instant]:
+        """Two at most, where Spark completed one commit and requested the next in a millisecond."""
+        time = self._literal(given)
+        if time == BEGINNING or not is_instant_time(given):
+            return []
+        since = takewhile(lambda one: one.effective >= time, self._state.history.newest_first())
+        return [one for one in since if time in (one.requested, one.effective)]
+
+    def _literal(self, given: Moment) -> str:
+        zone = None if is_instant_time(given) else self._state.zone.likely
+        return parse_time(given, zone, self._now)
+
+    def _corrected(self, given: Moment, *, is_start: bool = False) -> str:
+        """The instant time that parts the commits made by a moment from the later ones."""
+        state, time, now = self._state, self._literal(given), self._literal(self._now)
+        dates = [commit.effective for commit in state.timeline.commits.values()]
+        is_ahead = max(dates, default="") > now
+        may_be_held_back = not state.config.utc_timeline and not is_instant_time(given)
+        if time == BEGINNING or not (is_ahead or may_be_held_back):
+            return time
+        if any(now < date <= time for date in dates):
+            return time  # it points in among the commits that are dated ahead
+
+        made_by, first_later = self._split(time, may_be_held_back, count_undated=not is_start)
+        if first_later <= time:
+            return made_by
+        if is_start and may_be_held_back:  # and so may be those that are yet to come
+            lag = state.zone.wall_time(self._now) - state.zone.earliest_wall_time(self._now)
+            time = self._literal(max(wall_time(time), datetime.min + lag) - lag)
+        return max(time, made_by)
+
+    def _split(self, time: str, held_back: bool, *, count_undated: bool) -> tuple[str, str]:
+        """The dates of the last commit that was made by a time, and of the first made after it.
+
+        A commit whose true time nothing shows came at some point after the one before it. With
+        `count_undated` that is taken to be at once, so that no acknowledged row is missed.
+        """
+        undated, first_later = "", "9" * len(BEGINNING)
+        for commit in self._state.history.newest_first():
+            made = self._time_made(commit, held_back and commit.effective <= time)
+            if made is None:
+                undated = undated or (commit.effective if count_undated else "")
+            elif made <= time:
+                return undated or commit.effective, first_later
+            else:
+                undated, first_later = "", commit.effective
+        # Nothing shows when the table was made, only that it is there now.
+        is_present = time >= self._literal(self._now - GREATEST_SKEW)
+        return undated if undated and is_present else BEGINNING, first_later
+
+    def _time_made(self, commit: Instant, held_back: bool) -> str | None:
+        state = self._state
+        is_ahead = commit.effective > self._literal(self._now)
+        if not is_ahead and not held_back:
+            return commit.effective
+        if recorded := state.history.commit(commit).extra.get(MADE_AT):
+            made: datetime | None = datetime.fromisoformat(recorded)
+        elif is_ahead:
+            made = state.storage.modified(state.timeline.path(commit))
+        else:
+            return commit.effective
+        if made is None or made > self._now + GREATEST_SKEW:
+            return None
+        return self._literal(made)
