@@ -1,5 +1,6 @@
 """What a time means, also after a write from a wrong clock."""
 
+import os
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -92,6 +93,16 @@ def test_now_has_every_row_after_a_write_from_next_year(tmp_path, version):
     assert table.restore(datetime.now(UTC)).num_deletes == 0
     assert table.savepoint(datetime.now(UTC)).requested_time > ahead.requested_time
     assert set(table.verify().totals) == {"future_commit"}
+
+
+def test_now_has_every_row_though_the_files_are_from_next_year_too(tmp_path):
+    table = create(tmp_path)
+    ahead = write_from_next_year(tmp_path, (0, 1, "v")).requested_time
+    for file in tmp_path.glob(f"t/.hoodie/timeline/{ahead}*"):
+        os.utime(file, (file.stat().st_mtime + YEAR.total_seconds(),) * 2)
+    assert ids(table, as_of=datetime.now(UTC)) == [0]
+    table.upsert(rows((1, 1, "v")))
+    assert ids(table, as_of=datetime.now(UTC)) == [0, 1]
 
 
 def test_past_moments_keep_their_rows_after_a_write_from_next_year(tmp_path):

@@ -201,6 +201,18 @@ def test_the_setting_names_the_zone_of_a_copy(world):
     assert is_current(world, EAST)
 
 
+def test_commits_that_were_dated_early_are_retained_for_the_full_time(world):
+    table = foreign_table(world, EAST)
+    world.scheduler.sleep(48 * HOUR)
+    copy(world)
+    first, *_ = rewrite(table, 4, start=1)
+    table.compact()
+    table.alter(properties={TIMELINE_ZONE: EAST})
+    rewrite(table, 2, start=5)
+    table.clean(retain_commits=1, retain_hours=1)
+    assert read(table, as_of=first) == [(1, 1, "v")]
+
+
 def test_a_commit_from_the_wrong_zone_is_reported_and_waited_out(world):
     table = foreign_table(world, WEST)
     with dating_in("UTC"):

@@ -26,7 +26,14 @@ MADE_AT = "hudi.flight.made.at"
 """In a commit's extra metadata: when it was made, if its instant time says otherwise."""
 
 
+def recorded_moment(state: TableState, commit: Instant) -> datetime | None:
+    text = state.history.commit(commit).extra.get(MADE_AT)
+    return datetime.fromisoformat(text) if text else None
+
+
 class TimeTravel:
+    """Turns the times of one request into instant times, on one state of the table."""
+
     def __init__(self, state: TableState, now: datetime) -> None:
         self._state = state
         self._now = now
@@ -124,16 +131,15 @@ class TimeTravel:
         return undated if undated and is_present else BEGINNING, first_later
 
     def _time_made(self, commit: Instant, held_back: bool) -> str | None:
+        """When a commit was really made, as an instant time. None if nothing shows it."""
         state = self._state
         is_ahead = commit.effective > self._literal(self._now)
         if not is_ahead and not held_back:
             return commit.effective
-        if recorded := state.history.commit(commit).extra.get(MADE_AT):
-            made: datetime | None = datetime.fromisoformat(recorded)
-        elif is_ahead:
-            made = state.storage.modified(state.timeline.path(commit))
-        else:
+        made = recorded_moment(state, commit)
+        if made is None and not is_ahead:
             return commit.effective
+        made = made or state.storage.modified(state.timeline.path(commit))
         if made is None or made > self._now + GREATEST_SKEW:
             return None
         return self._literal(made)
