@@ -9,7 +9,6 @@ Hudi runs at its defaults, so 1.2.0 upgrades an older table when it writes to it
 """
 
 import tempfile
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -75,12 +74,12 @@ def table_properties(path):
 class Spark:
     """One long-lived session. Every call raises `SparkError` if Spark fails."""
 
-    def __init__(self, version=9):
+    def __init__(self, version=9, zone="UTC"):
         self.version = version
         self.release = RELEASES[version]
         self._scratch = tempfile.TemporaryDirectory(prefix="spark-", ignore_cleanup_errors=True)
         self._numbers = count()
-        self._worker = WorkerProcess(self.release, Path(self._scratch.name))
+        self._worker = WorkerProcess(self.release, Path(self._scratch.name), zone)
 
     def __enter__(self):
         return self
@@ -91,15 +90,6 @@ class Spark:
     def close(self):
         self._worker.stop()
         self._scratch.cleanup()
-
-    @contextmanager
-    def in_zone(self, name):
-        """Spark is in UTC otherwise."""
-        self._worker.call("set_zone", name=name)
-        try:
-            yield
-        finally:
-            self._worker.call("set_zone", name="UTC")
 
     def write(self, path, rows, operation="upsert", options=None):
         """Create the table or write to it; an existing table supplies its own layout."""

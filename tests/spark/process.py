@@ -20,7 +20,7 @@ class SparkError(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, release, folder):
+    def __init__(self, release, folder, zone):
         jar = ENVIRONMENT / "jars" / f"hudi-spark3.5-bundle_2.12-{release}.jar"
         if not jar.exists():
             raise SparkError(f"{jar.name} is not installed; `make test-spark` installs it")
@@ -37,7 +37,7 @@ class WorkerProcess:
                 stderr=log,
                 text=True,
                 cwd=folder,
-                env=worker_environment(python, folder),
+                env=worker_environment(python, folder, zone),
                 pass_fds=[write_end],
                 start_new_session=True,
             )
@@ -79,14 +79,14 @@ class WorkerProcess:
         self._replies.close()
 
 
-def worker_environment(python, folder):
+def worker_environment(python, folder, zone):
     inherited = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("SPARK_", "PYSPARK_", "PYTHON", "HADOOP_"))
     }
     return inherited | {
-        "TZ": "UTC",
+        "TZ": zone,
         "LC_ALL": "C.UTF-8",
         "SPARK_LOCAL_IP": "127.0.0.1",
         "SPARK_LOCAL_HOSTNAME": "localhost",

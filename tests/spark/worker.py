@@ -71,11 +71,6 @@ class Worker:
             for name in tables:
                 self.spark.sql(f"DROP TABLE IF EXISTS {name}")
 
-    def set_zone(self, name):
-        """The JVM's own zone, in which Hudi dates the instants of a LOCAL timeline."""
-        zones = self.spark._jvm.java.util.TimeZone
-        zones.setDefault(zones.getTimeZone(name))
-
     def load(self, file):
         return self.spark.read.option("datetimeRebaseMode", "CORRECTED").parquet(file)
 
