@@ -59,7 +59,7 @@ def test_rows_are_changed_read_and_restored(wire, trips):
     ]
     then = f"--as-of {loaded['requested_time']}"
     old = output_of(f"read {trips} {then} --columns id,fare --filter 'id = 1' --format csv")
-    assert old == '"id","fare"\n1,10.0\n'
+    assert old == '"id",fare\n1,10.0\n'
     changes = run(f"read {trips} --start {loaded['completion_time']} --query changes --json")
     kinds = {row["id"]: row["_change"] for row in map(json.loads, changes.stdout.splitlines())}
     assert kinds == {1: "update", 2: "delete"}

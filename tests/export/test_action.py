@@ -107,6 +107,14 @@ def test_full_files_show_before_the_timeout_and_go_if_nobody_hears_of_them(wire,
     until(lambda: not list(root.glob(f"{name}/*")))
 
 
+def test_the_action_escapes_formulas_and_counts_them(db, name, root):
+    table = db.create_table(name, pa.table({"id": [1, 2], "v": ["=1+1", "-5"]}))
+    for options, count, cell in [({}, 1, "'=1+1"), ({"escape_formulas": False}, 0, "=1+1")]:
+        result = table.export(f"out/{name}", format="csv", **options)
+        assert result.num_escaped == count
+        assert f'1,"{cell}"' in (root / name / result.files[0]).read_text()
+
+
 @pytest.fixture(scope="module")
 def lake(tmp_path_factory):
     """A server whose export roots hold its warehouse, a mounted table and one that it ignores."""

@@ -99,10 +99,12 @@ def test_folders_are_spelled_as_hive_does(tmp_path):
     rest = "day=2024-01-02/a%3Db=1.50/on=true"
     assert folders(report) == [
         f"text=__HIVE_DEFAULT_PARTITION__/at=2024-01-02 03%3A04%3A50/{rest}",
+        f"text=__HIVE_DEFAULT_PARTITION__/at=2024-01-02 03%3A04%3A50/{rest}",
         f"text=a%2Fb%3Ac/at=2024-01-02 00%3A00%3A00.12/{rest}",
     ]
     with parquet.ParquetFile(tmp_path / report.files[0]) as file:
-        assert file.read().to_pydict() == {"id": [1, 2]}
+        assert file.read().to_pydict() == {"id": [2]}
+    assert Path(report.files[1]).name.startswith("empty-text.")
 
 
 @pytest.mark.parametrize(
@@ -174,19 +176,20 @@ def test_two_exports_share_a_folder_and_a_failed_one_takes_back_only_its_own(tmp
     assert dataset.dataset(tmp_path).count_rows() == 60_000
 
 
-def test_formulas_stay_text_on_request(tmp_path):
-    rows = pa.table({"=x": ["=1+1", " @a", "-", "\tb", "a=b", None], "n": [-1] * 6})
+def test_formulas_stay_text_unless_raw_output_is_asked_for(tmp_path):
+    live = ["=1+1", " @a", "-", "\tb", "+1-2", "-5+A1", "'=1", "\uff1d1"]
+    inert = ["a=b", "-5", "+4915112345678", "-1,234.5e3", "'a", ""]
+    rows = pa.table({"=x": [*live, *inert, None], "n": [-1] * 15})
 
-    def lines(**options):
-        (path,) = export(tmp_path, rows, format="csv", **options).files
-        return (tmp_path / path).read_text().splitlines()
+    def written(**options):
+        report = export(tmp_path, rows, format="csv", **options)
+        return (tmp_path / report.files[0]).read_text().splitlines(), report.num_escaped
 
-    assert lines()[:2] == ['"=x","n"', '"=1+1",-1']
-    assert lines(escape_formulas=True) == [
-        '"\'=x","n"',
-        *(f'"{text}",-1' for text in ("'=1+1", "' @a", "'-", "'\tb", "a=b")),
-        ",-1",
-    ]
+    def lines(texts):
+        return [*(f'"{text}",-1' for text in texts), ",-1"]
+
+    assert written(escape_formulas=False) == (['"=x","n"', *lines(live + inert)], 0)
+    assert written() == (['"\'=x",n', *lines([f"'{text}" for text in live] + inert)], 9)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +200,6 @@ def test_formulas_stay_text_on_request(tmp_path):
         ({"partition_by": ["raw"]}, "which is binary"),
         ({"partition_by": ["long"]}, "too long"),
         ({"format": "feather", "compression": "gzip"}, "none, zstd, lz4"),
-        ({"escape_formulas": True}, "only for the format csv"),
         ({"max_size": "big"}, "max_size"),
         ({"max_size": 0}, "max_size"),
         ({"timeout": "5 days"}, "timeout"),

@@ -9,7 +9,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from hudi_flight_server.export.text import csv_header, csv_lines, json_lines, text_of
+from hudi_flight_server.export.text import CsvWriter, json_lines, text_of
 
 LETTERS = 'ab,"\\\n\r\t\0\x1b\x7f\x9bé\u202e😀 '
 NESTED = pa.struct(
@@ -59,7 +59,8 @@ def test_json_and_csv_give_back_any_value(seed):
     assert all(line.isprintable() for line in lines)
     assert [json.loads(line) for line in lines] == [{'a"\n': a, "b": b} for a, b in wanted]
 
-    text = b"".join([csv_header(batch.schema.names), csv_lines(batch.columns)]).decode()
+    raw = CsvWriter(escape_formulas=False)
+    text = b"".join([raw.header(batch.schema.names), raw.lines(batch.columns)]).decode()
     header, *rows = csv.reader(io.StringIO(text, newline=""))
     assert header == batch.schema.names
     assert [(json.loads(a or "null"), b) for a, b in rows] == wanted
@@ -76,7 +77,12 @@ def test_json_and_csv_give_back_any_value(seed):
         (time(1, 2, 3), pa.time32("ms"), "01:02:03.000"),
         (datetime(2024, 1, 2, 3), pa.timestamp("ms"), "2024-01-02T03:00:00.000"),
         (datetime(2024, 1, 2, tzinfo=UTC), pa.timestamp("s", "Asia/Tokyo"), "2024-01-02T00:00:00Z"),
-        (2**62, pa.timestamp("us"), f"<value out of range: {2**62}>"),
+        (2**62, pa.timestamp("us"), "148108-07-06T14:00:27.387904"),
+        (2**63 - 1, pa.timestamp("us", "UTC"), "9999-12-31T23:59:59.999999Z"),
+        (1 - 2**63, pa.timestamp("s"), "0001-01-01T00:00:00"),
+        (2**31 - 1, pa.date32(), "9999-12-31"),
+        ([1 - 2**31], pa.list_(pa.date32()), '["0001-01-01"]'),
+        (86_400_000_000, pa.time64("us"), "24:00:00"),
         (b"ab", pa.binary(2), "YWI="),
         ([1, 2], pa.list_(pa.int8(), 2), "[1,2]"),
         ({1: 2}, pa.map_(pa.int8(), pa.int8()), '{"1":2}'),
@@ -93,4 +99,4 @@ def test_json_is_strict():
 
 
 def test_a_lone_null_is_not_an_empty_line():
-    assert csv_lines([pa.array([1, None])]).to_pybytes() == b'1\n""\n'
+    assert CsvWriter().lines([pa.array([1, None])]).to_pybytes() == b'1\n""\n'

@@ -122,7 +122,7 @@ def test_text_in_a_file_cannot_drive_the_terminal(load):
         ([], 4, "--create makes the table"),
         (["nothing*.csv"], 1, "no file matches"),
         (["--operation", "overwrite_table"], 2, "give --yes"),
-        (["."], 1, "is a folder"),
+        (["."], 1, "no file with data in ."),
         (["--create", "--key", "id"], 1, 'no key column "id", only trip_id, city, fare'),
         (["--create", "--operation", "upsert"], 1, "needs a table with a key"),
         (["--create", "--rename", "town=x"], 1, '--rename names "town"'),
@@ -141,3 +141,47 @@ def test_mistakes(load, db, name, flags, code, message):
 def test_the_key_of_a_table_cannot_be_changed(load):
     load(*CREATE, input=TRIPS)
     assert "its --key is trip_id" in load("--create", "--key", "city", input=TRIPS, code=1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "first",
+    ["id,v\n1.0,a\n2.00,a\n", "id;v\n1,0;a\n2,0;a\n", '{"id":1.0,"v":"a"}\n{"id":2.0,"v":"a"}'],
+)
+def test_a_whole_key_is_the_same_with_a_point(load, db, name, first, order):
+    for content in [first, "id,v\n1,a\n"][::order]:
+        load("--create", "--key", "id", input=content)
+    assert rows(db, name) == [(1, "a"), (2, "a")]
+
+
+def test_keys_that_repeat_are_counted_across_files(load, db, name):
+    Path("a.csv").write_text("id,v\n1,a\n2,a\n1.0,b\n")
+    Path("b.csv").write_text("id,v\n1,c\n2,c\n3,c\n")
+    for flags in (["--create", "--key", "id"], [], ["--json"]):
+        assert "3 rows repeat the key" in load("a.csv", "b.csv", *flags)
+        assert rows(db, name) == [(1, "c"), (2, "c"), (3, "c")]
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"], ["--operation", "overwrite", "--yes"]])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("trip_id,fare\n1,9\n", 'no partition column "city"'),
+        ('{"trip_id":1,"fare":9}', 'line 1: the row lacks the partition column "city"'),
+        ('{"trip_id":2,"city":null}\n{"trip_id":1}', "line 2: the row lacks the partition column"),
+    ],
+)
+def test_an_absent_partition_is_no_null(load, db, name, content, message, flags):
+    load(*CREATE, input=TRIPS)
+    assert message in load(*flags, input=content, code=1)
+    assert rows(db, name) == [(1, "sf", 10.5), (2, "nyc", 20.0)]
+
+
+def test_with_global_keys_an_absent_partition_is_kept(load, db, name):
+    load(*CREATE, "--global-keys", input=TRIPS)
+    Path("a.csv").write_text("trip_id,fare\n1,9\n")
+    Path("b.csv").write_text("trip_id,city,fare\n2,oslo,8\n")
+    assert "a.csv, line 2: the row lacks the partition column" in load("*.csv", code=1)
+    assert "nulls" not in load("a.csv")
+    load("b.csv")
+    assert rows(db, name) == [(1, "sf", 9.0), (2, "oslo", 8.0)]

@@ -40,9 +40,9 @@ ID;Name;Price;Order Date;Paid;ZIP
 """
 AMERICAN = """\
 Id, Name, Price, Order Date, Paid, Zip
-1, "Zoë, Jr" , "1,234.50", 1/31/2026, TRUE, 01234
- 2 ,Bo  , (0.25), "Feb 3, 2026", False, 90210
-3,  ,7, 25-Dec-2026,TRUE,00501
+1, "Zoë, Jr" , "1,234.50", 1/31/2026, TRUE, "01234"
+ 2 ,Bo, (0.25), "Feb 3, 2026", False ,90210
+3,,7, 25-Dec-2026,TRUE,00501
 """
 
 
@@ -83,6 +83,12 @@ SAME = {
     "details": "Account:,17\nFrom:,May\n\n" + CLEAN,
     "empty rows": "\n" + HEADER + "\n   \n,,,,,\n".join(LINES) + ",,,,,\n\n\x1a",
     "total": CLEAN + "Total,,1241.25,,,\n",
+    "padded total": CLEAN + " Total , , 1241.25 , , , \n",
+    "row of spaces": CLEAN + " , ,  , , , \n",
+    "padded header, twice": AMERICAN.replace(
+        "\n3,", "\nId, Name, Price, Order Date, Paid, Zip\n3,"
+    ),
+    "padded trailing delimiter": CLEAN.replace("\n", ", \n"),
     "german total": GERMAN + "Summe;;1.241,25;;;\n;;;;;\n",
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "trailing delimiter below the header": HEADER + "".join(LINES).replace("\n", ",\n"),
@@ -197,11 +203,12 @@ def test_headers_become_names_that_hudi_can_store(read):
     assert rows.to_pylist() == [{"orderDate": "a", "who": "b"}]
 
 
-def test_only_what_has_no_quotes_is_trimmed_or_null(read):
+def test_only_what_has_no_quotes_is_null_or_trimmed_on_request(read):
     content = 'a,b\n1, x \n2," y "\n3,""\n4,\n5,NA\n6,"NA"\n7,5" nail\n'
-    assert read(content)["b"].to_pylist() == ["x", " y ", "", None, "NA", "NA", '5" nail']
-    rows = read(content, keep_spaces=True, nulls=("NA",))
-    assert rows["b"].to_pylist() == [" x ", " y ", "", None, None, "NA", '5" nail']
+    assert read(content)["b"].to_pylist() == [" x ", " y ", "", None, "NA", "NA", '5" nail']
+    assert '" x " keeps its spaces; --trim-spaces' in read.notes
+    rows = read(content, trim_spaces=True, nulls=("NA",))
+    assert rows["b"].to_pylist() == ["x", " y ", "", None, None, "NA", '5" nail']
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -213,9 +220,10 @@ def test_any_text_comes_back_wherever_blocks_end(read, seed):
     ]
 
     def field(text):
-        is_plain = text == text.strip() and not {*text} & {delimiter, *"\r\n"} and text[0] != '"'
+        if not {*text} & {delimiter, *"\r\n"} and not text.lstrip().startswith('"'):
+            return text
         pad = " " * (seed % 2)
-        return pad + (text if is_plain else '"' + text.replace('"', '""') + '"') + pad
+        return pad + '"' + text.replace('"', '""') + '"' + pad
 
     lines = [f"n{delimiter}text", *(f"{n}{delimiter}{field(t)}" for n, t in enumerate(texts))]
     content = end.join(lines) + end
@@ -224,6 +232,17 @@ def test_any_text_comes_back_wherever_blocks_end(read, seed):
     line = len(content.encode().splitlines()) + 1
     with pytest.raises(LoadError, match=f'line {line}: in column "n", "x" is not a number'):
         read(f"{content}x{delimiter}y", **settings)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_text_keeps_its_spaces_and_other_values_ignore_them(read, delimiter):
+    content = " key , n , day ,note\nA, 1 , 2026-03-15 ,  \nA , 2,,x\u00a0\n A,  ,,\n"
+    assert read(content.replace(",", delimiter), key=["key"]).to_pydict() == {
+        "key": ["A", "A ", " A"],
+        "n": [1, 2, None],
+        "day": [date(2026, 3, 15), None, None],
+        "note": ["  ", "x\u00a0", None],
+    }
 
 
 def test_nulls_in_the_first_row_are_no_units(read):

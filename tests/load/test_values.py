@@ -5,6 +5,7 @@ import random
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -23,6 +24,9 @@ def utc(*parts):
     return datetime(*parts, tzinfo=UTC)
 
 
+LAST = datetime.max.replace(tzinfo=UTC)
+
+
 @pytest.mark.parametrize(
     ("values", "kind", "expected"),
     [
@@ -39,6 +43,8 @@ def utc(*parts):
         (["2026/3/5", "5 March 2026", "Thu, Mar 5th, 2026"], "date", [date(2026, 3, 5)] * 3),
         (["01/02/2026", "13/02/2026"], "date", [date(2026, 2, 1), date(2026, 2, 13)]),
         (["01/02/2026", "02/13/2026"], "date", [date(2026, 1, 2), date(2026, 2, 13)]),
+        (["infinity", "2026-03-15", "-Infinity"], "date", [date.max, date(2026, 3, 15), date.min]),
+        (["2026-03-15 10:00Z", "infinity"], "timestamp", [utc(2026, 3, 15, 10), LAST]),
         (["01/01/2026"], "date", [date(2026, 1, 1)]),
         (
             ["3/15/2026 12:05 AM", "3/15/2026 12:05:01.5 PM", "2026-03-15"],
@@ -92,7 +98,15 @@ def test_what_no_other_type_holds_exactly_stays_text(read, values):
     [
         ("string", ["1.50", "007", "NULL"], ["1.50", "007", "NULL"]),
         ("int", ["12.0", "1.2E+01", "007", "1 234", "(5)", "NaN"], [12, 12, 7, 1234, -5, None]),
-        ("float", ["0.1"], [pytest.approx(0.1)]),
+        ("float", ["0.1", "0.100000001", "0.10000000149011612"], [pytest.approx(0.1)] * 3),
+        (
+            "float",
+            ["0.50000000000", "-0.000000", "16777216", "1.5e-07"],
+            [0.5, 0, 2**24, pytest.approx(1.5e-7)],
+        ),
+        ("double", ["0.10000000000000001", "0.100000000000000000000"], [0.1, 0.1]),
+        ("date", [" infinity", "-infinity"], [date.max, date.min]),
+        ("timestamp_ntz", ["+Infinity", "-infinity"], [datetime.max, datetime.min]),
         ("double", ["1152921504606846976", "1" + "0" * 23], [2.0**60, 1e23]),
         ("decimal(9,2)", ["1.234,5", "1e2"], [Decimal("1234.50"), Decimal(100)]),
         ("boolean", ["Yes", "n", "1", "0", "-"], [True, False, True, False, None]),
@@ -115,6 +129,16 @@ def test_the_types_of_a_table_guide_the_reading(read, stated, values, expected):
         ("bigint", "1.23457E+15", "rounded by a spreadsheet"),
         ("double", "9007199254740993", "has more digits"),
         ("float", "1e39", "has more digits"),
+        ("float", "0.123456789", "has more digits.*allows rounding"),
+        ("float", "16777217.5", "has more digits"),
+        ("float", "1e-60", "has more digits"),
+        ("double", "1e-400", "has more digits"),
+        ("double", "99999999999999.99", "has more digits"),
+        ("double", "0.12345678901234567891", "has more digits"),
+        ("decimal(38,30)", "9223372036854775807", "cannot be held exactly"),
+        ("decimal(38,0)", "1e-3", "cannot be held exactly"),
+        ("date", "0000-01-01", "outside the years 1 to 9999"),
+        ("timestamp", "9999-12-31 23:00:00-05:00", "outside the years 1 to 9999"),
         ("double", "5%", "has a unit"),
         ("decimal(9,2)", "0.125", "cannot be held exactly"),
         ("decimal(9,2)", str(2**128 + 1), "cannot be held exactly"),
@@ -209,6 +233,32 @@ def test_keys_are_never_floats_or_null(read):
     assert read("v\n1.1\n1.10\n", key=["V"])["v"].to_pylist() == ["1.1", "1.10"]
     with pytest.raises(LoadError, match='line 3: the key column "v" has no value'):
         read("v,w\n1,a\n,b\n", key=["v"])
+
+
+@pytest.mark.parametrize("block_bytes", [8, 1 << 20])
+def test_a_key_of_whole_numbers_and_fractions_needs_a_type(read, block_bytes):
+    with pytest.raises(LoadError, match=r'line 4: .*"2.5" is a fraction.*--column-type v=string'):
+        read("v\n1.0\n2\n2.5\n", key=["v"], block_bytes=block_bytes)
+    assert read("v\n1.0\n2.5\nx\n", key=["v"])["v"].to_pylist() == ["1.0", "2.5", "x"]
+
+
+def test_a_type_from_a_flag_rounds_fractions(read):
+    found = column(read, ["0.123456789"], "float", types={"v": pa.float32()})
+    assert found == ("float", [pytest.approx(0.123456789)])
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_floats_load_as_programs_print_them(read, kind):
+    chance = np.random.default_rng(0)
+    floats = (chance.normal(size=3000) * 10.0 ** chance.integers(-30, 30, 3000)).astype(kind)
+    stated = "float" if kind is np.float32 else "double"
+    digits = 9 if kind is np.float32 else 17
+    for texts in (
+        pa.array(floats).cast(pa.string()).to_pylist(),
+        [f"{one:.{digits - 1}e}" for one in floats],
+        [repr(float(one)) for one in floats],
+    ):
+        assert column(read, texts, stated)[1] == floats.tolist()
 
 
 def test_merging_widens(read):

@@ -29,6 +29,8 @@ class ExportResult(_Result):
     num_rows: int
     num_bytes: int
     checkpoint: str
+    num_escaped: int = 0
+    """The cells of CSV that got an apostrophe, so that no spreadsheet runs them."""
 
 
 def export_request(options: ExportOptions, **fields: Any) -> Export:

@@ -6,6 +6,7 @@ import typer
 
 from hudi_flight_server.cli.options import (
     AsJson,
+    EscapeFormulas,
     TableName,
     client_command,
     key_values,
@@ -13,7 +14,7 @@ from hudi_flight_server.cli.options import (
     repeatable,
 )
 from hudi_flight_server.cli.place import Place
-from hudi_flight_server.cli.printing import counted, say
+from hudi_flight_server.cli.printing import counted, note_escapes, say
 from hudi_flight_server.cli.selection import Selection, default_query, with_selection
 
 
@@ -44,10 +45,7 @@ def export(
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="With --follow: how long rows wait for a file.")
     ] = "5min",
-    escape_formulas: Annotated[
-        bool,
-        typer.Option("--escape-formulas", help="In CSV, keep text like =1+1 from being a formula."),
-    ] = False,
+    escape_formulas: EscapeFormulas = True,
     to_option: Annotated[
         list[str] | None,
         repeatable("--to-option", "KEY=VALUE", "For TO's store, in place of --storage-option."),
@@ -80,6 +78,7 @@ def export(
         files = f"{counted(len(report.files), 'file')} ({_size(report.num_bytes)})"
         rows = counted(report.num_rows, "row")
         say(report, as_json, f"Exported {rows} to {files}, up to checkpoint {report.checkpoint}.")
+        note_escapes(report.num_escaped)
 
     options = key_values(to_option, "--to-option") or place.storage_options
     with place.table(table) as found:

@@ -56,12 +56,17 @@ def load(
     table: TableName,
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="FILES...", help="Paths or globs; - or none is standard input."),
+        typer.Argument(
+            metavar="FILES...", help="Files, folders or globs; - or none is standard input."
+        ),
     ] = None,
     create: Annotated[bool, _flag("--create", "Make the table if it is missing.")] = False,
     key: Annotated[str, _option("COLUMNS", "Of a new table: its key, with commas.")] = "",
     partition_by: Annotated[str, _option("COLUMNS", "Of a new table: its partitions.")] = "",
     ordering: Annotated[str, _option("COLUMNS", "Of a new table: the larger value wins.")] = "",
+    global_keys: Annotated[
+        bool, _flag("--global-keys", "Of a new table: keys are unique across partitions.")
+    ] = False,
     type: Annotated[Literal["mor", "cow"], typer.Option(help="Of a new table.")] = "mor",
     operation: Annotated[
         Literal["append", "upsert", "overwrite", "overwrite_table"] | None,
@@ -105,7 +110,13 @@ def load(
         int | None, _option("N", "Rows to skip at the end of each file.", min=0, max=100)
     ] = None,
     ragged: Annotated[bool, _flag("--ragged", "Fill short rows with nulls.")] = False,
-    keep_spaces: Annotated[bool, _flag("--keep-spaces", "Do not trim unquoted text.")] = False,
+    trim_spaces: Annotated[
+        bool, _flag("--trim-spaces/--keep-spaces", "Trim the text of CSV that is not in quotes.")
+    ] = False,
+    unescape_formulas: Annotated[
+        bool | None,
+        typer.Option(help="Drop the ' before text like =1+1. Default: in this product's own CSV."),
+    ] = None,
     null: Annotated[
         list[str] | None, _option("TEXT", "A null, in text columns too. Repeatable.")
     ] = None,
@@ -142,6 +153,7 @@ def load(
         key=tuple(names(key)),
         partition_by=tuple(names(partition_by)),
         ordering=tuple(names(ordering)),
+        global_keys=global_keys,
         type=type,
     )
     reading = Reading(
@@ -155,7 +167,8 @@ def load(
         names=tuple(names(column_names)),
         skip_footer=skip_footer,
         ragged=ragged,
-        keep_spaces=keep_spaces,
+        trim_spaces=trim_spaces,
+        unescape_formulas=unescape_formulas,
         nulls=tuple(null or ()),
         decimal=decimal,
         date_order=date_order,

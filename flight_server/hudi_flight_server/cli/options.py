@@ -33,6 +33,9 @@ def _table_names(context: typer.Context, incomplete: str) -> list[str]:
 TableName = Annotated[
     str, typer.Argument(metavar="TABLE", help="The table's name.", autocompletion=_table_names)
 ]
+EscapeFormulas = Annotated[
+    bool, typer.Option(help="In CSV, put ' before text like =1+1, which a spreadsheet would run.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 AsOf = Annotated[
     str | None, typer.Option(metavar="TIME", help="The table as it was then. Default: now.")

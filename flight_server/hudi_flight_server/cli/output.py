@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 from rich.cells import cell_len
 
-from hudi_flight_server.cli.printing import counted, harmless
+from hudi_flight_server.cli.printing import counted, harmless, note_escapes
 from hudi_flight_server.export.text import (
+    CsvWriter,
     Values,
-    csv_header,
-    csv_lines,
     is_number,
     json_lines,
     text_of,
@@ -23,11 +22,15 @@ _WIDEST_PADDING = 80
 Batches = Iterable[pa.RecordBatch]
 
 
-def print_rows(schema: pa.Schema, batches: Batches, format: str) -> None:
+def print_rows(
+    schema: pa.Schema, batches: Batches, format: str, escape_formulas: bool = True
+) -> None:
     if format == "table":
         print(f"({counted(print_grid(schema, batches), 'row')})", flush=True)
+    elif format == "csv":
+        _print_csv(schema, batches, CsvWriter(escape_formulas))
     else:
-        {"csv": _print_csv, "json": _print_json}[format](schema, batches)
+        _print_json(schema, batches)
 
 
 def print_grid(schema: pa.Schema, batches: Batches, null: str = "NULL") -> int:
@@ -65,17 +68,18 @@ def pages(batches: Batches) -> Iterator[pa.RecordBatch]:
             yield batch.slice(first, _PAGE_ROWS)
 
 
-def _print_csv(schema: pa.Schema, batches: Batches) -> None:
-    """Text is exact in a file or a pipe, and escaped on a terminal."""
+def _print_csv(schema: pa.Schema, batches: Batches, csv: CsvWriter) -> None:
+    """Control characters are exact in a file or a pipe, and escaped on a terminal."""
     is_terminal = sys.stdout.isatty()
 
     def shown(column: Values) -> Values:
         is_safe = not is_terminal or is_number(column.type)
         return column if is_safe else pa.array(_harmless_texts(column, None), pa.string())
 
-    _write(csv_header([harmless(name) if is_terminal else name for name in schema.names]))
+    _write(csv.header([harmless(name) if is_terminal else name for name in schema.names]))
     for page in pages(batches):
-        _write(csv_lines(list(map(shown, page.columns))))
+        _write(csv.lines(list(map(shown, page.columns))))
+    note_escapes(csv.num_escaped)
 
 
 def _print_json(schema: pa.Schema, batches: Batches) -> None:

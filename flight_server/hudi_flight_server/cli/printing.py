@@ -27,6 +27,14 @@ def note(text: str) -> None:
     print(harmless(text), file=sys.stderr, flush=True)
 
 
+def note_escapes(count: int) -> None:
+    if count:
+        note(
+            f"Note: an apostrophe keeps {counted(count, 'cell')} as text in a spreadsheet. "
+            "load removes it, and --no-escape-formulas writes none."
+        )
+
+
 def say(result: Any, as_json: bool, *lines: str | None) -> None:
     """Prints the result as JSON, or else the lines. Its warnings show either way."""
     for line in [json_line(result)] if as_json else filter(None, lines):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from hudi_flight_server.cli.options import Filter, TableName, client_command, names
+from hudi_flight_server.cli.options import EscapeFormulas, Filter, TableName, client_command, names
 from hudi_flight_server.cli.place import Place
 from hudi_flight_server.cli.printing import note
 from hudi_flight_server.cli.selection import Selection, default_query, with_selection
@@ -27,6 +27,7 @@ def read(
     table: TableName,
     selection: Selection,
     format: _Format = None,
+    escape_formulas: EscapeFormulas = True,
     as_json: _AsJsonLines = False,
 ) -> None:
     """Print rows: now, at some time, or those that changed.
@@ -46,7 +47,7 @@ def read(
         else:
             scan = found.scan(**selection)
             with closing(scan.to_batches()) as batches:
-                print_rows(scan.schema, batches, chosen)
+                print_rows(scan.schema, batches, chosen, escape_formulas)
         if selection["query"] in ("incremental", "changes") and "limit" not in selection:
             note(f"checkpoint {scan.checkpoint}")
     return None
@@ -63,13 +64,14 @@ def sql(
         typer.Option("--file", "-f", help="Run the statements in this file; - is standard input."),
     ] = None,
     format: _Format = None,
+    escape_formulas: EscapeFormulas = True,
     as_json: _AsJsonLines = False,
 ) -> None:
     """Run SQL. A script stops at its first error."""
     from hudi_flight_server.cli.sql.session import run_session
 
     chosen = _format(format, as_json)
-    run_session(place, _script(statement, file), chosen)
+    run_session(place, _script(statement, file), chosen, escape_formulas)
 
 
 @client_command

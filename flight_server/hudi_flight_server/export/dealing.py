@@ -17,7 +17,7 @@ from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.memory.rowset import Part, RowSet
 from hudi_flight_engine.memory.scratch import ScratchFile
 from hudi_flight_server.export.files import MOST_OPEN, Files
-from hudi_flight_server.export.hive import folders_of
+from hudi_flight_server.export.hive import folders_of, less_partitions
 
 _MOST_RUNS = 128
 _MOST_BATCHES = 1024
@@ -78,8 +78,8 @@ class Dealer:
             raise InvalidRequestError(
                 f"there are more than {_MOST_PARTITIONS:,} partitions; use fewer distinct values"
             )
-        rows = rows.drop_columns(list(self._partition_by)).replace_schema_metadata()
-        # An empty text and a null share a folder.
+        rows = less_partitions(rows, self._partition_by)
+        # Values that are spelled alike, as NaNs are, share a folder.
         unique = {folder: place for place, folder in enumerate(folders)}
         places = np.array([unique[folder] for folder in folders])[places]
         numbers = np.full(len(folders), -1)

@@ -4,6 +4,7 @@ import io
 import os
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -86,7 +87,8 @@ class Files:
 
     def _sample(self, rows: pa.Table) -> float:
         sample, file = rows.slice(0, _SAMPLE_ROWS), io.BytesIO()
-        encoder = self._format.encoder(file, rows.schema)
+        uncounted = replace(self._format, csv=replace(self._format.csv))
+        encoder = uncounted.encoder(file, rows.schema)
         encoder.write_table(sample)
         size = file.tell()
         encoder.close()

@@ -9,7 +9,7 @@ from pyarrow import parquet
 
 from hudi_flight.protocol.requests import Export
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_server.export.text import csv_header, csv_lines, json_lines
+from hudi_flight_server.export.text import CsvWriter, json_lines
 
 _CODECS = {
     "parquet": ("snappy", "zstd", "gzip", "lz4", "none"),
@@ -33,7 +33,8 @@ class Encoder(Protocol):
 class Format:
     name: str
     codec: Any
-    escape_formulas: bool
+    csv: CsvWriter
+    """It counts what it escapes, in all the files."""
 
     @classmethod
     def of(cls, request: Export) -> Self:
@@ -43,9 +44,8 @@ class Format:
             raise InvalidRequestError(
                 f'the compression of {request.format} is one of {", ".join(codecs)}, not "{codec}"'
             )
-        if request.escape_formulas and request.format != "csv":
-            raise InvalidRequestError('"escape_formulas" is only for the format csv')
-        return cls(request.format, None if codec == "none" else codec, request.escape_formulas)
+        csv = CsvWriter(request.escape_formulas)
+        return cls(request.format, None if codec == "none" else codec, csv)
 
     @property
     def extension(self) -> str:
@@ -68,13 +68,12 @@ class _TextEncoder:
         self._sink = pa.CompressedOutputStream(sink, format.codec) if format.codec else sink
         self._format = format
         if format.name == "csv":
-            self._sink.write(csv_header(schema.names, escape_formulas=format.escape_formulas))
+            self._sink.write(format.csv.header(schema.names))
 
     def write_table(self, rows: pa.Table) -> None:
-        escape = self._format.escape_formulas
         for batch in rows.to_batches(_TEXT_ROWS):
             if self._format.name == "csv":
-                self._sink.write(csv_lines(batch.columns, escape_formulas=escape))
+                self._sink.write(self._format.csv.lines(batch.columns))
             else:
                 self._sink.write(json_lines(batch))
         self._sink.flush()

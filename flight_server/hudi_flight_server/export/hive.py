@@ -1,5 +1,6 @@
 """The folder of each row, spelled as Hive does."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,11 @@ from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
 from hudi_flight_engine.keys.paths import DEFAULT_PARTITION, escape
 from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_server.export.text import is_number, is_text, text_of
+
+PARTITION_TYPES = b"hudi.flight.partition_types"
+"""In a file's metadata: the SQL type of each column that its folders hold."""
+EMPTY_MARK = "empty-{}"
+"""In a file's name: the column is an empty text, though its folder is that of a null."""
 
 _LONGEST_NAME_BYTES = 255
 
@@ -31,29 +37,54 @@ def check_partition_by(schema: pa.Schema, names: Sequence[str]) -> None:
         raise InvalidRequestError("the files need at least one column that is not a partition")
 
 
+def less_partitions(rows: pa.Table, names: Sequence[str]) -> pa.Table:
+    """The rows as their files hold them."""
+    types = {name: type_name(rows.schema.field(name).type) for name in names}
+    metadata = {PARTITION_TYPES: json.dumps(types).encode()} if names else None
+    return rows.drop_columns(list(names)).replace_schema_metadata(metadata)
+
+
 def folders_of(rows: pa.Table, names: Sequence[str]) -> tuple[list[str], Indices]:
-    """Folders, each with a slash at its end, and the place among them of each row's."""
-    folders, places = [""], np.zeros(rows.num_rows, np.int64)
+    """What the paths of files start with, and the place among them of each row's.
+
+    That is a folder with a slash at its end, and then the marks of empty texts.
+    """
+    starts, places = [("", "")], np.zeros(rows.num_rows, np.int64)
     for name in names:
         codes, values = encode(rows[name])
         levels = _levels(name, values)
         places, pairs = encode(pa.chunked_array([places * len(levels) + codes]))
         parents, children = np.divmod(pairs.to_numpy(), len(levels))
-        folders = [
-            f"{folders[up]}{levels[own]}/" for up, own in zip(parents, children, strict=True)
+        starts = [
+            (f"{starts[up][0]}{levels[own][0]}/", starts[up][1] + levels[own][1])
+            for up, own in zip(parents, children, strict=True)
         ]
-    return folders, places
+    return list(map("".join, starts)), places
 
 
-def _levels(name: str, values: "pa.Array[Any]") -> list[str]:
+def value_texts(values: "pa.Array[Any]") -> list[str | None]:
+    """Before they are escaped."""
     text = text_of(values)
     if pa.types.is_timestamp(values.type):
         short = pc.replace_substring_regex(text, r"(?:\.0+|(\.\d*[1-9])0*)?Z?$", r"\1")
         text = pc.replace_substring(short, "T", " ")
+    texts: list[str | None] = text.to_pylist()
+    return texts
+
+
+def _levels(name: str, values: "pa.Array[Any]") -> list[tuple[str, str]]:
+    """Each value's folder, and its mark. Spark refuses a folder that ends with `=`."""
     label = escape(name)
-    levels = [f"{label}={escape(value or DEFAULT_PARTITION)}" for value in text.to_pylist()]
-    if any(len(level.encode()) > _LONGEST_NAME_BYTES for level in levels):
+    mark = f"{EMPTY_MARK.format(label)}."
+    levels = [(f"{label}={_escaped(text)}", mark * (text == "")) for text in value_texts(values)]
+    if any(len(folder.encode()) > _LONGEST_NAME_BYTES for folder, _ in levels):
         raise InvalidRequestError(
             f'a value of "{name}" is too long for the {_LONGEST_NAME_BYTES} bytes of a folder name'
         )
     return levels
+
+
+def _escaped(text: str | None) -> str:
+    if text == DEFAULT_PARTITION:
+        return text.replace("_", "%5F", 1)
+    return escape(text) if text else DEFAULT_PARTITION

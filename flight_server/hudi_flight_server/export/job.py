@@ -29,6 +29,7 @@ class Report:
     num_rows: int
     num_bytes: int
     checkpoint: str
+    num_escaped: int = 0
 
 
 class Job:
@@ -40,7 +41,8 @@ class Job:
         self.timeout = seconds_of(request.timeout)
         self._max_size = bytes_of(request.max_size)
         self._partition_by, self._destination = request.partition_by, destination
-        self._files = Files(destination, Format.of(request), self._max_size)
+        self._format = Format.of(request)
+        self._files = Files(destination, self._format, self._max_size)
         self._dealer = Dealer(self._files, request.partition_by, buffer_bytes)
         self._schema = pa.schema([])
         self._num_rows = 0
@@ -76,8 +78,9 @@ class Job:
         with _scratch_failures():
             self._dealer.deal(is_last=True)
         files = self._destination.settle()
-        report = Report(files, self._num_rows, self._files.num_bytes, checkpoint)
-        self._num_rows = self._files.num_bytes = 0
+        csv = self._format.csv
+        report = Report(files, self._num_rows, self._files.num_bytes, checkpoint, csv.num_escaped)
+        self._num_rows = self._files.num_bytes = csv.num_escaped = 0
         return report
 
     def follow(self, step: Step) -> Report | None:

@@ -3,11 +3,14 @@
 import base64
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute
+
+from hudi_flight_server.export.formulas import escape
 
 Values: TypeAlias = Any
 """An Arrow array. The stubs cannot follow a dispatch on its type."""
@@ -18,7 +21,6 @@ _types = pa.types
 # What JSON must escape, and what would drive a terminal or turn its text around.
 _UNPRINTABLE = [*range(0x20), *range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A)]
 _ANY_UNPRINTABLE = "[" + "".join(f"\\x{{{point:x}}}" for point in _UNPRINTABLE) + "]"
-_FORMULA = r"^(\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]|[\t\r\n])"
 _NOT_FINITE = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -28,15 +30,38 @@ def json_lines(rows: pa.RecordBatch) -> pa.Buffer:
     return _bytes_of(join(objects, "\n"))
 
 
-def csv_lines(columns: Sequence[Values], *, escape_formulas: bool = False) -> pa.Buffer:
-    """Text is always quoted, and a null is an empty cell."""
-    null = '""' if len(columns) == 1 else ""  # readers skip an empty line
-    cells = [_csv_cells(column, escape_formulas).fill_null(null) for column in columns]
-    return _bytes_of(join(pc.binary_join_element_wise(*cells, ","), "\n"))
+@dataclass
+class CsvWriter:
+    """Rows as CSV. Text is always quoted, and a null is an empty cell.
 
+    Where formulas are escaped, the last plain heading alone has no quotes. That means nothing to
+    other readers, and tells `load` to undo the escapes.
+    """
 
-def csv_header(names: Sequence[str], *, escape_formulas: bool = False) -> pa.Buffer:
-    return csv_lines([pa.array([name]) for name in names], escape_formulas=escape_formulas)
+    escape_formulas: bool = True
+    num_escaped: int = 0
+
+    def header(self, names: Sequence[str]) -> pa.Buffer:
+        cells = self._cells(pa.array(names, pa.string()), is_alone=False).to_pylist()
+        plain = [place for place, name in enumerate(names) if name.isidentifier()]
+        if plain and self.escape_formulas:
+            cells[plain[-1]] = names[plain[-1]]
+        return pa.py_buffer(f"{','.join(cells)}\n".encode())
+
+    def lines(self, columns: Sequence[Values]) -> pa.Buffer:
+        is_alone = len(columns) == 1
+        null = '""' if is_alone else ""  # readers skip an empty line
+        cells = [self._cells(column, is_alone).fill_null(null) for column in columns]
+        return _bytes_of(join(pc.binary_join_element_wise(*cells, ","), "\n"))
+
+    def _cells(self, values: Values, is_alone: bool) -> Values:
+        text = text_of(values)
+        if is_number(values.type) or _types.is_boolean(values.type):
+            return text
+        if self.escape_formulas:
+            text, count = escape(text, is_alone=is_alone)
+            self.num_escaped += count
+        return join('"', pc.replace_substring(text, '"', '""'), '"')
 
 
 def is_number(type: pa.DataType) -> bool:
@@ -58,10 +83,8 @@ def text_of(values: Values) -> Values:
         return _float_text(values)
     if _types.is_decimal(type):
         return _decimal_text(values)
-    if _types.is_timestamp(type):
-        plain = values.cast(pa.timestamp(type.unit)).cast(pa.string())
-        iso = join(pc.replace_substring(plain, " ", "T", max_replacements=1), type.tz and "Z")
-        return pc.if_else(pc.starts_with(plain, "<"), plain, iso)  # <value out of range: …>
+    if _types.is_timestamp(type) or _types.is_date(type) or _types.is_time(type):
+        return _time_text(values)
     if _is_bytes(type):
         return _base64(values.cast(pa.binary()))
     if _types.is_interval(type) or _types.is_union(type):  # only SQL makes these
@@ -69,13 +92,29 @@ def text_of(values: Values) -> Values:
     return values.cast(pa.string())
 
 
-def _csv_cells(values: Values, escape_formulas: bool) -> Values:
-    text = text_of(values)
-    if is_number(values.type) or _types.is_boolean(values.type):
+def _time_text(values: Values) -> Values:
+    """Arrow cannot spell the infinities, the years past 32767, or the time 24:00."""
+    type = values.type
+    text = _iso_text(values)
+    is_far = pc.starts_with(text, "<").fill_null(False)
+    if not is_far.true_count:
         return text
-    if escape_formulas:
-        text = pc.if_else(pc.match_substring_regex(text, _FORMULA), join("'", text), text)
-    return join('"', pc.replace_substring(text, '"', '""'), '"')
+    if _types.is_time(type):
+        return pc.if_else(is_far, "24:00:00", text)
+    from hudi_flight_engine.schema.infinity import replace_infinities
+
+    far = replace_infinities(values.filter(is_far)).to_numpy(zero_copy_only=False)
+    spelled = pa.array(np.datetime_as_string(far, "D" if _types.is_date(type) else None))
+    zone = "Z" if _types.is_timestamp(type) and type.tz else None
+    return pc.replace_with_mask(text, is_far, join(spelled, zone))
+
+
+def _iso_text(values: Values) -> Values:
+    type = values.type
+    if not _types.is_timestamp(type):
+        return values.cast(pa.string())
+    plain = values.cast(pa.timestamp(type.unit)).cast(pa.string())
+    return join(pc.replace_substring(plain, " ", "T", max_replacements=1), type.tz and "Z")
 
 
 def json_of(values: Values) -> Values:

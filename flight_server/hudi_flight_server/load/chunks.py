@@ -23,6 +23,12 @@ class Cells:
     """Of JSON: the text of each value, with the digits as written."""
     is_bare: bool = False
     """Text that stands for JSON numbers, which had no quotes."""
+    is_quoted: bool = False
+    """Of an export, which puts no number in quotes."""
+    is_folder: bool = False
+    """One text from the file's path, which holds for all the rows."""
+    first_absent: Callable[[], int | None] | None = None
+    """Of JSON: the first row that lacks the member, as opposed to having a null."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from hudi_flight_server.load.chunks import Cells, Chunk, Chunks
 from hudi_flight_server.load.errors import LoadError
+from hudi_flight_server.load.folders import recorded_types
 from hudi_flight_server.load.settings import Format
 from hudi_flight_server.load.sources import Source
 
@@ -28,6 +29,7 @@ def read_columnar(source: Source, format: Format, block_bytes: int) -> Chunks:
             file = stack.enter_context(pa.OSFile(str(path), "rb"))
             for batch in _parquet(file, block_bytes) if format == "parquet" else _arrow(file):
                 batch.validate(full=True)
+                source.partition_types = source.partition_types | recorded_types(batch.schema)
                 source.position = source.size * file.tell() // file.size()
                 columns = map(Cells, batch.schema.names, batch.columns)
                 named = [cells for cells in columns if not _ROW_NUMBERS.fullmatch(cells.label)]

@@ -3,9 +3,11 @@
 import re
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hudi_flight_engine.schema.conform import cast_losslessly
 from hudi_flight_engine.schema.nested import Array, decoded, is_text, nulls
@@ -16,7 +18,7 @@ from hudi_flight_server.load.settings import Reading
 from hudi_flight_server.load.shapes import Shape
 from hudi_flight_server.load.sources import Source
 from hudi_flight_server.load.values.convert import convert, is_number, says_nothing
-from hudi_flight_server.load.values.forks import Context, Forks
+from hudi_flight_server.load.values.forks import Context, Fork, Forks
 
 _LONG_FRACTION = pa.decimal128(38, 18)
 _LOCAL = pa.timestamp("us")
@@ -40,6 +42,7 @@ class Column:
         *,
         is_key: bool,
         may_widen: bool,
+        may_round: bool,
     ) -> None:
         self.name = name
         self.stated = stated
@@ -48,7 +51,7 @@ class Column:
         )
         self.held: LoadError | None = None
         """A fault that stands unless the rest of the file shows another way to read it."""
-        self._reading = reading
+        self._reading, self._is_key, self._may_round = reading, is_key, may_round
         self._shape = Shape(name, stated, may_widen=may_widen)
         if stated is None:
             # As floats, the keys 1.1 and 1.10 would be one.
@@ -62,6 +65,8 @@ class Column:
         self._left = list(self._choices)
         self._has_scalars = False
         self.why_text: str | None = None
+        self._has_words = self._has_wholes = False
+        self._first_fraction: str | None = None
 
     @property
     def type(self) -> pa.DataType:
@@ -71,6 +76,20 @@ class Column:
 
     def read(self, cells: Cells, chunk: Chunk) -> Array:
         """In `type`, which the values may change."""
+        if cells.is_folder:
+            path = replace(chunk, format="csv", place=lambda row: chunk.source.name)
+            return pa.repeat(self._checked(cells, path)[0], chunk.num_rows)
+        return self._checked(cells, chunk)
+
+    def check_key(self) -> None:
+        """As text, a new key would make two rows of 1 and 1.0; as numbers, one of 1.1 and 1.10."""
+        if self._first_fraction and self._has_wholes and not self._has_words:
+            raise LoadError(
+                f"{self._first_fraction}; pass --column-type {self.name}=string if 1 and 1.0 are "
+                f"two keys, or a type such as '{self.name}=decimal(18,6)' if they are one"
+            )
+
+    def _checked(self, cells: Cells, chunk: Chunk) -> Array:
         values = decoded(cells.values)
         try:
             return self._read(cells, values, chunk)
@@ -118,7 +137,7 @@ class Column:
             self.why_text = self._say(chunk, values, misfit.row, misfit.reason)
         del self._left[0]
         # Only a fraction that is too long for a double calls for a decimal. A long id is text.
-        is_fraction = _FRACTION.fullmatch(str(values[misfit.row].as_py()))
+        is_fraction = _FRACTION.fullmatch(str(values[misfit.row].as_py()).strip())
         if self._left[0] == _LONG_FRACTION and not (misfit.is_near and is_fraction):
             del self._left[0]
 
@@ -128,9 +147,11 @@ class Column:
         if pa.types.is_decimal(values.type) and pa.types.is_decimal(to):
             exact: Array = located(lambda some: cast_losslessly(some, to, self.name), values)
             return exact
+        if cells.is_quoted and not self.stated:
+            return _text_or_times(values, to)
         is_bare = cells.is_bare or is_number(values.type)
         is_json_guess = chunk.format == "json" and not self.stated
-        if is_json_guess and not _json_allows(to, values.type, is_bare):
+        if is_json_guess and not _json_allows(to, values.type, is_bare, self._is_key):
             raise MisfitError(_first_value(values), "is of another kind than other values")
         may_have_lost_digits = is_bare and values.type != pa.int64()
         if cells.literals and may_have_lost_digits and not pa.types.is_floating(to):
@@ -138,15 +159,33 @@ class Column:
         else:
             text = values.cast(pa.string())
         forks = Forks.of(".", None) if is_bare else self.forks[chunk.source]
-        context = Context(self._reading, forks, chunk.place, self.stated is not None)
+        if cells.is_folder:  # a program named it, whatever decimal mark the file has
+            forks = forks._replace(decimal=Fork(["."]))
+        is_stated = self.stated is not None
+        context = Context(
+            self._reading, forks, chunk.place, is_stated, self._is_key, self._may_round
+        )
+        if self._is_key and to == pa.string() and not (is_stated or self._has_words):
+            self._survey_key(text, chunk, is_text=is_json_guess and not is_bare)
         result = convert(text, to, context)
         if is_json_guess and result.null_count > text.null_count:
             raise MisfitError(_first_value(values), "is among strings that are no dates")
+        is_typed_by_hand = chunk.format == "csv" and not (cells.is_quoted or cells.is_folder)
         for topic, (row, remark) in context.notes.items():
-            is_worth_it = topic != "word" or chunk.format == "csv"
+            is_worth_it = topic not in ("word", "spaces") or is_typed_by_hand
             if is_worth_it and (key := f"{topic} {self.name}") not in chunk.source.notes:
                 chunk.source.notes[key] = self._say(chunk, text, row, remark)
         return result
+
+    def _survey_key(self, text: Array, chunk: Chunk, *, is_text: bool) -> None:
+        is_whole = pc.match_substring_regex(text, r"^\s*-?(0|[1-9]\d*)([.,]0+)?\s*$")
+        is_numeral = pc.match_substring_regex(text, r"^\s*-?(0|[1-9]\d*)([.,]\d+)?\s*$")
+        self._has_words |= is_text or is_numeral.false_count > 0
+        self._has_wholes |= is_whole.true_count > 0
+        row = first_true(pc.and_not(is_numeral, is_whole))
+        if row is not None and not self._first_fraction:
+            reason = "is a fraction among whole numbers, so the key may be text or numbers"
+            self._first_fraction = self._say(chunk, text, row, reason)
 
     def _say(self, chunk: Chunk, values: Array, row: int, text: str) -> str:
         if not len(values):
@@ -164,13 +203,23 @@ class Column:
         return f" (the column is {type_name(self.stated)}{flag})"
 
 
-def _json_allows(to: pa.DataType, found: pa.DataType, is_number_literal: bool) -> bool:
+def _json_allows(
+    to: pa.DataType, found: pa.DataType, is_number_literal: bool, is_key: bool
+) -> bool:
     """JSON says what is a number, so of its strings only dates and times are inferred."""
     if to == pa.string():
         return True
     if is_number_literal:
-        return is_number(to) and (found, to) != (pa.float64(), pa.int64())
+        return is_number(to) and (is_key or (found, to) != (pa.float64(), pa.int64()))
     return is_text(found) and pa.types.is_temporal(to)
+
+
+def _text_or_times(text: Array, to: pa.DataType) -> Array:
+    """An export has no other spelling of a time than ISO 8601."""
+    if to == pa.string() or pa.types.is_temporal(to):
+        with suppress(pa.ArrowInvalid):
+            return text.cast(to)
+    raise MisfitError(_first_value(text), "is text")
 
 
 def _first_value(values: Array) -> int:

@@ -1,13 +1,15 @@
 """Which column of the load each column of a file is."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hudi_flight_engine.errors import did_you_mean
 from hudi_flight_engine.schema.meta import IS_DELETED, META_COLUMNS
+from hudi_flight_engine.schema.nested import Array
 from hudi_flight_server.load.chunks import Cells, Chunk
 from hudi_flight_server.load.errors import LoadError, shown
 from hudi_flight_server.load.names import from_header, match, storable
@@ -20,6 +22,8 @@ class Headings:
     renames: Mapping[str, str]
     takes_new: bool
     drops_new: bool
+    shared_folders: Collection[str]
+    """Columns with one value in all the paths. They may only say where the input lies."""
     added: list[str] = field(default_factory=list)
     used_renames: set[str] = field(default_factory=set)
     _names: dict[tuple[str, bool], str] = field(default_factory=dict)
@@ -28,7 +32,7 @@ class Headings:
         named: dict[str, Cells] = {}
         for number, cells in enumerate(chunk.columns, 1):
             name = self._name_of(cells.label, chunk)
-            if not name and cells.values.null_count == len(cells.values):
+            if not name and _is_empty(cells.values):
                 continue
             name = name or self._name_of(f"column_{number}", chunk)
             if name.lower() in map(str.lower, named):
@@ -36,6 +40,20 @@ class Headings:
             if self._admits(name, cells.label, chunk):
                 named[name] = cells
         return named
+
+    def of_folders(self, chunk: Chunk, named: Mapping[str, Cells]) -> dict[str, Cells]:
+        """The columns that the file's path gives, and that the file itself lacks."""
+        source, found = chunk.source, {}
+        for label, text in source.partition.items():
+            name = self._name_of(label, replace(chunk, format="parquet"))
+            if not name or name.lower() in map(str.lower, named):
+                continue
+            if label in self.shared_folders and not (name in self.table or self.takes_new):
+                text = f"the table has no column for the folder {shown(f'{label}={text}')}"
+                source.notes[f"name {name}"] = f"{text}, so it is left out"
+            elif self._admits(name, label, chunk):
+                found[name] = Cells(label, pa.array([text], pa.string()), is_folder=True)
+        return found
 
     def _name_of(self, label: str, chunk: Chunk) -> str:
         key = label, chunk.format == "csv"
@@ -84,3 +102,9 @@ class Headings:
         if name.lower() != label.lower() and name not in self.table:
             notes[f"name {name}"] = f'{file}: column {shown(label)} is named "{name}"'
         return True
+
+
+def _is_empty(values: Array) -> bool:
+    if values.type == pa.string():
+        return not pc.ascii_is_space(values).false_count
+    return values.null_count == len(values)

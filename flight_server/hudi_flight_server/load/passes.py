@@ -41,7 +41,12 @@ class Input:
         self._formats = {source: find_format(source, reading) for source in sources}
         self._reading, self._rules = reading, rules
         takes_new = rules.merges or not rules.types
-        self._headings = Headings(rules.types, reading.renames, takes_new, rules.drops_unknown)
+        shared = set.intersection(*(set(source.partition.items()) for source in sources))
+        self._headings = Headings(
+            rules.types, reading.renames, takes_new, rules.drops_unknown, dict(shared)
+        )
+        self._unplaced: dict[str, str] = {}
+        """For each partition column, the first place with a row that lacks it."""
         self._held: LoadError | None = None
         if len({format in ("csv", "json") for format in self._formats.values()}) > 1:
             raise LoadError("load Parquet and Arrow files apart from CSV and JSON files")
@@ -57,7 +62,8 @@ class Input:
             for column in self.columns.values()
             if column.why_text and column.type == pa.string()
         ]
-        return [note for source in self._formats for note in source.notes.values()] + reasons
+        notes = (note for source in self._formats for note in source.notes.values())
+        return [*dict.fromkeys(notes), *reasons]
 
     def feed(
         self, consume: Callable[[pa.RecordBatchReader], _Result], advance: Callable[[int], None]
@@ -90,6 +96,9 @@ class Input:
         if self._held:
             raise self._held
         self._check_flags()
+        self._rules.check_unplaced(self._unplaced, self.columns)
+        for column in self.columns.values():
+            column.check_key()
         if guess is None:
             yield pa.RecordBatch.from_pylist([], pa.schema(self._rules.types.items())), True
 
@@ -112,6 +121,8 @@ class Input:
                 if chunk.is_total:
                     self._held = self._held or sums.judge(chunk, named)
                     continue
+                named |= self._headings.of_folders(chunk, named)
+                self._unplaced = self._rules.find_unplaced(named, chunk) | self._unplaced
                 values = self._convert(named, chunk, pool)
                 if delimiter := chunk.delimiter:
                     sums.add(values, chunk.num_rows)
@@ -120,6 +131,7 @@ class Input:
         source.position = source.size
         settle(self.columns.values(), source, delimiter)
         wanted = dict.fromkeys([*self._rules.types, *self.columns])
+        present.update(self._rules.partition_by if present and self._rules.keeps_partition else ())
         if present and (missing := [name for name in wanted if name not in present]):
             source.notes["missing"] = f"{source.name}: its rows get nulls for {', '.join(missing)}"
 
@@ -128,24 +140,27 @@ class Input:
     ) -> dict[str, Array]:
         if not named:
             raise LoadError(f"{chunk.source.name}: none of its columns is in the table")
-        for name in named:
+        for name, cells in named.items():
             if name not in self.columns:
-                self.columns[name] = self._new_column(name)
+                types = chunk.source.partition_types if cells.is_folder else {}
+                self.columns[name] = self._new_column(name, types.get(cells.label))
         columns = [self.columns[name] for name in named]
         values = pool.map(lambda column: column.read(named[column.name], chunk), columns)
         converted = dict(zip(named, values, strict=True))
         self._held = self._held or next((column.held for column in columns if column.held), None)
         return converted
 
-    def _new_column(self, name: str) -> Column:
+    def _new_column(self, name: str, of_folder: pa.DataType | None) -> Column:
         rules, given = self._rules, self._reading.types
         flagged = next((label for label in given if match(label, [name])), None)
-        stated = given[flagged] if flagged else rules.types.get(name)
+        stated = given[flagged] if flagged else rules.types.get(name, of_folder)
         if name == IS_DELETED:
             stated = pa.bool_()
         is_key = any(match(label, [name]) for label in rules.key)
         may_widen = rules.merges and not (flagged or is_key or name in rules.partition_by)
-        return Column(name, stated, self._reading, is_key=is_key, may_widen=may_widen)
+        return Column(
+            name, stated, self._reading, is_key=is_key, may_widen=may_widen, may_round=bool(flagged)
+        )
 
     def _batch(self, values: dict[str, Array], chunk: Chunk) -> pa.RecordBatch:
         if not self._held:

@@ -1,13 +1,13 @@
 """What the table asks of the rows, checked where the file and line are still known."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.nested import Array
-from hudi_flight_server.load.chunks import Chunk
+from hudi_flight_server.load.chunks import Cells, Chunk
 from hudi_flight_server.load.errors import LoadError, first_true
 from hudi_flight_server.load.names import match
 
@@ -21,12 +21,18 @@ class Rules:
     partition_by: Sequence[str] = ()
     merges: bool = False
     drops_unknown: bool = False
+    replaces_by_partition: bool = False
+    """A row's partition decides which stored rows it replaces."""
+    keeps_partition: bool = False
+    """An upsert that has no partition column leaves each row where it is."""
 
     def check(self, values: Mapping[str, Array], chunk: Chunk) -> None:
         roles = {
             "key": self.key,
             "ordering": () if IS_DELETED in values else self.ordering,
-            "partition": () if chunk.format == "json" else self.partition_by,
+            "partition": ()
+            if chunk.format == "json" or self.keeps_partition
+            else self.partition_by,
         }
         for role, labels in roles.items():
             for label in labels:
@@ -40,3 +46,26 @@ class Rules:
                 if values[name].null_count and role != "partition":
                     place = chunk.place(first_true(values[name].is_null()) or 0)
                     raise LoadError(f'{place}: the {role} column "{name}" has no value')
+
+    def find_unplaced(self, named: Mapping[str, Cells], chunk: Chunk) -> dict[str, str]:
+        """The partition columns that some row lacks, each with the place of that row."""
+        places = {}
+        for label in self.partition_by if self.replaces_by_partition and chunk.num_rows else ():
+            name = label.partition(".")[0]
+            cells = named.get(name)
+            if cells is None:
+                places[name] = chunk.place(0)
+                continue
+            row = cells.first_absent() if cells.first_absent and cells.values.null_count else None
+            if row is not None:
+                places[name] = chunk.place(row)
+        return places
+
+    def check_unplaced(self, places: Mapping[str, str], sent: Collection[str]) -> None:
+        """A null in place of an absent value would send the row to the null partition."""
+        for name, place in places.items():
+            if name in sent or not self.keeps_partition:
+                raise LoadError(
+                    f'{place}: the row lacks the partition column "{name}"; give it a value, '
+                    "or a null if it belongs in the null partition"
+                )

@@ -50,8 +50,8 @@ def load(
     With no `db`, it is a dry run for a new table.
     """
     table = _describe(db, target) if db else None
-    rules = _rules(table, target)
-    operation = target.operation or ("upsert" if rules.key else "append")
+    operation = target.operation or ("upsert" if (table or target).key else "append")
+    rules = _rules(table, target, operation)
     if operation == "upsert" and not rules.key:
         raise LoadError("an upsert needs a table with a key; --key gives a new table one")
 
@@ -80,10 +80,12 @@ def _describe(db: Connection, target: Target) -> Description | None:
         if given and tuple(match(name, stored) for name in given) != stored:
             what = ",".join(stored) or "none"
             raise LoadError(f"the table exists, and its --{flag.replace('_', '-')} is {what}")
+    if target.global_keys and table.partition_by and not table.global_keys:
+        raise LoadError("the table exists, and was made without --global-keys")
     return table
 
 
-def _rules(table: Description | None, target: Target) -> Rules:
+def _rules(table: Description | None, target: Target, operation: Operation) -> Rules:
     if table is None:
         return Rules({}, target.key, target.ordering, target.partition_by)
     strategy = target.schema_strategy or table.properties.get(_STRATEGY, "enforce").lower()
@@ -94,6 +96,8 @@ def _rules(table: Description | None, target: Target) -> Rules:
         table.partition_by,
         merges=strategy == "merge",
         drops_unknown=target.drop_unknown_columns,
+        replaces_by_partition=operation in ("upsert", "overwrite"),
+        keeps_partition=operation == "upsert" and table.global_keys,
     )
 
 
@@ -116,6 +120,7 @@ def _request(target: Target, operation: Operation, schema: pa.Schema, *, is_new:
             key=_named(target.key, schema),
             partition_by=_named(target.partition_by, schema),
             ordering=_named(target.ordering, schema),
+            global_keys=target.global_keys,
             if_not_exists=False,
         )
     return Put(

@@ -26,7 +26,8 @@ class Reading:
     names: tuple[str, ...] = ()
     skip_footer: int | None = None
     ragged: bool = False
-    keep_spaces: bool = False
+    trim_spaces: bool = False
+    unescape_formulas: bool | None = None
     nulls: tuple[str, ...] = ()
     decimal: str | None = None
     date_order: str | None = None
@@ -50,4 +51,5 @@ class Target:
     key: tuple[str, ...] = ()
     partition_by: tuple[str, ...] = ()
     ordering: tuple[str, ...] = ()
+    global_keys: bool = False
     type: TableType = "mor"

@@ -20,6 +20,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from hudi_flight_server.load.errors import LoadError
+from hudi_flight_server.load.folders import files_in, is_data, partition_of, partition_types
 
 _READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
@@ -30,6 +31,9 @@ _WORKBOOK = "it is a workbook or another office document; save the sheet as CSV"
 class Source:
     name: str
     path: Path
+    partition: dict[str, str | None] = field(default_factory=dict)
+    """The columns that its folders give, and their values."""
+    partition_types: dict[str, pa.DataType] = field(default_factory=dict)
     position: int = 0
     """How many of the stored bytes have been read."""
     found: dict[str, str | int] = field(default_factory=dict)
@@ -102,26 +106,35 @@ _CODECS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
 def open_sources(patterns: Sequence[str]) -> Iterator[list[Source]]:
     """Each file once, in the order given. What a pipe brings is kept in a temporary file."""
     names = {os.path.abspath(name): name for pattern in patterns for name in _matches(pattern)}
+    if not names:
+        raise LoadError(f"there is no file with data in {', '.join(patterns)}")
     with TemporaryDirectory(prefix="hudi-flight-") as scratch:
-        yield [_source(name, Path(scratch, str(n))) for n, name in enumerate(names.values())]
+        sources = [_source(name, Path(scratch, str(n))) for n, name in enumerate(names.values())]
+        types = partition_types([source.partition for source in sources])
+        for source in sources:
+            source.partition_types = types
+        yield sources
 
 
 def _matches(pattern: str) -> list[str]:
-    if os.path.isdir(pattern):
-        example = os.path.join(pattern, "*.csv")
-        raise LoadError(f"{pattern} is a folder; name its files, as in '{example}'")
+    """A shell may have expanded a glob, so markers are passed over even where they are named."""
     if pattern == "-" or os.path.exists(pattern):
-        return [pattern]
-    names = glob.glob(os.path.expanduser(pattern), recursive=True)
-    if files := sorted(name for name in names if not os.path.isdir(name)):
-        return files
-    hint = "; only local files can be loaded, or - for a pipe" if "://" in pattern else ""
-    raise LoadError(f"no file matches {pattern}{hint}")
+        names = [pattern] * is_data(os.path.basename(pattern.rstrip("/")))
+    elif found := glob.glob(os.path.expanduser(pattern), recursive=True):
+        # Of the folders that a glob matches, only partitions are meant to be entered.
+        meant = (one for one in found if "=" in Path(one).name or not os.path.isdir(one))
+        names = list(filter(is_data, meant))
+    else:
+        hint = "; only local files can be loaded, or - for a pipe" if "://" in pattern else ""
+        raise LoadError(f"no file matches {pattern}{hint}")
+    return sorted(
+        file for name in names for file in (files_in(name) if os.path.isdir(name) else [name])
+    )
 
 
 def _source(name: str, copy: Path) -> Source:
     if name != "-" and os.path.isfile(name):
-        return Source(name, Path(name))
+        return Source(name, Path(name), partition_of(name))
     label = "standard input" if name == "-" else name
     try:
         with ExitStack() as stack:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from decimal import Decimal
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.schema.nested import Array
@@ -28,11 +29,11 @@ class Sums:
 
     def judge(self, total: Chunk, columns: Mapping[str, Cells]) -> LoadError | None:
         """The row is left out either way."""
-        label = next(text for cells in total.columns if (text := cells.values[0].as_py()))
+        label = next(filter(None, map(_trimmed, total.columns)))
         figures = {
-            name: cells.values
+            name: pa.array([text])
             for name, cells in columns.items()
-            if cells.values[0].as_py() not in (None, "", label)
+            if (text := _trimmed(cells)) not in ("", label)
         }
         place = total.place(0)
         if self._rows > 1 and figures and all(map(self._adds_up, figures, figures.values())):
@@ -55,3 +56,7 @@ class Sums:
                 if abs(float(written) - found) <= last_digit / 2 + abs(found) * 1e-7:
                     return True
         return False
+
+
+def _trimmed(cells: Cells) -> str:
+    return str(cells.values[0].as_py() or "").strip()

@@ -59,7 +59,7 @@ class Export(Read):
     compression: str | None = None  # type: ignore[assignment]  # of the files, by their format
     max_size: int | str = "100M"
     timeout: int | float | str = "5min"
-    escape_formulas: bool = False
+    escape_formulas: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

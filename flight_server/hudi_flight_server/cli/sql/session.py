@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,32 +22,33 @@ Run = Callable[[str], pa.RecordBatchReader]
 _HISTORY, _HISTORY_LINES = "~/.hudi_flight_history", 1000
 
 
-def run_session(place: Place, script: str | None, format: str) -> None:
+def run_session(place: Place, script: str | None, format: str, escape_formulas: bool) -> None:
     """With no script, statements come from a prompt."""
     with place.connect(creates=script is None or creates_table(script)) as connection:
+        execute = partial(_execute, connection.sql, format, escape_formulas)
         if script is None:
-            return _converse(connection.sql, format)
+            return _converse(execute)
         statements, last = split(script)
         # Arrow's waits are deaf to Ctrl-C. The server stops a statement whose client is gone.
         before = signal.signal(signal.SIGINT, signal.SIG_DFL)
         try:
             for statement in filter(None, [*statements, last]):
-                _execute(connection.sql, statement, format)
+                execute(statement)
         finally:
             signal.signal(signal.SIGINT, before)
     return None
 
 
-def _execute(run: Run, statement: str, format: str) -> None:
+def _execute(run: Run, format: str, escape_formulas: bool, statement: str) -> None:
     with run(statement) as result:
         if IS_COUNT in (result.schema.metadata or {}):
             changed = f"{counted(result.read_all()[0][0].as_py(), 'row')} changed"
             print(changed, file=sys.stdout if format == "table" else sys.stderr, flush=True)
         else:
-            print_rows(result.schema, result, format)
+            print_rows(result.schema, result, format, escape_formulas)
 
 
-def _converse(run: Run, format: str) -> None:
+def _converse(execute: Callable[[str], None]) -> None:
     print("End each statement with a semicolon. Ctrl-D leaves.", file=sys.stderr)
     begun = ""
     with _history(), suppress(EOFError):
@@ -57,7 +59,7 @@ def _converse(run: Run, format: str) -> None:
                     return
                 statements, begun = split(f"{begun}{line}\n")
                 for statement in statements:
-                    _execute(run, statement, format)
+                    execute(statement)
             except KeyboardInterrupt:
                 begun = ""
                 print()

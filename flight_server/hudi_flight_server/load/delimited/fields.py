@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from hudi_flight_engine.arrays import to_mask
 from hudi_flight_server.load.delimited.syntax import Block, Dialect, joined
 from hudi_flight_server.load.errors import LoadError
 from hudi_flight_server.load.settings import Reading
 from hudi_flight_server.load.sources import Source
 from hudi_flight_server.load.text import count_lines
 
-_EMPTY_LINE = re.compile(rb"\n\r?\n(?=\s*\S)")
+_EMPTY_LINE = re.compile(rb"\n[ \t]*\r?\n(?=\s*\S)")
 LineOf = Callable[[int], int]
 
 
@@ -29,6 +30,7 @@ class Splitter:
     width: int
     quotes_everything: bool
     """Then `""` is the only way to write a null."""
+    keeps_empty_rows: bool = False
 
     def split(self, block: Block) -> tuple[pa.Table, LineOf]:
         """The rows, and a way to find the line of each."""
@@ -46,7 +48,8 @@ class Splitter:
             except pa.ArrowInvalid:
                 pass  # some row has another width
             else:
-                return rows, lambda row: line_of(_not_empty(records())[row])
+                if self.keeps_empty_rows or not _has_row_of_spaces(rows):
+                    return rows, lambda row: line_of(_not_empty(records())[row])
         texts: Any = pa.array(records(), pa.string())
         kept = np.flatnonzero(~self.dialect.are_blank(texts))
         texts = texts.take(kept) if block.is_regular else self.dialect.unpadded(texts.take(kept))
@@ -109,6 +112,18 @@ class Splitter:
                 quoted_strings_can_be_null=self.quotes_everything,
             ),
         )
+
+
+def _has_row_of_spaces(rows: pa.Table) -> bool:
+    """Only its record shows whether it is an empty row, or has the spaces in quotes."""
+    is_blank, has_space = np.full(len(rows), True), np.full(len(rows), False)
+    for column in rows.columns:
+        is_space = to_mask(pc.ascii_is_space(column))
+        is_blank &= is_space | to_mask(column.is_null())
+        has_space |= is_space
+        if not is_blank.any():
+            return False
+    return bool((is_blank & has_space).any())
 
 
 def _not_empty(records: list[bytes]) -> Any:

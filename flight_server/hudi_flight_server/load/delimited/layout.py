@@ -55,7 +55,7 @@ def find_layout(sample: bytes, source: Source, reading: Reading, known: Collecti
     finder = _Finder(lines, first, len(sample) > SAMPLE_BYTES, source, reading, known)
     delimiter = reading.delimiter or (hint[1] if hint else finder.delimiter())
     source.found["delimiter"] = delimiter
-    dialect = Dialect(delimiter, reading.quote, reading.escape, reading.keep_spaces)
+    dialect = Dialect(delimiter, reading.quote, reading.escape, reading.trim_spaces)
     rows = finder.rows(delimiter)
     if reading.names and not reading.header_line:
         return Layout(dialect, reading.names, first)

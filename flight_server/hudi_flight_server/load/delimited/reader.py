@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain, islice
@@ -14,10 +14,12 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import to_mask
 from hudi_flight_server.load.chunks import Cells, Chunk, Chunks
+from hudi_flight_server.load.delimited.exported import Origin, quoted_columns
 from hudi_flight_server.load.delimited.fields import LineOf, Splitter
 from hudi_flight_server.load.delimited.layout import FIGURE, SAMPLE_BYTES, find_layout
 from hudi_flight_server.load.delimited.syntax import Block, Dialect
 from hudi_flight_server.load.errors import LoadError
+from hudi_flight_server.load.names import match
 from hudi_flight_server.load.settings import Reading
 from hudi_flight_server.load.sources import Source
 from hudi_flight_server.load.text import text_blocks
@@ -31,6 +33,8 @@ _MOST_THREADS = 4
 _FOOTER_BYTES = 1 << 16
 
 _Rows = tuple[pa.Table, LineOf]
+_Part = tuple[pa.Table, LineOf, list[bool]]
+"""The rows of a block, their lines, and which columns are known to be no numbers."""
 
 
 def read_delimited(source: Source, reading: Reading, known: Collection[str]) -> Chunks:
@@ -38,6 +42,8 @@ def read_delimited(source: Source, reading: Reading, known: Collection[str]) -> 
     start = b""
     while len(start) <= SAMPLE_BYTES and (text := next(texts, None)):
         start += text
+    origin = Origin.of(start, source, reading)
+    reading = origin.settings(reading)
     layout = find_layout(start, source, reading, known)
     dialect, labels = layout.dialect, layout.labels
     above = islice(start[:SAMPLE_BYTES].splitlines(keepends=True), layout.data_line - 1)
@@ -45,17 +51,28 @@ def read_delimited(source: Source, reading: Reading, known: Collection[str]) -> 
     if offset == SAMPLE_BYTES < len(start):
         raise LoadError(f"{source.name}: the rows must start within its first {SAMPLE_BYTES} bytes")
     body = start[offset:]
-    all_quoted = dialect.quotes_everything(body[:SAMPLE_BYTES])
-    splitter = Splitter(source, reading, dialect, len(labels), all_quoted)
-    if all_quoted and re.search(rb'(?<!")""(?!")', body[:SAMPLE_BYTES]):
+    is_export = origin.is_export
+    all_quoted = len(labels) == 1 if is_export else dialect.quotes_everything(body[:SAMPLE_BYTES])
+    splitter = Splitter(source, reading, dialect, len(labels), all_quoted, is_export)
+    if all_quoted and not is_export and re.search(rb'(?<!")""(?!")', body[:SAMPLE_BYTES]):
         source.notes["quotes"] = f'{source.name}: every field is in quotes, so "" is read as null'
     step = reading.block_bytes
     pieces = re.findall(rb"(?s).{1,%d}\n?" % step, body) if len(body) > step else [body]
     blocks = dialect.blocks(chain(pieces, texts), source, layout.data_line)
 
-    def chunk(rows: pa.Table, line_of: LineOf) -> Chunk:
-        columns = [Cells(label, _whole(rows[n])) for n, label in enumerate(labels)]
-        return Chunk(
+    has_new_column = not all(match(label, known) for label in labels)
+
+    def split(block: Block) -> _Part:
+        block = origin.less_headers(block)
+        is_asked = is_export and has_new_column
+        quoted = quoted_columns(block, splitter) if is_asked else [False] * len(labels)
+        return *splitter.split(block), quoted
+
+    def chunk(rows: pa.Table, line_of: LineOf, quoted: list[bool]) -> Chunk:
+        columns = [
+            Cells(label, _whole(rows[n]), is_quoted=quoted[n]) for n, label in enumerate(labels)
+        ]
+        as_written = Chunk(
             source,
             "csv",
             columns,
@@ -63,16 +80,18 @@ def read_delimited(source: Source, reading: Reading, known: Collection[str]) -> 
             lambda row: source.at(line_of(row)),
             dialect.delimiter,
         )
+        return origin.unescaped(as_written, reading)
 
-    parts = _side_by_side(splitter, _less_footer(blocks, dialect, reading.skip_footer or 0))
-    for (rows, line_of), is_last in parts:
-        rows, line_of = _only_data(rows, line_of, labels, source)
+    parts = _side_by_side(split, _less_footer(blocks, dialect, reading.skip_footer or 0))
+    for (rows, line_of, quoted), is_last in parts:
+        if not is_export:
+            rows, line_of = _only_data(rows, line_of, labels, source)
         if is_last and reading.skip_footer is None and _ends_in_total(rows):
-            yield chunk(rows[:-1], line_of)
+            yield chunk(rows[:-1], line_of, quoted)
             line = line_of(len(rows) - 1)
-            yield replace(chunk(rows[-1:], [line].__getitem__), is_total=True)
+            yield replace(chunk(rows[-1:], [line].__getitem__, quoted), is_total=True)
         else:
-            yield chunk(rows, line_of)
+            yield chunk(rows, line_of, quoted)
 
 
 def _whole(column: Any) -> Any:
@@ -94,13 +113,15 @@ def _less_footer(blocks: Iterator[Block], dialect: Dialect, count: int) -> Itera
     yield Block(data, held[0].line if held else 1, all(block.is_regular for block in held))
 
 
-def _side_by_side(splitter: Splitter, blocks: Iterator[Block]) -> Iterator[tuple[_Rows, bool]]:
+def _side_by_side(
+    split: Callable[[Block], _Part], blocks: Iterator[Block]
+) -> Iterator[tuple[_Part, bool]]:
     """In order, and with whether each is the last."""
     threads = min(pa.cpu_count(), _MOST_THREADS)
     with ThreadPoolExecutor(threads, "load") as pool:
-        coming: deque[Future[_Rows]] = deque()
+        coming: deque[Future[_Part]] = deque()
         for block in blocks:
-            coming.append(pool.submit(splitter.split, block))
+            coming.append(pool.submit(split, block))
             if len(coming) > threads:
                 yield coming.popleft().result(), False
         while coming:
@@ -115,8 +136,9 @@ def _only_data(rows: pa.Table, line_of: LineOf, labels: Sequence[str], source: S
         if is_empty.any():
             is_empty &= to_mask(column.is_null())
         if is_header.any():
-            spellings = [label or None, f"\ufeff{label}", f'\ufeff"{label}"'][: 1 if number else 3]
-            is_header &= to_mask(pc.is_in(column, pa.array(spellings, pa.string())))
+            spellings = [label, f"\ufeff{label}", f'\ufeff"{label}"'][: 1 if number else 3]
+            trimmed = pc.ascii_trim_whitespace(pc.fill_null(column, pa.scalar("")))
+            is_header &= to_mask(pc.is_in(trimmed, pa.array(spellings)))
     if is_header.any() and "header" not in source.notes:
         source.note("header", line_of(int(is_header.argmax())), "a repeated header is skipped")
     if not (is_empty.any() or is_header.any()):
@@ -126,6 +148,7 @@ def _only_data(rows: pa.Table, line_of: LineOf, labels: Sequence[str], source: S
 
 
 def _ends_in_total(rows: pa.Table) -> bool:
-    cells = [text for column in rows[-1:].columns for text in column.to_pylist() if text]
+    texts = (text or "" for column in rows[-1:].columns for text in column.to_pylist())
+    cells = list(filter(None, map(str.strip, texts)))
     figures = [re.sub(r"[$€£¥%]", "", cell).strip() for cell in cells[1:]]
     return bool(figures and _TOTAL.fullmatch(cells[0]) and all(map(FIGURE.fullmatch, figures)))

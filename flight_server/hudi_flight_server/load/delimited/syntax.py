@@ -25,7 +25,7 @@ class Block(NamedTuple):
     data: bytes
     line: int
     is_regular: bool
-    """Its quotes are as RFC 4180 has them, and no field is padded."""
+    """Its quotes are as RFC 4180 has them, and no spaces are to be dropped."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Dialect:
     delimiter: str
     quote: str
     escape: str
-    keep_spaces: bool
+    trims: bool
+    """Spaces around a field with no quotes are dropped, as those around quotes always are."""
 
     def blocks(self, texts: Iterator[bytes], source: Source, line: int) -> Iterator[Block]:
         rest = b""
@@ -67,10 +68,10 @@ class Dialect:
         return np.asarray(pc.count_substring_regex(records, f"(?s)(?:{field})(?:{self._end})"))
 
     def unpadded(self, records: Array) -> Array:
-        if self.keep_spaces:
-            return records
-        field = f"(?s){self._pad}({self._quoted}|{self._bare}*?){self._pad}({self._end})"
-        return pc.replace_substring_regex(records, field, r"\1\2")
+        pad = self._pad
+        bare = f"{pad}({self._bare}*?){pad}" if self.trims else f"({self._bare}*)"
+        field = f"(?s)(?:{pad}({self._quoted}){pad}|{bare})({self._end})"
+        return pc.replace_substring_regex(records, field, r"\1\2\3")
 
     def are_blank(self, records: Array) -> Any:
         blank = rf"^[\s\x1a{_literal(self.delimiter)}]*$"
@@ -95,7 +96,7 @@ class Dialect:
         beside = np.concatenate([view[quotes[0::2] - 1], view[quotes[1::2] + 1]])
         if not _among(beside, f"{self.delimiter}{self.quote}\r\n").all():
             return 0
-        return 0 if not end or self._is_padded(data, view, quotes) else end
+        return 0 if self.trims and end and self._is_padded(data, view, quotes) else end
 
     def _is_padded(self, data: bytes, view: Any, quotes: Any) -> bool:
         present = "".join(space for space in self._spaces if space.encode() in data)
@@ -107,11 +108,11 @@ class Dialect:
 
     @property
     def _spaces(self) -> str:
-        return "" if self.keep_spaces else " \t".replace(self.delimiter, "")
+        return " \t".replace(self.delimiter, "")
 
     @property
     def _pad(self) -> str:
-        return f"[{self._spaces}]*" if self._spaces else ""
+        return f"[{self._spaces}]*"
 
     @property
     def _end(self) -> str:

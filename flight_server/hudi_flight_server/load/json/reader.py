@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -45,18 +46,23 @@ def _columns(
 ) -> list[Cells]:
     """By Arrow, unless it balks: at a fault, NaN, a huge integer, or a column of mixed kinds."""
     records = cache(partial(_records, texts, place))
+
+    def literals(label: str) -> Array:
+        return _literals([record.get(label) for record in records()])
+
+    def first_absent(label: str) -> int | None:
+        return next((row for row, record in enumerate(records()) if label not in record), None)
+
     try:
         rows = parse(texts, pa.struct(known.items()))
     except BadMessageError:
         labels = dict.fromkeys(label for record in records() for label in record)
         stated = {label: known.get(match(label, known) or "", pa.null()) for label in labels}
-        return [_cells(records(), label, kind, place) for label, kind in stated.items()]
-
-    def literals(label: str) -> Array:
-        return _literals([record.get(label) for record in records()])
-
-    columns = child_arrays(rows).items()
-    return [Cells(label, values, partial(literals, label)) for label, values in columns]
+        columns = [_cells(records(), label, kind, place) for label, kind in stated.items()]
+    else:
+        arrays = child_arrays(rows).items()
+        columns = [Cells(label, values, partial(literals, label)) for label, values in arrays]
+    return [replace(cells, first_absent=partial(first_absent, cells.label)) for cells in columns]
 
 
 def _records(texts: Array, place: Callable[[int], str]) -> _Records:

@@ -19,7 +19,7 @@ from hudi_flight_server.load.values.numbers import numbers, plain_numbers
 from hudi_flight_server.load.values.times import plain_times, times
 
 _NULL_WORDS = ["", "na", "n/a", "#n/a", "<na>", "null", "(null)", "none", "nil", "\\n", "nat", "-"]
-_NOT_FINITE = ["nan", "inf", "-inf", "infinity", "-infinity"]
+_NOT_FINITE = ["nan", "inf", "-inf", "infinity", "+infinity", "-infinity"]
 UNTYPED_WORDS = _NULL_WORDS + _NOT_FINITE
 """They show no type, and in a column of text they are text."""
 _TRUTHS = [("true", "false"), ("wahr", "falsch"), ("vrai", "faux"), ("verdadero", "falso")]
@@ -46,6 +46,9 @@ def convert(text: Array, to: pa.DataType, context: Context) -> Array:
     if to == pa.string():
         is_word = pc.is_in(text[:_PROBE_ROWS], pa.array(["NULL", "null", "\\N", "#N/A"]))
         context.note("word", is_word, "is kept as text; pass it as --null if it means no value")
+        if not context.reading.trim_spaces:
+            is_padded = pc.match_substring_regex(text[:_PROBE_ROWS], "^ | $")
+            context.note("spaces", is_padded, "keeps its spaces; --trim-spaces drops them")
         return text
     if len(text) > _PROBE_ROWS:
         # The first values mostly rule out a wrong type, or a way of spelling, for next to nothing.

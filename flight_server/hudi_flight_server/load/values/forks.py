@@ -78,6 +78,9 @@ class Context:
     place: Callable[[int], str]
     is_stated: bool
     """The table or the user gave the type, so looser spellings are safe."""
+    is_key: bool
+    may_round: bool
+    """The user gave the type, so a fraction may become the nearest float."""
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
     """By topic, a row and what was made of its value."""
 

@@ -1,4 +1,4 @@
-"""Numbers as people write them. None is rounded, except a fraction to the nearest float."""
+"""Numbers as people write them. A float must give back every digit that was written."""
 
 from contextlib import suppress
 from functools import partial
@@ -24,7 +24,7 @@ _CODE = r"^[-+]?0\d|^\+\d{7,}$"
 """Such as 007, or a telephone number."""
 _WHOLE = r"^-?\d+(\.0*)?$"
 _AMOUNT = r"\.\d\d$"
-_DOUBLE_DIGITS = 17
+_DOUBLE_DIGITS, _FLOAT_DIGITS = 17, 6
 _PAST_A_DOUBLE = rf"^-?[0.]*[1-9](\.?\d){{{_DOUBLE_DIGITS},}}$"
 _SPREADSHEET_ROUNDS_FROM = 1e11
 
@@ -126,7 +126,11 @@ def _exact(digits: Array) -> Array:
 
 def _check_whole(digits: Array, context: Context) -> None:
     if not context.is_stated:
-        if (row := first_true(pc.match_substring_regex(digits, r"[^-\d]"))) is not None:
+        # Programs write the key 1 as 1.0 once it has been in a column of floats.
+        is_whole = pc.match_substring_regex(
+            digits, r"^-?\d+(\.0+)?$" if context.is_key else r"^-?\d+$"
+        )
+        if (row := first_true(pc.invert(is_whole))) is not None:
             raise MisfitError(row, "is not a whole number")
         return
     is_large = pc.greater_equal(
@@ -139,11 +143,12 @@ def _check_whole(digits: Array, context: Context) -> None:
 
 
 def _checked_floats(digits: Array, values: Array, context: Context) -> Array:
-    """Only large numbers, and for a new column long ones, are compared digit by digit."""
+    """Only large numbers, and long ones, are compared digit by digit."""
     floats = values.to_numpy(zero_copy_only=False)
     is_suspect = np.abs(floats) >= (1e7 if values.type == pa.float32() else 1e13)
-    if not context.is_stated:
+    if not context.may_round:
         lengths = np.diff(_raw(digits)[0])
+        _check_small_floats(digits, values, lengths, context)
         long = np.flatnonzero(lengths > _DOUBLE_DIGITS + 1)
         zeros = -np.floor(np.log10(np.abs(floats[long]).clip(1e-300, 1)))
         is_suspect[long] |= lengths[long] > _DOUBLE_DIGITS + 1 + zeros + (floats[long] < 0)
@@ -154,14 +159,41 @@ def _checked_floats(digits: Array, values: Array, context: Context) -> Array:
     is_wrong = to_mask(
         pc.and_not(pc.is_inf(read), pc.match_substring(written, "n", ignore_case=True))
     )
-    pattern = _WHOLE if context.is_stated else f"{_WHOLE}|{_AMOUNT}|{_PAST_A_DOUBLE}"
+    pattern = _WHOLE if context.may_round else f"{_WHOLE}|{_AMOUNT}|{_PAST_A_DOUBLE}"
     exact = to_mask(pc.match_substring_regex(written, pattern))
     if exact.any():
         is_wrong[exact] |= ~_are_held(written.filter(exact), read.filter(exact))
     if is_wrong.any():
-        reason = f"has more digits than a {type_name(values.type)} holds"
-        raise MisfitError(int(rows[is_wrong.argmax()]), reason, is_near=True)
+        row = int(rows[is_wrong.argmax()])
+        raise _rounded(row, digits, values.type, context)
     return values
+
+
+def _check_small_floats(digits: Array, values: Array, lengths: Any, context: Context) -> None:
+    """Refuses what becomes zero, and in single precision what differs in a written digit."""
+    floats = values.to_numpy(zero_copy_only=False)
+    is_suspect = (floats == 0) & (lengths > len("0.00"))
+    if values.type == pa.float32():
+        is_suspect |= np.isfinite(floats) & (lengths > _FLOAT_DIGITS)
+    rows = np.flatnonzero(is_suspect)
+    if not len(rows):
+        return
+    written, read = digits.take(rows), floats[rows].astype(np.float64)
+    figures: Any = pc.ascii_trim(pc.replace_substring_regex(written, r"[eE].*|\D", ""), "0")
+    counts = np.asarray(pc.binary_length(figures)).clip(max=_DOUBLE_DIGITS - 2)
+    meant = np.asarray(written.cast(pa.float64()))
+    last_digit = 10.0 ** (np.floor(np.log10(np.abs(meant).clip(1e-300))) + 1 - counts)
+    is_wrong = (counts > 0) & ((read == 0) | (np.abs(meant - read) > last_digit * 0.5001))
+    if is_wrong.any():
+        raise _rounded(int(rows[is_wrong.argmax()]), digits, values.type, context)
+
+
+def _rounded(row: int, digits: Array, to: pa.DataType, context: Context) -> MisfitError:
+    reason = f"has more digits than a {type_name(to)} holds"
+    is_fraction = not pc.match_substring_regex(digits[row : row + 1], _WHOLE)[0].as_py()
+    if is_fraction and context.is_stated and not context.may_round:
+        reason += f"; --column-type COLUMN={type_name(to)} allows rounding"
+    return MisfitError(row, reason, is_near=True)
 
 
 def _are_held(digits: Array, values: Array) -> Mask:

@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hudi_flight_engine.schema.infinity import cast_times, parse_infinities
 from hudi_flight_engine.schema.nested import Array, child_arrays
 from hudi_flight_server.load.errors import located, refuse, refuse_lost
 from hudi_flight_server.load.values.forks import Context
@@ -34,12 +35,20 @@ _Parts = dict[str, Any]
 def plain_times(text: Array, to: pa.DataType, context: Context) -> "Array | None":
     """ISO 8601, with an offset just where the type has one."""
     try:
-        return text.cast(to)
+        return cast_times(text.cast(to), to)
     except pa.ArrowInvalid:
         return None
 
 
 def times(text: Array, to: pa.DataType, context: Context) -> Array:
+    ends = parse_infinities(text, to)
+    finite = _finite(pc.if_else(ends.is_valid(), _NOTHING, text), to, context)
+    finite = located(lambda some: cast_times(some, to), finite, "lies outside the years 1 to 9999")
+    result: Array = pc.coalesce(ends, finite)
+    return result
+
+
+def _finite(text: Array, to: pa.DataType, context: Context) -> Array:
     lower = pc.ascii_lower(text)
     if context.is_stated:
         lower = pc.replace_substring_regex(lower, _COMPACT, r"\1-\2-\3")
