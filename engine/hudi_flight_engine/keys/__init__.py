@@ -4,7 +4,7 @@ from hudi_flight_engine.keys.buckets import Buckets, bucket_file_id, bucket_of_f
 from hudi_flight_engine.keys.generator import KeyGenerator
 from hudi_flight_engine.keys.kinds import generator_properties
 from hudi_flight_engine.keys.layout import check_layout
-from hudi_flight_engine.keys.path_values import partition_ranges, partition_values
+from hudi_flight_engine.keys.path_values import partition_ranges, partition_values, sole_values
 
 __all__ = [
     "Buckets",
@@ -15,4 +15,5 @@ __all__ = [
     "generator_properties",
     "partition_ranges",
     "partition_values",
+    "sole_values",
 ]

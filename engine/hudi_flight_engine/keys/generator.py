@@ -59,9 +59,16 @@ class KeyGenerator:
 
     def partition_paths(self, rows: pa.Table) -> tuple[list[str], Codes]:
         """The distinct paths, all safe to use as folders, and each row's index into them."""
+        return self._path_form().spell(rows, strict=True)
+
+    def partition_ids(self, rows: pa.Table, columns: Sequence[str]) -> tuple[list[str], Codes]:
+        """As `partition_paths`, for some partition columns, but no two values share one."""
+        return self._path_form().exact(columns).spell(rows, strict=False)
+
+    def _path_form(self) -> PathForm:
         if self._paths is None:
             raise UnsupportedError("writing a table with hoodie.populate.meta.fields=false")
-        return self._paths.spell(rows, strict=True)
+        return self._paths
 
 
 def _learn_keys(config: TableConfig, schema: pa.Schema, sample: pa.Table | None) -> KeyForm | None:

@@ -1,6 +1,7 @@
 """What a partition path says about the rows under it."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -37,6 +38,19 @@ def partition_values(
                 f'the column "{name}" is not in the files, and the path "{path}" does not give it'
             )
     return values
+
+
+def sole_values(
+    config: TableConfig, schema: pa.Schema, path: str, columns: Sequence[str]
+) -> pa.Table | None:
+    """One row with the values that all rows under the path have; None if they may differ."""
+    ranges, values = partition_ranges(config, schema, path), {}
+    for name in columns:
+        bounds = ranges.get((name,))
+        if bounds is None or (bounds.has_null and bounds.has_value):
+            return None
+        values[name] = pa.array([bounds.low], schema.field(name).type)
+    return pa.table(values)
 
 
 def _range(value: "pa.Scalar[Any]") -> ColumnRange:

@@ -1,6 +1,7 @@
 """Partition paths: one level of folders for each partition column."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import product
 from typing import Protocol
@@ -49,6 +50,17 @@ class ValueLevel:
 
 
 @dataclass(frozen=True)
+class _ExactLevel:
+    """As a `ValueLevel`, but no two values have the same text."""
+
+    name: str
+
+    def texts(self, column: Column) -> tuple[list[str], Codes]:
+        values, codes = distinct(column)
+        return list(map(repr, text_of(pa.chunked_array([values]), self.name).to_pylist())), codes
+
+
+@dataclass(frozen=True)
 class PathForm:
     levels: tuple[Level, ...]
     hive_style: bool
@@ -69,6 +81,18 @@ class PathForm:
         if strict:
             self._check_lengths(paths)
         return _without_repeats(paths, codes)
+
+    def exact(self, columns: Collection[str]) -> "PathForm":
+        """A form of only these levels, which tells apart the values that share a folder.
+
+        A level that a timestamp key generator makes stays as it is: its period is the partition.
+        """
+        levels = [
+            _ExactLevel(level.name) if isinstance(level, ValueLevel) else level
+            for level in self.levels
+            if level.name in columns
+        ]
+        return PathForm(tuple(levels), hive_style=False, url_encoded=True)
 
     def _folders(self, level: Level, rows: pa.Table, strict: bool) -> tuple[list[str], Codes]:
         texts, codes = level.texts(column_at(rows, level.name))

@@ -1,60 +1,182 @@
-"""Planning the writes that replace whole partitions."""
+"""Planning the writes that replace whole partitions.
 
-from dataclasses import replace
+A partition is the rows with the same values in the partition columns. That is usually a folder,
+but values can share one: null, the empty string and the name of the default partition always do.
+There an overwrite reads the rows, and leaves those with other values alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import group_by
+from hudi_flight_engine.arrays import Mask, filtered, group_by, top_level
+from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.index.standing import Standing
-from hudi_flight_engine.memory.rowset import Picker
+from hudi_flight_engine.keys import bucket_of_file, sole_values
+from hudi_flight_engine.memory.rowset import Picker, RowSet
 from hudi_flight_engine.memory.spool import Data
-from hudi_flight_engine.read.merging.merge import count_rows
+from hudi_flight_engine.read.merging.merge import count_rows, slice_pieces
+from hudi_flight_engine.read.versions import Kind
+from hudi_flight_engine.schema.conform import conform
+from hudi_flight_engine.schema.evolution import Fit
+from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.commits import Counts
-from hudi_flight_engine.write.batch import Batch
+from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.batch import Batch, require_columns
 from hudi_flight_engine.write.by_rows import whole_rows
 from hudi_flight_engine.write.edits import Edit, WritePlan
+from hudi_flight_engine.write.evolve import fit_rows
+from hudi_flight_engine.write.files import outdated_by_key
 from hudi_flight_engine.write.sizing import new_rows
 from hudi_flight_engine.write.steps import Operation, plan_in_steps
 from hudi_flight_engine.write.stored import refuse_collisions
 from hudi_flight_engine.write.target import Target
 
 
+@dataclass(frozen=True)
+class StaticOverwrite:
+    """An overwrite of the partitions that have some values, whether or not it has rows for them."""
+
+    data: Data
+    partition: pa.Table
+    """One row, with some or all of the partition columns. The data has the same values."""
+
+    def fit(self, snapshot: Snapshot) -> Fit:
+        fit = fit_rows(snapshot, self.data.schema, None, False)
+        if self.data.num_rows:
+            require_columns(self.data.schema, snapshot.config.partition_by, "partition")
+        return fit
+
+    def __call__(self, target: Target) -> WritePlan:
+        values = conform(self.partition, target.schema, self.partition.column_names)
+        scope = _Scope(target, values.column_names)
+        is_whole_path = len(scope.columns) == len(target.config.partition_by)
+        paths = target.keys.partition_paths(values)[0] if is_whole_path else None
+        scope.add(values, paths or target.snapshot.partitions())
+        return replace(_plan_overwrite(target, self.data, scope, "INSERT_OVERWRITE"), reads=None)
+
+
 def plan_overwrite(target: Target, data: Data, *, whole_table: bool) -> WritePlan:
-    snapshot = target.snapshot
-    keys_move = target.config.global_keys and not whole_table
-    partitions = set(snapshot.partitions() if whole_table else ())
+    """Of the whole table, or of the partitions that the rows belong to."""
+    if whole_table:
+        scope = _Scope(target, (), folders=dict.fromkeys(target.snapshot.partitions(), True))
+        return replace(_plan_overwrite(target, data, scope, "INSERT_OVERWRITE_TABLE"), reads=None)
+    scope = _Scope(target, target.config.partition_by)
+    return _plan_overwrite(target, data, scope, "INSERT_OVERWRITE")
+
+
+@dataclass
+class _Scope:
+    """The stored rows that an overwrite replaces, by their values in some partition columns."""
+
+    target: Target
+    columns: Sequence[str]
+    ids: set[str] = field(default_factory=set)
+    folders: dict[str, bool] = field(default_factory=dict)
+    """Those that may hold such rows, and whether the path proves that they hold no others."""
+
+    def add(self, rows: pa.Table, paths: Sequence[str]) -> None:
+        """The values of these rows, to be looked for under these paths."""
+        target = self.target
+        self.ids.update(target.keys.partition_ids(rows, self.columns)[0])
+        for path in set(paths) - self.folders.keys():
+            if not (self.columns and target.snapshot.slices(path)):
+                self.folders[path] = True
+                continue
+            values = sole_values(target.config, target.schema.arrow, path, self.columns)
+            if values is None or self.contains(values).all():
+                self.folders[path] = values is not None
+
+    def contains(self, rows: pa.Table) -> Mask:
+        ids, codes = self.target.keys.partition_ids(rows, self.columns)
+        found: Mask = np.array([id in self.ids for id in ids], np.bool_)[codes]
+        return found
+
+
+def _plan_overwrite(target: Target, data: Data, scope: _Scope, operation: str) -> WritePlan:
+    keys_move = target.config.global_keys and bool(scope.columns)
 
     def check(target: Target, sent: pa.Table) -> Batch:
         batch = whole_rows(target, sent)
-        partitions.update(batch.paths if sent.num_rows else ())
+        if sent.num_rows:
+            scope.add(batch.rows, batch.paths)
         if not target.config.key:
             return batch
         refuse_collisions(target, batch, with_stored=keys_move)
         return batch.reduced(target)
 
-    name = "INSERT_OVERWRITE_TABLE" if whole_table else "INSERT_OVERWRITE"
-    plan = plan_in_steps(target, Operation(name, check, partial(_plan, keys_move=keys_move)), data)
-    replaced = [one for partition in sorted(partitions) for one in snapshot.slices(partition)]
-    moved = [edit for edit in plan.edits if edit.partition not in partitions]
+    def plan_rows(target: Target, batch: Batch) -> WritePlan:
+        batch = batch.select_if(batch.is_row)
+        may_meet = np.array([keys_move or not scope.folders.get(p) for p in batch.paths], np.bool_)
+        edits = _removals(target, batch.select_if(may_meet[batch.path_codes]))
+        counts = Counts(inserts=len(batch.origins))
+        return WritePlan("INSERT", edits, counts, new_rows=new_rows(target, batch))
+
+    plan = plan_in_steps(target, Operation(operation, check, plan_rows), data)
+    by_key = {edit.group: edit for edit in plan.edits}
+    slices = [one for path in sorted(scope.folders) for one in target.snapshot.slices(path)]
+    replaced = [one for one in slices if scope.folders[one.partition]]
+    mixed = [one for one in slices if not scope.folders[one.partition]]
+    edits = [edit for edit in plan.edits if edit.partition not in scope.folders]
+    splits = target.map_slices(lambda one: _split(scope, one, by_key.get(one.group)), mixed)
+    for one, edit in zip(mixed, splits, strict=True):
+        if edit is None:
+            replaced.append(one)
+            continue
+        _check_bucket_is_free(target, plan, one)
+        edits += [edit] if len(edit.removals) else []
+
     deletes = sum(target.map_slices(partial(count_rows, target.reader), replaced))
-    deletes += sum(len(edit.removals) for edit in moved)
-    reads = None if whole_table or keys_move else partitions
-    counts = Counts(plan.counts.inserts, 0, deletes)
-    return replace(plan, operation=name, edits=moved, counts=counts, replaced=replaced, reads=reads)
+    deletes += sum(len(edit.removals) for edit in edits)
+    return replace(
+        plan,
+        operation=operation,
+        edits=edits,
+        counts=Counts(plan.counts.inserts, 0, deletes),
+        replaced=replaced,
+        reads=None if keys_move else set(scope.folders),
+        by_row=any(edit.outdated for edit in edits),
+    )
 
 
-def _plan(target: Target, batch: Batch, *, keys_move: bool) -> WritePlan:
-    batch = batch.select_if(batch.is_row)
-    count = len(batch.origins)
-    edits = _removals(target, batch) if keys_move else []
-    rows = new_rows(target, batch)
-    return WritePlan("INSERT", edits, Counts(inserts=count), new_rows=rows)
+def _split(scope: _Scope, current: FileSlice, by_key: Edit | None) -> Edit | None:
+    """The rewrite of a file group that keeps some of its rows; None if it keeps none."""
+    reader = scope.target.reader
+    has_new_key = outdated_by_key(by_key) if by_key else None
+
+    def outdated(rows: pa.Table) -> Mask:
+        return scope.contains(rows) | has_new_key(rows) if has_new_key else scope.contains(rows)
+
+    removals, count = RowSet(), 0
+    columns = top_level(RECORD_KEY, *reader.ordering, *scope.columns)
+    for rows in chain.from_iterable(slice_pieces(reader, current, columns)):
+        gone = filtered(rows, outdated(rows))
+        removals += RowSet.of(reader.versions(gone, gone[RECORD_KEY], Kind.ROW))
+        count += rows.num_rows
+    if len(removals) == count:
+        return None
+    return Edit(*current.group, current, removals=removals, outdated=outdated)
+
+
+def _check_bucket_is_free(target: Target, plan: WritePlan, kept: FileSlice) -> None:
+    """An overwrite's rows start new file groups, and a bucket cannot have two."""
+    bucket = bucket_of_file(kept.file_id)
+    if bucket is not None and (kept.partition, bucket) in plan.new_rows:
+        raise UnsupportedError(
+            f'an overwrite of only some values that share the bucketed folder "{kept.partition}"; '
+            "delete their rows by filter, and then write the new ones"
+        )
 
 
 def _removals(target: Target, batch: Batch) -> list[Edit]:
-    """Table-wide keys leave the file groups where they are."""
+    """A new row takes the place of a stored one with its key, though that one's partition stays."""
+    if not (target.config.key and len(batch.origins)):
+        return []
     standing = Standing(batch.look_up(target), batch.versions)
     live = np.repeat(np.arange(len(standing.places)), standing.live_counts)
     pick = Picker(standing.found.versions)
