@@ -24,6 +24,17 @@ _MODES = {
 }
 _PAYLOAD_PACKAGE = "org.apache.hudi.common.model."
 
+_SPARK_LOCKING = {
+    "hoodie.write.concurrency.mode": "optimistic_concurrency_control",
+    "hoodie.write.lock.provider": (
+        "org.apache.hudi.client.transaction.lock.FileSystemBasedLockProvider"
+    ),
+}
+_STATISTICS = (
+    "hoodie.metadata.index.column.stats.enable",
+    "hoodie.metadata.index.partition.stats.enable",
+)
+
 # Beginnings of names.
 _DERIVED = (
     "hoodie.table.",
@@ -113,6 +124,23 @@ def new_config(
     if layout.global_keys and not config.global_keys:
         raise InvalidRequestError("global_keys needs a global hoodie.index.type, or none")
     return config
+
+
+def multi_writer_properties(given: Mapping[str, str]) -> dict[str, str]:
+    """What makes a default Spark job lock a new table on a disk, and spare our pending writes.
+
+    Spark's writer takes them from the table. They are left out if the creator chose otherwise.
+    They are of no use in an object store: Spark refuses this lock there, and has no other
+    without a further jar or server.
+    """
+    for name, usual in _SPARK_LOCKING.items():
+        if given.get(name, usual).strip().lower() != usual.lower():
+            return {}
+    if any(name in given for name in _STATISTICS):
+        return dict(_SPARK_LOCKING)
+    # Spark's partition statistics lose values when a write that began later commits first.
+    # This switch keeps it from building them.
+    return _SPARK_LOCKING | {_STATISTICS[0]: "false"}
 
 
 def changed_config(config: TableConfig, changes: Mapping[str, str | None]) -> TableConfig:

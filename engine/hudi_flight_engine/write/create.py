@@ -9,7 +9,7 @@ from hudi_flight_engine.arrays import type_at
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.config.properties import render_properties
-from hudi_flight_engine.config.settings import Layout, new_config
+from hudi_flight_engine.config.settings import Layout, multi_writer_properties, new_config
 from hudi_flight_engine.config.table import CREATED_HERE, PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, did_you_mean
 from hudi_flight_engine.keys import Buckets, check_layout, generator_properties
@@ -36,6 +36,7 @@ def create_table(
         CREATE_SCHEMA: schema.avro,
         CREATED_HERE: "true",
         **generator_properties(layout.key, layout.partition_by, layout.version),
+        **(multi_writer_properties(properties) if context.storage.is_local else {}),
     }
     config = new_config(layout, defaults, properties)
     check_layout(config, schema.arrow)
