@@ -1,4 +1,4 @@
-"""Spark in multi-writer mode and we write one local table at once."""
+"""A Spark job with no settings of its own and we write one local table at once."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count
@@ -6,7 +6,10 @@ from itertools import count
 import pyarrow as pa
 import pytest
 
-from tests.spark.harness import SparkError
+from hudi_flight_engine.commit.transaction import Transaction
+from hudi_flight_engine.config.settings import job_settings
+from hudi_flight_engine.write import commit as write_commit
+from tests.spark.harness import SparkError, table_properties
 from tests.spark.sharing import Shared, trips
 
 MULTI_WRITER = {
@@ -14,7 +17,6 @@ MULTI_WRITER = {
     "hoodie.write.lock.provider": (
         "org.apache.hudi.client.transaction.lock.FileSystemBasedLockProvider"
     ),
-    # Our commits drop statistics, which fails a Spark write that is keeping them up.
     "hoodie.metadata.index.column.stats.enable": "false",
 }
 PAUSE_SECONDS = 0.5
@@ -49,12 +51,12 @@ class Race:
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "properties"),
-    [("mor", MULTI_WRITER, {}), ("cow", {}, MULTI_WRITER)],
-    ids=["mor, set in the job", "cow, set in the table"],
+    ("version", "kind", "options"),
+    [(9, "cow", {}), (8, "cow", {}), (6, "mor", {}), (9, "mor", MULTI_WRITER)],
+    ids=["1.2.0", "1.0.2", "0.15.0", "1.2.0, with the settings in the job too"],
 )
-def test_no_acknowledged_row_is_lost_or_doubled(spark, tmp_path, kind, options, properties):
-    shared = Shared(spark, tmp_path / "t", options).create(type=kind, properties=properties)
+def test_no_acknowledged_row_is_lost_or_doubled(spark_for, tmp_path, version, kind, options):
+    shared = Shared(spark_for(version), tmp_path / "t", options).create(type=kind)
     race = Race(shared)
     race.write(shared.ours.upsert, "both")
 
@@ -66,5 +68,39 @@ def test_no_acknowledged_row_is_lost_or_doubled(spark, tmp_path, kind, options, 
 
     commits = [one for one in shared.ours.timeline(archived=True) if one.operation == "upsert"]
     completions = [one.completion_time for one in sorted(commits, key=lambda c: c.requested_time)]
-    assert completions != sorted(completions), "no two writes overlapped"
+    assert version == 6 or completions != sorted(completions), "no two writes overlapped"
     shared.check(race.expected())
+
+
+def test_spark_spares_our_pending_write_and_waits_for_our_lock(each_spark, tmp_path, monkeypatch):
+    shared = Shared(each_spark, tmp_path / "t").create()
+    shared.ours.upsert(trips([0, 1], 1))
+    commit, attempts = Transaction.commit, []
+
+    def commit_after_spark(transaction, *arguments, **settings):
+        attempts.append(transaction.time)
+        shared.spark_write(trips([1], 2))
+        return commit(transaction, *arguments, **settings)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(write_commit, "_is_brief", lambda plan: False)  # so it lets go of the lock
+        patch.setattr(Transaction, "commit", commit_after_spark)
+        assert [shared.ours.upsert(trips([0], 2)).requested_time] == attempts
+    shared.check(trips([0, 1], 2))
+
+    lock = shared.path / ".hoodie/lock"
+    lock.write_text("hudi-flight of a server that is committing")
+    impatient = {"hoodie.write.lock.client.num_retries": 0}
+    with pytest.raises(SparkError, match="Unable to acquire lock"):
+        shared.spark_write(trips([1], 3), options=impatient)
+
+
+def test_a_tables_settings_outlast_its_registration_in_spark_sql(each_spark, tmp_path):
+    shared = Shared(each_spark, tmp_path / "t").create(global_keys=True)
+    shared.ours.upsert(trips([0], 1))
+    settings = job_settings(table_properties(shared.path))
+    shared.spark_sql("SELECT * FROM t")
+    assert shared.ours.describe().adopted
+    assert shared.ours.upsert(trips([0], 2, "rome")).num_updates == 1
+    assert job_settings(table_properties(shared.path)) == settings
+    shared.spark_write(trips([0], 3, "bern")).check(trips([0], 3, "bern"))

@@ -12,7 +12,9 @@ from hudi_flight_engine.services.compact import finish_pending
 from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.instants import COMPACTION, Instant
 from hudi_flight_engine.timeline.plans import is_ours
+from hudi_flight_engine.timeline.properties import is_copy_stale
 from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.write.alter import repair_settings
 
 _PENDING_INTERVAL = timedelta(seconds=10)
 _SWEEP_INTERVAL = timedelta(minutes=5)
@@ -35,12 +37,19 @@ class Upkeep:
                     finish_pending(context, among=interrupted)
             state = context.current()
             context.abandoned.intersection_update(state.timeline.pending)
-        if self._is_due(_SWEEP_INTERVAL, now):
-            with logging_failure("removing leftovers"):
-                both(
-                    context.storage, partial(remove_leftovers, context), partial(self._expire, now)
-                )
+        with logging_failure("repairing the table's settings"):
+            lacks_copy = False
+            if self._is_due(_SWEEP_INTERVAL, now):
+                compare = partial(is_copy_stale, context.storage, state.config.properties)
+                _, lacks_copy = both(context.storage, partial(self._sweep, now), compare)
+            if lacks_copy or context.loader.configs.relies_on_copy:
+                repair_settings(context)
         return state
+
+    def _sweep(self, now: datetime) -> None:
+        context = self._context
+        with logging_failure("removing leftovers"):
+            both(context.storage, partial(remove_leftovers, context), partial(self._expire, now))
 
     def _expire(self, now: datetime) -> None:
         self._context.lock.check_clock()

@@ -36,6 +36,7 @@ _STATISTICS = (
 )
 
 # Beginnings of names.
+_PAYLOAD_SETTINGS = "hoodie.payload."
 _DERIVED = (
     "hoodie.table.",
     "hoodie.timeline.",
@@ -51,7 +52,7 @@ _SET_ONCE = (
     "hoodie.table.base.file.format",
     "hoodie.database.name",
     "hoodie.record.merge.",
-    "hoodie.payload.",
+    _PAYLOAD_SETTINGS,
     "hoodie.compaction.payload.class",
     "hoodie.compaction.record.merger.strategy",
     "hoodie.populate.meta.fields",
@@ -149,12 +150,22 @@ def changed_config(config: TableConfig, changes: Mapping[str, str | None]) -> Ta
         _check_name(name)
         if name.startswith(_DERIVED + _SET_ONCE) and value != config.properties.get(name):
             raise InvalidRequestError(f"the property {name} cannot change: stored rows rest on it")
-    merged = {**config.properties, **changes}
+    merged = {CREATED_HERE: "false", **config.properties, **changes}
     changed = TableConfig({name: value for name, value in merged.items() if value is not None})
     changed.check_writable()
     check_maintainable(changed)
     bloom_settings(changed)
     return changed
+
+
+def job_settings(properties: Mapping[str, str]) -> dict[str, str]:
+    """The properties that Hudi counts as a job's settings, and not as part of the table."""
+    return {
+        name: value
+        for name, value in properties.items()
+        if name.startswith((CREATED_HERE, _PAYLOAD_SETTINGS))
+        or not name.startswith(_DERIVED + _SET_ONCE)
+    }
 
 
 def _check_name(name: str) -> None:

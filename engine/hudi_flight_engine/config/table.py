@@ -17,7 +17,7 @@ MIB = 1 << 20
 SCHEMA_STRATEGY = "hoodie.schema.evolution.strategy"
 SCHEMA_STRATEGIES = ("enforce", "merge")
 CREATED_HERE = "hoodie.flight.created"
-"""Marks a table that this engine made."""
+"""True if this engine made the table; false if it only stored properties in another's."""
 ADOPTED = "hoodie.flight.adopted"
 """Whether the table's owner has handed its maintenance to this engine, or taken it away."""
 TIMELINE_ZONE = "hoodie.flight.timeline.zone"

@@ -20,7 +20,7 @@ from hudi_flight_engine.timeline.commits import SCHEMA_WITH_IDS, Commit
 from hudi_flight_engine.timeline.files import FileGroup, FileIndex, Listed, list_folders
 from hudi_flight_engine.timeline.history import History
 from hudi_flight_engine.timeline.instants import CLEAN, RESTORE, ROLLBACK, Instant
-from hudi_flight_engine.timeline.properties import load_config
+from hudi_flight_engine.timeline.properties import ConfigLoader
 from hudi_flight_engine.timeline.sequences import SequenceFinder, Sequences
 from hudi_flight_engine.timeline.slices import FileSlice, superseded
 from hudi_flight_engine.timeline.strays import without_strays
@@ -99,6 +99,7 @@ class StateLoader:
         self._on_commit = on_commit
         self._storage = storage
         self._list_files = list_files
+        self.configs = ConfigLoader(storage)
         self._config: TableConfig | None = None
         self._state: TableState | None = None
         self._lock = threading.Lock()
@@ -109,7 +110,7 @@ class StateLoader:
 
     def read_config(self) -> TableConfig:
         """Raises unless there is a table that can be read."""
-        self._config = load_config(self._storage)
+        self._config = self.configs.load()
         return self._config
 
     def current(self) -> TableState:

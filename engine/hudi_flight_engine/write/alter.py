@@ -13,7 +13,7 @@ from hudi_flight_engine.metadata.wishes import check_wanted
 from hudi_flight_engine.read.merging.merge import slice_pieces
 from hudi_flight_engine.schema.alter import alter, columns_to_verify
 from hudi_flight_engine.timeline.commits import Counts
-from hudi_flight_engine.timeline.properties import store_config
+from hudi_flight_engine.timeline.properties import store_config, store_copy
 from hudi_flight_engine.timeline.schemas import past_schemas
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -67,6 +67,16 @@ def _change_properties(context: TableContext, changes: Mapping[str, str | None])
                 return
             except LeaseLostError:
                 context.lock.regain()
+
+
+def repair_settings(context: TableContext) -> None:
+    """Put back the settings that Spark SQL removed, or else bring their copy up to date."""
+    configs = context.loader.configs
+    with context.lock.held():
+        state = context.current()
+        with context.deciding(state) as draft:
+            store = store_config if configs.relies_on_copy else store_copy
+            store(draft, state.config.properties)
 
 
 def _try_conversions(target: Target) -> None:

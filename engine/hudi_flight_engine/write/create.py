@@ -19,6 +19,7 @@ from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.properties import read_properties
 from hudi_flight_engine.timeline.schemas import CREATE_SCHEMA
 from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.alter import repair_settings
 from hudi_flight_engine.write.commit import Occasion, commit_plan
 from hudi_flight_engine.write.edits import WritePlan
 from hudi_flight_engine.write.target import Target
@@ -58,6 +59,7 @@ def create_table(
     # With no completed commit before it, Spark would show the files of a write that failed.
     # If this one is overtaken, the table is there all the same.
     with suppress(OvertakenError), context.lock.held():
+        repair_settings(context)
         snapshot = Snapshot(context.current())
         target = Target(context, snapshot, snapshot.schema)
         commit_plan(target, WritePlan("INSERT", (), Counts()), Occasion())
