@@ -16,6 +16,7 @@ from typing import Any, Literal, Protocol
 import pyarrow as pa
 from pyarrow import flight
 
+from hudi_flight.protocol.flight_sql import INGEST_ID_HEADER
 from hudi_flight_engine.errors import BusyError, TooLargeError
 from hudi_flight_server.access import ANONYMOUS, Caller, Identify
 from hudi_flight_server.access.credentials import credentials_of
@@ -42,7 +43,7 @@ class Call(flight.ServerMiddleware):
     catalog: Catalog
     """As this call's user may see it. Handlers get no other."""
 
-    def __init__(self, calls: "Calls", id: str, authorization: Sequence[str]) -> None:
+    def __init__(self, calls: "Calls", id: str, received: Mapping[str, Any]) -> None:
         self.id = id
         self.started = time.monotonic()
         self.kind = "other"
@@ -55,7 +56,8 @@ class Call(flight.ServerMiddleware):
         self.error: str | None = None
         """As the client was told."""
         self.traffic = dict.fromkeys(TRAFFIC, 0)
-        self.authorization = authorization
+        self.authorization: Sequence[str] = received.get("authorization", ())
+        self.ingest_ids: Sequence[str] = received.get(INGEST_ID_HEADER, ())
         self.headers = {"x-request-id": id}
         self._calls = calls
 
@@ -103,7 +105,7 @@ class Calls(flight.ServerMiddlewareFactory):
             self._is_refusing = True
 
     def start_call(self, info: flight.CallInfo, headers: Mapping[str, Any]) -> Call:
-        call = Call(self, f"{self._ids.getrandbits(64):016x}", headers.get("authorization", ()))
+        call = Call(self, f"{self._ids.getrandbits(64):016x}", headers)
         if info.method == flight.FlightMethod.HANDSHAKE:
             self._log_in(call)
         elif info.method == flight.FlightMethod.GET_SCHEMA:  # its handler cannot give the status

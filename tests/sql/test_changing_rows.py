@@ -239,10 +239,10 @@ def test_merge_follows_the_schema_strategy(sql, wire, name):
         sql, wire, name, ONE, TWO, properties={"hoodie.schema.evolution.strategy": "merge"}
     )
     table.run(
-        "MERGE INTO t USING (VALUES (1, 1, 'a'), (3, 1, 'b')) s(id, ts, note) ON t.id = s.id "
-        "WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT *"
+        "MERGE INTO t USING (VALUES (1, 'sf', 1, 'a'), (3, NULL, 1, 'b')) s(id, city, ts, note) "
+        "ON t.id = s.id WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT *"
     )
-    table.run("INSERT INTO t (id, ts, stars) VALUES (4, 1, 5)")
+    table.run("INSERT INTO t (id, city, ts, stars) VALUES (4, NULL, 1, 5)")
     assert table.rows() == [
         (1, "sf", 1, 10.0, "a", None),
         (*TWO, None, None),

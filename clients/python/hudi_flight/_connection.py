@@ -17,6 +17,7 @@ from hudi_flight._table import Table
 from hudi_flight._transport import Transport
 from hudi_flight.errors import AlreadyExistsError, HudiFlightError, InvalidRequestError
 from hudi_flight.protocol import requests
+from hudi_flight.protocol.flight_sql import takes_request_id
 from hudi_flight.protocol.schemas import encode_schema
 
 
@@ -102,9 +103,14 @@ class Connection:
         table.describe()
         return table
 
-    def sql(self, text: str) -> pa.RecordBatchReader:
-        """Run one statement. A query's rows arrive as they are read; a change gives a count."""
-        info = self._transport.sql(text)
+    def sql(self, text: str, *, request_id: str | None = None) -> pa.RecordBatchReader:
+        """Run one statement. A query's rows arrive as they are read; a change gives a count.
+
+        A write gets a request id unless it is given one, so it is retried and counts once.
+        """
+        info = self._transport.sql(
+            text, to_id(request_id) if takes_request_id(text) else request_id
+        )
         # In turn, since a query's rows may have an order.
         batches = (batch for one in info.endpoints for batch in self._transport.read(one.ticket))
         return pa.RecordBatchReader.from_batches(info.schema, batches)

@@ -21,7 +21,7 @@ from hudi_flight._progress import Progress
 from hudi_flight._retries import Retries
 from hudi_flight.errors import ConflictError, HudiFlightError, TransportError
 from hudi_flight.protocol.batching import cut
-from hudi_flight.protocol.flight_sql import statement_command
+from hudi_flight.protocol.flight_sql import only_reads, statement_command, with_request_id
 from hudi_flight.protocol.requests import Change, Put, PutMetadata, Read, TableRequest, Write
 
 
@@ -79,15 +79,21 @@ class Transport:
 
         return self._retries.run(attempt)
 
-    def sql(self, text: str) -> flight.FlightInfo:
-        """Never tried again, since a statement that changes a table runs in this call."""
+    def sql(self, text: str, request_id: str | None) -> flight.FlightInfo:
+        """A statement that changes a table runs in this call, so only an id lets it be repeated."""
+        repeatable = request_id is not None or only_reads(text)
+        text = text if request_id is None else with_request_id(text, request_id)
         descriptor = flight.FlightDescriptor.for_command(statement_command(text))
 
         @typed_errors(self.url)
         def attempt(timeout: float | None) -> flight.FlightInfo:
             return self._client.get_flight_info(descriptor, self._options(timeout))
 
-        return self._retries.run(attempt, repeatable=False)
+        try:
+            return self._retries.run(attempt, repeatable=repeatable)
+        except HudiFlightError as error:
+            error.request_id = request_id
+            raise
 
     def read(self, *tickets: flight.Ticket) -> Batches:
         """The batches of all the tickets, as they come."""

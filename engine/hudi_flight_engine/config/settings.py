@@ -168,6 +168,20 @@ def job_settings(properties: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def chosen_properties(layout: Layout, properties: Mapping[str, str]) -> dict[str, str]:
+    """Those of a table's properties that a new table with its layout would have to be given."""
+    usual = new_config(layout, {}, {}).properties
+    return {
+        name: value
+        for name, value in sorted(properties.items())
+        if usual.get(name) != value
+        and (
+            name.startswith(_SET_ONCE)
+            or not name.startswith((*_DERIVED, "hoodie.flight.creating."))
+        )
+    }
+
+
 def _check_name(name: str) -> None:
     if not name.startswith("hoodie."):
         raise InvalidRequestError(f'the property "{name}" must begin with "hoodie."')

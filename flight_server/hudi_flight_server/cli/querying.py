@@ -66,12 +66,18 @@ def sql(
     format: _Format = None,
     escape_formulas: EscapeFormulas = True,
     as_json: _AsJsonLines = False,
+    request_id: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ID", help="A repeat with the same id skips the writes that are done."
+        ),
+    ] = None,
 ) -> None:
     """Run SQL. A script stops at its first error."""
     from hudi_flight_server.cli.sql.session import run_session
 
     chosen = _format(format, as_json)
-    run_session(place, _script(statement, file), chosen, escape_formulas)
+    run_session(place, _script(statement, file), chosen, escape_formulas, request_id)
 
 
 @client_command

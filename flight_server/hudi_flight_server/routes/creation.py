@@ -54,6 +54,13 @@ def create_table(
         return _was_made_by(catalog, request, settings)
 
 
+def was_made_under(catalog: Catalog, name: str, request_id: str | None) -> bool:
+    """Whether a request with this id made the table."""
+    if request_id is None:
+        return False
+    return catalog.table(name).describe().properties.get(_CREATING_REQUEST) == _digest(request_id)
+
+
 def check_first_rows(request: Put, data: Data, settings: TableSettings, runtime: Runtime) -> None:
     """Plans the write on an empty table with the same settings, in a scratch folder."""
     rows = Rows(
@@ -77,11 +84,9 @@ def _scratch_folder() -> TemporaryDirectory[str]:
 
 
 def _was_made_by(catalog: Catalog, request: Change, settings: TableSettings) -> bool:
-    if request.request_id is None:
+    if not was_made_under(catalog, request.table, request.request_id):
         return False
     properties = catalog.table(request.table).describe().properties
-    if properties.get(_CREATING_REQUEST) != _digest(request.request_id):
-        return False
     if properties.get(_CREATING_FINGERPRINT) not in (None, _fingerprint(request, settings)):
         raise InvalidRequestError(
             f'a different request with the same request id made the table "{request.table}", '

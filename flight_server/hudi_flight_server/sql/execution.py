@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +17,7 @@ from hudi_flight_server.sql.query.running import result_batches
 from hudi_flight_server.sql.query.sandbox import Sandboxes
 from hudi_flight_server.sql.query.schemas import known_schema
 from hudi_flight_server.sql.query.times import time_text
+from hudi_flight_server.sql.request import Request
 from hudi_flight_server.sql.syntax import render
 from hudi_flight_server.sql.tables import Tables
 
@@ -31,6 +32,7 @@ class Execution:
     tables: Tables
     control: Control
     sandboxes: Sandboxes
+    request: Request = field(default_factory=Request)
 
     def schema_of(self, query: exp.Expr, given: Given | None = None) -> pa.Schema:
         """No row is read."""

@@ -1,12 +1,15 @@
-"""SHOW TABLES, DESCRIBE and EXPLAIN."""
+"""SHOW TABLES, SHOW CREATE TABLE, DESCRIBE and EXPLAIN."""
 
 import pyarrow as pa
 from sqlglot import exp
 
+from hudi_flight_engine.arrays import top_level
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.read.outline import extent
 from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.schema.sql_types import type_name
+from hudi_flight_server.sql.change.definitions import create_statement
+from hudi_flight_server.sql.change.grammar import ShowCreate
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.kind import Kind
 from hudi_flight_server.sql.parameters import bind
@@ -26,8 +29,10 @@ _COLUMNS = pa.schema(
         "is_key": _FLAG,
         "is_partition": _FLAG,
         "is_ordering": _FLAG,
+        "key_scope": _TEXT,
     }
 )
+_STATEMENT = pa.schema({"statement": _TEXT})
 _PLAN = pa.schema({"plan": _TEXT})
 
 
@@ -41,15 +46,23 @@ def _show(execution: Execution, tree: exp.Show, parameters: pa.Table) -> pa.Tabl
     return pa.table([names], schema=_TABLES)
 
 
+def _show_create(execution: Execution, tree: ShowCreate, parameters: pa.Table) -> pa.Table:
+    name = execution.tables.find(name_of(tree.this))
+    statement = create_statement(name, execution.tables.open(name).describe())
+    return pa.table([[statement]], schema=_STATEMENT)
+
+
 def _describe(execution: Execution, tree: exp.Describe, parameters: pa.Table) -> pa.Table:
     target, tables = bind(tree, parameters).this, execution.tables
     roles: list[tuple[str, ...]] = [(), (), ()]
+    key_scopes: dict[str, str | None] = {}
     if isinstance(target, exp.Table):
         name = tables.find(name_of(target))
         pinned = tables.pin(Reading(name, as_of=travel_time(target, execution.argument)))
         fields = [field for field in pinned.schema if field.name not in META_COLUMNS]
         found = pinned.table.describe()
         roles = [found.key, found.partition_by, found.ordering]
+        key_scopes = dict.fromkeys(top_level(*found.key), found.key_scope)
     else:
         fields = list(execution.schema_of(_query(target, "DESCRIBE")))
     columns = [
@@ -57,6 +70,7 @@ def _describe(execution: Execution, tree: exp.Describe, parameters: pa.Table) ->
         [type_name(field.type) for field in fields],
         [field.nullable for field in fields],
         *([field.name in role for field in fields] for role in roles),
+        [key_scopes.get(field.name) for field in fields],
     ]
     return pa.table(columns, schema=_COLUMNS)
 
@@ -86,6 +100,7 @@ def _query(tree: exp.Expr | None, statement: str) -> exp.Expr:
 
 KINDS: dict[type[exp.Expr], Kind] = {
     exp.Show: Kind(_show, lambda *_: _TABLES),
+    ShowCreate: Kind(_show_create, lambda *_: _STATEMENT),
     exp.Describe: Kind(_describe, lambda *_: _COLUMNS),
     Explain: Kind(_explain, lambda *_: _PLAN),
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar
 
-from sqlglot import ErrorLevel, TokenType, exp, generator
+from sqlglot import ErrorLevel, Token, TokenType, exp, generator
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import ParseError, SqlglotError, TokenError
 from sqlglot.generators.duckdb import DuckDBGenerator
@@ -121,6 +121,11 @@ def _parse(sql: str) -> exp.Expr:
         raise InvalidRequestError(f"expected one SQL statement, not {len(trees)}")
     _number_parameters(trees[0])
     return trees[0]
+
+
+def tokenize(sql: str) -> list[Token]:
+    """Of a text that `parse` has taken."""
+    return _Hudi().tokenize(sql)
 
 
 def is_query(tree: exp.Expr) -> bool:

@@ -20,6 +20,7 @@ from hudi_flight_server.access import DeniedError
 from hudi_flight_server.catalog import Catalog
 from hudi_flight_server.catalog.names import check_name
 from hudi_flight_server.routes.writing import create_for, write_rows
+from hudi_flight_server.sql.request import Request
 
 CATALOG = "hudi"
 DEFAULT_SCHEMA = "default"
@@ -94,12 +95,16 @@ class Tables:
     def act(self, action: str, body: bytes) -> dict[str, Any]:
         return actions.run(self.catalog, action, body)
 
-    def create_with(self, name: str, rows: Data, settings: TableSettings) -> WriteResult:
+    def create_with(
+        self, name: str, rows: Data, settings: TableSettings, request: Request
+    ) -> WriteResult:
         """The rows are checked before there is a table."""
-        request = Put(table=name, operation="upsert" if settings.key else "append")
-        create_for(self.catalog, request, rows, settings)
+        put = Put(
+            table=name, operation="upsert" if settings.key else "append", request_id=request.id
+        )
+        create_for(self.catalog, put, rows, settings)
         with self.catalog.changing(name) as table:
-            return write_rows(table, request.operation, rows, request)
+            return write_rows(table, put.operation, rows, put, request.fingerprint)
 
     def has_pinned(self, name: str) -> bool:
         return any(reading.table == name for reading in self._pinned)

@@ -7,6 +7,8 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight.protocol.requests import AlterTable, CreateTable, DropTable, TableSettings
+from hudi_flight_engine.config.settings import Layout, chosen_properties
+from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
@@ -14,11 +16,16 @@ from hudi_flight_engine.errors import (
     UnsupportedError,
     did_you_mean,
 )
+from hudi_flight_engine.read.inspection import Description
+from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_server.access import Role
-from hudi_flight_server.sql.change.destination import rows_changed, spelling, table_name
+from hudi_flight_server.routes.creation import was_made_under
+from hudi_flight_server.sql.change.destination import spelling, table_name
 from hudi_flight_server.sql.change.grammar import Alter, Create, Definition
 from hudi_flight_server.sql.change.trees import allow_only
 from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.kind import Changed
+from hudi_flight_server.sql.literals import quoted
 from hudi_flight_server.sql.parameters import bind
 from hudi_flight_server.sql.tables import name_of
 
@@ -35,26 +42,31 @@ _SETTINGS = {
     "global_keys": "global_keys",
     "table_version": "table_version",
 }
+_INDEX_TYPE = "hoodie.index.type"
 _WORDS = {"true": True, "false": False, "merge_on_read": "mor", "copy_on_write": "cow"}
 
 
-def create(execution: Execution, tree: Create, parameters: pa.Table) -> int:
+def create(execution: Execution, tree: Create, parameters: pa.Table) -> Changed:
     definition: Definition = tree.meta["definition"]
     name = name_of(tree.this)
     execution.tables.catalog.require(Role.ADMIN, name, " to create it")
     try:
-        if existing := _existing(execution, name):
+        existing, request_id = _existing(execution, name), execution.request.id
+        if existing and not was_made_under(execution.tables.catalog, existing, request_id):
             raise AlreadyExistsError(f'there is a table "{existing}" already')
         if tree.expression:
             return _create_from(execution, name, definition, bind(tree.expression, parameters))
-        execution.tables.act("create_table", _request(name, definition).encode())
+        request = replace(_request(name, definition), request_id=request_id)
+        result = execution.tables.act("create_table", request.encode())
+        return Changed(duplicate=result.get("duplicate", False))
     except AlreadyExistsError:
         if not (definition.if_not_exists and _existing(execution, name)):
             raise
-    return 0
+    return Changed()
 
 
-def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> int:
+def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> Changed:
+    execution.request.refuse_id("ALTER TABLE")
     request: AlterTable = tree.meta["request"]
     name = table_name(execution, tree.this)
     columns = execution.tables.open(name).describe().schema.names
@@ -69,11 +81,13 @@ def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> int:
         rename={own(old): new for old, new in request.rename.items()},
         retype={own(column): type for column, type in request.retype.items()},
     )
-    execution.tables.act("alter_table", request.encode())
-    return 0
+    return Changed(
+        warnings=tuple(execution.tables.act("alter_table", request.encode())["warnings"])
+    )
 
 
-def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> int:
+def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> Changed:
+    execution.request.refuse_id("DROP")
     if (kind := tree.text("kind").upper()) != "TABLE":
         raise UnsupportedError(f"DROP {kind}; there are only tables")
     allow_only(tree, "DROP TABLE", "kind", "tables", "exists", "purge", "cascade", "restrict")
@@ -86,7 +100,40 @@ def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> int:
     except NotFoundError:
         if not tree.args.get("exists"):
             raise
-    return 0
+    return Changed()
+
+
+def create_statement(name: str, table: Description) -> str:
+    """The CREATE TABLE that makes an empty table like this one."""
+    elements = [f"{_quoted(column.name)} {type_name(column.type)}" for column in table.schema]
+    settings = {"type": table.type, "table_version": str(table.table_version)}
+    if table.key_scope == "table":
+        elements.append(f"PRIMARY KEY ({', '.join(map(_quoted, table.key))})")
+    elif table.key:
+        settings["primaryKey"] = ",".join(table.key)
+    if table.ordering:
+        settings["ordering"] = ",".join(table.ordering)
+    layout = Layout(
+        name, table.type, table.table_version, table.key, table.partition_by, table.ordering, False
+    )
+    settings |= chosen_properties(layout, table.properties)
+    pairs = [f"{_text(setting)} = {_text(value)}" for setting, value in settings.items()]
+    partitions = ", ".join(map(_quoted, table.partition_by))
+    lines = [
+        f"CREATE TABLE {'.'.join(map(_quoted, name.split('.')))} (",
+        ",\n".join(f"  {element}" for element in elements),
+        f") PARTITIONED BY ({partitions})" if partitions else ")",
+        f"TBLPROPERTIES ({', '.join(pairs)})",
+    ]
+    return "\n".join(lines)
+
+
+def _quoted(name: str) -> str:
+    return quoted(name).sql("duckdb")
+
+
+def _text(value: str) -> str:
+    return exp.Literal.string(value).sql("duckdb")
 
 
 def _existing(execution: Execution, name: str) -> str | None:
@@ -99,13 +146,15 @@ def _existing(execution: Execution, name: str) -> str | None:
         return None
 
 
-def _create_from(execution: Execution, name: str, definition: Definition, query: exp.Expr) -> int:
+def _create_from(
+    execution: Execution, name: str, definition: Definition, query: exp.Expr
+) -> Changed:
     if definition.columns:
         raise UnsupportedError("column definitions with AS; name and cast columns in the query")
     settings = _settings(definition, execution.schema_of(query).names)
     with execution.spool(query) as rows:
         execution.control.check()
-        return rows_changed(execution.tables.create_with(name, rows, settings))
+        return Changed.by(execution.tables.create_with(name, rows, settings, execution.request))
 
 
 def _request(name: str, definition: Definition) -> CreateTable:
@@ -132,10 +181,29 @@ def _settings(definition: Definition, columns: list[str]) -> TableSettings:
         else:
             advice = did_you_mean(name.lower(), _SETTINGS) or '; Hudi\'s begin with "hoodie."'
             raise InvalidRequestError(f'unknown property "{name}"{advice}')
+    if definition.has_primary_key and _needs_global_keys(fields, properties):
+        fields.setdefault("global_keys", True)
     # The request checks the values when it is decoded.
     return TableSettings.decode(
         TableSettings(properties=properties, if_not_exists=False, **fields).encode()
     )
+
+
+def _needs_global_keys(fields: dict[str, Any], properties: dict[str, str]) -> bool:
+    """Whether a key needs looking up in every partition to be unique in the whole table."""
+    if set(fields.get("partition_by", ())) <= set(fields["key"]):
+        return False
+    has_local_index = _INDEX_TYPE in properties and not TableConfig(properties).global_keys
+    if has_local_index or fields.get("global_keys") is False:
+        setting = (
+            f"{_INDEX_TYPE}={properties[_INDEX_TYPE]}" if has_local_index else "global_keys=false"
+        )
+        raise InvalidRequestError(
+            f"a PRIMARY KEY is unique in the whole table, but {setting} keeps keys unique only in "
+            "a partition; add the partition columns to the key, or give the key as the property "
+            "primaryKey"
+        )
+    return True
 
 
 def _value(setting: str, text: str, columns: list[str]) -> object:

@@ -100,13 +100,12 @@ def write_derived(
         execution.control.check()
         return write
 
+    request = execution.request
     needed = most_needed(execution.tables.catalog.runtime.memory)
     with ExitStack() as resources, execution.tables.changing(name) as table:
-        return table.write_derived(attempt, needed_bytes=needed)
-
-
-def rows_changed(result: WriteResult) -> int:
-    return result.num_inserts + result.num_updates + result.num_deletes
+        return table.write_derived(
+            attempt, needed_bytes=needed, request_id=request.id, fingerprint=request.fingerprint
+        )
 
 
 def assigned(value: exp.Expr, type: pa.DataType | None, to: pa.DataType | None) -> exp.Expr:

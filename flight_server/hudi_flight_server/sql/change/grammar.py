@@ -20,6 +20,8 @@ class Definition:
     required: set[str] = field(default_factory=set)
     settings: list[tuple[str, str]] = field(default_factory=list)
     """The properties as written, and the clauses that a property could stand for."""
+    has_primary_key: bool = False
+    """Whether the key is SQL's constraint, and not only Hudi's property."""
 
 
 class Create(exp.Expression):
@@ -31,6 +33,10 @@ class Create(exp.Expression):
 class Alter(exp.Expression):
     """With an `AlterTable` that names no table in `meta["request"]`."""
 
+    arg_types: ClassVar = {"this": True}
+
+
+class ShowCreate(exp.Expression):
     arg_types: ClassVar = {"this": True}
 
 
@@ -48,6 +54,8 @@ class Grammar(Pieces):
             return self._alter()
         if self._match_text_seq("CALL"):
             return self._call()
+        if self._match_text_seq("SHOW", "CREATE", "TABLE"):
+            return ShowCreate(this=self._parse_table_parts(schema=True))
         return super()._parse_statement()
 
     def _create(self) -> Create:
@@ -78,6 +86,7 @@ class Grammar(Pieces):
             elif self._match(TokenType.PRIMARY_KEY):
                 self._match_text_seq("NOT", "ENFORCED")
                 definition.settings.append(("key", name))
+                definition.has_primary_key = True
             elif self._match_text_seq("COMMENT", advance=False):
                 self._skip_comment()
             elif not self._match(TokenType.NULL):
@@ -87,6 +96,7 @@ class Grammar(Pieces):
         if not self._match(TokenType.PRIMARY_KEY):
             return False
         definition.settings.append(("key", ",".join(self._list_of(self._dotted_name))))
+        definition.has_primary_key = True
         self._match_text_seq("NOT", "ENFORCED")
         return True
 

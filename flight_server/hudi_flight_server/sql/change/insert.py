@@ -7,13 +7,15 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.calls.call import Rows
+from hudi_flight_engine.calls.derived import Write
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
+from hudi_flight_engine.memory.spool import Spool
 from hudi_flight_engine.schema.meta import IS_DELETED, META_COLUMNS
+from hudi_flight_engine.write.overwrite import StaticOverwrite
 from hudi_flight_server.sql.change.destination import (
     Destination,
     Offer,
     assigned,
-    rows_changed,
     spelling,
     table_name,
     type_at_path,
@@ -30,40 +32,54 @@ from hudi_flight_server.sql.change.trees import (
     union_all,
 )
 from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.kind import Changed
+from hudi_flight_server.sql.literals import literal
 from hudi_flight_server.sql.tables import Tables
 
 _ROWS, _TUPLE = "hudi#rows", "hudi#tuple"
 _CLAUSES = ("this", "expression", "overwrite", "by_name", "partition", "alternative", "with_")
 
 
-def insert(execution: Execution, tree: exp.Insert, parameters: pa.Table) -> int:
+def insert(execution: Execution, tree: exp.Insert, parameters: pa.Table) -> Changed:
     allow_only(tree, "INSERT", *_CLAUSES)
     if (alternative := tree.text("alternative").upper()) not in ("", "REPLACE"):
         raise UnsupportedError(f"INSERT OR {alternative}; use MERGE INTO")
     if not isinstance(tree.expression, exp.Query | exp.Values):
         raise InvalidRequestError("syntax error: INSERT needs VALUES or a query")
+    if parameters.num_rows > 1 and any(i.find(exp.Placeholder) for i in _partition_items(tree)):
+        raise UnsupportedError("a parameter in PARTITION with several rows of parameters")
     tree, runs = with_parameters(tree, parameters)
     name = table_name(execution, _reference(tree), "partition")
 
-    def derive(destination: Destination, resources: ExitStack) -> Rows:
-        query = _Insert(destination, tree.copy(), runs).query()
-        rows = resources.enter_context(destination.execution.spool(query, runs.given))
-        return Rows(_operation(destination, tree), rows)
+    def derive(destination: Destination, resources: ExitStack) -> Write:
+        return _Insert(destination, tree.copy(), runs).write(resources)
 
-    if _reads_table(execution, tree, runs, name):
+    if _is_static_overwrite(tree) or _reads_table(execution, tree, runs, name):
         result = write_derived(execution, name, derive)
     else:  # it need not hold other writes up, and may share their commit
-        with ExitStack() as resources:
-            write = derive(Destination(execution, name), resources)
+        destination = Destination(execution, name)
+        with _Insert(destination, tree.copy(), runs).rows() as rows:
             execution.control.check()
             with execution.tables.changing(name) as table:
-                result = getattr(table, write.operation)(write.data)
-    return result.num_inserts if tree.args.get("overwrite") else rows_changed(result)
+                write, request = getattr(table, _operation(destination, tree)), execution.request
+                result = write(rows, request_id=request.id, fingerprint=request.fingerprint)
+    return Changed.by(result, result.num_inserts if tree.args.get("overwrite") else None)
 
 
 def _reference(tree: exp.Insert) -> exp.Expr:
     reference: exp.Expr = tree.this.this if isinstance(tree.this, exp.Schema) else tree.this
     return reference
+
+
+def _partition_items(tree: exp.Insert) -> list[exp.Expr]:
+    clause = tree.args.get("partition") or _reference(tree).args.get("partition")
+    return clause.expressions if clause else []
+
+
+def _is_static_overwrite(tree: exp.Insert) -> bool:
+    """Whether the statement names the partitions to replace, and does not leave it to the rows."""
+    items = _partition_items(tree)
+    return bool(tree.args.get("overwrite") and items) and all(isinstance(i, exp.EQ) for i in items)
 
 
 def _operation(destination: Destination, tree: exp.Insert) -> str:
@@ -87,6 +103,21 @@ class _Insert:
         self._tree = tree
         self._runs = runs
         self._constants = self._partition_values()
+
+    def write(self, resources: ExitStack) -> Write:
+        if not _is_static_overwrite(self._tree):
+            operation = _operation(self._destination, self._tree)
+            return Rows(operation, resources.enter_context(self.rows()))
+        # Computed once, so that the rows go to the very partition that is emptied.
+        values = exp.Select(expressions=[named(v, name) for name, v in self._constants.items()])
+        partition = pa.Table.from_batches(list(self._destination.execution.batches(values)))
+        if partition.num_rows != 1:
+            raise InvalidRequestError("PARTITION takes one value for each column")
+        self._constants = {name: literal(partition[name][0]) for name in self._constants}
+        return StaticOverwrite(resources.enter_context(self.rows()), partition)
+
+    def rows(self) -> Spool:
+        return self._destination.execution.spool(self.query(), self._runs.given)
 
     def query(self) -> exp.Expr:
         """The rows, with the table's names and types."""
@@ -176,12 +207,13 @@ class _Insert:
 
     def _partition_values(self) -> dict[str, exp.Expr]:
         """Those that PARTITION (name = value, ...) fixes."""
-        clause = self._tree.args.get("partition") or _reference(self._tree).args.get("partition")
         values = {}
-        for item in clause.expressions if clause else ():
+        for item in _partition_items(self._tree):
             given = item.this.name if isinstance(item, exp.EQ) else item.name
             if (name := spelling(given, self._destination.config.partition_by)) is None:
                 raise InvalidRequestError(f'"{given}" is not a partition column')
+            if name in values:
+                raise InvalidRequestError(f'the column "{name}" is given twice')
             if isinstance(item, exp.EQ):
                 to = type_at_path(self._destination.schema, (name,))
                 values[name] = _cell(item.expression, to)

@@ -42,7 +42,14 @@ _TYPES: dict[object, pa.DataType] = {
 
 def call(execution: Execution, tree: Call, parameters: pa.Table) -> pa.Table:
     schema = call_schema(execution, tree)
-    body = json.dumps(_arguments(execution, bind(tree, parameters))).encode()
+    arguments = _arguments(execution, bind(tree, parameters))
+    if tree.name not in ("restore", "erase"):
+        execution.request.refuse_id(f"CALL {tree.name}")
+    elif (request_id := execution.request.id) and arguments.setdefault(
+        "request_id", request_id
+    ) != request_id:
+        raise InvalidRequestError("the request id is given twice")
+    body = json.dumps(arguments).encode()
     execution.control.check()
     result = execution.tables.act(tree.name, body)
     row = {field.name: _cell(result[field.name], field.type) for field in schema}

@@ -18,6 +18,7 @@ from hudi_flight_engine.calls.derived import Revision
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.memory.spool import Spool
 from hudi_flight_engine.schema.conform import conform
+from hudi_flight_engine.write.batch import require_columns
 from hudi_flight_engine.write.revision.verdicts import ACTION, IDENTITY, Action, NamedTwiceError
 from hudi_flight_server.sql.change.clauses import Branch, Change, Clause
 from hudi_flight_server.sql.change.destination import (
@@ -25,12 +26,12 @@ from hudi_flight_server.sql.change.destination import (
     Offer,
     Path,
     assigned,
-    rows_changed,
     type_at_path,
     write_derived,
 )
 from hudi_flight_server.sql.change.trees import column, named, select, struct, union_all
 from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.kind import Changed
 from hudi_flight_server.sql.query.references import OWN_USE
 
 _BEFORE = "the old "
@@ -39,14 +40,14 @@ _WITH_VALUES = (Action.UPDATE, Action.INSERT)
 
 def revise(
     execution: Execution, name: str, evaluate: Callable[[Destination, ExitStack], Spool]
-) -> int:
-    """Commits the verdicts, and returns how many rows they changed."""
+) -> Changed:
+    """Commits the verdicts."""
 
     def derive(destination: Destination, resources: ExitStack) -> Revision:
         return Revision(evaluate(destination, resources))
 
     try:
-        return rows_changed(write_derived(execution, name, derive))
+        return Changed.by(write_derived(execution, name, derive))
     except NamedTwiceError as error:
         raise InvalidRequestError(
             f'more than one source row matches the row of "{name}" '
@@ -181,6 +182,10 @@ class Evaluation:
 
     def _verdicts(self, clause: Clause, sent: pa.Table) -> pa.Table:
         actions = np.full(len(sent), clause.action, np.int8)
+        config = self._destination.config
+        if clause.action is Action.INSERT and config.key:
+            # It upserts, so a null in place of the column would double or move a stored key.
+            require_columns(sent.schema, config.partition_by, "partition")
         rows = conform(sent, self._fitted, None if clause.action in _WITH_VALUES else ())
         if clause.action is Action.UPDATE and (placing := self._placing(clause)):
             old = sent.select([_BEFORE + name for name in placing]).rename_columns(placing)

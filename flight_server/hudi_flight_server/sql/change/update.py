@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -24,18 +25,19 @@ from hudi_flight_server.sql.change.revising import Evaluation, revise, stored_co
 from hudi_flight_server.sql.change.runs import RUN, Runs, with_parameters
 from hudi_flight_server.sql.change.trees import allow_only, column, relation, select
 from hudi_flight_server.sql.execution import Execution, Given
+from hudi_flight_server.sql.kind import Changed
 
 _UPDATED, _LAST_RUN = "hudi#updated", "hudi#last run"
 
 
-def update(execution: Execution, tree: exp.Update, parameters: pa.Table) -> int:
+def update(execution: Execution, tree: exp.Update, parameters: pa.Table) -> Changed:
     allow_only(tree, "UPDATE", "this", "expressions", "from_", "where", "with_")
     if not tree.expressions:
         raise InvalidRequestError("syntax error: UPDATE needs SET")
     tree, runs = with_parameters(tree, parameters)
     statement = _Update(tree, runs)
     changed = revise(execution, changed_table(execution, tree.this), statement.evaluate)
-    return changed + statement.repeats
+    return replace(changed, count=changed.count + statement.repeats)
 
 
 class _Update:

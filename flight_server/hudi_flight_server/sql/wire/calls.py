@@ -1,5 +1,6 @@
 """Prepares, plans and runs the statement of a handle."""
 
+import json
 import uuid
 from collections.abc import Generator
 from contextlib import closing
@@ -8,12 +9,14 @@ from dataclasses import replace
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight.protocol.flight_sql import IS_COUNT
+from hudi_flight.protocol.flight_sql import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_server.limits import check_statement
 from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.kind import Changed, Kind
 from hudi_flight_server.sql.parameter_types import parameter_schema, with_samples
 from hudi_flight_server.sql.parameters import bind, check_parameters
+from hudi_flight_server.sql.request import EXAMPLE, advising_on_unknown_outcome, request_of
 from hudi_flight_server.sql.statements import kind_of
 from hudi_flight_server.sql.syntax import parse
 from hudi_flight_server.sql.wire.handles import Handle
@@ -38,8 +41,8 @@ def plan(execution: Execution, handle: Handle) -> tuple[pa.Schema, list[Handle]]
     """The schema and the tickets. All but queries run now, since a ticket may never be used."""
     tree = _parsed(execution, handle)
     if kind := kind_of(tree):
-        result = kind.run(execution, tree, handle.rows)
-        rows = pa.table([[result]], schema=_COUNT) if isinstance(result, int) else result
+        result = _run(execution, kind, tree, handle)
+        rows = _count_of(result) if isinstance(result, Changed) else result
         return rows.schema, [Handle(rows=rows)]
     schema, shares = execution.endpoints(_bound(tree, handle))
     run = uuid.uuid4().hex
@@ -61,12 +64,27 @@ def update(execution: Execution, handle: Handle) -> int:
     """The count of rows. A result that was not asked for is thrown away."""
     tree = _parsed(execution, handle)
     if kind := kind_of(tree):
-        result = kind.run(execution, tree, handle.rows)
-        return result if isinstance(result, int) else 0
+        result = _run(execution, kind, tree, handle)
+        return result.count if isinstance(result, Changed) else 0
     with closing(execution.batches(_bound(tree, handle))) as batches:
         for _ in batches:
             pass
     return 0
+
+
+def _run(execution: Execution, kind: Kind, tree: exp.Expr, handle: Handle) -> Changed | pa.Table:
+    request = request_of(handle.sql, handle.rows)
+    with advising_on_unknown_outcome(request.id, f"begins with {EXAMPLE}"):
+        return kind.run(replace(execution, request=request), tree, handle.rows)
+
+
+def _count_of(changed: Changed) -> pa.Table:
+    notes = {IS_COUNT: b"true"}
+    if changed.warnings:
+        notes[WARNINGS] = json.dumps(changed.warnings).encode()
+    if changed.duplicate:
+        notes[IS_DUPLICATE] = b"true"
+    return pa.table([[changed.count]], schema=_COUNT.with_metadata(notes))
 
 
 def _bound(tree: exp.Expr, handle: Handle) -> exp.Expr:

@@ -80,7 +80,7 @@ class SqlService:
 
     def _put(self, call: Call, name: str, command: Message, upload: Upload) -> bytes:
         if name == "CommandStatementIngest":
-            count = ingest(Tables(call.catalog), command, upload)
+            count = ingest(Tables(call.catalog), command, upload, call.ingest_ids)
             return encode("DoPutUpdateResult", record_count=count)
         if name == "CommandPreparedStatementQuery":
             bound = replace(Handle.decode(command.handle), rows=self._parameters(upload))
