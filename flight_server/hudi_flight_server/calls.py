@@ -10,14 +10,14 @@ import random
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Literal, Protocol
 
 import pyarrow as pa
 from pyarrow import flight
 
 from hudi_flight.protocol.flight_sql import INGEST_ID_HEADER
-from hudi_flight_engine.errors import BusyError, TooLargeError
+from hudi_flight_engine.errors import BusyError, CorruptError, TooLargeError
 from hudi_flight_server.access import ANONYMOUS, Caller, Identify
 from hudi_flight_server.access.credentials import credentials_of
 from hudi_flight_server.catalog import Catalog
@@ -61,9 +61,15 @@ class Call(flight.ServerMiddleware):
         self.headers = {"x-request-id": id}
         self._calls = calls
 
-    def coded_errors(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def coded_errors(self) -> Iterator[None]:
         """For a stream, which fails after its handler has returned."""
-        return coded_errors(self.context, self.id, self.fail)
+        with coded_errors(self.context, self.id, self.fail):
+            try:
+                yield
+            except (CorruptError, FileNotFoundError):
+                self.catalog.check_not_dropped()
+                raise
 
     def count(self, way: Literal["sent", "received"], batch: pa.RecordBatch) -> None:
         self.traffic[f"rows_{way}"] += batch.num_rows

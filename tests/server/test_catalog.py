@@ -1,10 +1,15 @@
+import errno
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
 
+from hudi_flight_engine.storage.register import Register
+from hudi_flight_engine.timeline.state import StateLoader
+from tests.support.drops import DropsAcrossServers, before_first
 from tests.support.server import refused, serving, trips
+from tests.support.stores import Place
 
 ROW = (1, "sf", 1, 10.0)
 
@@ -127,3 +132,30 @@ def test_writes_that_race_a_drop_leave_nothing_behind(wire, warehouse):
         wire.act("drop_table", table="trips", purge=True)
     assert all(isinstance(write.exception(), pa.ArrowKeyError | None) for write in writes)
     assert not (warehouse / "trips").exists()
+
+
+class TestDrops(DropsAcrossServers):
+    @pytest.fixture
+    def other(self, warehouse):
+        with serving(warehouse) as connected:
+            yield connected
+
+    @pytest.fixture
+    def place(self, warehouse):
+        return Place(str(warehouse), {})
+
+    def test_a_purge_makes_room_on_a_full_disk(self, wire, warehouse, monkeypatch):
+        def refuse(*_):
+            raise OSError(errno.ENOSPC, "full")
+
+        wire.create_trips("t", ROW)
+        monkeypatch.setattr(Register, "swap", refuse)
+        wire.act("drop_table", table="t", purge=True)
+        assert not (warehouse / "t").exists()
+
+    @pytest.mark.parametrize("action", ["describe", "timeline", "verify", "compact", "clean"])
+    def test_an_action_that_is_overtaken_gets_not_found(self, wire, other, monkeypatch, action):
+        wire.create_trips("t", ROW)
+        before_first(monkeypatch, StateLoader, "_fetch", lambda: wire.act("drop_table", table="t"))
+        with refused("not_found"):
+            other.act(action, table="t")

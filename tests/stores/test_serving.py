@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import foreign
+from tests.support.drops import DropsAcrossServers
 from tests.support.server import Wire, refused, serve_process, serving, trips
 from tests.support.tables import records
 
@@ -85,6 +86,10 @@ def test_another_server_sees_a_purge_and_the_next_table(wire, other, place):
         other.put(trips(TWO), table="t", operation="upsert")
     wire.create_trips("t", THREE)
     assert other.rows("t") == [THREE]
+
+
+class TestDrops(DropsAcrossServers):
+    pass
 
 
 def test_a_mounted_table_that_spark_wrote(place, tmp_path_factory):

@@ -53,6 +53,12 @@ def with_retries(
             if state and context.current().timeline.commits == state.timeline.commits:
                 raise
             failure = error
+        except FileNotFoundError:
+            # Looking raises `NotFoundError` if the table was dropped and there is no new one.
+            now = context.current()
+            if state is None or now.incarnation is state.incarnation:
+                raise
+            failure = OvertakenError("the table was dropped and made again")
     CONFLICTS.add("given_up")
     raise ConflictError(f"{failure}; nothing was written in {_ATTEMPTS} attempts, so try again")
 

@@ -1,7 +1,7 @@
 """Staged transactions: parts that come through any server, and land as one commit."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -60,8 +60,13 @@ class Staging:
         schema = rows.fit(Snapshot(self._context.current())).schema
         with memory.reserved_once(2 * min(memory.step, rows.data.nbytes)):
             conformed = numbered(rows.data, memory.step, partial(_conformed, rows, schema))
-            self._files.write_part(transaction, part, rows, (table for _, table in conformed))
-        return part
+            with suppress(FileNotFoundError):  # its folder is gone
+                self._files.write_part(transaction, part, rows, (table for _, table in conformed))
+                if self._files.is_open(transaction, self._context.runtime.clock()):
+                    return part
+        # No rows stay behind an abort or a drop that came meanwhile.
+        self._files.remove_part(transaction, part)
+        raise _not_open(transaction)
 
     def commit(self, transaction: str, parts: Sequence[str], options: CommitOptions) -> WriteResult:
         if len(set(parts)) < len(parts):
@@ -109,13 +114,17 @@ class Staging:
 
     def _check_open(self, transaction: str) -> None:
         if not self._files.is_open(transaction, self._context.runtime.clock()):
-            raise NotFoundError(
-                f'no open transaction "{transaction}": it has expired or ended, or never began'
-            )
+            raise _not_open(transaction)
 
     def _earlier_request(self, transaction: str) -> EarlierRequest | None:
         state, now = self._context.current(), self._context.runtime.clock()
         return self._writer.requests.find(_request_id(transaction), state, now)
+
+
+def _not_open(transaction: str) -> NotFoundError:
+    return NotFoundError(
+        f'no open transaction "{transaction}": it has expired or ended, or never began'
+    )
 
 
 def _request_id(transaction: str) -> str:

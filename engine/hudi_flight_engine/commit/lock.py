@@ -20,6 +20,7 @@ from hudi_flight_engine.errors import ConflictError, CorruptError, NotFoundError
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.active import Timeline
+from hudi_flight_engine.timeline.properties import check_not_dropped, read_properties
 
 LEASE_SECONDS = 20
 _RENEW_SECONDS = 5
@@ -79,6 +80,10 @@ class TableLock:
                     holding.callback(self._release_for_spark)
                     self._finish_decision()
                     yield
+            except NotFoundError:
+                with logging_failure("removing the lock of a dropped table"):
+                    self._remove_if_dropped()
+                raise
             finally:
                 self._is_held = False
                 with logging_failure("releasing the table's lock"):
@@ -117,6 +122,17 @@ class TableLock:
         self._wait(self._spark.try_acquire, SPARK_LOCK_FILE)
         self._finish_decision()
 
+    def abandon(self) -> None:
+        """The lock went with its table. Files at its paths may soon be those of a new table."""
+        with self._swapping:
+            self._tag, self._is_held = None, False
+
+    def _remove_if_dropped(self) -> None:
+        """MinIO lets a swap make a file that is gone, so an earlier holder brings the lock back."""
+        if not self._storage.is_local and read_properties(self._storage) is None and self._renew():
+            self.abandon()
+            self._storage.delete([LOCK_FILE])
+
     def _check_lease(self) -> None:
         """After a long pause, find out whether the lock is still ours before acting on it."""
         if self._now() >= self._claim.until and not self._renew():
@@ -143,6 +159,8 @@ class TableLock:
     def _try_take_over(self, silent: str | None) -> bool | str:
         """True, or else the tag that is in the way. `silent` is one that outlasted a lease."""
         found = self._storage.load(LOCK_FILE)
+        if found is None:
+            check_not_dropped(self._storage)
         claim, tag = (Claim.parse(found.data), found.tag) if found else (Claim(), None)
         # A holder's clock may be ahead of ours, but a live one keeps renewing.
         is_dead = tag == silent and not claim.is_foreign
@@ -171,6 +189,8 @@ class TableLock:
         return self._write(self._deadline())
 
     def _release_for_spark(self) -> None:
+        if not self._is_held:
+            return
         with logging_failure("releasing the table's lock"):
             self._check_lease()  # or the file may be the next holder's by now
             self._spark.release()

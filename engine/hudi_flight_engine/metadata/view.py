@@ -141,7 +141,10 @@ class View:
         self.folder.delete(map(path_of, names))
 
     def relisted(self) -> "View":
-        timeline = list_timeline(self.folder, self.config, self.timeline)
+        try:
+            timeline = list_timeline(self.folder, self.config, self.timeline)
+        except NotFoundError:  # which would say that the table itself is gone
+            raise CorruptError("the metadata table has been removed") from None
         return _view(self.folder, self.config, timeline, self)
 
     @cached_property

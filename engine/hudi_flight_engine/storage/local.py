@@ -28,6 +28,7 @@ class LocalStorage:
         # Paths are plain strings from here on: `Path` took a tenth of a small write's time.
         self._root = str(Path(root).absolute())
         self.uri = f"file:{self._root}"
+        self._has_existed = os.path.isdir(self._root)
 
     def check_safe_to_write(self) -> None:
         """Hard links and renames are atomic."""
@@ -88,7 +89,7 @@ class LocalStorage:
     def touch(self, path: str) -> None:
         target = self._path(path)
         with _failures("write", path):
-            os.makedirs(dirname(target), exist_ok=True)
+            self._make_folder(dirname(target), durable=False)
             with open(target, "ab", buffering=0) as file:
                 os.utime(file.fileno())
 
@@ -96,7 +97,7 @@ class LocalStorage:
     def output(self, path: str) -> Iterator[pa.NativeFile]:
         target = self._path(path)
         with _failures("write", path):
-            _make_folder(dirname(target))
+            self._make_folder(dirname(target))
             is_base_file = path.endswith(".parquet")  # most logs are too small to gain
             syncing = _syncing_meanwhile(target) if is_base_file else nullcontext()
             with pa.OSFile(target, "wb") as file, syncing:
@@ -127,6 +128,19 @@ class LocalStorage:
         check_inside(path)
         return f"{self._root}/{path}"
 
+    def _make_folder(self, folder: str, *, durable: bool = True) -> None:
+        """The root is made only once, or a late writer would bring back a dropped table's."""
+        if not os.path.isdir(folder):
+            if folder == self._root and self._has_existed:
+                raise FileNotFoundError("the table's folder")
+            self._make_folder(dirname(folder), durable=durable)
+            with suppress(FileExistsError):
+                os.mkdir(folder)
+            if durable:
+                _sync(dirname(folder))
+        if folder.startswith(self._root):
+            self._has_existed = True
+
     @contextmanager
     def _staged(
         self, path: str, data: bytes | memoryview, durable: bool = True
@@ -136,7 +150,7 @@ class LocalStorage:
         folder = dirname(target)
         staged = f"{folder}/.{uuid.uuid4().hex}.tmp"
         with _failures("write", path):
-            _make_folder(folder)
+            self._make_folder(folder)
             try:
                 with open(staged, "wb") as file:
                     file.write(data)
@@ -178,14 +192,6 @@ def _syncing_meanwhile(path: str) -> Iterator[None]:
         finally:
             written.set()
     syncing.result()  # the system reports a failure only once
-
-
-def _make_folder(folder: str) -> None:
-    if not os.path.isdir(folder):
-        _make_folder(dirname(folder))
-        with suppress(FileExistsError):
-            os.mkdir(folder)
-        _sync(dirname(folder))
 
 
 def _sync(path: str) -> None:

@@ -17,6 +17,7 @@ from hudi_flight_engine.timeline.instants import (
     State,
     parse_instant,
 )
+from hudi_flight_engine.timeline.properties import check_not_dropped
 
 
 class Timeline:
@@ -137,7 +138,11 @@ class MissingInstantError(CorruptError):
 
 
 def _instant_files(storage: Storage, folder: str) -> frozenset[str]:
-    return frozenset(name for name in storage.names(folder) if name[0].isdigit())
+    names = frozenset(name for name in storage.names(folder) if name[0].isdigit())
+    # A drop removes these first. Without them, this may be only what it has not reached yet.
+    if not any(name.endswith((".requested", ".inflight")) for name in names):
+        check_not_dropped(storage)
+    return names
 
 
 def _completion(name: str) -> str:

@@ -53,6 +53,12 @@ def load_config(storage: Storage) -> TableConfig:
     return ConfigLoader(storage).load()
 
 
+def check_not_dropped(storage: Storage) -> None:
+    """A drop takes the properties first, so what was found before this passes was whole."""
+    if read_properties(storage) is None:
+        raise NotFoundError("the table was dropped")
+
+
 @lru_cache(maxsize=256)
 def _parsed(data: bytes) -> TableConfig:
     """Each request reads the file, and it seldom changes."""

@@ -10,6 +10,7 @@ from hudi_flight_engine.format.names import MARKER_FOLDER, parse_file_name
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.files import Listed
 from hudi_flight_engine.timeline.history import History
+from hudi_flight_engine.timeline.properties import check_not_dropped
 
 
 def without_strays(storage: Storage, history: History, list_files: Callable[[], Listed]) -> Listed:
@@ -17,6 +18,7 @@ def without_strays(storage: Storage, history: History, list_files: Callable[[], 
     listed = list_files()
     marked.update(storage.names(MARKER_FOLDER))
     failed = {time for time in marked if time.isdigit() and has_failed(time, history)}
+    check_not_dropped(storage)  # or the listing may lack what the drop has reached
     if not failed:
         return listed
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from hudi_flight_engine.commit.author import Author, current_author
 from hudi_flight_engine.commit.conflicts import Footprint, OvertakenError
+from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.transaction import Transaction, transaction
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import InvalidRequestError
@@ -30,6 +31,7 @@ from hudi_flight_engine.write.target import Target
 
 _BRIEF_BYTES = 16 * MIB
 """A write this small keeps the lock from start to end, which costs less than taking it twice."""
+_PARTITIONS_PER_TURN = 256
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,7 @@ def write_edits(
 ) -> list[WriteStat]:
     new = {edit.partition for edit in edits} - target.snapshot.state.files.partitions.keys()
     memory, storage = target.runtime.memory, target.context.storage
-    for depth in sorted({partition.count("/") for partition in new}):  # parents first
-        level = sorted(partition for partition in new if partition.count("/") == depth)
-        at_once(storage, lambda partition: _add_partition(storage, partition, opened.time), level)
+    _add_partitions(target.context, new, opened.time)
 
     def write(number: int) -> WriteStat:
         return EditWriter(target, opened, edits[number], number).write()
@@ -105,6 +105,19 @@ def write_edits(
             write, range(len(edits)), storage, lambda n: edits[n].size, gently=gently
         )
         return list(written)
+
+
+def _add_partitions(context: TableContext, partitions: set[str], time: str) -> None:
+    """Under the lock, since a marker outlasts a failed write, and must not outlast its table."""
+    storage = context.storage
+    for depth in sorted({partition.count("/") for partition in partitions}):  # parents first
+        level = sorted(partition for partition in partitions if partition.count("/") == depth)
+        for start in range(0, len(level), _PARTITIONS_PER_TURN):
+            with context.lock.held():
+                if time not in context.current().timeline.pending:
+                    raise OvertakenError("another writer finished or rolled back this work")
+                turn = level[start : start + _PARTITIONS_PER_TURN]
+                at_once(storage, lambda partition: _add_partition(storage, partition, time), turn)
 
 
 def _add_partition(storage: Storage, partition: str, time: str) -> None:

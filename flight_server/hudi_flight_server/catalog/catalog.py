@@ -1,7 +1,7 @@
 """The tables that a server has: those in its warehouse, and those mounted from elsewhere."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from threading import Lock
 from typing import Self
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from hudi_flight.protocol.requests import TableSettings
 from hudi_flight_engine import Runtime, Table
+from hudi_flight_engine.calls.dropping import locked_for_drop
 from hudi_flight_engine.commit.author import Author, writing_as
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
@@ -18,6 +19,7 @@ from hudi_flight_engine.errors import (
     NotFoundError,
     did_you_mean,
 )
+from hudi_flight_engine.storage.locations import storage_at
 from hudi_flight_server.access import ANONYMOUS, Caller, Role
 from hudi_flight_server.catalog.gate import Gate
 from hudi_flight_server.catalog.in_store import StoreWarehouse, is_in_store
@@ -41,6 +43,7 @@ class Catalog:
         self.is_cancelled: Callable[[], bool] = lambda: False
         """Whether the client of this view's call has left."""
         self._asked: list[str] | None = None
+        self._used: set[str] = set()
         self._options = settings.storage_options
         self._mounts = {name: self._mount(name, place) for name, place in settings.tables.items()}
         self._warehouse = self._warehouse_at(settings.warehouse)
@@ -54,6 +57,7 @@ class Catalog:
         view = object.__new__(type(self))
         vars(view).update(vars(self))  # several times quicker than `copy`
         view.caller, view._asked, view.is_cancelled = caller, asked, is_cancelled
+        view._used = set()
         return view
 
     def require(self, role: Role, name: str, purpose: str = "") -> None:
@@ -79,6 +83,7 @@ class Catalog:
         """The table, for reading."""
         self.require(Role.READ, name)
         folder = self._open_in_store(name) or self._folder(name)
+        self._used.add(name)
         if table := self._open.get(folder):
             return table
         table = Table.open(folder, storage_options=self._options, runtime=self.runtime)
@@ -125,18 +130,28 @@ class Catalog:
             else:
                 self._forget(self._mounts.pop(name))
 
+    def check_not_dropped(self) -> None:
+        """Files that vanish with a table that this view gave out are no sign of damage."""
+        for name in self._used:
+            if not self._find(name):
+                raise NotFoundError(f'the table "{name}" was dropped') from None
+
     def _as_author(self, name: str) -> AbstractContextManager[None]:
         check = partial(self.caller.require, Role.ADMIN, name, " to change its schema")
         return writing_as(Author(self.caller.name, check))
 
     def _remove(self, name: str, *, purge: bool) -> None:
-        if not self._warehouse.is_half_removed(name):
-            self._folder(name)
-        folder = self._warehouse.location(name)
+        has_ended = self._warehouse.is_half_removed(name) and not self._find(name)
+        folder = self._warehouse.location(name) if has_ended else self._folder(name)
+        storage = storage_at(folder, self._options, single_writer=self.runtime.single_writer)
         self._forget(folder)
-        with self._layout_lock:
-            self._warehouse.remove(name, purge=purge)
+        with (
+            nullcontext() if has_ended else locked_for_drop(storage, self.runtime),
+            self._layout_lock,
+        ):
+            trash = self._warehouse.end(name, purge=purge)
         self._forget(folder)  # a read may have opened it meanwhile
+        self._warehouse.clear(name, trash, purge=purge)
 
     def _forget(self, folder: str) -> None:
         if table := self._open.pop(folder, None):

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from hudi_flight_engine import Table
+from hudi_flight_engine.calls.dropping import in_order_of_removal, remove_locks
 from hudi_flight_engine.config.table import PROPERTIES_FILE
-from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.errors import InvalidRequestError, NotFoundError
 from hudi_flight_engine.storage.overlap import at_once
 from hudi_flight_engine.storage.remote import RemoteStorage
 from hudi_flight_server.catalog.names import check_name
@@ -34,7 +35,7 @@ class StoreWarehouse(Warehouse):
         check_name(name)
         return self._storage.modified(f"{_folder(name)}/{_REMOVING}") is not None
 
-    def remove(self, name: str, *, purge: bool) -> None:
+    def end(self, name: str, *, purge: bool) -> str:
         """A store cannot rename a folder. The table ends when its properties go."""
         storage, folder = self._storage, _folder(name)
         storage.check_safe_to_write()
@@ -42,23 +43,41 @@ class StoreWarehouse(Warehouse):
         trash = trash_folder(name)
         if not storage.swap(marker, trash.encode(), None):
             if (earlier := storage.load(marker)) is None:
-                return  # another server has just done it all
+                raise NotFoundError(f'"{name}" has just been dropped by another server')
             trash = earlier.data.decode()
+        self._discard(name, [properties, f"{properties}.backup"], None if purge else trash)
+        remove_locks(RemoteStorage(self.location(name), self._options))
+        return trash
 
-        def discard(paths: list[str]) -> None:
-            if not purge:
-                at_once(storage, lambda path: self._copy(path, trash + path[len(folder) :]), paths)
-            storage.delete(paths)
+    def clear(self, name: str, trash: str, *, purge: bool) -> None:
+        storage, folder = self._storage, _folder(name)
+        marker = f"{folder}/{_REMOVING}"
 
-        discard([properties, f"{properties}.backup"])
-        discard([path for path in storage.paths_under(folder) if path != marker])
-        for left in storage.listing(folder).folders:  # real directories outlast their files
+        def is_unfinished() -> bool:
+            """Once another server has finished this drop, a listing may show a new table."""
+            found = storage.load(marker)
+            return found is not None and found.data.decode() == trash
+
+        files = set(storage.paths_under(folder)) - {marker}
+        if not is_unfinished():
+            return
+        for paths in in_order_of_removal(files):
+            self._discard(name, paths, None if purge else trash)
+        folders = storage.listing(folder).folders  # real directories outlast their files
+        if not is_unfinished():
+            return
+        for left in folders:
             storage.delete_folder(f"{folder}/{left}")
         storage.delete([marker])
 
-    def _copy(self, source: str, target: str) -> None:
-        with suppress(FileNotFoundError):
-            self._storage.copy(source, target)
+    def _discard(self, name: str, paths: list[str], trash: str | None) -> None:
+        def keep(path: str) -> None:
+            with suppress(FileNotFoundError):
+                self._storage.copy(path, f"{trash}{path.removeprefix(_folder(name))}")
+
+        if trash:
+            at_once(self._storage, keep, paths)
+        self._storage.delete(paths)
 
     def _subfolders(self, name: str) -> list[str]:
         return self._storage.listing(_folder(name)).folders

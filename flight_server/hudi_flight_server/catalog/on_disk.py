@@ -8,7 +8,9 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from hudi_flight_engine import Table
+from hudi_flight_engine.calls.dropping import remove_locks
 from hudi_flight_engine.errors import InvalidRequestError, StorageError, UnsupportedError
+from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_server.catalog.names import check_name
 from hudi_flight_server.catalog.warehouse import Warehouse, trash_folder
 
@@ -36,18 +38,24 @@ class DiskWarehouse(Warehouse):
             raise InvalidRequestError(f'"{name}" is a link; mount its target with --table')
         return folder
 
-    def remove(self, name: str, *, purge: bool) -> None:
+    def end(self, name: str, *, purge: bool) -> str:
         """Even a purge moves the folder first."""
-        folder = Path(self.location(name))
-        trashed = self._root / trash_folder(name)
+        folder, trash = Path(self.location(name)), trash_folder(name)
+        trashed = self._root / trash
         with _failures(f'remove "{name}"'):
             trashed.parent.mkdir(exist_ok=True)
             folder.rename(trashed)
-            if purge:
-                shutil.rmtree(trashed)
         with suppress(OSError):  # the first that is not empty ends it
             for parent in folder.relative_to(self._root).parents[:-1]:
                 (self._root / parent).rmdir()
+        return trash
+
+    def clear(self, name: str, trash: str, *, purge: bool) -> None:
+        if purge:
+            with _failures(f'remove "{name}"'):
+                shutil.rmtree(self._root / trash)
+        else:
+            remove_locks(LocalStorage(self._root / trash))
 
     def _subfolders(self, name: str) -> list[str]:
         """Those that the server may enter, so that a stray `lost+found` hides no other table."""

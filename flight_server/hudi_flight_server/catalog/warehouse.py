@@ -37,12 +37,16 @@ class Warehouse(ABC):
         location = self.location(name)
         for outer in self._tables_among(_parents(name)):
             raise InvalidRequestError(f'"{name}" would lie inside the table "{outer}"')
+        for outer in filter(self.is_half_removed, _parents(name)):
+            raise InvalidRequestError(
+                f'"{name}" would lie inside "{outer}", which is being dropped'
+            )
         if self._is_occupied(name):
             raise InvalidRequestError(f'the folder of "{name}" holds other tables or files')
         return location
 
     def is_half_removed(self, name: str) -> bool:
-        """Whether `remove` was interrupted, and should be called again."""
+        """Whether a drop was interrupted, and should be run again."""
         return False
 
     @abstractmethod
@@ -50,8 +54,15 @@ class Warehouse(ABC):
         """Where a table of that name would be."""
 
     @abstractmethod
-    def remove(self, name: str, *, purge: bool) -> None:
-        """Nobody sees half a table meanwhile."""
+    def end(self, name: str, *, purge: bool) -> str:
+        """The quick step of a drop, after which nobody finds the table or its lock.
+
+        Returns its place in the trash.
+        """
+
+    @abstractmethod
+    def clear(self, name: str, trash: str, *, purge: bool) -> None:
+        """The rest of a drop, which takes time in proportion to the table."""
 
     @abstractmethod
     def _subfolders(self, name: str) -> list[str]:

@@ -8,6 +8,7 @@ from hudi_flight_engine.services.verify.indexes import check_indexes
 from hudi_flight_engine.services.verify.rows import RowCheck
 from hudi_flight_engine.services.verify.survey import Survey
 from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.timeline.properties import check_not_dropped
 
 
 def verify(storage: Storage, runtime: Runtime) -> Verification:
@@ -16,6 +17,7 @@ def verify(storage: Storage, runtime: Runtime) -> Verification:
         _check(Survey(storage), runtime, report)
     except CorruptError as error:  # in the properties or the timeline, on which all else rests
         report.add([Finding("unreadable", str(error))])
+    check_not_dropped(storage)
     return report.result()
 
 

@@ -1,0 +1,53 @@
+"""The engine's part in dropping a table. The folder is moved or deleted by whoever owns it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.lock_file import LOCK_FILE
+from hudi_flight_engine.commit.spark_lock import SPARK_LOCK_FILE
+from hudi_flight_engine.errors import CorruptError, StorageError, UnsupportedError
+from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.timeline.instants import State, parse_instant
+
+
+@contextmanager
+def locked_for_drop(storage: Storage, runtime: Runtime) -> Iterator[None]:
+    """No commit is under way in the block, which must take away the properties and the lock.
+
+    A table that nobody can lock must still be droppable: one that is damaged, or on a full disk.
+    """
+    storage.check_safe_to_write()
+    lock = TableContext(storage, runtime).lock
+    with ExitStack() as holding:
+        try:
+            holding.enter_context(lock.held())
+        except (CorruptError, UnsupportedError):
+            pass
+        except StorageError:
+            if not storage.is_local:  # where no atomic rename protects the other writers
+                raise
+        yield
+        lock.abandon()
+
+
+def remove_locks(storage: Storage) -> None:
+    """From a dropped table, so that it can be written at once if it is brought back."""
+    storage.delete([LOCK_FILE, SPARK_LOCK_FILE])
+    if storage.is_local:
+        storage.delete_folder(f"{LOCK_FILE}.d")
+
+
+def in_order_of_removal(paths: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The files of a table that has lost its properties, as those to delete first and the rest.
+
+    A reader may have seen the properties just before. It knows a timeline that is being taken
+    apart by its lack of requested and inflight files, so those go before any that hold rows.
+    """
+    first: list[str] = []
+    rest: list[str] = []
+    for path in paths:
+        instant = parse_instant(path.rpartition("/")[2])
+        (first if instant and instant.state is not State.COMPLETED else rest).append(path)
+    return first, rest
