@@ -79,7 +79,7 @@ class WorkerProcess:
         self._replies.close()
 
 
-def worker_environment(python, folder, zone):
+def worker_environment(python, folder, zone="UTC"):
     inherited = {
         name: value
         for name, value in os.environ.items()
