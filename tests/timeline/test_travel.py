@@ -6,11 +6,21 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from hudi_flight_engine import Runtime, Table
+from hudi_flight_engine.config.settings import Layout
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError, StorageError
 from hudi_flight_engine.timeline.times import wall_time
+from hudi_flight_engine.write.create import create_table
 from tests.commit import servers
 from tests.commit.conftest import world
-from tests.support.tables import SHORT_TIMELINE, all_versions, both_types, create, read, rows
+from tests.support.tables import (
+    SCHEMA,
+    SHORT_TIMELINE,
+    all_versions,
+    both_types,
+    create,
+    read,
+    rows,
+)
 
 __all__ = ["world"]
 
@@ -150,3 +160,10 @@ def test_a_server_far_from_the_clock_of_storage_reads_and_changes_nothing(world,
     after = world.store.files
     assert all("lock" in path for path in {*before, *after} if before.get(path) != after.get(path))
     assert table.upsert(rows((2, 1, "v"))).num_inserts == 1
+
+
+def test_a_server_far_from_the_clock_of_storage_makes_no_table(world):
+    layout = Layout("t", "mor", 9, ["id"], [], ["ts"], False)
+    with pytest.raises(StorageError, match="nothing is written until they agree"):
+        create_table(world.server(skew=600)._context, layout, SCHEMA, {})
+    assert not world.store.files

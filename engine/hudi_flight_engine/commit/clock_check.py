@@ -10,9 +10,26 @@ from hudi_flight_engine.errors import StorageError
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.times import GREATEST_SKEW, Clock
 
+_SCRATCH_FILE = ".hoodie/.flight/clock"
+
+
+def check_clock_for_new_table(storage: Storage, clock: Clock) -> None:
+    """There is no lock file yet. On a disk a scratch file would leave its folders behind."""
+    if storage.is_local:
+        return
+    began = clock()
+    storage.touch(_SCRATCH_FILE)
+    try:
+        ClockCheck(storage, clock, _SCRATCH_FILE).run(began)
+    finally:
+        storage.delete([_SCRATCH_FILE])
+
 
 class ClockCheck:
-    def __init__(self, storage: Storage, clock: Clock) -> None:
+    """Refuses a clock that disagrees with the time of a file that was just written."""
+
+    def __init__(self, storage: Storage, clock: Clock, path: str = LOCK_FILE) -> None:
+        self._path = path
         self._storage = storage
         self._clock = clock
         self._passed_at: datetime | None = None
@@ -26,7 +43,7 @@ class ClockCheck:
         return self.is_due() and self._disagreement(self._clock()) is not None
 
     def run(self, since: datetime) -> None:
-        """For a lock file that was written after our clock showed `since`."""
+        """For a file that was written after our clock showed `since`."""
         if not self.is_due():
             return
         if written := self._disagreement(since):
@@ -37,8 +54,8 @@ class ClockCheck:
         self._passed_at = since
 
     def _disagreement(self, since: datetime) -> datetime | None:
-        """The lock file's time, if our clock has shown nothing near it since then."""
-        written = self._storage.modified(LOCK_FILE)
+        """The file's time, if our clock has shown nothing near it since then."""
+        written = self._storage.modified(self._path)
         if written is None or since - GREATEST_SKEW <= written <= self._clock() + GREATEST_SKEW:
             return None
         # A disk of this machine has no clock of its own, as a network share has.

@@ -6,6 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from hudi_flight_engine.arrays import type_at
+from hudi_flight_engine.commit.clock_check import check_clock_for_new_table
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.config.properties import render_properties
@@ -49,6 +50,7 @@ def create_table(
     storage.check_safe_to_write()
     if read_properties(storage) is None and set(storage.names("")) - {".hoodie"}:
         raise AlreadyExistsError("the folder for the table already holds other files")
+    check_clock_for_new_table(storage, context.runtime.clock)
     # The comment tells our own file, when a reply was lost, from another creator's.
     content = f"#{context.runtime.new_uuid()}\n".encode() + render_properties(config.properties)
     try:
