@@ -87,6 +87,21 @@ def test_rows_enter_and_leave_a_filter(tmp_path, type):
     assert found == [(1, 1, "delete"), (2, 2, "insert"), (3, 2, "update")]
 
 
+@pytest.mark.parametrize("query", ["changes", "incremental"])
+def test_a_limit_that_leaves_rows_out_keeps_the_checkpoint(tmp_path, query):
+    table = create(tmp_path)
+    start = table.describe().checkpoint
+    table.upsert(rows((1, 1, "a"), (2, 1, "b")))
+    end = table.describe().checkpoint
+    for limit, expected in {0: start, 1: start, 2: end, 3: end}.items():
+        request = {"query": query, "start": start, "limit": limit}
+        scan = table.scan(**request)
+        (part,) = scan.split()
+        assert scan.checkpoint == table.scan(**request, part=part).checkpoint == expected
+        assert scan.to_arrow().num_rows == min(limit, 2)
+    assert table.scan(query=query, start=start, limit=1, filter="id = 2").checkpoint == end
+
+
 def test_columns_limits_and_refusals(tmp_path):
     table = create(tmp_path)
     table.upsert(rows((1, 1, "a"), (2, 1, "b")))

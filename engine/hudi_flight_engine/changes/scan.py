@@ -1,7 +1,10 @@
 """The net changes of a window, as a scan."""
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +15,7 @@ from hudi_flight_engine.changes.plan import CHANGE, ChangesPlan, plan_changes
 from hudi_flight_engine.changes.sources import DECODED_GROWTH, Source, Task, read_all
 from hudi_flight_engine.memory.rowset import RowSet
 from hudi_flight_engine.read.pins import pin_whole
-from hudi_flight_engine.read.plan import ReadRequest, plan_scan
+from hudi_flight_engine.read.plan import ReadPlan, ReadRequest, plan_scan
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.schema.meta import RECORD_KEY
@@ -25,9 +28,20 @@ def open_scan(
     state: TableState, request: ReadRequest, runtime: Runtime, refresh: Callable[[], TableState]
 ) -> Scan:
     """For any query."""
+
+    def settled(plan: ReadPlan) -> ReadPlan:
+        """Where a limit cuts a window short, going on from its end would miss the other rows."""
+        if plan.window is None or plan.limit is None or request.part is not None:
+            return plan
+        whole = replace(request, columns=[], limit=None)
+        with closing(open_scan(state, whole, runtime, refresh).batches()) as batches:
+            is_cut = any(count > plan.limit for count in accumulate(map(len, batches)))
+        return replace(plan, checkpoint=plan.window.start) if is_cut else plan
+
     if request.query == "changes":
-        return _ChangeScan(plan_changes(state, request, runtime), runtime, refresh)
-    return Scan(plan_scan(state, request, runtime), runtime, refresh)
+        changes = plan_changes(state, request, runtime)
+        return _ChangeScan(replace(changes, read=settled(changes.read)), runtime, refresh)
+    return Scan(settled(plan_scan(state, request, runtime)), runtime, refresh)
 
 
 class _ChangeScan(Scan):
