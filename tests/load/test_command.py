@@ -177,6 +177,19 @@ def test_an_absent_partition_is_no_null(load, db, name, content, message, flags)
     assert rows(db, name) == [(1, "sf", 10.5), (2, "nyc", 20.0)]
 
 
+def test_an_upsert_keeps_the_values_of_columns_that_the_input_lacks(load, db, name):
+    load(*CREATE, input=TRIPS)
+    Path("a.csv").write_text("trip_id,city\n1,sf\n3,sf\n")
+    Path("b.csv").write_text("trip_id,city,fare\n2,nyc,\n")
+    assert 'a.csv: it lacks the column "fare"' in load("*.csv", code=1)
+    assert "stored rows keep their fare" in load("a.csv")
+    assert rows(db, name) == [(1, "sf", 10.5), (2, "nyc", 20.0), (3, "sf", None)]
+    load(input="trip_id,city,_hoodie_is_deleted\n1,sf,false\n3,sf,true\n")
+    assert rows(db, name) == [(1, "sf", 10.5), (2, "nyc", 20.0)]
+    load("*.csv", "--missing-columns", "null")
+    assert rows(db, name) == [(1, "sf", None), (2, "nyc", None), (3, "sf", None)]
+
+
 def test_with_global_keys_an_absent_partition_is_kept(load, db, name):
     load(*CREATE, "--global-keys", input=TRIPS)
     Path("a.csv").write_text("trip_id,fare\n1,9\n")

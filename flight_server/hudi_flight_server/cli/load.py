@@ -79,6 +79,10 @@ def load(
     drop_unknown_columns: Annotated[
         bool, _flag("--drop-unknown-columns", "Leave out the columns that the table lacks.")
     ] = False,
+    missing_columns: Annotated[
+        Literal["keep", "null"],
+        typer.Option(help="What an upsert does with stored values in columns that the files lack."),
+    ] = "keep",
     message: Annotated[str | None, _option("TEXT", "For the table's history.")] = None,
     dry_run: Annotated[
         bool, _flag("--dry-run", "Check all the input and show how it is read; write nothing.")
@@ -148,6 +152,7 @@ def load(
         operation=operation,
         schema_strategy=schema_strategy,
         drop_unknown_columns=drop_unknown_columns,
+        missing_columns=missing_columns,
         message=message,
         create=create,
         key=tuple(names(key)),

@@ -4,6 +4,7 @@ import base64
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ _types = pa.types
 # What JSON must escape, and what would drive a terminal or turn its text around.
 _UNPRINTABLE = [*range(0x20), *range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A)]
 _ANY_UNPRINTABLE = "[" + "".join(f"\\x{{{point:x}}}" for point in _UNPRINTABLE) + "]"
+_ENDS = [datetime.min, datetime.max]
 _NOT_FINITE = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -96,6 +98,9 @@ def _time_text(values: Values) -> Values:
     """Arrow cannot spell the infinities, the years past 32767, or the time 24:00."""
     type = values.type
     text = _iso_text(values)
+    if _types.is_timestamp(type) and type.unit == "ns":  # its infinities pass for times
+        ends = pc.index_in(values.cast(pa.int64()), pa.array([1 - 2**63, 2**63 - 1]))
+        return pc.coalesce(_iso_text(pa.array(_ENDS, pa.timestamp("us", type.tz))).take(ends), text)
     is_far = pc.starts_with(text, "<").fill_null(False)
     if not is_far.true_count:
         return text

@@ -47,6 +47,8 @@ class Input:
         )
         self._unplaced: dict[str, str] = {}
         """For each partition column, the first place with a row that lacks it."""
+        self._missing: dict[str, str] = {}
+        """For each column, the first file that lacks it."""
         self._held: LoadError | None = None
         if len({format in ("csv", "json") for format in self._formats.values()}) > 1:
             raise LoadError("load Parquet and Arrow files apart from CSV and JSON files")
@@ -97,6 +99,7 @@ class Input:
             raise self._held
         self._check_flags()
         self._rules.check_unplaced(self._unplaced, self.columns)
+        self._rules.check_missing(self._missing, self.columns)
         for column in self.columns.values():
             column.check_key()
         if guess is None:
@@ -126,14 +129,22 @@ class Input:
                 values = self._convert(named, chunk, pool)
                 if delimiter := chunk.delimiter:
                     sums.add(values, chunk.num_rows)
-                present.update(named)
+                present.update(named if chunk.num_rows else ())
                 yield self._batch(values, chunk)
         source.position = source.size
         settle(self.columns.values(), source, delimiter)
-        wanted = dict.fromkeys([*self._rules.types, *self.columns])
-        present.update(self._rules.partition_by if present and self._rules.keeps_partition else ())
-        if present and (missing := [name for name in wanted if name not in present]):
-            source.notes["missing"] = f"{source.name}: its rows get nulls for {', '.join(missing)}"
+        if present:
+            self._note_missing(source, present)
+
+    def _note_missing(self, source: Source, present: set[str]) -> None:
+        rules = self._rules
+        missing = [name for name in {**rules.types, **self.columns} if name not in present]
+        self._missing = dict.fromkeys(missing, source.name) | self._missing
+        kept = [name for name in missing if rules.keeps(name)]
+        if kept:
+            source.notes["kept"] = f"{source.name}: stored rows keep their {', '.join(kept)}"
+        if nulled := [name for name in missing if name not in kept]:
+            source.notes["missing"] = f"{source.name}: its rows get nulls for {', '.join(nulled)}"
 
     def _convert(
         self, named: dict[str, Cells], chunk: Chunk, pool: ThreadPoolExecutor

@@ -25,6 +25,13 @@ class Rules:
     """A row's partition decides which stored rows it replaces."""
     keeps_partition: bool = False
     """An upsert that has no partition column leaves each row where it is."""
+    keeps_missing: bool = False
+    """An upsert leaves the columns that its input lacks as they are."""
+
+    def keeps(self, name: str) -> bool:
+        """Whether stored rows keep their values, if the input lacks the column."""
+        is_place = self.keeps_partition and name in self.partition_by
+        return is_place or (self.keeps_missing and name in self.types and name != IS_DELETED)
 
     def check(self, values: Mapping[str, Array], chunk: Chunk) -> None:
         roles = {
@@ -68,4 +75,13 @@ class Rules:
                 raise LoadError(
                     f'{place}: the row lacks the partition column "{name}"; give it a value, '
                     "or a null if it belongs in the null partition"
+                )
+
+    def check_missing(self, files: Mapping[str, str], sent: Collection[str]) -> None:
+        """One write sets a column in all its rows, or in none."""
+        for name, file in files.items():
+            if name in sent and self.keeps(name):
+                raise LoadError(
+                    f'{file}: it lacks the column "{name}", which other files have; load it apart '
+                    "to keep the stored values, or pass --missing-columns null"
                 )

@@ -12,6 +12,7 @@ from hudi_flight.protocol.requests import Put, TableSettings
 from hudi_flight_engine.errors import SchemaMismatchError
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.evolution import fit
+from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_server.load.errors import LoadError
 from hudi_flight_server.load.names import match
@@ -56,7 +57,7 @@ def load(
         raise LoadError("an upsert needs a table with a key; --key gives a new table one")
 
     def consume(batches: pa.RecordBatchReader) -> tuple[pa.RecordBatch, WriteResult | None]:
-        request = _request(target, operation, batches.schema, is_new=table is None)
+        request = _request(target, operation, batches.schema, rules, is_new=table is None)
         if dry_run or db is None:
             return _rehearse(batches, rules), None
         # The public calls cannot make a table with any operation and message.
@@ -98,6 +99,7 @@ def _rules(table: Description | None, target: Target, operation: Operation) -> R
         drops_unknown=target.drop_unknown_columns,
         replaces_by_partition=operation in ("upsert", "overwrite"),
         keeps_partition=operation == "upsert" and table.global_keys,
+        keeps_missing=operation == "upsert" and target.missing_columns == "keep",
     )
 
 
@@ -110,7 +112,9 @@ def _named(labels: Sequence[str], schema: pa.Schema) -> list[str]:
     return names
 
 
-def _request(target: Target, operation: Operation, schema: pa.Schema, *, is_new: bool) -> Put:
+def _request(
+    target: Target, operation: Operation, schema: pa.Schema, rules: Rules, *, is_new: bool
+) -> Put:
     create = None
     if is_new:
         if not schema.names:
@@ -129,6 +133,7 @@ def _request(target: Target, operation: Operation, schema: pa.Schema, *, is_new:
         create=create,
         schema_strategy=target.schema_strategy,
         drop_unknown_columns=target.drop_unknown_columns,
+        partial=rules.keeps_missing and not rules.types.keys() <= {*schema.names, IS_DELETED},
         message=target.message,
         request_id=str(uuid.uuid4()),
     )

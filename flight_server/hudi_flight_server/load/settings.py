@@ -46,6 +46,7 @@ class Target:
     operation: Operation | None = None
     schema_strategy: SchemaStrategy | None = None
     drop_unknown_columns: bool = False
+    missing_columns: Literal["keep", "null"] = "keep"
     message: str | None = None
     create: bool = False
     key: tuple[str, ...] = ()

@@ -137,7 +137,7 @@ def _only_data(rows: pa.Table, line_of: LineOf, labels: Sequence[str], source: S
             is_empty &= to_mask(column.is_null())
         if is_header.any():
             spellings = [label, f"\ufeff{label}", f'\ufeff"{label}"'][: 1 if number else 3]
-            trimmed = pc.ascii_trim_whitespace(pc.fill_null(column, pa.scalar("")))
+            trimmed: Any = pc.ascii_trim_whitespace(pc.fill_null(column, pa.scalar("")))
             is_header &= to_mask(pc.is_in(trimmed, pa.array(spellings)))
     if is_header.any() and "header" not in source.notes:
         source.note("header", line_of(int(is_header.argmax())), "a repeated header is skipped")
