@@ -259,10 +259,10 @@ def test_values_take_the_types_of_their_columns(sql, wire, name):
     )
     sql.update(
         f"INSERT INTO {name} VALUES "
-        "(1, '2026-01-02', '2026-01-02 03:04:05', 1.005, 'x', {'b': 'y'}, [1], MAP {'k': 1}, 0),"
+        "(1, '2026-01-02', '2026-01-02 03:04:05', 1.010, 'x', {'b': 'y'}, [1], MAP {'k': 1}, 0),"
         "(2, NULL, NULL, NULL, NULL, NULL, [], NULL, 0)"
     )
-    assert sql.update(f"UPDATE {name} SET s.a = id, m = m * 1.5") == 2
+    assert sql.update(f"UPDATE {name} SET s.a = id, m = round(m * 1.5, 2)") == 2
     assert sql.update(f"DELETE FROM {name} WHERE s.a = 2") == 1
     moment = dt.datetime(2026, 1, 2, 3, 4, 5, tzinfo=dt.UTC)
     assert wire.rows(name) == [

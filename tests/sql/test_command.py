@@ -35,7 +35,7 @@ def test_a_script_on_a_warehouse_in_each_format(tmp_path):
         "(2 rows)",
     ]
     as_csv = run(*place, "--format", "csv", input="DELETE FROM t WHERE false; FROM t ORDER BY id")
-    assert as_csv.stdout == '"id","note","tags"\n1,"a;\x1b[2J","[1]"\n20,,\n'
+    assert as_csv.stdout == '"id","note",tags\n1,"a;\x1b[2J","[1]"\n20,,\n'
     as_json = run(*place, "--format", "json", "SELECT id, id, 'nan'::DOUBLE x FROM t WHERE id = 1")
     assert json.loads(as_json.stdout) == {"id": 1, "id_": 1, "x": "NaN"}
 

@@ -33,6 +33,8 @@ class Execution:
     control: Control
     sandboxes: Sandboxes
     request: Request = field(default_factory=Request)
+    is_change: bool = False
+    """Whether the results of its queries decide what is written."""
 
     def schema_of(self, query: exp.Expr, given: Given | None = None) -> pa.Schema:
         """No row is read."""
@@ -56,7 +58,8 @@ class Execution:
     ) -> Generator[pa.RecordBatch, None, None]:
         """At least one batch. Memory is reserved until it ends, so do not write meanwhile."""
         resolved = resolve(query, self.tables, given or {}, self.argument)
-        return result_batches(resolved, self.sandboxes, self.control, self.tables.catalog.runtime)
+        runtime = self.tables.catalog.runtime
+        return result_batches(resolved, self.sandboxes, self.control, runtime, self.is_change)
 
     def spool(self, query: exp.Expr, given: Given | None = None) -> Spool:
         """The whole result, on disk if it is large, as the engine's writes take it. Close it."""

@@ -8,6 +8,11 @@ from sqlglot import exp
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.schema.nested import decoded_type, is_bytes, is_text
 
+ASSIGNED_TO = "assigned to"
+"""Marks a CAST that the server wrote for a column, with that column's name. It must be exact."""
+PARAMETER_COLUMN = "hudi#$"
+"""How the columns of many rows of parameters begin."""
+
 _TYPE_NAMES: dict[pa.DataType, str] = {
     pa.bool_(): "BOOLEAN",
     pa.int8(): "TINYINT",

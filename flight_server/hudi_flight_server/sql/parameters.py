@@ -6,6 +6,9 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.schema.conform import cast_losslessly
+from hudi_flight_engine.schema.infinity import replace_infinities
+from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_server.sql.literals import literal
 
 NO_PARAMETERS = pa.table({})
@@ -23,6 +26,20 @@ def check_parameters(tree: exp.Expr, parameters: pa.Table) -> None:
     wanted, given = count_parameters(tree), parameters.num_columns
     if wanted != given:
         raise InvalidRequestError(f"the statement has {wanted} parameters, but {given} were bound")
+
+
+def normalized(parameters: pa.Table) -> pa.Table:
+    """With infinities as a table stores them, and no nanoseconds, which DuckDB would cut off."""
+    columns = []
+    for number, values in enumerate(parameters.columns, 1):
+        if "[ns" in str(values.type):
+            stored = TableSchema.from_arrow(pa.schema({"value": values.type}), "parameters")
+            columns.append(cast_losslessly(values, stored.arrow.types[0], f"${number}"))
+        else:
+            columns.append(
+                pa.chunked_array(list(map(replace_infinities, values.chunks)), values.type)
+            )
+    return pa.table(columns, parameters.column_names) if columns else parameters
 
 
 def bind(tree: exp.Expr, parameters: pa.Table) -> exp.Expr:

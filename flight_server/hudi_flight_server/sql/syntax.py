@@ -81,6 +81,16 @@ class _Generator(DuckDBGenerator):
         return generator.Generator.withingroup_sql(self, expression)
 
 
+class _MarkingGenerator(_Generator):
+    mark: Callable[[exp.Expr, str], str]
+
+    def sql(
+        self, expression: str | exp.Expr | None, key: str | None = None, comment: bool = True
+    ) -> str:
+        text = super().sql(expression, key, comment)
+        return self.mark(expression, text) if isinstance(expression, exp.Expr) and not key else text
+
+
 class _Hudi(DuckDB):
     """DuckDB's SQL, with time travel and Spark's quoted names."""
 
@@ -95,6 +105,14 @@ class _Hudi(DuckDB):
             for word, kind in DuckDB.Tokenizer.KEYWORDS.items()
             if word not in ("EXPLAIN", "CALL")
         }
+
+
+_WRITING: dict[str, Any] = {
+    "dialect": _Hudi,
+    "comments": False,
+    "normalize_functions": False,
+    "unsupported_level": ErrorLevel.RAISE,
+}
 
 
 def parse(sql: str) -> exp.Expr:
@@ -134,14 +152,19 @@ def is_query(tree: exp.Expr) -> bool:
 
 def render(tree: exp.Expr, *, copy: bool = True) -> str:
     """Without `copy`, the tree may be changed."""
+    return _generate(_Generator(**_WRITING), tree, copy)
+
+
+def render_marked(tree: exp.Expr, mark: Callable[[exp.Expr, str], str]) -> str:
+    """`mark` may add to the text of each node. The tree may be changed."""
+    writer = _MarkingGenerator(**_WRITING)
+    writer.mark = mark
+    return _generate(writer, tree, False)
+
+
+def _generate(writer: _Generator, tree: exp.Expr, copy: bool) -> str:
     try:
-        return tree.sql(
-            _Hudi,
-            copy=copy,
-            comments=False,
-            normalize_functions=False,
-            unsupported_level=ErrorLevel.RAISE,
-        )
+        return writer.generate(tree, copy=copy)
     except SqlglotError as error:
         raise UnsupportedError(f"cannot run this SQL: {error}") from error
     except RecursionError:

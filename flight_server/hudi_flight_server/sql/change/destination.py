@@ -12,13 +12,12 @@ from hudi_flight_engine.calls.derived import Write
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
 from hudi_flight_engine.read.outline import snapshot_of
 from hudi_flight_engine.schema.meta import META_COLUMNS
-from hudi_flight_engine.schema.nested import decoded_type, is_text
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.write.evolve import fit_rows
 from hudi_flight_server.access import Role
 from hudi_flight_server.sql.change.trees import allow_only
 from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.literals import sql_type
+from hudi_flight_server.sql.literals import ASSIGNED_TO, sql_type
 from hudi_flight_server.sql.query.running import most_needed
 from hudi_flight_server.sql.tables import Reading, Tables, name_of
 
@@ -108,14 +107,14 @@ def write_derived(
         )
 
 
-def assigned(value: exp.Expr, type: pa.DataType | None, to: pa.DataType | None) -> exp.Expr:
-    """The value as SQL stores it. The engine refuses to drop a fraction or a time of day."""
+def assigned(value: exp.Expr, type: pa.DataType | None, schema: pa.Schema, path: Path) -> exp.Expr:
+    """The value in the type of a column or field. The query fails if that would change it."""
+    to = type_at_path(schema, path)
     if to is None or to in (type, pa.null()):
         return value
-    is_exact = pa.types.is_integer(to) or pa.types.is_date(to)
-    if is_exact and not (type is not None and is_text(decoded_type(type))):
-        return value
-    return exp.Cast(this=value, to=sql_type(to))
+    cast = exp.Cast(this=value, to=sql_type(to))
+    cast.meta[ASSIGNED_TO] = ".".join(path)
+    return cast
 
 
 def spelling(name: str, names: Sequence[str]) -> str | None:

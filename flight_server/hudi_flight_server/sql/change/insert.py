@@ -136,7 +136,7 @@ class _Insert:
         # By position, since a query may repeat a name.
         places = [f"hudi#{number}" for number in range(len(names))]
         values = {
-            name: assigned(column(place), offer.type, type_at_path(schema, offer.path))
+            name: assigned(column(place), offer.type, schema, offer.path)
             for name, place, offer in zip(names, places, offers, strict=True)
         }
         rows = exp.Subquery(this=query, alias=table_alias(_ROWS, places))
@@ -171,12 +171,12 @@ class _Insert:
         if self._tree.args.get("by_name"):
             raise InvalidRequestError("BY NAME needs a query; give VALUES a list of columns")
         width = len(values.expressions[0].expressions)
-        types = [type_at_path(self._destination.schema, (n,)) for n in self._names([""] * width)]
+        names = self._names([""] * width)
         for row in values.expressions:
             if len(row.expressions) != width:
                 raise InvalidRequestError("the rows of VALUES must all have the same length")
             cells = [exp.null() if is_default(cell) else cell for cell in row.expressions]
-            row.set("expressions", list(map(_cell, cells, types)))
+            row.set("expressions", list(map(self._cell, cells, names)))
 
     def _names(self, offered: list[str]) -> list[str]:
         """The columns that the offered ones go to."""
@@ -215,13 +215,12 @@ class _Insert:
             if name in values:
                 raise InvalidRequestError(f'the column "{name}" is given twice')
             if isinstance(item, exp.EQ):
-                to = type_at_path(self._destination.schema, (name,))
-                values[name] = _cell(item.expression, to)
+                values[name] = self._cell(item.expression, name)
         return values
 
-
-def _cell(value: exp.Expr, to: pa.DataType | None) -> exp.Expr:
-    """A nested value waits until its fields have been checked."""
-    if to is None or pa.types.is_nested(to):
-        return value
-    return assigned(value, pa.string() if value.is_string else None, to)
+    def _cell(self, value: exp.Expr, name: str) -> exp.Expr:
+        """A nested value waits until its fields have been checked."""
+        schema = self._destination.schema
+        if (to := type_at_path(schema, (name,))) is None or pa.types.is_nested(to):
+            return value
+        return assigned(value, pa.string() if value.is_string else None, schema, (name,))

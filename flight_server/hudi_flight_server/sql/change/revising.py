@@ -138,9 +138,9 @@ class Evaluation:
         clause, schema = self._clauses[number], self._fitted.arrow
         values = {}
         for one, offer in zip(clause.assignments, self._offers[number], strict=True):
-            if (to := type_at_path(schema, one.path)) is None:
+            if type_at_path(schema, one.path) is None:
                 raise SchemaMismatchError(f'the table has no column "{".".join(one.path)}"')
-            values[one.path] = assigned(one.value.copy(), offer.type, to)
+            values[one.path] = assigned(one.value.copy(), offer.type, schema, one.path)
         row: dict[str, exp.Expr] = {ACTION: exp.true()}  # a struct cannot be empty
         row |= {name: value.copy() for name, value in self._change.numbers.items()}
         if clause.action is not Action.INSERT:

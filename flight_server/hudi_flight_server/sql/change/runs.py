@@ -8,6 +8,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_server.sql.change.trees import column, relation
+from hudi_flight_server.sql.literals import PARAMETER_COLUMN
 from hudi_flight_server.sql.parameters import bind, position_of
 
 Tree = TypeVar("Tree", bound=exp.Expr)
@@ -38,7 +39,7 @@ def with_parameters(tree: Tree, parameters: pa.Table) -> tuple[Tree, Runs]:
     """A copy in which each parameter is its value or, if it has several, a column of the runs."""
     if not parameters.num_columns or parameters.num_rows == 1:
         return cast(Tree, bind(tree, parameters)), Runs()
-    names = [f"hudi#${number + 1}" for number in range(parameters.num_columns)]
+    names = [f"{PARAMETER_COLUMN}{number + 1}" for number in range(parameters.num_columns)]
     tree = tree.copy()
     for parameter in list(tree.find_all(exp.Placeholder)):
         parameter.replace(column(names[position_of(parameter)]))

@@ -29,6 +29,7 @@ class TableUse:
 @dataclass(frozen=True)
 class Resolved:
     sql: str
+    tree: exp.Expr
     relations: dict[str, TableUse | pa.Table]
     names: dict[str, str]
     """What the query called each relation."""
@@ -59,7 +60,7 @@ def resolve(
         names[stand_in] = _own_name(reference)
         _rename(reference, stand_in)
     plain_scan = _plain_scan(query, relations)
-    return Resolved(render(query, copy=False), relations, names, plain_scan)
+    return Resolved(render(query), query, relations, names, plain_scan)
 
 
 def is_common_table(reference: exp.Table) -> bool:

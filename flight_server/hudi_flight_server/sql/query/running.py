@@ -9,8 +9,10 @@ import pyarrow as pa
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.memory.budget import Memory
 from hudi_flight_engine.read.outline import stored_bytes, stored_row_bytes
+from hudi_flight_engine.schema.infinity import replace_infinities
 from hudi_flight_engine.schema.nested import decoded_type
 from hudi_flight_server.sql.control import Control
+from hudi_flight_server.sql.query.casts.rewriting import may_need_rewriting, rewritten
 from hudi_flight_server.sql.query.guard import admit
 from hudi_flight_server.sql.query.references import Resolved, TableUse
 from hudi_flight_server.sql.query.sandbox import Sandbox, Sandboxes
@@ -33,7 +35,7 @@ def result_schema(query: Resolved, sandboxes: Sandboxes, control: Control) -> pa
 
 
 def result_batches(
-    query: Resolved, sandboxes: Sandboxes, control: Control, runtime: Runtime
+    query: Resolved, sandboxes: Sandboxes, control: Control, runtime: Runtime, is_written: bool
 ) -> Generator[pa.RecordBatch, None, None]:
     memory = runtime.memory
     for_duckdb, for_scans = _needs(query, memory)
@@ -43,7 +45,7 @@ def result_batches(
         sandbox.limit_memory(for_duckdb)
         try:
             with loaded(sandbox, query, feeds.open, control):
-                yield from _read(sandbox.connection, query.sql, _batch_rows(query, memory))
+                yield from _read(sandbox.connection, query, is_written, _batch_rows(query, memory))
         except Exception as error:
             raise (feeds.failure or error) from None
 
@@ -84,13 +86,24 @@ def most_bytes_of_plain_scan(memory: Memory) -> int:
     return _LEAST_BYTES + memory.working
 
 
-def _read(connection: duckdb.DuckDBPyConnection, sql: str, rows: int) -> Iterator[pa.RecordBatch]:
-    with connection.sql(sql).to_arrow_reader(rows) as reader:
-        schema = _portable(reader.schema)
+def _read(
+    connection: duckdb.DuckDBPyConnection, query: Resolved, is_written: bool, rows: int
+) -> Iterator[pa.RecordBatch]:
+    relation = connection.sql(query.sql)
+    names = None
+    if (is_written or may_need_rewriting(query.tree)) and (
+        sql := rewritten(connection, query.tree, query.relations, is_written=is_written)
+    ):
+        admit(connection, sql, query.relations)
+        relation, names = connection.sql(sql), relation.columns
+    with relation.to_arrow_reader(rows) as reader:
+        fields = zip(_portable(reader.schema), names or reader.schema.names, strict=True)
+        schema = pa.schema([field.with_name(name) for field, name in fields])
         is_empty = True
         for batch in reader:
             is_empty = False
-            yield batch if batch.schema == schema else batch.cast(schema)
+            columns = [replace_infinities(column) for column in batch.columns]
+            yield pa.RecordBatch.from_arrays(columns, schema=schema)
         if is_empty:
             yield pa.RecordBatch.from_pylist([], schema)
 

@@ -14,6 +14,7 @@ from hudi_flight_engine.errors import (
     TooLargeError,
     UnsupportedError,
 )
+from hudi_flight_server.sql.query.casts.rewriting import as_cast_error
 
 _MOST_IDLE = 4
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
@@ -67,7 +68,7 @@ class Sandbox:
             return StorageError("cannot use the server's temporary directory")
         if text.startswith("Not implemented"):
             return UnsupportedError(text)
-        return InvalidRequestError(text)
+        return as_cast_error(text) or InvalidRequestError(text)
 
 
 class Sandboxes:

@@ -75,7 +75,7 @@ def update(execution: Execution, handle: Handle) -> int:
 def _run(execution: Execution, kind: Kind, tree: exp.Expr, handle: Handle) -> Changed | pa.Table:
     request = request_of(handle.sql, handle.rows)
     with advising_on_unknown_outcome(request.id, f"begins with {EXAMPLE}"):
-        return kind.run(replace(execution, request=request), tree, handle.rows)
+        return kind.run(replace(execution, request=request, is_change=True), tree, handle.rows)
 
 
 def _count_of(changed: Changed) -> pa.Table:

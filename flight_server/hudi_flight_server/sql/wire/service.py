@@ -17,6 +17,7 @@ from hudi_flight_server.calls import Call
 from hudi_flight_server.sql.control import Control
 from hudi_flight_server.sql.door import is_flight_sql
 from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.parameters import normalized
 from hudi_flight_server.sql.query.sandbox import Sandboxes
 from hudi_flight_server.sql.tables import Tables
 from hudi_flight_server.sql.wire import calls, sessions
@@ -131,7 +132,7 @@ class SqlService:
         rows = upload.until_close()
         if rows.nbytes > self._memory.step:
             raise TooLargeError("the parameters are too large; send fewer rows, or use bulk ingest")
-        return whole(rows)
+        return normalized(whole(rows))
 
     def _cancel(self, raw_info: bytes) -> int:
         try:
