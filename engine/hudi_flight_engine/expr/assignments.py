@@ -12,12 +12,11 @@ import pyarrow as pa
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import kinds
 from hudi_flight_engine.expr.binder import Binder
-from hudi_flight_engine.expr.casts import cast, is_text_literal, time_type
+from hudi_flight_engine.expr.casts import cast_implicitly, is_text_literal
 from hudi_flight_engine.expr.columns import find_column, split_name
-from hudi_flight_engine.expr.comparison import compare
 from hudi_flight_engine.expr.kinds import Values, describe
 from hudi_flight_engine.expr.ranges import ColumnPath
-from hudi_flight_engine.expr.tree import Column, Expression, batches, call
+from hudi_flight_engine.expr.tree import Column, Expression, batches
 
 
 class Assignments:
@@ -90,25 +89,12 @@ def _setting(name: str) -> Iterator[None]:
 
 
 def _stored_as(value: Expression, to: pa.DataType) -> Expression:
-    """Cast for storing, which unlike CAST never drops a fraction or a time of day."""
-    if is_text_literal(value) and to == pa.date32():
-        value = cast(value, time_type(value, to))
-    if is_text_literal(value) or value.type == to or to == pa.string():
-        return cast(value, to)
-    try:
-        kinds.common_type([value.type, to])
-    except InvalidRequestError:
-        raise InvalidRequestError(
-            f"it is {describe(to)} and the value is {describe(value.type)}; use CAST"
-        ) from None
-    stored = cast(value, to)
-    if pa.types.is_integer(to) or to == pa.date32():
-        return call("storing", _refuse_changed, value, stored, compare("!=", value, stored))
-    return stored
-
-
-def _refuse_changed(values: Values, stored: Values, changed: Values) -> Values:
-    if len(lost := values.filter(changed)):
-        example = lost.cast(pa.string())[0]
-        raise InvalidRequestError(f"{example} does not fit {describe(stored.type)}; use CAST")
-    return stored
+    """The value in its target's type. A literal may be parsed, and anything printed as text."""
+    if not (is_text_literal(value) or to == pa.string()):
+        try:
+            kinds.common_type([value.type, to])
+        except InvalidRequestError:
+            raise InvalidRequestError(
+                f"it is {describe(to)} and the value is {describe(value.type)}; use CAST"
+            ) from None
+    return cast_implicitly(value, to)

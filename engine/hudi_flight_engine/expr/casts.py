@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from decimal import Decimal
 from functools import partial
 
 import pyarrow as pa
@@ -11,8 +13,10 @@ from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import compute as pc
 from hudi_flight_engine.expr import decimals, kinds
 from hudi_flight_engine.expr.kinds import LOCAL_TIMESTAMP, TIMESTAMP, Values, describe
+from hudi_flight_engine.expr.literals import Number, is_number_text
 from hudi_flight_engine.expr.tree import Call, Constant, Expression, call, fold
 from hudi_flight_engine.schema.infinity import parse_infinities
+from hudi_flight_engine.schema.lossless import cast_leaf
 
 _HAS_OFFSET = r"[ T].*[Z+-]"
 _FLOAT_SPELLINGS = {r"^(-?\d+)$": r"\1.0", "^-?nan$": "NaN", "inf$": "Infinity"}
@@ -31,13 +35,67 @@ def cast(operand: Expression, to: pa.DataType) -> Expression:
     return call(name, partial(kernel, to=to), operand)
 
 
+def cast_implicitly(operand: Expression, to: pa.DataType) -> Expression:
+    """A cast that nobody asked for, and so refuses to round a number or to drop a time of day."""
+    if is_text_literal(operand) and fold(operand).value.is_valid:
+        written = fold(operand).value.as_py().strip()
+        if kinds.is_number(to) and is_number_text(written):
+            operand = Number(written)
+        elif to == pa.date32():
+            operand = cast(operand, time_type(operand, to))
+    if isinstance(operand, Number) and kinds.is_number(to):
+        return _number_as(operand, to)
+    both_numbers = kinds.is_number(operand.type) and kinds.is_number(to)
+    if operand.type != to and (both_numbers or (kinds.is_time(operand.type) and to == pa.date32())):
+        return call(f"the cast to {describe(to)}", partial(_unchanged, to=to), operand)
+    return cast(operand, to)
+
+
+def _number_as(number: Number, to: pa.DataType) -> Expression:
+    """By its digits as they are written, which may be more than its own type has."""
+    if pa.types.is_floating(to):
+        if number.spells_float(to):
+            return Constant(pa.scalar(number.nearest_float(to), to))
+    elif (steps := number.exact * 10 ** (scale := kinds.digits(to)[1])).denominator == 1:
+        with suppress(pa.ArrowInvalid, OverflowError):
+            value = Decimal(f"{steps}e-{scale}") if pa.types.is_decimal(to) else int(steps)
+            return Constant(pa.scalar(value, to))
+    raise _does_not_fit(number.text[:80], to)
+
+
+def _unchanged(values: Values, to: pa.DataType) -> Values:
+    """Halves the values that fail, to name the first that would change."""
+    with suppress(pa.ArrowInvalid):
+        return _whole_days(values) if to == pa.date32() else cast_leaf(values, to)
+    if len(values) == 1:
+        raise _does_not_fit(_to_text(values, pa.string())[0].as_py(), to)
+    half = len(values) // 2
+    return pa.concat_arrays([_unchanged(values[:half], to), _unchanged(values[half:], to)])
+
+
+def _whole_days(times: Values) -> Values:
+    days = times.cast(LOCAL_TIMESTAMP).cast(pa.date32())
+    if not days.cast(LOCAL_TIMESTAMP).equals(times.cast(LOCAL_TIMESTAMP)):
+        raise pa.ArrowInvalid("a value has a time of day")
+    return days
+
+
+def _does_not_fit(value: str, to: pa.DataType) -> InvalidRequestError:
+    advice = "round or CAST" if pa.types.is_decimal(to) else "CAST"
+    return InvalidRequestError(f"{value} does not fit {describe(to)}; use {advice}")
+
+
 def unify(operands: Sequence[Expression]) -> list[Expression]:
     """Give the operands one type. A string literal takes the type of a date or binary beside it."""
+    to = shared_type(operands)
+    return [cast_implicitly(operand, to) for operand in operands]
+
+
+def shared_type(operands: Sequence[Expression]) -> pa.DataType:
     typed = [operand.type for operand in operands if not is_text_literal(operand)]
     if not any(kinds.is_time(type) or kinds.is_bytes(type) for type in typed):
         typed = [operand.type for operand in operands]
-    to = kinds.common_type(typed)
-    return [cast(operand, to) for operand in operands]
+    return kinds.common_type(typed)
 
 
 def is_text_literal(expression: Expression) -> bool:

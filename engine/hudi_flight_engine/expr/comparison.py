@@ -13,7 +13,7 @@ import pyarrow as pa
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import compute as pc
 from hudi_flight_engine.expr import ordering
-from hudi_flight_engine.expr.casts import cast, is_text_literal, unify
+from hudi_flight_engine.expr.casts import cast, is_text_literal, shared_type
 from hudi_flight_engine.expr.kinds import Values, describe, is_ordered, repeat
 from hudi_flight_engine.expr.literals import NULL
 from hudi_flight_engine.expr.logic import And, IsNull, IsTrue, Not, any_of
@@ -107,8 +107,7 @@ def compare(operator: str, left: Expression, right: Expression) -> Expression:
         operator, left, right = _MIRRORS[operator], right, left
     _require_ordered(left)
     if not isinstance(right, Constant):
-        kernel = partial(ordering.compare_values, operator)
-        return call(f'"{operator}"', kernel, *unify([left, right]))
+        return _compare_computed(operator, left, right)
     neighbour, side = place(right, left.type)
     if side == 0:
         return _Comparison(operator, left, neighbour)
@@ -118,6 +117,22 @@ def compare(operator: str, left: Expression, right: Expression) -> Expression:
     beyond_neighbour = ">" if side > 0 else "<"
     test = _Comparison(beyond_neighbour, left, neighbour)
     return test if operator == beyond_neighbour else Not(test)
+
+
+def _compare_computed(operator: str, left: Expression, right: Expression) -> Expression:
+    """Doubles cannot tell large bigints apart, so those are compared as decimals where they tie."""
+    name, kernel = f'"{operator}"', partial(ordering.compare_values, operator)
+    to = shared_type([left, right])
+    operands = [cast(left, to), cast(right, to)]
+    if to != pa.float64() or pa.int64() not in (left.type, right.type):
+        return call(name, kernel, *operands)
+
+    def exactly(one: Values, other: Values, *as_sent: Values) -> Values:
+        is_tie = pc.equal(one, other)
+        whole = (pc.if_else(is_tie, each, None).cast(pa.decimal128(38, 0)) for each in as_sent)
+        return pc.coalesce(kernel(*whole), kernel(one, other))
+
+    return call(name, exactly, *operands, left, right)
 
 
 def is_in(operand: Expression, candidates: Sequence[Expression]) -> Expression:

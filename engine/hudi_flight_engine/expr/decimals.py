@@ -10,6 +10,7 @@ import pyarrow.compute
 
 from hudi_flight_engine.expr import compute as pc
 from hudi_flight_engine.expr.kinds import MAX_PRECISION, Values, digits
+from hudi_flight_engine.schema.lossless import cast_decimal
 
 HALF_UP: Final = "half_towards_infinity"
 
@@ -31,7 +32,7 @@ def rescale(values: Values, to: pa.DataType) -> Values:
         values = widen(values)
     elif digits(values.type)[1] > scale:
         values = pc.round(widen(values), scale, round_mode=HALF_UP)
-    return values.cast(to)
+    return cast_decimal(values, to)
 
 
 def from_floats(values: Values, scale: int) -> Values:

@@ -25,15 +25,33 @@ class Number(Constant):
     """A number that keeps its value as written, which its type may only approximate."""
 
     def __init__(self, text: str) -> None:
-        if not _NUMBER.fullmatch(text):
+        if not is_number_text(text):
             raise InvalidRequestError(f"{text[:50]!r} is not a usable number")
         written = Decimal(text)
+        self.text = text
         self.exact = Fraction(written)
+        self._last_place = Fraction(10) ** int(written.as_tuple().exponent)
         type = _number_type(text, written)
         if pa.types.is_decimal(type):
             super().__init__(pa.scalar(written, type))
         else:
             super().__init__(pa.scalar(float(text) if type == pa.float64() else int(text), type))
+
+    def nearest_float(self, type: pa.DataType) -> float:
+        return float(pa.array([self.text]).cast(type)[0].as_py())
+
+    def spells_float(self, type: pa.DataType) -> bool:
+        """Whether the nearest float is printed like this, at its shortest or to as many digits."""
+        nearest = self.nearest_float(type)
+        if not math.isfinite(nearest):
+            return False
+        shortest = pa.array([nearest], type).cast(pa.string())[0].as_py()
+        error = abs(Fraction(nearest) - self.exact)
+        return Fraction(shortest) == self.exact or 2 * error <= self._last_place
+
+
+def is_number_text(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
 
 
 def _number_type(text: str, written: Decimal) -> pa.DataType:

@@ -32,7 +32,7 @@ def place(constant: Constant, type: pa.DataType) -> Placement:
         constant = _read_as(constant, type)
     kinds.common_type([type, constant.type])
     if pa.types.is_floating(type):
-        return Placement(pa.scalar(_as_float(constant, type)))
+        return _among_floats(constant, type)
     if kinds.is_exact(type):
         return _among_steps(_exact(constant) * 10 ** kinds.digits(type)[1], type)
     if kinds.is_time(type):
@@ -44,9 +44,19 @@ def place(constant: Constant, type: pa.DataType) -> Placement:
 def _read_as(text: Constant, type: pa.DataType) -> Constant:
     if type == pa.string():
         return text
-    if kinds.is_exact(type):
-        return Number(text.value.as_py().strip())
+    written = text.value.as_py().strip()
+    if kinds.is_exact(type) or (kinds.is_number(type) and written.lstrip("+-").isdigit()):
+        return Number(written)
     return fold(cast(text, time_type(text, type) if kinds.is_time(type) else type))
+
+
+def _among_floats(constant: Constant, type: pa.DataType) -> Placement:
+    """A whole number stands only for the float that is printed like it, as it may be a key."""
+    nearest, side = _as_float(constant, type), 0
+    if isinstance(constant, Number) and constant.exact.denominator == 1:
+        is_same = constant.exact == nearest or constant.spells_float(type)
+        side = 0 if is_same else (constant.exact > nearest) - (constant.exact < nearest)
+    return Placement(pa.scalar(nearest), side)
 
 
 def _as_float(constant: Constant, type: pa.DataType) -> float:

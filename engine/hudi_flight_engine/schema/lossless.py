@@ -1,6 +1,7 @@
 """Casts between leaf types that leave every value as it is."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from hudi_flight_engine.schema.nested import Array, is_bytes, is_text
 
 MAX_CHUNK_BYTES = 2**31 - 2
 """What Arrow's 32-bit offsets can address."""
+_WIDE_DIGITS = 76
 
 
 def _is_number(data_type: pa.DataType) -> bool:
@@ -52,6 +54,24 @@ def cast_leaf(values: Array, to: pa.DataType) -> Array:
     return values.cast(to)
 
 
+def cast_decimal(values: Array, to: Any) -> Array:
+    """Decimals in another precision and scale. Raises ArrowInvalid if a value would change.
+
+    Arrow's own cast can overflow unnoticed as it adds zeros, so the size is checked first.
+    """
+    old = values.type
+    added = to.scale - old.scale
+    if pa.types.is_decimal128(old) and 0 <= added <= min(to.precision, 38) - old.precision:
+        return values.cast(to)
+    if abs(added) > _WIDE_DIGITS:
+        raise pa.ArrowInvalid("the scales are too far apart")
+    room = min(max(to.precision - added, 1), _WIDE_DIGITS)
+    fitting = values.cast(pa.decimal256(_WIDE_DIGITS, old.scale)).cast(
+        pa.decimal256(room, old.scale)
+    )
+    return fitting.cast(to)
+
+
 def _with_small_offsets(values: Array, to: pa.DataType) -> Array:
     large = values.cast(pa.large_string() if to == pa.string() else pa.large_binary())
     offsets = np.frombuffer(memoryview(large.buffers()[1] or b""), np.int64)
@@ -68,13 +88,20 @@ def _cast_number(values: Array, to: pa.DataType) -> Array:
     old = values.type
     if pa.types.is_integer(old) and pa.types.is_decimal(to):
         # Arrow would refuse by type, unless the decimal has room for every integer.
-        return values.cast(pa.decimal128(20, 0)).cast(to)
-    if pa.types.is_decimal(old) and not pa.types.is_floating(to):
-        return values.cast(pa.decimal256(76, old.scale)).cast(to)
+        return cast_decimal(values.cast(pa.decimal128(20, 0)), to)
+    if pa.types.is_decimal(old) and pa.types.is_decimal(to):
+        return cast_decimal(values, to)
+    if pa.types.is_decimal(old) and pa.types.is_integer(to):
+        return cast_decimal(values, pa.decimal128(20, 0)).cast(to)
     if pa.types.is_integer(to) or (old, to) == (pa.float32(), pa.float64()):
         return values.cast(to)
     result = _nearest(values, to)
-    if not _are_same(_nearest(result, old), values):
+    if pa.types.is_decimal(old):
+        wide = pa.decimal256(_WIDE_DIGITS, old.scale)
+        is_same = result.cast(pa.string()).cast(wide).equals(values.cast(wide))
+    else:
+        is_same = _are_same(_nearest(result, old), values)
+    if not is_same:
         raise pa.ArrowInvalid("a value would be rounded")
     return result
 

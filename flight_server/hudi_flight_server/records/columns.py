@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.errors import SchemaMismatchError
+from hudi_flight_engine.schema.lossless import cast_decimal
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_server.records.scalars import spelling_of
 
@@ -135,7 +136,8 @@ def _flat(values: _Values, target: pa.DataType) -> Array:
 
 def narrowed(array: Array, target: pa.DataType) -> Array:
     with suppress(pa.ArrowInvalid):
-        narrow = array.cast(target)
+        is_decimal = pa.types.is_decimal(array.type)
+        narrow = cast_decimal(array, target) if is_decimal else array.cast(target)
         if not pa.types.is_float32(target) or _reads_the_same(narrow, array):
             return narrow
     return array

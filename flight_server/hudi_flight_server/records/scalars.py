@@ -52,7 +52,7 @@ def _number(value: Any) -> int | float:
 
 
 def _float(value: Any) -> float:
-    if isinstance(value, Number) and math.isinf(value):
+    if isinstance(value, Number) and (math.isinf(value) or (not value and Decimal(value.digits))):
         raise OverflowError
     if isinstance(value, float) or value in _NON_FINITE:
         return float(value)
