@@ -2,6 +2,7 @@ import json
 import random
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from fractions import Fraction
 
 import pyarrow as pa
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from hudi_flight_server.ingest.errors import IngestError
 from tests.ingest.decoding import decode
 from tests.support.events import big_integer, decimal_field, dumps, event, field, tombstone
+from tests.support.numbers import STORED_TYPES
 
 ID = field("id", "int32")
 TIME, CONNECT = "io.debezium.time.", "org.apache.kafka.connect.data."
@@ -49,6 +51,14 @@ def value_of(sent, declared=None, stored=None, **options):
             "2026-03-15T14:25:30Z",
             datetime(2026, 3, 15, 14, 25, 30, 0, UTC),
         ),
+        (TIME + "Date", -2_147_472_692, date.max),
+        (TIME + "Date", -2_147_472_691, date.min),
+        (TIME + "Timestamp", 9_223_372_036_825_200, datetime.max),
+        (TIME + "Timestamp", -9_223_372_036_832_400_000, datetime.min),
+        (TIME + "MicroTimestamp", 9_223_372_036_825_200_000, datetime.max),
+        (TIME + "MicroTimestamp", -9_223_372_036_832_400_000, datetime.min),
+        (TIME + "ZonedTimestamp", "infinity", datetime.max.replace(tzinfo=UTC)),
+        (TIME + "ZonedTimestamp", "-infinity", datetime.min.replace(tzinfo=UTC)),
     ],
 )
 def test_times_are_read_by_the_schema_or_by_a_named_encoding(logical, sent, expected):
@@ -60,11 +70,11 @@ def test_times_are_read_by_the_schema_or_by_a_named_encoding(logical, sent, expe
     ("logical", "sent"),
     [
         ("NanoTimestamp", 1773584730123456789),
-        ("Timestamp", 9223372036825200000),
+        ("Timestamp", 10**15),
         ("MicroTime", -1),
         ("MicroTime", 86_400_000_001),
         ("Date", "2026-03-15"),
-        ("ZonedTimestamp", "infinity"),
+        ("ZonedTimestamp", "+10000-01-01T07:59:59Z"),
     ],
 )
 def test_a_time_that_cannot_be_stored_is_refused_or_kept_as_it_was_sent(logical, sent):
@@ -109,6 +119,74 @@ def test_a_decimal_is_neither_guessed_nor_rounded():
     assert "cannot take" in value_of(big_integer(10**10), decimal_field("a", 10, 2))
     assert "cannot take" in value_of(big_integer(10**38), decimal_field("a", 38, 0))
     assert "cannot take" in value_of("", decimal_field("a", 10, 2))
+
+
+WIDE = decimal_field("a", 65, 30)
+MICROS = field("a", "int64", TIME + "MicroTimestamp")
+
+
+@pytest.mark.parametrize(
+    ("declared", "sent", "encoding", "expected"),
+    [
+        (WIDE, big_integer(15 * 10**29), "Decimal(38,10)", Decimal("1.5")),
+        (WIDE, big_integer(-15 * 10**48), "Decimal(38,10)", Decimal("-1.5e19")),
+        (WIDE, big_integer(15 * 10**29), "VariableScaleDecimal", Decimal("1.5")),
+        (WIDE, big_integer(15 * 10**29), "double", 1.5),
+        (WIDE, big_integer(15 * 10**30), "int64", 15),
+        (WIDE, big_integer(10**64 + 1), "string", f"1{'0' * 34}.{'0' * 29}1"),
+        (decimal_field("a", 10, 2), big_integer(150), "Decimal(10,4)", Decimal("1.5")),
+        (VARIABLE, {"scale": 20, "value": big_integer(1)}, "Decimal(38,20)", Decimal("1e-20")),
+        (VARIABLE, {"scale": 1, "value": big_integer(15)}, "string", "1.5"),
+        (field("a", "string"), "1250", "Decimal(10,2)", Decimal(1250)),
+        (field("a", "bytes"), big_integer(1250), "Decimal(10,2)", Decimal("12.5")),
+        (field("a", "string"), "AQ==", "bytes", b"\x01"),
+        (MICROS, 10**6, "Timestamp", datetime(1970, 1, 1, 0, 0, 1)),
+        (field("a", "int32", TIME + "Time"), 1000, "MicroTime", "00:00:01.000000"),
+        (field("a", "int64"), 1000, "Timestamp", datetime(1970, 1, 1, 0, 0, 1)),
+    ],
+)
+def test_an_encoding_never_overrides_a_scale_or_unit(declared, sent, encoding, expected):
+    value = value_of(sent, declared, encodings={"a": encoding})
+    assert (type(value), value) == (type(expected), expected)
+
+
+@pytest.mark.parametrize(
+    ("declared", "sent", "encoding", "stored", "words"),
+    [
+        (WIDE, big_integer(1), "Decimal(38,10)", None, "cannot hold it exactly"),
+        (WIDE, big_integer(15 * 10**29), "int64", None, "cannot hold it exactly"),
+        (WIDE, "1234", "bytes", pa.decimal128(10, 2), "not of type decimal"),
+        (WIDE, 1, "Date", None, "is a Decimal, but --encoding says Date"),
+        (MICROS, 1, "Date", None, "is a MicroTimestamp, but --encoding says Date"),
+        (MICROS, 1, "Decimal(10,2)", None, "but --encoding says Decimal"),
+        (MICROS, 1, "int64", pa.date32(), "does not say its unit"),
+        (field("a", "int32", TIME + "Year"), 2024, "Date", None, "is a Year"),
+        (field("a", "int32", TIME + "Year"), 2024, None, pa.date32(), "does not say its unit"),
+        (field("a", "string"), "deadbeef", None, pa.binary(), "that it is base64"),
+        (field("a", "bytes"), "AQ==", None, pa.string(), "not of type string"),
+    ],
+)
+def test_what_contradicts_the_schema_is_refused(declared, sent, encoding, stored, words):
+    assert words in value_of(sent, declared, stored, encodings={"a": encoding} if encoding else {})
+
+
+@pytest.mark.parametrize(
+    "to", [kind for kind in STORED_TYPES if pa.types.is_decimal(kind)], ids=str
+)
+def test_a_decimal_of_any_size_is_stored_exactly_if_its_column_can_hold_it(to):
+    chance = random.Random(str(to))
+    for _ in range(60):
+        scale, digits = chance.choice([0, 2, 30, 45]), chance.choice([1, 4, 20, 40])
+        unscaled = chance.randrange(-(10**digits), 10**digits) * 10 ** chance.choice(
+            [0, scale // 2]
+        )
+        number = Decimal(f"{unscaled}e-{scale}")
+        steps = Fraction(number) * 10**to.scale
+        value = value_of(big_integer(unscaled), decimal_field("a", 76, scale), to)
+        if steps.denominator == 1 and abs(steps) < 10**to.precision:
+            assert value == number
+        else:  # refused, or in a wider type for the schema strategy to judge
+            assert value == number or "cannot hold it exactly" in value
 
 
 def test_the_schema_types_columns_that_have_no_values_yet():

@@ -3,6 +3,7 @@ import json
 import random
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from fractions import Fraction
 
 import pyarrow as pa
 import pytest
@@ -11,6 +12,7 @@ from hudi_flight_server.ingest.decoding.parsing import parse
 from hudi_flight_server.ingest.errors import BadMessageError
 from tests.ingest.decoding import decode
 from tests.support.events import dumps
+from tests.support.numbers import STORED_TYPES, meanings, number_text
 
 GOOD = b'{"a":1}'
 
@@ -34,7 +36,6 @@ GOOD = b'{"a":1}'
         b'{"a":2,"b":"\\ud800"}',
         b'{"a":"2"}',
         b'{"a":2.5}',
-        b'{"a":9007199254740993.0}',
         b'{"a":18446744073709551615}',
         b'{"a":2,"b":-9223372036854775809}',
         b'{"a":2,"b":[0.5,9007199254740993]}',
@@ -245,3 +246,23 @@ def test_a_tombstone_names_its_row_by_the_message_key(kind, key, expected):
 @pytest.mark.parametrize("key", [None, b"seven", b'{"other":7}', b"\x00\x00\x00\x07"])
 def test_a_tombstone_whose_key_is_unknown_is_refused(key):
     assert "key" in decode([(key, None)], {"id": "int64"}, key=("id",))[1][0]
+
+
+@pytest.mark.parametrize("to", STORED_TYPES, ids=str)
+def test_a_number_of_any_size_is_kept_or_refused(to):
+    chance, kept = random.Random(str(to)), 0
+    for text in (number_text(chance) for _ in range(150)):
+        rows, reasons = decode([f'{{"a": [{text}]}}'.encode()], {"a": pa.list_(to)})
+        if not reasons:
+            kind, ((value,),) = rows["a"].type.value_type, rows["a"].to_pylist()
+            is_double = pa.types.is_floating(to) and not text.lstrip("-").isdigit()
+            sent = meanings(float(text), pa.float64()) if is_double else {Fraction(text)}
+            assert meanings(value, kind) & sent, (text, value)
+            kept += 1
+    assert kept
+
+
+@pytest.mark.parametrize("text", ["1.00000000000000000001", "1e-400", "4503599627370497.5"])
+def test_a_fraction_that_a_double_would_drop_is_no_integer(text):
+    rows, reasons = decode([b'{"a": 1.0}', f'{{"a": {text}}}'.encode()], {"a": pa.int64()})
+    assert (rows["a"].to_pylist(), list(reasons)) == ([1], [1])

@@ -2,8 +2,9 @@
 
 import base64
 import random
+import struct
 from contextlib import closing
-from datetime import date
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pyarrow as pa
@@ -166,6 +167,146 @@ def test_an_unchanged_value_that_is_not_known_is_refused(feed, earlier):
     with pytest.raises(IngestError, match=f'offset {1 + len(earlier)}: .* "a" unchanged'):
         fed.send(*earlier, event("u", {"id": 2, "a": UNCHANGED}))
     assert (fed.rows(), fed.offset) == ([{"id": 1, "a": "x"}], 1 + len(earlier))
+
+
+ID = field("id", "int32")
+DOUBLES = field("v", "array", items={"type": "double"})
+
+
+def send(fed, messages, together):
+    for some in [messages] if together else zip(messages):
+        fed.send(*some)
+    return fed
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize(
+    ("declared", "value"),
+    [
+        (DOUBLES, [1.5]),
+        (field("v", "array", items=decimal_field("", 10, 2)), [big_integer(150)]),
+        (field("v", "array", items=field("", "int64", "io.debezium.time.MicroTimestamp")), [1]),
+        (field("v", "array", items={"type": "int16"}), [1]),
+        (
+            field(
+                "v",
+                "array",
+                items={"type": "string"},
+                parameters={"__debezium.source.column.type": "_INET"},
+            ),
+            ["::1"],
+        ),
+        (
+            field(
+                "v", "struct", "io.debezium.data.geometry.Geometry", fields=[field("wkb", "bytes")]
+            ),
+            {"wkb": "AQ=="},
+        ),
+        (None, [1.5]),
+    ],
+)
+def test_a_null_that_may_stand_for_an_unchanged_value_keeps_it(feed, declared, value, together):
+    fields = declared and [ID, field("n", "int32"), declared]
+    messages = [
+        *(event("c", {"id": id, "n": 1, "v": value}, fields) for id in (1, 2)),
+        *(event("u", {"id": id, "n": None, "v": None}, fields) for id in (1, 1, 3)),
+    ]
+    kept, untouched, new = send(feed(format="debezium"), messages, together).rows()
+    assert untouched["v"]
+    assert (kept, new) == (untouched | {"id": 1, "n": None}, {"id": 3, "n": None, "v": None})
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "op", "more"),
+    [
+        (DOUBLES, [1.5], "u", {"before": {"id": 1, "v": [1.5]}}),
+        (DOUBLES, [1.5], "u", {"connector": "mysql"}),
+        (DOUBLES, [1.5], "r", {}),
+        (DOUBLES, [1.5], "c", {"txId": 7}),
+        (field("v", "array", items={"type": "string"}), ["a"], "u", {}),
+        (field("v", "array", items={"type": "int64"}), [1], "u", {}),
+        (field("v", "string"), "a", "u", {}),
+    ],
+)
+def test_a_null_that_the_event_proves_is_stored(feed, declared, value, op, more):
+    fed = feed(format="debezium").send(event("c", {"id": 1, "v": value}, [ID, declared]))
+    fed.send(event(op, {"id": 1, "v": None}, [ID, declared], **more))
+    assert fed.rows() == [{"id": 1, "v": None}]
+
+
+def test_the_placeholder_of_a_geometry_keeps_it(feed):
+    point = struct.pack("<BIIdd", 1, 0x20000001, 4326, -99999999, -99999999)
+    stored, placeholder = {"wkb": "AQ=="}, {"wkb": base64.b64encode(point).decode()}
+    fed = feed(format="debezium").send(event("c", {"id": 1, "v": stored}))
+    assert fed.send(event("u", {"id": 1, "v": placeholder})).rows() == [{"id": 1, "v": stored}]
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_unchanged_values_follow_a_row_to_its_new_key(feed, together):
+    fields = [ID, DOUBLES, field("t", "string")]
+    row, left_out = {"v": [1.5], "t": "long"}, {"v": None, "t": UNCHANGED}
+    first, moves = event("c", {"id": 1} | row, fields), []
+    for old, new in [(1, 2), (2, 3)]:
+        moves += [
+            event("d", {"id": old}, fields, lsn=old, txId=7),
+            tombstone({"id": old}, fields),
+            event("c", {"id": new} | left_out, fields, lsn=old, txId=7),
+            event("u", {"id": new} | left_out, fields),
+        ]
+    fed = feed(format="debezium")
+    fed = fed.send(first, *moves) if together else fed.send(first).send(*moves)
+    assert fed.rows() == [{"id": 3} | row]
+
+
+def test_a_delete_applies_to_a_row_whose_ordering_value_is_infinity(feed):
+    fields = [ID, field("at", "string", "io.debezium.time.ZonedTimestamp")]
+    rows = [{"id": id, "at": "infinity"} for id in (1, 2)]
+    fed = feed(format="debezium", ordering=("at",)).send(*(event("c", one, fields) for one in rows))
+    fed.send(event("d", rows[0], fields))
+    assert fed.rows() == [{"id": 2, "at": datetime.max.replace(tzinfo=UTC)}]
+
+
+@pytest.mark.parametrize("lacking", [{}, {"home": {"city": None}}, {"_hoodie_is_deleted": True}])
+def test_an_upsert_that_lacks_the_partition_column_is_bad(feed, lacking):
+    fed = feed(key=("id",), partition_by=("city",))
+    fed.send(b'{"id":1,"city":"sf"}', b'{"id":2,"city" : null}')
+    with pytest.raises(IngestError, match='offset 3: it lacks the partition column "city"'):
+        fed.send(b'{"id":2,"city":null}', dumps({"id": 1} | lacking))
+    assert fed.rows() == [{"id": 1, "city": "sf"}, {"id": 2, "city": None}]
+
+
+@pytest.mark.parametrize("format", ["json", "debezium"])
+def test_with_global_keys_such_a_row_stays_in_its_partition(feed, db, name, format):  # noqa: F811
+    rows = [{"id": id, "city": "sf", "v": "old"} for id in (1, 2, 3)]
+    db.create_table(name, rows, key="id", partition_by="city", global_keys=True)
+    long = "x" * 1_500_000
+    sent = [{"id": 1, "v": long}, {"id": 2, "city": None}, {"id": 3, "city": "la"}, {"id": 3}]
+    fed = feed(format=format).send(
+        *(dumps(one) if format == "json" else event("u", one) for one in sent)
+    )
+    assert [tuple(row.values()) for row in fed.rows()] == [
+        (1, "sf", long),
+        (2, None, None),
+        (3, "la", None),
+    ]
+
+
+def test_keys_are_neither_trimmed_nor_told_apart_by_a_point(feed, db, name):  # noqa: F811
+    fed = feed(key=("id",)).send(*(dumps({"id": id}) for id in ("A", "A ", " A")))
+    assert fed.send((b"A ", None)).rows() == [{"id": " A"}, {"id": "A"}]
+    for number, spellings in enumerate([(b"1.0", b"1"), (b"1", b"1.0", b"1e0")]):
+        fed = feed(table=f"{name}_{number}", key=("id",))
+        assert send(fed, [b'{"id":%s}' % one for one in spellings], False).rows() == [{"id": 1}]
+        assert fed.send((spellings[-1], None)).rows() == []
+
+
+def test_a_replay_that_is_cut_differently_loses_and_doubles_nothing(feed):
+    messages = [dumps({"id": id}) for id in range(6)]
+    stale = feed().send(*messages[:2])
+    feed().send(*messages[2:3])
+    with pytest.raises(OvertakenError):
+        stale.send(*messages[2:5])
+    assert feed().send(*messages[3:]).rows() == [{"id": id} for id in range(6)]
 
 
 def test_the_schema_grows_with_the_source(feed):

@@ -31,13 +31,14 @@ def wrapped(payload, fields):
     return {"schema": {"type": "struct", "fields": fields}, "payload": payload}
 
 
-def event(op, row, fields=None, key=("id",)):
+def event(op, row, fields=None, key=("id",), before=None, **source):
     """A message's key and value. With `fields`, both have the Connect wrapper."""
     identity = {name: row[name] for name in key}
     payload = {
-        "before": dict.fromkeys(row) | identity if op == "d" else None,
+        "before": before or (dict.fromkeys(row) | identity if op == "d" else None),
         "after": None if op == "d" else row,
-        "source": {"connector": "postgresql", "snapshot": str(op == "r").lower(), "lsn": 24023128},
+        "source": {"connector": "postgresql", "snapshot": str(op == "r").lower(), "lsn": 24023128}
+        | source,
         "op": op,
         "ts_ms": 1773584730123,
     }

@@ -56,21 +56,27 @@ class Destination:
         target, table = self._target, self._described
         if table:
             schema, key, ordering = table.schema, table.key, table.ordering
+            partition_by, global_keys = table.partition_by, table.global_keys
         else:
             schema, key, ordering = pa.schema([]), target.key, target.ordering
+            partition_by, global_keys = target.partition_by, target.format == "debezium"
             if not key and target.format == "debezium":
                 key = key_of(messages) or ()
             if not key and target.operation == "upsert":
                 raise IngestError("upserts need a key; name its columns with --key")
-        return Layout(schema, key, ordering, upserts=bool(key) and target.operation != "append")
+        upserts = bool(key) and target.operation != "append"
+        return Layout(schema, key, ordering, upserts, partition_by, global_keys)
 
     def create(self, rows: pa.Table, layout: Layout) -> None:
         target = self._target
         schema = pa.schema([field for field in rows.schema if field.name != IS_DELETED])
+        for place, field in enumerate(schema):
+            if field.name in layout.key and field.type == pa.float64():  # the key 1, written 1.0
+                schema = schema.set(place, field.with_type(pa.int64()))
         for name in top_level(*target.partition_by):
             if name not in schema.names:
                 raise IngestError(f'the first messages have no value for the partition "{name}"')
-        moves_rows = target.format == "debezium" and layout.upserts and bool(target.partition_by)
+        moves_rows = layout.global_keys and layout.upserts and bool(target.partition_by)
         try:
             self._link.call(
                 lambda db: db.create_table(

@@ -20,7 +20,6 @@ from hudi_flight_engine.schema.nested import Array, child_arrays, child_types, n
 from hudi_flight_server.ingest.decoding.changes import Changes
 from hudi_flight_server.ingest.decoding.formats import Layout
 
-_LAST_MOMENT = datetime(9999, 12, 31, 23, 59, 59, 999_000)
 _GREATEST: dict[pa.DataType, object] = {
     pa.bool_(): True,
     pa.int32(): 2**31 - 1,
@@ -29,8 +28,8 @@ _GREATEST: dict[pa.DataType, object] = {
     pa.float64(): float("inf"),
     pa.string(): "\U0010ffff",
     pa.date32(): date.max,
-    pa.timestamp("us"): _LAST_MOMENT,
-    pa.timestamp("us", "UTC"): _LAST_MOMENT.replace(tzinfo=UTC),
+    pa.timestamp("us"): datetime.max,
+    pa.timestamp("us", "UTC"): datetime.max.replace(tzinfo=UTC),
 }
 
 

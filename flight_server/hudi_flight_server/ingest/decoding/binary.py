@@ -8,12 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import Indices, group_by, to_mask
+from hudi_flight_engine.expr import decimals
+from hudi_flight_engine.schema.lossless import cast_leaf
 from hudi_flight_engine.schema.nested import Array, nulls
+from hudi_flight_engine.schema.sql_types import type_name
 
 BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 
-_DECIMAL_BYTES = 16
-_MOST_DIGITS = 38
+_DECIMAL_BYTES = 32
+_MOST_DIGITS = 76
 
 
 def from_base64(text: Array) -> Array:
@@ -30,7 +33,7 @@ def from_base64(text: Array) -> Array:
 
 
 def to_decimal(unscaled: Array, scale: int, to: pa.DataType) -> Array:
-    """From big-endian two's complement bytes. Raises `ValueError` rather than round."""
+    """From big-endian two's complement bytes, to numbers or their text. Never rounds."""
     offsets, data = _parts(unscaled)
     lengths = np.diff(offsets)
     if lengths.max(initial=0) > _DECIMAL_BYTES or abs(scale) > _MOST_DIGITS:
@@ -44,9 +47,12 @@ def to_decimal(unscaled: Array, scale: int, to: pa.DataType) -> Array:
         rows = np.flatnonzero(lengths > place)
         words[rows, place] = data[offsets[rows + 1] - 1 - place]
     buffers = [_validity(unscaled), pa.py_buffer(words.data)]
-    numbers = pa.Array.from_buffers(pa.decimal128(_MOST_DIGITS, scale), len(unscaled), buffers)
+    numbers = pa.Array.from_buffers(pa.decimal256(_MOST_DIGITS, scale), len(unscaled), buffers)
     numbers.validate(full=True)
-    return numbers.cast(pa.decimal256(76, scale)).cast(pa.decimal256(76, _MOST_DIGITS)).cast(to)
+    try:
+        return decimals.to_text(numbers) if to == pa.string() else cast_leaf(numbers, to)
+    except pa.ArrowInvalid:
+        raise ValueError(f"{type_name(to)} cannot hold it exactly") from None
 
 
 def to_decimal_by_row(unscaled: Array, scales: Array, to: pa.DataType) -> Array:

@@ -24,6 +24,10 @@ class Changes:
     is_delete: Mask
     unchanged: Mapping[str, Mask] = field(default_factory=dict)
     """By column, the rows that keep the value that their key had before."""
+    unsent: Mapping[str, Mask] = field(default_factory=dict)
+    """By column, the rows that keep that value if there is one, and else have a null."""
+    lsns: Indices | None = None
+    """Where in PostgreSQL's log each insert and delete is. It is -1 for other rows."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -40,6 +44,8 @@ class Changes:
             self.places[rows],
             self.is_delete[rows],
             {name: mask[rows] for name, mask in self.unchanged.items()},
+            {name: mask[rows] for name, mask in self.unsent.items()},
+            None if self.lsns is None else self.lsns[rows],
         )
 
 
@@ -55,13 +61,21 @@ def joined(parts: Sequence[Changes]) -> Changes:
         )
         for name, to in child_types(kind)
     }
-    unchanged = {
-        name: np.concatenate([one.unchanged.get(name, np.zeros(len(one), bool)) for one in parts])
-        for name in {name for part in parts for name in part.unchanged}
-    }
+    unchanged = _joined_masks([(part.unchanged, len(part)) for part in parts])
+    unsent = _joined_masks([(part.unsent, len(part)) for part in parts])
     places = np.concatenate([np.empty(0, np.int64), *(part.places for part in parts)])
     is_delete = np.concatenate([np.empty(0, bool), *(part.is_delete for part in parts)])
-    return Changes(columns, places, is_delete, unchanged).take(np.argsort(places, kind="stable"))
+    each = [np.full(len(part), -1) if part.lsns is None else part.lsns for part in parts]
+    lsns = np.concatenate([np.empty(0, np.int64), *each])
+    order = np.argsort(places, kind="stable")
+    return Changes(columns, places, is_delete, unchanged, unsent, lsns).take(order)
+
+
+def _joined_masks(parts: Sequence[tuple[Mapping[str, Mask], int]]) -> dict[str, Mask]:
+    return {
+        name: np.concatenate([masks.get(name, np.zeros(count, bool)) for masks, count in parts])
+        for name in {name for masks, _ in parts for name in masks}
+    }
 
 
 def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import to_mask
+from hudi_flight_engine.schema.infinity import is_time
 from hudi_flight_engine.schema.lossless import cast_leaf, is_castable
 from hudi_flight_engine.schema.nested import Array, child_arrays, child_types, nulls, reassemble
 from hudi_flight_engine.schema.sql_types import type_name
@@ -19,7 +20,7 @@ from hudi_flight_server.ingest.decoding import encodings
 from hudi_flight_server.ingest.decoding.binary import BASE64, from_base64
 from hudi_flight_server.ingest.decoding.changes import common_type, widened
 from hudi_flight_server.ingest.decoding.maps import NULL_ENTRY
-from hudi_flight_server.ingest.decoding.parsing import EXACT_NUMBER, may_be_rounded
+from hudi_flight_server.ingest.decoding.parsing import EXACT_NUMBER
 from hudi_flight_server.ingest.decoding.wrapper import ConnectSchema
 from hudi_flight_server.ingest.errors import BadMessageError
 from hudi_flight_server.records.columns import narrowed
@@ -144,14 +145,14 @@ def _leaf(values: Array, wanted: pa.DataType, slot: Slot) -> Array:
         return _from_text(values, wanted, slot)
     if pa.types.is_struct(found) and pa.types.is_decimal(wanted):
         return encodings.from_variable_scale(values, wanted)
-    if found == pa.int64() and wanted == pa.date32() and slot.is_debezium:
+    if found == pa.int64() and wanted == pa.date32() and slot.is_debezium and not slot.schema:
         return encodings.from_days(values)
     if found == pa.int64() and pa.types.is_temporal(wanted):
         raise ValueError(_name_it(slot, "its unit", "Timestamp, MicroTimestamp, Date or the like"))
     if not is_castable(found, wanted):
         raise ValueError(f"it is not of type {type_name(wanted)}")
-    if found == pa.float64() and pa.types.is_integer(wanted) and may_be_rounded(values).any():
-        raise ValueError("so large an integer must fit a bigint, and have no point or exponent")
+    if found == EXACT_NUMBER and wanted == pa.int32():
+        return narrowed(_exactly(values, pa.float64()), wanted)
     if wanted in (pa.int32(), pa.float32()) and found in (pa.int64(), pa.float64()):
         return narrowed(values, wanted)
     return _exactly(values, wanted)
@@ -167,11 +168,11 @@ def _exactly(values: Array, wanted: pa.DataType) -> Array:
 
 
 def _from_text(text: Array, wanted: pa.DataType, slot: Slot) -> Array:
-    if pa.types.is_timestamp(wanted):
-        return encodings.to_timestamp(text, wanted)
-    if wanted == pa.date32():
-        return text.cast(wanted)
+    if is_time(wanted):
+        return encodings.parse_times(text, wanted)
     if wanted == pa.binary():
+        if slot.schema:  # which calls it a string, and Debezium may send hex in one
+            raise ValueError(_name_it(slot, "that it is base64", "bytes"))
         return from_base64(text)
     if pa.types.is_floating(wanted) and len(text.drop_null()) == _count_in(text, _NON_FINITE):
         return text.cast(wanted)

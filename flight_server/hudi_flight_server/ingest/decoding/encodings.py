@@ -8,15 +8,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hudi_flight_engine.schema.infinity import cast_times, parse_infinities
 from hudi_flight_engine.schema.nested import Array, child_arrays
 from hudi_flight_server.ingest.decoding.binary import from_base64, to_decimal, to_decimal_by_row
 from hudi_flight_server.ingest.decoding.wrapper import ConnectSchema
-from hudi_flight_server.ingest.errors import IngestError
+from hudi_flight_server.ingest.errors import BadMessageError, IngestError
 
 _INSTANT = pa.timestamp("us", "UTC")
 _LOCAL = pa.timestamp("us")
 _ANY_SCALE = pa.decimal128(38, 18)
 _PRECISION = "connect.decimal.precision"
+_DECIMALS = ("Decimal", "VariableScaleDecimal")
+_STORED_AS = "stored as"
+"""In a column's schema, an encoding that chooses its type, but not how it is read."""
 _PREFIX = re.compile(r"^(io\.debezium\.(time|data)|org\.apache\.kafka\.connect\.data)\.")
 _PER_SECOND = {"ms": 10**3, "us": 10**6, "ns": 10**9}
 
@@ -44,11 +48,11 @@ def _text(values: Array) -> Array:
 
 
 def from_days(values: Array) -> Array:
-    return _whole(values).cast(pa.int32()).cast(pa.date32())
+    return cast_times(_whole(values).cast(pa.int32()).cast(pa.date32()), pa.date32())
 
 
 def _timestamp(unit: Any, values: Array) -> Array:
-    return _whole(values).cast(pa.timestamp(unit)).cast(_LOCAL)
+    return cast_times(_whole(values).cast(pa.timestamp(unit)), _LOCAL)
 
 
 def _time_of_day(unit: Any, values: Array) -> Array:
@@ -64,10 +68,20 @@ def _time_of_day(unit: Any, values: Array) -> Array:
     return result
 
 
-def to_timestamp(text: Array, to: pa.DataType) -> Array:
-    """ISO 8601. In a column of instants, a time with no offset is in UTC."""
-    text = pc.replace_substring_regex(_text(text), r"(\.\d{6})0+(\D|$)", r"\1\2")
-    if to == _LOCAL:
+def parse_times(text: Array, to: pa.DataType) -> Array:
+    """Dates or timestamps, from ISO 8601 or the words for infinity."""
+    ends = parse_infinities(_text(text), to)
+    if ends.null_count == len(ends):
+        return cast_times(_from_iso(text, to), to)
+    finite = pc.if_else(ends.is_null(), text, pa.scalar(None, pa.string()))
+    result: Array = pc.coalesce(ends, _from_iso(finite, to))
+    return cast_times(result, to)
+
+
+def _from_iso(text: Array, to: pa.DataType) -> Array:
+    """In a column of instants, a time with no offset is in UTC."""
+    text = pc.replace_substring_regex(text, r"(\.\d{6})0+(\D|$)", r"\1\2")
+    if to != _INSTANT:
         return text.cast(to)
     has_offset = pc.match_substring_regex(text, r"[T ].*[Z+-]")
     if not has_offset.false_count:
@@ -93,12 +107,13 @@ _TIMES: dict[str, tuple[pa.DataType, Callable[[Array], Array]]] = {
     "Timestamp": (_LOCAL, partial(_timestamp, "ms")),
     "MicroTimestamp": (_LOCAL, partial(_timestamp, "us")),
     "NanoTimestamp": (_LOCAL, partial(_timestamp, "ns")),
-    "ZonedTimestamp": (_INSTANT, partial(to_timestamp, to=_INSTANT)),
+    "ZonedTimestamp": (_INSTANT, partial(parse_times, to=_INSTANT)),
 }
 
 
 def declared_type(schema: ConnectSchema) -> pa.DataType:
     """The type of a new column. The null type if the schema does not say."""
+    schema = schema.get(_STORED_AS, schema)
     name, kind = _name(schema), schema.get("type")
     if name in _TIMES:
         return _TIMES[name][0]
@@ -123,10 +138,23 @@ def decode(values: Array, schema: ConnectSchema, stored: pa.DataType) -> Array:
     if name in _TIMES:
         return _TIMES[name][1](values)
     if name == "VariableScaleDecimal":
-        return from_variable_scale(values, stored if pa.types.is_decimal(stored) else _ANY_SCALE)
+        to = stored if pa.types.is_decimal(stored) else declared_type(schema)
+        return from_variable_scale(values, to)
     if name == "Decimal" and values.type == pa.string():  # Connect can also send it as a number
-        return to_decimal(from_base64(values), _scale(schema), declared_type(schema))
+        return _from_unscaled(from_base64(values), schema, stored)
+    if schema.get("type") == "bytes" and values.type == pa.string():
+        return from_base64(values)
     return values
+
+
+def _from_unscaled(unscaled: Array, schema: ConnectSchema, stored: pa.DataType) -> Array:
+    """A source's decimal may have more digits than any column, and the table's others of them."""
+    try:
+        return to_decimal(unscaled, _scale(schema), declared_type(schema))
+    except ValueError:
+        if not pa.types.is_decimal(stored):
+            raise
+    return to_decimal(unscaled, _scale(schema), stored)
 
 
 def fields_of(schema: ConnectSchema) -> dict[str, ConnectSchema]:
@@ -144,6 +172,29 @@ def schema_of_encoding(encoding: str) -> ConnectSchema:
         return {"name": "Decimal", "parameters": {_PRECISION: decimal[1], "scale": decimal[2]}}
     known = ", ".join([*_TIMES, "Decimal(PRECISION,SCALE)", "VariableScaleDecimal", *_PLAIN])
     raise IngestError(f'there is no encoding "{encoding}"; there are {known}')
+
+
+def with_encoding(schema: ConnectSchema, encoding: ConnectSchema) -> ConnectSchema:
+    """A column's schema, given an encoding that the user named for it.
+
+    The scale or unit that a message states always holds, as another would change its values.
+    """
+    stated, named = _name(schema), _name(encoding)
+    if stated in _DECIMALS and encoding.get("type") != "bytes":
+        if named not in _TIMES and encoding.get("type") != "boolean":
+            return schema | {_STORED_AS: encoding}
+    elif stated in _TIMES and named:
+        if declared_type(schema) == declared_type(encoding):
+            return schema
+    elif named in ("", "ZonedTimestamp"):  # as it was sent, or text that explains itself
+        return encoding
+    elif not _PREFIX.match(schema.get("name") or ""):
+        is_digits = named in _DECIMALS and schema.get("type") == "string"
+        return schema | {_STORED_AS: encoding} if is_digits else encoding
+    raise BadMessageError(
+        f'its schema says that column "{schema["field"]}" is a {stated}, '
+        f"but --encoding says {named or encoding['type']}"
+    )
 
 
 def _name(schema: ConnectSchema) -> str:

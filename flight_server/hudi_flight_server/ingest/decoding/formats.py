@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,13 @@ from hudi_flight_engine.arrays import Indices, Mask, to_mask, top_level
 from hudi_flight_engine.schema.nested import Array, child_arrays
 from hudi_flight_server.ingest.decoding.changes import Changes, joined
 from hudi_flight_server.ingest.decoding.columns import Slot, typed, typed_fields
-from hudi_flight_server.ingest.decoding.encodings import fields_of, schema_of_encoding
-from hudi_flight_server.ingest.decoding.parsing import parse
-from hudi_flight_server.ingest.decoding.placeholders import Placeholder
+from hudi_flight_server.ingest.decoding.encodings import (
+    fields_of,
+    schema_of_encoding,
+    with_encoding,
+)
+from hudi_flight_server.ingest.decoding.parsing import has_null_at, parse
+from hudi_flight_server.ingest.decoding.placeholders import Placeholder, lacks_placeholder
 from hudi_flight_server.ingest.decoding.wrapper import ConnectSchema, Payloads, unwrap
 from hudi_flight_server.ingest.errors import BadMessageError
 from hudi_flight_server.ingest.settings import Target
@@ -36,6 +40,8 @@ class Layout:
     key: tuple[str, ...]
     ordering: tuple[str, ...]
     upserts: bool
+    partition_by: tuple[str, ...] = ()
+    global_keys: bool = False
 
 
 class Decoder:
@@ -71,7 +77,8 @@ class Decoder:
             else:
                 slot = self._slot(layout, {})
                 columns = typed_fields(parse(texts, slot.whole), slot)
-                yield Changes(columns, places, np.zeros(len(places), bool))
+                rows = Changes(columns, places, np.zeros(len(places), bool))
+                yield _with_partitions(rows, texts, (), layout)
 
     def _events(
         self, messages: pa.RecordBatch, payloads: Payloads, layout: Layout
@@ -80,16 +87,25 @@ class Decoder:
         envelope = pa.struct([(image, slot.whole) for image in ("before", "after")])
         events = child_arrays(parse(payloads.texts, envelope))
         is_delete = _operations(events, layout)
+        lsns = _lsns(events)
         if not is_delete.all():
             after = _image(events, "after", ~is_delete)
-            yield self._rows(after, payloads.places[~is_delete], slot, layout)
+            rows = self._rows(after, payloads.places[~is_delete], slot, layout)
+            unsent = _unproven_nulls(rows, events, ~is_delete, slot, layout)
+            rows = replace(rows, unsent=unsent, lsns=lsns[~is_delete])
+            texts = (
+                payloads.texts.filter(pa.array(~is_delete)) if is_delete.any() else payloads.texts
+            )
+            yield _with_partitions(rows, texts, ("after",), layout)
         # `before` is the second choice, since it may hold zeros for what the source left out.
         has_key = to_mask(messages["key"].is_valid())[payloads.places]
         if (by_key := is_delete & has_key).any():
-            yield from self._deletes(messages, payloads.places[by_key], layout)
+            for keys in self._deletes(messages, payloads.places[by_key], layout):
+                yield replace(keys, lsns=lsns[np.searchsorted(payloads.places, keys.places)])
         if (by_image := is_delete & ~has_key).any():
             before = child_arrays(_image(events, "before", by_image))
-            yield _keys(before, payloads.places[by_image], slot, layout)
+            keys = _keys(before, payloads.places[by_image], slot, layout)
+            yield replace(keys, lsns=lsns[by_image])
 
     def _rows(self, after: Array, places: Indices, slot: Slot, layout: Layout) -> Changes:
         sent, unchanged = {}, {}
@@ -120,11 +136,10 @@ class Decoder:
 
     def _slot(self, layout: Layout, schema: ConnectSchema, within: str | None = None) -> Slot:
         try:
-            row = fields_of(schema).get(within, {}) if within else schema
-            declared = {
-                "type": "struct",
-                "fields": list((fields_of(row) | self._encodings).values()),
-            }
+            fields = fields_of(fields_of(schema).get(within, {}) if within else schema)
+            for name, encoding in self._encodings.items():
+                fields[name] = with_encoding(fields[name], encoding) if name in fields else encoding
+            declared = {"type": "struct", "fields": list(fields.values())}
             _ = Slot("", pa.null(), declared, self._is_debezium).wanted
         except (LookupError, TypeError, AttributeError, ValueError):
             raise BadMessageError('its "schema" is not a Kafka Connect schema') from None
@@ -156,6 +171,69 @@ def _operations(events: dict[str, Array], layout: Layout) -> Mask:
         if operation in ("u", "d") and not layout.upserts:
             raise BadMessageError("it changes a row, which needs upserts to a table with a key")
     return to_mask(pc.equal(operations, pa.scalar("d")))
+
+
+def _lsns(events: dict[str, Array]) -> Indices:
+    """Of the inserts and deletes that may be the halves of an update that left values out."""
+    count, before = len(events["op"]), events.get("before")
+    lsns, transactions = (_member(events.get("source"), name, count) for name in ("lsn", "txId"))
+    if lsns.type != pa.int64():
+        return np.full(count, -1)
+    counts = to_mask(pc.is_in(events["op"], pa.array(["c", "d"]))) & to_mask(
+        transactions.is_valid()
+    )
+    for values in child_arrays(before).values() if isinstance(before, pa.StructArray) else ():
+        if pa.types.is_nested(values.type):  # such an old value shows that rows are sent whole
+            counts = counts & to_mask(values.is_null())
+    return np.where(counts, np.asarray(pc.fill_null(lsns, pa.scalar(-1))), -1)
+
+
+def _unproven_nulls(
+    changes: Changes, events: dict[str, Array], rows: Mask, slot: Slot, layout: Layout
+) -> dict[str, Mask]:
+    """By column, the nulls from PostgreSQL that may stand for a value that was left out.
+
+    An event that has the old value comes from a source that sends whole rows.
+    """
+    connector = _member(events.get("source"), "connector", len(rows))
+    may_lack = to_mask(pc.equal(events["op"], pa.scalar("u"))) | (_lsns(events) >= 0)
+    if connector.type == pa.string():
+        may_lack &= ~to_mask(pc.not_equal(connector, pa.scalar("postgresql")))
+    known, unproven = slot.children(), {}
+    for name, column in changes.columns.items() if layout.upserts else ():
+        is_candidate = column.null_count and name not in layout.partition_by
+        if is_candidate and lacks_placeholder(known.get(name) or slot.child(name)):
+            lacks_old = to_mask(_member(events.get("before"), name, len(rows)).is_null())
+            unproven[name] = to_mask(column.is_null()) & (may_lack & lacks_old)[rows]
+    return unproven
+
+
+def _member(objects: "Array | None", name: str, count: int) -> Array:
+    if isinstance(objects, pa.StructArray) and name in objects.type.names:
+        return pc.struct_field(objects, [name])
+    return pa.nulls(count)
+
+
+def _with_partitions(
+    changes: Changes, texts: Array, within: tuple[str, ...], layout: Layout
+) -> Changes:
+    """An upsert that lacks a partition column must not be taken for one in the null partition."""
+    for name in layout.partition_by if layout.upserts else ():
+        top, *inner = path = name.split(".")
+        values = changes.columns.get(top, pa.nulls(len(changes)))
+        for part in inner:
+            values = _member(values, part, len(changes))
+        is_lacking = to_mask(values.is_null()) & ~changes.unchanged.get(top, np.False_)
+        for depth in range(len(path)):
+            if len(rows := np.flatnonzero(is_lacking)):
+                is_lacking[rows] = ~has_null_at(texts.take(rows), [*within, *path[: depth + 1]])
+        if not is_lacking.any() or name in layout.key:
+            continue
+        if inner or not layout.global_keys:
+            raise BadMessageError(f'it lacks the partition column "{name}"')
+        if name in changes.columns:
+            changes = replace(changes, unsent={**changes.unsent, name: is_lacking})
+    return changes
 
 
 def _image(events: dict[str, Array], name: str, rows: Mask) -> Array:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ _ARROW_NOISE = re.compile(r"^JSON parse error: | in row \d+$")
 
 
 def parse(texts: Array, wanted: pa.DataType) -> Array:
-    """One row for each text. Strings stay strings; numbers that are `wanted` as decimals, exact."""
+    """One row for each text. Strings stay strings; numbers not `wanted` as floats, exact."""
     as_found = partial(_parse, wanted=pa.null())
     check_few_keys(texts, wanted, as_found)
     return with_null_entries(_parse(texts, wanted), texts, wanted, as_found)
@@ -38,7 +38,7 @@ def parse(texts: Array, wanted: pa.DataType) -> Array:
 
 def _parse(texts: Array, wanted: pa.DataType) -> pa.StructArray:
     lines = _lines(texts)
-    if np.asarray(pc.call_function("binary_length", [lines])).max() > ARROW_MOST_BYTES:
+    if _has_long_line(lines):
         if len(lines) > 1:
             raise BadMessageError("a long message must be read alone")
         return read_large(lines[0].as_py(), lambda found: _settled(found, wanted))
@@ -52,6 +52,24 @@ def _parse(texts: Array, wanted: pa.DataType) -> pa.StructArray:
     return rows
 
 
+def has_null_at(texts: Array, path: Sequence[str]) -> Mask:
+    """Which objects spell out a `null` at this path. Once parsed, it looks like no member."""
+    marker = f"{path[-1]} is null"
+    member = rf'"{re.escape(path[-1])}"\s*:\s*null'
+    lines = _lines(pc.replace_substring_regex(texts, member, f'"{marker}":true'))
+    kind: Any = pa.bool_()
+    for name in (marker, *reversed(path[:-1])):
+        kind = pa.struct({name: kind})
+    found: Array
+    if _has_long_line(lines):
+        found = pa.array(map(json.loads, lines.to_pylist()), kind)
+    else:
+        found = _read(lines, kind, others="ignore")
+    for name in (*path[:-1], marker):
+        found = child_arrays(found)[name]
+    return to_mask(found)
+
+
 def trimmed(texts: Array) -> Array:
     """Without a byte order mark, or white space at either end."""
     if _are_objects(texts):
@@ -59,9 +77,13 @@ def trimmed(texts: Array) -> Array:
     return pc.replace_substring_regex(texts, r"^(\xEF\xBB\xBF)?\s*|\s+$", "")
 
 
-def may_be_rounded(doubles: Array) -> Mask:
+def _may_be_rounded(doubles: Array) -> Mask:
     """Those too large for a double to hold every integer."""
     return to_mask(pc.greater_equal(pc.abs(doubles), _EXACT_IN_A_DOUBLE))
+
+
+def _has_long_line(lines: Array) -> bool:
+    return bool(np.asarray(pc.call_function("binary_length", [lines])).max() > ARROW_MOST_BYTES)
 
 
 def _are_objects(texts: Array) -> bool:
@@ -91,7 +113,7 @@ def _read_settled(lines: Array, wanted: pa.DataType) -> pa.StructArray:
     return rows if settled == _settled(rows.type, None) else _read(lines, settled)
 
 
-def _read(lines: Array, kind: Any = None) -> pa.StructArray:
+def _read(lines: Array, kind: Any = None, others: Any = "infer") -> pa.StructArray:
     buffers: list[Any] = lines.buffers()
     size = int(np.frombuffer(buffers[1], np.int64)[len(lines)])
     data = buffers[2].slice(0, size)
@@ -100,7 +122,10 @@ def _read(lines: Array, kind: Any = None) -> pa.StructArray:
     table = pyarrow.json.read_json(
         source,
         pyarrow.json.ReadOptions(use_threads=block_bytes < size, block_size=block_bytes),
-        pyarrow.json.ParseOptions(explicit_schema=pa.schema(list(kind)) if kind else None),
+        pyarrow.json.ParseOptions(
+            explicit_schema=pa.schema(list(kind)) if kind else None,
+            unexpected_field_behavior=others,
+        ),
     )
     if table.num_rows != len(lines):
         raise BadMessageError("it is not exactly one JSON value")
@@ -137,7 +162,8 @@ def _settled(found: pa.DataType, wanted: pa.DataType | None) -> pa.DataType | No
         return found
     if pa.types.is_timestamp(found):
         return pa.string()
-    return EXACT_NUMBER if found == pa.float64() and pa.types.is_decimal(wanted) else found
+    is_exact = pa.types.is_decimal(wanted) or pa.types.is_integer(wanted)
+    return EXACT_NUMBER if found == pa.float64() and is_exact else found
 
 
 def _part(wanted: pa.DataType | None, name: str) -> pa.DataType | None:
@@ -159,7 +185,7 @@ def _refuse_rounded_integers(rows: Array, texts: Array) -> None:
 
 def _with_large_doubles(values: Array) -> Iterator[Any]:
     if values.type == pa.float64():
-        yield np.flatnonzero(may_be_rounded(values))
+        yield np.flatnonzero(_may_be_rounded(values))
     elif isinstance(values, pa.StructArray):
         for child in child_arrays(values).values():
             yield from _with_large_doubles(child)
