@@ -1,6 +1,8 @@
 """The forms in which rows can be handed to the client."""
 
 from datetime import UTC, date, datetime
+from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -207,3 +209,57 @@ def test_pandas_gets_small_integers_with_nulls_as_floats(db, name):
 def test_a_new_table_warns_of_the_rows_that_repeat_a_key(db, name):
     with pytest.warns(UserWarning, match="1 row repeats the key"):
         db.create_table(name, {"id": [1, 2, 1]}, key="id")
+
+
+DAY, NOON = date(2024, 1, 2), datetime(2024, 1, 2, 12)
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ([DAY, NOON], "dates and datetimes"),
+        ([NOON, NOON.replace(tzinfo=UTC)], "with and without a time zone"),
+        ([1.5, True], "numbers and booleans"),
+        ([2, np.True_], "numbers and booleans"),
+        (["a", b"b"], "text and bytes"),
+        ([Decimal(1), Decimal("NaN")], "not a number"),
+        ([NOON, pd.Timestamp("2024-01-02 00:00:00.000000001")], "microsecond"),
+    ],
+)
+@pytest.mark.parametrize("nest", [lambda one: [None, one], lambda one: {"x": {"y": one}}])
+def test_python_objects_are_not_bent_into_one_type_at_any_depth(table, values, words, nest):
+    nested = [None, *map(nest, values)]
+    series = pd.Series(nested, dtype=object)
+    for data in ([{"v": one} for one in nested], {"v": series}, pd.DataFrame({"v": series})):
+        with pytest.raises(hudi_flight.InvalidRequestError, match=words):
+            table.append(data)
+
+
+def test_a_dict_that_lacks_the_partition_column_is_not_given_a_null(table):
+    before = tuples(table.scan().to_arrow())
+    ragged = [{"id": 9, "city": "la", "ts": 2}, {"id": 1, "ts": 2}]
+    with table.stream("writer") as stream, table.begin() as transaction:
+        stage = partial(transaction.stage, "upsert")
+        for write in (table.upsert, table.overwrite, table.delete_rows, stream.write, stage):
+            with pytest.raises(hudi_flight.InvalidRequestError, match='partition column "city"'):
+                write(ragged)
+    assert tuples(table.scan().to_arrow()) == before
+    assert table.upsert([ragged[0] | {"fare": 1.0}, ragged[1] | {"city": "sf"}]).num_updates == 1
+
+
+def test_infinities_make_the_round_trip_through_each_library(db, name):
+    kinds = {"day": pa.date32(), "local": pa.timestamp("us"), "at": pa.timestamp("us", "UTC")}
+    largest = {name: 2 ** (kind.bit_width - 1) - 1 for name, kind in kinds.items()}
+    coded = {name: pa.array([-largest[name], largest[name]], kind) for name, kind in kinds.items()}
+    table = db.create_table(name, pa.table({"id": [0, 1], **coded}), key="id")
+    expected = [
+        {"id": id, "day": end.date(), "local": end, "at": end.replace(tzinfo=UTC)}
+        for id, end in enumerate([datetime.min, datetime.max])
+    ]
+    assert table.scan().to_polars().to_dicts() == expected
+    assert table.scan().to_pandas().to_dict("records") == expected
+    for data in (table.scan().to_pandas(), table.scan().to_polars(), expected):
+        table.upsert(data)
+        assert table.scan().to_arrow().sort_by("id").to_pylist() == expected
+    for end in ("infinity", expected[1]["at"]):
+        assert table.scan(filter=[("at", "=", end)]).to_arrow().to_pylist() == expected[1:]

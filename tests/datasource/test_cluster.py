@@ -155,3 +155,18 @@ def test_the_examples_run(spark, tmp_path, monkeypatch, capsys):
         exec(examples.replace("checkpoints/", f"{tmp_path}/"), {})
         assert stored(db.table("mirror")) == stored(db.table("trips")) == [(1, "sf", 12.0)]
     assert "[Row(id=2, fare=27.0)]" in capsys.readouterr().out
+
+
+def test_infinities_are_sorted_fetched_and_written_back(spark, pair, db, name):
+    kinds = {"day": pa.date32(), "local": pa.timestamp("us"), "at": pa.timestamp("us", "UTC")}
+    largest = {column: 2 ** (kind.bit_width - 1) - 1 for column, kind in kinds.items()}
+    coded = {one: pa.array([-most, 0, most], kinds[one]) for one, most in largest.items()}
+    table = db.create_table(name, pa.table({"id": [0, 1, 2], **coded}), key="id")
+    expected = table.scan().to_arrow().sort_by("id").to_pylist()
+    frame = load(spark.read, pair, name)
+    fetched = frame.orderBy("at").toArrow()
+    assert fetched.cast(table.scan().schema).to_pylist() == expected
+    ends = [(date.min, datetime.min), (date.max, datetime.max)]
+    assert collected(frame.filter("id != 1").select("day", "local")) == ends
+    save(frame, pair, f"{name}_copy", key="id")
+    assert db.table(f"{name}_copy").scan().to_arrow().sort_by("id").to_pylist() == expected

@@ -186,3 +186,31 @@ def test_an_empty_micro_batch_commits_only_to_overwrite(pair, table, name, micro
     micro_batch(1, trips(), overwrite=True)
     assert stored(table) == []
     assert not pair.staged(name)
+
+
+@pytest.mark.parametrize("operation", ["upsert", "delete", "overwrite"])
+def test_a_frame_that_lacks_the_partition_column_is_refused(pair, table, name, operation):
+    rows = trips(CHANGED).drop_columns("city")
+    with pytest.raises(hudi_flight.SchemaMismatchError, match='partition column "city"'):
+        write(pair, name, rows, overwrite=operation == "overwrite", operation=operation)
+    assert stored(table) == TRIPS
+
+
+def test_with_global_keys_such_rows_stay_in_their_partitions(pair, db, name):
+    table = db.create_table(name, trips(*TRIPS), key="id", partition_by="city", global_keys=True)
+    write(pair, name, trips(CHANGED).drop_columns("city"))
+    assert stored(table) == [CHANGED, *TRIPS[1:]]
+
+
+def test_a_key_is_cast_only_if_it_stays_the_same(pair, table, name):
+    rows = trips(CHANGED)
+    with pytest.raises(hudi_flight.SchemaMismatchError, match='column "id"'):
+        write(pair, name, rows.set_column(0, "id", pa.array([1.7])))
+    write(pair, name, rows.set_column(0, "id", pa.array([1.0])))
+    assert stored(table) == [CHANGED, *TRIPS[1:]]
+
+
+def test_a_batch_that_is_run_again_in_other_parts_is_skipped(table, micro_batch):
+    micro_batch(0, trips(CHANGED, NEW), operation="append")
+    micro_batch(0, trips(NEW), trips(CHANGED), operation="append")
+    assert sorted(stored(table)) == sorted([*TRIPS, CHANGED, NEW])

@@ -291,6 +291,12 @@ def test_with_global_keys_such_a_row_stays_in_its_partition(feed, db, name, form
     ]
 
 
+def test_a_new_table_may_have_global_keys(feed):
+    fed = feed(key=("id",), partition_by=("city",), global_keys=True)
+    fed.send(b'{"id":1,"city":"sf"}').send(b'{"id":1,"city":"oslo"}')
+    assert fed.rows() == [{"id": 1, "city": "oslo"}]
+
+
 def test_keys_are_neither_trimmed_nor_told_apart_by_a_point(feed, db, name):  # noqa: F811
     fed = feed(key=("id",)).send(*(dumps({"id": id}) for id in ("A", "A ", " A")))
     assert fed.send((b"A ", None)).rows() == [{"id": " A"}, {"id": "A"}]

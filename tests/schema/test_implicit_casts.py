@@ -156,3 +156,33 @@ def test_keys_partitions_and_ordering_values_are_cast_like_any_other(tmp_path, t
     for same in (6.0, Decimal("6.00")):
         table.upsert(pa.table(row | {role: [same], "v": [str(same)]}))
         assert read(table) == [(6, 6, 6, str(same))]
+
+
+@both_types
+@pytest.mark.parametrize(
+    ("kind", "to", "kept", "rounded"),
+    [
+        (pa.int64(), pa.float64(), 2**53, 2**53 + 1),
+        (pa.int32(), pa.float32(), 2**24, 2**24 + 1),
+        (pa.float64(), pa.decimal128(10, 2), 1.25, 1.005),
+        (pa.string(), pa.decimal128(10, 2), "1.250", "1.005"),
+        (pa.string(), pa.decimal128(10, 2), "125e-2", "1e-90"),
+    ],
+)
+def test_a_new_type_that_would_round_a_stored_value_is_refused(
+    tmp_path, type, kind, to, kept, rounded
+):
+    def row(value):
+        return pa.table(
+            {"id": [1], "v": pa.array([[{"x": value}]], pa.list_(pa.struct({"x": kind})))}
+        )
+
+    table = create(tmp_path, row(kept).schema, ordering=(), type=type)
+    table.upsert(row(kept))
+    table.upsert(row(rounded))
+    with pytest.raises(SchemaMismatchError, match=r'"v\..*x" has a value that would change'):
+        table.alter(retype={"v.x": to}, rename={"v": "w"})
+    assert read(table) == [(1, [{"x": rounded}])]
+    table.upsert(row(kept))
+    table.alter(retype={"v.x": to})
+    assert read(table) == [(1, [{"x": Decimal(kept)}])]

@@ -7,6 +7,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+import hudi_flight
 from hudi_flight_server.records import to_table
 from tests.support.server import refused
 
@@ -142,6 +143,30 @@ def test_partial_tells_an_absent_field_from_a_null(wire, name):
     assert wire.rows(name, columns=["id", "text", "small"]) == [(1, "kept", None)]
     with refused("invalid_request", "same fields", '"text"'):
         wire.act("upsert", table=name, partial=True, records=[{"id": 1}, {"id": 2, "text": "x"}])
+
+
+def test_a_partial_upsert_keeps_the_struct_fields_that_it_leaves_out(wire, name):
+    with hudi_flight.connect(wire.url) as db:
+        table = db.create_table(name, [{"id": 1, "s": {"a": 1, "b": 2}}], key="id")
+        for sent in ({"a": 3}, {}):
+            wire.act("upsert", table=name, partial=True, records=[{"id": 1, "s": sent}])
+            assert wire.rows(name) == [(1, {"a": 3, "b": 2})]
+        ragged = [{"id": 1, "s": {"a": 4}}, {"id": 2, "s": {"a": 4, "b": 4}}]
+        with refused("invalid_request", "same fields", '"b"'):
+            wire.act("upsert", table=name, partial=True, records=ragged)
+        with pytest.raises(hudi_flight.InvalidRequestError, match=r'some lack "s\.b"'):
+            table.upsert(ragged, partial=True)
+
+
+@pytest.mark.parametrize("global_keys", [False, True])
+def test_a_record_that_lacks_the_partition_column_is_not_given_a_null(wire, name, global_keys):
+    with hudi_flight.connect(wire.url) as db:
+        rows = [{"id": 1, "city": "sf"}]
+        db.create_table(name, rows, key="id", partition_by="city", global_keys=global_keys)
+    with refused("invalid_request", 'lack the partition column "city"'):
+        wire.act("upsert", table=name, records=[{"id": 2, "city": "la"}, {"id": 1}])
+    wire.act("upsert", table=name, records=[{"id": 2, "city": None}])
+    assert sorted(wire.rows(name)) == [(1, "sf"), (2, None)]
 
 
 def test_no_records_make_no_commit(wire, table):

@@ -110,6 +110,14 @@ def test_values_that_spark_would_not_write_are_still_read(each_spark, tmp_path):
     in_base_file_and_log(each_spark, tmp_path / "t", NULL_ITEMS | ANCIENT)
 
 
+def test_infinities_are_read_and_sorted(spark, tmp_path):
+    ends = [datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)]
+    columns = {"day": (pa.date32(), [date.min, date.max]), "at": (pa.timestamp("us", "UTC"), ends)}
+    shared, _, _ = in_base_file_and_log(spark, tmp_path / "t", columns)
+    ids = shared.spark_sql("SELECT id FROM t WHERE at > '2024-01-01' AND day > '2024-01-01'")["id"]
+    assert sorted(ids.to_pylist()) == [1, 4]
+
+
 def test_timestamps_without_a_zone_are_read_and_compacted(spark, tmp_path):
     """The older releases have no such type: 0.15.0 fails, and 1.0.2 gives whole seconds."""
     shared, kept, updated = in_base_file_and_log(spark, tmp_path / "t", WITHOUT_ZONE)

@@ -1,15 +1,18 @@
 """Turns the rows that callers pass into Arrow."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from decimal import Decimal
 from itertools import chain, compress, islice
 from operator import attrgetter, countOf
 from typing import Any, Protocol
 
 import pyarrow as pa
 
+from hudi_flight._results import Description
 from hudi_flight.errors import InvalidRequestError
+from hudi_flight.protocol.requests import Put
 
 
 class ArrowStream(Protocol):
@@ -33,10 +36,31 @@ Data = (
 )
 Rows = pa.Table | pa.RecordBatchReader
 
+_CheckGaps = Callable[[list[str]], None]
 _UNCONVERTIBLE = (ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
-def to_rows(data: Data, *, partial: bool = False) -> Rows:
+def rows_to_put(data: Data, request: Put, describe: Callable[[], Description]) -> Rows:
+    """The rows of a write. A key that some dicts lack is refused where a null would do harm."""
+
+    def check_gaps(names: list[str]) -> None:
+        if request.partial:
+            raise InvalidRequestError(
+                "the rows of a partial upsert must all have the same columns, "
+                f'but some lack "{names[0]}"'
+            )
+        if request.operation in ("append", "overwrite_table"):
+            return
+        table = describe()
+        needs_partition = request.operation != "delete" or not table.global_keys
+        for name in table.partition_by if needs_partition else ():
+            if any(f"{name}.".startswith(f"{gap}.") for gap in names):
+                raise InvalidRequestError(f'some rows lack the partition column "{name}"')
+
+    return to_rows(data, check_gaps)
+
+
+def to_rows(data: Data, check_gaps: _CheckGaps = lambda names: None) -> Rows:
     """A table if the rows are in memory, and so can be sent again. A stream stays a stream."""
     source: Any = data
     if isinstance(source, Rows):
@@ -58,7 +82,7 @@ def to_rows(data: Data, *, partial: bool = False) -> Rows:
         if isinstance(source, Mapping):
             return pa.table({name: _column(name, values) for name, values in source.items()})
         if isinstance(source, list):
-            return _from_dicts(source, partial)
+            return _from_dicts(source, check_gaps)
         return pa.RecordBatchReader.from_stream(source)
     except _UNCONVERTIBLE as error:
         raise InvalidRequestError(f"the data cannot be turned into Arrow: {error}") from error
@@ -100,7 +124,7 @@ def _from_pandas(frame: Any) -> pa.Table:
         rows = rows.set_column(rows.schema.get_field_index(name), name, entries)
     for (name, objects), column in zip(frame.items(), rows.columns, strict=True):
         if objects.dtype == object:
-            _check_times_alike(name, objects, column)
+            _check_unchanged(name, objects, column)
     return rows
 
 
@@ -118,44 +142,90 @@ def _map_type(column: Any) -> pa.DataType | None:
     return None
 
 
-def _from_dicts(rows: Sequence[Mapping[str, Any]], partial: bool) -> pa.Table:
+def _from_dicts(rows: Sequence[Mapping[str, Any]], check_gaps: _CheckGaps) -> pa.Table:
     """Unlike `Table.from_pylist`, this keeps the columns that the first row lacks."""
     if not all(isinstance(row, Mapping) for row in rows):
         raise TypeError("some rows are dicts, and some are not")
     names = dict.fromkeys(name for row in rows for name in row)
-    # Arrow cannot tell a missing key from None, and a partial upsert must.
-    if partial and any(len(row) < len(names) for row in rows):
-        raise InvalidRequestError("the rows of a partial upsert must all have the same columns")
-    return pa.table({name: _column(name, [row.get(name) for row in rows]) for name in names})
+    table = pa.table({name: _column(name, [row.get(name) for row in rows]) for name in names})
+    if gaps := list(_gaps(rows, table.schema)):
+        check_gaps(gaps)
+    return table
+
+
+def _gaps(rows: Sequence[Mapping[str, Any]], fields: Any, parent: str = "") -> Iterator[str]:
+    """The dotted names of the columns and struct fields that only some of the dicts have."""
+    is_ragged = min(map(len, rows), default=0) < len(fields)
+    for field in fields:
+        name = field.name
+        if is_ragged and not all(name in row for row in rows):
+            yield parent + name
+        if pa.types.is_struct(field.type):
+            inner = [one for row in rows if isinstance(one := row.get(name), Mapping)]
+            yield from _gaps(inner, field.type, f"{parent}{name}.")
 
 
 def _column(name: str, values: Any) -> Any:
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
         raise TypeError(f"{name!r} is not a list of values; for one row, pass a list of one dict")
-    if not isinstance(values, list | tuple):
+    is_list = isinstance(values, list | tuple)
+    if not is_list and str(getattr(values, "dtype", "")) != "object":
         return values
     try:
-        column = _from_objects(values)
+        column = _from_objects(values) if is_list else pa.array(values)
     except _UNCONVERTIBLE as error:
         raise ValueError(f"column {name!r}: {error}") from error
-    _check_times_alike(name, values, column)
+    _check_unchanged(name, values, column)
     return column
 
 
-def _check_times_alike(name: object, values: Iterable[Any], column: Any) -> None:
-    """Arrow goes by the first value, and would drop the later ones' times of day or zones."""
-    is_date = pa.types.is_date(column.type)
-    if not (is_date or pa.types.is_timestamp(column.type)):
+def _check_unchanged(name: object, values: Iterable[Any], column: Any) -> None:
+    """Arrow picks one type for Python objects, and bends some that do not have it, at any depth."""
+    kind = column.type
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return
-    present = list(compress(values, column.is_valid().to_pylist()))
-    kinds = set(map(type, present))
-    if any(issubclass(kind, int | float) for kind in kinds):
-        raise ValueError(f"column {name!r} has both times and numbers")
-    are_times = {issubclass(kind, datetime) for kind in kinds}
-    if is_date and True in are_times:
-        raise ValueError(f"column {name!r} has both dates and datetimes")
-    if are_times == {True} and 0 < countOf(map(attrgetter("tzinfo"), present), None) < len(present):
-        raise ValueError(f"column {name!r} has datetimes both with and without a time zone")
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    if pa.types.is_decimal(kind) and column.null_count:
+        missing = compress(values, column.is_null().to_pylist())
+        if any(isinstance(one, Decimal) for one in missing):
+            raise ValueError(f"column {name!r} has a decimal that is not a number")
+    present = list(compress(values, column.is_valid().to_pylist()) if column.null_count else values)
+    if pa.types.is_struct(kind):
+        for field, child in zip(kind, column.drop_null().flatten(), strict=True):
+            _check_unchanged(name, [one.get(field.name) for one in present], child)
+    elif pa.types.is_map(kind):
+        items = column.view(pa.list_(kind.field(0))).flatten().field(1)
+        pairs = (one.items() if isinstance(one, Mapping) else one for one in present)
+        _check_unchanged(name, [value for _, value in chain.from_iterable(pairs)], items)
+    elif pa.types.is_list(kind):
+        if any(str(getattr(one, "dtype", "object")) == "object" for one in present):
+            _check_unchanged(name, list(chain.from_iterable(present)), column.flatten())
+    elif mixture := _mixture(present, kind):
+        raise ValueError(f"column {name!r} has {mixture}")
+
+
+def _mixture(values: list[Any], kind: Any) -> str | None:
+    """What a leaf of this type would change about these values, in words."""
+    classes = set(map(type, values))
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        has_booleans = any(one.__name__ in ("bool", "bool_") for one in classes)  # or NumPy's
+        return "both numbers and booleans" if has_booleans else None
+    if pa.types.is_binary(kind):
+        return "both text and bytes" if any(issubclass(one, str) for one in classes) else None
+    if not (pa.types.is_date(kind) or pa.types.is_timestamp(kind)):
+        return None
+    if any(issubclass(one, int | float) for one in classes):
+        return "both times and numbers"
+    are_times = {issubclass(one, datetime) for one in classes}
+    if pa.types.is_date(kind):
+        return "both dates and datetimes" if True in are_times else None
+    if are_times == {True} and 0 < countOf(map(attrgetter("tzinfo"), values), None) < len(values):
+        return "datetimes both with and without a time zone"
+    may_have_more = kind.unit != "ns" and classes != {datetime}
+    if may_have_more and any(getattr(one, "nanosecond", 0) for one in values):
+        return "a timestamp with digits below a microsecond"
+    return None
 
 
 def _from_objects(values: Sequence[Any]) -> Any:

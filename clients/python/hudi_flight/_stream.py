@@ -7,8 +7,9 @@ from typing import Self
 
 import pyarrow as pa
 
-from hudi_flight._data import Data, to_rows
+from hudi_flight._data import Data, rows_to_put
 from hudi_flight._outbox import Outbox
+from hudi_flight._results import Description
 from hudi_flight._sender import send_all
 from hudi_flight._transport import Transport
 from hudi_flight.errors import HudiFlightError, InvalidRequestError
@@ -22,9 +23,11 @@ class Stream:
     """
 
     def __init__(
-        self, transport: Transport, request: Put, acknowledged: int | None, buffer_bytes: int
+        self, transport: Transport, request: Put, table: Description, buffer_bytes: int
     ) -> None:
         self._request = request
+        self._table = table
+        acknowledged = table.writers.get(request.writer_id or "")
         self._outbox = Outbox(acknowledged, buffer_bytes, transport.timeout)
         self._sender = threading.Thread(
             target=send_all,
@@ -61,7 +64,7 @@ class Stream:
         """
         if sequence is not None and not 0 <= (sequence := operator.index(sequence)) < 2**63:
             raise InvalidRequestError(f"a sequence is from 0 to 2^63 - 1, not {sequence}")
-        rows = to_rows(data, partial=self._request.partial)
+        rows = rows_to_put(data, self._request, lambda: self._table)
         return self._outbox.put(_copied(rows), sequence)
 
     def flush(self) -> None:

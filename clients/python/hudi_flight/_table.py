@@ -19,7 +19,7 @@ from hudi_flight._arguments import (
     to_names,
     to_time,
 )
-from hudi_flight._data import Data, to_rows
+from hudi_flight._data import Data, rows_to_put
 from hudi_flight._export import ExportOptions, ExportResult, export_request
 from hudi_flight._following import Follower, Increment
 from hudi_flight._results import (
@@ -204,7 +204,9 @@ class Table:
     def delete_rows(self, data: Data, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete by the key and partition columns of the given rows."""
         request = requests.Put(operation="delete", **self._fields(options, CommitOptions))
-        return WriteResult._from_json(self._transport.write(request, to_rows(data)))
+        return WriteResult._from_json(
+            self._transport.write(request, rows_to_put(data, request, self.describe))
+        )
 
     def delete_keys(
         self, keys: Iterable[tuple[str, str | None]], **options: Unpack[CommitOptions]
@@ -266,17 +268,19 @@ class Table:
             drop_unknown_columns=drop_unknown_columns,
             message=message,
         )
-        return Stream(self._transport, request, found.writers.get(writer_id), buffer_bytes)
+        return Stream(self._transport, request, found, buffer_bytes)
 
     def begin(self, id: str | None = None) -> Transaction:
         """Open a staged transaction, under a new id unless one is given."""
         request = requests.Begin(table=self.name, transaction=to_id(id))
         reply = self._transport.act("begin", request)
-        return Transaction(self._transport, self.name, reply["transaction"], begun_here=True)
+        return Transaction(
+            self._transport, self.name, self.describe, reply["transaction"], begun_here=True
+        )
 
     def transaction(self, id: str) -> Transaction:
         """A transaction that was begun elsewhere, to stage parts in or to end. Nothing is sent."""
-        return Transaction(self._transport, self.name, id, begun_here=False)
+        return Transaction(self._transport, self.name, self.describe, id, begun_here=False)
 
     def verify(self) -> Verification:
         """Have the server read the whole table, and report damage and duplicate keys."""
@@ -404,7 +408,7 @@ class Table:
     ) -> WriteResult:
         fields = self._fields(options, WriteOptions)
         request = requests.Put(operation=operation, partial=partial, **fields)
-        rows = to_rows(data, partial=partial)
+        rows = rows_to_put(data, request, self.describe)
         return WriteResult._from_json(self._transport.write(request, rows))
 
     def _fields(self, options: Mapping[str, Any], allowed: type) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """A staged transaction: parts from any process, published as one commit."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
 from hudi_flight._arguments import Advance, to_moves
-from hudi_flight._data import Data, to_rows
-from hudi_flight._results import WriteResult
+from hudi_flight._data import Data, rows_to_put
+from hudi_flight._results import Description, WriteResult
 from hudi_flight._transport import Transport
 from hudi_flight.errors import HudiFlightError
 from hudi_flight.protocol import requests
@@ -18,9 +19,18 @@ class Transaction:
     Around `Table.transaction` it does neither, since other processes may have parts to come.
     """
 
-    def __init__(self, transport: Transport, table: str, id: str, *, begun_here: bool) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        table: str,
+        describe: Callable[[], Description],
+        id: str,
+        *,
+        begun_here: bool,
+    ) -> None:
         self._transport = transport
         self._table = table
+        self._describe = describe
         self._ends_with_block = begun_here
         self.id = id
         self.parts: list[str] = []
@@ -60,7 +70,9 @@ class Transaction:
             drop_unknown_columns=drop_unknown_columns,
         )
         # A retry may leave a second copy, which no commit will name.
-        part: str = self._transport.write(request, to_rows(data, partial=partial))["part"]
+        part: str = self._transport.write(request, rows_to_put(data, request, self._describe))[
+            "part"
+        ]
         self.parts.append(part)
         return part
 

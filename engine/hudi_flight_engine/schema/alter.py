@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import pyarrow as pa
 
@@ -9,12 +10,15 @@ from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, 
 from hudi_flight_engine.schema.avro import with_usual_names
 from hudi_flight_engine.schema.columns import KEY, Column, Kind, Path, dotted
 from hudi_flight_engine.schema.meta import IS_DELETED, META_COLUMNS
+from hudi_flight_engine.schema.nested import child_arrays
 from hudi_flight_engine.schema.new_columns import check_distinct, check_name, new_column
 from hudi_flight_engine.schema.promotion import (
     Change,
     can_fail,
+    can_round,
     classify,
     retyped_leaf,
+    rounds,
     safe_decimal,
 )
 from hudi_flight_engine.schema.sql_types import type_name
@@ -80,6 +84,31 @@ def columns_to_verify(before: TableSchema, after: TableSchema) -> tuple[str, ...
         and can_fail(old.get(column.id if after.on_read else path, column.type), column.type)
     ]
     return tuple(dict.fromkeys(risky))
+
+
+def rounding_changes(before: TableSchema, after: TableSchema) -> dict[Path, pa.DataType]:
+    """The leaves of `before` whose new type may round a stored value, with that type."""
+    if after.on_read:
+        before = before.with_ids()
+    new = {c.id if after.on_read else path: c.type for path, c in after.row.walk()}
+    return {
+        path: to
+        for path, column in before.row.walk()
+        if can_round(column.type, to := new.get(column.id if after.on_read else path, column.type))
+        and to != column.type
+    }
+
+
+def refuse_rounding(rows: pa.Table, changes: Mapping[Path, pa.DataType]) -> None:
+    """`rows` have the types from before the changes."""
+    for path, to in changes.items():
+        for chunk in rows[path[0]].chunks:
+            values = reduce(lambda parent, name: child_arrays(parent)[name], path[1:], chunk)
+            if rounds(values, to):
+                raise SchemaMismatchError(
+                    f'column "{dotted(path)}" has a value that would change as {type_name(to)}; '
+                    "round it with an update first"
+                )
 
 
 @dataclass

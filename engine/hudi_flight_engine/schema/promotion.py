@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from hudi_flight_engine.schema.avro import compact_json, decimal_size, fixed_size
 from hudi_flight_engine.schema.columns import Column
 from hudi_flight_engine.schema.java_numbers import float_text, float_to_double, text_to_decimal
+from hudi_flight_engine.schema.lossless import cast_leaf
 from hudi_flight_engine.schema.nested import Array, is_bytes, is_text, nulls
 from hudi_flight_engine.schema.new_columns import stored_type
 from hudi_flight_engine.schema.sql_types import MAX_PRECISION
@@ -74,6 +75,29 @@ def can_fail(old: pa.DataType, to: pa.DataType) -> bool:
     if pa.types.is_decimal(to):
         return not pa.types.is_decimal(old)
     return old != to and (old == pa.binary() or to == pa.date32())
+
+
+def can_round(old: pa.DataType, to: pa.DataType) -> bool:
+    """Whether an allowed change may give a stored value as another number."""
+    if pa.types.is_decimal(to):
+        return pa.types.is_floating(old) or old == pa.string()
+    is_exact = (old, to) == (pa.int32(), pa.float64())
+    return pa.types.is_integer(old) and pa.types.is_floating(to) and not is_exact
+
+
+def rounds(values: Array, to: pa.DataType) -> bool:
+    """Whether a change that `can_round` does so to any of these values."""
+    try:
+        if values.type != pa.string():
+            cast_leaf(values, to)
+            return False
+        kept = _by_way_of_text(values, to)
+        # Doubles show up the tiny values, whose exponents Arrow's decimal parser cannot take.
+        if not kept.cast(pa.string()).cast(pa.float64()).equals(values.cast(pa.float64())):
+            return True
+        return not values.cast(pa.decimal256(76, kept.type.scale)).cast(to).equals(kept)
+    except pa.ArrowInvalid:
+        return True
 
 
 def keeps_order(old: pa.DataType, column: Column) -> bool:

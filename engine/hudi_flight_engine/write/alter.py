@@ -11,7 +11,12 @@ from hudi_flight_engine.config.settings import changed_config
 from hudi_flight_engine.keys import Buckets
 from hudi_flight_engine.metadata.wishes import check_wanted
 from hudi_flight_engine.read.merging.merge import slice_pieces
-from hudi_flight_engine.schema.alter import alter, columns_to_verify
+from hudi_flight_engine.schema.alter import (
+    alter,
+    columns_to_verify,
+    refuse_rounding,
+    rounding_changes,
+)
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.properties import store_config, store_copy
 from hudi_flight_engine.timeline.schemas import past_schemas
@@ -50,6 +55,7 @@ def alter_table(context: TableContext, change: Alteration, snapshot: Snapshot) -
     check_wanted(config, schema, change.properties)
     target = Target(context, snapshot, schema)
     if target.changes_schema:
+        _refuse_rounding(target)
         _try_conversions(target)
         commit_plan(target, WritePlan("ALTER_SCHEMA", (), Counts()), Occasion())
     if change.properties:
@@ -77,6 +83,22 @@ def repair_settings(context: TableContext) -> None:
         with context.deciding(state) as draft:
             store = store_config if configs.relies_on_copy else store_copy
             store(draft, state.config.properties)
+
+
+def _refuse_rounding(target: Target) -> None:
+    """A new type must give every stored value as the same number."""
+    snapshot = target.snapshot
+    changes = rounding_changes(snapshot.schema, target.schema)
+    columns = list(dict.fromkeys(path[0] for path in changes))
+    before = Target(target.context, snapshot, snapshot.schema)
+
+    def check(one: FileSlice) -> None:
+        for piece in slice_pieces(before.reader, one, columns):
+            for rows in piece:
+                refuse_rounding(rows, changes)
+
+    if changes:
+        list(before.map_slices(check, snapshot.all_slices()))
 
 
 def _try_conversions(target: Target) -> None:

@@ -1,7 +1,10 @@
 """Actions that change rows."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
+
+import pyarrow as pa
 
 from hudi_flight.protocol.requests import Delete, Erase, Operation, Restore, Update, WriteRecords
 from hudi_flight_engine.calls.call import RequestOptions
@@ -17,8 +20,6 @@ def append(catalog: Catalog, request: WriteRecords) -> dict[str, Any]:
 
 
 def upsert(catalog: Catalog, request: WriteRecords) -> dict[str, Any]:
-    if request.partial:
-        _check_same_fields(request.records)
     return _write_records(catalog, "upsert", request)
 
 
@@ -54,17 +55,48 @@ def _keys(request: Delete) -> list[tuple[str, str | None]]:
 def _write_records(catalog: Catalog, operation: Operation, request: WriteRecords) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         catalog.runtime.limits.check_columns(len(set().union(*request.records)))
-        data = to_table(request.records, table.describe().schema)
+        described = table.describe()
+        for name in described.partition_by if operation == "upsert" else ():
+            _check_all_or_none_have(request.records, name)
+        schema = described.schema
+        if operation == "upsert" and request.partial:
+            schema = pa.schema(_sent_fields(dict(enumerate(request.records)), schema))
+        data = to_table(request.records, schema)
         # The table's schema gives the records their types, and it may change before a repeat.
         fingerprint = fingerprint_of(request.records) if request.request_id else None
         return asdict(write_rows(table, operation, data, request, fingerprint))
 
 
-def _check_same_fields(records: list[dict[str, Any]]) -> None:
-    """A column is sent or not for a whole write; filling the gaps with nulls would erase data."""
-    for row, record in enumerate(records):
-        if differing := sorted(record.keys() ^ records[0].keys()):
+def _check_all_or_none_have(records: list[dict[str, Any]], partition_column: str) -> None:
+    """A gap would be filled with a null, and so name the null partition."""
+    parents: list[Any] = records
+    for name in partition_column.split("."):
+        parents = [one for one in parents if isinstance(one, dict)]
+        having = [one[name] for one in parents if name in one]
+        # A struct gets all its fields, so the engine could not tell that one was not sent.
+        if len(having) < len(parents) and (having or name != partition_column):
+            raise InvalidRequestError(
+                f'some records lack the partition column "{partition_column}"'
+            )
+        parents = having
+
+
+def _sent_fields(objects: Mapping[int, dict[str, Any]], known: Any) -> "list[pa.Field[Any]]":
+    """The columns or struct fields that a partial upsert sets. `objects` are by their record.
+
+    Each is sent or not for a whole write; filling the gaps with nulls would erase data.
+    """
+    first, sent = next(iter(objects.items()), (0, {}))
+    for row, other in objects.items():
+        if differing := sorted(other.keys() ^ sent.keys()):
             raise InvalidRequestError(
                 "the records of a partial upsert must all have the same fields, "
-                f'but records 0 and {row} differ in "{differing[0]}"'
+                f'but records {first} and {row} differ in "{differing[0]}"'
             )
+    fields = [field for field in known if field.name in sent]
+    for place, field in enumerate(fields):
+        if pa.types.is_struct(field.type):
+            values = {row: one[field.name] for row, one in objects.items()}
+            if inner := {row: one for row, one in values.items() if isinstance(one, dict)}:
+                fields[place] = field.with_type(pa.struct(_sent_fields(inner, field.type)))
+    return fields

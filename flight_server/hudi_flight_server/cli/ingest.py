@@ -50,6 +50,13 @@ def kafka(
     key: Annotated[str, _columns("its key (for Debezium, by default the messages')")] = "",
     partition_by: Annotated[str, _columns("its partition columns")] = "",
     ordering: Annotated[str, _columns("the columns whose larger value wins")] = "",
+    global_keys: Annotated[
+        bool,
+        typer.Option(
+            "--global-keys",
+            help="Of a new table: a key is unique across partitions. Always so for Debezium.",
+        ),
+    ] = False,
     type: Annotated[_Type | None, typer.Option(help="Of a new table. Default: mor.")] = None,
     operation: Annotated[
         _Operation | None, typer.Option(help="Default: upsert if the table has a key.")
@@ -125,6 +132,7 @@ def kafka(
         key=tuple(names(key)),
         partition_by=tuple(names(partition_by)),
         ordering=tuple(names(ordering)),
+        global_keys=global_keys,
         type=type.value if type else None,
     )
     ingest_until_stopped(source, target, place)

@@ -59,7 +59,8 @@ class Destination:
             partition_by, global_keys = table.partition_by, table.global_keys
         else:
             schema, key, ordering = pa.schema([]), target.key, target.ordering
-            partition_by, global_keys = target.partition_by, target.format == "debezium"
+            partition_by = target.partition_by
+            global_keys = target.global_keys or target.format == "debezium"
             if not key and target.format == "debezium":
                 key = key_of(messages) or ()
             if not key and target.operation == "upsert":
@@ -154,6 +155,8 @@ def _check_settings(table: Description, target: Target) -> None:
             shown = found if isinstance(found, str) else ",".join(found) or "none"
             option = name.replace("_", "-")
             raise IngestError(f'--{option} differs from that of "{table.table}", which is {shown}')
+    if target.global_keys and not _finds_rows_by_key(table):
+        raise IngestError(f'--global-keys was given, but "{table.table}" has keys by partition')
     if target.operation == "upsert" and not table.key:
         raise IngestError(f'upserts need a key, and "{table.table}" has none')
     follows_rows = target.format == "debezium" and table.key and target.operation != "append"

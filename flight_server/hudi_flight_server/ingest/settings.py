@@ -37,4 +37,5 @@ class Target:
     key: tuple[str, ...] = ()
     partition_by: tuple[str, ...] = ()
     ordering: tuple[str, ...] = ()
+    global_keys: bool = False
     type: TableType | None = None

@@ -44,7 +44,8 @@ def fill_unchanged(
             is_stored = firsts[name][source] & (old_rows[source] >= 0)
             source = np.where(is_stored, len(changes) + old_rows[source], source)
             is_lost &= ~is_stored
-        columns[name] = columns[name].take(pa.array(source, mask=is_lost))
+        found: Array = pa.array(source, mask=is_lost)
+        columns[name] = columns[name].take(found)
         is_lost &= changes.unchanged.get(name, np.False_)
         reason = (
             f'it leaves the column "{name}" unchanged, but the table has no value for its key; '

@@ -210,7 +210,8 @@ def _unproven_nulls(
 
 def _member(objects: "Array | None", name: str, count: int) -> Array:
     if isinstance(objects, pa.StructArray) and name in objects.type.names:
-        return pc.struct_field(objects, [name])
+        member: Array = pc.struct_field(objects, [name])
+        return member
     return pa.nulls(count)
 
 

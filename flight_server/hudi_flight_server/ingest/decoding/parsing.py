@@ -62,7 +62,7 @@ def has_null_at(texts: Array, path: Sequence[str]) -> Mask:
         kind = pa.struct({name: kind})
     found: Array
     if _has_long_line(lines):
-        found = pa.array(map(json.loads, lines.to_pylist()), kind)
+        found = pa.array([json.loads(line or b"") for line in lines.to_pylist()], kind)
     else:
         found = _read(lines, kind, others="ignore")
     for name in (*path[:-1], marker):
