@@ -7,6 +7,7 @@ from datetime import date
 from decimal import Decimal
 from fractions import Fraction
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -135,6 +136,12 @@ def test_a_number_in_a_json_record_is_kept_or_refused(to):
 def test_a_filter_does_not_round_a_whole_number(kind, stored, condition, expected):
     rows = pa.table({"id": [2**53 + 1], "v": pa.array([stored], kind)})
     assert parse_filter(condition, rows.schema).evaluate(rows).to_pylist() == [expected]
+
+
+def test_a_filter_does_not_drop_nanoseconds():
+    terms = [["at", "=", pd.Timestamp("2024-01-02 00:00:00.000000001")]]
+    with pytest.raises(InvalidRequestError, match="below a microsecond"):
+        parse_filter(terms, pa.schema({"at": pa.timestamp("us")}))
 
 
 def test_a_choice_does_not_drop_a_time_of_day():

@@ -130,3 +130,31 @@ def test_a_table_whose_key_holds_a_code_takes_writes(tmp_path, monkeypatch, type
     table.upsert(numbered([MOST], LOCAL))
     assert ids(table, "v = 'infinity'") == [0]
     assert len(read(table)) == 3
+
+
+@both_types
+@pytest.mark.parametrize(
+    "codes",
+    [(-MOST, MOST), (-MOST - 1, MOST), (-9_223_372_036_832_400_000, 9_223_372_036_825_200_000)],
+)
+def test_a_key_that_holds_codes_is_the_key_of_the_ends(tmp_path, monkeypatch, type, codes):
+    def rows(ids, text, since, until):
+        times = {"since": pa.scalar(since, ZONED), "until": pa.scalar(until, ZONED)}
+        constants = {name: pa.repeat(one, len(ids)) for name, one in (times | {"v": text}).items()}
+        return pa.table({"id": ids, **constants})
+
+    stored = rows([1, 2, 3], "old", *codes)
+    table = create(tmp_path, stored.schema, key=["id", "since", "until"], ordering=(), type=type)
+    store_as_they_are(table, monkeypatch, stored)
+    table.upsert(
+        pa.concat_tables([rows([1], "finite", 0, 0), rows([4, 1, 1], "new", *ENDS[ZONED])])
+    )
+    table.update({"v": "'set'"}, filter="id = 2")
+    table.delete(rows([3], "", *codes))
+    for stage in stages(table, tmp_path):
+        assert read(stage, columns=["id", "v"]) == [
+            (1, "finite"),
+            (1, "new"),
+            (2, "set"),
+            (4, "new"),
+        ]

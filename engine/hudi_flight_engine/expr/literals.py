@@ -80,6 +80,8 @@ def literal(value: object) -> Constant:
         case int() | float() | Decimal():
             # A float stands for its shortest text, so 19.99 from JSON equals the decimal 19.99.
             return Number(format(Decimal(str(value)), "f"))
+        case datetime() if getattr(value, "nanosecond", 0):  # one of pandas
+            raise InvalidRequestError(f"{value} has digits below a microsecond")
         case datetime():
             return Constant(pa.scalar(value, TIMESTAMP))
         case date():

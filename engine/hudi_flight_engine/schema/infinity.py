@@ -4,6 +4,7 @@ A table holds the years 1 to 9999, as Python does. `infinity` is the last value 
 `-infinity` the first, so they sort last and first, and every reader can show them.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hudi_flight_engine.schema.nested import Array
+from hudi_flight_engine.schema.nested import Array, Chunked
 
 _FIRST_DAY, _DAY_AFTER_LAST = -719_162, 2_932_897
 _TICKS_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
@@ -96,6 +97,17 @@ def infinity_codes(data_type: pa.DataType) -> tuple[tuple[int, ...], tuple[int, 
         return _DAY_CODES
     jdbc = _JDBC_CODES.get(getattr(data_type, "unit", ""), ((), ()))
     return (-(2**63), 1 - 2**63, *jdbc[0]), (2**63 - 1, *jdbc[1])
+
+
+def coded_keys(keys: Chunked) -> Iterator[Chunked]:
+    """Record keys as they would be spelled with each system's codes for infinite timestamps."""
+    kind = pa.timestamp("us")
+    (least, duckdbs, jdbcs), (most, jdbcs_most) = infinity_codes(kind)
+    for codes in ((duckdbs, most), (least, most), (jdbcs, jdbcs_most)):
+        coded = keys
+        for end, code in zip(tick_range(kind), codes, strict=True):
+            coded = pc.replace_substring_regex(coded, rf"(^|:){end}(,|$)", rf"\1{code}\2")
+        yield coded
 
 
 def _with_ends(values: Array, to: pa.DataType, *, last_is_infinite: bool = False) -> Array:

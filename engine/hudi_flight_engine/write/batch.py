@@ -17,16 +17,20 @@ from hudi_flight_engine.arrays import (
     take,
     to_mask,
     type_at,
+    with_column,
 )
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.hashing import number_strings
 from hudi_flight_engine.index.lookup import Found, Search, find
 from hudi_flight_engine.index.narrowing import narrowed
+from hudi_flight_engine.index.standing import Standing
 from hudi_flight_engine.read.files.rows import marked_as_deleted
 from hudi_flight_engine.read.merging.columnwise import Blender, lacking_values
 from hudi_flight_engine.read.versions import KEY, KIND, Contest, Kind
 from hudi_flight_engine.schema.conform import cast_losslessly, conform
+from hudi_flight_engine.schema.infinity import coded_keys, tick_range
 from hudi_flight_engine.schema.meta import IS_DELETED, RECORD_KEY
+from hudi_flight_engine.schema.nested import Chunked
 from hudi_flight_engine.write.target import Target
 
 
@@ -50,7 +54,7 @@ class Batch:
         paths, codes = (
             target.keys.partition_paths(rows) if placed else ([""], np.zeros(count, np.int32))
         )
-        return cls(
+        batch = cls(
             rows.append_column(RECORD_KEY, keys),
             target.reader.versions(rows, keys, kinds),
             paths,
@@ -58,6 +62,28 @@ class Batch:
             np.arange(count, dtype=np.uint32),
             target.config.global_keys,
         )
+        return batch._with_stored_keys(target)
+
+    def _with_stored_keys(self, target: Target) -> "Batch":
+        """A stored key may spell a timestamp by another system's code for infinity. It is kept."""
+        is_end = np.zeros(self.rows.num_rows, np.bool_)
+        for name in target.config.key:
+            if pa.types.is_timestamp((column := column_at(self.rows, name)).type):
+                is_end |= np.isin(np.asarray(column.cast(pa.int64())), tick_range(column.type))
+        if not is_end.any():
+            return self
+        ends, keys = self.select_if(is_end), self.rows[RECORD_KEY]
+        spellings, choices = list(keys.chunks), np.arange(len(keys))
+        for number, coded in enumerate(coded_keys(ends.rows[RECORD_KEY])):
+            probe = ends._with_keys(coded)
+            live = np.flatnonzero(Standing(probe.look_up(target), probe.versions).row_live_counts)
+            choices[ends.origins[live]] = len(keys) + number * len(coded) + live
+            spellings += coded.chunks
+        return self._with_keys(pa.chunked_array(spellings).take(choices))
+
+    def _with_keys(self, keys: Chunked) -> "Batch":
+        rows = with_column(self.rows, RECORD_KEY, keys)
+        return replace(self, rows=rows, versions=with_column(self.versions, KEY, keys))
 
     @classmethod
     def concat(cls, batches: Sequence["Batch"]) -> "Batch":
