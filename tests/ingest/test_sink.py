@@ -205,7 +205,9 @@ def send(fed, messages, together):
         (None, [1.5]),
     ],
 )
-def test_a_null_that_may_stand_for_an_unchanged_value_keeps_it(feed, declared, value, together):
+def test_a_null_that_may_stand_for_an_unchanged_value_keeps_it(
+    feed, caplog, declared, value, together
+):
     fields = declared and [ID, field("n", "int32"), declared]
     messages = [
         *(event("c", {"id": id, "n": 1, "v": value}, fields) for id in (1, 2)),
@@ -213,6 +215,7 @@ def test_a_null_that_may_stand_for_an_unchanged_value_keeps_it(feed, declared, v
     ]
     kept, untouched, new = send(feed(format="debezium"), messages, together).rows()
     assert untouched["v"]
+    assert caplog.text.count('a null for "v"') == 1
     assert (kept, new) == (untouched | {"id": 1, "n": None}, {"id": 3, "n": None, "v": None})
 
 

@@ -1,5 +1,6 @@
 """Turns a window of messages into commits, each with the offsets of its messages."""
 
+import logging
 from collections.abc import Mapping
 from itertools import pairwise
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hudi_flight_engine.arrays import to_mask
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_server.ingest.dead_letters import DeadLetters
 from hudi_flight_server.ingest.decoding.blanks import untyped, without_blanks
@@ -21,6 +23,8 @@ from hudi_flight_server.ingest.sequencing import returns, with_winning_deletes
 from hudi_flight_server.ingest.settings import Target
 from hudi_flight_server.ingest.unchanged import fill_unchanged
 from hudi_flight_server.ingest.window import Offsets, Window, offsets_after
+
+_log = logging.getLogger(__name__)
 
 
 class Sink:
@@ -38,6 +42,7 @@ class Sink:
         self._stored: dict[int, int] = {}
         self._done = 0
         """How many messages of the window are dealt with."""
+        self._reported: set[str] = set()
         self.num_messages = 0
         self.num_dead_letters = 0
 
@@ -79,6 +84,7 @@ class Sink:
                 return
             run = run.part(0, truncate)
         changes, lost = fill_unchanged(run.changes, layout, self._table.stored)
+        self._report_kept(run.changes, changes, layout)
         run = Run(run.count, changes, run.reasons).refusing(untyped(changes) | lost)
         if run.reasons and not self._dead_letters:
             run = run.part(0, min(run.reasons) or 1)
@@ -90,6 +96,17 @@ class Sink:
             layout = made
         for start, end in pairwise([0, *returns(run.changes, layout), run.count]):
             self._commit(messages.slice(start, end - start), run.part(start, end), layout, window)
+
+    def _report_kept(self, sent: Changes, filled: Changes, layout: Layout) -> None:
+        """Once for each column, since only the source's owner can remove the doubt."""
+        for name in sent.unsent.keys() - self._reported - set(layout.partition_by):
+            if (sent.unsent[name] & to_mask(filled.columns[name].is_valid())).any():
+                self._reported.add(name)
+                _log.warning(
+                    'an update has a null for "%s", as Debezium sends for an unchanged value, so '
+                    "the value is kept; with REPLICA IDENTITY FULL, a real null can be told apart",
+                    name,
+                )
 
     def _is_only_source(self, writers: Mapping[str, int]) -> bool:
         """Partitions and writers have no order among them, so a truncate has no place there."""
