@@ -294,6 +294,14 @@ def test_with_global_keys_such_a_row_stays_in_its_partition(feed, db, name, form
     ]
 
 
+def test_a_partition_column_may_be_nested(feed):
+    fed = feed(key=("id",), partition_by=("home.city",), global_keys=True)
+    fed.send(b'{"id":1,"home":{"city":"sf"}}', b'{"id":2,"home":null}').send((b"2", None))
+    with pytest.raises(IngestError, match=r'lacks the partition column "home\.city"'):
+        fed.send(b'{"id":1,"home":{}}')
+    assert fed.rows() == [{"id": 1, "home": {"city": "sf"}}]
+
+
 def test_a_new_table_may_have_global_keys(feed):
     fed = feed(key=("id",), partition_by=("city",), global_keys=True)
     fed.send(b'{"id":1,"city":"sf"}').send(b'{"id":1,"city":"oslo"}')

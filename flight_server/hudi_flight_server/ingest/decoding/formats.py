@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import Indices, Mask, to_mask, top_level
-from hudi_flight_engine.schema.nested import Array, child_arrays
+from hudi_flight_engine.schema.nested import Array, child_arrays, nulls
 from hudi_flight_server.ingest.decoding.changes import Changes, joined
 from hudi_flight_server.ingest.decoding.columns import Slot, typed, typed_fields
 from hudi_flight_server.ingest.decoding.encodings import (
@@ -179,13 +179,12 @@ def _lsns(events: dict[str, Array]) -> Indices:
     lsns, transactions = (_member(events.get("source"), name, count) for name in ("lsn", "txId"))
     if lsns.type != pa.int64():
         return np.full(count, -1)
-    counts = to_mask(pc.is_in(events["op"], pa.array(["c", "d"]))) & to_mask(
-        transactions.is_valid()
-    )
+    is_half = to_mask(pc.is_in(events["op"], pa.array(["c", "d"])))
+    is_half = is_half & to_mask(transactions.is_valid())
     for values in child_arrays(before).values() if isinstance(before, pa.StructArray) else ():
         if pa.types.is_nested(values.type):  # such an old value shows that rows are sent whole
-            counts = counts & to_mask(values.is_null())
-    return np.where(counts, np.asarray(pc.fill_null(lsns, pa.scalar(-1))), -1)
+            is_half = is_half & to_mask(values.is_null())
+    return np.where(is_half, np.asarray(pc.fill_null(lsns, pa.scalar(-1))), -1)
 
 
 def _unproven_nulls(
@@ -274,6 +273,9 @@ def _keys(fields: dict[str, Array], places: Indices, slot: Slot, layout: Layout)
         for name in top_level(*layout.key)
         if name in fields
     }
+    for name in top_level(*layout.partition_by) if layout.global_keys else ():
+        if name in known:  # the table asks for the column, though the key alone finds the row
+            columns.setdefault(name, nulls(len(places), known[name].wanted))
     return Changes(columns, places, np.ones(len(places), bool))
 
 
