@@ -169,6 +169,7 @@ READ = {
     "TicketStatementQuery of another's": borrowed_ticket(select_all),
     "CreatePreparedStatement": prepare,
     "Describe": sql("DESCRIBE {t}"),
+    "ShowCreate": sql("SHOW CREATE TABLE {t}"),
     "Explain": sql("EXPLAIN SELECT * FROM {t}"),
     **{
         f"hudi_{function}": sql(f"FROM hudi_{function}('{{t}}')")

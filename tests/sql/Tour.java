@@ -95,6 +95,8 @@ public class Tour {
       update.setLong(2, 3);
       System.out.println("updated=" + update.executeUpdate());
       System.out.println("deleted=" + statement.executeUpdate("DELETE FROM trips WHERE id < 3"));
+      String once = "/* hudi_request_id = 'tour' */ UPDATE trips SET fare = fare + 1 WHERE id = 3";
+      System.out.println("repeated=" + statement.executeUpdate(once) + statement.executeUpdate(once));
       show("left", statement.executeQuery("SELECT id, fare FROM trips ORDER BY id"));
     }
   }

@@ -52,7 +52,8 @@ def test_parameters(found):
 
 def test_updates(found):
     assert (found["inserted"], found["updated"], found["deleted"]) == ("3", "2", "2")
-    assert found["left"] == "3,1.00;4,2.50;5,2.50"
+    assert found["repeated"] == "11"
+    assert found["left"] == "3,2.00;4,2.50;5,2.50"
 
 
 def test_database_metadata(found):
