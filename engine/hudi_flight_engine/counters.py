@@ -3,12 +3,18 @@
 import threading
 from collections import Counter
 
+from hudi_flight_engine.forking import in_each_process
+
 
 class Tally:
     """Counts by name. The names are the code's own, so there are only a few."""
 
     def __init__(self, *names: str) -> None:
-        self._counts = Counter(dict.fromkeys(names, 0))
+        self._names = names
+        in_each_process(self._start)
+
+    def _start(self) -> None:
+        self._counts = Counter(dict.fromkeys(self._names, 0))
         self._lock = threading.Lock()
 
     def add(self, name: str, amount: int = 1) -> None:

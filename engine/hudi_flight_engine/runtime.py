@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Generic, Self, TypeVar
 
 from hudi_flight_engine.config.limits import Limits
+from hudi_flight_engine.forking import check_begun_here, in_each_process
 from hudi_flight_engine.memory.budget import Memory, default_limit, most_workers
 from hudi_flight_engine.scheduler import Scheduler
 from hudi_flight_engine.storage.base import Storage
@@ -57,6 +58,12 @@ class Runtime:
         self.limits = limits or Limits()
         self.scheduler = Scheduler()
         self._randomness = randomness or random.SystemRandom()
+        self._process_id = os.getpid()
+        in_each_process(self._start)
+
+    def _start(self) -> None:
+        if self._process_id != os.getpid():  # a seeded source would repeat the parent's ids
+            self._randomness = random.SystemRandom()
         self._pool = ThreadPoolExecutor(self.workers, thread_name_prefix="hudi-worker")
         self._remote_pool = ThreadPoolExecutor(
             max(_REMOTE_THREADS, self.workers), thread_name_prefix="hudi-remote"
@@ -145,9 +152,11 @@ class _Ahead(Generic[Item, Result]):
         self._size = size
         self._running: deque[tuple[Item, Future[Result], int]] = deque()
         self._bytes = 0
+        self._process_id = os.getpid()
 
     def fill(self, work: Callable[[Item], Result], waiting: Iterator[Item]) -> bool:
         """Start what there is room for. Returns whether anything is under way."""
+        check_begun_here(self._process_id)
         if self._has_room():
             for item in waiting:
                 self.start(work, item)
@@ -166,7 +175,8 @@ class _Ahead(Generic[Item, Result]):
         return item, future.result()
 
     def close(self) -> None:
-        wait([future for _, future, _ in self._running if not future.cancel()])
+        if self._process_id == os.getpid():
+            wait([future for _, future, _ in self._running if not future.cancel()])
 
     def _has_room(self) -> bool:
         count = len(self._running)

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from hudi_flight_engine.forking import in_each_process
+
 Job = Callable[[], None]
 
 _THREADS = 4
@@ -16,11 +18,14 @@ class Scheduler:
     """A job never runs twice at once. No thread is started before there is a job for it."""
 
     def __init__(self) -> None:
+        self.is_closed = False
+        in_each_process(self._start)
+
+    def _start(self) -> None:
         self._changed = threading.Condition()
         self._due: dict[Job, float] = {}
         self._running: set[Job] = set()
         self._threads: list[threading.Thread] = []
-        self.is_closed = False
 
     def schedule(self, job: Job, seconds: float = 0) -> None:
         """Run it after this long, or earlier if it is due earlier already."""

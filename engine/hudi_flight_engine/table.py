@@ -32,6 +32,7 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.config.settings import Layout
 from hudi_flight_engine.config.table import ADOPTED
+from hudi_flight_engine.forking import in_each_process
 from hudi_flight_engine.memory.spool import Data, Source, spooled
 from hudi_flight_engine.read import inspection
 from hudi_flight_engine.read.inspection import Description, SliceFiles, TimelineEntry
@@ -59,7 +60,7 @@ Names = str | Sequence[str]
 
 
 class Table:
-    """Safe to share between threads. Every call sees what any writer has committed by then.
+    """Safe across threads and forks. Every call sees what any writer has committed by then.
 
     Keep the object: it holds what makes later calls fast. Each write is one commit, or none.
     """
@@ -67,6 +68,9 @@ class Table:
     def __init__(self, storage: Storage, runtime: Runtime | None = None) -> None:
         """Use `open` or `create`."""
         self._context = TableContext(storage, runtime or _default_runtime())
+        in_each_process(self._start)
+
+    def _start(self) -> None:
         self._writer = Writer(self._context)
         self._staging = Staging(self._context, self._writer)
         self._compactions = Compactions(self._context, self._writer.maintainer)

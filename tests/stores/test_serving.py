@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import foreign
+from tests.support import foreign, forking
 from tests.support.drops import DropsAcrossServers
 from tests.support.server import Wire, refused, serve_process, serving, trips
 from tests.support.tables import records
@@ -90,6 +90,10 @@ def test_another_server_sees_a_purge_and_the_next_table(wire, other, place):
 
 class TestDrops(DropsAcrossServers):
     pass
+
+
+def test_children_of_a_fork_read_and_write(place):
+    forking.run(forking.reading_and_writing, (place / "t").uri, place.options, 9)
 
 
 def test_a_mounted_table_that_spark_wrote(place, tmp_path_factory):

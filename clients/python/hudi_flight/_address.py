@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import flight
 
+from hudi_flight._forks import check_not_inherited, grpc_users
 from hudi_flight.errors import InvalidRequestError
 
 Pem = str | os.PathLike[str] | bytes
@@ -39,6 +40,7 @@ class Address:
             raise InvalidRequestError(f"certificates need a {_TLS} URL, not {self.url}")
 
     def open(self) -> flight.FlightClient:
+        check_not_inherited()
         options: dict[str, Any] = {
             "tls_root_certs": _read("tls_ca", self.tls_ca),
             "cert_chain": _read("tls_cert", self.tls_cert),
@@ -46,9 +48,11 @@ class Address:
             "generic_options": [("grpc.enable_http_proxy", 0)] if self.warehouse else [],
         }
         try:
-            return flight.connect(self.url, **options)
+            client = flight.connect(self.url, **options)
         except pa.ArrowException:
             raise InvalidRequestError(f"{self.url!r} is not a URL like grpc://HOST:PORT") from None
+        grpc_users.add(client)
+        return client
 
     def call_options(self, timeout: float | None = None) -> flight.FlightCallOptions:
         headers: Any = self.token and [(b"authorization", f"Bearer {self.token}".encode())]

@@ -12,6 +12,7 @@ from hudi_flight import _embedded, _html
 from hudi_flight._address import Address, Pem
 from hudi_flight._arguments import Names, to_id, to_names
 from hudi_flight._data import Data, to_rows
+from hudi_flight._forks import is_inherited
 from hudi_flight._retries import Retries
 from hudi_flight._table import Table
 from hudi_flight._transport import Transport
@@ -87,6 +88,8 @@ class Connection:
 
     def close(self) -> None:
         """Cancel the reads that are still open, and stop the embedded server if there is one."""
+        if is_inherited():  # it is the parent's to close
+            return
         self._transport.close()
         stop_server, self._stop_server = self._stop_server, None
         if stop_server:

@@ -11,6 +11,7 @@ from functools import cache
 
 from hudi_flight._address import Address
 from hudi_flight._failures import error_of
+from hudi_flight._forks import check_not_inherited, grpc_users
 from hudi_flight.errors import InvalidRequestError, UnsupportedError
 
 # The client's one way to the server's package. It is loaded by name, and only for a warehouse,
@@ -38,6 +39,7 @@ def start(
     warehouse: str, storage_options: Mapping[str, str], maintenance: bool
 ) -> tuple[Address, Callable[[], None]]:
     """The new server's address, and a function that stops it."""
+    check_not_inherited()
     try:
         module = importlib.import_module(_SERVER_MODULE)
     except ModuleNotFoundError as error:
@@ -52,6 +54,7 @@ def start(
         server = module.serve(os.path.expanduser(warehouse), storage_options, maintenance, token)
     except module.StartError as error:
         raise error_of(error.code, str(error)) from None
+    grpc_users.add(server)
     _close_at_exit()
     return Address(server.url, token, warehouse=_SECRETS.sub("", warehouse)), server.close
 

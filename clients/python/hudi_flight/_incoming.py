@@ -5,6 +5,8 @@ from typing import Self
 
 from pyarrow import flight
 
+from hudi_flight._forks import check_not_inherited, grpc_users, is_inherited
+
 
 class Incoming:
     """The only holder of Arrow's reader.
@@ -16,17 +18,21 @@ class Incoming:
     def __init__(self, reader: flight.FlightStreamReader) -> None:
         self._reader: flight.FlightStreamReader | None = reader
         self._reading = RLock()
+        grpc_users.add(self)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> flight.FlightStreamChunk:
+        check_not_inherited()
         with self._reading:
             if self._reader is None:
                 raise flight.FlightCancelledError("the read was cancelled")
             return self._reader.read_chunk()
 
     def cancel(self) -> None:
+        if is_inherited():
+            return
         if reader := self._reader:
             reader.cancel()
         with self._reading:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 from hudi_flight._download import Download
+from hudi_flight._forks import check_not_inherited, is_inherited
 from hudi_flight.errors import TransportError
 
 Item = TypeVar("Item")
@@ -50,6 +51,7 @@ class _Merge(Generic[Item]):
         for thread in self.threads:
             thread.start()
         while True:
+            check_not_inherited()
             with self._changed:
                 if not self._changed.wait_for(self._has_news, timeout):
                     raise TransportError(f"the read timed out: no rows came for {timeout} s")
@@ -62,6 +64,8 @@ class _Merge(Generic[Item]):
             yield item
 
     def close(self) -> None:
+        if is_inherited():
+            return
         with self._changed:
             self._is_closed = True
             self._failure = self._failure or TransportError("the read was cancelled")

@@ -8,6 +8,7 @@ from typing import Self
 import pyarrow as pa
 
 from hudi_flight._data import Data, rows_to_put
+from hudi_flight._forks import check_not_inherited
 from hudi_flight._outbox import Outbox
 from hudi_flight._results import Description
 from hudi_flight._sender import send_all
@@ -62,6 +63,7 @@ class Stream:
 
         By default it gets the next number. One at or below the writer's last is skipped.
         """
+        check_not_inherited()
         if sequence is not None and not 0 <= (sequence := operator.index(sequence)) < 2**63:
             raise InvalidRequestError(f"a sequence is from 0 to 2^63 - 1, not {sequence}")
         rows = rows_to_put(data, self._request, lambda: self._table)
@@ -69,6 +71,7 @@ class Stream:
 
     def flush(self) -> None:
         """Commit now, and wait until all that was written is acknowledged."""
+        check_not_inherited()
         self._outbox.flush()
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from hudi_flight._address import Address
 from hudi_flight._data import Rows
 from hudi_flight._download import Batches, Download
 from hudi_flight._failures import FAILURES, coded_error, typed_errors
+from hudi_flight._forks import check_not_inherited
 from hudi_flight._incoming import Incoming
 from hudi_flight._parallel import merged
 from hudi_flight._progress import Progress
@@ -34,9 +35,14 @@ class Transport:
         self._retries = retries
         self._progress = progress
         self._options = address.call_options
-        self._client = address.open()
+        self._flight_client = address.open()
         self._readers: set[Incoming] = set()
         self._is_closed = False
+
+    @property
+    def _client(self) -> flight.FlightClient:
+        check_not_inherited()
+        return self._flight_client
 
     def close(self) -> None:
         self._is_closed = True

@@ -1,11 +1,13 @@
 """One thread that looks at a table for all who follow it."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from hudi_flight_engine.changes.sharing import SharedWindows
+from hudi_flight_engine.forking import check_begun_here, in_each_process
 from hudi_flight_engine.timeline.state import TableState
 
 # The pauses between looks grow from the first to the second while a table is quiet.
@@ -22,9 +24,11 @@ class Subscription:
         self._latest: TableState | Exception = state
         self._failure: Exception | None = None
         self._woken = threading.Event()
+        self._process_id = os.getpid()
 
     def wait(self, seconds: float | None) -> TableState:
         """The newest state that is known, as soon as there is news or `until` holds."""
+        check_begun_here(self._process_id)
         self._woken.wait(seconds)
         self._woken.clear()
         if isinstance(latest := self._failure or self._latest, Exception):
@@ -53,6 +57,9 @@ class Watcher:
     def __init__(self, current: Callable[[], TableState], is_local: bool) -> None:
         self._current = current
         self._pauses = _LOCAL_PAUSES if is_local else _REMOTE_PAUSES
+        in_each_process(self._start)
+
+    def _start(self) -> None:
         self._subscriptions: set[Subscription] = set()
         self._windows = SharedWindows()
         self._is_running = False
@@ -83,7 +90,7 @@ class Watcher:
             yield subscription
         finally:
             with self._lock:
-                self._subscriptions.remove(subscription)
+                self._subscriptions.discard(subscription)
                 if not self._subscriptions:
                     self._windows = SharedWindows()
                     self.poke()

@@ -9,6 +9,7 @@ from hudi_flight_engine.changes.watcher import Watcher
 from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.draft import Draft
 from hudi_flight_engine.commit.lock import TableLock
+from hudi_flight_engine.forking import in_each_process
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.read.files.caching import forget_outdated
 from hudi_flight_engine.runtime import Runtime
@@ -22,8 +23,13 @@ class TableContext:
         self.runtime = runtime
         forget = partial(forget_outdated, runtime.memory)
         self.loader = StateLoader(storage, MetadataTable(storage).list_files, forget)
-        self.lock = TableLock(storage, runtime, lambda: self.current().timeline)
         self.watcher = Watcher(self.current, storage.is_local)
+        in_each_process(self._start)
+
+    def _start(self) -> None:
+        """A forked child is another writer, with a lock owner of its own."""
+        storage = self.storage
+        self.lock = TableLock(storage, self.runtime, lambda: self.current().timeline)
         self._draft = Draft(storage)
         self.metadata = MetadataTable(self._draft, storage)
         """For use within `deciding`."""

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import struct
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +15,24 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.errors import StorageError, using_temporary_directory
+from hudi_flight_engine.format.relay import Relay
 
 _SYNC = bytes(16)
 _LENGTH = "_hoodie_record_length"
 _BLOCK_VERSIONS = (1, 2, 3)
 _OS_ERROR = re.compile(r"(?:\(os error |\bOs \{ code: )(\d+)")
 """How Rust spells an error of the operating system. DataFusion passes on only the text."""
+
+_relay: Relay | None = None
+"""Decodes for a process whose parent may have been using DataFusion when it forked."""
+
+
+def _after_fork() -> None:
+    global _relay
+    _relay = Relay() if "datafusion" in sys.modules else None
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def decode_data_block(content: bytes, schema_text: str) -> pa.Table:
@@ -45,6 +58,9 @@ def decode_records(
     adjust: Callable[[pa.Schema], pa.Schema] | None = None,
 ) -> pa.Table:
     """Records laid end to end. `adjust` may correct the Arrow schema that is inferred."""
+    if _relay:
+        stream = _relay.call(_decode_to_stream, bytes(data), count, schema, adjust)
+        return pa.ipc.open_stream(stream).read_all()
     with using_temporary_directory(), tempfile.NamedTemporaryFile(suffix=".avro") as file:
         file.write(_container_head(schema))
         if count:
@@ -69,6 +85,14 @@ def decode_records(
     if rows.num_rows != count:
         raise ValueError("the Avro records are not as many as declared")
     return rows
+
+
+def _decode_to_stream(*arguments: Any) -> pa.Buffer:
+    """In Arrow's own format, since `pickle` refuses some of the decoder's types."""
+    rows, stream = decode_records(*arguments), pa.BufferOutputStream()
+    with pa.ipc.new_stream(stream, rows.schema) as writer:
+        writer.write_table(rows)
+    return stream.getvalue()
 
 
 def _sum_of_lengths(rows: pa.Table) -> int:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import BusyError, InvalidRequestError
+from hudi_flight_engine.forking import in_each_process
 from hudi_flight_engine.memory.cache import Cache, Value
 from hudi_flight_engine.memory.scratch import ScratchFile
 
@@ -39,11 +40,15 @@ class Memory:
         self.cache = Cache(limit // 2)
         self._mapped = Cache(_MOST_MAPPED_FILES * _Mapped.nbytes)
         self._patience = patience
+        in_each_process(self._start)
+
+    def _start(self) -> None:
         self.reserved_bytes = 0
         self._held = 0
         self._waiting: deque[object] = deque()
         self._changed = threading.Condition()
         self._this_thread = threading.local()
+        self.cache.resize(self.limit // 2)
 
     @contextmanager
     def reserved(self, size: int) -> Iterator[None]:
@@ -65,11 +70,13 @@ class Memory:
             finally:
                 self._waiting.remove(ticket)
                 self._changed.notify_all()
+        process_id = os.getpid()
         try:
             yield
         finally:
-            with self._changed:
-                self._add(-size)
+            if process_id == os.getpid():  # a forked child starts with nothing reserved
+                with self._changed:
+                    self._add(-size)
 
     @contextmanager
     def reserved_once(self, size: int) -> Iterator[None]:

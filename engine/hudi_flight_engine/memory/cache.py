@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
+from hudi_flight_engine.forking import in_each_process
+
 _ENTRY_OVERHEAD = 1024
 
 
@@ -32,8 +34,14 @@ class Cache:
         self.num_hits = self.num_misses = 0
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._families: dict[Hashable, set[Hashable]] = {}
-        self._loading: dict[Hashable, Future[Any]] = {}
         self._lock = threading.Lock()
+        in_each_process(self._start)
+
+    def _start(self) -> None:
+        if self._lock.locked():  # the fork came in the middle of a change
+            self._entries, self._families, self._used = OrderedDict(), {}, 0
+        self._lock = threading.Lock()
+        self._loading: dict[Hashable, Future[Any]] = {}
 
     @property
     def nbytes(self) -> int:

@@ -1,12 +1,12 @@
 """Whole operations on a bucket, each made of as few requests as it can be."""
 
 import asyncio
-import threading
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from hudi_flight_engine.forking import in_each_process
 from hudi_flight_engine.storage.address import Store
 from hudi_flight_engine.storage.base import Span, Tagged
 from hudi_flight_engine.storage.clouds.driver import (
@@ -24,15 +24,11 @@ _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
 
 _buckets: dict[Store, "Bucket"] = {}
-_buckets_lock = threading.Lock()
 
 
 def bucket_of(store: Store) -> "Bucket":
     """All tables of a store share its connection, for as long as the process lives."""
-    with _buckets_lock:
-        if store not in _buckets:
-            _buckets[store] = Bucket(Connection(store))
-        return _buckets[store]
+    return _buckets.get(store) or _buckets.setdefault(store, Bucket(Connection(store)))
 
 
 class Bucket:
@@ -43,6 +39,9 @@ class Bucket:
         self._request = connection.request
         self._driver = connection.driver
         self._honours_conditions: bool | None = None
+        in_each_process(self._start)
+
+    def _start(self) -> None:
         self._one_at_a_time = asyncio.Lock()
 
     async def get(self, key: str) -> Tagged:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from hudi_flight_engine.counters import STORE_REQUESTS
 from hudi_flight_engine.errors import HudiError, UnsupportedError
+from hudi_flight_engine.forking import in_each_process, never_free
 from hudi_flight_engine.storage.address import Store
 from hudi_flight_engine.storage.clouds.driver import (
     MOST_REQUESTS,
@@ -49,15 +50,33 @@ class Connection:
         self._arguments = store.arguments()
         self._make_driver = _driver_class(store.cloud)
         self._session: _Session | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        in_each_process(self._start)
+
+    def _start(self) -> None:
+        if self._loop:  # the parent's
+            never_free((self._loop, self._session))
+        self._loop = self._session = None
+        self._starting = threading.Lock()
         self._opening = asyncio.Lock()
         self._slots = asyncio.Semaphore(MOST_REQUESTS)
         self._is_down = False
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="hudi-store", daemon=True).start()
-        atexit.register(lambda: self.run(self._close()))
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return asyncio.run_coroutine_threadsafe(work, self._running_loop()).result()
+
+    def _running_loop(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if self._loop is None:
+                loop = asyncio.new_event_loop()
+                threading.Thread(target=loop.run_forever, name="hudi-store", daemon=True).start()
+                atexit.register(self._close_at_exit)
+                self._loop = loop
+            return self._loop
+
+    def _close_at_exit(self) -> None:
+        if self._loop:  # a forked child inherits this call, but may have no loop
+            self.run(self._close())
 
     async def request(self, send: Callable[[Driver], Awaitable[Result]]) -> Result:
         """Send until there is an answer, or raise `RequestError`. It may take effect twice."""
@@ -133,6 +152,7 @@ class Connection:
         if self._session:
             with suppress(Exception):  # the process is ending
                 await self._session.driver.close()
+            self._session = None
 
 
 async def together(steps: Iterable[Awaitable[Result]]) -> list[Result]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.forking import in_each_process
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.storage.overlap import at_once, both
@@ -102,6 +103,9 @@ class StateLoader:
         self.configs = ConfigLoader(storage)
         self._config: TableConfig | None = None
         self._state: TableState | None = None
+        in_each_process(self._start)
+
+    def _start(self) -> None:
         self._lock = threading.Lock()
 
     @property

@@ -39,6 +39,7 @@ class AzureDriver:
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         driver.check_options(options, AzureBlobFileSystem)
         self._system = AzureBlobFileSystem(**options, skip_instance_cache=True)
+        driver.detach_finalizers(self._system)
         self._container: ContainerClient = self._system.service_client.get_container_client(bucket)
         self._once: dict[str, Any] = {
             "retry_total": 0,

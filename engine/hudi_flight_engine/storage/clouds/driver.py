@@ -6,6 +6,7 @@ conditions of some writes.
 """
 
 import inspect
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from enum import Enum, auto
@@ -141,6 +142,13 @@ class Upload(NamedTuple):
 
     def part(self, span: Span) -> bytes:
         return bytes(self.data[span.start : span.end])
+
+
+def detach_finalizers(system: object) -> None:
+    """A driver closes its own sessions. At the exit of a forked child, these would hang."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (found := finalizer.peek()) and found[0] is system:
+            finalizer.detach()
 
 
 def check_options(options: Mapping[str, Any], system: type, more: Collection[str] = ()) -> None:

@@ -56,6 +56,7 @@ class GcsDriver:
 
     async def open(self) -> None:
         self._session: aiohttp.ClientSession = await self._system._set_session()
+        driver.detach_finalizers(self._system)
 
     async def close(self) -> None:
         await self._session.close()
