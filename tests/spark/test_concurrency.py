@@ -50,13 +50,9 @@ class Race:
         return pa.Table.from_pylist(list({(r["city"], r["id"]): r for r in rows}.values()))
 
 
-@pytest.mark.parametrize(
-    ("version", "kind", "options"),
-    [(9, "cow", {}), (8, "cow", {}), (6, "mor", {}), (9, "mor", MULTI_WRITER)],
-    ids=["1.2.0", "1.0.2", "0.15.0", "1.2.0, with the settings in the job too"],
-)
-def test_no_acknowledged_row_is_lost_or_doubled(spark_for, tmp_path, version, kind, options):
-    shared = Shared(spark_for(version), tmp_path / "t", options).create(type=kind)
+@pytest.mark.parametrize(("version", "kind"), [(9, "mor"), (8, "cow"), (6, "mor")])
+def test_no_acknowledged_row_is_lost_or_doubled(spark_for, tmp_path, version, kind):
+    shared = Shared(spark_for(version), tmp_path / "t").create(type=kind)
     race = Race(shared)
     race.write(shared.ours.upsert, "both")
 
@@ -75,22 +71,28 @@ def test_no_acknowledged_row_is_lost_or_doubled(spark_for, tmp_path, version, ki
 def test_spark_spares_our_pending_write_and_waits_for_our_lock(each_spark, tmp_path, monkeypatch):
     shared = Shared(each_spark, tmp_path / "t").create()
     shared.ours.upsert(trips([0, 1], 1))
-    commit, attempts = Transaction.commit, []
+    commit, was_spared = Transaction.commit, []
 
     def commit_after_spark(transaction, *arguments, **settings):
-        attempts.append(transaction.time)
-        shared.spark_write(trips([1], 2))
+        if not was_spared:  # a second attempt holds the lock
+            shared.spark_write(trips([1], 2))
+            was_spared.append(any(shared.path.glob(f".hoodie/**/{transaction.time}.*inflight")))
         return commit(transaction, *arguments, **settings)
 
     with monkeypatch.context() as patch:
         patch.setattr(write_commit, "_is_brief", lambda plan: False)  # so it lets go of the lock
         patch.setattr(Transaction, "commit", commit_after_spark)
-        assert [shared.ours.upsert(trips([0], 2)).requested_time] == attempts
+        shared.ours.upsert(trips([0], 2))
+    assert was_spared == [True]
     shared.check(trips([0, 1], 2))
+    shared.spark_write(trips([1], 2), options=MULTI_WRITER)  # a job may repeat the settings
 
     lock = shared.path / ".hoodie/lock"
     lock.write_text("hudi-flight of a server that is committing")
-    impatient = {"hoodie.write.lock.client.num_retries": 0}
+    impatient = {
+        "hoodie.write.lock.client.num_retries": 1,
+        "hoodie.write.lock.client.wait_time_ms_between_retry": 10,
+    }
     with pytest.raises(SparkError, match="Unable to acquire lock"):
         shared.spark_write(trips([1], 3), options=impatient)
 

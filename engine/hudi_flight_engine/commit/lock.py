@@ -178,7 +178,10 @@ class TableLock:
         in_the_way = ""
         while (outcome := attempt(in_the_way if unchanged > LEASE_SECONDS else None)) is not True:
             if waited > _PATIENCE_SECONDS:
-                raise ConflictError(f"another writer has held {path} for too long; try again")
+                advice = "try again"
+                if path == SPARK_LOCK_FILE:  # which outlasts a job that was killed
+                    advice += ", or delete that file if no Spark job is writing"
+                raise ConflictError(f"another writer has held {path} for too long; {advice}")
             unchanged = unchanged + pause if outcome == in_the_way else 0.0
             in_the_way = outcome or ""
             pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
