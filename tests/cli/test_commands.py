@@ -37,6 +37,10 @@ def test_a_table_is_made_altered_and_dropped(name):
 
 def test_a_table_is_taken_from_the_servers_and_handed_back(trips):
     assert "maintenance   only on request" in output_of(f"adopt {trips} --undo")
+    for _ in range(5):
+        updated = run(f"update {trips} --set 'fare = fare + 1' --filter 'id = 1' --yes")
+    for result in updated, run(f"describe {trips}"):
+        assert "Warning: the table needs compacting" in result.stderr
     assert "--yes" in run(f"adopt {trips}").output
     assert json_of(f"describe {trips}")["adopted"] is False
     assert json_of(f"adopt {trips} --yes")["adopted"] is True

@@ -51,6 +51,26 @@ def test_a_server_compacts_what_it_writes_until_the_table_is_dropped(tmp_path):
     assert not (tmp_path / "t").exists()
 
 
+def test_every_result_says_that_a_table_which_is_not_adopted_needs_compacting(wire, name):
+    wire.create_trips(name, (2, "sf", 0, 0.0), (3, "sf", 0, 0.0))
+    wire.act("adopt", table=name, undo=True)
+    update(wire, name, 6)
+    with hudi_flight.connect(wire.url) as db:
+        table = db.table(name)
+        (warning,) = table.describe().warnings
+        transaction = table.begin()
+        transaction.stage("upsert", trips((1, "sf", 10, 1.0)))
+        results = [
+            transaction.commit(),
+            table.upsert(trips((1, "sf", 11, 1.0))),
+            table.update({"fare": "2"}, "id = 1"),
+            table.delete("id = 2"),
+        ]
+        assert {result.warnings for result in results} == {(warning,)}
+        assert "needs compacting" in warning
+        assert table.adopt().warnings == ()
+
+
 def test_the_python_client(wire, name):
     wire.create_trips(name)
     times = update(wire, name, 3)
