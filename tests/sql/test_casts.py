@@ -185,6 +185,9 @@ def test_a_refused_value_is_named_with_its_column(sql, table, text, value):
         ("DELETE FROM casts WHERE id IN (1, 2, 3, 4, 5, '7', '8', '9', '5.7')", "5.7"),
         ("DELETE FROM casts WHERE (id, code) IN (('1', 'x'), ('5.7', '007'))", "5.7"),
         ("DELETE FROM casts WHERE l != ['06']", "as text"),
+        ("UPDATE casts SET big = (SELECT max(big) FILTER (WHERE ok) / 1 FROM casts)", str(BIG)),
+        ("DELETE FROM casts WHERE MAP {1: big}[1] = 9007199254740992e0", str(BIG)),
+        ("DELETE FROM casts WHERE COLUMNS('^big$') = 9007199254740992e0", "BIGINT to DOUBLE"),
         ("UPDATE casts SET big = big / 1", str(BIG)),
         ("UPDATE casts SET code = CASE WHEN true THEN '007' ELSE 8 END", "007"),
         (

@@ -28,9 +28,17 @@ _NUMBER = "number in the probe"
 _OPERATORS = (
     *(exp.Add, exp.Sub, exp.Mul, exp.Div, exp.IntDiv, exp.Mod, exp.Pow, exp.DPipe),
     *(exp.BitwiseAnd, exp.BitwiseOr, exp.BitwiseLeftShift, exp.BitwiseRightShift),
-    *(exp.JSONExtractScalar, exp.AtTimeZone, exp.Collate),
+    *(exp.JSONExtractScalar, exp.AtTimeZone, exp.Collate, exp.BitwiseNot),
 )
 """DuckDB gives these no place, but it gives one to a function around them."""
+_VALUES = (
+    exp.Condition,
+    exp.Subquery,
+    exp.Tuple,
+    exp.Filter,
+    exp.WithinGroup,
+    exp.PositionalColumn,
+)
 _LISTS = (exp.Values, exp.In, exp.Array)
 _HOLDERS_OF_VALUES = (*_LISTS, exp.Tuple, exp.Cast, exp.Neg, exp.PropertyEQ)
 _LONG_LIST = 8
@@ -85,8 +93,9 @@ def bound_casts(
             column = node.meta.get(ASSIGNED_TO) if is_written else None
             operand = node.this if is_written else node
             yield BoundCast(operand, source, target, is_written and not column, is_compared, column)
-        # The rest belong to the definitions of DuckDB's own functions.
-        if not nodes and (parent.startswith("LOGICAL") or (start is not None and not length)):
+        # Other casts with no node belong to the definitions of DuckDB's own functions.
+        is_of_operator = start is not None and not length
+        if not nodes and (is_compared or is_of_operator or parent.startswith("LOGICAL")):
             yield BoundCast(None, source, target, is_compared=is_compared)
 
 
@@ -129,7 +138,7 @@ class _Probe:
                 self._shorten(node)
         self._deep = {id(node) for node in copy.find_all(*_OPERATORS) if _is_deep(node)}
         for node in list(copy.walk()):
-            if isinstance(node, exp.Condition | exp.Subquery | exp.Tuple):
+            if isinstance(node, _VALUES) and not isinstance(node.parent, exp.ToMap):
                 self._number(node)
         mark = secrets.token_hex(8)
 
