@@ -206,11 +206,6 @@ def test_pandas_gets_small_integers_with_nulls_as_floats(db, name):
     assert table.scan().to_pandas()["v"].dtype == np.float64
 
 
-def test_a_new_table_warns_of_the_rows_that_repeat_a_key(db, name):
-    with pytest.warns(UserWarning, match="1 row repeats the key"):
-        db.create_table(name, {"id": [1, 2, 1]}, key="id")
-
-
 DAY, NOON = date(2024, 1, 2), datetime(2024, 1, 2, 12)
 
 

@@ -16,10 +16,14 @@ def test_create_from_a_schema(db, name):
     assert table.scan().to_arrow().num_rows == 0
 
 
-@pytest.mark.parametrize(("key", "expected"), [("id", 1), ((), 2)])
-def test_create_from_data_keeps_one_row_for_each_key(db, name, key, expected):
-    table = db.create_table(name, [{"id": 1}, {"id": 1}], key=key)
-    assert table.scan().to_arrow().num_rows == expected
+def test_create_from_data_keeps_one_row_for_each_key_and_says_so(db, name):
+    with pytest.warns(UserWarning, match="1 row repeats the key"):
+        table = db.create_table(name, [{"id": 1}, {"id": 1}], key="id")
+    assert table.scan().to_arrow().num_rows == 1
+
+
+def test_create_from_data_keeps_every_row_without_a_key(db, name):
+    assert db.create_table(name, [{"id": 1}, {"id": 1}]).scan().to_arrow().num_rows == 2
 
 
 @pytest.mark.parametrize("data", [trips((9, "la", 1, 1.0)), trips().schema], ids=["rows", "schema"])

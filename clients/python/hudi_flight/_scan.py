@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import flight
 
 from hudi_flight import _html
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
     import polars
 
 _PREVIEW_ROWS = 10
-_LARGEST_EXACT_FLOAT = 2**53
 
 
 class Scan:
@@ -83,10 +81,9 @@ class Scan:
         Integers with nulls become floats, or Python objects if a float would round one.
         """
         _library("pandas")
-        rows = self.to_arrow()
-        if any(map(_rounds_as_floats, rows.columns)):
-            options.setdefault("integer_object_nulls", True)
-        return rows.to_pandas(**options)
+        from hudi_flight._engines import for_pandas
+
+        return for_pandas.to_frame(self.to_arrow(), options)
 
     @overload
     def to_polars(self, *, lazy: Literal[False] = False) -> polars.DataFrame: ...
@@ -154,22 +151,6 @@ class Scan:
     def _source(self) -> Source:
         parts = [Read.decode(ticket.ticket) for ticket in self._tickets()]
         return Source(self._transport, self.schema.remove_metadata(), parts)
-
-
-def _rounds_as_floats(values: pa.ChunkedArray[Any]) -> bool:
-    """Whether, at any depth, nulls stand among integers that are too large for a float."""
-    kind = values.type
-    if pa.types.is_map(kind):
-        kind = pa.list_(pa.struct([kind.key_field, kind.item_field]))
-        values = values.cast(kind)
-    if pa.types.is_list(kind):
-        return _rounds_as_floats(pc.call_function("list_flatten", [values]))
-    if pa.types.is_struct(kind):
-        return any(map(_rounds_as_floats, values.flatten()))
-    if kind != pa.int64() or not values.null_count:
-        return False
-    ends = pc.min(values).as_py(), pc.max(values).as_py()
-    return any(abs(end or 0) > _LARGEST_EXACT_FLOAT for end in ends)
 
 
 def _library(name: str) -> ModuleType:
