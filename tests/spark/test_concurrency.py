@@ -93,7 +93,7 @@ def test_spark_spares_our_pending_write_and_waits_for_our_lock(each_spark, tmp_p
         "hoodie.write.lock.client.num_retries": 1,
         "hoodie.write.lock.client.wait_time_ms_between_retry": 10,
     }
-    with pytest.raises(SparkError, match="Unable to acquire lock"):
+    with pytest.raises(SparkError, match=r"Unable to acquire (the )?lock"):
         shared.spark_write(trips([1], 3), options=impatient)
 
 

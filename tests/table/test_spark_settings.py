@@ -7,6 +7,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.config.properties import parse_properties, render_properties
+from hudi_flight_engine.config.settings import Layout, chosen_properties
 from hudi_flight_engine.config.table import TableConfig
 from tests.support.foreign import unpack
 from tests.support.tables import PARTITIONED, all_versions, create, read, rewrite, rows
@@ -46,6 +47,16 @@ def register(path):
 def test_a_new_table_tells_spark_to_lock_unless_its_creator_chose(tmp_path, given, expected):
     create(tmp_path, properties=given)
     assert tuple(map(stored(tmp_path / "t").get, (MODE, LOCK, STATISTICS))) == expected
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {STATISTICS: "true"}, {MODE: OPTIMISTIC, LOCK: "com.example.Lock"}]
+)
+def test_a_tables_definition_names_only_the_settings_that_its_creator_chose(tmp_path, given):
+    create(tmp_path, properties=given)
+    layout = Layout("t", "mor", 9, ["id"], [], ["ts"], False)
+    chosen = chosen_properties(layout, stored(tmp_path / "t"))
+    assert {name: chosen[name] for name in (MODE, LOCK, STATISTICS) if name in chosen} == given
 
 
 @all_versions

@@ -170,7 +170,9 @@ def job_settings(properties: Mapping[str, str]) -> dict[str, str]:
 
 def chosen_properties(layout: Layout, properties: Mapping[str, str]) -> dict[str, str]:
     """Those of a table's properties that a new table with its layout would have to be given."""
-    usual = new_config(layout, {}, {}).properties
+    # The new table may be in an object store, so those that a disk would add are not named.
+    given = dict(properties.items() - {(_STATISTICS[0], "false")})
+    usual = new_config(layout, multi_writer_properties(given), {}).properties
     return {
         name: value
         for name, value in sorted(properties.items())
