@@ -17,16 +17,10 @@ import xxhash
 from hudi_flight_engine.arrays import consolidate
 from hudi_flight_engine.memory.rowset import PART_BYTES
 from hudi_flight_engine.memory.spool import Data, in_steps
+from hudi_flight_engine.schema.nested import LIST_TYPES
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
-_LISTS = (
-    pa.ListType,
-    pa.LargeListType,
-    pa.FixedSizeListType,
-    pa.ListViewType,
-    pa.LargeListViewType,
-)
 
 
 def fingerprint_of(*arguments: object) -> str:
@@ -81,7 +75,7 @@ class _ColumnHashes:
         kind = values.type
         if kind in _TEXT or kind in _BYTES:
             self._add_strings((*path, "text" if kind in _TEXT else "bytes"), values)
-        elif isinstance(kind, _LISTS):
+        elif isinstance(kind, LIST_TYPES):
             lengths = values.value_lengths().to_numpy().astype(np.int32, copy=False)
             self._hashes[*path, "lengths"].update(lengths.data)
             self.add((*path, "items"), values.flatten())

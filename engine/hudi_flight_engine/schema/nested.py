@@ -12,7 +12,7 @@ from hudi_flight_engine.schema.columns import ELEMENT, KEY, VALUE, Kind
 Array: TypeAlias = "pa.Array[Any]"
 Chunked: TypeAlias = "pa.ChunkedArray[Any]"
 
-_LISTS = (
+LIST_TYPES = (
     pa.ListType,
     pa.LargeListType,
     pa.FixedSizeListType,
@@ -61,7 +61,7 @@ def kind_of(data_type: pa.DataType) -> Kind:
         return Kind.STRUCT
     if isinstance(data_type, pa.MapType):
         return Kind.MAP
-    return Kind.LIST if isinstance(data_type, _LISTS) else Kind.LEAF
+    return Kind.LIST if isinstance(data_type, LIST_TYPES) else Kind.LEAF
 
 
 def child_types(data_type: pa.DataType) -> list[tuple[str, pa.DataType]]:
@@ -71,7 +71,7 @@ def child_types(data_type: pa.DataType) -> list[tuple[str, pa.DataType]]:
         return [(field.name, field.type) for field in data_type]
     if isinstance(data_type, pa.MapType):
         return [(KEY, data_type.key_type), (VALUE, data_type.item_type)]
-    return [(ELEMENT, data_type.value_type)] if isinstance(data_type, _LISTS) else []
+    return [(ELEMENT, data_type.value_type)] if isinstance(data_type, LIST_TYPES) else []
 
 
 def child_arrays(values: Array) -> dict[str, Array]:
