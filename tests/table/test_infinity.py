@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime
 import pyarrow as pa
 import pytest
 
+import hudi_flight
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import SchemaMismatchError
 from hudi_flight_engine.schema import lossless
@@ -158,3 +159,27 @@ def test_a_key_that_holds_codes_is_the_key_of_the_ends(tmp_path, monkeypatch, ty
             (2, "set"),
             (4, "new"),
         ]
+
+
+@both_types
+def test_rows_that_hold_times_outside_the_years_can_be_changed(tmp_path, monkeypatch, type):
+    # Spark stores the first for the last second of 9999 in Los Angeles.
+    ticks = [253_402_329_599_000_000, -62_135_600_400_000_000]
+    sent = numbered(ticks, ZONED).append_column("n", pa.array([0, 0]))
+    table = create(tmp_path, sent.schema, ordering="v", type=type)
+    store_as_they_are(table, monkeypatch, sent)
+
+    table.update({"n": "n + 1"})
+    table.upsert(pa.table({"id": [0], "n": [5]}), partial=True)
+    with hudi_flight.connect(str(tmp_path)) as db:
+        db.sql("UPDATE t SET n = n + 10")
+        with pytest.raises(hudi_flight.SchemaMismatchError, match="only the years 1 to 9999"):
+            db.sql("UPDATE t SET v = v + INTERVAL 1 SECOND")
+    assert read(table, columns=["id", "n"]) == [(0, 15), (1, 11)]
+    assert table.scan().to_arrow().sort_by("id")["v"].equals(sent["v"])
+    with pytest.raises(SchemaMismatchError, match="only the years 1 to 9999"):
+        table.upsert(sent, partial=True)
+
+    table.delete(sent[1:])
+    table.update({"v": "'infinity'"}, "v > 'infinity'")
+    assert read(table) == [(0, ENDS[ZONED][1], 15)]

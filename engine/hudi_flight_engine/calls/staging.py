@@ -142,7 +142,8 @@ def _conformed(rows: Rows, schema: TableSchema, data: pa.Table) -> pa.Table:
         # Conforming a struct would fill in the fields that a partial upsert leaves out.
         keeps_its_fields = rows.partial and pa.types.is_struct(values.type)
         if name in schema.arrow.names and not keeps_its_fields:
-            values = conform(data, schema, [name])[name]
+            stored = [name] if rows.operation == "delete" else []
+            values = conform(data, schema, [name], stored=stored)[name]
         elif name == IS_DELETED:
             values = cast_losslessly(values, pa.bool_(), name)
         elif not keeps_its_fields:

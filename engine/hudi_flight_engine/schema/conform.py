@@ -1,7 +1,8 @@
 """Puts incoming rows in the table's types, or refuses them by column and row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import overload
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.errors import SchemaMismatchError, did_you_mean
 from hudi_flight_engine.schema.columns import Column, Kind, Path, dotted
-from hudi_flight_engine.schema.infinity import OutOfYearsError
+from hudi_flight_engine.schema.infinity import OutOfYearsError, cast_times, is_time
 from hudi_flight_engine.schema.lossless import cast_leaf, is_castable
 from hudi_flight_engine.schema.nested import (
     Array,
@@ -26,10 +27,17 @@ from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_engine.schema.table_schema import META, TableSchema
 
 
-def conform(rows: pa.Table, schema: TableSchema, columns: Sequence[str] | None = None) -> pa.Table:
+def conform(
+    rows: pa.Table,
+    schema: TableSchema,
+    columns: Sequence[str] | None = None,
+    *,
+    stored: Container[str] = (),
+) -> pa.Table:
     """Exactly `columns`, by default all, in canonical types.
 
     Unknown columns and struct fields are left out: whether they may be is for `fit` to say.
+    The `stored` columns bring no new values. They may lie in any year, as other writers' do.
     """
     known = META | schema.row.by_name
     names = schema.arrow.names if columns is None else columns
@@ -38,7 +46,7 @@ def conform(rows: pa.Table, schema: TableSchema, columns: Sequence[str] | None =
             raise SchemaMismatchError(f'no column "{name}"{did_you_mean(name, known)}')
     if not names:
         return rows.select([])
-    arrays = [_conform_column(rows, known[name]) for name in names]
+    arrays = [_conform_column(rows, known[name], name in stored) for name in names]
     return pa.Table.from_arrays(arrays, schema=pa.schema([known[name].field for name in names]))
 
 
@@ -57,12 +65,12 @@ def cast_losslessly(values: "Array | Chunked", to: pa.DataType, name: str) -> "A
     return chunks[0]
 
 
-def _conform_column(rows: pa.Table, column: Column) -> Chunked:
+def _conform_column(rows: pa.Table, column: Column, any_year: bool) -> Chunked:
     positions = rows.schema.get_all_field_indices(column.name)
     if len(positions) > 1:
         raise SchemaMismatchError(f'column "{column.name}" is sent twice')
     if positions:
-        return _Caster(column, drops_fields=True).cast(rows.column(positions[0]))
+        return _Caster(column, drops_fields=True, any_year=any_year).cast(rows.column(positions[0]))
     if not column.optional and rows.num_rows:
         raise SchemaMismatchError(f'column "{column.name}" is required, but is not sent')
     return pa.chunked_array([nulls(rows.num_rows, column.type)])
@@ -81,6 +89,7 @@ class _BadValueError(Exception):
 class _Caster:
     column: Column
     drops_fields: bool
+    any_year: bool = False
 
     def cast(self, values: Chunked) -> Chunked:
         column = self.column
@@ -118,7 +127,7 @@ class _Caster:
         if values.null_count == len(values):
             return nulls(len(values), column.type)
         if column.kind is Kind.LEAF and is_castable(values.type, column.type):
-            return _cast_leaf(values, column, path)
+            return _cast_leaf(values, column, path, self.any_year)
         if column.kind is Kind.LEAF or column.kind is not kind_of(values.type):
             raise type_mismatch(path, values.type, column)
         return self._cast_nested(values, column, path)
@@ -151,12 +160,13 @@ def type_mismatch(path: Path, sent: pa.DataType, column: Column) -> SchemaMismat
     )
 
 
-def _cast_leaf(values: Array, column: Column, path: Path) -> Array:
+def _cast_leaf(values: Array, column: Column, path: Path, any_year: bool) -> Array:
+    cast = partial(cast_times, any_year=True) if any_year and is_time(column.type) else cast_leaf
     try:
         # The stored type may be the narrower one, as with a timestamp in milliseconds.
-        result = cast_leaf(values, column.leaf)
+        result = cast(values, column.leaf)
         if column.leaf != column.type:
-            result = cast_leaf(result, column.type)
+            result = cast(result, column.type)
     except OutOfYearsError:
         raise _BadValueError(
             f'column "{dotted(path)}" takes only the years 1 to 9999, infinity and -infinity'

@@ -75,10 +75,10 @@ def replace_infinities(values: Array) -> Array:
     return pa.Array.from_buffers(values.type, len(values), buffers, -1, values.offset, replaced)
 
 
-def cast_times(values: Array, to: pa.DataType) -> Array:
+def cast_times(values: Array, to: pa.DataType, *, any_year: bool = False) -> Array:
     """Dates as dates or timestamps as timestamps, in a unit no finer than microseconds.
 
-    Raises OutOfYearsError, or ArrowInvalid if a value would be cut short.
+    Raises OutOfYearsError without `any_year`, or ArrowInvalid if a value would be cut short.
     """
     first, last = tick_range(values.type)
     # The last value is infinity too, and has digits that a coarser unit lacks.
@@ -86,7 +86,7 @@ def cast_times(values: Array, to: pa.DataType) -> Array:
     if _lies_within(values, first, last) and not is_coarser:
         return values if values.type == to else values.cast(to)
     result = _with_ends(values, to, last_is_infinite=is_coarser)
-    if not _lies_within(result.drop_null(), *tick_range(to)):
+    if not (any_year or _lies_within(result.drop_null(), *tick_range(to))):
         raise OutOfYearsError("a value lies outside the years 1 to 9999")
     return result
 

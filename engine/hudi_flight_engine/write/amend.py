@@ -32,7 +32,7 @@ def keep_unsent_values(target: Target, batch: Batch, standing: Standing, sent: p
     # A new key has nothing to keep, so may still lack what the table requires.
     written = take(rows, np.flatnonzero(is_row))
     check_ordering(target, written, batch.origins[is_row])
-    conform(written, target.schema)
+    conform(written, target.schema, stored=written.column_names)
     return _with_rows(target, batch, rows)
 
 

@@ -168,11 +168,16 @@ class Batch:
 
 
 def conform_rows(
-    target: Target, sent: pa.Table, columns: Collection[str] | None = None
+    target: Target,
+    sent: pa.Table,
+    columns: Collection[str] | None = None,
+    *,
+    stored: Collection[str] = (),
 ) -> pa.Table:
     """Every column of the table. Given `columns`, the others are null, even if required."""
     arrow = target.schema.arrow
-    known = conform(consolidate(sent), target.schema, None if columns is None else list(columns))
+    names = None if columns is None else list(columns)
+    known = conform(consolidate(sent), target.schema, names, stored=stored)
     filled = [
         known[field.name] if field.name in known.column_names else pa.nulls(len(sent), field.type)
         for field in arrow

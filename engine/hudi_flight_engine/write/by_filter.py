@@ -48,10 +48,11 @@ def plan_update(target: Target, values: Mapping[str, str], condition: Filter | N
     predicate = parse_filter("TRUE" if condition is None else condition, schema, now=now)
     assignments = parse_assignments(values, schema, now=now)
     _check_settable(target, assignments.targets)
+    kept = set(schema.names) - set(top_level(*assignments.targets))
 
     def plan(current: FileSlice, old: pa.Table) -> WritePlan:
         columns = [*target.schema.arrow.names, RECORD_KEY]
-        rows = conform(assignments.apply(old), target.schema, columns)
+        rows = conform(assignments.apply(old), target.schema, columns, stored=kept)
         check_ordering(target, rows)
         if marked_as_deleted(rows, rules).any():
             raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")

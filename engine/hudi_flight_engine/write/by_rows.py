@@ -118,7 +118,8 @@ def batch_to_delete(target: Target, sent: pa.Table) -> Batch:
     require_columns(sent.schema, config.key, "key")
     require_columns(sent.schema, ordering, "ordering")
 
-    rows = conform_rows(target, sent, top_level(*config.key, *partition_by, *ordering))
+    names = top_level(*config.key, *partition_by, *ordering)
+    rows = conform_rows(target, sent, names, stored=names)
     if ordering:
         check_ordering(target, rows)
     kind = Kind.DELETE if ordering else Kind.UNORDERED_DELETE

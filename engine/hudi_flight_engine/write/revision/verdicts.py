@@ -104,7 +104,8 @@ def spelled_out(target: Target, sent: pa.Table) -> pa.Table:
 
 
 def _checked(target: Target, sent: pa.Table) -> pa.Table:
-    rows = conform_rows(target, sent)
+    # Only whoever gave the verdicts knows which values are new, and has checked their years.
+    rows = conform_rows(target, sent, stored=sent.column_names)
     check_ordering(target, rows)
     if (row_kinds(target, sent, rows) != Kind.ROW).any():
         raise InvalidRequestError("a row cannot be left marked as deleted; delete it")

@@ -186,10 +186,14 @@ class Evaluation:
         if clause.action is Action.INSERT and config.key:
             # It upserts, so a null in place of the column would double or move a stored key.
             require_columns(sent.schema, config.partition_by, "partition")
-        rows = conform(sent, self._fitted, None if clause.action in _WITH_VALUES else ())
+        kept = set(sent.column_names) - {one.path[0] for one in clause.assignments}
+        rows = conform(
+            sent, self._fitted, None if clause.action in _WITH_VALUES else (), stored=kept
+        )
         if clause.action is Action.UPDATE and (placing := self._placing(clause)):
             old = sent.select([_BEFORE + name for name in placing]).rename_columns(placing)
-            actions[self._moved(conform(old, self._fitted, placing), rows)] = Action.MOVE
+            old = conform(old, self._fitted, placing, stored=placing)
+            actions[self._moved(old, rows)] = Action.MOVE
         passed = (*IDENTITY, *self._change.numbers)
         known = {name: rows[name] for name in rows.column_names}
         known |= {name: sent[name] for name in passed if name in sent.column_names}
