@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from datetime import date, datetime
 from pathlib import Path
 
 import pytest
@@ -160,6 +161,46 @@ def test_keys_that_repeat_are_counted_across_files(load, db, name):
     for flags in (["--create", "--key", "id"], [], ["--json"]):
         assert "3 rows repeat the key" in load("a.csv", "b.csv", *flags)
         assert rows(db, name) == [(1, "c"), (2, "c"), (3, "c")]
+
+
+@pytest.mark.parametrize("operation", ["upsert", "overwrite", "overwrite_table", "append"])
+@pytest.mark.parametrize(
+    ("layout", "count"),
+    [
+        (["--key", "id"], 4),
+        (["--key", "id,v"], 1),
+        (["--key", "id", "--partition-by", "city"], 2),  # null and "" share a folder
+        (["--key", "id", "--partition-by", "city", "--global-keys"], 4),
+    ],
+)
+def test_a_dry_run_counts_repeated_keys_as_the_load_does(load, operation, layout, count):
+    Path("a.csv").write_text('id,city,v\n1,sf,a\n1,oslo,b\n2,,a\n2,"",b\n')
+    Path("b.csv").write_text("id,city,v\n1.0,sf,c\n2,sf,a\n3,sf,a\n")
+    line = ["a.csv", "b.csv", "--create", *layout, "--operation", operation, "--yes", "--json"]
+    new, real, known = (
+        json.loads(load(*line, *flags))["warnings"] for flags in (["--dry-run"], [], ["--dry-run"])
+    )
+    assert new == real == known
+    assert [int(text.split()[0]) for text in real] == [count] * (operation != "append")
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_an_empty_key_is_refused(load, flags):
+    output = load("--create", "--key", "id", *flags, input='id,v\na,1\n"",2\n', code=1)
+    assert 'the key ("id") is empty in row 1' in output
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"id": 1, "l": ["infinity", "2026-03-15"], "s": {"t": "-infinity"}}',
+        'id,l,s\n1,"[""infinity"", ""2026-03-15""]","{""t"": ""-infinity""}"\n',
+    ],
+)
+def test_infinity_is_read_inside_arrays_and_structs(load, db, name, content):
+    db.sql(f"CREATE TABLE {name} (id INT, l ARRAY<DATE>, s STRUCT<t: TIMESTAMP_NTZ>)").read_all()
+    load(input=content)
+    assert rows(db, name) == [(1, [date.max, date(2026, 3, 15)], {"t": datetime.min})]
 
 
 @pytest.mark.parametrize("flags", [[], ["--dry-run"], ["--operation", "overwrite", "--yes"]])

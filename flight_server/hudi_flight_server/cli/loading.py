@@ -51,7 +51,7 @@ def load_and_report(
     if as_json:
         print(json_line(_summary(outcome, target, sources)))
         return
-    notes = [*outcome.notes, *(outcome.result.warnings if outcome.result else ())]
+    notes = [*outcome.notes, *outcome.warnings]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more, which --json lists"]
     for note in notes:
@@ -88,6 +88,7 @@ def _summary(outcome: Outcome, target: Target, sources: Sequence[Source]) -> dic
         "created": outcome.is_new and outcome.result is not None,
         "num_rows": outcome.num_rows,
         **(asdict(outcome.result) if outcome.result else {}),
+        "warnings": outcome.warnings,
         "columns": [{"name": field.name, "type": type_name(field.type)} for field in schema],
         "files": [{"file": source.name, **source.found} for source in sources],
         "notes": outcome.notes,

@@ -9,14 +9,19 @@ import pyarrow as pa
 from hudi_flight import Connection, Description, WriteResult
 from hudi_flight.errors import NotFoundError
 from hudi_flight.protocol.requests import Put, TableSettings
+from hudi_flight_engine.config.settings import Layout, new_config
+from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import SchemaMismatchError
+from hudi_flight_engine.keys import check_layout, generator_properties
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.evolution import fit
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.write.edits import repeat_warnings
 from hudi_flight_server.load.errors import LoadError
 from hudi_flight_server.load.names import match
 from hudi_flight_server.load.passes import Input
+from hudi_flight_server.load.repeats import Repeats
 from hudi_flight_server.load.rules import Rules
 from hudi_flight_server.load.settings import Operation, Reading, Target
 from hudi_flight_server.load.sources import Source
@@ -35,6 +40,8 @@ class Outcome:
     notes: Sequence[str]
     result: WriteResult | None
     """None for a dry run."""
+    warnings: Sequence[str]
+    """Those of the write, or those that a dry run foresees."""
 
 
 def load(
@@ -56,17 +63,22 @@ def load(
     if operation == "upsert" and not rules.key:
         raise LoadError("an upsert needs a table with a key; --key gives a new table one")
 
-    def consume(batches: pa.RecordBatchReader) -> tuple[pa.RecordBatch, WriteResult | None]:
+    def consume(
+        batches: pa.RecordBatchReader,
+    ) -> tuple[pa.RecordBatch, WriteResult | None, Sequence[str]]:
         request = _request(target, operation, batches.schema, rules, is_new=table is None)
         if dry_run or db is None:
-            return _rehearse(batches, rules), None
+            config = _config(table, request, batches.schema)
+            keyed = config if config.key and operation != "append" else None
+            first, repeats = _rehearse(batches, rules, keyed, sum(one.size for one in sources))
+            return first, None, repeat_warnings(repeats)
         # The public calls cannot make a table with any operation and message.
-        reply = db._transport.write(request, batches)
-        return pa.RecordBatch.from_pylist([], batches.schema), WriteResult._from_json(reply)
+        result = WriteResult._from_json(db._transport.write(request, batches))
+        return pa.RecordBatch.from_pylist([], batches.schema), result, result.warnings
 
     rows = Input(sources, reading, rules)
-    preview, result = rows.feed(consume, advance)
-    return Outcome(operation, table is None, rows.num_rows, preview, rows.notes, result)
+    preview, result, warnings = rows.feed(consume, advance)
+    return Outcome(operation, table is None, rows.num_rows, preview, rows.notes, result, warnings)
 
 
 def _describe(db: Connection, target: Target) -> Description | None:
@@ -139,8 +151,25 @@ def _request(
     )
 
 
-def _rehearse(batches: pa.RecordBatchReader, rules: Rules) -> pa.RecordBatch:
-    """Checks the rows against the schema as the server would, and returns the first."""
+def _config(table: Description | None, request: Put, schema: pa.Schema) -> TableConfig:
+    """That of the table, or of the one that the request would make."""
+    if table is not None:
+        return TableConfig(table.properties)
+    new = request.create or TableSettings()
+    version, key, partition_by = new.table_version, new.key, new.partition_by
+    layout = Layout("table", new.type, version, key, partition_by, new.ordering, new.global_keys)
+    config = new_config(layout, generator_properties(key, partition_by, version), {})
+    check_layout(config, TableSchema.from_arrow(schema, "table").arrow)
+    return config
+
+
+def _rehearse(
+    batches: pa.RecordBatchReader, rules: Rules, keyed: TableConfig | None, input_bytes: int
+) -> tuple[pa.RecordBatch, int]:
+    """Checks the rows as the server would. Returns the first, and how many repeat a key.
+
+    `keyed` is the table's configuration, if the write keeps one row for each key.
+    """
     schema = batches.schema
     first: list[pa.RecordBatch] = []
     try:
@@ -153,10 +182,13 @@ def _rehearse(batches: pa.RecordBatchReader, rules: Rules) -> pa.RecordBatch:
             protected=[*rules.key, *rules.partition_by],
             allow_on_read=True,
         )
+        repeats = Repeats(keyed, fitted.schema.arrow, input_bytes) if keyed else None
         for batch in batches:
-            conform(pa.Table.from_batches([batch]), fitted.schema)
+            rows = conform(pa.Table.from_batches([batch]), fitted.schema)
+            if repeats:
+                repeats.add(rows)
             if not first or not first[0].num_rows:
                 first = [batch[:_PREVIEW_ROWS]]
     except SchemaMismatchError as error:
         raise LoadError(str(error)) from None
-    return first[0]
+    return first[0], repeats.count() if repeats else 0
