@@ -1,5 +1,6 @@
 """Arrow values and types as nodes of a syntax tree."""
 
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -52,11 +53,17 @@ def sql_type(type: pa.DataType) -> exp.DataType:
     if isinstance(type, pa.StructType):
         fields = [exp.ColumnDef(this=quoted(one.name), kind=sql_type(one.type)) for one in type]
         return _nested("STRUCT", fields)
-    return exp.DataType.build(_leaf_name(type), dialect="duckdb")
+    return _parsed_type(_leaf_name(type)).copy()
 
 
 def quoted(name: str) -> exp.Identifier:
     return exp.Identifier(this=name, quoted=True)
+
+
+@lru_cache(maxsize=256)
+def _parsed_type(name: str) -> exp.DataType:
+    """Each cell of VALUES needs one, and to copy is far quicker than to parse."""
+    return exp.DataType.build(name, dialect="duckdb")
 
 
 def _leaf_name(type: pa.DataType) -> str:

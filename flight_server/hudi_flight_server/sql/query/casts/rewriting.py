@@ -84,8 +84,11 @@ def rewritten(
     *,
     is_written: bool,
 ) -> str | None:
-    """The SQL to run in place of the query's; None if that can stay. Raises for a constant."""
-    query, edits = query.copy(), _Edits()
+    """The SQL to run in place of the query's; None if that can stay. Raises for a constant.
+
+    The tree may be changed.
+    """
+    edits = _Edits()
     constants: dict[_Check, list[exp.Expr]] = defaultdict(list)
     casts = list(bound_casts(connection, query, tables))
     if has_typed_tuples := _type_tuples(casts):
