@@ -284,3 +284,13 @@ def test_infinity_is_the_last_time_and_the_first(sql, name, type):
 def test_the_checks_leave_a_query_s_meaning_alone(sql, name, query):
     sql.update(f"CREATE TABLE {name} AS FROM ({query}) q(n)")
     assert sorted(sql.rows(f"FROM {name}")) == sorted(sql.rows(query))
+
+
+@pytest.mark.parametrize("day", ["CAST(s AS DATE)", "s::DATE + 0", "TRY_CAST(s AS DATE)"])
+def test_a_query_may_group_by_text_that_it_casts_to_a_date(sql, day):
+    texts = "(VALUES ('2026-03-15'), ('infinity'), ('2026-03-15')) t(s)"
+    query = f"SELECT {day}, count(*), max(CAST(s AS TIMESTAMP)) FROM {texts} GROUP BY {day}"
+    assert sql.rows(f"{query} HAVING {day} > '2000-01-01' ORDER BY {day}") == [
+        (DAY.date(), 2, DAY),
+        (dt.date.max, 1, dt.datetime.max),
+    ]

@@ -10,7 +10,6 @@ import secrets
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import duckdb
@@ -89,7 +88,7 @@ def bound_casts(
         target, is_compared = _type_of(cast["return_type"]), "COMPAR" in parent
         start, length = cast.get("query_location"), cast.get("query_location_length", 0)
         nodes, is_written = probe.nodes_at(start, length)
-        for node in chain.from_iterable(map(_with_other_mentions, nodes)):
+        for node in (each for one in nodes for each in _with_other_mentions(one, is_written)):
             column = node.meta.get(ASSIGNED_TO) if is_written else None
             operand = node.this if is_written else node
             yield BoundCast(operand, source, target, is_written and not column, is_compared, column)
@@ -99,10 +98,13 @@ def bound_casts(
             yield BoundCast(None, source, target, is_compared=is_compared)
 
 
-def _with_other_mentions(node: exp.Expr) -> Iterator[exp.Expr]:
-    """An expression that a query groups by is bound once, but its mentions must stay alike."""
+def _with_other_mentions(node: exp.Expr, is_written: bool) -> Iterator[exp.Expr]:
+    """An expression that a query groups by is bound once, but its mentions must stay alike.
+
+    A written CAST is the same wherever it stands. An implicit one depends on what is around it.
+    """
     yield node
-    select, context = node.parent_select, node.parent
+    select, context = node.parent_select, node if is_written else node.parent
     while isinstance(context, exp.Paren):
         context = context.parent
     if select and select.args.get("group") and isinstance(context, exp.Condition):
@@ -121,6 +123,8 @@ def _parts(expression: exp.Expr) -> list[exp.Expr]:
 
 def _spelling(node: exp.Expr) -> tuple[str, str]:
     """A column's table is left out, since only some of its mentions may name it."""
+    if isinstance(node, exp.DataType):
+        return node.key, str(node.this)
     return node.key, node.name if node.is_string else node.name.lower()
 
 
