@@ -231,6 +231,24 @@ def test_an_upsert_keeps_the_values_of_columns_that_the_input_lacks(load, db, na
     assert rows(db, name) == [(1, "sf", None), (2, "nyc", None), (3, "sf", None)]
 
 
+@pytest.mark.parametrize("number", ["1", "NaN"])  # the second is not read by Arrow
+def test_an_absent_member_does_not_erase_a_stored_value(load, db, name, number):
+    db.sql(
+        f"CREATE TABLE {name} (id INT PRIMARY KEY, x DOUBLE, v STRING, s STRUCT<v: INT>)"
+    ).close()
+    load(input='{"id":2,"v":"old"}\n{"id":3,"v":"old"}\n{"id":4,"v":"old"}')
+    first = f'{{"id":1,"x":{number},"v":"\\"v\\":null","s":null}}\n'
+    lacking = first + '{"id":2,"x":null,"s":{"v":null}}\n'
+    assert 'line 2: it lacks the column "v"' in load(input=lacking, code=1)
+    load(
+        input=first + '{"id":3,"x":null,"\\u0076" : null,"s":null}\n'
+        '{"id":4,"_hoodie_is_deleted":true}'
+    )
+    assert [row[::2] for row in rows(db, name)] == [(1, '"v":null'), (2, "old"), (3, None)]
+    load("--missing-columns", "null", input=lacking)
+    assert rows(db, name)[1] == (2, None, None, {"v": None})
+
+
 def test_with_global_keys_an_absent_partition_is_kept(load, db, name):
     load(*CREATE, "--global-keys", input=TRIPS)
     Path("a.csv").write_text("trip_id,fare\n1,9\n")

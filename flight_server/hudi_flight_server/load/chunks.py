@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
 
+from hudi_flight_engine.arrays import Mask
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_server.load.settings import Format
 from hudi_flight_server.load.sources import Source
@@ -27,8 +28,8 @@ class Cells:
     """Of an export, which puts no number in quotes."""
     is_folder: bool = False
     """One text from the file's path, which holds for all the rows."""
-    first_absent: Callable[[], int | None] | None = None
-    """Of JSON: the first row that lacks the member, as opposed to having a null."""
+    first_absent: Callable[[Mask], int | None] | None = None
+    """Of JSON: the first of some rows that lacks the member, as opposed to having a null."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Input:
         self._unplaced: dict[str, str] = {}
         """For each partition column, the first place with a row that lacks it."""
         self._missing: dict[str, str] = {}
-        """For each column, the first file that lacks it."""
+        """For each column whose stored values are to be kept, the first place that lacks it."""
         self._held: LoadError | None = None
         if len({format in ("csv", "json") for format in self._formats.values()}) > 1:
             raise LoadError("load Parquet and Arrow files apart from CSV and JSON files")
@@ -127,6 +127,7 @@ class Input:
                 named |= self._headings.of_folders(chunk, named)
                 self._unplaced = self._rules.find_unplaced(named, chunk) | self._unplaced
                 values = self._convert(named, chunk, pool)
+                self._missing = self._rules.find_missing(named, values, chunk) | self._missing
                 if delimiter := chunk.delimiter:
                     sums.add(values, chunk.num_rows)
                 present.update(named if chunk.num_rows else ())
@@ -139,7 +140,6 @@ class Input:
     def _note_missing(self, source: Source, present: set[str]) -> None:
         rules = self._rules
         missing = [name for name in {**rules.types, **self.columns} if name not in present]
-        self._missing = dict.fromkeys(missing, source.name) | self._missing
         kept = [name for name in missing if rules.keeps(name)]
         if kept:
             source.notes["kept"] = f"{source.name}: stored rows keep their {', '.join(kept)}"

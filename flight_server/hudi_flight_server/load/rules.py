@@ -3,8 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
+from hudi_flight_engine.arrays import to_mask
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_server.load.chunks import Cells, Chunk
@@ -63,8 +65,8 @@ class Rules:
             if cells is None:
                 places[name] = chunk.place(0)
                 continue
-            row = cells.first_absent() if cells.first_absent and cells.values.null_count else None
-            if row is not None:
+            all_rows = np.full(chunk.num_rows, True)
+            if cells.first_absent and (row := cells.first_absent(all_rows)) is not None:
                 places[name] = chunk.place(row)
         return places
 
@@ -77,11 +79,27 @@ class Rules:
                     "or a null if it belongs in the null partition"
                 )
 
-    def check_missing(self, files: Mapping[str, str], sent: Collection[str]) -> None:
+    def find_missing(
+        self, named: Mapping[str, Cells], values: Mapping[str, Array], chunk: Chunk
+    ) -> dict[str, str]:
+        """The columns to keep that some row lacks, each with its place. A delete needs none."""
+        is_row = np.full(chunk.num_rows, True)
+        if IS_DELETED in values:
+            is_row = ~to_mask(values[IS_DELETED])
+        places = {}
+        for name in filter(self.keeps, self.types if is_row.any() else ()):
+            if (cells := named.get(name)) is None:
+                is_json = chunk.format == "json"
+                places[name] = chunk.place(int(is_row.argmax())) if is_json else chunk.source.name
+            elif cells.first_absent and (row := cells.first_absent(is_row)) is not None:
+                places[name] = chunk.place(row)
+        return places
+
+    def check_missing(self, places: Mapping[str, str], sent: Collection[str]) -> None:
         """One write sets a column in all its rows, or in none."""
-        for name, file in files.items():
-            if name in sent and self.keeps(name):
+        for name, place in places.items():
+            if name in sent:
                 raise LoadError(
-                    f'{file}: it lacks the column "{name}", which other files have; load it apart '
+                    f'{place}: it lacks the column "{name}", which other rows have; load it apart '
                     "to keep the stored values, or pass --missing-columns null"
                 )

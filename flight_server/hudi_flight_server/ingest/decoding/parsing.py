@@ -53,21 +53,27 @@ def _parse(texts: Array, wanted: pa.DataType) -> pa.StructArray:
 
 
 def has_null_at(texts: Array, path: Sequence[str]) -> Mask:
-    """Which objects spell out a `null` at this path. Once parsed, it looks like no member."""
-    marker = f"{path[-1]} is null"
-    member = rf'"{re.escape(path[-1])}"\s*:\s*null'
-    lines = _lines(pc.replace_substring_regex(texts, member, f'"{marker}":true'))
-    kind: Any = pa.bool_()
-    for name in (marker, *reversed(path[:-1])):
+    """Which objects spell out a `null` at this path."""
+    return spelled_nulls(texts, path[-1:], path[:-1])[path[-1]]
+
+
+def spelled_nulls(
+    texts: Array, names: Sequence[str], within: Sequence[str] = ()
+) -> dict[str, Mask]:
+    """By member, which objects spell out a `null` for it. Once parsed, it looks like no member."""
+    member = rf'"({"|".join(map(re.escape, names))})"\s*:\s*null'
+    lines = _lines(pc.replace_substring_regex(texts, member, r'"\1 is null":true'))
+    kind: Any = pa.struct({f"{name} is null": pa.bool_() for name in names})
+    for name in reversed(within):
         kind = pa.struct({name: kind})
     found: Array
     if _has_long_line(lines):
         found = pa.array([json.loads(line or b"") for line in lines.to_pylist()], kind)
     else:
         found = _read(lines, kind, others="ignore")
-    for name in (*path[:-1], marker):
+    for name in within:
         found = child_arrays(found)[name]
-    return to_mask(found)
+    return dict(zip(names, map(to_mask, child_arrays(found).values()), strict=True))
 
 
 def trimmed(texts: Array) -> Array:

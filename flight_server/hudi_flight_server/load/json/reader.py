@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from hudi_flight.protocol.codec import Number
+from hudi_flight_engine.arrays import Mask, to_mask
 from hudi_flight_engine.schema.nested import Array, child_arrays
 from hudi_flight_server.ingest.decoding.large import unique_members
-from hudi_flight_server.ingest.decoding.parsing import parse
+from hudi_flight_server.ingest.decoding.parsing import parse, spelled_nulls
 from hudi_flight_server.ingest.errors import BadMessageError
 from hudi_flight_server.load.chunks import Cells, Chunk, Chunks
 from hudi_flight_server.load.errors import LoadError, MisfitError, located
@@ -50,19 +52,29 @@ def _columns(
     def literals(label: str) -> Array:
         return _literals([record.get(label) for record in records()])
 
-    def first_absent(label: str) -> int | None:
-        return next((row for row, record in enumerate(records()) if label not in record), None)
+    @cache
+    def spelled() -> dict[str, Mask]:
+        return spelled_nulls(texts, [cells.label for cells in columns if cells.values.null_count])
+
+    def first_absent(cells: Cells, among: Mask) -> int | None:
+        """Arrow rules most rows out. It does not see a name that is written with escapes."""
+        suspects = among & to_mask(cells.values.is_null())
+        if is_by_arrow and suspects.any():
+            suspects &= ~spelled()[cells.label]
+        rows = map(int, np.flatnonzero(suspects))
+        return next((row for row in rows if cells.label not in records()[row]), None)
 
     try:
         rows = parse(texts, pa.struct(known.items()))
     except BadMessageError:
+        is_by_arrow = False
         labels = dict.fromkeys(label for record in records() for label in record)
         stated = {label: known.get(match(label, known) or "", pa.null()) for label in labels}
         columns = [_cells(records(), label, kind, place) for label, kind in stated.items()]
     else:
-        arrays = child_arrays(rows).items()
+        is_by_arrow, arrays = True, child_arrays(rows).items()
         columns = [Cells(label, values, partial(literals, label)) for label, values in arrays]
-    return [replace(cells, first_absent=partial(first_absent, cells.label)) for cells in columns]
+    return [replace(cells, first_absent=partial(first_absent, cells)) for cells in columns]
 
 
 def _records(texts: Array, place: Callable[[int], str]) -> _Records:
