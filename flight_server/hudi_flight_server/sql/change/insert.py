@@ -123,10 +123,11 @@ class _Insert:
         """The rows, with the table's names and types."""
         source = self._tree.expression
         is_literal = isinstance(source, exp.Values)
-        if is_literal:
-            self._cast_cells(source)
+        sample = None
+        if is_literal and self._cast_cells(source):  # then the first row shows the types of all
+            sample = self._in_order(exp.Values(expressions=[source.expressions[0].copy()])).copy()
         query = self._in_order(source)
-        offered = self._destination.execution.schema_of(query, self._runs.given)
+        offered = self._destination.execution.schema_of(sample or query, self._runs.given)
         names = self._names(offered.names)
         offers = [
             Offer((name,), type, may_widen=not is_literal)
@@ -166,8 +167,11 @@ class _Insert:
         query = select(map(column, names), exp.Subquery(this=union_all(selects)))
         return query.order_by(column(RUN), column(_TUPLE), copy=False)
 
-    def _cast_cells(self, values: exp.Values) -> None:
-        """Or DuckDB would give a column one type, which need not suit all its cells."""
+    def _cast_cells(self, values: exp.Values) -> bool:
+        """Or DuckDB would give a column one type, which need not suit all its cells.
+
+        Returns whether every cell has its column's type now.
+        """
         if self._tree.args.get("by_name"):
             raise InvalidRequestError("BY NAME needs a query; give VALUES a list of columns")
         width = len(values.expressions[0].expressions)
@@ -177,6 +181,7 @@ class _Insert:
                 raise InvalidRequestError("the rows of VALUES must all have the same length")
             cells = [exp.null() if is_default(cell) else cell for cell in row.expressions]
             row.set("expressions", list(map(self._cell, cells, names)))
+        return all(map(self._is_flat, names))
 
     def _names(self, offered: list[str]) -> list[str]:
         """The columns that the offered ones go to."""
@@ -220,7 +225,12 @@ class _Insert:
 
     def _cell(self, value: exp.Expr, name: str) -> exp.Expr:
         """A nested value waits until its fields have been checked."""
-        schema = self._destination.schema
-        if (to := type_at_path(schema, (name,))) is None or pa.types.is_nested(to):
+        if not self._is_flat(name):
             return value
-        return assigned(value, pa.string() if value.is_string else None, schema, (name,))
+        type = pa.string() if value.is_string else None
+        return assigned(value, type, self._destination.schema, (name,))
+
+    def _is_flat(self, name: str) -> bool:
+        """Whether the table has the column, and it is not nested."""
+        to = type_at_path(self._destination.schema, (name,))
+        return to is not None and not pa.types.is_nested(to)
