@@ -63,7 +63,7 @@ def spelled_nulls(
     """By member, which objects spell out a `null` for it. Once parsed, it looks like no member."""
     member = rf'"({"|".join(map(re.escape, names))})"\s*:\s*null'
     lines = _lines(pc.replace_substring_regex(texts, member, r'"\1 is null":true'))
-    kind: Any = pa.struct({f"{name} is null": pa.bool_() for name in names})
+    kind: Any = pa.struct([(f"{name} is null", pa.bool_()) for name in names])
     for name in reversed(within):
         kind = pa.struct({name: kind})
     found: Array
