@@ -294,3 +294,20 @@ def test_a_query_may_group_by_text_that_it_casts_to_a_date(sql, day):
         (DAY.date(), 2, DAY),
         (dt.date.max, 1, dt.datetime.max),
     ]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT s::DATE FROM t UNION SELECT DATE '2026-03-15' ORDER BY s::DATE DESC",
+        "SELECT DATE '2026-03-15' UNION (SELECT s::DATE AS day FROM t) ORDER BY s::DATE DESC",
+        "SELECT DISTINCT s::DATE FROM t ORDER BY s::DATE DESC",
+        "SELECT DISTINCT ON (s::DATE) s::DATE FROM t ORDER BY s::DATE DESC",
+        "SELECT s::DATE AS day FROM t GROUP BY ALL ORDER BY day DESC",
+        "SELECT s::DATE FROM t GROUP BY 1 QUALIFY rank() OVER (ORDER BY s::DATE) < 3"
+        " ORDER BY 1 DESC",
+    ],
+)
+def test_a_query_may_order_by_text_that_it_casts_to_a_date(sql, query):
+    texts = "WITH t(s) AS (VALUES ('2026-03-15'), ('infinity'), ('2026-03-15'))"
+    assert sql.rows(f"{texts} {query}") == [(dt.date.max,), (DAY.date(),)]

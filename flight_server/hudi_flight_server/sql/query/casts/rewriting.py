@@ -88,6 +88,7 @@ def rewritten(
 
     The tree may be changed.
     """
+    _order_by_position(query)
     edits = _Edits()
     constants: dict[_Check, list[exp.Expr]] = defaultdict(list)
     casts = list(bound_casts(connection, query, tables))
@@ -125,6 +126,27 @@ def as_cast_error(text: str) -> HudiError | None:
 
 def _error(message: str) -> HudiError:
     return (SchemaMismatchError if message.startswith("column") else InvalidRequestError)(message)
+
+
+def _order_by_position(query: exp.Expr) -> None:
+    """A UNION's ORDER BY may repeat a column's expression, which would not match once rewritten."""
+    for union in query.find_all(exp.SetOperation):
+        order = union.args.get("order")
+        for item in order.expressions if order else ():
+            for columns in _column_lists(union):
+                if not isinstance(item.this, exp.Column | exp.Literal) and item.this in columns:
+                    item.set("this", exp.Literal.number(columns.index(item.this) + 1))
+
+
+def _column_lists(query: exp.Expr) -> Iterator[list[exp.Expr]]:
+    """Those of a UNION's SELECTs whose columns stand where the result's do."""
+    query = query.unnest()
+    if isinstance(query, exp.SetOperation):
+        yield from _column_lists(query.left)
+        if not query.args.get("by_name"):
+            yield from _column_lists(query.right)
+    elif isinstance(query, exp.Select) and not query.is_star:
+        yield [column.unalias() for column in query.selects]
 
 
 def _type_tuples(casts: list[BoundCast]) -> bool:
