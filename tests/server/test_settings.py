@@ -90,7 +90,15 @@ def test_an_open_server_beyond_loopback_must_be_asked_for(host):
     with pytest.raises(SettingError, match="--allow-anonymous"):
         load_settings(given, {})
     assert load_settings(given | {"allow_anonymous": True}, {}).host == host
-    assert load_settings(given | {"token_file": "users.toml"}, {}).host == host
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "db.example"])
+def test_tokens_beyond_loopback_need_tls_unless_told_otherwise(host):
+    given = {"warehouse": "lake", "host": host, "token_file": "users.toml"}
+    with pytest.raises(SettingError, match="--allow-plaintext"):
+        load_settings(given, {})
+    assert load_settings(given | {"tls_cert": "a.crt", "tls_key": "a.key"}, {}).host == host
+    assert load_settings(given | {"allow_plaintext": True}, {}).host == host
 
 
 def test_the_help_of_serve_does_not_load_arrow():

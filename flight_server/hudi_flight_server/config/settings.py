@@ -66,6 +66,9 @@ class Settings:
     allow_anonymous: bool = _setting(
         False, values.truth, "", "Listen beyond loopback even with no token file."
     )
+    allow_plaintext: bool = _setting(
+        False, values.truth, "", "Take tokens beyond loopback even with no TLS."
+    )
     tls_cert: str | None = _setting(None, values.text, "FILE", "The certificate chain, as PEM.")
     tls_key: str | None = _setting(None, values.text, "FILE", "Its private key, as PEM.")
     tls_client_ca: str | None = _setting(
@@ -120,6 +123,11 @@ class Settings:
             raise SettingError(
                 f"whoever reaches {self.host} could read and change every table; "
                 "give --token-file, or --allow-anonymous if that is intended"
+            )
+        if self.token_file and not (self.is_loopback or self.tls_cert or self.allow_plaintext):
+            raise SettingError(
+                f"tokens would reach {self.host} unencrypted; give --tls-cert and --tls-key, "
+                "or --allow-plaintext if a proxy or the network protects them"
             )
 
     @property
