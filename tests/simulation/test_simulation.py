@@ -54,6 +54,10 @@ def test_a_random_schedule(seed):
     assert run_schedule(seed)
 
 
+def test_a_metadata_compaction_that_lost_the_lock_is_not_the_base_of_the_next():
+    assert run_schedule(8338)
+
+
 def test_it_catches_a_missing_conflict_check_and_the_seed_repeats_that(monkeypatch):
     monkeypatch.setattr(transaction, "check_conflicts", lambda *_: None)
     seed, first = next(_failures(range(50)))

@@ -48,10 +48,15 @@ class TableContext:
         No other writer will be given the instant time `reserve`, or an earlier one.
         """
         try:
-            with self.lock.doubting_damage():
-                yield self._draft
-            steps = self._draft.steps()
-        finally:
-            self._draft.clear()
-        if steps or reserve:
-            self.lock.decide(Decision.on(state.timeline, steps) if steps else None, reserve)
+            try:
+                with self.lock.doubting_damage():
+                    yield self._draft
+                steps = self._draft.steps()
+            finally:
+                self._draft.clear()
+            if steps or reserve:
+                self.lock.decide(Decision.on(state.timeline, steps) if steps else None, reserve)
+        except BaseException:
+            # It may have read the draft's files, whose names another writer gives other contents.
+            self.metadata.forget()
+            raise

@@ -148,6 +148,10 @@ class MetadataTable:
             completion_time = completion_after(timeline.greatest_time, view, now)
             compaction.compact(view, timeline, due_after(config), completion_time)
 
+    def forget(self) -> None:
+        """Drop the files that were decoded, so that the next use reads them again."""
+        self._last_view = None
+
     def open(self, config: TableConfig) -> View | None:
         return self._open(config, self._folder)
 
