@@ -34,7 +34,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
 
 test-large: $(VENV)/.dev
-	$(BIN)/pytest -q -m large tests/table tests/export
+	$(BIN)/pytest -q -m large
 
 test-spark: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS)
 	$(BIN)/pytest -q -m spark tests/spark
@@ -46,16 +46,16 @@ test-languages: $(VENV)/.dev
 	$(BIN)/pytest -q -m languages tests/languages
 
 test-sql: $(VENV)/.dev $(JARS)/flight-sql-jdbc-driver-$(JDBC_VERSION).jar
-	$(BIN)/pytest -q -m sql tests/sql
+	$(BIN)/pytest -q -m sql
 
 test-stores: $(VENV)/.dev $(STORES)/.minio $(STORES)/.azurite $(STORES)/.gcs $(STORES)/.compose
 	$(BIN)/pytest -q -m stores
 
 test-processes: $(VENV)/.dev $(STORES)/.minio
-	$(BIN)/pytest -q -m processes tests/processes
+	$(BIN)/pytest -q -m processes
 
 test-kafka: $(VENV)/.dev $(KAFKA)/.broker
-	$(BIN)/pytest -q -m kafka tests/ingest tests/kafka
+	$(BIN)/pytest -q -m kafka
 
 fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS)
 	$(BIN)/python -m tests.fixtures.make $(TABLES)
@@ -70,7 +70,7 @@ fuzz: $(VENV)/.fuzz
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 test-packaging: $(VENV)/.dev
-	$(BIN)/pytest -q -m packaging tests/packaging
+	$(BIN)/pytest -q -m packaging
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

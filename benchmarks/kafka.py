@@ -18,7 +18,7 @@ from confluent_kafka import Consumer, TopicPartition
 import hudi_flight
 from benchmarks.timing import Timing, print_table
 from benchmarks.trips import check_same, make_trips
-from hudi_flight_server.ingest.reader import calm_garbage_collector
+from hudi_flight_tools.ingest.reader import calm_garbage_collector
 from tests.support.broker import running_broker
 from tests.support.events import dumps, field, wrapped
 from tests.support.server import COMMAND, serve_process

@@ -7,6 +7,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY engine engine
 COPY flight_server flight_server
 COPY clients/python clients/python
+COPY clients/tools clients/tools
 RUN python -m venv /opt/hudi-flight \
     && /opt/hudi-flight/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS}"
 

@@ -6,7 +6,7 @@ What is named here, and `hudi_flight_engine.errors`, is public. The other module
 from hudi_flight_engine.calls.batches import StreamResult
 from hudi_flight_engine.calls.erasing import EraseResult
 from hudi_flight_engine.calls.indexing import IndexResult
-from hudi_flight_engine.changes.feed import Feed
+from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.read.inspection import Description, SliceFiles, TimelineEntry
 from hudi_flight_engine.read.scan import Scan

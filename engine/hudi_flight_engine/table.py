@@ -26,8 +26,8 @@ from hudi_flight_engine.calls.progress import Advance
 from hudi_flight_engine.calls.restoring import restore
 from hudi_flight_engine.calls.staging import Staging
 from hudi_flight_engine.calls.writer import Writer
-from hudi_flight_engine.changes.feed import Feed
-from hudi_flight_engine.changes.scan import open_scan
+from hudi_flight_engine.cdc.feed import Feed
+from hudi_flight_engine.cdc.scan import open_scan
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.config.settings import Layout

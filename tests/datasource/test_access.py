@@ -5,8 +5,8 @@ import pytest
 import hudi_flight
 from hudi_flight.spark._types import to_spark
 from hudi_flight_server.server import Server
-from tests.access.test_tls import pem
 from tests.datasource.scene import TRIPS, run_tasks, source
+from tests.server.auth.test_tls import pem
 from tests.support.access import token_of, write_users
 from tests.support.server import trips
 

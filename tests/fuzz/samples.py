@@ -123,7 +123,7 @@ def log_file(random):
 
 
 def hfile(random):
-    hbase = sorted((Path(__file__).parents[1] / "format" / "hbase").glob("*.hfile"))
+    hbase = sorted((Path(__file__).parents[1] / "engine" / "format" / "hbase").glob("*.hfile"))
     return random.choice([random.choice(hbase).read_bytes(), random.choice(_spark_files(".hfile"))])
 
 

@@ -11,7 +11,7 @@ from random import Random
 import atheris
 
 with atheris.instrument_imports(
-    include=["hudi_flight", "hudi_flight_engine", "hudi_flight_server"],
+    include=["hudi_flight", "hudi_flight_engine", "hudi_flight_server", "hudi_flight_tools"],
     enable_loader_override=False,
 ):
     from tests.fuzz.targets import TARGETS

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.operating.served import Served, served
 from tests.packaging.test_installs import ROOT, built_wheel, run
+from tests.server.http.served import Served, served
 from tests.support.stores import PROGRAMS, bare_minio
 
 PREFIX = "/opt/hudi-flight"

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Table
-from tests.operating.served import served
 from tests.processes.control import wait_until
+from tests.server.http.served import served
 from tests.support.server import COMMIT, command, refused, ticket, trips, tuples
 
 pytestmark = pytest.mark.processes

@@ -1,3 +1,4 @@
 from tests.support.server import name, warehouse, wire
+from tests.support.sql import sql
 
-__all__ = ["name", "warehouse", "wire"]
+__all__ = ["name", "sql", "warehouse", "wire"]

@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_server.cli import app
 from hudi_flight_server.server import Server
+from hudi_flight_tools.cli import app
 from tests.support.server import COMMAND, Wire, serve_process
 
 ROW = (1, "sf", 1, 10.0)

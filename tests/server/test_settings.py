@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from hudi_flight_server.cli import app, serving
 from hudi_flight_server.config import SettingError, Settings, load_settings
 from hudi_flight_server.config.settings import flag_of
+from hudi_flight_tools.cli import app, serving
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_tokens_beyond_loopback_need_tls_unless_told_otherwise(host):
 
 
 def test_the_help_of_serve_does_not_load_arrow():
-    code = "import sys, hudi_flight_server.cli as c; "
+    code = "import sys, hudi_flight_tools.cli as c; "
     code += "c.app(['serve', '--help'], standalone_mode=False)"
     line = [sys.executable, "-c", f"{code}; print(list(sys.modules))"]
     printed = subprocess.run(line, capture_output=True, text=True, check=True).stdout

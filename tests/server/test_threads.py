@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hudi_flight_engine.changes.watcher import Watcher
+from hudi_flight_engine.cdc.watcher import Watcher
 from hudi_flight_engine.commit.ticker import ticking
 from hudi_flight_engine.errors import BusyError
 from hudi_flight_engine.scheduler import Scheduler

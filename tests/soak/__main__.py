@@ -14,7 +14,7 @@ from random import Random
 from statistics import median
 
 import hudi_flight
-from tests.operating.served import served
+from tests.server.http.served import served
 from tests.soak import model
 from tests.soak.clients import STILL, STILL_ROWS, Client, code_of
 

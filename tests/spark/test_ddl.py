@@ -2,7 +2,7 @@
 
 from typer.testing import CliRunner
 
-from hudi_flight_server.cli import app
+from hudi_flight_tools.cli import app
 from tests.support.tables import PARTITIONED, create, rows
 
 

@@ -5,7 +5,7 @@ import shlex
 
 from typer.testing import CliRunner
 
-from hudi_flight_server.cli import app
+from hudi_flight_tools.cli import app
 
 
 def run(line, *more, input=None, env=None):

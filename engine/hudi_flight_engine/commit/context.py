@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from hudi_flight_engine.changes.watcher import Watcher
+from hudi_flight_engine.cdc.watcher import Watcher
 from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.draft import Draft
 from hudi_flight_engine.commit.lock import TableLock

@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from hudi_flight_engine.arrays import Column, Indices
-from hudi_flight_engine.keys.java_hash import string_hashes
+from hudi_flight_engine.keygen.java_hash import string_hashes
 
 COLUMN_STATS = "column_stats"
 PARTITION_STATS = "partition_stats"

@@ -8,7 +8,7 @@ import pyarrow as pa
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.lock import LeaseLostError
 from hudi_flight_engine.config.settings import changed_config
-from hudi_flight_engine.keys import Buckets
+from hudi_flight_engine.keygen import Buckets
 from hudi_flight_engine.metadata.wishes import check_wanted
 from hudi_flight_engine.read.merging.merge import slice_pieces
 from hudi_flight_engine.schema.alter import (

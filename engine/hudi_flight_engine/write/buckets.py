@@ -2,7 +2,7 @@
 
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.keys import Buckets, bucket_of_file
+from hudi_flight_engine.keygen import Buckets, bucket_of_file
 from hudi_flight_engine.schema.meta import FILE_NAME, RECORD_KEY
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.target import Target

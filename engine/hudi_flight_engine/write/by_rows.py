@@ -11,7 +11,7 @@ from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.index.lookup import Found
 from hudi_flight_engine.index.standing import Standing
-from hudi_flight_engine.keys import Buckets
+from hudi_flight_engine.keygen import Buckets
 from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.merging.merge import check_mergeable
 from hudi_flight_engine.read.versions import Kind

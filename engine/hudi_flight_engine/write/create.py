@@ -13,7 +13,7 @@ from hudi_flight_engine.config.properties import render_properties
 from hudi_flight_engine.config.settings import Layout, multi_writer_properties, new_config
 from hudi_flight_engine.config.table import CREATED_HERE, PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, did_you_mean
-from hudi_flight_engine.keys import Buckets, check_layout, generator_properties
+from hudi_flight_engine.keygen import Buckets, check_layout, generator_properties
 from hudi_flight_engine.metadata.wishes import check_wanted
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commits import Counts

@@ -16,7 +16,7 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import Mask, filtered, group_by, top_level
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.index.standing import Standing
-from hudi_flight_engine.keys import bucket_of_file, sole_values
+from hudi_flight_engine.keygen import bucket_of_file, sole_values
 from hudi_flight_engine.memory.rowset import Picker, RowSet
 from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.merging.merge import count_rows, slice_pieces

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from hudi_flight_engine.arrays import Indices, consolidate, group_by, take
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.keys import bucket_file_id, bucket_of_file
+from hudi_flight_engine.keygen import bucket_file_id, bucket_of_file
 from hudi_flight_engine.memory.rowset import Picker, RowSet
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.slices import FileSlice

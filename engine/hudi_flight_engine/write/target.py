@@ -11,7 +11,7 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import take, top_level
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.pending import PendingServices
-from hudi_flight_engine.keys import KeyGenerator, bucket_of_file
+from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.read.files.rows import RowReader
 from hudi_flight_engine.read.merging.merge import slice_pieces

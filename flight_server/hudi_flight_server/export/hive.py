@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import Indices, encode
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
-from hudi_flight_engine.keys.paths import DEFAULT_PARTITION, escape
+from hudi_flight_engine.keygen.paths import DEFAULT_PARTITION, escape
 from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_server.export.text import is_number, is_text, text_of
 

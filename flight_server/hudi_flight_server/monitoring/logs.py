@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from hudi_flight_server.calls import Call
 from hudi_flight_server.config import Settings
 
-_OUR_LOGGERS = ("hudi_flight_server", "hudi_flight_engine")
+_OUR_LOGGERS = ("hudi_flight_server", "hudi_flight_engine", "hudi_flight_tools")
 _MOST_WAITING = 10_000
 _SECRET_OPTION = re.compile("key|secret|token|password|credential|connection_string")
 _SHORTEST_SECRET = 8

@@ -11,7 +11,7 @@ from sqlglot import exp
 
 from hudi_flight.protocol.requests import Put, TableSettings
 from hudi_flight_engine import Scan, Table, WriteResult
-from hudi_flight_engine.changes.plan import CHANGE
+from hudi_flight_engine.cdc.plan import CHANGE
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
 from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.outline import whole_part

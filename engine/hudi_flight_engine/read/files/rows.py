@@ -22,7 +22,7 @@ from hudi_flight_engine.arrays import (
 from hudi_flight_engine.config.merging import MergeRules
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.expr import Predicate
-from hudi_flight_engine.keys import KeyGenerator, partition_values
+from hudi_flight_engine.keygen import KeyGenerator, partition_values
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.memory.budget import Memory
 from hudi_flight_engine.read.files.caching import TableCache

@@ -12,7 +12,7 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import top_level, type_at
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.expr import Predicate
-from hudi_flight_engine.keys.record_keys import KeyForm, key_forms
+from hudi_flight_engine.keygen.record_keys import KeyForm, key_forms
 from hudi_flight_engine.read.files.rows import RowReader
 from hudi_flight_engine.read.lookup.key_index import block_versions, is_indexed
 from hudi_flight_engine.read.lookup.key_runs import KeyRun

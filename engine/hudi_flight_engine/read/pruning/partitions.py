@@ -9,7 +9,7 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import top_level
 from hudi_flight_engine.expr import ColumnRange, Predicate
 from hudi_flight_engine.expr.ranges import Ranges
-from hudi_flight_engine.keys import partition_ranges
+from hudi_flight_engine.keygen import partition_ranges
 from hudi_flight_engine.read.files.rows import RowReader
 from hudi_flight_engine.schema.meta import PARTITION_PATH
 

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.arrays import Mask, group_by, take
-from hudi_flight_engine.changes.matching import (
+from hudi_flight_engine.cdc.matching import (
     IDENTITY,
     ROW_BYTES,
     Matching,
     shares_by_key,
     versions_of,
 )
-from hudi_flight_engine.changes.sides import Side
+from hudi_flight_engine.cdc.sides import Side
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.memory.rowset import RowSet
 from hudi_flight_engine.memory.scratch import ScratchFile

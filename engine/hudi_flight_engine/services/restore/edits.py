@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import Mask, encode, filtered, take, to_mask
-from hudi_flight_engine.changes.matching import IDENTITY, run_of
+from hudi_flight_engine.cdc.matching import IDENTITY, run_of
 from hudi_flight_engine.memory.rowset import RowSet
 from hudi_flight_engine.read.files.rows import RowReader
 from hudi_flight_engine.read.merging.merge import slice_rows

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from hudi_flight_engine.changes.sides import Side, by_scope, has_changed
+from hudi_flight_engine.cdc.sides import Side, by_scope, has_changed
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.keys import Buckets, bucket_file_id, bucket_of_file
+from hudi_flight_engine.keygen import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.files.rows import RowReader
 from hudi_flight_engine.read.merging.merge import slice_pieces
 from hudi_flight_engine.schema.meta import RECORD_KEY

@@ -1,0 +1,138 @@
+"""`hudi-flight ingest`: its options."""
+
+from enum import StrEnum
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from hudi_flight_tools.cli.options import client_command, key_values, names
+from hudi_flight_tools.cli.place import Place
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Copy a stream into a table.")
+
+
+class _Format(StrEnum):
+    json = "json"
+    debezium = "debezium"
+
+
+class _Operation(StrEnum):
+    append = "append"
+    upsert = "upsert"
+
+
+class _Strategy(StrEnum):
+    merge = "merge"
+    enforce = "enforce"
+
+
+class _Type(StrEnum):
+    mor = "mor"
+    cow = "cow"
+
+
+def _columns(purpose: str) -> object:
+    return typer.Option(metavar="COLUMNS", help=f"Of a new table: {purpose}, with commas.")
+
+
+@app.command()
+@client_command
+def kafka(
+    place: Place,
+    topic: Annotated[str, typer.Argument(help="The topic to read.")],
+    table: Annotated[str, typer.Argument(help="The table to write, which keeps the offsets.")],
+    brokers: Annotated[str, typer.Option(metavar="HOST:PORT", help="One or more, with commas.")],
+    format: Annotated[_Format, typer.Option(help="What a message holds.")] = _Format.json,
+    create: Annotated[
+        bool, typer.Option("--create", help="Make the table from the messages if it is missing.")
+    ] = False,
+    key: Annotated[str, _columns("its key (for Debezium, by default the messages')")] = "",
+    partition_by: Annotated[str, _columns("its partition columns")] = "",
+    ordering: Annotated[str, _columns("the columns whose larger value wins")] = "",
+    global_keys: Annotated[
+        bool,
+        typer.Option(
+            "--global-keys",
+            help="Of a new table: a key is unique across partitions. Always so for Debezium.",
+        ),
+    ] = False,
+    type: Annotated[_Type | None, typer.Option(help="Of a new table. Default: mor.")] = None,
+    operation: Annotated[
+        _Operation | None, typer.Option(help="Default: upsert if the table has a key.")
+    ] = None,
+    schema_strategy: Annotated[
+        _Strategy | None,
+        typer.Option(help="merge adds and widens columns. Default: the table's, else merge."),
+    ] = None,
+    encoding: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN=NAME",
+            help="How a column is spelled, such as MicroTimestamp or Decimal(10,2). Repeatable.",
+        ),
+    ] = None,
+    unavailable_value: Annotated[
+        str, typer.Option(help="Debezium's placeholder for a value that did not change.")
+    ] = "__debezium_unavailable_value",
+    dead_letters: Annotated[
+        str | None,
+        typer.Option(metavar="TABLE", help="Put bad messages in this table, instead of stopping."),
+    ] = None,
+    commit_interval: Annotated[
+        float, typer.Option(min=0.01, metavar="SECONDS", help="A backlog commits sooner.")
+    ] = 1.0,
+    stop_at_end: Annotated[
+        bool, typer.Option("--stop-at-end", help="Exit once what the topic holds now is stored.")
+    ] = False,
+    skip_lost: Annotated[
+        bool,
+        typer.Option("--skip-lost", help="Go on if messages were deleted before they were read."),
+    ] = False,
+    group: Annotated[
+        str | None, typer.Option(help="Share the partitions with others in this consumer group.")
+    ] = None,
+    kafka_option: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            envvar="HUDI_FLIGHT_KAFKA_OPTIONS",
+            help="An option of librdkafka. Repeatable.",
+        ),
+    ] = None,
+) -> None:
+    """Copy a Kafka topic of JSON rows or Debezium events into a table, exactly once."""
+    encodings = key_values(encoding, "--encoding")
+    options = key_values(kafka_option, "--kafka-option")
+    if not unavailable_value:
+        raise typer.BadParameter("it cannot be empty", param_hint="--unavailable-value")
+    if find_spec("confluent_kafka") is None:
+        raise SystemExit("Error: reading Kafka needs an extra: pip install 'hudi-flight[kafka]'")
+    from hudi_flight_tools.cli.ingesting import ingest_until_stopped
+    from hudi_flight_tools.ingest.settings import Source, Target
+
+    source = Source(
+        topic=topic,
+        brokers=brokers,
+        options=options,
+        group=group,
+        skip_lost=skip_lost,
+        stop_at_end=stop_at_end,
+        commit_seconds=commit_interval,
+    )
+    target = Target(
+        table=table,
+        format=format.value,
+        encodings=encodings,
+        unavailable_value=unavailable_value,
+        operation=operation.value if operation else None,
+        schema_strategy=schema_strategy.value if schema_strategy else None,
+        dead_letters=dead_letters,
+        create=create,
+        key=tuple(names(key)),
+        partition_by=tuple(names(partition_by)),
+        ordering=tuple(names(ordering)),
+        global_keys=global_keys,
+        type=type.value if type else None,
+    )
+    ingest_until_stopped(source, target, place)

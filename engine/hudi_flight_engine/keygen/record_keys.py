@@ -1,0 +1,101 @@
+"""Record keys: a bare value, or `field:value` pairs joined by commas with no escaping."""
+
+import re
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hudi_flight_engine.arrays import column_at, type_at
+from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.keygen.columns import Column, bytes_of, replaced
+from hudi_flight_engine.keygen.kinds import Kind, kind_of
+from hudi_flight_engine.keygen.text import Moments, field_text, is_instant
+
+NULL = "__null__"
+EMPTY = "__empty__"
+
+
+@dataclass(frozen=True)
+class KeyForm:
+    fields: tuple[str, ...]
+    named: bool
+    moments: Moments = Moments.MICROS
+
+    def spell(self, rows: pa.Table, strict: bool) -> Column:
+        texts = [field_text(rows, name, self.moments) for name in self.fields]
+        if strict:
+            self._check(texts)
+        if not self.named:
+            return _or_null_word(texts[0])
+        parts: list[Any] = []
+        for name, text in zip(self.fields, texts, strict=True):
+            parts += [f",{name}:" if parts else f"{name}:", _or_empty_word(_or_null_word(text))]
+        keys: Column = pc.call_function("binary_join_element_wise", [*parts, ""])
+        return keys
+
+    def ambiguous(self, rows: pa.Table) -> "Column | None":
+        if self.moments is Moments.JDBC:
+            # This form drops microseconds, so any key may stand for several moments.
+            return pa.chunked_array([pa.repeat(True, len(rows))]) if len(rows) else None
+        if not self.named:
+            return None
+        separators = [re.escape(f",{name}:") for name in self.fields[1:]]
+        pattern = "|".join([f"^(|{NULL}|{EMPTY})$", *separators])
+        masks: list[Any] = [
+            pc.match_substring_regex(column, pattern).fill_null(True)
+            for column in (column_at(rows, name) for name in self.fields)
+            if pa.types.is_string(column.type) and _may_be_ambiguous(column)
+        ]
+        if not masks:
+            return None
+        mask = reduce(pc.or_, masks)
+        return mask if pc.any(mask).as_py() else None
+
+    def _check(self, texts: list[Column]) -> None:
+        for name, text in zip(self.fields, texts, strict=True):
+            if text.null_count:
+                row = pc.index(text.is_null(), pa.scalar(True))
+                raise InvalidRequestError(f'the key column "{name}" is null in row {row}')
+        if all(map(_has_empty, texts)):
+            empty = reduce(pc.and_, [pc.equal(text, pa.scalar("")) for text in texts])
+            if (row := pc.index(empty, pa.scalar(True))).as_py() >= 0:
+                names = ", ".join(f'"{name}"' for name in self.fields)
+                raise InvalidRequestError(f"the key ({names}) is empty in row {row}")
+
+
+def key_forms(config: TableConfig, schema: pa.Schema) -> list[KeyForm]:
+    """Every form that Hudi may have given this table's keys, the usual one first."""
+    named = [len(config.key) > 1]
+    if len(config.key) == 1 and kind_of(config) is Kind.COMPLEX:
+        # Hudi 0.14.1 to 1.0.2 leave the field's name out. Later releases put it in, and
+        # by default refuse to write such a table until it is at version 9.
+        named = [True, False] if config.version >= 9 else [False, True]
+    moments = [Moments.MICROS]
+    if any(is_instant(type_at(schema, name) or pa.null()) for name in config.key):
+        moments.append(Moments.JDBC)
+    return [KeyForm(config.key, naming, form) for naming in named for form in moments]
+
+
+def _has_empty(text: Column) -> bool:
+    return bool(pc.min(pc.binary_length(text)).as_py() == 0)
+
+
+def _or_null_word(text: Column) -> Column:
+    return replaced(text, text.is_null(), NULL) if text.null_count else text
+
+
+def _or_empty_word(text: Column) -> Column:
+    if not _has_empty(text):
+        return text
+    return replaced(text, pc.equal(text, pa.scalar("")), EMPTY)
+
+
+def _may_be_ambiguous(text: Column) -> bool:
+    """A scan of the raw bytes, many times quicker than the pattern that it usually spares."""
+    if text.null_count or _has_empty(text) or pc.any(pc.starts_with(text, "__")).as_py():
+        return True
+    return any(b"," in bytes(bytes_of(chunk)[0]) for chunk in text.chunks)

@@ -1,3 +1,0 @@
-from tests.support.server import name, warehouse
-
-__all__ = ["name", "warehouse"]

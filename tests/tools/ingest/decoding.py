@@ -1,0 +1,27 @@
+import pyarrow as pa
+
+from hudi_flight_tools.ingest.decoding.formats import Decoder, Layout
+from hudi_flight_tools.ingest.decoding.runs import first_run
+from hudi_flight_tools.ingest.settings import Target
+from hudi_flight_tools.ingest.window import MESSAGES
+
+
+def batch(messages, start=0):
+    """Each message is a value, or a key and a value."""
+    pairs = [one if isinstance(one, tuple) else (None, one) for one in messages]
+    rows = [
+        {"partition": 0, "offset": offset, "key": key, "value": value}
+        for offset, (key, value) in enumerate(pairs, start)
+    ]
+    return pa.RecordBatch.from_pylist(rows, MESSAGES)
+
+
+def decode(messages, schema=(), key=(), **options):
+    """The rows of the good messages, and the reason against each bad one."""
+    decoder = Decoder(Target(table="t", **options))
+    layout = Layout(pa.schema(schema), key, (), upserts=bool(key))
+    run = first_run(decoder, batch(messages), layout, past_bad=True)
+    assert run.count == len(messages) == len(run.changes) + len(run.reasons)
+    rows = pa.table(dict(run.changes.columns))
+    rows.validate(full=True)
+    return rows, run.reasons
