@@ -12,15 +12,14 @@ import pyarrow as pa
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.config.limits import Limits
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_server.access import Identify, Users, owner_only
-from hudi_flight_server.access.tls import tls_arguments
-from hudi_flight_server.calls import Calls, Observer
-from hudi_flight_server.catalog import Catalog
-from hudi_flight_server.config import Settings
-from hudi_flight_server.service import Service
-from hudi_flight_server.sql.door import SqlDoor
-from hudi_flight_server.streaming import Streams
-from hudi_flight_server.watchdog import Watchdog
+from hudi_flight_server.core.auth import Identify, TokenFile, owner_only
+from hudi_flight_server.core.session import Session
+from hudi_flight_server.core.stream import OpenStreams
+from hudi_flight_server.core.watchdog import Watchdog
+from hudi_flight_server.flight.middleware import Calls, Observer
+from hudi_flight_server.flight.service import FlightService, tls_arguments
+from hudi_flight_server.flight.sql_door import SqlDoor
+from hudi_flight_server.settings import Settings
 
 _POLL_SECONDS = 0.02
 _STREAMS_SHARE = 0.2
@@ -100,12 +99,12 @@ class Server:
             )
         )
         watchdog = parts.enter_context(closing(Watchdog(settings.idle_timeout)))
-        self._streams = Streams(watchdog)
+        self._streams = OpenStreams(watchdog)
         if settings.token_file:
-            users = Users(settings.token_file, on_change=self._streams.check_access)
+            users = TokenFile(settings.token_file, on_change=self._streams.check_access)
             parts.callback(users.close)
             identify = users.identify
-        self.catalog = Catalog(settings, self._runtime)
+        self.catalog = Session(settings, self._runtime)
         self._calls = calls = Calls(self.catalog, identify, observers)
         sql = parts.enter_context(closing(SqlDoor(self._runtime, watchdog)))
 
@@ -114,7 +113,7 @@ class Server:
         address = f"{'grpc+tls' if tls else 'grpc'}://{host}"
         try:
             location = f"{address}:{settings.port}"
-            self._service = Service(location, tls, calls, watchdog, sql, self._streams)
+            self._service = FlightService(location, tls, calls, watchdog, sql, self._streams)
         except pa.ArrowException as error:
             raise InvalidRequestError(
                 f"cannot listen on {host}:{settings.port}; "

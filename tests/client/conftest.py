@@ -2,7 +2,7 @@ import pytest
 
 import hudi_flight
 from hudi_flight_engine.read import pins
-from hudi_flight_server.routes import reading
+from hudi_flight_server.core import read
 from tests.support.server import name, trips, warehouse, wire
 
 __all__ = ["name", "warehouse", "wire"]
@@ -23,13 +23,13 @@ def table(db, name):
 @pytest.fixture
 def asked(monkeypatch):
     """The read requests that reach the server as tickets."""
-    requests, real = [], reading.stream
+    requests, real = [], read.stream
 
     def recording(call, request, *rest):
         requests.append(request)
         return real(call, request, *rest)
 
-    monkeypatch.setattr(reading, "stream", recording)
+    monkeypatch.setattr(read, "stream", recording)
     return requests
 
 

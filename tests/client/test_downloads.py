@@ -13,7 +13,7 @@ import pytest
 import hudi_flight
 from hudi_flight import _parallel, _retries
 from hudi_flight_engine.errors import CorruptError, StorageError
-from hudi_flight_server.routes import reading
+from hudi_flight_server.core import read
 
 COUNT = 60_000
 PATIENCE = 120
@@ -37,12 +37,12 @@ def serve(monkeypatch):
     """Replaces the batches of each DoGet by `change(number of the call, batches)`."""
 
     def arrange(change):
-        real, calls = reading._batches, itertools.count()
+        real, calls = read._batches, itertools.count()
 
         def changed(*arguments, **options):
             yield from change(next(calls), list(real(*arguments, **options)))
 
-        monkeypatch.setattr(reading, "_batches", changed)
+        monkeypatch.setattr(read, "_batches", changed)
 
     return arrange
 

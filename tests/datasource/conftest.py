@@ -10,7 +10,7 @@ import pytest
 import hudi_flight
 from hudi_flight_engine.errors import StorageError
 from hudi_flight_engine.read import pins
-from hudi_flight_server.routes import reading
+from hudi_flight_server.core import read
 from hudi_flight_server.server import Server
 from tests.datasource.scene import TOKEN, Calls, Pair
 from tests.support.server import name, trips
@@ -63,14 +63,14 @@ def an_endpoint_for_each_file_group(monkeypatch):
 @pytest.fixture
 def one_read_breaks(monkeypatch):
     """The next read that a server sends fails after its first row."""
-    cut = reading.cut
+    cut = read.cut
 
     def breaking(batch, max_rows):
-        monkeypatch.setattr(reading, "cut", cut)
+        monkeypatch.setattr(read, "cut", cut)
         yield batch.slice(0, 1)
         raise StorageError("the disk is gone")
 
-    monkeypatch.setattr(reading, "cut", breaking)
+    monkeypatch.setattr(read, "cut", breaking)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import hudi_flight
 from hudi_flight.spark._types import to_spark
 from hudi_flight_server.server import Server
 from tests.datasource.scene import TRIPS, run_tasks, source
-from tests.server.auth.test_tls import pem
+from tests.server.flight.test_tls import pem
 from tests.support.access import token_of, write_users
 from tests.support.server import trips
 

@@ -30,9 +30,9 @@ from hudi_flight_engine.schema.sql_types import parse_type, type_name
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.files import DataFile
 from hudi_flight_engine.timeline.times import parse_time
+from hudi_flight_server.core.read import _scan
+from hudi_flight_server.flight.descriptors import read_of_ticket
 from hudi_flight_server.records import to_table
-from hudi_flight_server.routes.descriptors import read_of_ticket
-from hudi_flight_server.routes.reading import _scan
 from tests.fuzz import samples
 from tests.support.mutation import mutated
 

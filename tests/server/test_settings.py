@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from hudi_flight_server.config import SettingError, Settings, load_settings
-from hudi_flight_server.config.settings import flag_of
+from hudi_flight_server.settings import SettingError, Settings, flag_name, load_settings
 from hudi_flight_tools.cli import app, serving
 
 
@@ -112,5 +111,5 @@ def test_the_help_of_serve_does_not_load_arrow():
 
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    flags = [flag_of(setting) for setting in fields(Settings)[1:]]
+    flags = [flag_name(setting) for setting in fields(Settings)[1:]]
     assert [flag for flag in flags if f"`{flag}" not in page] == []

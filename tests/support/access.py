@@ -6,7 +6,7 @@ import os
 import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight_server.sql.wire.messages import pack
+from hudi_flight_server.flight.sql_messages import pack
 from tests.support.server import Wire
 
 

@@ -8,8 +8,7 @@ from pathlib import Path, PurePosixPath
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import InvalidRequestError, StorageError
 from hudi_flight_engine.storage.address import parse_uri
-from hudi_flight_server.catalog.in_store import is_in_store
-from hudi_flight_server.catalog.on_disk import local_folder
+from hudi_flight_server.core.warehouse import is_object_store, local_folder
 
 _HUDI_NAMES = (".hoodie", ".hoodie_partition_metadata", ".hoodie_partition_metadata.parquet")
 """One of these is in a table's folder, and in a partition that a link has put elsewhere."""
@@ -31,7 +30,7 @@ class Bounds:
     def check(self, folder: str) -> None:
         """`folder` is relative to the root."""
         target = f"{self.root}/{folder}".removesuffix("/") or "/"
-        target = target if is_in_store(self.root) else os.path.realpath(target)
+        target = target if is_object_store(self.root) else os.path.realpath(target)
         if not self._contains(self.root, target):
             raise InvalidRequestError(f'a link leads "{folder}" out of the folder of the export')
         is_reserved = any(self._contains(place, target) for place in self._reserved)
@@ -46,7 +45,7 @@ class Bounds:
         self._free.clear()
 
     def _is_table(self, location: str) -> bool:
-        if not is_in_store(location):
+        if not is_object_store(location):
             return any(os.path.lexists(f"{location}/{name}") for name in _HUDI_NAMES)
         if location in self._free:
             return False
@@ -59,8 +58,10 @@ class Bounds:
 
     def _contains(self, outer: str, inner: str) -> bool:
         """Whether it is the same folder or one above, in whichever way each URI is spelled."""
-        if not (is_in_store(outer) and is_in_store(inner)):
-            return is_in_store(outer) == is_in_store(inner) and Path(inner).is_relative_to(outer)
+        if not (is_object_store(outer) and is_object_store(inner)):
+            return is_object_store(outer) == is_object_store(inner) and Path(inner).is_relative_to(
+                outer
+            )
         (one, above), (other, below) = (parse_uri(uri, self._options) for uri in (outer, inner))
         accounts = {dict(store.options).get("account_name") for store in (one, other)} - {None}
         is_same = (one.cloud, one.bucket) == (other.cloud, other.bucket) and len(accounts) < 2
@@ -68,11 +69,11 @@ class Bounds:
 
 
 def _resolved(location: str) -> str:
-    return location.rstrip("/") if is_in_store(location) else str(local_folder(location))
+    return location.rstrip("/") if is_object_store(location) else str(local_folder(location))
 
 
 def _lineage(location: str) -> list[str]:
     """A folder and those above it, the outermost first."""
     parts = location.split("/")
-    first = 3 if is_in_store(location) else 1
+    first = 3 if is_object_store(location) else 1
     return ["/".join(parts[:count]) for count in range(first, len(parts) + 1)]

@@ -3,14 +3,15 @@
 import re
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_server.config import SettingError, values
+from hudi_flight_server import settings
+from hudi_flight_server.settings import SettingError
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def bytes_of(max_size: int | str) -> int:
     try:
-        return values.size_from("1KB")(max_size)
+        return settings.size_parser("1KB")(max_size)
     except SettingError as error:
         raise InvalidRequestError(f'"max_size": {error}') from None
 

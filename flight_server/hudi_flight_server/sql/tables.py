@@ -15,11 +15,11 @@ from hudi_flight_engine.cdc.plan import CHANGE
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
 from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.outline import whole_part
-from hudi_flight_server import actions
-from hudi_flight_server.access import DeniedError
-from hudi_flight_server.catalog import Catalog
-from hudi_flight_server.catalog.names import check_name
-from hudi_flight_server.routes.writing import create_for, write_rows
+from hudi_flight_server.core import actions
+from hudi_flight_server.core.auth import DeniedError
+from hudi_flight_server.core.session import Session
+from hudi_flight_server.core.warehouse import check_table_name
+from hudi_flight_server.core.write import create_with_first_rows, write_rows
 from hudi_flight_server.sql.request import Request
 
 CATALOG = "hudi"
@@ -69,7 +69,7 @@ class Pinned:
 class Tables:
     """For one statement. `parts` are the snapshots and times that its ticket has pinned."""
 
-    def __init__(self, catalog: Catalog, parts: Mapping[str, str] | None = None) -> None:
+    def __init__(self, catalog: Session, parts: Mapping[str, str] | None = None) -> None:
         self.catalog = catalog
         self.parts = dict(parts or {})
         self._pinned: dict[Reading, Pinned] = {}
@@ -93,7 +93,7 @@ class Tables:
         return self.catalog.changing(self.find(name))
 
     def act(self, action: str, body: bytes) -> dict[str, Any]:
-        return actions.run(self.catalog, action, body)
+        return actions.run_action(self.catalog, action, body)
 
     def create_with(
         self, name: str, rows: Data, settings: TableSettings, request: Request
@@ -102,7 +102,7 @@ class Tables:
         put = Put(
             table=name, operation="upsert" if settings.key else "append", request_id=request.id
         )
-        create_for(self.catalog, put, rows, settings)
+        create_with_first_rows(self.catalog, put, rows, settings)
         with self.catalog.changing(name) as table:
             return write_rows(table, put.operation, rows, put, request.fingerprint)
 
@@ -161,7 +161,7 @@ def joined_name(parts: Sequence[str]) -> str:
     if len(parts) == 2 and parts[0].lower() == DEFAULT_SCHEMA:
         parts = parts[1:]
     name = ".".join(parts)
-    check_name(name)
+    check_table_name(name)
     return name
 
 

@@ -11,9 +11,9 @@ import pytest
 
 from hudi_flight_engine import Table, counters
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_server.config import Settings
-from hudi_flight_server.monitoring import logs
-from hudi_flight_server.monitoring.monitor import Monitor
+from hudi_flight_server.core import logs
+from hudi_flight_server.http.monitor import Monitor
+from hudi_flight_server.settings import Settings
 from tests.processes.control import wait_until
 from tests.server.http.served import served
 from tests.support.server import command, name, refused, ticket, trips
@@ -115,7 +115,7 @@ def test_hostile_text_stays_within_its_line_and_field():
     record = logging.makeLogRecord(
         {"levelname": "ERROR", "msg": HOSTILE, "exc_info": (ValueError, error, None)}
     )
-    text = logs.Formatter("text", [SECRET]).format(record)
+    text = logs.LogFormatter("text", [SECRET]).format(record)
     first, *traceback = text.splitlines()
     assert first.endswith(f"Z level=error message={json.dumps(HOSTILE)}")
     assert [line[:4] for line in traceback] == ["    "] * 3
@@ -128,7 +128,7 @@ def test_a_log_that_nobody_reads_stalls_nothing(monkeypatch):
     with open(reading) as pipe, open(writing, "w") as stderr, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stderr)
         patch.setattr(logs, "_MOST_WAITING", 10)
-        writer = logs.Writer()
+        writer = logs.LogWriter()
         for _ in range(100):
             writer.emit(logging.makeLogRecord({"msg": "x" * 100_000}))
         assert writer.num_dropped >= 89
@@ -165,5 +165,5 @@ def test_a_conflict_is_counted(tmp_path, monkeypatch):
 def test_the_ports_cost_no_import_when_they_are_off():
     code = "import sys, hudi_flight_tools.cli.serving; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "hudi_flight_server.monitoring.monitor" in loaded
+    assert "hudi_flight_server.http.monitor" in loaded
     assert not {"prometheus_client", "grpc"} & set(loaded)

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.errors import StorageError
-from hudi_flight_server.catalog import Catalog
+from hudi_flight_server.core.session import Session
 from tests.support.server import trips
 from tests.support.sql import fails
 
@@ -76,7 +76,7 @@ def test_the_old_table_outlives_a_failure_to_make_it_anew(sql, warehouse, name, 
         raise StorageError("the disk is full")
 
     ingest(sql, name, numbers(1), "create")
-    monkeypatch.setattr(Catalog, "create", full)
+    monkeypatch.setattr(Session, "create", full)
     with fails(StorageError.code, "the disk is full", ".trash"):
         ingest(sql, name, pa.table({"n": ["text"]}), "replace")
     (trashed,) = (warehouse / ".trash").glob(f"{name}-*")

@@ -8,9 +8,9 @@ import pytest
 from pyarrow import flight
 
 from hudi_flight_engine.read import pins
+from hudi_flight_server.flight.sql_messages import decode, encode, pack, unpack
 from hudi_flight_server.server import Server
-from hudi_flight_server.sql.wire.handles import Handle
-from hudi_flight_server.sql.wire.messages import decode, encode, pack, unpack
+from hudi_flight_server.sql.service import StatementHandle
 from tests.support.server import refused, serving, trips, tuples
 
 pytestmark = pytest.mark.sql
@@ -183,7 +183,7 @@ def test_bad_messages_are_refused(wire):
         with refused("invalid_request", "malformed"):
             get(handle)
     with refused("invalid_request", "not that of a query"):
-        get(Handle("SHOW TABLES").encode())
+        get(StatementHandle("SHOW TABLES").encode())
     with refused("invalid_request", "malformed"):
         wire.client.do_get(flight.Ticket(pack("CommandGetCatalogs") + b"\xff")).read_all()
     with refused("invalid_request", "does not go with"):

@@ -15,8 +15,7 @@ from hudi_flight_engine.schema.columns import Kind
 from hudi_flight_engine.schema.meta import META_FIELDS
 from hudi_flight_engine.schema.nested import child_types, kind_of
 from hudi_flight_engine.schema.sql_types import type_name
-from hudi_flight_server.catalog.in_store import is_in_store
-from hudi_flight_server.catalog.on_disk import local_folder
+from hudi_flight_server.core.warehouse import is_object_store, local_folder
 
 _SERDE = "org.apache.hadoop.hive.ql.io.parquet.serde.ParquetHiveSerDe"
 _OUTPUT_FORMAT = "org.apache.hadoop.hive.ql.io.parquet.MapredParquetOutputFormat"
@@ -38,7 +37,7 @@ class Script(NamedTuple):
 
 def location_in(warehouse: str, table: str, dialect: str) -> str:
     """With the scheme that the engine knows. A bare path would mean HDFS."""
-    root = warehouse if is_in_store(warehouse) else f"file://{local_folder(warehouse)}"
+    root = warehouse if is_object_store(warehouse) else f"file://{local_folder(warehouse)}"
     scheme, _, rest = root.partition("://")
     if scheme in ("s3", "s3a"):
         scheme = "s3" if dialect == "athena" else "s3a"

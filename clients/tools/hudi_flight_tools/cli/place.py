@@ -62,7 +62,6 @@ class Place:
 
 
 def _is_missing(warehouse: str) -> bool:
-    from hudi_flight_server.catalog.in_store import is_in_store
-    from hudi_flight_server.catalog.on_disk import local_folder
+    from hudi_flight_server.core.warehouse import is_object_store, local_folder
 
-    return not is_in_store(warehouse) and not local_folder(warehouse).is_dir()
+    return not is_object_store(warehouse) and not local_folder(warehouse).is_dir()

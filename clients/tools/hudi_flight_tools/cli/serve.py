@@ -7,10 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hudi_flight_server.config import SettingError, Settings, load_settings
-from hudi_flight_server.config.settings import flag_of, is_map
-from hudi_flight_server.process.allocator import suit_allocator_to
-from hudi_flight_server.process.no_pandas import do_without_pandas
+from hudi_flight_server.process import block_pandas_import, configure_allocator
+from hudi_flight_server.settings import SettingError, Settings, flag_name, is_mapping, load_settings
 
 
 def serve(config: str | None, **flags: Any) -> None:
@@ -20,11 +18,11 @@ def serve(config: str | None, **flags: Any) -> None:
     file, such as memory_limit. A flag beats a variable, which beats the file.
     """
     try:
-        for setting in filter(is_map, fields(Settings)):
+        for setting in filter(is_mapping, fields(Settings)):
             flags[setting.name] = _entries(flags[setting.name] or [], setting)
         settings = load_settings(flags, os.environ, config)
-        suit_allocator_to(settings.memory_limit)
-        do_without_pandas()
+        configure_allocator(settings.memory_limit)
+        block_pandas_import()
         from hudi_flight_tools.cli.serving import serve_until_stopped
 
         serve_until_stopped(settings)
@@ -36,19 +34,19 @@ def _entries(given: list[str], setting: Field[Any]) -> dict[str, str]:
     entries: dict[str, str] = {}
     for name, equals, value in (one.partition("=") for one in given):
         if not (name and equals):  # the text is not repeated, since it may be a secret
-            raise SettingError(f"{flag_of(setting)}: expected {setting.metadata['metavar']}")
+            raise SettingError(f"{flag_name(setting)}: expected {setting.metadata['metavar']}")
         if name in entries:
-            raise SettingError(f"{flag_of(setting)}: {name!r} is given twice")
+            raise SettingError(f"{flag_name(setting)}: {name!r} is given twice")
         entries[name] = value
     return entries
 
 
 def _annotation(setting: Field[Any]) -> object:
     """Values stay text, so that all three sources are parsed alike."""
-    flag, metavar, help = flag_of(setting), setting.metadata["metavar"], setting.metadata["help"]
+    flag, metavar, help = flag_name(setting), setting.metadata["metavar"], setting.metadata["help"]
     if setting.name == "warehouse":
         return Annotated[str | None, typer.Argument(help=help)]
-    if is_map(setting):
+    if is_mapping(setting):
         option = typer.Option(flag, metavar=metavar, help=f"{help} Repeatable.")
         return Annotated[list[str] | None, option]
     if isinstance(setting.default, bool):

@@ -10,10 +10,10 @@ from queue import SimpleQueue
 from threading import Thread
 
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_server.config import Settings
-from hudi_flight_server.monitoring.logs import start_logging
-from hudi_flight_server.monitoring.monitor import Monitor
+from hudi_flight_server.core.logs import start_logging
+from hudi_flight_server.http.monitor import Monitor
 from hudi_flight_server.server import Server
+from hudi_flight_server.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CLOSING_SECONDS = 1.0

@@ -18,8 +18,8 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.read.inspection import Description
 from hudi_flight_engine.schema.sql_types import type_name
-from hudi_flight_server.access import Role
-from hudi_flight_server.routes.creation import was_made_under
+from hudi_flight_server.core.auth import Role
+from hudi_flight_server.core.write import was_created_by
 from hudi_flight_server.sql.change.destination import spelling, table_name
 from hudi_flight_server.sql.change.grammar import Alter, Create, Definition
 from hudi_flight_server.sql.change.trees import allow_only
@@ -52,7 +52,7 @@ def create(execution: Execution, tree: Create, parameters: pa.Table) -> Changed:
     execution.tables.catalog.require(Role.ADMIN, name, " to create it")
     try:
         existing, request_id = _existing(execution, name), execution.request.id
-        if existing and not was_made_under(execution.tables.catalog, existing, request_id):
+        if existing and not was_created_by(execution.tables.catalog, existing, request_id):
             raise AlreadyExistsError(f'there is a table "{existing}" already')
         if tree.expression:
             return _create_from(execution, name, definition, bind(tree.expression, parameters))

@@ -14,7 +14,7 @@ from hudi_flight_engine.read.outline import snapshot_of
 from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.write.evolve import fit_rows
-from hudi_flight_server.access import Role
+from hudi_flight_server.core.auth import Role
 from hudi_flight_server.sql.change.trees import allow_only
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.literals import ASSIGNED_TO, sql_type

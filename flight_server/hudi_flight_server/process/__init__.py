@@ -1,1 +1,0 @@
-"""Choices for the whole process, which an embedded server leaves alone."""

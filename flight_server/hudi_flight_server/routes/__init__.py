@@ -1,1 +1,0 @@
-"""What the plain Flight calls do: reading, following and writing tables."""

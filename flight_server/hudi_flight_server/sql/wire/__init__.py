@@ -1,1 +1,0 @@
-"""Flight SQL on the wire: its messages, and the calls that carry them."""

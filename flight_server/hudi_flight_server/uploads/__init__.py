@@ -1,1 +1,0 @@
-"""Receiving the rows of a DoPut, for whichever route asked."""
