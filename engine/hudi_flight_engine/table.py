@@ -26,16 +26,16 @@ from hudi_flight_engine.calls.progress import Advance
 from hudi_flight_engine.calls.restoring import restore
 from hudi_flight_engine.calls.staging import Staging
 from hudi_flight_engine.calls.writer import Writer
+from hudi_flight_engine.cdc.changes import open_scan
 from hudi_flight_engine.cdc.feed import Feed
-from hudi_flight_engine.cdc.scan import open_scan
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.config.settings import Layout
 from hudi_flight_engine.config.table import ADOPTED
 from hudi_flight_engine.forking import in_each_process
 from hudi_flight_engine.memory.spool import Data, Source, spooled
-from hudi_flight_engine.read import inspection
-from hudi_flight_engine.read.inspection import Description, SliceFiles, TimelineEntry
+from hudi_flight_engine.read import description
+from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
 from hudi_flight_engine.read.plan import Filter, ReadRequest, plan_read
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime import Runtime
@@ -364,12 +364,12 @@ class Table:
 
     def describe(self) -> Description:
         snapshot, maintainer = Snapshot(self._context.current()), self._writer.maintainer
-        return inspection.describe(snapshot, maintainer.last_error, maintainer.warnings(snapshot))
+        return description.describe(snapshot, maintainer.last_error, maintainer.warnings(snapshot))
 
     def backlog(self) -> dict[str, int]:
         """As in `describe`, but as of this object's last call, and so with no look at storage."""
         state = self._context.loader.last_seen
-        found = inspection.backlog(Snapshot(state)) if state else {}
+        found = description.backlog(Snapshot(state)) if state else {}
         return found | {"failing_tables": int(self._writer.maintainer.last_error is not None)}
 
     def timeline(
@@ -377,7 +377,9 @@ class Table:
     ) -> list[TimelineEntry]:
         """Oldest first; with a limit, the newest instants."""
         history = self._context.current().history
-        return inspection.timeline_entries(history, archived=archived, pending=pending, limit=limit)
+        return description.timeline_entries(
+            history, archived=archived, pending=pending, limit=limit
+        )
 
     def file_slices(
         self, *, as_of: Moment | None = None, filter: Filter | None = None
@@ -385,7 +387,7 @@ class Table:
         """The files of the partitions that may hold matching rows."""
         request = ReadRequest(as_of=as_of, filter=filter)
         plan = plan_read(self._context.current(), request, self._context.runtime)
-        return [inspection.slice_files(one) for one in plan.slices]
+        return [description.slice_files(one) for one in plan.slices]
 
     def partitions(self, *, as_of: Moment | None = None, filter: Filter | None = None) -> list[str]:
         slices = self.file_slices(as_of=as_of, filter=filter)

@@ -1,7 +1,7 @@
 import pytest
 
 import hudi_flight
-from hudi_flight_engine.read import pins
+from hudi_flight_engine.read import plan
 from hudi_flight_server.core import read
 from tests.support.server import name, trips, warehouse, wire
 
@@ -36,4 +36,4 @@ def asked(monkeypatch):
 @pytest.fixture
 def small_endpoints(monkeypatch):
     """Each file group gets an endpoint of its own."""
-    monkeypatch.setattr(pins, "_SMALLEST_SHARE_BYTES", 1)
+    monkeypatch.setattr(plan, "_MIN_SPLIT_BYTES", 1)

@@ -9,7 +9,7 @@ import pytest
 
 import hudi_flight
 from hudi_flight_engine.errors import StorageError
-from hudi_flight_engine.read import pins
+from hudi_flight_engine.read import plan
 from hudi_flight_server.core import read
 from hudi_flight_server.server import Server
 from tests.datasource.scene import TOKEN, Calls, Pair
@@ -57,7 +57,7 @@ def table(db, name):
 
 @pytest.fixture(autouse=True)
 def an_endpoint_for_each_file_group(monkeypatch):
-    monkeypatch.setattr(pins, "_SMALLEST_SHARE_BYTES", 1)
+    monkeypatch.setattr(plan, "_MIN_SPLIT_BYTES", 1)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pyarrow import flight
 
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.read.files import sources
+from hudi_flight_engine.read import decoder
 from tests.support.server import command, serving, trips
 from tests.support.tables import PARTITIONED, SCHEMA, read, rows
 
@@ -106,7 +106,7 @@ def test_a_large_file_is_read_by_ranges(proxied, cold, columns):
 def test_a_footer_longer_than_the_first_fetch(minio, cold, monkeypatch):
     place, data = minio.place(), large_rows()
     place.create(data.schema, type="cow").append(data)
-    monkeypatch.setattr(sources, "_TAIL_BYTES", 100)
+    monkeypatch.setattr(decoder, "_TAIL_BYTES", 100)
     assert place.open(runtime=cold).scan().to_arrow().num_rows == data.num_rows
 
 

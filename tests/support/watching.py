@@ -4,7 +4,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.format.names import parse_file_name
-from hudi_flight_engine.read.pruning import file_bounds, indexes, key_places, skipping
+from hudi_flight_engine.read import index_access, pruning
 from hudi_flight_engine.storage.local import LocalStorage
 
 
@@ -45,8 +45,8 @@ class ColdTable(Table):
 @pytest.fixture
 def eager(monkeypatch):
     """Ask the indexes however small the table is."""
-    monkeypatch.setattr(file_bounds, "FEW_FILES", 1)
-    monkeypatch.setattr(skipping, "FEW_FILES", 1)
-    monkeypatch.setattr(skipping, "_MANY_FILES", 1)
-    monkeypatch.setattr(indexes, "_ASKING_COST", 0)
-    monkeypatch.setattr(key_places, "_KEYS_FOR_AN_OPENING", 10**6)
+    monkeypatch.setattr(index_access, "FEW_FILES", 1)
+    monkeypatch.setattr(pruning, "FEW_FILES", 1)
+    monkeypatch.setattr(pruning, "_MANY_FILES", 1)
+    monkeypatch.setattr(index_access, "_ASKING_COST", 0)
+    monkeypatch.setattr(pruning, "_KEYS_FOR_AN_OPENING", 10**6)

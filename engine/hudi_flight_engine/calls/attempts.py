@@ -9,7 +9,7 @@ from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.counters import CONFLICTS
 from hudi_flight_engine.errors import ConflictError
-from hudi_flight_engine.read.files.sources import MissingFileError
+from hudi_flight_engine.read.decoder import MissingFileError
 from hudi_flight_engine.services.compact import finish_pending
 from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.active import MissingInstantError

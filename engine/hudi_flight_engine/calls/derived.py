@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from hudi_flight_engine.memory.spool import Data
-from hudi_flight_engine.read.pins import pin_whole
+from hudi_flight_engine.read.plan import pin_whole
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.schema.evolution import Fit
 from hudi_flight_engine.timeline.snapshot import Snapshot

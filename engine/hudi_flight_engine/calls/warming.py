@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_engine.read.pruning.indexes import offer_view
+from hudi_flight_engine.read.index_access import remember_metadata_view
 from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
@@ -19,4 +19,4 @@ def warm_up(context: TableContext, state: TableState) -> None:
         view, _ = both(
             context.storage, lambda: context.metadata.open_stored(state.config), target.sample
         )
-        offer_view(target.reader, view)
+        remember_metadata_view(target.reader, view)

@@ -1,18 +1,24 @@
-"""Following a table: one window after another, with no gap and no overlap."""
+"""Followers who ask for the same small window get the rows of one reading."""
 
+import os
+import threading
 import time
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from hudi_flight_engine.cdc.scan import open_scan
-from hudi_flight_engine.cdc.watcher import Subscription, Watcher
+import pyarrow as pa
+
+from hudi_flight_engine.cdc.changes import open_scan
 from hudi_flight_engine.errors import (
     HistoryExpiredError,
     InvalidRequestError,
     NotFoundError,
     SchemaMismatchError,
 )
+from hudi_flight_engine.forking import check_begun_here, in_each_process
+from hudi_flight_engine.memory.cache import Cache
 from hudi_flight_engine.read.plan import WINDOW_QUERIES, ReadRequest
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime import Runtime
@@ -20,6 +26,163 @@ from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.times import BEGINNING
 from hudi_flight_engine.timeline.travel import TimeTravel
+
+_WINDOW_BYTES = 256 << 10
+_WINDOWS = 16
+
+
+class SharedWindows:
+    def __init__(self) -> None:
+        self._latest = Cache(_WINDOWS * _WINDOW_BYTES)
+
+    def scan(self, key: Hashable, plan: Callable[[], Scan]) -> Scan:
+        return self._latest.get(key, lambda: _Entry(_recorded(plan()))).scan
+
+
+@dataclass(frozen=True)
+class _Entry:
+    scan: Scan
+    nbytes = _WINDOW_BYTES
+    """The same for all, since each also keeps a state of the table alive."""
+
+
+class _Recording(Scan):
+    def __init__(self, scan: Scan, rows: pa.Table) -> None:
+        super().__init__(scan._plan, scan._runtime, scan._refresh)
+        self.schema, self._original, self._rows = scan.schema, scan, rows
+
+    def split(self) -> list[str]:
+        return self._original.split()
+
+    def _tables(self) -> Generator[pa.Table, None, None]:
+        yield self._rows
+
+
+def _recorded(scan: Scan) -> Scan:
+    """A large window is left for each follower to read at its own pace."""
+    batches, size = [], 0
+    with closing(scan.batches()) as rest:
+        for batch in rest:
+            batches.append(batch)
+            size += batch.get_total_buffer_size()
+            if size > _WINDOW_BYTES:
+                return scan
+    return _Recording(scan, pa.Table.from_batches(batches, scan.schema))
+
+
+# The pauses between looks grow from the first to the second while a table is quiet.
+_LOCAL_PAUSES = 0.05, 0.5
+_REMOTE_PAUSES = 0.25, 1.0
+_QUIET_SHARE = 0.1
+_PATIENCE_SECONDS = 1.0
+"""How long looks must fail before followers hear of it. One may catch a file half written."""
+
+
+class Subscription:
+    def __init__(self, state: TableState, until: Callable[[], bool]) -> None:
+        self.until = until
+        self._latest: TableState | Exception = state
+        self._failure: Exception | None = None
+        self._woken = threading.Event()
+        self._process_id = os.getpid()
+
+    def wait(self, seconds: float | None) -> TableState:
+        """The newest state that is known, as soon as there is news or `until` holds."""
+        check_begun_here(self._process_id)
+        self._woken.wait(seconds)
+        self._woken.clear()
+        if isinstance(latest := self._failure or self._latest, Exception):
+            raise latest
+        return latest
+
+    def tell(self, found: TableState | Exception | None) -> None:
+        if found is not None and found is not self._latest:
+            self._latest = found
+            self._woken.set()
+        elif self._failure or self._is_over():
+            self._woken.set()
+
+    def _is_over(self) -> bool:
+        """A failure of `until` is its own follower's, and must not end the others' watcher."""
+        try:
+            return self.until()
+        except Exception as error:
+            self._failure = error
+            return True
+
+
+class TableWatcher:
+    """It runs only while there are followers, who sleep until it wakes them."""
+
+    def __init__(self, current: Callable[[], TableState], is_local: bool) -> None:
+        self._current = current
+        self._pauses = _LOCAL_PAUSES if is_local else _REMOTE_PAUSES
+        in_each_process(self._start)
+
+    def _start(self) -> None:
+        self._subscriptions: set[Subscription] = set()
+        self._windows = SharedWindows()
+        self._is_running = False
+        self._failing_since: float | None = None
+        self._lock = threading.Lock()
+        self._poked = threading.Event()
+
+    @property
+    def shared_windows(self) -> SharedWindows | None:
+        """None while there is nobody to share with."""
+        return self._windows if len(self._subscriptions) > 1 else None
+
+    def poke(self) -> None:
+        """Look now. It costs a writer the same however many follow."""
+        self._poked.set()
+
+    @contextmanager
+    def subscribed(self, state: TableState, until: Callable[[], bool]) -> Iterator[Subscription]:
+        """`until` is called on the watcher's thread, and never once the block has ended."""
+        subscription = Subscription(state, until)
+        with self._lock:
+            if not self._is_running:
+                threading.Thread(target=self._watch, name="hudi-watcher", daemon=True).start()
+                self._is_running = True
+            self._subscriptions.add(subscription)
+        self.poke()
+        try:
+            yield subscription
+        finally:
+            with self._lock:
+                self._subscriptions.discard(subscription)
+                if not self._subscriptions:
+                    self._windows = SharedWindows()
+                    self.poke()
+
+    def _watch(self) -> None:
+        shortest, longest = self._pauses
+        known, since = None, time.monotonic()
+        while True:
+            self._poked.wait(min(longest, max(shortest, _QUIET_SHARE * (time.monotonic() - since))))
+            self._poked.clear()
+            with self._lock:
+                # One who joins during the look may know a newer state than it finds.
+                waiting = self._subscriptions.copy()
+                if not waiting:
+                    self._is_running, self._failing_since = False, None
+                    return
+            found = self._look()
+            if found is not known:
+                known, since = found, time.monotonic()
+            with self._lock:
+                for subscription in waiting & self._subscriptions:
+                    subscription.tell(found)
+
+    def _look(self) -> TableState | Exception | None:
+        try:
+            state = self._current()
+        except Exception as error:  # the followers raise it
+            self._failing_since = self._failing_since or time.monotonic()
+            return error if time.monotonic() - self._failing_since > _PATIENCE_SECONDS else None
+        self._failing_since = None
+        return state
+
 
 _LONGEST_LAG_SECONDS = 3
 """After trailing for this long, a follower takes all that waits as one window. Commit by commit,
@@ -35,7 +198,7 @@ class Feed:
         resume: bool,
         runtime: Runtime,
         current: Callable[[], TableState],
-        watcher: Watcher,
+        watcher: TableWatcher,
     ) -> None:
         """Use `Table.follow`."""
         if request.query not in WINDOW_QUERIES:

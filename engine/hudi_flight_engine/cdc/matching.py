@@ -1,6 +1,8 @@
-"""Which rows two snapshots have in common. A row is its record key and sequence number."""
+"""The file slices of two snapshots, side by side."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -9,9 +11,49 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import Indices, Mask, consolidate, encode, filtered, regroup, to_mask
+from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.memory.shuffle import Shuffle
-from hudi_flight_engine.read.lookup.key_runs import KeyRun
+from hudi_flight_engine.read.key_index import KeyRun
+from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.schema.columns import Kind
 from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
+from hudi_flight_engine.schema.nested import child_arrays, decoded, is_bytes, kind_of
+from hudi_flight_engine.timeline.slices import FileSlice
+
+FileGroupId = tuple[str, str]
+"""A partition path and a file id."""
+
+
+@dataclass(frozen=True)
+class SnapshotSlices:
+    reader: SnapshotReader
+    slices: dict[FileGroupId, FileSlice]
+
+    @classmethod
+    def of(cls, reader: SnapshotReader, slices: Iterable[FileSlice]) -> "SnapshotSlices":
+        return cls(reader, {one.group: one for one in slices})
+
+    def among(self, groups: Iterable[FileGroupId]) -> list[FileSlice]:
+        return [self.slices[group] for group in groups if group in self.slices]
+
+
+def has_changed(then: SnapshotSlices, now: SnapshotSlices, group: FileGroupId) -> bool:
+    old, new = then.slices.get(group), now.slices.get(group)
+    if not (old and new and [one.path for one in old.files] == [one.path for one in new.files]):
+        return True
+    # On HDFS, a log grows under the same name.
+    return len(then.reader.blocks(old)) != len(now.reader.blocks(new))
+
+
+def group_by_key_scope(
+    config: TableConfig, groups: Iterable[FileGroupId]
+) -> dict[str, list[FileGroupId]]:
+    """Sets of file groups, within each of which equal keys mean the same row."""
+    scopes = defaultdict(list)
+    for group in groups:
+        scopes["" if config.global_keys else group[0]].append(group)
+    return scopes
+
 
 IDENTITY = pa.schema({RECORD_KEY: pa.string(), SEQUENCE_NUMBER: pa.string()})
 
@@ -24,7 +66,7 @@ _GROWTH = 3
 """Comparing rows takes this many times their size."""
 
 
-class Matching:
+class RowMatcher:
     """Of rows from both snapshots, among them all the rows of their keys."""
 
     def __init__(self, rows: pa.Table, is_past: Mask, versions: "pa.ChunkedArray[Any]") -> None:
@@ -61,20 +103,20 @@ def worth_matching(rows: pa.Table, is_past: Mask) -> Mask:
     return aside if past.equals(present) else everything
 
 
-def run_of(rows: pa.Table) -> KeyRun:
+def index_identities(rows: pa.Table) -> KeyRun:
     """For finding rows by their identities."""
     parts: Any = rows[SEQUENCE_NUMBER], rows[RECORD_KEY], " "
     return KeyRun.of(pc.binary_join_element_wise(*parts, null_handling="replace"))
 
 
-def versions_of(rows: pa.Table) -> "pa.ChunkedArray[Any]":
+def join_identities(rows: pa.Table) -> "pa.ChunkedArray[Any]":
     """Each identity as one string. Null with no sequence number, since then nothing is known."""
     parts: Any = rows[SEQUENCE_NUMBER], rows[RECORD_KEY], " "
     joined: pa.ChunkedArray[Any] = pc.binary_join_element_wise(*parts)
     return joined
 
 
-def shares_by_key(
+def partition_by_key(
     tables: Iterable[pa.Table], total_bytes: Callable[[], int], step: int
 ) -> Iterator[pa.Table]:
     """Each share has all the rows of its keys. Several go by way of the disk."""
@@ -90,3 +132,40 @@ def shares_by_key(
 
 def _count(codes: Indices, among: Mask) -> Indices:
     return np.bincount(codes[among], minlength=len(codes))
+
+
+_BYTES = pa.large_binary()
+
+
+def serialize_rows(rows: pa.Table) -> "pa.ChunkedArray[Any]":
+    return pa.chunked_array([_joined(batch.columns) for batch in rows.to_batches()], _BYTES)
+
+
+def _joined(columns: Any) -> Any:
+    parts: Any = [*map(_delimited, columns), pa.scalar(b"", _BYTES)]
+    return pc.binary_join_element_wise(*parts)
+
+
+def _delimited(values: Any) -> Any:
+    """Each value after its length, so that no two run into each other. A null has no length."""
+    content = _content(decoded(values))
+    length = pc.binary_length(content).cast(pa.string()).cast(_BYTES)
+    parts: Any = length, content, pa.scalar(b":", _BYTES)
+    absent: Any = pa.scalar(b"-", _BYTES)
+    return pc.if_else(values.is_valid(), pc.binary_join_element_wise(*parts), absent)
+
+
+def _content(values: Any) -> Any:
+    kind = kind_of(values.type)
+    if kind is Kind.LEAF:
+        if pa.types.is_timestamp(values.type):
+            values = values.cast(pa.int64())
+        return (values if is_bytes(values.type) else values.cast(pa.large_string())).cast(_BYTES)
+    items = _joined(child_arrays(values).values())
+    if kind is Kind.STRUCT:
+        return items
+    lengths = np.diff(values.offsets.to_numpy()) * np.asarray(values.is_valid())
+    offsets: Any = pa.array(np.r_[0, np.cumsum(lengths)])
+    lists: Any = pa.LargeListArray.from_arrays(offsets, items)
+    nothing: Any = pa.scalar(b"", _BYTES)
+    return pc.binary_join(lists, nothing)

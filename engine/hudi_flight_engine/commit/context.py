@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from hudi_flight_engine.cdc.watcher import Watcher
+from hudi_flight_engine.cdc.feed import TableWatcher
 from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.draft import Draft
 from hudi_flight_engine.commit.lock import TableLock
 from hudi_flight_engine.forking import in_each_process
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.read.files.caching import forget_outdated
+from hudi_flight_engine.read.table_cache import forget_outdated
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.state import StateLoader, TableState
@@ -23,7 +23,7 @@ class TableContext:
         self.runtime = runtime
         forget = partial(forget_outdated, runtime.memory)
         self.loader = StateLoader(storage, MetadataTable(storage).list_files, forget)
-        self.watcher = Watcher(self.current, storage.is_local)
+        self.watcher = TableWatcher(self.current, storage.is_local)
         in_each_process(self._start)
 
     def _start(self) -> None:

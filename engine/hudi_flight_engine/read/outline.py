@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from hudi_flight_engine.arrays import top_level
 from hudi_flight_engine.expr import Predicate
-from hudi_flight_engine.read.inspection import SliceFiles, slice_files
-from hudi_flight_engine.read.pins import pin_shares, pin_whole, share_out
-from hudi_flight_engine.read.pruning.skipping import slices_that_may_match
+from hudi_flight_engine.read.description import SliceFiles, slice_files
+from hudi_flight_engine.read.plan import pin_shares, pin_whole, share_out
+from hudi_flight_engine.read.pruning import slices_that_may_match
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.storage.overlap import at_once

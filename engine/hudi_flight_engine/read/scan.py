@@ -9,12 +9,12 @@ from operator import attrgetter
 import pyarrow as pa
 
 from hudi_flight_engine.errors import NotFoundError
-from hudi_flight_engine.read.files.sources import SMALL_FILE_BYTES, MissingFileError
-from hudi_flight_engine.read.lookup.by_key import keys_in_window
-from hudi_flight_engine.read.lookup.key_index import is_light
-from hudi_flight_engine.read.merging.merge import slice_pieces
-from hudi_flight_engine.read.pins import pin_shares, share_out
-from hudi_flight_engine.read.plan import ReadPlan
+from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, MissingFileError
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.key_index import KeyRun, block_versions, is_light
+from hudi_flight_engine.read.merger import KEY
+from hudi_flight_engine.read.plan import CommitWindow, ScanPlan, pin_shares, share_out
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.schema.meta import COMMIT_TIME
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -38,7 +38,7 @@ class Piece(Iterator[pa.Table]):
 class Scan:
     """The rows of one snapshot. Later commits do not change them, and it can be read again."""
 
-    def __init__(self, plan: ReadPlan, runtime: Runtime, refresh: Callable[[], TableState]) -> None:
+    def __init__(self, plan: ScanPlan, runtime: Runtime, refresh: Callable[[], TableState]) -> None:
         self._plan = plan
         self._runtime = runtime
         self._refresh = refresh
@@ -113,7 +113,7 @@ class Scan:
         keys = plan.keys.within(reader, file_slice) if plan.keys else None
         if keys is None and window and not with_base:
             keys = keys_in_window(reader, file_slice, window)
-        pieces = slice_pieces(
+        pieces = open_slice(
             reader, file_slice, self._needed, plan.predicate, with_base=with_base, keys=keys
         )
         share = file_slice.size // max(1, len(pieces))
@@ -133,3 +133,14 @@ class Scan:
 def _bytes_to_open(file_slice: FileSlice) -> int:
     """With no logs to merge, only the footer of a large file is fetched at first."""
     return file_slice.size if file_slice.logs else min(file_slice.size, SMALL_FILE_BYTES)
+
+
+def keys_in_window(
+    reader: SnapshotReader, file_slice: FileSlice, window: CommitWindow
+) -> KeyRun | None:
+    """The keys that the window wrote to the slice's logs, unless they are too many to hold."""
+    blocks = [one for one in reader.blocks(file_slice) if window.holds(one.frame.instant)]
+    if sum(block.decoded_size for block in blocks) > reader.merge_step:
+        return None
+    chunks = [chunk for block in blocks for chunk in block_versions(reader, block)[KEY].chunks]
+    return KeyRun.of(pa.chunked_array(chunks, pa.string()).unique())

@@ -13,7 +13,7 @@ from hudi_flight_engine.commit.transaction import Transaction, transaction
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.names import BaseName
-from hudi_flight_engine.read.merging.merge import check_mergeable, slice_rows
+from hudi_flight_engine.read.file_group_reader import check_mergeable, read_slice
 from hudi_flight_engine.read.sorting import check_sortable, sorted_rows
 from hudi_flight_engine.services.backlog import busy_groups
 from hudi_flight_engine.timeline.commits import Commit, WriteStat
@@ -166,7 +166,7 @@ def _write(target: Target, opened: Transaction, slices: Bin, sort_by: Sequence[s
     partition = slices[0].partition
     name = BaseName(target.new_file_id(), opened.time, opened.token)
     constants = whereabouts(partition, str(name))
-    tables: Iterable[pa.Table] = (rows for one in slices for rows in slice_rows(target.reader, one))
+    tables: Iterable[pa.Table] = (rows for one in slices for rows in read_slice(target.reader, one))
     if sort_by:
         tables = sorted_rows(tables, sort_by, target.runtime.memory.step)
     if indexes := opened.indexes:

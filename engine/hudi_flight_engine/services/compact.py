@@ -10,7 +10,7 @@ from hudi_flight_engine.commit.recovery import has_live_heartbeat
 from hudi_flight_engine.commit.transaction import Transaction, transaction
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.format.names import BaseName, parse_file_name
-from hudi_flight_engine.read.merging.merge import check_mergeable
+from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.storage.base import join
 from hudi_flight_engine.timeline.commits import Commit
 from hudi_flight_engine.timeline.instants import COMPACTION, Instant

@@ -10,7 +10,7 @@ from hudi_flight_engine.commit.lock import LeaseLostError
 from hudi_flight_engine.config.settings import changed_config
 from hudi_flight_engine.keygen import Buckets
 from hudi_flight_engine.metadata.wishes import check_wanted
-from hudi_flight_engine.read.merging.merge import slice_pieces
+from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.schema.alter import (
     alter,
     columns_to_verify,
@@ -93,7 +93,7 @@ def _refuse_rounding(target: Target) -> None:
     before = Target(target.context, snapshot, snapshot.schema)
 
     def check(one: FileSlice) -> None:
-        for piece in slice_pieces(before.reader, one, columns):
+        for piece in open_slice(before.reader, one, columns):
             for rows in piece:
                 refuse_rounding(rows, changes)
 
@@ -105,7 +105,7 @@ def _try_conversions(target: Target) -> None:
     """One stored value that does not fit its new type would make the table unreadable."""
 
     def count(one: FileSlice) -> int:
-        pieces = slice_pieces(target.reader, one, columns)
+        pieces = open_slice(target.reader, one, columns)
         return sum(rows.num_rows for piece in pieces for rows in piece)
 
     if columns := columns_to_verify(target.snapshot.schema, target.schema):

@@ -7,9 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.arrays import Indices, take, with_column
-from hudi_flight_engine.index.standing import Standing
-from hudi_flight_engine.read.merging.columnwise import Blender, lacking_values
-from hudi_flight_engine.read.versions import KEY, KIND, Contest, Kind
+from hudi_flight_engine.index.lookup import KeyLocations
+from hudi_flight_engine.read.merger import (
+    KEY,
+    KIND,
+    PartialUpdateMerger,
+    RecordMerger,
+    VersionKind,
+    find_missing_values,
+)
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.write.batch import Batch, check_ordering
@@ -17,7 +23,9 @@ from hudi_flight_engine.write.stored import current_rows
 from hudi_flight_engine.write.target import Target
 
 
-def keep_unsent_values(target: Target, batch: Batch, standing: Standing, sent: pa.Schema) -> Batch:
+def keep_unsent_values(
+    target: Target, batch: Batch, standing: KeyLocations, sent: pa.Schema
+) -> Batch:
     """Complete the rows of a partial upsert from the stored ones."""
     is_row = batch.is_row
     stored = _substituted(batch.rows, *current_rows(target, standing.found, np.ones_like(is_row)))
@@ -36,24 +44,26 @@ def keep_unsent_values(target: Target, batch: Batch, standing: Standing, sent: p
     return _with_rows(target, batch, rows)
 
 
-def fill_from_loser(target: Target, batch: Batch, standing: Standing) -> Batch:
+def fill_from_loser(target: Target, batch: Batch, standing: KeyLocations) -> Batch:
     """Apply the table's fill mode now, so that counts are exact and both table types agree."""
     if not target.config.merging.fill:
         return batch
     stored, owners = current_rows(target, standing.found, batch.is_row)
     count = len(owners)
     rows = pa.concat_tables([stored, take(batch.rows, owners)])
-    versions = target.reader.versions(rows, rows[RECORD_KEY], Kind.ROW)
-    contest = Contest.of(versions, np.tile(np.arange(count), 2), count)
-    blend = Blender(contest, lacking_values(rows, target.config.merging, target.schema))
-    merged = blend.later_versions()
+    versions = target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW)
+    contest = RecordMerger.of(versions, np.tile(np.arange(count), 2), count)
+    blend = PartialUpdateMerger(
+        contest, find_missing_values(rows, target.config.merging, target.schema)
+    )
+    merged = blend.merge_log_versions()
     # A late row that has nothing to give stays late.
     changes = np.any([source >= count for source in (merged.winners, *merged.sources.values())], 0)
     amended = _substituted(batch.rows, merged[changes].gather(rows), owners[changes])
     return _with_rows(target, batch, amended)
 
 
-def collapse_duplicates(target: Target, batch: Batch, standing: Standing) -> Batch:
+def collapse_duplicates(target: Target, batch: Batch, standing: KeyLocations) -> Batch:
     """A late upsert still leaves one row for its key: the best of the stored ones."""
     wanted = batch.is_row & standing.row_is_late & (standing.row_live_counts > 1)
     if not wanted.any():

@@ -21,12 +21,22 @@ from hudi_flight_engine.arrays import (
 )
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.hashing import number_strings
-from hudi_flight_engine.index.lookup import Found, Search, find
-from hudi_flight_engine.index.narrowing import narrowed
-from hudi_flight_engine.index.standing import Standing
-from hudi_flight_engine.read.files.rows import marked_as_deleted
-from hudi_flight_engine.read.merging.columnwise import Blender, lacking_values
-from hudi_flight_engine.read.versions import KEY, KIND, Contest, Kind
+from hudi_flight_engine.index.lookup import (
+    KeyLocations,
+    KeySearch,
+    StoredVersions,
+    find_versions,
+    narrow_searches,
+)
+from hudi_flight_engine.read.merger import (
+    KEY,
+    KIND,
+    PartialUpdateMerger,
+    RecordMerger,
+    VersionKind,
+    find_missing_values,
+)
+from hudi_flight_engine.read.reader import marked_as_deleted
 from hudi_flight_engine.schema.conform import cast_losslessly, conform
 from hudi_flight_engine.schema.infinity import coded_keys, tick_range
 from hudi_flight_engine.schema.meta import IS_DELETED, RECORD_KEY
@@ -76,7 +86,9 @@ class Batch:
         spellings, choices = list(keys.chunks), np.arange(len(keys))
         for number, coded in enumerate(coded_keys(ends.rows[RECORD_KEY])):
             probe = ends._with_keys(coded)
-            live = np.flatnonzero(Standing(probe.look_up(target), probe.versions).row_live_counts)
+            live = np.flatnonzero(
+                KeyLocations(probe.look_up(target), probe.versions).row_live_counts
+            )
             choices[ends.origins[live]] = len(keys) + number * len(coded) + live
             spellings += coded.chunks
         return self._with_keys(pa.chunked_array(spellings).take(choices))
@@ -109,7 +121,7 @@ class Batch:
     @property
     def is_row(self) -> Mask:
         """False for deletes."""
-        is_row: Mask = np.asarray(self.versions[KIND]) == Kind.ROW
+        is_row: Mask = np.asarray(self.versions[KIND]) == VersionKind.ROW
         return is_row
 
     def select(self, indices: Indices) -> "Batch":
@@ -146,25 +158,25 @@ class Batch:
         codes, count = identities or self.identities()
         if count == len(codes):
             return self
-        contest = Contest.of(self.versions, codes, count)
+        contest = RecordMerger.of(self.versions, codes, count)
         if not target.config.merging.fill:
             return self.select(np.sort(contest.winners))
-        lacking = lacking_values(self.rows, target.config.merging, target.schema)
-        blend = Blender(contest, lacking).later_versions()
+        lacking = find_missing_values(self.rows, target.config.merging, target.schema)
+        blend = PartialUpdateMerger(contest, lacking).merge_log_versions()
         blend = blend[np.argsort(blend.winners)]
         return replace(self.select(blend.winners), rows=blend.gather(self.rows))
 
-    def look_up(self, target: Target) -> Found:
+    def look_up(self, target: Target) -> StoredVersions:
         snapshot, versions = target.snapshot, self.versions
         if self.table_wide:
-            searches = [Search(versions, np.arange(versions.num_rows), snapshot.all_slices())]
+            searches = [KeySearch(versions, np.arange(versions.num_rows), snapshot.all_slices())]
         else:
             searches = [
-                Search(versions, rows, snapshot.slices(self.paths[code]))
+                KeySearch(versions, rows, snapshot.slices(self.paths[code]))
                 for code, rows in group_by(self.path_codes)
             ]
-        searches = narrowed(target.reader, versions, searches if len(versions) else [])
-        return find(target.reader, target.runtime, versions, searches)
+        searches = narrow_searches(target.reader, versions, searches if len(versions) else [])
+        return find_versions(target.reader, target.runtime, versions, searches)
 
 
 def conform_rows(
@@ -190,7 +202,7 @@ def row_kinds(target: Target, sent: pa.Table, rows: pa.Table) -> Any:
     deleted: Mask = marked_as_deleted(rows, target.config.merging)
     if IS_DELETED in sent.column_names and IS_DELETED not in rows.column_names:
         deleted |= to_mask(cast_losslessly(sent[IS_DELETED], pa.bool_(), IS_DELETED))
-    return np.where(deleted, np.int8(Kind.DELETE), np.int8(Kind.ROW))
+    return np.where(deleted, np.int8(VersionKind.DELETE), np.int8(VersionKind.ROW))
 
 
 def check_ordering(target: Target, rows: pa.Table, origins: Numbers | None = None) -> None:

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.arrays import Indices, Mask, group_by
-from hudi_flight_engine.index.lookup import Found
-from hudi_flight_engine.index.standing import Standing
-from hudi_flight_engine.read.versions import LOWEST, NONE, Contest, ranks_of
+from hudi_flight_engine.index.lookup import KeyLocations, StoredVersions
+from hudi_flight_engine.read.merger import LOWEST_RANK, NONE, RecordMerger, rank_versions
 from hudi_flight_engine.write.batch import Batch
 from hudi_flight_engine.write.by_rows import plan_merge, plan_upsert_of, rows_to_upsert
 from hudi_flight_engine.write.edits import WritePlan
@@ -49,7 +48,7 @@ def plan_batches(
 
 def _plan_in_turn(target: Target, batch: Batch, codes: Indices, owners: Indices) -> WritePlan:
     distinct, pairs = np.unique(owners * len(codes) + codes, return_inverse=True)
-    winners = np.sort(Contest.of(batch.versions, pairs, len(distinct)).winners)
+    winners = np.sort(RecordMerger.of(batch.versions, pairs, len(distinct)).winners)
     batch, codes, owners = batch.select(winners), codes[winners], owners[winners]
     is_row = batch.is_row
 
@@ -63,17 +62,17 @@ def _plan_in_turn(target: Target, batch: Batch, codes: Indices, owners: Indices)
         applied = members[ranks[members] >= to_beat[codes[members]]]
         keys = codes[applied]
         chosen[keys] = applied
-        to_beat[keys] = np.where(is_row[applied], ranks[applied], LOWEST)
+        to_beat[keys] = np.where(is_row[applied], ranks[applied], LOWEST_RANK)
         was_deleted[keys] |= ~is_row[applied]
     return plan_merge(target, batch.select(chosen), "UPSERT", found, never_late=was_deleted)
 
 
-def _ranks(found: Found, one_per_key: Batch, batch: Batch) -> tuple[Indices, Indices]:
+def _ranks(found: StoredVersions, one_per_key: Batch, batch: Batch) -> tuple[Indices, Indices]:
     """Those of the batch's rows, and for each key that of its best stored row."""
-    ranks = ranks_of(pa.concat_tables([found.versions, batch.versions]))
+    ranks = rank_versions(pa.concat_tables([found.versions, batch.versions]))
     stored, sent = np.split(ranks, [found.versions.num_rows])
-    is_live = Standing(found, one_per_key.versions).version_is_live
-    best = np.full(len(one_per_key.origins), LOWEST)
+    is_live = KeyLocations(found, one_per_key.versions).version_is_live
+    best = np.full(len(one_per_key.origins), LOWEST_RANK)
     np.maximum.at(best, found.rows[is_live], stored[is_live])
     return sent, best
 

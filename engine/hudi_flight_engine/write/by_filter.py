@@ -11,13 +11,12 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import Mask, regroup, to_mask, top_level
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import Predicate, parse_assignments, parse_filter
-from hudi_flight_engine.index.lookup import Search, find
-from hudi_flight_engine.index.standing import Standing
+from hudi_flight_engine.index.lookup import KeyLocations, KeySearch, find_versions
 from hudi_flight_engine.memory.rowset import RowSet
-from hudi_flight_engine.read.files.rows import marked_as_deleted
-from hudi_flight_engine.read.merging.merge import check_mergeable, slice_pieces
-from hudi_flight_engine.read.plan import Filter, matching_slices, narrowed_slices
-from hudi_flight_engine.read.versions import Kind
+from hudi_flight_engine.read.file_group_reader import check_mergeable, open_slice
+from hudi_flight_engine.read.merger import VersionKind
+from hudi_flight_engine.read.plan import Filter, list_matching_slices, prune_slices
+from hudi_flight_engine.read.reader import marked_as_deleted
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.meta import META_COLUMNS, RECORD_KEY
 from hudi_flight_engine.timeline.commits import Counts
@@ -31,9 +30,9 @@ def plan_delete_where(target: Target, condition: Filter) -> WritePlan:
     predicate = parse_filter(condition, target.reader.full_schema, now=target.runtime.clock())
 
     def plan(current: FileSlice, rows: pa.Table) -> WritePlan:
-        versions = target.reader.versions(rows, rows[RECORD_KEY], Kind.ROW)
+        versions = target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW)
         standing = _standing(target, current, versions)
-        rewrite = standing is None or bool(standing.is_doubled.any())
+        rewrite = standing is None or bool(standing.is_duplicated.any())
         edit = replace(_edit(current, predicate, rewrite), removals=RowSet.of(versions))
         return WritePlan("DELETE", [edit], Counts(deletes=rows.num_rows))
 
@@ -56,10 +55,10 @@ def plan_update(target: Target, values: Mapping[str, str], condition: Filter | N
         check_ordering(target, rows)
         if marked_as_deleted(rows, rules).any():
             raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")
-        versions = target.reader.versions(rows, rows[RECORD_KEY], Kind.ROW)
+        versions = target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW)
         # With a fill mode, a reader would put old values back in place of the nulls set here.
         standing = None if rules.fill else _standing(target, current, versions)
-        rewrite = standing is None or bool((standing.is_doubled | standing.log_would_lose).any())
+        rewrite = standing is None or bool((standing.is_duplicated | standing.log_would_lose).any())
         edit = replace(_edit(current, predicate, rewrite), updates=RowSet.of(rows))
         return WritePlan("UPSERT", [edit], Counts(updates=rows.num_rows))
 
@@ -80,25 +79,25 @@ def _matches(
     """The matching rows, a batch at a time. Those of a slice come in their stored order."""
 
     def read(one: FileSlice) -> Iterator[tuple[FileSlice, pa.Table]]:
-        pieces = slice_pieces(target.reader, one, columns, predicate)
+        pieces = open_slice(target.reader, one, columns, predicate)
         matching = (rows.filter(predicate.evaluate(rows)) for piece in pieces for rows in piece)
         for rows in regroup(matching, target.reader.batch_bytes):
             yield one, rows
 
-    slices = narrowed_slices(target.reader, predicate, matching_slices(target.reader, predicate))
+    slices = prune_slices(target.reader, predicate, list_matching_slices(target.reader, predicate))
     sources = {read(one): one.size for one in slices}
     storage = target.context.storage
     with closing(target.runtime.interleave(sources, storage, sources.__getitem__)) as matches:
         yield from matches
 
 
-def _standing(target: Target, current: FileSlice, versions: pa.Table) -> Standing | None:
+def _standing(target: Target, current: FileSlice, versions: pa.Table) -> KeyLocations | None:
     """None if the table has no logs to consider."""
     if not target.config.merge_on_read:
         return None
     check_mergeable(target.reader)
-    search = Search(versions, np.arange(versions.num_rows), [current])
-    return Standing(find(target.reader, target.runtime, versions, [search]), versions)
+    search = KeySearch(versions, np.arange(versions.num_rows), [current])
+    return KeyLocations(find_versions(target.reader, target.runtime, versions, [search]), versions)
 
 
 def _check_settable(target: Target, names: frozenset[str]) -> None:

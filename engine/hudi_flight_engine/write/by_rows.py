@@ -9,12 +9,11 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import Column, Indices, Mask, encode, top_level
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.index.lookup import Found
-from hudi_flight_engine.index.standing import Standing
+from hudi_flight_engine.index.lookup import KeyLocations, StoredVersions
 from hudi_flight_engine.keygen import Buckets
 from hudi_flight_engine.memory.spool import Data
-from hudi_flight_engine.read.merging.merge import check_mergeable
-from hudi_flight_engine.read.versions import Kind
+from hudi_flight_engine.read.file_group_reader import check_mergeable
+from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.write.amend import collapse_duplicates, fill_from_loser, keep_unsent_values
@@ -53,7 +52,7 @@ def plan_delete(target: Target, data: Data) -> WritePlan:
 def plan_upsert_of(target: Target, batch: Batch, columns: pa.Schema | None) -> WritePlan:
     found = batch.look_up(target)
     if columns is not None:
-        batch = keep_unsent_values(target, batch, Standing(found, batch.versions), columns)
+        batch = keep_unsent_values(target, batch, KeyLocations(found, batch.versions), columns)
     return plan_merge(target, batch, "UPSERT", found)
 
 
@@ -75,17 +74,17 @@ def plan_merge(
     target: Target,
     batch: Batch,
     operation: str,
-    found: Found | None = None,
+    found: StoredVersions | None = None,
     *,
     never_late: Mask | None = None,
 ) -> WritePlan:
     """For a batch with one row for each key."""
     found = found or batch.look_up(target)
-    standing = Standing(found, batch.versions, never_late)
+    standing = KeyLocations(found, batch.versions, never_late)
     for amend in (fill_from_loser, collapse_duplicates):
         amended = amend(target, batch, standing)
         if amended is not batch:
-            batch, standing = amended, Standing(found, amended.versions, never_late)
+            batch, standing = amended, KeyLocations(found, amended.versions, never_late)
     return place(target, batch, standing, operation)
 
 
@@ -122,7 +121,7 @@ def batch_to_delete(target: Target, sent: pa.Table) -> Batch:
     rows = conform_rows(target, sent, names, stored=names)
     if ordering:
         check_ordering(target, rows)
-    kind = Kind.DELETE if ordering else Kind.UNORDERED_DELETE
+    kind = VersionKind.DELETE if ordering else VersionKind.UNORDERED_DELETE
     batch = Batch.of(target, rows, kind, placed=not config.global_keys)
     return _one_per_key(target, batch)
 
@@ -132,7 +131,7 @@ def plan_delete_keys(target: Target, keys: Sequence[tuple[str, str | None]]) -> 
     rows = conform_rows(target, pa.table({RECORD_KEY: record_keys}), ())
     batch = Batch(
         rows.append_column(RECORD_KEY, record_keys),
-        target.reader.versions(rows, record_keys, Kind.UNORDERED_DELETE),
+        target.reader.versions(rows, record_keys, VersionKind.UNORDERED_DELETE),
         paths,
         codes,
         np.arange(len(keys)),

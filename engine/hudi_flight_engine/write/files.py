@@ -20,9 +20,9 @@ from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block
 from hudi_flight_engine.format.names import BaseName, LogName, log_token
 from hudi_flight_engine.format.parquet_writer import FileShape, write_parquet
 from hudi_flight_engine.lazy import cached_property
-from hudi_flight_engine.read.lookup.key_runs import KeyRun
-from hudi_flight_engine.read.merging.merge import slice_pieces
-from hudi_flight_engine.read.versions import KEY, ordering_of
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.key_index import KeyRun
+from hudi_flight_engine.read.merger import KEY, select_ordering
 from hudi_flight_engine.schema.meta import (
     COMMIT_TIME,
     FILE_NAME,
@@ -112,7 +112,7 @@ class EditWriter:
             yield self._data_block(rows, header)
         for removals in regroup(edit.removals, _BLOCK_BYTES):
             # Carrying the stored ordering value, a delete beats that row and no later one.
-            ordering = ordering_of(removals)
+            ordering = select_ordering(removals)
             values = None
             if ordering.num_columns == 1:
                 values = ordering.column(0).cast(target.reader.stored_ordering_types[0])
@@ -140,7 +140,7 @@ class EditWriter:
         is_outdated = self.edit.outdated or outdated_by_key(self.edit)
         needs_all = self.edit.outdated or self._captures_changes
         columns = reader.full_schema.names if needs_all else written
-        for rows in chain.from_iterable(slice_pieces(reader, self.edit.current, columns)):
+        for rows in chain.from_iterable(open_slice(reader, self.edit.current, columns)):
             outdated = is_outdated(rows)
             self._num_outdated += int(outdated.sum())
             if self._captures_changes and outdated.any():

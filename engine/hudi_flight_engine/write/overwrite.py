@@ -15,12 +15,12 @@ import pyarrow as pa
 
 from hudi_flight_engine.arrays import Mask, filtered, group_by, top_level
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.index.standing import Standing
+from hudi_flight_engine.index.lookup import KeyLocations
 from hudi_flight_engine.keygen import bucket_of_file, sole_values
 from hudi_flight_engine.memory.rowset import Picker, RowSet
 from hudi_flight_engine.memory.spool import Data
-from hudi_flight_engine.read.merging.merge import count_rows, slice_pieces
-from hudi_flight_engine.read.versions import Kind
+from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
+from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.evolution import Fit
 from hudi_flight_engine.schema.meta import RECORD_KEY
@@ -131,7 +131,7 @@ def _plan_overwrite(target: Target, data: Data, scope: _Scope, operation: str) -
         _check_bucket_is_free(target, plan, one)
         edits += [edit] if len(edit.removals) else []
 
-    deletes = sum(target.map_slices(partial(count_rows, target.reader), replaced))
+    deletes = sum(target.map_slices(partial(count_live_rows, target.reader), replaced))
     deletes += sum(len(edit.removals) for edit in edits)
     return replace(
         plan,
@@ -154,9 +154,9 @@ def _split(scope: _Scope, current: FileSlice, by_key: Edit | None) -> Edit | Non
 
     removals, count = RowSet(), 0
     columns = top_level(RECORD_KEY, *reader.ordering, *scope.columns)
-    for rows in chain.from_iterable(slice_pieces(reader, current, columns)):
+    for rows in chain.from_iterable(open_slice(reader, current, columns)):
         gone = filtered(rows, outdated(rows))
-        removals += RowSet.of(reader.versions(gone, gone[RECORD_KEY], Kind.ROW))
+        removals += RowSet.of(reader.versions(gone, gone[RECORD_KEY], VersionKind.ROW))
         count += rows.num_rows
     if len(removals) == count:
         return None
@@ -177,7 +177,7 @@ def _removals(target: Target, batch: Batch) -> list[Edit]:
     """A new row takes the place of a stored one with its key, though that one's partition stays."""
     if not (target.config.key and len(batch.origins)):
         return []
-    standing = Standing(batch.look_up(target), batch.versions)
+    standing = KeyLocations(batch.look_up(target), batch.versions)
     live = np.repeat(np.arange(len(standing.places)), standing.live_counts)
     pick = Picker(standing.found.versions)
     edits = []

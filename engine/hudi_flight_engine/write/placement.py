@@ -3,16 +3,16 @@
 import numpy as np
 
 from hudi_flight_engine.arrays import Indices, Mask, group_by
-from hudi_flight_engine.index.standing import Standing
+from hudi_flight_engine.index.lookup import KeyLocations
 from hudi_flight_engine.memory.rowset import Picker
-from hudi_flight_engine.read.versions import NONE
+from hudi_flight_engine.read.merger import NONE
 from hudi_flight_engine.write.batch import Batch
 from hudi_flight_engine.write.edits import Edit, WritePlan, counts_of
 from hudi_flight_engine.write.sizing import new_rows
 from hudi_flight_engine.write.target import Target
 
 
-def place(target: Target, batch: Batch, standing: Standing, operation: str) -> WritePlan:
+def place(target: Target, batch: Batch, standing: KeyLocations, operation: str) -> WritePlan:
     """The batch has one row for each key."""
     is_row = batch.is_row
     applies = ~standing.row_is_late
@@ -23,7 +23,7 @@ def place(target: Target, batch: Batch, standing: Standing, operation: str) -> W
     is_live = standing.live_counts > 0
     is_removed = is_live & applies[standing.rows] & ~is_home
     # Spark's index sees deleted base rows too, so a duplicate must really go.
-    needs_rewrite = standing.is_doubled | (
+    needs_rewrite = standing.is_duplicated | (
         is_removed & (standing.row_live_counts[standing.rows] > 1)
     )
     needs_rewrite |= is_home & standing.log_would_lose
@@ -60,7 +60,7 @@ def place(target: Target, batch: Batch, standing: Standing, operation: str) -> W
     )
 
 
-def _homes(batch: Batch, standing: Standing) -> Mask:
+def _homes(batch: Batch, standing: KeyLocations) -> Mask:
     """The one slice for each row: where its key lives, or else the one that it left.
 
     Spark doubles a key that comes back in another file group.

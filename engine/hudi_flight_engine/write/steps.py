@@ -13,7 +13,7 @@ from hudi_flight_engine.arrays import encode
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.memory.shuffle import Shuffle
 from hudi_flight_engine.memory.spool import Data, in_steps, whole
-from hudi_flight_engine.read.versions import KIND
+from hudi_flight_engine.read.merger import KIND
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.write.batch import Batch
 from hudi_flight_engine.write.edits import WritePlan, combined

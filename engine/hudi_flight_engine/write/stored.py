@@ -14,16 +14,16 @@ from hudi_flight_engine.arrays import (
     to_mask,
 )
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.index.lookup import Found
-from hudi_flight_engine.read.lookup.key_runs import KeyRun
-from hudi_flight_engine.read.merging.merge import slice_rows
-from hudi_flight_engine.read.versions import KEY, Contest, Kind
+from hudi_flight_engine.index.lookup import StoredVersions
+from hudi_flight_engine.read.file_group_reader import read_slice
+from hudi_flight_engine.read.key_index import KeyRun
+from hudi_flight_engine.read.merger import KEY, RecordMerger, VersionKind
 from hudi_flight_engine.schema.meta import COMMIT_TIME, RECORD_KEY
 from hudi_flight_engine.write.batch import Batch
 from hudi_flight_engine.write.target import Target
 
 
-def stored_rows(target: Target, found: Found, wanted: Mask) -> tuple[pa.Table, Indices]:
+def stored_rows(target: Target, found: StoredVersions, wanted: Mask) -> tuple[pa.Table, Indices]:
     """The live rows with the keys of the wanted batch rows, and for each its batch row."""
 
     def read(task: tuple[int, Indices]) -> list[tuple[pa.Table, Indices]]:
@@ -31,7 +31,7 @@ def stored_rows(target: Target, found: Found, wanted: Mask) -> tuple[pa.Table, I
         versions = chosen[members]
         keys = take(found.versions, versions)[KEY]
         parts = []
-        for rows in slice_rows(target.reader, found.slices[place], keys=KeyRun.of(keys.unique())):
+        for rows in read_slice(target.reader, found.slices[place], keys=KeyRun.of(keys.unique())):
             matches = positions_in(rows[RECORD_KEY], keys)
             hits = np.flatnonzero(matches >= 0)
             parts.append((take(rows, hits), found.rows[versions[matches[hits]]]))
@@ -45,13 +45,13 @@ def stored_rows(target: Target, found: Found, wanted: Mask) -> tuple[pa.Table, I
     return pa.concat_tables(rows for rows, _ in parts), np.concatenate([own for _, own in parts])
 
 
-def current_rows(target: Target, found: Found, wanted: Mask) -> tuple[pa.Table, Indices]:
+def current_rows(target: Target, found: StoredVersions, wanted: Mask) -> tuple[pa.Table, Indices]:
     """As `stored_rows`, in the batch's order, and with only the best of any duplicates."""
     rows, owners = stored_rows(target, found, wanted)
     by_age = np.asarray(pc.sort_indices(rows[COMMIT_TIME])).astype(np.int64)
-    versions = take(target.reader.versions(rows, rows[RECORD_KEY], Kind.ROW), by_age)
+    versions = take(target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW), by_age)
     present, codes = np.unique(owners[by_age], return_inverse=True)
-    best = by_age[Contest.of(versions, codes, len(present)).winners]
+    best = by_age[RecordMerger.of(versions, codes, len(present)).winners]
     return take(rows.select([*target.schema.arrow.names, RECORD_KEY]), best), present
 
 

@@ -13,8 +13,8 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.pending import PendingServices
 from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
 from hudi_flight_engine.lazy import cached_property
-from hudi_flight_engine.read.files.rows import RowReader
-from hudi_flight_engine.read.merging.merge import slice_pieces
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.schema.meta import FILE_NAME, PARTITION_PATH, RECORD_KEY
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -41,7 +41,7 @@ class Target:
         if self.changes_schema:
             self.runtime.limits.check_schema(schema.arrow)
         self.warnings = (_ON_READ_WARNING,) if self.changes_schema and schema.on_read else ()
-        self.reader = RowReader(snapshot, context.runtime.memory, schema)
+        self.reader = SnapshotReader(snapshot, context.runtime.memory, schema)
 
     @cached_property
     def pending(self) -> PendingServices:
@@ -78,7 +78,7 @@ class Target:
         for partition in self.snapshot.partitions():
             for one in self.snapshot.slices(partition):
                 unmerged = replace(one, logs=()) if one.base else one
-                pieces = slice_pieces(self.reader, unmerged, columns)
+                pieces = open_slice(self.reader, unmerged, columns)
                 for rows in (rows for piece in pieces for rows in piece):
                     return take(rows, np.arange(min(rows.num_rows, _SAMPLE_ROWS)))
         raise _NoRowsError

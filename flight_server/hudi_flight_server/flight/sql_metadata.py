@@ -13,7 +13,13 @@ from hudi_flight_server.flight import sql_info
 from hudi_flight_server.flight import sql_info as xdbc_types
 from hudi_flight_server.flight.sql_info import required, table_of
 from hudi_flight_server.flight.sql_messages import ProtoMessage
-from hudi_flight_server.sql.tables import CATALOG, DEFAULT_SCHEMA, Tables, joined_name, split_name
+from hudi_flight_server.sql.tables import (
+    CATALOG,
+    DEFAULT_SCHEMA,
+    StatementTables,
+    join_table_name,
+    split_table_name,
+)
 
 _TABLE_TYPE = "TABLE"
 _TEXT = pa.string()
@@ -55,15 +61,15 @@ _FOREIGN_KEYS = pa.schema(
 )
 
 
-def _schemas(tables: Tables, command: ProtoMessage) -> pa.Table:
-    names = sorted({DEFAULT_SCHEMA, *(split_name(name)[0] for name in tables.names())})
+def _schemas(tables: StatementTables, command: ProtoMessage) -> pa.Table:
+    names = sorted({DEFAULT_SCHEMA, *(split_table_name(name)[0] for name in tables.names())})
     kept = _matching(names, command, "db_schema_filter_pattern") if _is_ours(command) else set()
     return table_of(_SCHEMAS, [(CATALOG, name) for name in names if name in kept])
 
 
-def _tables(tables: Tables, command: ProtoMessage) -> pa.Table:
+def _tables(tables: StatementTables, command: ProtoMessage) -> pa.Table:
     is_wanted = _is_ours(command) and _TABLE_TYPE in (command.table_types or [_TABLE_TYPE])
-    found = sorted((*split_name(name), name) for name in tables.names()) if is_wanted else []
+    found = sorted((*split_table_name(name), name) for name in tables.names()) if is_wanted else []
     schemas = _matching([one[0] for one in found], command, "db_schema_filter_pattern")
     names = _matching([one[1] for one in found], command, "table_name_filter_pattern")
     rows = []
@@ -78,7 +84,7 @@ def _tables_schema(command: ProtoMessage) -> pa.Schema:
     return _TABLES_WITH_SCHEMAS if command.include_schema else _TABLES
 
 
-def _columns(tables: Tables, name: str) -> bytes:
+def _columns(tables: StatementTables, name: str) -> bytes:
     try:
         fields = list(tables.open(name).describe().schema)
     except HudiError:  # it must not hide the others, and reading it says what is wrong
@@ -86,16 +92,18 @@ def _columns(tables: Tables, name: str) -> bytes:
     return pa.schema(map(xdbc_types.with_column_metadata, fields)).serialize().to_pybytes()
 
 
-def _primary_keys(tables: Tables, command: ProtoMessage) -> pa.Table:
+def _primary_keys(tables: StatementTables, command: ProtoMessage) -> pa.Table:
     try:
-        name = tables.find(joined_name([command.db_schema or DEFAULT_SCHEMA, command.table]))
+        name = tables.find(join_table_name([command.db_schema or DEFAULT_SCHEMA, command.table]))
     except (NotFoundError, DeniedError, InvalidRequestError):
         return table_of(_PRIMARY_KEYS, [])
     found = tables.open(name).describe()
     # A key is unique only within its partition, unless keys are global.
     scope = () if found.global_keys or not found.key else found.partition_by
     columns = dict.fromkeys([*found.key, *scope]) if _is_ours(command) else {}
-    rows = [(CATALOG, *split_name(name), column, None, n) for n, column in enumerate(columns, 1)]
+    rows = [
+        (CATALOG, *split_table_name(name), column, None, n) for n, column in enumerate(columns, 1)
+    ]
     return table_of(_PRIMARY_KEYS, rows)
 
 
@@ -117,7 +125,7 @@ def _matching(names: Sequence[str], command: ProtoMessage, field: str) -> set[st
 @dataclass(frozen=True)
 class Listing:
     schema: Callable[[ProtoMessage], pa.Schema]
-    rows: Callable[[Tables, ProtoMessage], pa.Table]
+    rows: Callable[[StatementTables, ProtoMessage], pa.Table]
 
 
 def _fixed(schema: pa.Schema, *rows: tuple[str]) -> Listing:

@@ -21,12 +21,12 @@ from hudi_flight_server.flight.sql_messages import ProtoMessage, decode, encode,
 from hudi_flight_server.flight.sql_metadata import LISTINGS
 from hudi_flight_server.sql import service
 from hudi_flight_server.sql.bulk_ingest import ingest
-from hudi_flight_server.sql.control import Control
+from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.parameters import normalized
-from hudi_flight_server.sql.query.sandbox import Sandboxes
+from hudi_flight_server.sql.parameters import normalize_parameters
+from hudi_flight_server.sql.sandbox import SandboxPool
 from hudi_flight_server.sql.service import StatementHandle
-from hudi_flight_server.sql.tables import CATALOG, DEFAULT_SCHEMA, Tables
+from hudi_flight_server.sql.tables import CATALOG, DEFAULT_SCHEMA, StatementTables
 
 _MOST_CANCELLED = 1024
 _DONE = 1
@@ -38,7 +38,7 @@ class FlightSqlService:
     def __init__(self, runtime: Runtime, watchdog: Watchdog) -> None:
         self._memory = runtime.memory
         self._watchdog = watchdog
-        self._sandboxes = Sandboxes(runtime.workers)
+        self._sandboxes = SandboxPool(runtime.workers)
         self._cancelled: deque[str] = deque(maxlen=_MOST_CANCELLED)
 
     def close(self) -> None:
@@ -63,7 +63,9 @@ class FlightSqlService:
     def stream(self, call: Call, raw: bytes) -> flight.FlightDataStream:
         name, command = unpack(raw)
         if name in LISTINGS:
-            ticket = StatementHandle(rows=LISTINGS[name].rows(Tables(call.catalog), command))
+            ticket = StatementHandle(
+                rows=LISTINGS[name].rows(StatementTables(call.catalog), command)
+            )
         elif name == "TicketStatementQuery":
             ticket = StatementHandle.decode(command.handle)
         else:
@@ -80,7 +82,7 @@ class FlightSqlService:
 
     def _put(self, call: Call, name: str, command: ProtoMessage, upload: Upload) -> bytes:
         if name == "CommandStatementIngest":
-            count = ingest(Tables(call.catalog), command, upload, call.ingest_ids)
+            count = ingest(StatementTables(call.catalog), command, upload, call.ingest_ids)
             return encode("DoPutUpdateResult", record_count=count)
         if name == "CommandPreparedStatementQuery":
             bound = replace(StatementHandle.decode(command.handle), rows=self._parameters(upload))
@@ -113,8 +115,8 @@ class FlightSqlService:
     def _execution(self, call: Call, ticket: StatementHandle | None = None) -> Execution:
         run, parts = (ticket.run, ticket.parts) if ticket else ("", None)
         seconds, has_left = call.catalog.settings.sql_timeout, call.context.is_cancelled
-        control = Control(seconds, lambda: run in self._cancelled or has_left())
-        return Execution(Tables(call.catalog, parts), control, self._sandboxes)
+        control = CancellationToken(seconds, lambda: run in self._cancelled or has_left())
+        return Execution(StatementTables(call.catalog, parts), control, self._sandboxes)
 
     def _prepare(self, call: Call, sql: str) -> bytes:
         result, parameters = service.describe(self._execution(call), sql)
@@ -131,7 +133,7 @@ class FlightSqlService:
         rows = upload.until_close()
         if rows.nbytes > self._memory.step:
             raise TooLargeError("the parameters are too large; send fewer rows, or use bulk ingest")
-        return normalized(whole(rows))
+        return normalize_parameters(whole(rows))
 
     def _cancel(self, raw_info: bytes) -> int:
         try:
@@ -151,7 +153,7 @@ class FlightSqlService:
         call: Call,
         first: pa.RecordBatch,
         rest: Generator[pa.RecordBatch, None, None],
-        control: Control,
+        control: CancellationToken,
     ) -> Iterator[pa.RecordBatch]:
         with call.coded_errors(), closing(rest):
             for message in chain.from_iterable(map(cut, chain([first], rest))):

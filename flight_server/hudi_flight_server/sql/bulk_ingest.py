@@ -26,22 +26,26 @@ from hudi_flight_server.core.write import (
     write_rows,
 )
 from hudi_flight_server.flight.sql_messages import ProtoMessage
-from hudi_flight_server.sql.request import Request, advising_on_unknown_outcome
-from hudi_flight_server.sql.tables import CATALOG, Tables, joined_name
+from hudi_flight_server.sql.request_id import RequestId, explain_unknown_outcome
+from hudi_flight_server.sql.tables import CATALOG, StatementTables, join_table_name
 
 _CREATE = 1
 _APPEND, _REPLACE = 2, 3
 """The values of `if_not_exist` and `if_exists`. Any other means that the call fails."""
 
 
-def ingest(tables: Tables, command: ProtoMessage, upload: Upload, header_ids: Sequence[str]) -> int:
+def ingest(
+    tables: StatementTables, command: ProtoMessage, upload: Upload, header_ids: Sequence[str]
+) -> int:
     """`header_ids` are the values of the header that gives the request id."""
     request_id = _request_id(command, header_ids)
-    with advising_on_unknown_outcome(request_id, f"has the header {INGEST_ID_HEADER}"):
+    with explain_unknown_outcome(request_id, f"has the header {INGEST_ID_HEADER}"):
         return _ingest(tables, command, upload, request_id)
 
 
-def _ingest(tables: Tables, command: ProtoMessage, upload: Upload, request_id: str | None) -> int:
+def _ingest(
+    tables: StatementTables, command: ProtoMessage, upload: Upload, request_id: str | None
+) -> int:
     """A sure refusal comes before the rows are sent."""
     name, options = _name(command), command.table_definition_options
     may_exist = options.if_exists in (_APPEND, _REPLACE)
@@ -66,13 +70,13 @@ def _ingest(tables: Tables, command: ProtoMessage, upload: Upload, request_id: s
     return rows.num_rows
 
 
-def _add(tables: Tables, name: str, rows: Spool, request_id: str | None = None) -> None:
+def _add(tables: StatementTables, name: str, rows: Spool, request_id: str | None = None) -> None:
     with tables.changing(name) as table:
         operation: Operation = "upsert" if table.describe().key else "append"
         write_rows(table, operation, rows, WriteRows(table=name, request_id=request_id))
 
 
-def _replace(tables: Tables, name: str, rows: Spool, request_id: str | None) -> None:
+def _replace(tables: StatementTables, name: str, rows: Spool, request_id: str | None) -> None:
     """With the same columns, the table keeps its key and its history. Otherwise it is made anew."""
     with tables.changing(name) as table:
         old = table.describe()
@@ -84,11 +88,11 @@ def _replace(tables: Tables, name: str, rows: Spool, request_id: str | None) -> 
             f'the rows have other columns or types than "{name}", and a new table would lose its '
             "key and partitions; use INSERT OVERWRITE, or DROP TABLE first"
         )
-    Request(request_id).refuse_id("an ingest that replaces a table's columns")
+    RequestId(request_id).refuse_id("an ingest that replaces a table's columns")
     _make_anew(tables, name, rows)
 
 
-def _make_anew(tables: Tables, name: str, rows: Spool) -> None:
+def _make_anew(tables: StatementTables, name: str, rows: Spool) -> None:
     """No commit can do this, so the rows are checked first and the old table is never purged."""
     catalog = tables.catalog
     check_first_rows(_first_write(name), rows, TableSettings(), catalog.runtime)
@@ -125,4 +129,4 @@ def _name(command: ProtoMessage) -> str:
         raise UnsupportedError("this server has no temporary tables")
     if command.catalog not in ("", CATALOG):
         raise NotFoundError(f'no catalog "{command.catalog}"; there is only "{CATALOG}"')
-    return joined_name([command.schema, command.table] if command.schema else [command.table])
+    return join_table_name([command.schema, command.table] if command.schema else [command.table])

@@ -1,6 +1,6 @@
 """What one statement works with: its tables, its limits, and DuckDB for its queries."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,20 +8,24 @@ from typing import Any
 import pyarrow as pa
 from sqlglot import exp
 
+from hudi_flight_engine import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.memory.spool import Spool
-from hudi_flight_server.sql.control import Control
-from hudi_flight_server.sql.query.plans import Plan, plan_query, share_plain_scan
-from hudi_flight_server.sql.query.references import Relation, Resolved, resolve
-from hudi_flight_server.sql.query.running import result_batches
-from hudi_flight_server.sql.query.sandbox import Sandboxes
-from hudi_flight_server.sql.query.schemas import known_schema
-from hudi_flight_server.sql.query.times import time_text
-from hudi_flight_server.sql.request import Request
+from hudi_flight_server.sql.cancellation import CancellationToken
+from hudi_flight_server.sql.query import (
+    Plan,
+    known_schema,
+    plan_query,
+    result_batches,
+    share_plain_scan,
+)
+from hudi_flight_server.sql.request_id import RequestId
+from hudi_flight_server.sql.resolver import Relation, Resolved, format_time_argument, resolve
+from hudi_flight_server.sql.sandbox import SandboxPool
 from hudi_flight_server.sql.syntax import render
-from hudi_flight_server.sql.tables import Tables
+from hudi_flight_server.sql.tables import StatementTables
 
-Given = Mapping[str, Relation]
+ExtraTables = Mapping[str, Relation]
 """Names that a query may use as tables, ahead of the catalog's."""
 
 
@@ -29,14 +33,14 @@ Given = Mapping[str, Relation]
 class Execution:
     """Queries come as trees whose parameters are bound. The trees are not changed."""
 
-    tables: Tables
-    control: Control
-    sandboxes: Sandboxes
-    request: Request = field(default_factory=Request)
+    tables: StatementTables
+    control: CancellationToken
+    sandboxes: SandboxPool
+    request: RequestId = field(default_factory=RequestId)
     is_change: bool = False
     """Whether the results of its queries decide what is written."""
 
-    def schema_of(self, query: exp.Expr, given: Given | None = None) -> pa.Schema:
+    def schema_of(self, query: exp.Expr, given: ExtraTables | None = None) -> pa.Schema:
         """No row is read."""
         resolved = resolve(query, self.tables, given or {}, self.argument)
         return self._schema(resolved)
@@ -54,14 +58,14 @@ class Execution:
         return schema, [self.tables.parts | share for share in shares]
 
     def batches(
-        self, query: exp.Expr, given: Given | None = None
+        self, query: exp.Expr, given: ExtraTables | None = None
     ) -> Generator[pa.RecordBatch, None, None]:
         """At least one batch. Memory is reserved until it ends, so do not write meanwhile."""
         resolved = resolve(query, self.tables, given or {}, self.argument)
         runtime = self.tables.catalog.runtime
         return result_batches(resolved, self.sandboxes, self.control, runtime, self.is_change)
 
-    def spool(self, query: exp.Expr, given: Given | None = None) -> Spool:
+    def spool(self, query: exp.Expr, given: ExtraTables | None = None) -> Spool:
         """The whole result, on disk if it is large, as the engine's writes take it. Close it."""
         rows = Spool(pa.schema([]), self.tables.catalog.runtime.memory)
         try:
@@ -80,7 +84,7 @@ class Execution:
             return expression.name
         pins, key = self.tables.parts, f"value of {render(expression)}"
         if key not in pins:
-            text = time_text(self.constant(expression))
+            text = format_time_argument(self.constant(expression))
             if text is None:
                 return None
             pins[key] = text
@@ -100,3 +104,28 @@ class Execution:
     def _schema(self, query: Resolved) -> pa.Schema:
         cache = self.tables.catalog.runtime.memory.cache
         return known_schema(query, self.sandboxes, self.control, cache)
+
+
+@dataclass(frozen=True)
+class RowsChanged:
+    """The result of a statement that changes a table."""
+
+    count: int = 0
+    warnings: tuple[str, ...] = ()
+    duplicate: bool = False
+    """Whether it had run before under its request id, and this is the result of then."""
+
+    @classmethod
+    def by(cls, result: WriteResult, count: int | None = None) -> "RowsChanged":
+        total = result.num_inserts + result.num_updates + result.num_deletes
+        return cls(total if count is None else count, result.warnings, result.duplicate)
+
+
+@dataclass(frozen=True)
+class StatementHandler:
+    """A statement other than a query. It runs once, in the call that asks for it."""
+
+    run: Callable[[Execution, Any, pa.Table], RowsChanged | pa.Table]
+    """Takes the tree and the rows of parameters. A result with rows must be small."""
+    schema: Callable[[Execution, Any], pa.Schema | None] = lambda execution, tree: None
+    """That of the result, without running anything; None for a count."""

@@ -10,13 +10,12 @@ from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_server.sql.change.definitions import create_statement
 from hudi_flight_server.sql.change.grammar import ShowCreate
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.kind import Kind
-from hudi_flight_server.sql.parameters import bind
-from hudi_flight_server.sql.query.plans import PlannedScan
-from hudi_flight_server.sql.query.times import travel_time
+from hudi_flight_server.sql.execution import Execution, StatementHandler
+from hudi_flight_server.sql.parameters import bind_parameters
+from hudi_flight_server.sql.query import PlannedScan
+from hudi_flight_server.sql.resolver import travel_time
 from hudi_flight_server.sql.syntax import Explain, is_query
-from hudi_flight_server.sql.tables import Reading, name_of, split_name
+from hudi_flight_server.sql.tables import TableRead, split_table_name, to_table_name
 
 _TEXT: pa.DataType = pa.string()
 _FLAG: pa.DataType = pa.bool_()
@@ -42,23 +41,23 @@ def _show(execution: Execution, tree: exp.Show, parameters: pa.Table) -> pa.Tabl
     names = execution.tables.names()
     if source := tree.args.get("from_"):
         schema = ".".join(part.name for part in source.parts).lower()
-        names = [name for name in names if split_name(name)[0].lower() == schema]
+        names = [name for name in names if split_table_name(name)[0].lower() == schema]
     return pa.table([names], schema=_TABLES)
 
 
 def _show_create(execution: Execution, tree: ShowCreate, parameters: pa.Table) -> pa.Table:
-    name = execution.tables.find(name_of(tree.this))
+    name = execution.tables.find(to_table_name(tree.this))
     statement = create_statement(name, execution.tables.open(name).describe())
     return pa.table([[statement]], schema=_STATEMENT)
 
 
 def _describe(execution: Execution, tree: exp.Describe, parameters: pa.Table) -> pa.Table:
-    target, tables = bind(tree, parameters).this, execution.tables
+    target, tables = bind_parameters(tree, parameters).this, execution.tables
     roles: list[tuple[str, ...]] = [(), (), ()]
     key_scopes: dict[str, str | None] = {}
     if isinstance(target, exp.Table):
-        name = tables.find(name_of(target))
-        pinned = tables.pin(Reading(name, as_of=travel_time(target, execution.argument)))
+        name = tables.find(to_table_name(target))
+        pinned = tables.pin(TableRead(name, as_of=travel_time(target, execution.argument)))
         fields = [field for field in pinned.schema if field.name not in META_COLUMNS]
         found = pinned.table.describe()
         roles = [found.key, found.partition_by, found.ordering]
@@ -76,7 +75,7 @@ def _describe(execution: Execution, tree: exp.Describe, parameters: pa.Table) ->
 
 
 def _explain(execution: Execution, tree: Explain, parameters: pa.Table) -> pa.Table:
-    plan = execution.plan(_query(bind(tree, parameters).this, "EXPLAIN"))
+    plan = execution.plan(_query(bind_parameters(tree, parameters).this, "EXPLAIN"))
     lines = [line for scan in plan.scans for line in _pruning(scan)]
     return pa.table([[*lines, *plan.text.rstrip().splitlines()]], schema=_PLAN)
 
@@ -98,9 +97,9 @@ def _query(tree: exp.Expr | None, statement: str) -> exp.Expr:
     return tree
 
 
-KINDS: dict[type[exp.Expr], Kind] = {
-    exp.Show: Kind(_show, lambda *_: _TABLES),
-    ShowCreate: Kind(_show_create, lambda *_: _STATEMENT),
-    exp.Describe: Kind(_describe, lambda *_: _COLUMNS),
-    Explain: Kind(_explain, lambda *_: _PLAN),
+KINDS: dict[type[exp.Expr], StatementHandler] = {
+    exp.Show: StatementHandler(_show, lambda *_: _TABLES),
+    ShowCreate: StatementHandler(_show_create, lambda *_: _STATEMENT),
+    exp.Describe: StatementHandler(_describe, lambda *_: _COLUMNS),
+    Explain: StatementHandler(_explain, lambda *_: _PLAN),
 }

@@ -14,13 +14,17 @@ from hudi_flight.protocol.flight_sql import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight.protocol.schemas import check_names
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_server.core.limits import check_statement
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.kind import Changed, Kind
-from hudi_flight_server.sql.parameter_types import parameter_schema, with_samples
-from hudi_flight_server.sql.parameters import NO_PARAMETERS, bind, check_parameters
-from hudi_flight_server.sql.request import EXAMPLE, advising_on_unknown_outcome, request_of
+from hudi_flight_server.sql.execution import Execution, RowsChanged, StatementHandler
+from hudi_flight_server.sql.parameters import (
+    NO_PARAMETERS,
+    bind_parameters,
+    check_parameters,
+    parameter_schema,
+    with_samples,
+)
+from hudi_flight_server.sql.request_id import EXAMPLE, explain_unknown_outcome, find_request_id
 from hudi_flight_server.sql.statements import kind_of
-from hudi_flight_server.sql.syntax import parse
+from hudi_flight_server.sql.syntax import parse_statement
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ def plan(execution: Execution, handle: StatementHandle) -> tuple[pa.Schema, list
     tree = _parsed(execution, handle)
     if kind := kind_of(tree):
         result = _run(execution, kind, tree, handle)
-        rows = _count_of(result) if isinstance(result, Changed) else result
+        rows = _count_of(result) if isinstance(result, RowsChanged) else result
         return rows.schema, [StatementHandle(rows=rows)]
     schema, shares = execution.endpoints(_bound(tree, handle))
     run = uuid.uuid4().hex
@@ -99,7 +103,7 @@ def update(execution: Execution, handle: StatementHandle) -> int:
     tree = _parsed(execution, handle)
     if kind := kind_of(tree):
         result = _run(execution, kind, tree, handle)
-        return result.count if isinstance(result, Changed) else 0
+        return result.count if isinstance(result, RowsChanged) else 0
     with closing(execution.batches(_bound(tree, handle))) as batches:
         for _ in batches:
             pass
@@ -107,14 +111,14 @@ def update(execution: Execution, handle: StatementHandle) -> int:
 
 
 def _run(
-    execution: Execution, kind: Kind, tree: exp.Expr, handle: StatementHandle
-) -> Changed | pa.Table:
-    request = request_of(handle.sql, handle.rows)
-    with advising_on_unknown_outcome(request.id, f"begins with {EXAMPLE}"):
+    execution: Execution, kind: StatementHandler, tree: exp.Expr, handle: StatementHandle
+) -> RowsChanged | pa.Table:
+    request = find_request_id(handle.sql, handle.rows)
+    with explain_unknown_outcome(request.id, f"begins with {EXAMPLE}"):
         return kind.run(replace(execution, request=request, is_change=True), tree, handle.rows)
 
 
-def _count_of(changed: Changed) -> pa.Table:
+def _count_of(changed: RowsChanged) -> pa.Table:
     notes = {IS_COUNT: b"true"}
     if changed.warnings:
         notes[WARNINGS] = json.dumps(changed.warnings).encode()
@@ -124,12 +128,12 @@ def _count_of(changed: Changed) -> pa.Table:
 
 
 def _bound(tree: exp.Expr, handle: StatementHandle) -> exp.Expr:
-    return bind(tree, handle.rows) if handle.rows.num_columns else tree
+    return bind_parameters(tree, handle.rows) if handle.rows.num_columns else tree
 
 
 def _parse(execution: Execution, sql: str) -> exp.Expr:
     check_statement(sql, execution.tables.catalog.settings)
-    return parse(sql)
+    return parse_statement(sql)
 
 
 def _parsed(execution: Execution, handle: StatementHandle) -> exp.Expr:

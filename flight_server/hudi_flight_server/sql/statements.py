@@ -5,10 +5,10 @@ from sqlglot import exp
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_server.sql import inspection
 from hudi_flight_server.sql.change import kinds as changes
-from hudi_flight_server.sql.kind import Kind
+from hudi_flight_server.sql.execution import StatementHandler
 from hudi_flight_server.sql.syntax import is_query
 
-_KINDS: dict[type[exp.Expr], Kind] = {
+_KINDS: dict[type[exp.Expr], StatementHandler] = {
     **inspection.KINDS,
     **changes.KINDS,
 }
@@ -16,7 +16,7 @@ _KINDS: dict[type[exp.Expr], Kind] = {
 _TRANSACTIONS = (exp.Transaction, exp.Commit, exp.Rollback)
 
 
-def kind_of(tree: exp.Expr) -> Kind | None:
+def kind_of(tree: exp.Expr) -> StatementHandler | None:
     """None for a query."""
     if is_query(tree):
         return None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar
 
+import pyarrow as pa
 from sqlglot import ErrorLevel, Token, TokenType, exp, generator
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import ParseError, SqlglotError, TokenError
@@ -11,6 +12,7 @@ from sqlglot.generators.duckdb import DuckDBGenerator
 from sqlglot.parsers.duckdb import DuckDBParser
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
+from hudi_flight_engine.schema.nested import decoded_type, is_bytes, is_text
 from hudi_flight_server.sql.change.grammar import Grammar
 
 TOO_DEEP = "the statement is nested too deeply"
@@ -115,7 +117,7 @@ _WRITING: dict[str, Any] = {
 }
 
 
-def parse(sql: str) -> exp.Expr:
+def parse_statement(sql: str) -> exp.Expr:
     """The one statement in the text. Every parameter in it has a number, from 1."""
     # A client sends the same text to prepare, to plan and to fetch.
     return _parse(sql) if len(sql) > _LONGEST_KEPT else _parse_and_keep(sql).copy()
@@ -191,3 +193,113 @@ def _explain(error: ParseError) -> str:
     if not first.get("highlight"):
         return "syntax error"
     return f"syntax error near {first['highlight'][:50]!r}, line {first['line']}"
+
+
+ASSIGNED_TO = "assigned to"
+"""Marks a CAST that the server wrote for a column, with that column's name. It must be exact."""
+PARAMETER_COLUMN = "hudi#$"
+"""How the columns of many rows of parameters begin."""
+
+_TYPE_NAMES: dict[pa.DataType, str] = {
+    pa.bool_(): "BOOLEAN",
+    pa.int8(): "TINYINT",
+    pa.int16(): "SMALLINT",
+    pa.int32(): "INT",
+    pa.int64(): "BIGINT",
+    pa.uint8(): "UTINYINT",
+    pa.uint16(): "USMALLINT",
+    pa.uint32(): "UINTEGER",
+    pa.uint64(): "UBIGINT",
+    pa.float32(): "FLOAT",
+    pa.float64(): "DOUBLE",
+    pa.date32(): "DATE",
+    pa.date64(): "DATE",
+}
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def to_literal(value: "pa.Scalar[Any]") -> exp.Expr:
+    """Text stays without a type, so that it is read as whatever stands beside it."""
+    if isinstance(value, pa.DictionaryScalar):
+        return to_literal(value.value) if value.is_valid else exp.null()
+    if is_text(value.type):
+        return _text(value.as_py()) if value.is_valid else exp.null()
+    if value.type == pa.null():
+        return exp.null()
+    to = to_sql_type(value.type)
+    return exp.Cast(this=_untyped(value) if value.is_valid else exp.null(), to=to)
+
+
+def to_sql_type(type: pa.DataType) -> exp.DataType:
+    type = decoded_type(type)
+    if isinstance(type, pa.MapType):
+        return _nested("MAP", [to_sql_type(type.key_type), to_sql_type(type.item_type)])
+    if isinstance(type, _LISTS):
+        return _nested("ARRAY", [to_sql_type(type.value_type)])
+    if isinstance(type, pa.StructType):
+        fields = [exp.ColumnDef(this=quoted(one.name), kind=to_sql_type(one.type)) for one in type]
+        return _nested("STRUCT", fields)
+    return _parsed_type(_leaf_name(type)).copy()
+
+
+def quoted(name: str) -> exp.Identifier:
+    return exp.Identifier(this=name, quoted=True)
+
+
+@lru_cache(maxsize=256)
+def _parsed_type(name: str) -> exp.DataType:
+    """Each cell of VALUES needs one, and to copy is far quicker than to parse."""
+    return exp.DataType.build(name, dialect="duckdb")
+
+
+def _leaf_name(type: pa.DataType) -> str:
+    if is_text(type) or type == pa.null():
+        return "VARCHAR"
+    if is_bytes(type):
+        return "BLOB"
+    if pa.types.is_decimal(type):
+        return f"DECIMAL({type.precision}, {type.scale})"
+    if pa.types.is_time(type):
+        return "TIME"
+    if pa.types.is_timestamp(type):
+        return "TIMESTAMPTZ" if type.tz else "TIMESTAMP"
+    if pa.types.is_duration(type):
+        return "INTERVAL"
+    if type not in _TYPE_NAMES:
+        raise UnsupportedError(f"SQL parameters of type {type}")
+    return _TYPE_NAMES[type]
+
+
+def _nested(kind: str, children: list[Any]) -> exp.DataType:
+    return exp.DataType(this=exp.DType[kind], expressions=children, nested=True)
+
+
+def _untyped(value: Any) -> exp.Expr:
+    type = value.type
+    if isinstance(type, pa.MapType):
+        return _call("map_from_entries", exp.Array(expressions=list(map(to_literal, value.values))))
+    if isinstance(type, _LISTS):
+        return exp.Array(expressions=list(map(to_literal, value.values)))
+    if isinstance(type, pa.StructType):
+        fields = [
+            exp.PropertyEQ(this=quoted(k), expression=to_literal(v)) for k, v in value.items()
+        ]
+        return exp.Struct(expressions=fields)
+    if is_bytes(type):
+        return _call("unhex", _text(value.as_py().hex()))
+    if pa.types.is_duration(type):
+        return _text(f"{value.cast(pa.duration('us')).value} microseconds")
+    if pa.types.is_decimal(type):
+        return _text(format(value.as_py(), "f"))
+    return _text(value.cast(pa.string()).as_py())
+
+
+def _text(text: str) -> exp.Expr:
+    """SQL text has no way to spell a zero character."""
+    if "\0" in text:
+        return _call("decode", _call("unhex", exp.Literal.string(text.encode().hex())))
+    return exp.Literal.string(text)
+
+
+def _call(name: str, argument: exp.Expr) -> exp.Expr:
+    return exp.Anonymous(this=name, expressions=[argument])

@@ -11,7 +11,7 @@ from sqlglot import exp
 
 from hudi_flight.protocol.requests import Put, TableSettings
 from hudi_flight_engine import Scan, Table, WriteResult
-from hudi_flight_engine.cdc.plan import CHANGE
+from hudi_flight_engine.cdc.changes import CHANGE_COLUMN
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
 from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.outline import whole_part
@@ -20,7 +20,7 @@ from hudi_flight_server.core.auth import DeniedError
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.warehouse import check_table_name
 from hudi_flight_server.core.write import create_with_first_rows, write_rows
-from hudi_flight_server.sql.request import Request
+from hudi_flight_server.sql.request_id import RequestId
 
 CATALOG = "hudi"
 DEFAULT_SCHEMA = "default"
@@ -28,7 +28,7 @@ DEFAULT_SCHEMA = "default"
 
 
 @dataclass(frozen=True)
-class Reading:
+class TableRead:
     """Which rows of a table a reference stands for."""
 
     table: str
@@ -43,11 +43,11 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Pinned:
+class PinnedTable:
     """Rows that later commits do not change."""
 
     table: Table
-    reading: Reading
+    reading: TableRead
     part: str
     whole: Scan
     """With no filter, and with the meta columns."""
@@ -60,19 +60,19 @@ class Pinned:
         """Changes have their last column, `_change`, whatever the columns."""
         reading = self.reading
         if reading.query == "changes" and columns is not None:
-            columns = [name for name in columns if name != CHANGE]
+            columns = [name for name in columns if name != CHANGE_COLUMN]
         return self.table.scan(
             query=reading.query, start=reading.start, part=self.part, columns=columns, filter=filter
         )
 
 
-class Tables:
+class StatementTables:
     """For one statement. `parts` are the snapshots and times that its ticket has pinned."""
 
     def __init__(self, catalog: Session, parts: Mapping[str, str] | None = None) -> None:
         self.catalog = catalog
         self.parts = dict(parts or {})
-        self._pinned: dict[Reading, Pinned] = {}
+        self._pinned: dict[TableRead, PinnedTable] = {}
         self._names: dict[str, str] = {}
         self._found: dict[str, Table] = {}
         self._is_ticket = bool(parts)
@@ -96,7 +96,7 @@ class Tables:
         return actions.run_action(self.catalog, action, body)
 
     def create_with(
-        self, name: str, rows: Data, settings: TableSettings, request: Request
+        self, name: str, rows: Data, settings: TableSettings, request: RequestId
     ) -> WriteResult:
         """The rows are checked before there is a table."""
         put = Put(
@@ -109,18 +109,18 @@ class Tables:
     def has_pinned(self, name: str) -> bool:
         return any(reading.table == name for reading in self._pinned)
 
-    def pin(self, reading: Reading) -> Pinned:
+    def pin(self, reading: TableRead) -> PinnedTable:
         """The same rows whenever this statement asks."""
         if reading not in self._pinned:
             self._pinned[reading] = self._pin(reading)
         return self._pinned[reading]
 
-    def _pin(self, reading: Reading) -> Pinned:
+    def _pin(self, reading: TableRead) -> PinnedTable:
         table = self._found.pop(reading.table, None) or self.open(reading.table)
         part = self.parts.get(reading.key)
         if part is None and self._is_ticket:  # each endpoint would give all of the rows
             raise HistoryExpiredError(f'this ticket was not planned for "{reading.table}"')
-        latest = Reading(reading.table)
+        latest = TableRead(reading.table)
         if part is None and reading != latest and reading.as_of is None and reading.end is None:
             part = self.pin(latest).part
         whole = table.scan(
@@ -132,7 +132,7 @@ class Tables:
             part=part,
         )
         self.parts[reading.key] = part = part or whole_part(whole)
-        return Pinned(table, reading, part, whole)
+        return PinnedTable(table, reading, part, whole)
 
     def _look_up(self, name: str) -> str:
         try:
@@ -148,14 +148,14 @@ class Tables:
             raise
 
 
-def name_of(table: exp.Table) -> str:
+def to_table_name(table: exp.Table) -> str:
     """The catalog's spelling of a reference, whether or not there is such a table."""
     if not all(isinstance(part, exp.Identifier) for part in table.parts):
         raise InvalidRequestError("expected the name of a table")
-    return joined_name([part.name for part in table.parts])
+    return join_table_name([part.name for part in table.parts])
 
 
-def joined_name(parts: Sequence[str]) -> str:
+def join_table_name(parts: Sequence[str]) -> str:
     if len(parts) > 2 and parts[0].lower() == CATALOG:
         parts = parts[1:]
     if len(parts) == 2 and parts[0].lower() == DEFAULT_SCHEMA:
@@ -165,7 +165,7 @@ def joined_name(parts: Sequence[str]) -> str:
     return name
 
 
-def split_name(name: str) -> tuple[str, str]:
+def split_table_name(name: str) -> tuple[str, str]:
     """The schema and the table, as SQL tools see them."""
     schema, _, table = name.rpartition(".")
     return schema or DEFAULT_SCHEMA, table

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.cdc.spelling import spelled
+from hudi_flight_engine.cdc.matching import serialize_rows
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, UnsupportedError
 from tests.support.changes import FILE, applied, check_window, same_rows, versions
 from tests.support.foreign import NAMES, unpack
@@ -141,7 +141,7 @@ def test_only_equal_rows_are_spelled_alike():
     structs = [None, *({"a": a, "b": b} for a in texts for b in maps)]
     lists = [None, [], *([one] for one in structs), *([None, one] for one in structs)]
     column = pa.array([[None], *lists, *lists], pa.list_(inner)).slice(1)
-    found = spelled(pa.table({"c": column})).to_pylist()
+    found = serialize_rows(pa.table({"c": column})).to_pylist()
     assert found[: len(lists)] == found[len(lists) :]
     assert len(set(found)) == len(lists)
 
@@ -193,7 +193,7 @@ def test_a_restore_by_spark_expires_the_commits_that_it_undid(tmp_path):
 
 
 def test_a_follower_outlasts_a_commit_that_is_half_written(tmp_path, monkeypatch):
-    monkeypatch.setattr("hudi_flight_engine.cdc.watcher._PATIENCE_SECONDS", 600)
+    monkeypatch.setattr("hudi_flight_engine.cdc.feed._PATIENCE_SECONDS", 600)
     table = create(tmp_path, table_version=6)
     start = table.describe().checkpoint
     completed = tmp_path / f"t/.hoodie/{table.append(rows((1, 1, 'v'))).requested_time}.deltacommit"

@@ -6,7 +6,7 @@ import pytest
 from hudi_flight_engine import Table
 from hudi_flight_engine.commit.transaction import Transaction
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.read.pruning import indexes
+from hudi_flight_engine.read import index_access
 from hudi_flight_engine.write import commit
 from tests.engine.index.scene import MANY_FILES, indexed, placed
 from tests.support.indexes import ALL_INDEXES, RECORD_INDEX, STATISTICS, assert_sound
@@ -97,7 +97,7 @@ def test_a_read_is_not_misled_by_a_name_that_changes_hands(tmp_path, monkeypatch
         table.alter(rename={"v": "w"})
         table.alter(add={"v": pa.string()})
 
-    before(monkeypatch, indexes, "open_view", reuse_the_name)
+    before(monkeypatch, index_access, "open_view", reuse_the_name)
     assert read(ColdTable(tmp_path / "t"), filter="v = 'a'") == [(1, 1, "a", "x")]
     assert "w" in table.describe().schema.names
     assert read(ColdTable(tmp_path / "t"), filter="v = 'a'", as_of=then) == [(1, 1, "a", "x")]

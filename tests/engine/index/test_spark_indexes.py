@@ -7,7 +7,7 @@ import pytest
 from hudi_flight_engine import Table
 from hudi_flight_engine.expr import parse_filter
 from hudi_flight_engine.read import outline
-from hudi_flight_engine.read.files.rows import RowReader
+from hudi_flight_engine.read.reader import SnapshotReader
 from tests.support.foreign import unpack
 from tests.support.tables import records
 from tests.support.watching import ColdTable
@@ -79,9 +79,9 @@ def test_a_damaged_index_is_not_used(index, harm, tmp_path):
 def test_a_bloom_filter_spares_reading_keys(tmp_path, monkeypatch):
     foreign = unpack("cdc_v9", tmp_path)
     read = []
-    versions = RowReader.base_versions
+    versions = SnapshotReader.base_versions
     monkeypatch.setattr(
-        RowReader, "base_versions", lambda *given: read.append(given[1]) or versions(*given)
+        SnapshotReader, "base_versions", lambda *given: read.append(given[1]) or versions(*given)
     )
     keys = sorted(
         (row["_hoodie_record_key"], row["_hoodie_partition_path"])

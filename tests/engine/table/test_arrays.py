@@ -8,9 +8,9 @@ import pytest
 
 from hudi_flight_engine import arrays, hashing
 from hudi_flight_engine.arrays import encode, group_by, take
-from hudi_flight_engine.read.lookup import key_runs
-from hudi_flight_engine.read.lookup.key_runs import KeyRun
-from hudi_flight_engine.read.versions import KEY
+from hudi_flight_engine.read import key_index
+from hudi_flight_engine.read.key_index import KeyRun
+from hudi_flight_engine.read.merger import KEY
 
 
 def random_keys(random):
@@ -64,7 +64,7 @@ def test_only_equal_strings_share_a_number(monkeypatch, colliding):
 @pytest.mark.parametrize("colliding", [False, True])
 def test_runs_match_equal_keys_and_no_others(monkeypatch, colliding):
     if colliding:
-        monkeypatch.setattr(key_runs, "hash_strings", lambda keys: np.zeros(len(keys), np.uint64))
+        monkeypatch.setattr(key_index, "hash_strings", lambda keys: np.zeros(len(keys), np.uint64))
     for random in map(Random, range(50)):
         (ours, our_table), (theirs, their_table) = random_keys(random), random_keys(random)
         count = random.randrange(31)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hudi_flight_engine.cdc.watcher import Watcher
+from hudi_flight_engine.cdc.feed import TableWatcher
 from hudi_flight_engine.commit.ticker import ticking
 from hudi_flight_engine.errors import BusyError
 from hudi_flight_engine.scheduler import Scheduler
@@ -66,7 +66,7 @@ def test_the_log_goes_on_after_a_line_that_cannot_be_written(monkeypatch):
 
 def test_a_failing_follower_does_not_end_the_watcher():
     states = ["first"]
-    watcher = Watcher(lambda: states[-1], is_local=True)
+    watcher = TableWatcher(lambda: states[-1], is_local=True)
     with watcher.subscribed(states[0], lambda: False) as other:
         with (
             watcher.subscribed(states[0], Failing()) as failing,

@@ -13,9 +13,8 @@ from hudi_flight_server.core import actions
 from hudi_flight_server.flight import sql_door, sql_messages
 from hudi_flight_server.flight.service import FlightService
 from hudi_flight_server.server import Server
-from hudi_flight_server.sql import statements
+from hudi_flight_server.sql import resolver, statements
 from hudi_flight_server.sql.change import procedures
-from hudi_flight_server.sql.query import functions
 from tests.server.flight import routes
 from tests.support.access import fetch, query, sql_command, wire_as, wire_with, write_users
 from tests.support.server import refused, tuples
@@ -101,7 +100,7 @@ def test_no_route_is_left_out():
         *(name for name in sql_messages._MESSAGES if name.startswith(("Command", "Ticket"))),
         *(kind.__name__ for kind in statements._KINDS),
         *(f"Call {name}" for name in procedures._RESULTS),
-        *functions._FUNCTIONS,
+        *resolver._FUNCTIONS,
     }
     covered = {" ".join(route.split()[:words]) for route in ROUTES for words in (1, 2)}
     assert served - covered == set(), "add these to tests/server/auth/routes.py"

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_server.flight import sql_service
-from hudi_flight_server.sql.query.sandbox import Sandbox
+from hudi_flight_server.sql.sandbox import Sandbox
 from tests.support.server import serving
 from tests.support.sql import connected, fails
 

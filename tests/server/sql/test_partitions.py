@@ -10,7 +10,7 @@ import pytest
 import hudi_flight
 from hudi_flight_engine import Table
 from hudi_flight_engine.write import create
-from hudi_flight_server.sql.literals import literal
+from hudi_flight_server.sql.syntax import to_literal
 
 MOMENT = dt.datetime(2026, 3, 15, tzinfo=dt.UTC)
 VALUES = [
@@ -91,7 +91,7 @@ class Run:
         if isinstance(value, dt.date):
             return f"'{value.isoformat()}'"
         if isinstance(value, str | None):
-            return literal(pa.scalar(value, pa.string())).sql("duckdb")
+            return to_literal(pa.scalar(value, pa.string())).sql("duckdb")
         return str(value)
 
     def condition(self, named):

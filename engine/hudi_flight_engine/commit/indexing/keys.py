@@ -22,8 +22,8 @@ from hudi_flight_engine.metadata.sorting import (
     sort_by_key,
     whole,
 )
-from hudi_flight_engine.read.files.rows import RowReader
-from hudi_flight_engine.read.merging.merge import slice_pieces
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.slices import FileSlice
 
@@ -83,8 +83,8 @@ class KeyEvents:
             with self._lock:
                 self._shares.setdefault(number, []).append(part)
 
-    def add_slice(self, reader: RowReader, one: FileSlice, event: Event) -> None:
-        for rows in chain.from_iterable(slice_pieces(reader, one, [RECORD_KEY])):
+    def add_slice(self, reader: SnapshotReader, one: FileSlice, event: Event) -> None:
+        for rows in chain.from_iterable(open_slice(reader, one, [RECORD_KEY])):
             self.add(rows[RECORD_KEY], event, one.group)
 
     def set_aside(self, rows: pa.Table) -> RowSet:

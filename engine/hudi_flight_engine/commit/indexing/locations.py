@@ -17,8 +17,8 @@ from hudi_flight_engine.metadata.keys import RECORD_INDEX
 from hudi_flight_engine.metadata.lookup.locations import FILE_ID, PARTITION, locations
 from hudi_flight_engine.metadata.standing import Parts, newest_records
 from hudi_flight_engine.metadata.values import encode_location
-from hudi_flight_engine.read.files.rows import RowReader
-from hudi_flight_engine.read.merging.merge import slice_pieces
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.schema.meta import RECORD_KEY
 
@@ -30,7 +30,7 @@ _FEW_LOOK_UPS_BYTES = 4 << 10
 @dataclass
 class LocationWriter:
     runtime: Runtime
-    reader: RowReader
+    reader: SnapshotReader
     """Of the table that the stored index speaks for."""
     events: KeyEvents
     time: str
@@ -102,7 +102,7 @@ class LocationWriter:
 
     def _first_among(self, keys: Any, group: Group) -> str | None:
         for one in (one for one in self.reader.snapshot.slices(group[0]) if one.group == group):
-            for rows in chain.from_iterable(slice_pieces(self.reader, one, [RECORD_KEY])):
+            for rows in chain.from_iterable(open_slice(self.reader, one, [RECORD_KEY])):
                 if len(live := rows[RECORD_KEY].filter(pc.is_in(rows[RECORD_KEY], keys))):
                     return str(live[0])
         return None

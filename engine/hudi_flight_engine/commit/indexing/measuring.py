@@ -7,7 +7,7 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import column_at, top_level
 from hudi_flight_engine.metadata.statistics.columns import Columns
 from hudi_flight_engine.metadata.statistics.ranges import Range, Ranges, joined, measure
-from hudi_flight_engine.read.files.rows import RowReader
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.timeline.slices import FileSlice
 
 File = tuple[str, str]
@@ -25,7 +25,7 @@ def measure_rows(rows: pa.Table, columns: Iterable[str], constants: Mapping[str,
 
 
 def measure_slice(
-    reader: RowReader,
+    reader: SnapshotReader,
     one: FileSlice,
     columns: Collection[str],
     known: Collection[File] = (),

@@ -16,7 +16,7 @@ from hudi_flight_engine.metadata.statistics.records import (
     decode_range,
     encode_range,
 )
-from hudi_flight_engine.read.files.rows import RowReader
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.timeline.commits import Commit
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -62,7 +62,7 @@ def by_partition(files: Mapping[File, Ranges]) -> dict[str, Ranges]:
 
 def measure_slices(
     runtime: Runtime,
-    reader: RowReader,
+    reader: SnapshotReader,
     slices: Iterable[FileSlice],
     columns: Columns,
     known: Collection[File] = (),
@@ -80,7 +80,7 @@ class Restatement:
     """What a write changes in the statistics beyond its own files. It needs the table's lock."""
 
     runtime: Runtime
-    reader: RowReader
+    reader: SnapshotReader
     """Of the table before the write, in the schema after it."""
     commit: Commit
     columns: Columns

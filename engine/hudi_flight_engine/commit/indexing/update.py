@@ -31,7 +31,7 @@ from hudi_flight_engine.metadata.lookup.partition import IndexPartition
 from hudi_flight_engine.metadata.standing import Parts
 from hudi_flight_engine.metadata.statistics.ranges import Ranges, joined
 from hudi_flight_engine.metadata.view import View
-from hudi_flight_engine.read.files.rows import RowReader
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage
@@ -67,7 +67,7 @@ class IndexUpdate:
         self._state = state
         self._indexes = indexes
         self._view = view
-        self._reader = RowReader(Snapshot(state), context.runtime.memory, schema)
+        self._reader = SnapshotReader(Snapshot(state), context.runtime.memory, schema)
         self._time = time
         self._measured_columns = [] if is_outdated else list(indexes.columns)
         self._schema = record_schema(view, indexes.columns)
@@ -192,7 +192,7 @@ class IndexUpdate:
             for stat in commit.stats
             if isinstance(name := parse_file_name(stat.name), BaseName)
         ]
-        reader, columns = RowReader(snapshot, runtime.memory), self._indexes.columns
+        reader, columns = SnapshotReader(snapshot, runtime.memory), self._indexes.columns
         ranges = statistics.measure_slices(runtime, reader, slices, columns)
         self._file_records = statistics.file_records(ranges, columns, self._schema)
 
@@ -204,7 +204,7 @@ class IndexUpdate:
             definitions = indexes.definitions
             if definitions and definitions.columns and list(earlier) != list(indexes.columns):
                 definitions.with_columns(list(indexes.columns)).store(draft)
-        reader = RowReader(snapshot, runtime.memory, self._reader.schema)
+        reader = SnapshotReader(snapshot, runtime.memory, self._reader.schema)
         return Restatement(runtime, reader, commit, indexes.columns, earlier, self._schema)
 
     def _publish_keys(self, view: View) -> list[WriteStat]:

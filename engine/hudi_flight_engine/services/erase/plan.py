@@ -12,7 +12,7 @@ from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.format.names import LogName
 from hudi_flight_engine.metadata.indexes import Indexes
 from hudi_flight_engine.metadata.partitions import other_partitions
-from hudi_flight_engine.read.merging.merge import slice_pieces
+from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.services.clean import clean
 from hudi_flight_engine.services.erase.blockers import check_at_rest, check_not_saved
@@ -94,7 +94,7 @@ def _has(doomed: KeySet, partition: str, rows: pa.Table) -> Mask:
 
 
 def _count(target: Target, doomed: KeySet, one: FileSlice) -> int:
-    pieces = slice_pieces(target.reader, one, [RECORD_KEY])
+    pieces = open_slice(target.reader, one, [RECORD_KEY])
     return sum(int(_has(doomed, one.partition, rows).sum()) for piece in pieces for rows in piece)
 
 

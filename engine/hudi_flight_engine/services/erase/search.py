@@ -15,9 +15,9 @@ from hudi_flight_engine.errors import (
     UnsupportedError,
 )
 from hudi_flight_engine.expr import Predicate, parse_filter
-from hudi_flight_engine.read.files.sources import MissingFileError
-from hudi_flight_engine.read.merging.merge import slice_pieces
-from hudi_flight_engine.read.plan import Filter, matching_slices
+from hudi_flight_engine.read.decoder import MissingFileError
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.plan import Filter, list_matching_slices
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.erase.keys import KeySet
@@ -97,7 +97,7 @@ class Search:
 
         def read(source: StoredFile | FileSlice) -> "Column | None":
             if isinstance(source, FileSlice):
-                pieces = slice_pieces(target.reader, source, columns, predicate)
+                pieces = open_slice(target.reader, source, columns, predicate)
                 return _keys_where(predicate, (rows for piece in pieces for rows in piece))
             try:
                 return _keys_where(predicate, rows_of(target, source, columns, predicate))
@@ -112,7 +112,7 @@ class Search:
             found = ((source.partition, self._matches[source]) for source in sources)
             return [(partition, keys) for partition, keys in found if keys is not None]
 
-        present = matches(matching_slices(target.reader, predicate))
+        present = matches(list_matching_slices(target.reader, predicate))
         return KeySet(target.config, present), KeySet(target.config, present + matches(files))
 
     def _is_holder(self, target: Target, traced: KeySet, file: StoredFile) -> bool:

@@ -14,8 +14,8 @@ from hudi_flight_engine.format.avro import decode_data_block
 from hudi_flight_engine.format.base_files import open_parquet
 from hudi_flight_engine.format.log_blocks import BlockType, Header, read_blocks
 from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
-from hudi_flight_engine.read.files.rows import RowReader
-from hudi_flight_engine.read.files.sources import Block
+from hudi_flight_engine.read.decoder import LogFileBlock
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.schema.projection import plan_projection
 from hudi_flight_engine.storage.base import Storage, join
@@ -84,7 +84,7 @@ def as_stored(target: Target, rows: pa.Table, written_at: str) -> pa.Table:
     return with_column(rows, RECORD_KEY, target.keys.record_keys(rows, strict=False))
 
 
-def _blocks(reader: RowReader, file: StoredFile) -> Iterator[Block]:
+def _blocks(reader: SnapshotReader, file: StoredFile) -> Iterator[LogFileBlock]:
     if isinstance(file.name, LogName) and not file.is_change_log:
         log = DataFile(file.partition, file.name, file.size)
         for block in reader.sources.contents(log).blocks:

@@ -29,7 +29,7 @@ from hudi_flight_engine.metadata.lookup.runs import Run, read_contents
 from hudi_flight_engine.metadata.standing import Parts
 from hudi_flight_engine.metadata.statistics.columns import Columns
 from hudi_flight_engine.metadata.statistics.ranges import Ranges
-from hudi_flight_engine.read.files.rows import RowReader
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.timeline.commits import WriteStat
 from hudi_flight_engine.timeline.files import DataFile
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -60,7 +60,7 @@ class IndexFiles:
         """A key that is in the table twice."""
         self._runtime = context.runtime
         self._folder = MetadataFolder(context.storage)
-        self._reader = RowReader(snapshot, context.runtime.memory)
+        self._reader = SnapshotReader(snapshot, context.runtime.memory)
         self._sizes = sizes
         self._columns = columns
         self._schema = schema
@@ -82,7 +82,7 @@ class IndexFiles:
 
     def catch_up(self, now: Snapshot) -> None:
         """With the commits that were made meanwhile, by writers that knew of no such index."""
-        reader, before = RowReader(now, self._runtime.memory), self._reader.snapshot
+        reader, before = SnapshotReader(now, self._runtime.memory), self._reader.snapshot
         old, new = ({one.group: one for one in some.all_slices()} for some in (before, now))
         changed = {one for one in old.keys() | new.keys() if _paths(old, one) != _paths(new, one)}
 
@@ -123,7 +123,7 @@ class IndexFiles:
         return LocationWriter(self._runtime, self._reader, events, self._time, self._schema)
 
     def _note(
-        self, events: KeyEvents, reader: RowReader, slices: list[FileSlice], event: Event
+        self, events: KeyEvents, reader: SnapshotReader, slices: list[FileSlice], event: Event
     ) -> None:
         work = partial(events.add_slice, reader, event=event)
         list(self._runtime.map(work, slices, self._folder, lambda one: one.size))

@@ -10,23 +10,23 @@ from hudi_flight_engine.arrays import Mask, group_by, take
 from hudi_flight_engine.cdc.matching import (
     IDENTITY,
     ROW_BYTES,
-    Matching,
-    shares_by_key,
-    versions_of,
+    RowMatcher,
+    SnapshotSlices,
+    join_identities,
+    partition_by_key,
 )
-from hudi_flight_engine.cdc.sides import Side
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.memory.rowset import RowSet
 from hudi_flight_engine.memory.scratch import ScratchFile
-from hudi_flight_engine.read.files.rows import RowReader
-from hudi_flight_engine.read.merging.merge import count_rows, slice_pieces
+from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.write.target import Target
 
 _PLACE = "place"
 
-Source = tuple[RowReader, FileSlice]
+Source = tuple[SnapshotReader, FileSlice]
 
 
 class Difference:
@@ -41,15 +41,15 @@ class Difference:
         self._trusts_numbers = not target.config.merging.fill
         self._file = ScratchFile()
 
-    def compare(self, then: Side, now: Side, groups: Sequence[Group]) -> None:
+    def compare(self, then: SnapshotSlices, now: SnapshotSlices, groups: Sequence[Group]) -> None:
         """Take in some file groups, among which a key means one row."""
         past = [(then.reader, one) for one in then.among(groups)]
         sources = [*past, *((now.reader, one) for one in now.among(groups))]
 
         def total_bytes() -> int:
-            return ROW_BYTES * sum(count_rows(*one) for one in sources)
+            return ROW_BYTES * sum(count_live_rows(*one) for one in sources)
 
-        for rows in shares_by_key(_identities(sources), total_bytes, self._step):
+        for rows in partition_by_key(_identities(sources), total_bytes, self._step):
             places = np.asarray(rows[_PLACE])
             differing = np.flatnonzero(self._differs(rows, places < len(past)))
             for place, members in group_by(places[differing]):
@@ -60,7 +60,9 @@ class Difference:
     def _differs(self, rows: pa.Table, is_past: Mask) -> Mask:
         """Also counts them."""
         unknown = pa.chunked_array([pa.nulls(len(rows), pa.string())])
-        matching = Matching(rows, is_past, versions_of(rows) if self._trusts_numbers else unknown)
+        matching = RowMatcher(
+            rows, is_past, join_identities(rows) if self._trusts_numbers else unknown
+        )
         differs = matching.differs
         lost, added = matching.per_key(differs & is_past), matching.per_key(differs & ~is_past)
         both = np.minimum(lost, added)
@@ -71,6 +73,6 @@ class Difference:
 
 def _identities(sources: list[Source]) -> Iterator[pa.Table]:
     for place, (reader, one) in enumerate(sources):
-        for piece in slice_pieces(reader, one, IDENTITY.names):
+        for piece in open_slice(reader, one, IDENTITY.names):
             for rows in piece:
                 yield rows.append_column(_PLACE, pa.array(np.full(len(rows), place, np.int32)))

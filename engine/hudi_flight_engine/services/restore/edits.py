@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import Mask, encode, filtered, take, to_mask
-from hudi_flight_engine.cdc.matching import IDENTITY, run_of
+from hudi_flight_engine.cdc.matching import IDENTITY, index_identities
 from hudi_flight_engine.memory.rowset import RowSet
-from hudi_flight_engine.read.files.rows import RowReader
-from hudi_flight_engine.read.merging.merge import slice_rows
+from hudi_flight_engine.read.file_group_reader import read_slice
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.write.edits import Edit
@@ -21,7 +21,7 @@ Arrival = tuple[FileSlice, RowSet]
 
 
 def restoring_edits(
-    blank: Edit, leaving: RowSet, arrivals: Sequence[Arrival], past: RowReader
+    blank: Edit, leaving: RowSet, arrivals: Sequence[Arrival], past: SnapshotReader
 ) -> Iterator[Edit]:
     """The pieces of one edit, each with a batch of rows at most."""
     yield replace(blank, outdated=_test_for(leaving, past))
@@ -29,7 +29,7 @@ def restoring_edits(
     columns = [*past.schema.arrow.names, RECORD_KEY]
     for one, identities in arrivals:
         is_wanted = _test_for(identities, past)
-        for stored in slice_rows(past, one):
+        for stored in read_slice(past, one):
             rows = filtered(stored, is_wanted(stored))
             updates, own = is_update(rows), rows.select(columns)
             inserted, updated = filtered(own, ~updates), filtered(own, updates)
@@ -45,15 +45,15 @@ def _updates(leaving: RowSet, arrivals: Sequence[Arrival]) -> RowSet:
     return RowSet.of(take(replacing, firsts))
 
 
-def _test_for(identities: RowSet, reader: RowReader) -> Callable[[pa.Table], Mask]:
+def _test_for(identities: RowSet, reader: SnapshotReader) -> Callable[[pa.Table], Mask]:
     """Tests are kept until the commit, so only the cache holds what makes them fast."""
     name = object()
 
     def test(rows: pa.Table) -> Mask:
         found = np.zeros(rows.num_rows, np.bool_)
         if identities and rows.num_rows:
-            wanted = reader.cache.get(name, lambda: run_of(identities.whole(IDENTITY)))
-            found[run_of(rows).matches(wanted)[0]] = True
+            wanted = reader.cache.get(name, lambda: index_identities(identities.whole(IDENTITY)))
+            found[index_identities(rows).matches(wanted)[0]] = True
         return found
 
     return test

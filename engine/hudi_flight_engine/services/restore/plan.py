@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from hudi_flight_engine.cdc.sides import Side, by_scope, has_changed
+from hudi_flight_engine.cdc.matching import SnapshotSlices, group_by_key_scope, has_changed
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.keygen import Buckets, bucket_file_id, bucket_of_file
-from hudi_flight_engine.read.files.rows import RowReader
-from hudi_flight_engine.read.merging.merge import slice_pieces
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.services.restore.difference import Difference
 from hudi_flight_engine.services.restore.edits import Arrival, restoring_edits
@@ -37,14 +37,14 @@ class _Restore:
     def __init__(self, target: Target, as_of: Moment) -> None:
         past = _snapshot_to_restore(target, as_of)
         self._target = target
-        self._then = then = Side.of(
-            RowReader(past, target.runtime.memory, target.schema), past.all_slices()
+        self._then = then = SnapshotSlices.of(
+            SnapshotReader(past, target.runtime.memory, target.schema), past.all_slices()
         )
-        self._now = now = Side.of(target.reader, target.snapshot.all_slices())
+        self._now = now = SnapshotSlices.of(target.reader, target.snapshot.all_slices())
         groups = sorted(then.slices | now.slices)
         self._changed = [group for group in groups if has_changed(then, now, group)]
         self.difference = Difference(target)
-        for scope in by_scope(target.config, self._changed).values():
+        for scope in group_by_key_scope(target.config, self._changed).values():
             self.difference.compare(then, now, scope)
 
     def plan(self) -> WritePlan:
@@ -96,9 +96,9 @@ def _snapshot_to_restore(target: Target, as_of: Moment) -> Snapshot:
     return past
 
 
-def _bucket_of(reader: RowReader, one: FileSlice, buckets: Buckets) -> int:
+def _bucket_of(reader: SnapshotReader, one: FileSlice, buckets: Buckets) -> int:
     found: set[int] = set()
-    for piece in slice_pieces(reader, one, [RECORD_KEY]):
+    for piece in open_slice(reader, one, [RECORD_KEY]):
         for rows in piece:
             found.update(np.unique(buckets.of(rows[RECORD_KEY])).tolist())
     if len(found) > 1:

@@ -30,7 +30,7 @@ from hudi_flight_engine.metadata.statistics.columns import Columns
 from hudi_flight_engine.metadata.statistics.ranges import Range, Ranges, is_hard_for_hudi
 from hudi_flight_engine.metadata.statistics.records import decode_range
 from hudi_flight_engine.metadata.view import open_view
-from hudi_flight_engine.read.files.rows import RowReader
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.services.verify.findings import MOST_OF_A_KIND, Finding, Report
 from hudi_flight_engine.storage.base import Storage, join
@@ -80,14 +80,14 @@ class _IndexCheck:
         for name in other_partitions(self._snapshot.config, self._indexes):
             self._report.warn(f'the index "{name}" was not checked')
         memory = self._runtime.memory
-        reader = RowReader(self._snapshot, memory)
+        reader = SnapshotReader(self._snapshot, memory)
         with memory.reserved_once(memory.working):
             if COLUMN_STATS in self._indexes:
                 self._check_statistics(reader, self._kept.columns)
             if RECORD_INDEX in self._indexes:
                 self._check_locations(reader, self._indexes[RECORD_INDEX])
 
-    def _check_statistics(self, reader: RowReader, columns: Columns) -> None:
+    def _check_statistics(self, reader: SnapshotReader, columns: Columns) -> None:
         work = partial(measure_slice, reader, columns=columns, as_stored=True)
         measured = self._runtime.map(work, self._snapshot.all_slices())
         truth: dict[File, Ranges] = {file: one for some in measured for file, one in some.items()}
@@ -119,7 +119,7 @@ class _IndexCheck:
                 else:
                     self._report.add([Finding("metadata_table", message, path)])
 
-    def _check_locations(self, reader: RowReader, index: IndexPartition) -> None:
+    def _check_locations(self, reader: SnapshotReader, index: IndexPartition) -> None:
         events = KeyEvents(lambda: len(index.groups), self._runtime.memory.step)
         work = partial(events.add_slice, reader, event=Event.CAME)
         list(self._runtime.map(work, self._snapshot.all_slices()))

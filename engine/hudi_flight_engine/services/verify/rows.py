@@ -17,9 +17,9 @@ from hudi_flight_engine.arrays import top_level
 from hudi_flight_engine.errors import CorruptError, SchemaMismatchError, UnsupportedError
 from hudi_flight_engine.hashing import Hashes, hash_strings
 from hudi_flight_engine.memory.budget import Memory
-from hudi_flight_engine.read.files.rows import RowReader
-from hudi_flight_engine.read.files.sources import MissingFileError
-from hudi_flight_engine.read.merging.merge import slice_pieces, slice_rows
+from hudi_flight_engine.read.decoder import MissingFileError
+from hudi_flight_engine.read.file_group_reader import open_slice, read_slice
+from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime import Runtime
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.services.verify.findings import MOST_OF_A_KIND, Finding, Report
@@ -42,7 +42,9 @@ class _Reading:
 
 class RowCheck:
     def __init__(self, snapshot: Snapshot, runtime: Runtime, report: Report) -> None:
-        self._reader = RowReader(snapshot, Memory(min(runtime.memory.working, 2 * _CACHE_BYTES)))
+        self._reader = SnapshotReader(
+            snapshot, Memory(min(runtime.memory.working, 2 * _CACHE_BYTES))
+        )
         self._config = snapshot.config
         self._runtime = runtime
         self._report = report
@@ -71,7 +73,7 @@ class RowCheck:
     def _read(self, one: FileSlice) -> _Reading:
         num_rows, hashes = 0, [_NO_HASHES]
         try:
-            for rows in slice_rows(self._reader, one):
+            for rows in read_slice(self._reader, one):
                 num_rows += rows.num_rows
                 if self._config.key:
                     hashes.append(hash_strings(self._reader.record_keys(rows)))
@@ -90,7 +92,7 @@ class RowCheck:
         for alone in bases + [replace(one, base=None, logs=(log,)) for log in one.logs]:
             try:
                 with suppress(UnsupportedError):
-                    sum(rows.num_rows for rows in slice_rows(self._reader, alone))
+                    sum(rows.num_rows for rows in read_slice(self._reader, alone))
             except _DAMAGE as error:
                 yield _unreadable(alone, error)
 
@@ -112,7 +114,7 @@ class RowCheck:
         columns = [RECORD_KEY] if self._config.has_meta_fields else top_level(*self._config.key)
         found = [pa.table({"key": pa.array([], pa.string())})]
         with suppress(MissingFileError):  # a cleaner has been since the first reading
-            for piece in slice_pieces(self._reader, one, columns):
+            for piece in open_slice(self._reader, one, columns):
                 for keys in map(self._reader.record_keys, piece):
                     is_wanted = pa.array(np.isin(hash_strings(keys), hashes))
                     found.append(pa.table({"key": keys}).filter(is_wanted))

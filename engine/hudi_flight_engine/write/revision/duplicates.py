@@ -9,8 +9,8 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import Column, Mask, filtered, group_by, positions_in, take
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.memory.rowset import Picker
-from hudi_flight_engine.read.merging.merge import slice_pieces
-from hudi_flight_engine.read.versions import KEY
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -69,7 +69,7 @@ class Duplicates:
         reader, columns = self._target.reader, [RECORD_KEY, SEQUENCE_NUMBER]
         found = [
             filtered(stored, positions_in(stored[RECORD_KEY], keys) >= 0)
-            for piece in slice_pieces(reader, current, columns)
+            for piece in open_slice(reader, current, columns)
             for stored in piece
         ]
         return pa.concat_tables([reader.full_schema.empty_table().select(columns), *found])

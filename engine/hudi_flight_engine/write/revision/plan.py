@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from hudi_flight_engine.arrays import Indices, Mask, encode, filtered, to_mask
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.index.standing import Standing
+from hudi_flight_engine.index.lookup import KeyLocations
 from hudi_flight_engine.memory.shuffle import Shuffle
 from hudi_flight_engine.memory.spool import Data, in_steps
-from hudi_flight_engine.read.merging.merge import check_mergeable
+from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.write.by_rows import plan_insert, plan_merge
@@ -102,7 +102,7 @@ def _plan_revised(
     outcomes[codes] = np.arange(len(codes))
     outcomes[codes[batch.is_row]] = np.flatnonzero(batch.is_row)
     chosen = batch.select(outcomes)
-    standing = Standing(chosen.look_up(target), chosen.versions, np.ones(count, np.bool_))
+    standing = KeyLocations(chosen.look_up(target), chosen.versions, np.ones(count, np.bool_))
 
     if (lost := standing.row_live_counts < tally(Action.DELETE, Action.UPDATE)).any():
         raise UnsupportedError(
@@ -119,7 +119,7 @@ def _plan_revised(
     if is_duplicated.any():
         yield duplicates.plan(verdicts.select_if(is_duplicated[codes]))
         chosen = chosen.select_if(~is_duplicated)
-        standing = Standing(chosen.look_up(target), chosen.versions, np.ones(1, np.bool_))
+        standing = KeyLocations(chosen.look_up(target), chosen.versions, np.ones(1, np.bool_))
     plan = place(target, chosen, standing, "UPSERT")
     if target.config.merging.fill:  # a reader would put old values in place of the nulls set here
         edits = [replace(edit, rewrite=True) if edit.updates else edit for edit in plan.edits]

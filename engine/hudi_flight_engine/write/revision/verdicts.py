@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import Indices, Mask, encode, repeated, take
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.read.versions import Kind
+from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.schema.meta import PARTITION_PATH, RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.write.batch import Batch, check_ordering, conform_rows, row_kinds
 from hudi_flight_engine.write.target import Target
@@ -51,7 +51,7 @@ class Verdicts:
     def of(cls, target: Target, spelled: pa.Table) -> "Verdicts":
         rows = spelled.select([*target.schema.arrow.names, RECORD_KEY])
         actions = np.asarray(spelled[ACTION]).astype(np.int64)
-        kinds = np.where(actions >= Action.UPDATE, Kind.ROW, Kind.UNORDERED_DELETE)
+        kinds = np.where(actions >= Action.UPDATE, VersionKind.ROW, VersionKind.UNORDERED_DELETE)
         codes, paths = encode(spelled[PARTITION_PATH])
         batch = Batch(
             rows,
@@ -107,7 +107,7 @@ def _checked(target: Target, sent: pa.Table) -> pa.Table:
     # Only whoever gave the verdicts knows which values are new, and has checked their years.
     rows = conform_rows(target, sent, stored=sent.column_names)
     check_ordering(target, rows)
-    if (row_kinds(target, sent, rows) != Kind.ROW).any():
+    if (row_kinds(target, sent, rows) != VersionKind.ROW).any():
         raise InvalidRequestError("a row cannot be left marked as deleted; delete it")
     return rows
 
@@ -116,7 +116,7 @@ def _placed(target: Target, sent: pa.Table, action: Action) -> pa.Table:
     rows = _checked(target, sent)
     if not rows.num_rows:
         return _labelled(rows, sent.select(IDENTITY), action)
-    batch = Batch.of(target, rows, Kind.ROW)
+    batch = Batch.of(target, rows, VersionKind.ROW)
     paths = pa.array(batch.paths, pa.string()).take(batch.path_codes)
     identity = [batch.rows[RECORD_KEY], paths, pa.nulls(len(rows), pa.string())]
     return _labelled(rows, pa.table(identity, names=list(IDENTITY)), action)

@@ -11,8 +11,8 @@ from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.write.revision.verdicts import Action
 from hudi_flight_server.sql.change.destination import Destination, Path, spelling, table_name
 from hudi_flight_server.sql.change.trees import is_default
-from hudi_flight_server.sql.execution import Execution, Given
-from hudi_flight_server.sql.query.references import OWN_USE, is_common_table
+from hudi_flight_server.sql.execution import Execution, ExtraTables
+from hudi_flight_server.sql.resolver import SERVER_ADDED, is_cte_reference
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,15 @@ class Change:
     """What the branches call the changed table."""
     branches: Sequence[Branch]
     common: exp.With | None = None
-    given: Given = field(default_factory=dict[str, pa.Table])
+    given: ExtraTables = field(default_factory=dict[str, pa.Table])
     numbers: Mapping[str, exp.Expr] = field(default_factory=dict)
     """More columns for the verdicts."""
 
 
 def changed_table(execution: Execution, reference: exp.Expr) -> str:
     """Its name. The reference is marked as one whose meta columns are needed."""
-    reference.meta[OWN_USE] = True
-    if isinstance(reference, exp.Table) and is_common_table(reference):
+    reference.meta[SERVER_ADDED] = True
+    if isinstance(reference, exp.Table) and is_cte_reference(reference):
         raise InvalidRequestError(f'"{reference.name}" is a query of WITH, and cannot be changed')
     return table_name(execution, reference)
 

@@ -16,18 +16,17 @@ from hudi_flight_engine.errors import (
     UnsupportedError,
     did_you_mean,
 )
-from hudi_flight_engine.read.inspection import Description
+from hudi_flight_engine.read.description import Description
 from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.write import was_created_by
 from hudi_flight_server.sql.change.destination import spelling, table_name
 from hudi_flight_server.sql.change.grammar import Alter, Create, Definition
 from hudi_flight_server.sql.change.trees import allow_only
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.kind import Changed
-from hudi_flight_server.sql.literals import quoted
-from hudi_flight_server.sql.parameters import bind
-from hudi_flight_server.sql.tables import name_of
+from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.parameters import bind_parameters
+from hudi_flight_server.sql.syntax import quoted
+from hudi_flight_server.sql.tables import to_table_name
 
 _SETTINGS = {
     "key": "key",
@@ -46,26 +45,28 @@ _INDEX_TYPE = "hoodie.index.type"
 _WORDS = {"true": True, "false": False, "merge_on_read": "mor", "copy_on_write": "cow"}
 
 
-def create(execution: Execution, tree: Create, parameters: pa.Table) -> Changed:
+def create(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChanged:
     definition: Definition = tree.meta["definition"]
-    name = name_of(tree.this)
+    name = to_table_name(tree.this)
     execution.tables.catalog.require(Role.ADMIN, name, " to create it")
     try:
         existing, request_id = _existing(execution, name), execution.request.id
         if existing and not was_created_by(execution.tables.catalog, existing, request_id):
             raise AlreadyExistsError(f'there is a table "{existing}" already')
         if tree.expression:
-            return _create_from(execution, name, definition, bind(tree.expression, parameters))
+            return _create_from(
+                execution, name, definition, bind_parameters(tree.expression, parameters)
+            )
         request = replace(_request(name, definition), request_id=request_id)
         result = execution.tables.act("create_table", request.encode())
-        return Changed(duplicate=result.get("duplicate", False))
+        return RowsChanged(duplicate=result.get("duplicate", False))
     except AlreadyExistsError:
         if not (definition.if_not_exists and _existing(execution, name)):
             raise
-    return Changed()
+    return RowsChanged()
 
 
-def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> Changed:
+def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChanged:
     execution.request.refuse_id("ALTER TABLE")
     request: AlterTable = tree.meta["request"]
     name = table_name(execution, tree.this)
@@ -81,26 +82,26 @@ def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> Changed:
         rename={own(old): new for old, new in request.rename.items()},
         retype={own(column): type for column, type in request.retype.items()},
     )
-    return Changed(
+    return RowsChanged(
         warnings=tuple(execution.tables.act("alter_table", request.encode())["warnings"])
     )
 
 
-def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> Changed:
+def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChanged:
     execution.request.refuse_id("DROP")
     if (kind := tree.text("kind").upper()) != "TABLE":
         raise UnsupportedError(f"DROP {kind}; there are only tables")
     allow_only(tree, "DROP TABLE", "kind", "tables", "exists", "purge", "cascade", "restrict")
     if len(tree.args["tables"]) != 1:
         raise UnsupportedError("DROP TABLE of several tables; each statement is atomic")
-    name = name_of(tree.args["tables"][0])
+    name = to_table_name(tree.args["tables"][0])
     request = DropTable(table=_existing(execution, name) or name, purge=bool(tree.args["purge"]))
     try:
         execution.tables.act("drop_table", request.encode())
     except NotFoundError:
         if not tree.args.get("exists"):
             raise
-    return Changed()
+    return RowsChanged()
 
 
 def create_statement(name: str, table: Description) -> str:
@@ -148,13 +149,13 @@ def _existing(execution: Execution, name: str) -> str | None:
 
 def _create_from(
     execution: Execution, name: str, definition: Definition, query: exp.Expr
-) -> Changed:
+) -> RowsChanged:
     if definition.columns:
         raise UnsupportedError("column definitions with AS; name and cast columns in the query")
     settings = _settings(definition, execution.schema_of(query).names)
     with execution.spool(query) as rows:
         execution.control.check()
-        return Changed.by(execution.tables.create_with(name, rows, settings, execution.request))
+        return RowsChanged.by(execution.tables.create_with(name, rows, settings, execution.request))
 
 
 def _request(name: str, definition: Definition) -> CreateTable:

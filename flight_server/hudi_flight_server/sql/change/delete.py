@@ -13,11 +13,10 @@ from hudi_flight_server.sql.change.destination import Destination, table_name
 from hudi_flight_server.sql.change.revising import Evaluation, revise
 from hudi_flight_server.sql.change.runs import Runs, with_parameters
 from hudi_flight_server.sql.change.trees import allow_only, select
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.kind import Changed
+from hudi_flight_server.sql.execution import Execution, RowsChanged
 
 
-def delete(execution: Execution, tree: exp.Delete, parameters: pa.Table) -> Changed:
+def delete(execution: Execution, tree: exp.Delete, parameters: pa.Table) -> RowsChanged:
     allow_only(tree, "DELETE", "this", "using", "where", "with_")
     tree, runs = with_parameters(tree, parameters)
     name = changed_table(execution, tree.this)
@@ -50,12 +49,12 @@ def _check_names(execution: Execution, tree: exp.Delete, runs: Runs) -> None:
     execution.schema_of(joined, runs.given)
 
 
-def truncate(execution: Execution, tree: exp.TruncateTable, parameters: pa.Table) -> Changed:
+def truncate(execution: Execution, tree: exp.TruncateTable, parameters: pa.Table) -> RowsChanged:
     allow_only(tree, "TRUNCATE", "expressions")
     if len(tree.expressions) != 1:
         raise UnsupportedError("TRUNCATE of several tables; each statement is one commit")
     with execution.tables.changing(table_name(execution, tree.expressions[0])) as table:
         nothing, request = table.describe().schema.empty_table(), execution.request
-        return Changed.by(
+        return RowsChanged.by(
             table.overwrite_table(nothing, request_id=request.id, fingerprint=request.fingerprint)
         )

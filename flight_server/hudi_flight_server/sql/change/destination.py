@@ -17,9 +17,9 @@ from hudi_flight_engine.write.evolve import fit_rows
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.sql.change.trees import allow_only
 from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.literals import ASSIGNED_TO, sql_type
-from hudi_flight_server.sql.query.running import most_needed
-from hudi_flight_server.sql.tables import Reading, Tables, name_of
+from hudi_flight_server.sql.query import max_duckdb_bytes
+from hudi_flight_server.sql.syntax import ASSIGNED_TO, to_sql_type
+from hudi_flight_server.sql.tables import StatementTables, TableRead, to_table_name
 
 Path = tuple[str, ...]
 
@@ -40,7 +40,7 @@ class Destination:
     def __init__(self, execution: Execution, name: str) -> None:
         self.execution = execution
         self.name = name
-        self._snapshot = snapshot_of(execution.tables.pin(Reading(name)).whole)
+        self._snapshot = snapshot_of(execution.tables.pin(TableRead(name)).whole)
         self.config = self._snapshot.config
         self.schema = self._snapshot.schema.arrow
         self.grows = self.config.schema_strategy == "merge"
@@ -81,7 +81,7 @@ def table_name(execution: Execution, reference: exp.Expr, *clauses: str) -> str:
     allow_only(reference, "a changed table", "this", "db", "catalog", "alias", *clauses)
     if reference.alias_column_names:
         raise InvalidRequestError("the columns of a changed table cannot have aliases")
-    name = execution.tables.find(name_of(reference))
+    name = execution.tables.find(to_table_name(reference))
     execution.tables.catalog.require(Role.WRITE, name)  # before its query is run
     return name
 
@@ -93,14 +93,14 @@ def write_derived(
 
     def attempt(part: str) -> Write:
         resources.close()
-        tables = Tables(execution.tables.catalog)
-        tables.parts[Reading(name).key] = part
+        tables = StatementTables(execution.tables.catalog)
+        tables.parts[TableRead(name).key] = part
         write = derive(Destination(replace(execution, tables=tables), name), resources)
         execution.control.check()
         return write
 
     request = execution.request
-    needed = most_needed(execution.tables.catalog.runtime.memory)
+    needed = max_duckdb_bytes(execution.tables.catalog.runtime.memory)
     with ExitStack() as resources, execution.tables.changing(name) as table:
         return table.write_derived(
             attempt, needed_bytes=needed, request_id=request.id, fingerprint=request.fingerprint
@@ -112,7 +112,7 @@ def assigned(value: exp.Expr, type: pa.DataType | None, schema: pa.Schema, path:
     to = type_at_path(schema, path)
     if to is None or to in (type, pa.null()):
         return value
-    cast = exp.Cast(this=value, to=sql_type(to))
+    cast = exp.Cast(this=value, to=to_sql_type(to))
     cast.meta[ASSIGNED_TO] = ".".join(path)
     return cast
 

@@ -31,16 +31,15 @@ from hudi_flight_server.sql.change.trees import (
     table_alias,
     union_all,
 )
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.kind import Changed
-from hudi_flight_server.sql.literals import literal
-from hudi_flight_server.sql.tables import Tables
+from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.syntax import to_literal
+from hudi_flight_server.sql.tables import StatementTables
 
 _ROWS, _TUPLE = "hudi#rows", "hudi#tuple"
 _CLAUSES = ("this", "expression", "overwrite", "by_name", "partition", "alternative", "with_")
 
 
-def insert(execution: Execution, tree: exp.Insert, parameters: pa.Table) -> Changed:
+def insert(execution: Execution, tree: exp.Insert, parameters: pa.Table) -> RowsChanged:
     allow_only(tree, "INSERT", *_CLAUSES)
     if (alternative := tree.text("alternative").upper()) not in ("", "REPLACE"):
         raise UnsupportedError(f"INSERT OR {alternative}; use MERGE INTO")
@@ -63,7 +62,7 @@ def insert(execution: Execution, tree: exp.Insert, parameters: pa.Table) -> Chan
             with execution.tables.changing(name) as table:
                 write, request = getattr(table, _operation(destination, tree)), execution.request
                 result = write(rows, request_id=request.id, fingerprint=request.fingerprint)
-    return Changed.by(result, result.num_inserts if tree.args.get("overwrite") else None)
+    return RowsChanged.by(result, result.num_inserts if tree.args.get("overwrite") else None)
 
 
 def _reference(tree: exp.Insert) -> exp.Expr:
@@ -91,7 +90,7 @@ def _operation(destination: Destination, tree: exp.Insert) -> str:
 def _reads_table(execution: Execution, tree: exp.Insert, runs: Runs, name: str) -> bool:
     if all(one is _reference(tree) for one in tree.find_all(exp.Table)):
         return False
-    fresh = replace(execution, tables=Tables(execution.tables.catalog))
+    fresh = replace(execution, tables=StatementTables(execution.tables.catalog))
     rows = _Insert(Destination(execution, name), tree.copy(), runs)
     fresh.schema_of(rows.query(), runs.given)
     return fresh.tables.has_pinned(name)
@@ -113,7 +112,7 @@ class _Insert:
         partition = pa.Table.from_batches(list(self._destination.execution.batches(values)))
         if partition.num_rows != 1:
             raise InvalidRequestError("PARTITION takes one value for each column")
-        self._constants = {name: literal(partition[name][0]) for name in self._constants}
+        self._constants = {name: to_literal(partition[name][0]) for name in self._constants}
         return StaticOverwrite(resources.enter_context(self.rows()), partition)
 
     def rows(self) -> Spool:

@@ -7,16 +7,16 @@ from hudi_flight_server.sql.change.delete import delete, truncate
 from hudi_flight_server.sql.change.insert import insert
 from hudi_flight_server.sql.change.merge import merge
 from hudi_flight_server.sql.change.update import update
-from hudi_flight_server.sql.kind import Kind
+from hudi_flight_server.sql.execution import StatementHandler
 
-KINDS: dict[type[exp.Expr], Kind] = {
-    grammar.Create: Kind(definitions.create),
-    grammar.Alter: Kind(definitions.alter),
-    exp.Drop: Kind(definitions.drop),
-    exp.Insert: Kind(insert),
-    exp.Update: Kind(update),
-    exp.Delete: Kind(delete),
-    exp.TruncateTable: Kind(truncate),
-    exp.Merge: Kind(merge),
-    grammar.Call: Kind(procedures.call, procedures.call_schema),
+KINDS: dict[type[exp.Expr], StatementHandler] = {
+    grammar.Create: StatementHandler(definitions.create),
+    grammar.Alter: StatementHandler(definitions.alter),
+    exp.Drop: StatementHandler(definitions.drop),
+    exp.Insert: StatementHandler(insert),
+    exp.Update: StatementHandler(update),
+    exp.Delete: StatementHandler(delete),
+    exp.TruncateTable: StatementHandler(truncate),
+    exp.Merge: StatementHandler(merge),
+    grammar.Call: StatementHandler(procedures.call, procedures.call_schema),
 }

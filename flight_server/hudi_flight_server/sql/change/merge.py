@@ -24,13 +24,12 @@ from hudi_flight_server.sql.change.destination import Destination, spelling
 from hudi_flight_server.sql.change.revising import Evaluation, revise
 from hudi_flight_server.sql.change.runs import Runs, with_parameters
 from hudi_flight_server.sql.change.trees import allow_only, column, relation, select, table_alias
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.kind import Changed
+from hudi_flight_server.sql.execution import Execution, RowsChanged
 
 _SOURCE = "hudi#source"
 
 
-def merge(execution: Execution, tree: exp.Merge, parameters: pa.Table) -> Changed:
+def merge(execution: Execution, tree: exp.Merge, parameters: pa.Table) -> RowsChanged:
     allow_only(tree, "MERGE", "this", "using", "on", "using_cond", "whens", "with_")
     if not (tree.args.get("on") or tree.args.get("using_cond")):
         raise InvalidRequestError("syntax error: MERGE needs ON and a condition")

@@ -17,9 +17,9 @@ from hudi_flight_engine.services.compact import CompactionResult
 from hudi_flight_engine.services.savepoint import SavepointResult
 from hudi_flight_server.sql.change.grammar import Call
 from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.parameters import bind
-from hudi_flight_server.sql.query.times import time_text
-from hudi_flight_server.sql.tables import joined_name
+from hudi_flight_server.sql.parameters import bind_parameters
+from hudi_flight_server.sql.resolver import format_time_argument
+from hudi_flight_server.sql.tables import join_table_name
 
 _RESULTS: dict[str, type] = {
     "compact": CompactionResult,
@@ -42,7 +42,7 @@ _TYPES: dict[object, pa.DataType] = {
 
 def call(execution: Execution, tree: Call, parameters: pa.Table) -> pa.Table:
     schema = call_schema(execution, tree)
-    arguments = _arguments(execution, bind(tree, parameters))
+    arguments = _arguments(execution, bind_parameters(tree, parameters))
     if tree.name not in ("restore", "erase"):
         execution.request.refuse_id(f"CALL {tree.name}")
     elif (request_id := execution.request.id) and arguments.setdefault(
@@ -75,7 +75,7 @@ def _arguments(execution: Execution, tree: exp.Expr) -> dict[str, Any]:
             raise InvalidRequestError(f'the argument "{name}" is given twice')
         arguments[name] = _json_value(name, execution.constant(value))
     if isinstance(table := arguments.get("table"), str):
-        name = joined_name(table.split("."))
+        name = join_table_name(table.split("."))
         is_exact = execution.tables.catalog.exists(name)  # `verify` takes one that cannot be opened
         arguments["table"] = name if is_exact else execution.tables.find(name)
     return arguments
@@ -83,7 +83,7 @@ def _arguments(execution: Execution, tree: exp.Expr) -> dict[str, Any]:
 
 def _json_value(name: str, scalar: "pa.Scalar[Any]") -> Any:
     if pa.types.is_timestamp(scalar.type) or pa.types.is_date(scalar.type):
-        return time_text(scalar)
+        return format_time_argument(scalar)
     try:
         value = scalar.as_py()
         value = float(value) if pa.types.is_decimal(scalar.type) and scalar.is_valid else value

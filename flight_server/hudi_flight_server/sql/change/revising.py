@@ -30,9 +30,8 @@ from hudi_flight_server.sql.change.destination import (
     write_derived,
 )
 from hudi_flight_server.sql.change.trees import column, named, select, struct, union_all
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.kind import Changed
-from hudi_flight_server.sql.query.references import OWN_USE
+from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.resolver import SERVER_ADDED
 
 _BEFORE = "the old "
 _WITH_VALUES = (Action.UPDATE, Action.INSERT)
@@ -40,14 +39,14 @@ _WITH_VALUES = (Action.UPDATE, Action.INSERT)
 
 def revise(
     execution: Execution, name: str, evaluate: Callable[[Destination, ExitStack], Spool]
-) -> Changed:
+) -> RowsChanged:
     """Commits the verdicts."""
 
     def derive(destination: Destination, resources: ExitStack) -> Revision:
         return Revision(evaluate(destination, resources))
 
     try:
-        return Changed.by(write_derived(execution, name, derive))
+        return RowsChanged.by(write_derived(execution, name, derive))
     except NamedTwiceError as error:
         raise InvalidRequestError(
             f'more than one source row matches the row of "{name}" '
@@ -58,7 +57,7 @@ def revise(
 def stored_column(name: str, alias: str) -> exp.Expr:
     """Of the changed table."""
     found = column(name, alias)
-    found.this.meta[OWN_USE] = True
+    found.this.meta[SERVER_ADDED] = True
     return found
 
 

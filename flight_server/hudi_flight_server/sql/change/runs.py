@@ -8,8 +8,8 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_server.sql.change.trees import column, relation
-from hudi_flight_server.sql.literals import PARAMETER_COLUMN
-from hudi_flight_server.sql.parameters import bind, position_of
+from hudi_flight_server.sql.parameters import bind_parameters, parameter_index
+from hudi_flight_server.sql.syntax import PARAMETER_COLUMN
 
 Tree = TypeVar("Tree", bound=exp.Expr)
 
@@ -38,10 +38,10 @@ class Runs:
 def with_parameters(tree: Tree, parameters: pa.Table) -> tuple[Tree, Runs]:
     """A copy in which each parameter is its value or, if it has several, a column of the runs."""
     if not parameters.num_columns or parameters.num_rows == 1:
-        return cast(Tree, bind(tree, parameters)), Runs()
+        return cast(Tree, bind_parameters(tree, parameters)), Runs()
     names = [f"{PARAMETER_COLUMN}{number + 1}" for number in range(parameters.num_columns)]
     tree = tree.copy()
     for parameter in list(tree.find_all(exp.Placeholder)):
-        parameter.replace(column(names[position_of(parameter)]))
+        parameter.replace(column(names[parameter_index(parameter)]))
     numbers = pa.array(np.arange(parameters.num_rows))
     return tree, Runs(parameters.rename_columns(names).append_column(RUN, numbers))

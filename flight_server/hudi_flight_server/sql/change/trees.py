@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from sqlglot import exp
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_server.sql.literals import quoted
-from hudi_flight_server.sql.query.references import OWN_USE
+from hudi_flight_server.sql.resolver import SERVER_ADDED
+from hudi_flight_server.sql.syntax import quoted
 
 _SPELLINGS = {"conflict": "ON CONFLICT", "order": "ORDER BY", "alternative": "OR"}
 
@@ -41,7 +41,7 @@ def select(values: Iterable[exp.Expr], source: exp.Expr, *joins: exp.Join) -> ex
 def struct(fields: Mapping[str, exp.Expr]) -> exp.Expr:
     pairs = [exp.PropertyEQ(this=quoted(name), expression=one) for name, one in fields.items()]
     for pair in pairs:
-        pair.this.meta[OWN_USE] = True
+        pair.this.meta[SERVER_ADDED] = True
     return exp.Anonymous(this="struct_pack", expressions=pairs)
 
 

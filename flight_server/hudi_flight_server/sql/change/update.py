@@ -24,13 +24,12 @@ from hudi_flight_server.sql.change.destination import Destination
 from hudi_flight_server.sql.change.revising import Evaluation, revise, stored_column
 from hudi_flight_server.sql.change.runs import RUN, Runs, with_parameters
 from hudi_flight_server.sql.change.trees import allow_only, column, relation, select
-from hudi_flight_server.sql.execution import Execution, Given
-from hudi_flight_server.sql.kind import Changed
+from hudi_flight_server.sql.execution import Execution, ExtraTables, RowsChanged
 
 _UPDATED, _LAST_RUN = "hudi#updated", "hudi#last run"
 
 
-def update(execution: Execution, tree: exp.Update, parameters: pa.Table) -> Changed:
+def update(execution: Execution, tree: exp.Update, parameters: pa.Table) -> RowsChanged:
     allow_only(tree, "UPDATE", "this", "expressions", "from_", "where", "with_")
     if not tree.expressions:
         raise InvalidRequestError("syntax error: UPDATE needs SET")
@@ -74,7 +73,9 @@ class _Update:
             actions = np.where(has_moved, Action.MOVE, again[ACTION].to_numpy())
             rows = with_column(again, ACTION, pa.array(actions, pa.int8()))
 
-    def _round(self, destination: Destination, target: exp.Expr, updated: Given) -> Evaluation:
+    def _round(
+        self, destination: Destination, target: exp.Expr, updated: ExtraTables
+    ) -> Evaluation:
         tree = self._tree.copy()
         sources = [self._runs.table] if self._runs else []
         sources += [tree.args["from_"].this] if tree.args.get("from_") else []

@@ -1,1 +1,0 @@
-"""The key index, and the reads that it can answer."""

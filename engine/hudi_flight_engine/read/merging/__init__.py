@@ -1,1 +1,0 @@
-"""The live rows of a file slice."""

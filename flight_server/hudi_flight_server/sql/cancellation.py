@@ -1,0 +1,61 @@
+"""The failure that only SQL has."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from hudi_flight_engine.commit.ticker import ticking
+from hudi_flight_engine.errors import HudiError, InvalidRequestError, TooLargeError
+
+
+class CancelledError(InvalidRequestError):
+    """The client cancelled the statement, or left.
+
+    It does not travel as gRPC's CANCELLED, which pyarrow turns into a KeyboardInterrupt.
+    """
+
+
+_POLL_SECONDS = 0.05
+
+
+class CancellationToken:
+    """The clock runs from when it is made."""
+
+    def __init__(self, seconds: float, is_cancelled: Callable[[], bool]) -> None:
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._is_cancelled = is_cancelled
+        self._is_paused = False
+
+    def check(self) -> None:
+        """Raises if the statement must stop. Call it between steps, and before a commit."""
+        if reason := self._reason():
+            raise reason
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent waiting for the client does not count."""
+        start, self._is_paused = time.monotonic(), True
+        try:
+            yield
+        finally:
+            self._deadline += time.monotonic() - start
+            self._is_paused = False
+
+    def interrupting(self, interrupt: Callable[[], None]) -> AbstractContextManager[None]:
+        """For work that cannot call `check`. `interrupt` comes from another thread, repeatedly."""
+
+        def watch() -> None:
+            if self._reason():
+                interrupt()
+
+        return ticking(_POLL_SECONDS, watch, "stopping a query")
+
+    def _reason(self) -> HudiError | None:
+        if self._is_cancelled():
+            return CancelledError("the statement was cancelled")
+        if not self._is_paused and time.monotonic() > self._deadline:
+            return TooLargeError(
+                f"the statement ran for over {self._seconds:g} s, the server's --sql-timeout"
+            )
+        return None

@@ -1,1 +1,0 @@
-"""SELECT: table references become pinned scans, which a locked DuckDB reads."""

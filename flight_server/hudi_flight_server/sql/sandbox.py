@@ -1,0 +1,157 @@
+"""DuckDB databases that reach nothing but the rows they are handed."""
+
+import json
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+
+from hudi_flight_engine.errors import (
+    HudiError,
+    InvalidRequestError,
+    StorageError,
+    TooLargeError,
+    UnsupportedError,
+)
+from hudi_flight_server.sql.casts.rewriting import as_cast_error
+from hudi_flight_server.sql.syntax import TOO_DEEP
+
+_MOST_IDLE = 4
+_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_community_extensions": False,
+    "allow_persistent_secrets": False,
+    "python_enable_replacements": False,
+    "memory_limit": "48MiB",  # enough to plan with; a query that runs sets its own
+}
+_LOCK_DOWN = """
+    SET TimeZone = 'UTC';
+    SET Calendar = 'gregorian';
+    SET enable_progress_bar = false;
+    SET allowed_configs = ['memory_limit', 'max_memory'];
+    SET enable_external_access = false;
+    SET lock_configuration = true;
+"""
+
+
+class Sandbox:
+    """One query at a time, so that its memory limit and its threads are its own."""
+
+    def __init__(self, threads: int) -> None:
+        try:
+            self._spill = TemporaryDirectory(prefix="hudi-flight-sql-")
+        except OSError as error:
+            raise StorageError("cannot use the server's temporary directory") from error
+        settings = {**_SETTINGS, "threads": threads, "temp_directory": self._spill.name}
+        self.connection = duckdb.connect(config=settings)
+        self.connection.execute(_LOCK_DOWN).fetchall()
+
+    def close(self) -> None:
+        self.connection.close()
+        self._spill.cleanup()
+
+    def limit_memory(self, size: int) -> None:
+        self.connection.execute(f"SET memory_limit = '{size:d}B'").fetchall()
+
+    def explain(self, error: Exception, names: Mapping[str, str]) -> HudiError:
+        """DuckDB's complaint as ours. `names` maps what it calls the tables to their names."""
+        # It quotes the statement, but as rewritten.
+        text = str(error).partition("\n\nLINE ")[0].replace(self._spill.name, "the spill folder")
+        for ours, theirs in names.items():
+            text = text.replace(ours, theirs)
+        if text.startswith("Out of Memory"):
+            return TooLargeError(
+                "the query needs more memory or temporary disk space than the server allows"
+            )
+        if text.startswith("IO Error"):
+            return StorageError("cannot use the server's temporary directory")
+        if text.startswith("Not implemented"):
+            return UnsupportedError(text)
+        return as_cast_error(text) or InvalidRequestError(text)
+
+
+class SandboxPool:
+    """Making one takes far longer than a small query, so idle ones are kept."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._idle: list[Sandbox] = []
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Sandbox]:
+        """After a failure, or a result left half read, it is not used again."""
+        with self._lock:
+            idle = self._idle.pop() if self._idle else None
+        sandbox = idle or Sandbox(self._threads)
+        is_kept = False
+        try:
+            yield sandbox
+            with self._lock:
+                if is_kept := len(self._idle) < _MOST_IDLE:
+                    self._idle.append(sandbox)
+        finally:
+            if not is_kept:
+                sandbox.close()
+
+
+# TODO fold into a docstring (sql.query.guard):
+# Admits a query by DuckDB's own reading of it, so two parsers that disagree open no gap.
+#
+# The sandbox's settings keep files, the network and Python out of reach. They leave open the spill
+# folder, and the functions that show settings or take SQL as text.
+
+
+_TABLE_FUNCTIONS = frozenset({"generate_series", "json_each", "json_tree", "range", "unnest"})
+_REFUSED_FUNCTIONS = frozenset(
+    {"current_setting", "getenv", "json_serialize_plan", "setseed", "sleep_ms", "write_log"}
+    # These macros stand for some of the above, or read DuckDB's own catalog.
+    | {"format_type", "get_block_size", "pg_get_constraintdef", "pg_get_viewdef", "pg_sleep"}
+)
+
+
+def admit(connection: duckdb.DuckDBPyConnection, sql: str, tables: Collection[str]) -> None:
+    ((text,),) = connection.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()
+    nodes: list[dict[str, Any]] = []
+
+    def keep(node: dict[str, Any]) -> dict[str, Any]:
+        nodes.append(node)
+        return node
+
+    try:
+        parsed = json.loads(text, object_hook=keep)
+    except RecursionError:
+        raise InvalidRequestError(TOO_DEEP) from None
+    if parsed["error"] and parsed["error_type"] == "parser":
+        raise InvalidRequestError(parsed["error_message"])
+    if parsed["error"] or len(parsed["statements"]) != 1:
+        raise UnsupportedError("a query must be one SELECT; a PIVOT must list its values with IN")
+    common = [entry["key"] for one in nodes for entry in one.get("cte_map", {}).get("map", ())]
+    known = {name.lower() for name in (*tables, *common)}
+    for node in nodes:
+        _check(node, known)
+
+
+def _check(node: dict[str, Any], tables: Collection[str]) -> None:
+    match node:
+        case {"type": "TABLE_FUNCTION", "function": function}:
+            name = function.get("function_name", "").lower()
+            if name not in _TABLE_FUNCTIONS:
+                raise UnsupportedError(f"the table function {name} is not available")
+        case {"function_name": str(name)} if name.lower() in _REFUSED_FUNCTIONS:
+            raise UnsupportedError(f"the function {name} is not available")
+        case {"type": "BASE_TABLE", "table_name": name, "schema_name": schema}:
+            if schema or name.lower() not in tables:
+                raise UnsupportedError(f'the table "{name}" cannot be read in this place')
+        case {"type": "SHOW_REF"}:
+            raise UnsupportedError("SHOW, DESCRIBE and SUMMARIZE cannot be part of a query")
+        case {"type": str(kind)} if kind.endswith("_QUERY_NODE"):
+            raise UnsupportedError("a statement that changes rows cannot be part of a query")
