@@ -3,7 +3,6 @@
 What is named here, and `hudi_flight_engine.errors`, is public. The other modules are not.
 """
 
-from hudi_flight_engine.calls.batches import StreamResult
 from hudi_flight_engine.calls.erasing import EraseResult
 from hudi_flight_engine.calls.indexing import IndexResult
 from hudi_flight_engine.cdc.feed import Feed
@@ -18,6 +17,7 @@ from hudi_flight_engine.services.compact import CompactionResult
 from hudi_flight_engine.services.savepoint import SavepointResult
 from hudi_flight_engine.services.verify import Finding, Verification
 from hudi_flight_engine.table import Table
+from hudi_flight_engine.write.stream import StreamResult
 
 __all__ = [
     "ArchiveResult",

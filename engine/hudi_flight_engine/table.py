@@ -6,26 +6,11 @@ from typing import Unpack
 
 import pyarrow as pa
 
-from hudi_flight_engine.calls.attempts import run_service, with_retries
-from hudi_flight_engine.calls.batches import BatchWrite, StreamResult
-from hudi_flight_engine.calls.call import (
-    Call,
-    CommitOptions,
-    RequestOptions,
-    Rows,
-    SchemaOptions,
-    WriteOptions,
-    rows_call,
-)
 from hudi_flight_engine.calls.clustering import cluster
 from hudi_flight_engine.calls.compactions import Compactions
-from hudi_flight_engine.calls.derived import Derive, Derived
 from hudi_flight_engine.calls.erasing import EraseResult, erase, rehearse_erasure
 from hudi_flight_engine.calls.indexing import IndexResult, follow_properties, index
-from hudi_flight_engine.calls.progress import Advance
 from hudi_flight_engine.calls.restoring import restore
-from hudi_flight_engine.calls.staging import Staging
-from hudi_flight_engine.calls.writer import Writer
 from hudi_flight_engine.cdc.changes import open_scan
 from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.context import TableContext
@@ -44,17 +29,31 @@ from hudi_flight_engine.services.clean import CleanResult, clean
 from hudi_flight_engine.services.cluster import ClusteringResult
 from hudi_flight_engine.services.compact import CompactionResult
 from hudi_flight_engine.services.erase.search import Search
+from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.services.savepoint import SavepointResult, remove_savepoint, savepoint
 from hudi_flight_engine.services.verify import Verification, verify
+from hudi_flight_engine.staging import StagedTransactions
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.storage.locations import Location, name_of, storage_at
 from hudi_flight_engine.timeline.properties import read_properties
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.times import Moment
-from hudi_flight_engine.write.alter import Alteration, alter_table
+from hudi_flight_engine.transaction import Derive, Derived
 from hudi_flight_engine.write.by_filter import plan_delete_where, plan_update
-from hudi_flight_engine.write.by_rows import plan_delete_keys
-from hudi_flight_engine.write.create import create_table
+from hudi_flight_engine.write.coordinator import WriteCoordinator
+from hudi_flight_engine.write.definition import Alteration, alter_table, create_table
+from hudi_flight_engine.write.request import (
+    Advance,
+    CommitOptions,
+    RequestOptions,
+    SchemaOptions,
+    WriteOptions,
+    WriteRequest,
+    WriteRows,
+    rows_call,
+)
+from hudi_flight_engine.write.stream import BatchWrite, StreamResult
+from hudi_flight_engine.write.upsert import plan_delete_keys
 
 Names = str | Sequence[str]
 
@@ -71,8 +70,8 @@ class Table:
         in_each_process(self._start)
 
     def _start(self) -> None:
-        self._writer = Writer(self._context)
-        self._staging = Staging(self._context, self._writer)
+        self._writer = WriteCoordinator(self._context)
+        self._staging = StagedTransactions(self._context, self._writer)
         self._compactions = Compactions(self._context, self._writer.maintainer)
 
     @classmethod
@@ -176,25 +175,27 @@ class Table:
     def delete(self, data: Source, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete by the rows' keys. If they have an ordering value, a newer row stays."""
         with spooled(data, self._context.runtime.memory) as rows:
-            return self._writer.write(Call.of(Rows("delete", rows), options, "delete", rows))
+            return self._writer.write(
+                WriteRequest.of(WriteRows("delete", rows), options, "delete", rows)
+            )
 
     def delete_keys(
         self, keys: Sequence[tuple[str, str | None]], **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Delete by record key and partition path, as the meta columns spell them."""
         plan = partial(plan_delete_keys, keys=keys)
-        return self._writer.write(Call.of(plan, options, "delete_keys", keys))
+        return self._writer.write(WriteRequest.of(plan, options, "delete_keys", keys))
 
     def delete_where(self, filter: Filter, **options: Unpack[CommitOptions]) -> WriteResult:
         plan = partial(plan_delete_where, condition=filter)
-        return self._writer.write(Call.of(plan, options, "delete_where", filter))
+        return self._writer.write(WriteRequest.of(plan, options, "delete_where", filter))
 
     def update(
         self, set: Mapping[str, str], filter: Filter | None = None, **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Give columns the values of SQL expressions, in the rows that match."""
         plan = partial(plan_update, values=set, condition=filter)
-        return self._writer.write(Call.of(plan, options, "update", set, filter))
+        return self._writer.write(WriteRequest.of(plan, options, "update", set, filter))
 
     def write_derived(
         self,
@@ -209,7 +210,9 @@ class Table:
         With a `request_id`, the `fingerprint` must differ between any two different requests.
         """
         plan = Derived(derive, needed_bytes, self._context.runtime)
-        return self._writer.write(Call.of(plan, {"request_id": request_id}, "derive", fingerprint))
+        return self._writer.write(
+            WriteRequest.of(plan, {"request_id": request_id}, "derive", fingerprint)
+        )
 
     def write_batches(
         self,
@@ -226,7 +229,7 @@ class Table:
 
         They share a commit where they can. Each commit is made when its result is asked for.
         """
-        rows = Rows(operation, data, partial, **options)
+        rows = WriteRows(operation, data, partial, **options)
         return BatchWrite(self._context, self._writer, rows, writer_id, message).run(batches)
 
     def restore(
@@ -265,7 +268,7 @@ class Table:
     ) -> str:
         """Store rows for a later `commit`, from any process, and return the part's id."""
         with spooled(data, self._context.runtime.memory) as rows:
-            return self._staging.stage(transaction, Rows(operation, rows, partial, **options))
+            return self._staging.stage(transaction, WriteRows(operation, rows, partial, **options))
 
     def commit(
         self,

@@ -12,7 +12,7 @@ import pyarrow as pa
 from hudi_flight_engine.config.settings import Layout
 from hudi_flight_engine.errors import ConflictError, HistoryExpiredError, StorageError
 from hudi_flight_engine.timeline.instants import parse_instant
-from hudi_flight_engine.write.create import create_table
+from hudi_flight_engine.write.definition import create_table
 from tests.simulation.operations import PARTITIONS, SCHEMA, SHARED_IDS, Operation
 from tests.simulation.store import Crash, UnexpectedError
 from tests.simulation.world import World

@@ -8,7 +8,7 @@ import pytest
 
 from hudi_flight_engine.commit.transaction import Transaction
 from hudi_flight_engine.config.settings import job_settings
-from hudi_flight_engine.write import commit as write_commit
+from hudi_flight_engine.write import committer as write_commit
 from tests.spark.harness import SparkError, table_properties
 from tests.spark.sharing import Shared, trips
 

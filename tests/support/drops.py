@@ -6,10 +6,10 @@ from functools import partial
 
 import pytest
 
-from hudi_flight_engine.calls.staged_files import StagedFiles
 from hudi_flight_engine.commit.transaction import Transaction
-from hudi_flight_engine.write import commit
-from hudi_flight_engine.write.files import EditWriter
+from hudi_flight_engine.write import committer
+from hudi_flight_engine.write.handles import WriteHandle
+from hudi_flight_engine.write.staged_files import StagedFiles
 from tests.support.server import refused, trips
 
 OLD, LATE, NEW = (1, "oslo", 1, 1.0), (2, "lima", 1, 2.0), (3, "rome", 1, 3.0)
@@ -75,7 +75,7 @@ class DropsAcrossServers:
 
     @pytest.mark.parametrize("is_made_again", [False, True])
     @pytest.mark.parametrize(
-        "moment", [(commit, "write_edits"), (EditWriter, "write"), (Transaction, "commit")]
+        "moment", [(committer, "write_edits"), (WriteHandle, "write"), (Transaction, "commit")]
     )
     def test_a_large_write_that_is_overtaken(
         self, wire, other, place, monkeypatch, moment, is_made_again
@@ -86,7 +86,7 @@ class DropsAcrossServers:
                 wire.create_trips("t", NEW)
 
         wire.create_trips("t", OLD)
-        monkeypatch.setattr(commit, "_BRIEF_BYTES", 0)
+        monkeypatch.setattr(committer, "_SMALL_WRITE_BYTES", 0)
         before_first(monkeypatch, *moment, drop)
         if is_made_again:
             other.put(trips(LATE), table="t", operation="upsert")

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from hudi_flight_engine.calls.attempts import with_retries
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.services.cluster import Clustering, ClusteringResult
+from hudi_flight_engine.services.retry import with_retries
 
 
 def cluster(

@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Callable
 
-from hudi_flight_engine.calls.attempts import run_service
 from hudi_flight_engine.calls.maintainer import Maintainer
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.recovery import has_live_heartbeat
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.services.compact import CompactionResult, compact, pending_compactions
+from hudi_flight_engine.services.retry import run_service
 
 _POLL_SECONDS = 0.2
 

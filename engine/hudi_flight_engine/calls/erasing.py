@@ -5,12 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
-from hudi_flight_engine.calls.attempts import run_service, with_retries
-from hudi_flight_engine.calls.call import Call, RequestOptions
-from hudi_flight_engine.calls.fingerprint import fingerprint_of
 from hudi_flight_engine.calls.indexing import purge_indexes
-from hudi_flight_engine.calls.staged_files import StagedFiles
-from hudi_flight_engine.calls.writer import Writer
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.recovery import roll_back_dead_writes
 from hudi_flight_engine.commit.result import WriteResult
@@ -18,10 +13,15 @@ from hudi_flight_engine.errors import InvalidRequestError, NotFoundError
 from hudi_flight_engine.services.erase.plan import Erasure
 from hudi_flight_engine.services.erase.search import UNREADABLE, Search
 from hudi_flight_engine.services.erase.stored import as_stored, stored_files
+from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.timeline.files import list_folders
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.edits import WritePlan
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.coordinator import WriteCoordinator
+from hudi_flight_engine.write.fingerprint import compute_fingerprint
+from hudi_flight_engine.write.plan import WritePlan
+from hudi_flight_engine.write.request import RequestOptions, WriteRequest
+from hudi_flight_engine.write.staged_files import StagedFiles
+from hudi_flight_engine.write.target import WriteTarget
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class EraseResult(WriteResult):
 
 def erase(
     context: TableContext,
-    writer: Writer,
+    writer: WriteCoordinator,
     search: Search,
     options: RequestOptions,
     arguments: object,
@@ -44,11 +44,11 @@ def erase(
     """`arguments` are the filter or the keys, as they were given."""
     attempts: list[Erasure] = []
 
-    def plan(target: Target) -> WritePlan:
+    def plan(target: WriteTarget) -> WritePlan:
         attempts.append(Erasure.prepare(target, search))
         return attempts[-1].plan()
 
-    call = Call(plan, **options, fingerprint=fingerprint_of("erase", arguments))
+    call = WriteRequest(plan, **options, fingerprint=compute_fingerprint("erase", arguments))
     with context.clustering, ExitStack() as afterwards:
         afterwards.callback(context.runtime.memory.forget, context.current().incarnation)
         run_service(context, partial(_search_ahead, search))
@@ -87,8 +87,8 @@ def _prepare(context: TableContext, search: Search, *, dry_run: bool = False) ->
     return with_retries(context, attempt, may_hold_lock=not dry_run)
 
 
-def _target(context: TableContext, snapshot: Snapshot) -> Target:
-    return Target(context, snapshot, snapshot.schema)
+def _target(context: TableContext, snapshot: Snapshot) -> WriteTarget:
+    return WriteTarget(context, snapshot, snapshot.schema)
 
 
 def _staged_holders(erasure: Erasure) -> list[tuple[str, str]]:

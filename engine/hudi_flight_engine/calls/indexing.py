@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from hudi_flight_engine.calls.attempts import run_service, with_retries
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.recovery import roll_back_dead_writes
 from hudi_flight_engine.config.table import TableConfig
@@ -13,6 +12,7 @@ from hudi_flight_engine.metadata.keys import COLUMN_STATS, PARTITION_STATS
 from hudi_flight_engine.metadata.partitions import INDEXES, listed_indexes, other_partitions
 from hudi_flight_engine.services.index.build import build
 from hudi_flight_engine.services.index.drop import drop, remove_unlisted
+from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from hudi_flight_engine.calls.attempts import with_retries
 from hudi_flight_engine.calls.clustering import cluster
 from hudi_flight_engine.calls.upkeep import Upkeep
 from hudi_flight_engine.commit.context import TableContext
@@ -32,6 +31,7 @@ from hudi_flight_engine.services.cluster import join_busy_groups
 from hudi_flight_engine.services.compact import compact_chosen
 from hudi_flight_engine.services.lease import MaintenanceLease
 from hudi_flight_engine.services.retention import earliest_to_retain
+from hudi_flight_engine.services.retry import with_retries
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 _IDLE_SECONDS = 300

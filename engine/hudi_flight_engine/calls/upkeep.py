@@ -3,7 +3,6 @@
 from datetime import datetime, timedelta
 from functools import partial
 
-from hudi_flight_engine.calls.staged_files import StagedFiles
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.recovery import is_dead, remove_leftovers, roll_back_dead_writes
 from hudi_flight_engine.commit.requests import RequestLog
@@ -14,7 +13,8 @@ from hudi_flight_engine.timeline.instants import COMPACTION, Instant
 from hudi_flight_engine.timeline.plans import is_ours
 from hudi_flight_engine.timeline.properties import is_copy_stale
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.write.alter import repair_settings
+from hudi_flight_engine.write.definition import repair_settings
+from hudi_flight_engine.write.staged_files import StagedFiles
 
 _PENDING_INTERVAL = timedelta(seconds=10)
 _SWEEP_INTERVAL = timedelta(minutes=5)

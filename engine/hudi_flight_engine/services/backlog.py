@@ -9,8 +9,7 @@ from hudi_flight_engine.config.maintenance import Policy
 from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.buckets import is_bucketed
-from hudi_flight_engine.write.sizing import SMALL_GROUPS_WITH_LOGS
+from hudi_flight_engine.write.partitioner import SMALL_GROUPS_WITH_LOGS, is_bucketed
 
 _BYTES_PER_OPEN = 256 << 10
 """Opening a log costs a read about as much as this many of its bytes."""

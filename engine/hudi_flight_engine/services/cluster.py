@@ -21,9 +21,9 @@ from hudi_flight_engine.timeline.instants import CLUSTERING, REPLACE_COMMIT
 from hudi_flight_engine.timeline.plans import SORT_COLUMNS, encode_clustering_plan
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.buckets import is_bucketed
-from hudi_flight_engine.write.files import whereabouts, write_rows
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.handles import location_columns, write_parquet_rows
+from hudi_flight_engine.write.partitioner import is_bucketed
+from hudi_flight_engine.write.target import WriteTarget
 
 _TARGET_BYTES = "hoodie.clustering.plan.strategy.target.file.max.bytes"
 _SMALL_BYTES = "hoodie.clustering.plan.strategy.small.file.limit"
@@ -62,7 +62,7 @@ class Clustering:
         """Returns whether work remains. A step that failed is taken again under the lock."""
         most_bytes = _LOCKED_STEP_BYTES if self._was_overtaken else _STEP_BYTES
         self._was_overtaken = True
-        target = Target(self._context, snapshot, snapshot.schema)
+        target = WriteTarget(self._context, snapshot, snapshot.schema)
         if is_bucketed(snapshot.state):
             raise UnsupportedError("clustering a bucketed table, whose file groups are fixed")
         sort_by = self._sort_by or target.config.names(SORT_COLUMNS)
@@ -85,7 +85,7 @@ class Clustering:
         self._was_overtaken = False
         return len(bins) < len(all_bins)
 
-    def _candidates(self, target: Target) -> set[Group]:
+    def _candidates(self, target: WriteTarget) -> set[Group]:
         # Above half the target, a group would be rewritten again and again for little gain.
         usual = _target_bytes(target) if self._sort_by else _target_bytes(target) // 2
         limit = target.config.number(_SMALL_BYTES, usual)
@@ -102,18 +102,18 @@ def join_busy_groups(context: TableContext) -> None:
     memory = context.runtime.memory
     with context.clustering, memory.reserved_once(memory.working), context.lock.held():
         snapshot = Snapshot(context.current())
-        target = Target(context, snapshot, snapshot.schema)
+        target = WriteTarget(context, snapshot, snapshot.schema)
         tiers = ({one.group for one in slices} for slices in busy_groups(snapshot))
         bins = [one for tier in tiers for one in _bins(target, tier) if len(one) > 1]
         if bins:
             _replace(target, next(_runs(bins, _BUSY_STEP_BYTES)), sort_by=())
 
 
-def _target_bytes(target: Target) -> int:
+def _target_bytes(target: WriteTarget) -> int:
     return target.config.number(_TARGET_BYTES, target.config.max_file_bytes)
 
 
-def _bins(target: Target, among: Collection[Group]) -> Iterator[Bin]:
+def _bins(target: WriteTarget, among: Collection[Group]) -> Iterator[Bin]:
     """Oldest first, so that rows that were written together stay together."""
     for partition in target.snapshot.partitions():
         slices = [one for one in target.snapshot.slices(partition) if one.group in among]
@@ -137,7 +137,7 @@ def _runs(bins: list[Bin], most_bytes: int) -> Iterator[list[Bin]]:
         yield run
 
 
-def _replace(target: Target, bins: list[Bin], sort_by: Sequence[str]) -> str:
+def _replace(target: WriteTarget, bins: list[Bin], sort_by: Sequence[str]) -> str:
     slices = [one for members in bins for one in members]
     if any(one.logs for one in slices):
         check_mergeable(target.reader)
@@ -161,11 +161,13 @@ def _replace(target: Target, bins: list[Bin], sort_by: Sequence[str]) -> str:
     return opened.time
 
 
-def _write(target: Target, opened: Transaction, slices: Bin, sort_by: Sequence[str]) -> WriteStat:
+def _write(
+    target: WriteTarget, opened: Transaction, slices: Bin, sort_by: Sequence[str]
+) -> WriteStat:
     """The rows keep their commit time, so incremental reads do not see them again."""
     partition = slices[0].partition
     name = BaseName(target.new_file_id(), opened.time, opened.token)
-    constants = whereabouts(partition, str(name))
+    constants = location_columns(partition, str(name))
     tables: Iterable[pa.Table] = (rows for one in slices for rows in read_slice(target.reader, one))
     if sort_by:
         tables = sorted_rows(tables, sort_by, target.runtime.memory.step)
@@ -173,6 +175,6 @@ def _write(target: Target, opened: Transaction, slices: Bin, sort_by: Sequence[s
         tables = indexes.measured((partition, str(name)), constants, tables)
         tables = indexes.noted(tables, Event.CAME, (partition, name.file_id))
     with opened.output(partition, name) as file:
-        count = write_rows(target, file, constants, tables)
+        count = write_parquet_rows(target, file, constants, tables)
         size = file.tell()
     return WriteStat(partition, name.file_id, str(name), size, num_writes=count, num_inserts=count)

@@ -23,9 +23,9 @@ from hudi_flight_engine.timeline.plans import (
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.write.commit import write_edits
-from hudi_flight_engine.write.edits import Edit
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.committer import write_file_groups
+from hudi_flight_engine.write.plan import FileGroupEdit
+from hudi_flight_engine.write.target import WriteTarget
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def compact_chosen(
     with context.compacting, ExitStack() as running:
         with context.lock.held(throughout=True):  # or a busy writer would always get in first
             snapshot = Snapshot(context.current())
-            target = Target(context, snapshot, snapshot.schema)
+            target = WriteTarget(context, snapshot, snapshot.schema)
             slices = [one for one in choose(snapshot) if not target.pending.claims(one.group)]
             if not slices:
                 return None
@@ -113,13 +113,13 @@ def _finish(context: TableContext, instant: Instant) -> CompactionResult:
     slices = [as_planned(one) for one in snapshot.all_slices() if one.group in groups]
     slices = [one for one in slices if one.files]
     # Readers also take a file to have the schema of its instant.
-    target = Target(context, snapshot, Snapshot(state, Horizon(completed=time)).schema)
+    target = WriteTarget(context, snapshot, Snapshot(state, Horizon(completed=time)).schema)
     with _open(target, slices, instant) as opened:
         return _run(target, slices, opened)
 
 
 def _open(
-    target: Target, slices: list[FileSlice], work: str | Instant
+    target: WriteTarget, slices: list[FileSlice], work: str | Instant
 ) -> AbstractContextManager[Transaction]:
     check_mergeable(target.reader)
     footprint = Footprint({one.group for one in slices}, is_compaction=True)
@@ -129,9 +129,11 @@ def _open(
 
 
 def _run(
-    target: Target, slices: list[FileSlice], opened: Transaction, *, gently: bool = False
+    target: WriteTarget, slices: list[FileSlice], opened: Transaction, *, gently: bool = False
 ) -> CompactionResult:
-    stats = write_edits(target, opened, [Edit(*one.group, one) for one in slices], gently=gently)
+    stats = write_file_groups(
+        target, opened, [FileGroupEdit(*one.group, one) for one in slices], gently=gently
+    )
     superseded = tuple(_files_of_other_attempts(target.context, slices, opened))
     opened.commit(Commit("COMPACT", stats), target.schema, superseded=superseded)
     return _result(opened.time, map(_step, slices))

@@ -6,19 +6,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hudi_flight_engine.arrays import (
+    Column,
     Indices,
     Mask,
     Numbers,
     column_at,
     consolidate,
+    encode,
     group_by,
+    positions_in,
     take,
     to_mask,
     type_at,
     with_column,
 )
+from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.hashing import number_strings
 from hudi_flight_engine.index.lookup import (
@@ -28,6 +33,8 @@ from hudi_flight_engine.index.lookup import (
     find_versions,
     narrow_searches,
 )
+from hudi_flight_engine.read.file_group_reader import read_slice
+from hudi_flight_engine.read.key_index import KeyRun
 from hudi_flight_engine.read.merger import (
     KEY,
     KIND,
@@ -39,13 +46,13 @@ from hudi_flight_engine.read.merger import (
 from hudi_flight_engine.read.reader import marked_as_deleted
 from hudi_flight_engine.schema.conform import cast_losslessly, conform
 from hudi_flight_engine.schema.infinity import coded_keys, tick_range
-from hudi_flight_engine.schema.meta import IS_DELETED, RECORD_KEY
+from hudi_flight_engine.schema.meta import COMMIT_TIME, IS_DELETED, RECORD_KEY
 from hudi_flight_engine.schema.nested import Chunked
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.target import WriteTarget
 
 
 @dataclass(frozen=True)
-class Batch:
+class KeyedBatch:
     rows: pa.Table
     """The table's columns, then the record key, which is null if the table has none."""
     versions: pa.Table
@@ -57,7 +64,9 @@ class Batch:
     """Whether a key means the same row in every partition."""
 
     @classmethod
-    def of(cls, target: Target, rows: pa.Table, kinds: Any, *, placed: bool = True) -> "Batch":
+    def of(
+        cls, target: WriteTarget, rows: pa.Table, kinds: Any, *, placed: bool = True
+    ) -> "KeyedBatch":
         """`rows` have the table's columns. Unless `placed`, their partition is not known."""
         count = rows.num_rows
         keys = target.keys.record_keys(rows) if target.config.key else pa.nulls(count, pa.string())
@@ -74,7 +83,7 @@ class Batch:
         )
         return batch._with_stored_keys(target)
 
-    def _with_stored_keys(self, target: Target) -> "Batch":
+    def _with_stored_keys(self, target: WriteTarget) -> "KeyedBatch":
         """A stored key may spell a timestamp by another system's code for infinity. It is kept."""
         is_end = np.zeros(self.rows.num_rows, np.bool_)
         for name in target.config.key:
@@ -93,12 +102,12 @@ class Batch:
             spellings += coded.chunks
         return self._with_keys(pa.chunked_array(spellings).take(choices))
 
-    def _with_keys(self, keys: Chunked) -> "Batch":
+    def _with_keys(self, keys: Chunked) -> "KeyedBatch":
         rows = with_column(self.rows, RECORD_KEY, keys)
         return replace(self, rows=rows, versions=with_column(self.versions, KEY, keys))
 
     @classmethod
-    def concat(cls, batches: Sequence["Batch"]) -> "Batch":
+    def concat(cls, batches: Sequence["KeyedBatch"]) -> "KeyedBatch":
         paths = list(dict.fromkeys(path for batch in batches for path in batch.paths))
         numbers = {path: number for number, path in enumerate(paths)}
         codes = [
@@ -124,7 +133,7 @@ class Batch:
         is_row: Mask = np.asarray(self.versions[KIND]) == VersionKind.ROW
         return is_row
 
-    def select(self, indices: Indices) -> "Batch":
+    def select(self, indices: Indices) -> "KeyedBatch":
         return replace(
             self,
             rows=take(self.rows, indices),
@@ -133,10 +142,10 @@ class Batch:
             origins=self.origins[indices],
         )
 
-    def select_if(self, wanted: Mask) -> "Batch":
+    def select_if(self, wanted: Mask) -> "KeyedBatch":
         return self if wanted.all() else self.select(np.flatnonzero(wanted))
 
-    def ambiguous(self, target: Target) -> Mask:
+    def ambiguous(self, target: WriteTarget) -> Mask:
         """The rows whose record key a different key could spell too."""
         found = target.keys.ambiguous(self.rows)
         return np.zeros(self.rows.num_rows, np.bool_) if found is None else to_mask(found)
@@ -153,7 +162,9 @@ class Batch:
         distinct, codes = np.unique(codes * len(self.paths) + self.path_codes, return_inverse=True)
         return codes, len(distinct)
 
-    def reduced(self, target: Target, identities: tuple[Indices, int] | None = None) -> "Batch":
+    def reduced(
+        self, target: WriteTarget, identities: tuple[Indices, int] | None = None
+    ) -> "KeyedBatch":
         """One winner for each key, in the order sent."""
         codes, count = identities or self.identities()
         if count == len(codes):
@@ -166,7 +177,7 @@ class Batch:
         blend = blend[np.argsort(blend.winners)]
         return replace(self.select(blend.winners), rows=blend.gather(self.rows))
 
-    def look_up(self, target: Target) -> StoredVersions:
+    def look_up(self, target: WriteTarget) -> StoredVersions:
         snapshot, versions = target.snapshot, self.versions
         if self.table_wide:
             searches = [KeySearch(versions, np.arange(versions.num_rows), snapshot.all_slices())]
@@ -180,7 +191,7 @@ class Batch:
 
 
 def conform_rows(
-    target: Target,
+    target: WriteTarget,
     sent: pa.Table,
     columns: Collection[str] | None = None,
     *,
@@ -197,7 +208,7 @@ def conform_rows(
     return pa.table(filled, schema=arrow)
 
 
-def row_kinds(target: Target, sent: pa.Table, rows: pa.Table) -> Any:
+def row_kinds(target: WriteTarget, sent: pa.Table, rows: pa.Table) -> Any:
     """Which rows are delete markers. The table need not have the column that says so."""
     deleted: Mask = marked_as_deleted(rows, target.config.merging)
     if IS_DELETED in sent.column_names and IS_DELETED not in rows.column_names:
@@ -205,7 +216,7 @@ def row_kinds(target: Target, sent: pa.Table, rows: pa.Table) -> Any:
     return np.where(deleted, np.int8(VersionKind.DELETE), np.int8(VersionKind.ROW))
 
 
-def check_ordering(target: Target, rows: pa.Table, origins: Numbers | None = None) -> None:
+def check_ordering(target: WriteTarget, rows: pa.Table, origins: Numbers | None = None) -> None:
     for name in target.reader.ordering:
         values = column_at(rows, name)
         if values.null_count:
@@ -218,3 +229,84 @@ def require_columns(sent: pa.Schema, names: Sequence[str], role: str) -> None:
     for name in names:
         if type_at(sent, name) is None:
             raise SchemaMismatchError(f'the rows lack the {role} column "{name}"')
+
+
+def parse_keys(
+    config: TableConfig, keys: Sequence[tuple[str, str | None]]
+) -> tuple[Column, list[str], Indices]:
+    """The record keys, the distinct partition paths, and each key's place among those."""
+    try:
+        record_keys, paths = (pa.array([key[n] for key in keys], pa.string()) for n in (0, 1))
+    except (TypeError, ValueError, IndexError):
+        raise InvalidRequestError("each key must be a record key and a partition path") from None
+    if record_keys.null_count:
+        raise InvalidRequestError("a record key cannot be null")
+    if paths.null_count and config.partition_by and not config.global_keys:
+        raise InvalidRequestError("keys are unique within a partition, so each needs its path")
+    codes, distinct = encode(pa.table({"path": paths.fill_null("")})["path"])
+    return record_keys, [str(path) for path in distinct.to_pylist()], codes
+
+
+def stored_rows(
+    target: WriteTarget, found: StoredVersions, wanted: Mask
+) -> tuple[pa.Table, Indices]:
+    """The live rows with the keys of the wanted batch rows, and for each its batch row."""
+
+    def read(task: tuple[int, Indices]) -> list[tuple[pa.Table, Indices]]:
+        place, members = task
+        versions = chosen[members]
+        keys = take(found.versions, versions)[KEY]
+        parts = []
+        for rows in read_slice(target.reader, found.slices[place], keys=KeyRun.of(keys.unique())):
+            matches = positions_in(rows[RECORD_KEY], keys)
+            hits = np.flatnonzero(matches >= 0)
+            parts.append((take(rows, hits), found.rows[versions[matches[hits]]]))
+        return parts
+
+    chosen = np.flatnonzero(wanted[found.rows])
+    parts = [(target.reader.full_schema.empty_table(), np.empty(0, np.int64))]
+    tasks, storage = group_by(found.places[chosen]), target.context.storage
+    for more in target.runtime.map(read, tasks, storage, lambda task: found.slices[task[0]].size):
+        parts += more
+    return pa.concat_tables(rows for rows, _ in parts), np.concatenate([own for _, own in parts])
+
+
+def current_rows(
+    target: WriteTarget, found: StoredVersions, wanted: Mask
+) -> tuple[pa.Table, Indices]:
+    """As `stored_rows`, in the batch's order, and with only the best of any duplicates."""
+    rows, owners = stored_rows(target, found, wanted)
+    by_age = np.asarray(pc.sort_indices(rows[COMMIT_TIME])).astype(np.int64)
+    versions = take(target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW), by_age)
+    present, codes = np.unique(owners[by_age], return_inverse=True)
+    best = by_age[RecordMerger.of(versions, codes, len(present)).winners]
+    return take(rows.select([*target.schema.arrow.names, RECORD_KEY]), best), present
+
+
+def refuse_collisions(target: WriteTarget, batch: KeyedBatch, *, with_stored: bool = True) -> None:
+    """Hudi does not escape composite keys, so two different ones can spell the same string."""
+    ambiguous = batch.ambiguous(target)
+    if not ambiguous.any():
+        return
+    # A delete by record key names the string itself, and has no key columns to compare.
+    has_columns = to_mask(column_at(batch.rows, target.config.key[0]).is_valid())
+    doubtful = batch.select(np.flatnonzero(ambiguous & has_columns))
+    codes, _ = doubtful.identities()
+    _, firsts = np.unique(codes, return_index=True)
+    _compare(target, doubtful, take(doubtful.rows, firsts[codes]), "another row of the call")
+    if with_stored:
+        distinct = doubtful.select(firsts)
+        everything = np.ones(len(firsts), np.bool_)
+        rows, owners = stored_rows(target, distinct.look_up(target), everything)
+        _compare(target, distinct.select(owners), rows, "a stored row")
+
+
+def _compare(target: WriteTarget, batch: KeyedBatch, others: pa.Table, where: str) -> None:
+    for name in target.config.key:
+        same = to_mask(pc.equal(column_at(batch.rows, name), column_at(others, name)))
+        if not same.all():
+            row = int(np.argmin(same))
+            raise InvalidRequestError(
+                f'row {batch.origins[row]} differs from {where} in the key column "{name}", '
+                f'but both spell the record key "{batch.rows[RECORD_KEY][row]}"'
+            )

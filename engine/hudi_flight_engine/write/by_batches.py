@@ -12,10 +12,10 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import Indices, Mask, group_by
 from hudi_flight_engine.index.lookup import KeyLocations, StoredVersions
 from hudi_flight_engine.read.merger import LOWEST_RANK, NONE, RecordMerger, rank_versions
-from hudi_flight_engine.write.batch import Batch
-from hudi_flight_engine.write.by_rows import plan_merge, plan_upsert_of, rows_to_upsert
-from hudi_flight_engine.write.edits import WritePlan
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.batch import KeyedBatch
+from hudi_flight_engine.write.plan import WritePlan
+from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.upsert import plan_merge, plan_upsert_of, rows_to_upsert
 
 
 class DependentBatchesError(Exception):
@@ -27,7 +27,7 @@ class DependentBatchesError(Exception):
 
 
 def plan_batches(
-    target: Target, sent: pa.Table, sizes: Sequence[int], columns: pa.Schema | None
+    target: WriteTarget, sent: pa.Table, sizes: Sequence[int], columns: pa.Schema | None
 ) -> WritePlan:
     """`sizes` are the numbers of rows in the batches, and `columns` as for `plan_upsert`."""
     batch = rows_to_upsert(target, sent, columns)
@@ -46,7 +46,9 @@ def plan_batches(
     return plan_upsert_of(target, batch, columns)
 
 
-def _plan_in_turn(target: Target, batch: Batch, codes: Indices, owners: Indices) -> WritePlan:
+def _plan_in_turn(
+    target: WriteTarget, batch: KeyedBatch, codes: Indices, owners: Indices
+) -> WritePlan:
     distinct, pairs = np.unique(owners * len(codes) + codes, return_inverse=True)
     winners = np.sort(RecordMerger.of(batch.versions, pairs, len(distinct)).winners)
     batch, codes, owners = batch.select(winners), codes[winners], owners[winners]
@@ -67,7 +69,9 @@ def _plan_in_turn(target: Target, batch: Batch, codes: Indices, owners: Indices)
     return plan_merge(target, batch.select(chosen), "UPSERT", found, never_late=was_deleted)
 
 
-def _ranks(found: StoredVersions, one_per_key: Batch, batch: Batch) -> tuple[Indices, Indices]:
+def _ranks(
+    found: StoredVersions, one_per_key: KeyedBatch, batch: KeyedBatch
+) -> tuple[Indices, Indices]:
     """Those of the batch's rows, and for each key that of its best stored row."""
     ranks = rank_versions(pa.concat_tables([found.versions, batch.versions]))
     stored, sent = np.split(ranks, [found.versions.num_rows])

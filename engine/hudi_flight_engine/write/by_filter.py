@@ -22,11 +22,11 @@ from hudi_flight_engine.schema.meta import META_COLUMNS, RECORD_KEY
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.write.batch import check_ordering
-from hudi_flight_engine.write.edits import Edit, WritePlan, combined
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, combine_plans
+from hudi_flight_engine.write.target import WriteTarget
 
 
-def plan_delete_where(target: Target, condition: Filter) -> WritePlan:
+def plan_delete_where(target: WriteTarget, condition: Filter) -> WritePlan:
     predicate = parse_filter(condition, target.reader.full_schema, now=target.runtime.clock())
 
     def plan(current: FileSlice, rows: pa.Table) -> WritePlan:
@@ -38,10 +38,12 @@ def plan_delete_where(target: Target, condition: Filter) -> WritePlan:
 
     columns = top_level(RECORD_KEY, *target.reader.ordering, *sorted(predicate.columns))
     plans = starmap(plan, _matches(target, predicate, columns))
-    return replace(combined("DELETE", plans, target.runtime), reads=None, by_row=True)
+    return replace(combine_plans("DELETE", plans, target.runtime), reads=None, by_row=True)
 
 
-def plan_update(target: Target, values: Mapping[str, str], condition: Filter | None) -> WritePlan:
+def plan_update(
+    target: WriteTarget, values: Mapping[str, str], condition: Filter | None
+) -> WritePlan:
     schema, rules = target.reader.full_schema, target.config.merging
     now = target.runtime.clock()
     predicate = parse_filter("TRUE" if condition is None else condition, schema, now=now)
@@ -63,18 +65,18 @@ def plan_update(target: Target, values: Mapping[str, str], condition: Filter | N
         return WritePlan("UPSERT", [edit], Counts(updates=rows.num_rows))
 
     plans = starmap(plan, _matches(target, predicate, schema.names))
-    return replace(combined("UPSERT", plans, target.runtime), reads=None, by_row=True)
+    return replace(combine_plans("UPSERT", plans, target.runtime), reads=None, by_row=True)
 
 
-def _edit(current: FileSlice, predicate: Predicate, rewrite: bool) -> Edit:
+def _edit(current: FileSlice, predicate: Predicate, rewrite: bool) -> FileGroupEdit:
     def outdated(rows: pa.Table) -> Mask:
         return to_mask(predicate.evaluate(rows))
 
-    return Edit(*current.group, current, rewrite=rewrite, outdated=outdated)
+    return FileGroupEdit(*current.group, current, rewrite=rewrite, outdated=outdated)
 
 
 def _matches(
-    target: Target, predicate: Predicate, columns: list[str]
+    target: WriteTarget, predicate: Predicate, columns: list[str]
 ) -> Iterator[tuple[FileSlice, pa.Table]]:
     """The matching rows, a batch at a time. Those of a slice come in their stored order."""
 
@@ -91,7 +93,7 @@ def _matches(
         yield from matches
 
 
-def _standing(target: Target, current: FileSlice, versions: pa.Table) -> KeyLocations | None:
+def _standing(target: WriteTarget, current: FileSlice, versions: pa.Table) -> KeyLocations | None:
     """None if the table has no logs to consider."""
     if not target.config.merge_on_read:
         return None
@@ -100,7 +102,7 @@ def _standing(target: Target, current: FileSlice, versions: pa.Table) -> KeyLoca
     return KeyLocations(find_versions(target.reader, target.runtime, versions, [search]), versions)
 
 
-def _check_settable(target: Target, names: frozenset[str]) -> None:
+def _check_settable(target: WriteTarget, names: frozenset[str]) -> None:
     config = target.config
     roles = {"meta": META_COLUMNS, "key": config.key, "partition": config.partition_by}
     for role, fixed in roles.items():

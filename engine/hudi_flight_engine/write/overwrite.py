@@ -27,15 +27,13 @@ from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.batch import Batch, require_columns
-from hudi_flight_engine.write.by_rows import whole_rows
-from hudi_flight_engine.write.edits import Edit, WritePlan
-from hudi_flight_engine.write.evolve import fit_rows
-from hudi_flight_engine.write.files import outdated_by_key
-from hudi_flight_engine.write.sizing import new_rows
-from hudi_flight_engine.write.steps import Operation, plan_in_steps
-from hudi_flight_engine.write.stored import refuse_collisions
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.batch import KeyedBatch, refuse_collisions, require_columns
+from hudi_flight_engine.write.handles import outdated_by_key
+from hudi_flight_engine.write.partitioner import new_rows
+from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
+from hudi_flight_engine.write.precombine import Operation, plan_in_steps
+from hudi_flight_engine.write.target import WriteTarget, reconcile_write_schema
+from hudi_flight_engine.write.upsert import whole_rows
 
 
 @dataclass(frozen=True)
@@ -47,12 +45,12 @@ class StaticOverwrite:
     """One row, with some or all of the partition columns. The data has the same values."""
 
     def fit(self, snapshot: Snapshot) -> Fit:
-        fit = fit_rows(snapshot, self.data.schema, None, False)
+        fit = reconcile_write_schema(snapshot, self.data.schema, None, False)
         if self.data.num_rows:
             require_columns(self.data.schema, snapshot.config.partition_by, "partition")
         return fit
 
-    def __call__(self, target: Target) -> WritePlan:
+    def __call__(self, target: WriteTarget) -> WritePlan:
         values = conform(self.partition, target.schema, self.partition.column_names)
         scope = _Scope(target, values.column_names)
         is_whole_path = len(scope.columns) == len(target.config.partition_by)
@@ -61,7 +59,7 @@ class StaticOverwrite:
         return replace(_plan_overwrite(target, self.data, scope, "INSERT_OVERWRITE"), reads=None)
 
 
-def plan_overwrite(target: Target, data: Data, *, whole_table: bool) -> WritePlan:
+def plan_overwrite(target: WriteTarget, data: Data, *, whole_table: bool) -> WritePlan:
     """Of the whole table, or of the partitions that the rows belong to."""
     if whole_table:
         scope = _Scope(target, (), folders=dict.fromkeys(target.snapshot.partitions(), True))
@@ -74,7 +72,7 @@ def plan_overwrite(target: Target, data: Data, *, whole_table: bool) -> WritePla
 class _Scope:
     """The stored rows that an overwrite replaces, by their values in some partition columns."""
 
-    target: Target
+    target: WriteTarget
     columns: Sequence[str]
     ids: set[str] = field(default_factory=set)
     folders: dict[str, bool] = field(default_factory=dict)
@@ -98,10 +96,10 @@ class _Scope:
         return found
 
 
-def _plan_overwrite(target: Target, data: Data, scope: _Scope, operation: str) -> WritePlan:
+def _plan_overwrite(target: WriteTarget, data: Data, scope: _Scope, operation: str) -> WritePlan:
     keys_move = target.config.global_keys and bool(scope.columns)
 
-    def check(target: Target, sent: pa.Table) -> Batch:
+    def check(target: WriteTarget, sent: pa.Table) -> KeyedBatch:
         batch = whole_rows(target, sent)
         if sent.num_rows:
             scope.add(batch.rows, batch.paths)
@@ -110,7 +108,7 @@ def _plan_overwrite(target: Target, data: Data, scope: _Scope, operation: str) -
         refuse_collisions(target, batch, with_stored=keys_move)
         return batch.reduced(target)
 
-    def plan_rows(target: Target, batch: Batch) -> WritePlan:
+    def plan_rows(target: WriteTarget, batch: KeyedBatch) -> WritePlan:
         batch = batch.select_if(batch.is_row)
         may_meet = np.array([keys_move or not scope.folders.get(p) for p in batch.paths], np.bool_)
         edits = _removals(target, batch.select_if(may_meet[batch.path_codes]))
@@ -144,7 +142,7 @@ def _plan_overwrite(target: Target, data: Data, scope: _Scope, operation: str) -
     )
 
 
-def _split(scope: _Scope, current: FileSlice, by_key: Edit | None) -> Edit | None:
+def _split(scope: _Scope, current: FileSlice, by_key: FileGroupEdit | None) -> FileGroupEdit | None:
     """The rewrite of a file group that keeps some of its rows; None if it keeps none."""
     reader = scope.target.reader
     has_new_key = outdated_by_key(by_key) if by_key else None
@@ -160,10 +158,10 @@ def _split(scope: _Scope, current: FileSlice, by_key: Edit | None) -> Edit | Non
         count += rows.num_rows
     if len(removals) == count:
         return None
-    return Edit(*current.group, current, removals=removals, outdated=outdated)
+    return FileGroupEdit(*current.group, current, removals=removals, outdated=outdated)
 
 
-def _check_bucket_is_free(target: Target, plan: WritePlan, kept: FileSlice) -> None:
+def _check_bucket_is_free(target: WriteTarget, plan: WritePlan, kept: FileSlice) -> None:
     """An overwrite's rows start new file groups, and a bucket cannot have two."""
     bucket = bucket_of_file(kept.file_id)
     if bucket is not None and (kept.partition, bucket) in plan.new_rows:
@@ -173,7 +171,7 @@ def _check_bucket_is_free(target: Target, plan: WritePlan, kept: FileSlice) -> N
         )
 
 
-def _removals(target: Target, batch: Batch) -> list[Edit]:
+def _removals(target: WriteTarget, batch: KeyedBatch) -> list[FileGroupEdit]:
     """A new row takes the place of a stored one with its key, though that one's partition stays."""
     if not (target.config.key and len(batch.origins)):
         return []
@@ -184,5 +182,5 @@ def _removals(target: Target, batch: Batch) -> list[Edit]:
     for number, members in group_by(standing.places[live]):
         current = standing.found.slices[number]
         removals = pick(standing.live_versions[live[members]])
-        edits.append(Edit(*current.group, current, removals=removals))
+        edits.append(FileGroupEdit(*current.group, current, removals=removals))
     return edits

@@ -11,12 +11,16 @@ import pyarrow as pa
 from hudi_flight_engine.arrays import take, top_level
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.pending import PendingServices
+from hudi_flight_engine.config.table import SCHEMA_STRATEGIES
+from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
 from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.schema.evolution import Fit, fit
 from hudi_flight_engine.schema.meta import FILE_NAME, PARTITION_PATH, RECORD_KEY
 from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.timeline.schemas import past_schemas
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
@@ -29,7 +33,7 @@ _ON_READ_WARNING = (
 )
 
 
-class Target:
+class WriteTarget:
     def __init__(self, context: TableContext, snapshot: Snapshot, schema: TableSchema) -> None:
         """`schema` is the one that the write will commit."""
         self.context = context
@@ -86,3 +90,22 @@ class Target:
 
 class _NoRowsError(Exception):
     """Raised, so that the cache does not remember it."""
+
+
+def reconcile_write_schema(
+    snapshot: Snapshot, sent: pa.Schema, strategy: str | None, drop_unknown: bool
+) -> Fit:
+    config = snapshot.config
+    if strategy not in (None, *SCHEMA_STRATEGIES):
+        raise InvalidRequestError(f'schema_strategy is "enforce" or "merge", not "{strategy}"')
+    if strategy == "merge" and drop_unknown:
+        raise InvalidRequestError('drop_unknown_columns goes with the schema strategy "enforce"')
+    return fit(
+        snapshot.schema,
+        sent,
+        merge=not drop_unknown and (strategy or config.schema_strategy) == "merge",
+        drop_unknown=drop_unknown,
+        protected=config.protected_columns,
+        allow_on_read=config.allows_schema_on_read,
+        past=lambda: past_schemas(snapshot.state),
+    )

@@ -34,10 +34,10 @@ from hudi_flight.protocol.requests import (
 )
 from hudi_flight.protocol.schemas import decode_schema, encode_schema
 from hudi_flight_engine import Table, Verification
-from hudi_flight_engine.calls.call import RequestOptions
-from hudi_flight_engine.calls.fingerprint import fingerprint_of
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, did_you_mean
 from hudi_flight_engine.schema.sql_types import parse_type, type_name
+from hudi_flight_engine.write.fingerprint import compute_fingerprint
+from hudi_flight_engine.write.request import RequestOptions
 from hudi_flight_server.core import export_action
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.limits import check_expressions
@@ -172,7 +172,7 @@ def _write_records(catalog: Session, operation: Operation, request: WriteRecords
             schema = pa.schema(_sent_fields(dict(enumerate(request.records)), schema))
         data = to_table(request.records, schema)
         # The table's schema gives the records their types, and it may change before a repeat.
-        fingerprint = fingerprint_of(request.records) if request.request_id else None
+        fingerprint = compute_fingerprint(request.records) if request.request_id else None
         return asdict(write_rows(table, operation, data, request, fingerprint))
 
 

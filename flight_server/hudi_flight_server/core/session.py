@@ -12,7 +12,6 @@ import pyarrow as pa
 from hudi_flight.protocol.requests import TableSettings
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.calls.dropping import locked_for_drop
-from hudi_flight_engine.commit.author import Author, writing_as
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
@@ -20,6 +19,7 @@ from hudi_flight_engine.errors import (
     did_you_mean,
 )
 from hudi_flight_engine.storage.locations import storage_at
+from hudi_flight_engine.write.request import Author, writing_as
 from hudi_flight_server.core.auth import ANONYMOUS, Caller, Role
 from hudi_flight_server.core.catalog import ReadWriteLock, new_table
 from hudi_flight_server.core.warehouse import (

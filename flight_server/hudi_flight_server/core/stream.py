@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from hudi_flight.protocol.requests import Put, PutMetadata, StreamSettings
-from hudi_flight_engine.calls.batches import check_stream
-from hudi_flight_engine.calls.progress import check_sequence
 from hudi_flight_engine.errors import BusyError, InvalidRequestError
 from hudi_flight_engine.memory.budget import Memory
 from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.write.request import check_sequence
+from hudi_flight_engine.write.stream import check_stream
 from hudi_flight_server.core.auth import AccessError, Role
 from hudi_flight_server.core.upload import Messages, UploadMessage
 from hudi_flight_server.core.watchdog import Watchdog

@@ -19,12 +19,18 @@ from hudi_flight.protocol.requests import (
     WriteRows,
 )
 from hudi_flight_engine import Runtime, Table, WriteResult
-from hudi_flight_engine.calls.call import CommitOptions, Rows, SchemaOptions, WriteOptions
-from hudi_flight_engine.calls.fingerprint import fingerprint_of
-from hudi_flight_engine.calls.progress import Advance, Progress
 from hudi_flight_engine.calls.rehearsal import rehearse
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, StorageError
 from hudi_flight_engine.memory.spool import Data
+from hudi_flight_engine.write.fingerprint import compute_fingerprint
+from hudi_flight_engine.write.request import (
+    Advance,
+    CommitOptions,
+    SchemaOptions,
+    SequenceUpdate,
+    WriteOptions,
+)
+from hudi_flight_engine.write.request import WriteRows as Rows
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.catalog import new_table
 from hudi_flight_server.core.session import Session
@@ -107,7 +113,7 @@ def _receive(catalog: Session, request: Put, upload: Upload) -> Data:
     """The rows, once their table is there. A sure refusal comes before they are sent."""
     catalog.require(Role.WRITE, request.table)
     check_options(request.operation, request)
-    progress = Progress(request.writer_id, request.sequence, advance_of(request))
+    progress = SequenceUpdate(request.writer_id, request.sequence, advance_of(request))
     if request.create is None or not is_missing(catalog, request, request.create):
         catalog.table(request.table)
         return upload.until_end(request.rows)
@@ -234,7 +240,7 @@ def _fingerprint(request: Change, settings: TableSettings) -> str:
     """A first write's columns are left out, since that write compares its own rows."""
     asked = {one.name: getattr(settings, one.name) for one in fields(TableSettings)}
     del asked["if_not_exists"]
-    return fingerprint_of(asked, request.schema if isinstance(request, CreateTable) else None)
+    return compute_fingerprint(asked, request.schema if isinstance(request, CreateTable) else None)
 
 
 def _digest(request_id: str) -> str:

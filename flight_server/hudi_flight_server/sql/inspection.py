@@ -8,9 +8,9 @@ from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.read.outline import extent
 from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.schema.sql_types import type_name
-from hudi_flight_server.sql.change.definitions import create_statement
-from hudi_flight_server.sql.change.grammar import ShowCreate
+from hudi_flight_server.sql.ddl import create_statement
 from hudi_flight_server.sql.execution import Execution, StatementHandler
+from hudi_flight_server.sql.grammar import ShowCreate
 from hudi_flight_server.sql.parameters import bind_parameters
 from hudi_flight_server.sql.query import PlannedScan
 from hudi_flight_server.sql.resolver import travel_time

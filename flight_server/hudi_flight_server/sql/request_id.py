@@ -13,9 +13,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from hudi_flight.protocol.flight_sql import REQUEST_ID
-from hudi_flight_engine.calls.fingerprint import fingerprint_of
 from hudi_flight_engine.commit.transaction import OutcomeUnknownError
 from hudi_flight_engine.errors import InvalidRequestError, StorageError, UnsupportedError
+from hudi_flight_engine.write.fingerprint import compute_fingerprint
 from hudi_flight_server.sql.syntax import tokenize
 
 EXAMPLE = f"/* {REQUEST_ID} = 'a-unique-text' */"
@@ -48,7 +48,7 @@ def find_request_id(sql: str, parameters: pa.Table) -> RequestId:
     ]
     # Drivers name the columns of parameters as they like.
     values = parameters.rename_columns([str(number) for number in range(parameters.num_columns)])
-    return RequestId(unquote(found[1]), fingerprint_of(words, values))
+    return RequestId(unquote(found[1]), compute_fingerprint(words, values))
 
 
 @contextmanager

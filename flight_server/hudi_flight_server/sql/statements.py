@@ -4,7 +4,7 @@ from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_server.sql import inspection
-from hudi_flight_server.sql.change import kinds as changes
+from hudi_flight_server.sql.dml import kinds as changes
 from hudi_flight_server.sql.execution import StatementHandler
 from hudi_flight_server.sql.syntax import is_query
 

@@ -13,7 +13,7 @@ from sqlglot.parsers.duckdb import DuckDBParser
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.schema.nested import decoded_type, is_bytes, is_text
-from hudi_flight_server.sql.change.grammar import Grammar
+from hudi_flight_server.sql.grammar import Grammar
 
 TOO_DEEP = "the statement is nested too deeply"
 _LONGEST_KEPT = 8192

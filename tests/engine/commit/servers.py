@@ -2,7 +2,7 @@
 
 from hudi_flight_engine.commit.lock_file import LOCK_FILE
 from hudi_flight_engine.config.settings import Layout
-from hudi_flight_engine.write.create import create_table
+from hudi_flight_engine.write.definition import create_table
 from tests.support.tables import SCHEMA
 
 HOUR = 3600

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from hudi_flight_engine.calls.fingerprint import fingerprint_of
+from hudi_flight_engine.write.fingerprint import compute_fingerprint
 
 STRUCT = pa.struct([("a", pa.string()), ("b", pa.list_(pa.int8()))])
 CHOICES = {
@@ -36,12 +36,12 @@ def cut_anywhere(values, kind, rng):
 @pytest.mark.parametrize("kind", CHOICES, ids=str)
 def test_rows_have_one_fingerprint_only_if_they_are_equal(kind, combines, monkeypatch):
     if not combines:
-        monkeypatch.setattr("hudi_flight_engine.calls.fingerprint.consolidate", lambda rows: rows)
+        monkeypatch.setattr("hudi_flight_engine.write.fingerprint.consolidate", lambda rows: rows)
     rng, seen = random.Random(str(kind)), {}
     for _ in range(100):
         values = rng.choices([None, *CHOICES[kind]], k=rng.randint(1, 4))
-        fingerprint = fingerprint_of(pa.table({"v": pa.array(values, kind)}))
-        assert fingerprint_of(pa.table({"v": cut_anywhere(values, kind, rng)})) == fingerprint
+        fingerprint = compute_fingerprint(pa.table({"v": pa.array(values, kind)}))
+        assert compute_fingerprint(pa.table({"v": cut_anywhere(values, kind, rng)})) == fingerprint
         assert seen.setdefault(fingerprint, repr(values)) == repr(values)
 
 
@@ -49,16 +49,18 @@ def test_the_encoding_and_the_order_of_columns_are_no_part_of_it():
     text, ids = pa.array(["a", None, "a", "a long value of text"]), pa.array([1, 2, 3, 4])
     forms = [text.cast(pa.large_string()), text.cast(pa.string_view()), pc.run_end_encode(text)]
     forms += [text.dictionary_encode(), text.dictionary_encode(null_encoding="encode")]
-    found = {fingerprint_of(pa.table({"v": form, "id": ids})) for form in forms}
-    assert found == {fingerprint_of(pa.table({"id": ids, "v": text}))}
+    found = {compute_fingerprint(pa.table({"v": form, "id": ids})) for form in forms}
+    assert found == {compute_fingerprint(pa.table({"id": ids, "v": text}))}
 
 
 def test_names_and_types_are_part_of_it():
     one = pa.array([1])
     tables = [{"a": one}, {"b": one}, {"a": one.cast(pa.timestamp("s"))}, {"a": one, "b": [None]}]
-    assert len({fingerprint_of(pa.table(table)) for table in tables}) == len(tables)
+    assert len({compute_fingerprint(pa.table(table)) for table in tables}) == len(tables)
 
 
 def test_it_is_the_same_in_every_process_and_release():
     rows = pa.table({"id": [1, None], "tags": [["a"], []]})
-    assert fingerprint_of("upsert", rows, [("id", "in", {"x", "y", "z"})]) == "5284de275018331e"
+    assert (
+        compute_fingerprint("upsert", rows, [("id", "in", {"x", "y", "z"})]) == "5284de275018331e"
+    )

@@ -6,14 +6,13 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import WriteResult
-from hudi_flight_engine.calls import writer
 from hudi_flight_engine.commit import transaction
-from hudi_flight_engine.commit.author import Author, writing_as
 from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.lock import TableLock
 from hudi_flight_engine.commit.transaction import OutcomeUnknownError, Transaction
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.write import commit
+from hudi_flight_engine.write import committer, coordinator
+from hudi_flight_engine.write.request import Author, writing_as
 from tests.support.tables import both_types, counts, create, read, rows
 
 
@@ -155,12 +154,12 @@ def raise_once_for_a_group(monkeypatch, table, owner, name, error):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (commit, "write_edits"),
+        (committer, "write_edits"),
         (TableLock, "decide"),
         (Decision, "carry_out"),
         (transaction, "maintain_metadata"),
         (Transaction, "close"),
-        (writer, "result_of"),
+        (coordinator, "result_of"),
     ],
 )
 @pytest.mark.parametrize("error", [MemoryError(), KeyboardInterrupt()], ids=repr)

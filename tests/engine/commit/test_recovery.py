@@ -63,7 +63,7 @@ def test_a_slow_write_of_ours_is_left_alone(world, monkeypatch):
     def crawl(verb, _path):
         world.scheduler.sleep(100 if verb == "output" else 0)
 
-    monkeypatch.setattr("hudi_flight_engine.write.commit._BRIEF_BYTES", 0)
+    monkeypatch.setattr("hudi_flight_engine.write.committer._SMALL_WRITE_BYTES", 0)
     create(world)
     world.is_local = True  # where a file takes two requests
     results = []

@@ -110,7 +110,7 @@ def test_a_write_of_unknown_outcome_lands_once_when_repeated(world):
 
 @both_versions
 def test_a_commit_that_completes_behind_a_later_one_is_found(world, version, monkeypatch):
-    monkeypatch.setattr("hudi_flight_engine.write.commit._BRIEF_BYTES", 0)
+    monkeypatch.setattr("hudi_flight_engine.write.committer._SMALL_WRITE_BYTES", 0)
     table = create(world, version=version)
     slow = world.server(faults=once(Fault.PAUSE, lambda verb, _: verb == "output"))
 
@@ -212,7 +212,7 @@ def test_a_transaction_is_not_committed_again_with_other_parts(world):
 def test_a_request_that_was_recorded_without_a_fingerprint_is_still_a_duplicate(world, monkeypatch):
     table = create(world)
     with monkeypatch.context() as patch:
-        patch.setattr("hudi_flight_engine.calls.call.fingerprint_of", lambda *_: "")
+        patch.setattr("hudi_flight_engine.write.request.fingerprint_of", lambda *_: "")
         table.append(rows(ROW), request_id="r")
         table.delete_where("id = 2", request_id="idle")
     assert world.server().append(rows(ROW), request_id="r").duplicate

@@ -7,7 +7,7 @@ from hudi_flight_engine import Table
 from hudi_flight_engine.commit.transaction import Transaction
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.read import index_access
-from hudi_flight_engine.write import commit
+from hudi_flight_engine.write import committer
 from tests.engine.index.scene import MANY_FILES, indexed, placed
 from tests.support.indexes import ALL_INDEXES, RECORD_INDEX, STATISTICS, assert_sound
 from tests.support.tables import read
@@ -25,7 +25,7 @@ def before(monkeypatch, owner, name, work):
         work()
         return original(*arguments, **options)
 
-    monkeypatch.setattr(commit, "_BRIEF_BYTES", 0)  # or a write would keep the lock
+    monkeypatch.setattr(committer, "_SMALL_WRITE_BYTES", 0)  # or a write would keep the lock
     monkeypatch.setattr(owner, name, interrupted)
 
 
@@ -35,7 +35,7 @@ def meanwhile(monkeypatch, work):
 
 
 def before_files(monkeypatch, work):
-    before(monkeypatch, commit, "write_edits", work)
+    before(monkeypatch, committer, "write_edits", work)
 
 
 def test_two_writers_cannot_both_append_a_key(tmp_path, monkeypatch):

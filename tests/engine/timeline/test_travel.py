@@ -9,7 +9,7 @@ from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.config.settings import Layout
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError, StorageError
 from hudi_flight_engine.timeline.times import wall_time
-from hudi_flight_engine.write.create import create_table
+from hudi_flight_engine.write.definition import create_table
 from tests.engine.commit import servers
 from tests.engine.commit.conftest import world
 from tests.support.tables import (

@@ -13,8 +13,7 @@ from hudi_flight_server.core import actions
 from hudi_flight_server.flight import sql_door, sql_messages
 from hudi_flight_server.flight.service import FlightService
 from hudi_flight_server.server import Server
-from hudi_flight_server.sql import resolver, statements
-from hudi_flight_server.sql.change import procedures
+from hudi_flight_server.sql import procedures, resolver, statements
 from tests.server.flight import routes
 from tests.support.access import fetch, query, sql_command, wire_as, wire_with, write_users
 from tests.support.server import refused, tuples

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.calls.call import Rows
+from hudi_flight_engine.write.request import WriteRows
 from tests.support.server import serving, trips
 from tests.support.sql import connected, fails
 
@@ -297,7 +297,7 @@ def test_a_commit_that_the_derivation_missed_makes_it_run_again(tmp_path):
         if not seen:
             theirs.append(pa.table({"n": [7]}))
         seen.append(ours.scan(part=part).to_arrow().num_rows)
-        return Rows("append", pa.table({"n": seen[-1:]}))
+        return WriteRows("append", pa.table({"n": seen[-1:]}))
 
     ours.write_derived(count)
     assert seen == [0, 1]

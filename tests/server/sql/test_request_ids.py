@@ -6,8 +6,8 @@ from adbc_driver_flightsql import dbapi
 from typer.testing import CliRunner
 
 import hudi_flight
-from hudi_flight_engine.calls.writer import Writer
 from hudi_flight_engine.commit.transaction import OutcomeUnknownError
+from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_tools.cli import app
 from tests.support.sql import Sql, fails
 
@@ -31,7 +31,7 @@ def lose_reply(monkeypatch):
             self.write(call)
             raise OutcomeUnknownError(OSError())
 
-        monkeypatch.setattr(Writer, "write", write)
+        monkeypatch.setattr(WriteCoordinator, "write", write)
 
     return arrange
 

@@ -9,7 +9,7 @@ from hudi_flight_engine.hashing import number_strings
 from hudi_flight_engine.keygen.paths import path_forms
 from hudi_flight_engine.keygen.record_keys import key_forms
 from hudi_flight_engine.memory.shuffle import Shuffle
-from hudi_flight_engine.write.steps import renumbered
+from hudi_flight_engine.write.precombine import shift_row_number
 from hudi_flight_tools.load.errors import LoadError
 
 _SHARE_BYTES = 16 << 20
@@ -31,7 +31,7 @@ class Repeats:
         try:
             keys = self._keys.spell(rows, strict=True)
         except InvalidRequestError as error:
-            raise LoadError(renumbered(str(error), self._num_rows)) from None
+            raise LoadError(shift_row_number(str(error), self._num_rows)) from None
         for form in self._paths:
             paths, codes = form.spell(rows, strict=False)
             folders = pa.array(paths, pa.string()).take(codes)

@@ -17,7 +17,7 @@ from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.evolution import fit
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.write.edits import repeat_warnings
+from hudi_flight_engine.write.plan import repeated_key_warnings
 from hudi_flight_tools.load.errors import LoadError
 from hudi_flight_tools.load.names import match
 from hudi_flight_tools.load.passes import Input
@@ -71,7 +71,7 @@ def load(
             config = _config(table, request, batches.schema)
             keyed = config if config.key and operation != "append" else None
             first, repeats = _rehearse(batches, rules, keyed, sum(one.size for one in sources))
-            return first, None, repeat_warnings(repeats)
+            return first, None, repeated_key_warnings(repeats)
         # The public calls cannot make a table with any operation and message.
         result = WriteResult._from_json(db._transport.write(request, batches))
         return pa.RecordBatch.from_pylist([], batches.schema), result, result.warnings

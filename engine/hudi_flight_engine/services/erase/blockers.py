@@ -11,7 +11,7 @@ from hudi_flight_engine.timeline.instants import CLEAN, COMPACTION
 from hudi_flight_engine.timeline.obsolete import paths_seen, saved_paths
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.write.commit import CompactionPendingError
+from hudi_flight_engine.write.committer import CompactionPendingError
 
 
 def check_at_rest(context: TableContext, planned: TableState, *, dry_run: bool) -> None:

@@ -23,13 +23,13 @@ from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.files import list_folders
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.edits import Edit, WritePlan
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
+from hudi_flight_engine.write.target import WriteTarget
 
 
 @dataclass(frozen=True)
 class Erasure:
-    target: Target
+    target: WriteTarget
     findings: Findings
     committed: list[StoredFile]
     """The data files that hold the rows, and that only a clean may delete."""
@@ -37,7 +37,7 @@ class Erasure:
     """Change logs, and what failed writes left."""
 
     @classmethod
-    def prepare(cls, target: Target, search: Search, *, dry_run: bool = False) -> "Erasure":
+    def prepare(cls, target: WriteTarget, search: Search, *, dry_run: bool = False) -> "Erasure":
         state = target.snapshot.state
         listed = list_folders(state.storage)
         check_at_rest(target.context, state, dry_run=dry_run)
@@ -60,7 +60,9 @@ class Erasure:
         }
         rewritten = [slices[group] for group in sorted(groups)]
         edits = [
-            Edit(*one.group, one, outdated=partial(_has, doomed, one.partition), logs_changes=False)
+            FileGroupEdit(
+                *one.group, one, outdated=partial(_has, doomed, one.partition), logs_changes=False
+            )
             for one in rewritten
         ]
         deletes = sum(target.runtime.map(partial(_count, target, doomed), rewritten))
@@ -93,7 +95,7 @@ def _has(doomed: KeySet, partition: str, rows: pa.Table) -> Mask:
     return doomed.has(partition, rows[RECORD_KEY])
 
 
-def _count(target: Target, doomed: KeySet, one: FileSlice) -> int:
+def _count(target: WriteTarget, doomed: KeySet, one: FileSlice) -> int:
     pieces = open_slice(target.reader, one, [RECORD_KEY])
     return sum(int(_has(doomed, one.partition, rows).sum()) for piece in pieces for rows in piece)
 

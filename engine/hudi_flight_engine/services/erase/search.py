@@ -23,8 +23,8 @@ from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.erase.keys import KeySet
 from hudi_flight_engine.services.erase.stored import StoredFile, keys_of, rows_of
 from hudi_flight_engine.timeline.slices import FileSlice
-from hudi_flight_engine.write.by_rows import key_columns
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.batch import parse_keys
+from hudi_flight_engine.write.target import WriteTarget
 
 Keys = Sequence[tuple[str, str | None]]
 
@@ -41,7 +41,7 @@ class Findings:
     """Those whose old versions go. A row that no longer matches stays, without its past."""
     holders: list[StoredFile]
 
-    def occur_in(self, target: Target, rows: pa.Table) -> bool:
+    def occur_in(self, target: WriteTarget, rows: pa.Table) -> bool:
         """For rows that are not in a partition yet."""
         if self.predicate and to_mask(self.predicate.evaluate(rows)).any():
             return True
@@ -71,7 +71,7 @@ class Search:
         self._holds: dict[StoredFile, tuple[Column, bool]] = {}
         """The keys that were looked for, and whether any was there."""
 
-    def run(self, target: Target, files: list[StoredFile]) -> Findings:
+    def run(self, target: WriteTarget, files: list[StoredFile]) -> Findings:
         if target.schema != self._schema:
             self._schema, self._matches = target.schema, {}
         predicate = None
@@ -90,7 +90,7 @@ class Search:
         return Findings(predicate, doomed, traced, holders)
 
     def _matching_keys(
-        self, target: Target, predicate: Predicate, files: list[StoredFile]
+        self, target: WriteTarget, predicate: Predicate, files: list[StoredFile]
     ) -> tuple[KeySet, KeySet]:
         """Those that match now, and those that match in any version."""
         columns = top_level(RECORD_KEY, *sorted(predicate.columns))
@@ -115,7 +115,7 @@ class Search:
         present = matches(list_matching_slices(target.reader, predicate))
         return KeySet(target.config, present), KeySet(target.config, present + matches(files))
 
-    def _is_holder(self, target: Target, traced: KeySet, file: StoredFile) -> bool:
+    def _is_holder(self, target: WriteTarget, traced: KeySet, file: StoredFile) -> bool:
         if file in self._matches and ((matches := self._matches[file]) is None or len(matches)):
             return True
         wanted = traced.of(file.partition)
@@ -126,8 +126,8 @@ class Search:
         return self._holds[file][1]
 
 
-def _given(target: Target, keys: Keys) -> Iterator[tuple[str, Column]]:
-    record_keys, paths, codes = key_columns(target.config, keys)
+def _given(target: WriteTarget, keys: Keys) -> Iterator[tuple[str, Column]]:
+    record_keys, paths, codes = parse_keys(target.config, keys)
     return ((paths[code], record_keys.take(own)) for code, own in group_by(codes))
 
 
@@ -136,7 +136,7 @@ def _keys_where(predicate: Predicate, tables: Iterable[pa.Table]) -> Column:
     return pa.chunked_array([chunk for keys in matching for chunk in keys.chunks], pa.string())
 
 
-def _holds_any(target: Target, file: StoredFile, traced: KeySet) -> bool:
+def _holds_any(target: WriteTarget, file: StoredFile, traced: KeySet) -> bool:
     least, greatest = bounds(traced.of(file.partition))
     between = [[RECORD_KEY, ">=", least], [RECORD_KEY, "<=", greatest]]
     among = parse_filter(between, target.reader.full_schema)

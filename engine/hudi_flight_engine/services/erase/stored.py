@@ -20,7 +20,7 @@ from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.schema.projection import plan_projection
 from hudi_flight_engine.storage.base import Storage, join
 from hudi_flight_engine.timeline.files import DataFile, Listed
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.target import WriteTarget
 
 _CHANGE_LOG = ".cdc"
 
@@ -51,7 +51,10 @@ def stored_files(listed: Listed) -> list[StoredFile]:
 
 
 def rows_of(
-    target: Target, file: StoredFile, columns: Sequence[str], predicate: Predicate | None = None
+    target: WriteTarget,
+    file: StoredFile,
+    columns: Sequence[str],
+    predicate: Predicate | None = None,
 ) -> Iterator[pa.Table]:
     """Outdated and rolled back ones too. The predicate only skips chunks of a base file."""
     reader = target.reader
@@ -67,7 +70,7 @@ def rows_of(
                 yield reader.block_rows(block, columns)
 
 
-def keys_of(target: Target, file: StoredFile, among: Predicate) -> Iterator[Column]:
+def keys_of(target: WriteTarget, file: StoredFile, among: Predicate) -> Iterator[Column]:
     """Those of its rows and of its tombstones."""
     yield from (rows[RECORD_KEY] for rows in rows_of(target, file, [RECORD_KEY], among))
     for block in _blocks(target.reader, file):
@@ -75,7 +78,7 @@ def keys_of(target: Target, file: StoredFile, among: Predicate) -> Iterator[Colu
             yield target.reader.sources.block_deletes(block).keys
 
 
-def as_stored(target: Target, rows: pa.Table, written_at: str) -> pa.Table:
+def as_stored(target: WriteTarget, rows: pa.Table, written_at: str) -> pa.Table:
     """Rows that lie outside the data files, with all of the table's columns and their keys."""
     names = target.reader.full_schema.names
     rows = plan_projection(target.schema, rows.schema, written_at, names).apply(rows)
@@ -94,7 +97,7 @@ def _blocks(reader: SnapshotReader, file: StoredFile) -> Iterator[LogFileBlock]:
                 raise CorruptError(f"{file.path} is damaged at byte {block.frame.start}")
 
 
-def _images(target: Target, file: StoredFile) -> Iterator[pa.Table]:
+def _images(target: WriteTarget, file: StoredFile) -> Iterator[pa.Table]:
     """The rows before and after each change. Some modes keep only the key."""
     for instant, changes in _changes(target.context.storage, file):
         for side in {"before", "after"}.intersection(changes.column_names):

@@ -22,7 +22,7 @@ from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slic
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.target import WriteTarget
 
 _PLACE = "place"
 
@@ -30,7 +30,7 @@ Source = tuple[SnapshotReader, FileSlice]
 
 
 class Difference:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: WriteTarget) -> None:
         self.lost: dict[Group, RowSet] = defaultdict(RowSet)
         """The identities of the past's rows that are gone, by the file group that they had."""
         self.added: dict[Group, RowSet] = defaultdict(RowSet)

@@ -14,15 +14,15 @@ from hudi_flight_engine.read.file_group_reader import read_slice
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.slices import FileSlice
-from hudi_flight_engine.write.edits import Edit
+from hudi_flight_engine.write.plan import FileGroupEdit
 
 Arrival = tuple[FileSlice, RowSet]
 """A slice of the past, and the identities of those of its rows that come back."""
 
 
 def restoring_edits(
-    blank: Edit, leaving: RowSet, arrivals: Sequence[Arrival], past: SnapshotReader
-) -> Iterator[Edit]:
+    blank: FileGroupEdit, leaving: RowSet, arrivals: Sequence[Arrival], past: SnapshotReader
+) -> Iterator[FileGroupEdit]:
     """The pieces of one edit, each with a batch of rows at most."""
     yield replace(blank, outdated=_test_for(leaving, past))
     is_update = _test_for(_updates(leaving, arrivals), past)

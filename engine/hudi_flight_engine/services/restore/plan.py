@@ -20,21 +20,21 @@ from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.times import Moment
 from hudi_flight_engine.timeline.travel import TimeTravel
-from hudi_flight_engine.write.buckets import buckets_of
-from hudi_flight_engine.write.edits import Edit, WritePlan, combined
-from hudi_flight_engine.write.target import Target
+from hudi_flight_engine.write.partitioner import verified_buckets
+from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, combine_plans
+from hudi_flight_engine.write.target import WriteTarget
 
 
-def plan_restore(target: Target, as_of: Moment) -> WritePlan:
+def plan_restore(target: WriteTarget, as_of: Moment) -> WritePlan:
     return _Restore(target, as_of).plan()
 
 
-def count_restore(target: Target, as_of: Moment) -> Counts:
+def count_restore(target: WriteTarget, as_of: Moment) -> Counts:
     return _Restore(target, as_of).difference.counts
 
 
 class _Restore:
-    def __init__(self, target: Target, as_of: Moment) -> None:
+    def __init__(self, target: WriteTarget, as_of: Moment) -> None:
         past = _snapshot_to_restore(target, as_of)
         self._target = target
         self._then = then = SnapshotSlices.of(
@@ -49,10 +49,10 @@ class _Restore:
 
     def plan(self) -> WritePlan:
         pieces = (WritePlan("UPSERT", [edit], Counts()) for edit in self._edits())
-        plan = combined("UPSERT", pieces, self._target.runtime)
+        plan = combine_plans("UPSERT", pieces, self._target.runtime)
         return replace(plan, counts=self.difference.counts, reads=None, by_row=True)
 
-    def _edits(self) -> Iterator[Edit]:
+    def _edits(self) -> Iterator[FileGroupEdit]:
         lost, added, now = self.difference.lost, self.difference.added, self._now
         arrivals: dict[Group, list[Arrival]] = defaultdict(list)
         for one, home in self._homes(sorted(lost)):
@@ -63,13 +63,15 @@ class _Restore:
         hiding = [one.group for one in with_logs if one.partition in receiving]
 
         for group in sorted({*added, *arrivals, *hiding}):
-            blank = Edit(*group, now.slices.get(group))
+            blank = FileGroupEdit(*group, now.slices.get(group))
             yield from restoring_edits(blank, added[group], arrivals[group], self._then.reader)
 
     def _homes(self, groups: list[Group]) -> Iterator[tuple[FileSlice, Group]]:
         """Where the rows of past file groups go: back, or else to one that takes their place."""
         target, present = self._target, self._now.slices
-        buckets = buckets_of(target) if any(group not in present for group in groups) else None
+        buckets = (
+            verified_buckets(target) if any(group not in present for group in groups) else None
+        )
         by_bucket = {(partition, bucket_of_file(name)): name for partition, name in present}
         for group in groups:
             one = self._then.slices[group]
@@ -83,7 +85,7 @@ class _Restore:
                 yield one, (one.partition, target.new_file_id())
 
 
-def _snapshot_to_restore(target: Target, as_of: Moment) -> Snapshot:
+def _snapshot_to_restore(target: WriteTarget, as_of: Moment) -> Snapshot:
     state = target.snapshot.state
     past = Snapshot(state, TimeTravel(state, target.runtime.clock()).horizon(as_of))
     past.check_retained(past.all_slices())

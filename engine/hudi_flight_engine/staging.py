@@ -1,0 +1,172 @@
+"""Staged transactions: parts that come through any server, and land as one commit."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+
+import pyarrow as pa
+
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.requests import EarlierRequest
+from hudi_flight_engine.commit.result import WriteResult
+from hudi_flight_engine.commit.ticker import logging_failure
+from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.errors import (
+    AlreadyExistsError,
+    InvalidRequestError,
+    NotFoundError,
+    SchemaMismatchError,
+)
+from hudi_flight_engine.memory.spool import Spool, in_steps
+from hudi_flight_engine.schema.conform import cast_losslessly, conform
+from hudi_flight_engine.schema.meta import IS_DELETED
+from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.timeline.commits import Counts
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.coordinator import WriteCoordinator
+from hudi_flight_engine.write.plan import WritePlan
+from hudi_flight_engine.write.precombine import numbered
+from hudi_flight_engine.write.request import CommitOptions, WriteRequest, WriteRows
+from hudi_flight_engine.write.staged_files import StagedFiles
+from hudi_flight_engine.write.target import WriteTarget
+
+_LIFETIME = "hoodie.flight.transaction.lifetime.seconds"
+_DAY = 24 * 60 * 60
+
+
+class StagedTransactions:
+    def __init__(self, context: TableContext, writer: WriteCoordinator) -> None:
+        self._context = context
+        self._writer = writer
+        self._files = StagedFiles(context.storage)
+
+    def begin(self, transaction: str | None) -> str:
+        transaction = self._context.runtime.new_uuid() if transaction is None else transaction
+        config, now = self._context.current().config, self._context.runtime.clock()
+        config.check_writable()
+        self._context.storage.check_safe_to_write()
+        if self._earlier_request(transaction):
+            raise AlreadyExistsError(f'the transaction "{transaction}" was already committed')
+        if not self._files.is_open(transaction, now):
+            self._files.remove(transaction)  # what an expired one of this name left
+            self._files.open(transaction, now + timedelta(seconds=config.number(_LIFETIME, _DAY)))
+        return transaction
+
+    def stage(self, transaction: str, rows: WriteRows) -> str:
+        self._check_open(transaction)
+        part, memory = self._context.runtime.new_uuid(), self._context.runtime.memory
+        schema = rows.fit(Snapshot(self._context.current())).schema
+        with memory.reserved_once(2 * min(memory.step, rows.data.nbytes)):
+            conformed = numbered(rows.data, memory.step, partial(_conformed, rows, schema))
+            with suppress(FileNotFoundError):  # its folder is gone
+                self._files.write_part(transaction, part, rows, (table for _, table in conformed))
+                if self._files.is_open(transaction, self._context.runtime.clock()):
+                    return part
+        # No rows stay behind an abort or a drop that came meanwhile.
+        self._files.remove_part(transaction, part)
+        raise _not_open(transaction)
+
+    def commit(self, transaction: str, parts: Sequence[str], options: CommitOptions) -> WriteResult:
+        if len(set(parts)) < len(parts):
+            raise InvalidRequestError("parts names a part twice")
+        check = partial(self._check_open, transaction)
+        options = {**options, "request_id": _request_id(transaction)}
+        call = WriteRequest.of(_plan_nothing, options, "commit", parts)
+        try:
+            check()
+            with ExitStack() as spools:
+                plan = self._joined(transaction, parts, spools) if parts else _plan_nothing
+                result = self._writer.write(replace(call, plan=plan, check=check))
+        except NotFoundError:
+            with self._context.lock.held():  # which settles a commit whose outcome was unknown
+                if earlier := self._earlier_request(transaction):
+                    return earlier.repeated_by(call.fingerprint)
+                if call.progress.is_repeat(self._context.current().sequences):
+                    return WriteResult(duplicate=True)
+            raise
+        with logging_failure("removing committed parts"):
+            self._files.remove(transaction)
+        return result
+
+    def abort(self, transaction: str) -> None:
+        # Under the lock, so that a commit is either seen here or sees this.
+        with self._context.lock.held(throughout=True):
+            if self._earlier_request(transaction):
+                raise AlreadyExistsError(f'the transaction "{transaction}" was already committed')
+            self._files.close(transaction)
+        self._files.remove(transaction)
+
+    def _joined(self, transaction: str, parts: Sequence[str], spools: ExitStack) -> WriteRows:
+        memory = self._context.runtime.memory
+
+        def new_spool(schema: pa.Schema) -> Spool:
+            return spools.enter_context(Spool(schema, memory))
+
+        staged = [self._files.read_part(transaction, part, new_spool) for part in parts]
+        joined = new_spool(_common_schema(staged, self._context.current().config))
+        nothing = joined.schema.empty_table()
+        for rows in staged:
+            for table in in_steps(rows.data, memory.step):
+                joined.add(pa.concat_tables([nothing, table], promote_options="permissive"))
+        return replace(staged[0], data=joined)
+
+    def _check_open(self, transaction: str) -> None:
+        if not self._files.is_open(transaction, self._context.runtime.clock()):
+            raise _not_open(transaction)
+
+    def _earlier_request(self, transaction: str) -> EarlierRequest | None:
+        state, now = self._context.current(), self._context.runtime.clock()
+        return self._writer.requests.find(_request_id(transaction), state, now)
+
+
+def _not_open(transaction: str) -> NotFoundError:
+    return NotFoundError(
+        f'no open transaction "{transaction}": it has expired or ended, or never began'
+    )
+
+
+def _request_id(transaction: str) -> str:
+    return f"transaction/{transaction}"
+
+
+def _plan_nothing(_: WriteTarget) -> WritePlan:
+    return WritePlan("INSERT", (), Counts())
+
+
+def _conformed(rows: WriteRows, schema: TableSchema, data: pa.Table) -> pa.Table:
+    """Rows that do not fit are refused now, and all parts come to have the table's types."""
+    for name in data.column_names:
+        values = data[name]
+        # Conforming a struct would fill in the fields that a partial upsert leaves out.
+        keeps_its_fields = rows.partial and pa.types.is_struct(values.type)
+        if name in schema.arrow.names and not keeps_its_fields:
+            stored = [name] if rows.operation == "delete" else []
+            values = conform(data, schema, [name], stored=stored)[name]
+        elif name == IS_DELETED:
+            values = cast_losslessly(values, pa.bool_(), name)
+        elif not keeps_its_fields:
+            values = pa.chunked_array([pa.nulls(len(data))])  # only its name matters
+        data = data.set_column(data.schema.get_field_index(name), name, values)
+    return data
+
+
+def _common_schema(parts: list[WriteRows], config: TableConfig) -> pa.Schema:
+    first = parts[0]
+    for part in parts:
+        if replace(part, data=first.data) != first:
+            raise InvalidRequestError(
+                "the parts of a commit need one operation, with one set of options"
+            )
+        if first.partial and set(part.data.schema) != set(first.data.schema):
+            raise InvalidRequestError("the parts of a partial upsert need the same columns")
+    for name in config.partition_by if first.operation == "upsert" else ():
+        # Rows with no partition keep the stored one, but joining would give them a null.
+        lacking = [part for part in parts if name not in part.data.schema.names]
+        if len(lacking) < len(parts) and any(part.data.num_rows for part in lacking):
+            raise SchemaMismatchError(f'only some parts have the partition column "{name}"')
+    try:
+        return pa.unify_schemas([part.data.schema for part in parts], promote_options="permissive")
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise SchemaMismatchError(f"the parts do not agree on a column's type: {error}") from error

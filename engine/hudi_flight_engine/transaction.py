@@ -1,0 +1,61 @@
+"""A transaction: a snapshot, buffered changes, and validation at commit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from hudi_flight_engine.memory.spool import Data
+from hudi_flight_engine.read.plan import pin_whole
+from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.schema.evolution import Fit
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.merge_into import ACTION, plan_merge_into
+from hudi_flight_engine.write.plan import WritePlan
+from hudi_flight_engine.write.target import WriteTarget, reconcile_write_schema
+
+
+class Write(Protocol):
+    def fit(self, snapshot: Snapshot) -> Fit: ...
+
+    def __call__(self, target: WriteTarget) -> WritePlan: ...
+
+
+Derive = Callable[[str], Write]
+"""Takes the `part` by which to scan the attempt's snapshot. It must not write."""
+
+
+@dataclass(frozen=True)
+class MergeInto:
+    """Verdicts on stored rows, as `plan_revision` takes them."""
+
+    data: Data
+
+    def fit(self, snapshot: Snapshot) -> Fit:
+        if not self.data.num_rows:
+            return Fit(snapshot.schema)
+        columns = self.data.schema.remove(self.data.schema.get_field_index(ACTION))
+        return reconcile_write_schema(snapshot, columns, None, False)
+
+    def __call__(self, target: WriteTarget) -> WritePlan:
+        return plan_merge_into(target, self.data)
+
+
+class Derived:
+    """`needed_bytes` are reserved with the write, since waiting again inside it could deadlock."""
+
+    _write: Write
+
+    def __init__(self, derive: Derive, needed_bytes: int, runtime: Runtime) -> None:
+        self.needed_bytes = needed_bytes
+        self._derive = derive
+        self._runtime = runtime
+
+    def fit(self, snapshot: Snapshot) -> Fit:
+        """The first step of an attempt."""
+        part = pin_whole(snapshot, snapshot.checkpoint, self._runtime.clock())
+        with self._runtime.memory.prepaid():
+            self._write = self._derive(str(part))
+        return self._write.fit(snapshot)
+
+    def __call__(self, target: WriteTarget) -> WritePlan:
+        return replace(self._write(target), reads=None)

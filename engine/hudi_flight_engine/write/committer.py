@@ -1,0 +1,151 @@
+"""Turning a write's plan into files and one commit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+
+from hudi_flight_engine.commit.conflicts import Footprint, OvertakenError
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.transaction import Transaction, transaction
+from hudi_flight_engine.config.table import MIB
+from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.format import records
+from hudi_flight_engine.format.names import PARTITION_MARKER
+from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.timeline.commits import (
+    BY_ROW,
+    USER,
+    Commit,
+    Request,
+    WriteStat,
+    own_metadata,
+)
+from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT, REPLACE_COMMIT, Instant
+from hudi_flight_engine.timeline.sequences import Sequences
+from hudi_flight_engine.write.handles import WriteHandle
+from hudi_flight_engine.write.partitioner import with_new_rows_placed
+from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
+from hudi_flight_engine.write.request import Author, current_author
+from hudi_flight_engine.write.target import WriteTarget
+
+_SMALL_WRITE_BYTES = 16 * MIB
+"""A write this small keeps the lock from start to end, which costs less than taking it twice."""
+_PARTITIONS_PER_TURN = 256
+
+
+@dataclass(frozen=True)
+class CommitInfo:
+    """What a commit records and checks on behalf of the calls that it serves."""
+
+    message: str | None = None
+    requests: Mapping[str, Request] = field(default_factory=dict)
+    check: Callable[[], None] = lambda: None
+    sequences: Sequences = field(default_factory=dict)
+    authors: Sequence[Author] = field(default_factory=lambda: [current_author()])
+
+
+class CompactionPendingError(OvertakenError):
+    """A file group must be rewritten, which has to wait for its planned compaction."""
+
+
+def commit_plan(target: WriteTarget, plan: WritePlan, occasion: CommitInfo) -> Instant | None:
+    """None if there is nothing to commit."""
+    state, plan = target.snapshot.state, with_new_rows_placed(target, plan)
+    is_first = not state.timeline.commits
+    if not (plan.edits or plan.replaced or plan.even_if_empty or target.changes_schema or is_first):
+        if all(state.sequences.get(writer) == new for writer, new in occasion.sequences.items()):
+            return None
+        operation = plan.operation if plan.replaced is None else "INSERT"
+        plan = WritePlan(operation, (), plan.counts, reads=plan.reads)
+    ended = {one.group for one in plan.replaced or ()}
+    _check_services(target, plan, ended)
+    target.check_partitions({edit.partition for edit in plan.edits})
+
+    action, request = DELTA_COMMIT if target.config.merge_on_read else COMMIT, b""
+    replaced: dict[str, list[str]] | None = None
+    if plan.replaced is not None:
+        action, replaced = REPLACE_COMMIT, {}
+        asked = {"operationType": plan.operation, "version": 1}
+        request = records.encode_avro(records.REPLACE_REQUEST, asked)
+        for one in plan.replaced:
+            replaced.setdefault(one.partition, []).append(one.file_id)
+    extra = own_metadata(plan.counts, occasion.message, occasion.requests, is_first=is_first)
+    if names := {author.name for author in occasion.authors if author.name}:
+        extra[USER] = ",".join(sorted(names))
+    if plan.by_row:
+        extra[BY_ROW] = "true"
+    groups = ended.union(edit.group for edit in plan.edits)
+    requests, sequences = occasion.requests.keys(), occasion.sequences
+    footprint = Footprint(groups, plan.reads, requests, target.changes_schema, sequences=sequences)
+
+    with (
+        target.context.lock.held() if _is_brief(plan) else nullcontext(),
+        transaction(target.context, state, action, footprint, target.schema, request) as opened,
+    ):
+        if opened.indexes:
+            opened.indexes.keys_leave = bool(ended) or any(edit.may_remove for edit in plan.edits)
+            opened.indexes.note_ended(plan.replaced or ())
+        commit = Commit(
+            plan.operation, write_file_groups(target, opened, plan.edits), extra, replaced
+        )
+        return opened.commit(commit, target.schema, check=occasion.check)
+
+
+def write_file_groups(
+    target: WriteTarget,
+    opened: Transaction,
+    edits: Sequence[FileGroupEdit],
+    *,
+    gently: bool = False,
+) -> list[WriteStat]:
+    new = {edit.partition for edit in edits} - target.snapshot.state.files.partitions.keys()
+    memory, storage = target.runtime.memory, target.context.storage
+    _add_partitions(target.context, new, opened.time)
+
+    def write(number: int) -> WriteStat:
+        return WriteHandle(target, opened, edits[number], number).write()
+
+    with memory.reserved_once(memory.working if edits else 0):
+        written = target.runtime.map(
+            write, range(len(edits)), storage, lambda n: edits[n].size, gently=gently
+        )
+        return list(written)
+
+
+def _add_partitions(context: TableContext, partitions: set[str], time: str) -> None:
+    """Under the lock, since a marker outlasts a failed write, and must not outlast its table."""
+    storage = context.storage
+    for depth in sorted({partition.count("/") for partition in partitions}):  # parents first
+        level = sorted(partition for partition in partitions if partition.count("/") == depth)
+        for start in range(0, len(level), _PARTITIONS_PER_TURN):
+            with context.lock.held():
+                if time not in context.current().timeline.pending:
+                    raise OvertakenError("another writer finished or rolled back this work")
+                turn = level[start : start + _PARTITIONS_PER_TURN]
+                at_once(storage, lambda partition: _add_partition(storage, partition, time), turn)
+
+
+def _add_partition(storage: Storage, partition: str, time: str) -> None:
+    """Spark reads only the folders that have this file, and none below them."""
+    parent = partition.rpartition("/")[0]
+    while parent:
+        if storage.modified(join(parent, PARTITION_MARKER)):
+            raise InvalidRequestError(f'the partition "{partition}" would lie inside "{parent}"')
+        parent = parent.rpartition("/")[0]
+    depth = len(partition.split("/")) if partition else 0
+    with suppress(FileExistsError):
+        content = f"commitTime={time}\npartitionDepth={depth}\n"
+        storage.create(join(partition, PARTITION_MARKER), content.encode())
+
+
+def _is_brief(plan: WritePlan) -> bool:
+    return sum(edit.size for edit in plan.edits) < _SMALL_WRITE_BYTES
+
+
+def _check_services(target: WriteTarget, plan: WritePlan, ended: set[tuple[str, str]]) -> None:
+    for group in (*ended, *(edit.group for edit in plan.edits)):
+        target.pending.check_not_clustering(group)
+    for group in (*ended, *(edit.group for edit in plan.edits if edit.rewrite)):
+        if time := target.pending.compactions.get(group):
+            raise CompactionPendingError(f"the compaction {time} is pending")

@@ -1,0 +1,176 @@
+"""Creating and altering a table."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from hudi_flight_engine.arrays import type_at
+from hudi_flight_engine.commit.clock_check import check_clock_for_new_table
+from hudi_flight_engine.commit.conflicts import OvertakenError
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.lock import LeaseLostError
+from hudi_flight_engine.config.properties import render_properties
+from hudi_flight_engine.config.settings import (
+    Layout,
+    changed_config,
+    multi_writer_properties,
+    new_config,
+)
+from hudi_flight_engine.config.table import CREATED_HERE, PROPERTIES_FILE, TableConfig
+from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, did_you_mean
+from hudi_flight_engine.keygen import Buckets, check_layout, generator_properties
+from hudi_flight_engine.metadata.wishes import check_wanted
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.schema.alter import (
+    alter,
+    columns_to_verify,
+    refuse_rounding,
+    rounding_changes,
+)
+from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.timeline.commits import Counts
+from hudi_flight_engine.timeline.properties import read_properties, store_config, store_copy
+from hudi_flight_engine.timeline.schemas import CREATE_SCHEMA, past_schemas
+from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.committer import CommitInfo, commit_plan
+from hudi_flight_engine.write.plan import WritePlan
+from hudi_flight_engine.write.target import WriteTarget
+
+
+@dataclass(frozen=True)
+class Alteration:
+    add: Mapping[str, pa.DataType] | None
+    drop: Sequence[str]
+    rename: Mapping[str, str] | None
+    retype: Mapping[str, pa.DataType] | None
+    move: Mapping[str, str | None] | None
+    properties: Mapping[str, str | None]
+
+
+def alter_table(context: TableContext, change: Alteration, snapshot: Snapshot) -> tuple[str, ...]:
+    """Returns warnings."""
+    config = changed_config(snapshot.config, change.properties)
+    Buckets.for_table(config)
+    schema = alter(
+        snapshot.schema,
+        add=change.add,
+        drop=change.drop,
+        rename=change.rename,
+        retype=change.retype,
+        move=change.move,
+        protected=config.protected_columns,
+        allow_on_read=config.allows_schema_on_read,
+        past=lambda: past_schemas(snapshot.state),
+    )
+    check_wanted(config, schema, change.properties)
+    target = WriteTarget(context, snapshot, schema)
+    if target.changes_schema:
+        _refuse_rounding(target)
+        _try_conversions(target)
+        commit_plan(target, WritePlan("ALTER_SCHEMA", (), Counts()), CommitInfo())
+    if change.properties:
+        _change_properties(context, change.properties)
+    return target.warnings
+
+
+def _change_properties(context: TableContext, changes: Mapping[str, str | None]) -> None:
+    with context.lock.held():
+        while True:  # not for the caller to repeat, since the columns have changed already
+            try:
+                state = context.current()
+                with context.deciding(state) as draft:
+                    store_config(draft, changed_config(state.config, changes).properties)
+                return
+            except LeaseLostError:
+                context.lock.regain()
+
+
+def repair_settings(context: TableContext) -> None:
+    """Put back the settings that Spark SQL removed, or else bring their copy up to date."""
+    configs = context.loader.configs
+    with context.lock.held():
+        state = context.current()
+        with context.deciding(state) as draft:
+            store = store_config if configs.relies_on_copy else store_copy
+            store(draft, state.config.properties)
+
+
+def _refuse_rounding(target: WriteTarget) -> None:
+    """A new type must give every stored value as the same number."""
+    snapshot = target.snapshot
+    changes = rounding_changes(snapshot.schema, target.schema)
+    columns = list(dict.fromkeys(path[0] for path in changes))
+    before = WriteTarget(target.context, snapshot, snapshot.schema)
+
+    def check(one: FileSlice) -> None:
+        for piece in open_slice(before.reader, one, columns):
+            for rows in piece:
+                refuse_rounding(rows, changes)
+
+    if changes:
+        list(before.map_slices(check, snapshot.all_slices()))
+
+
+def _try_conversions(target: WriteTarget) -> None:
+    """One stored value that does not fit its new type would make the table unreadable."""
+
+    def count(one: FileSlice) -> int:
+        pieces = open_slice(target.reader, one, columns)
+        return sum(rows.num_rows for piece in pieces for rows in piece)
+
+    if columns := columns_to_verify(target.snapshot.schema, target.schema):
+        list(target.map_slices(count, target.snapshot.all_slices()))
+
+
+def create_table(
+    context: TableContext, layout: Layout, columns: pa.Schema, properties: Mapping[str, str]
+) -> None:
+    context.runtime.limits.check_schema(columns)
+    schema = TableSchema.from_arrow(columns, layout.name)
+    for name in (*layout.key, *layout.partition_by, *layout.ordering):
+        if not name or name != name.strip() or "," in name:
+            raise InvalidRequestError(f'no column "{name}"; give several as a list')
+    defaults = {
+        CREATE_SCHEMA: schema.avro,
+        CREATED_HERE: "true",
+        **generator_properties(layout.key, layout.partition_by, layout.version),
+        **(multi_writer_properties(properties) if context.storage.is_local else {}),
+    }
+    config = new_config(layout, defaults, properties)
+    check_layout(config, schema.arrow)
+    _check_ordering(config, schema.arrow)
+    Buckets.for_table(config)
+    check_wanted(config, schema, properties)
+
+    storage = context.storage
+    storage.check_safe_to_write()
+    if read_properties(storage) is None and set(storage.names("")) - {".hoodie"}:
+        raise AlreadyExistsError("the folder for the table already holds other files")
+    check_clock_for_new_table(storage, context.runtime.clock)
+    # The comment tells our own file, when a reply was lost, from another creator's.
+    content = f"#{context.runtime.new_uuid()}\n".encode() + render_properties(config.properties)
+    try:
+        storage.create(PROPERTIES_FILE, content)
+    except FileExistsError:
+        if read_properties(storage) != content:
+            raise AlreadyExistsError(f'the table "{layout.name}" already exists') from None
+    # With no completed commit before it, Spark would show the files of a write that failed.
+    # If this one is overtaken, the table is there all the same.
+    with suppress(OvertakenError), context.lock.held():
+        repair_settings(context)
+        snapshot = Snapshot(context.current())
+        target = WriteTarget(context, snapshot, snapshot.schema)
+        commit_plan(target, WritePlan("INSERT", (), Counts()), CommitInfo())
+
+
+def _check_ordering(config: TableConfig, schema: pa.Schema) -> None:
+    for name in (*config.ordering, *config.merging.ordering):
+        kind = type_at(schema, name)
+        if kind is None:
+            hint = did_you_mean(name, schema.names)
+            raise InvalidRequestError(f'the ordering column "{name}" is not in the schema{hint}')
+        if pa.types.is_nested(kind) or pa.types.is_binary(kind):
+            raise InvalidRequestError(f'the {kind} column "{name}" cannot order rows')

@@ -1,0 +1,280 @@
+"""A write as it was asked for."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypedDict
+
+import pyarrow as pa
+
+from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.errors import ConflictError, InvalidRequestError
+from hudi_flight_engine.memory.spool import Data, whole
+from hudi_flight_engine.schema.evolution import Fit
+from hudi_flight_engine.timeline.sequences import Sequences
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.transaction import Derived
+from hudi_flight_engine.write import upsert
+from hudi_flight_engine.write.batch import require_columns
+from hudi_flight_engine.write.by_batches import plan_batches
+from hudi_flight_engine.write.fingerprint import compute_fingerprint
+from hudi_flight_engine.write.overwrite import plan_overwrite
+from hudi_flight_engine.write.plan import WritePlan
+from hudi_flight_engine.write.target import WriteTarget, reconcile_write_schema
+
+# TODO fold into a docstring (commit.author):
+# On whose behalf a write is made.
+#
+# It is set around a call, and not passed to it, so that no way of writing can leave it out.
+
+
+class Author(NamedTuple):
+    name: str | None = None
+    check_may_alter: Callable[[], None] = lambda: None
+    """Raises if their rows may not change the schema of a table that enforces it."""
+
+
+_NOBODY = Author()
+_current: ContextVar[Author] = ContextVar("author")
+
+
+def current_author() -> Author:
+    return _current.get(_NOBODY)
+
+
+@contextmanager
+def writing_as(author: Author) -> Iterator[None]:
+    before = _current.set(author)
+    try:
+        yield
+    finally:
+        _current.reset(before)
+
+
+Advance = Mapping[str, tuple[int | None, int]]
+"""For each writer, the sequence that it must have now, or None for none, and its new one."""
+
+_LONGEST_WRITER_ID = 256
+_LARGEST_SEQUENCE = 2**63 - 1
+_MOST_WRITERS = 10_000
+"""Every commit lists them all, and none is ever forgotten."""
+
+
+class SequenceMovedError(ConflictError):
+    """A writer's sequence is not the one that the call rests on."""
+
+
+@dataclass(frozen=True)
+class SequenceUpdate:
+    writer_id: str | None = None
+    sequence: int | None = None
+    advance: Advance = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if (self.writer_id is None) != (self.sequence is None):
+            raise InvalidRequestError('give both of "writer_id" and "sequence", or neither')
+        if self.writer_id in self.advance:
+            raise InvalidRequestError(f'"advance" names the call\'s own writer "{self.writer_id}"')
+        for writer, sequence in self.sequences.items():
+            check_writer_id(writer)
+            check_sequence(sequence)
+        for writer, (old, new) in self.advance.items():
+            if old is not None and check_sequence(old) > new:
+                raise InvalidRequestError(
+                    f'the sequence of "{writer}" cannot go back from {old} to {new}'
+                )
+
+    @property
+    def sequences(self) -> Sequences:
+        """What its writers have once the call is committed."""
+        moved = {writer: new for writer, (_, new) in self.advance.items()}
+        if self.writer_id is not None and self.sequence is not None:
+            moved[self.writer_id] = self.sequence
+        return moved
+
+    def is_repeat(self, stored: Sequences) -> bool:
+        if self.writer_id is None or self.sequence is None:
+            return False
+        return self.sequence <= stored.get(self.writer_id, -1)
+
+    def check(self, stored: Sequences) -> None:
+        for writer, (old, _) in self.advance.items():
+            if stored.get(writer) != old:
+                raise SequenceMovedError(
+                    f'the writer "{writer}" has the sequence {json.dumps(stored.get(writer))}, '
+                    f"not {json.dumps(old)}; nothing was written"
+                )
+        new = sum(writer not in stored for writer in self.sequences)
+        if new and len(stored) + new > _MOST_WRITERS:
+            raise InvalidRequestError(
+                f"a table has at most {_MOST_WRITERS} writers; keep an id from run to run"
+            )
+
+
+def check_writer_id(writer_id: object) -> None:
+    if not (isinstance(writer_id, str) and 0 < len(writer_id) <= _LONGEST_WRITER_ID):
+        raise InvalidRequestError(f"a writer id has 1 to {_LONGEST_WRITER_ID} characters")
+
+
+def check_sequence(sequence: object) -> int:
+    if type(sequence) is not int or not 0 <= sequence <= _LARGEST_SEQUENCE:
+        raise InvalidRequestError(f"a sequence is an integer from 0 to 2^63 - 1, not {sequence!r}")
+    return sequence
+
+
+_LONGEST_REQUEST_ID = 256
+_PLANNERS: dict[str, Callable[[WriteTarget, Data], WritePlan]] = {
+    "append": upsert.plan_append,
+    "upsert": upsert.plan_upsert,
+    "delete": upsert.plan_delete,
+    "overwrite": partial(plan_overwrite, whole_table=False),
+    "overwrite_table": partial(plan_overwrite, whole_table=True),
+}
+
+
+class RequestOptions(TypedDict, total=False):
+    message: str | None
+    """Free text, shown by the timeline."""
+    request_id: str | None
+    """For at least an hour, a repeat changes nothing and returns the first result.
+
+    Any other request with this id is refused.
+    """
+
+
+class CommitOptions(RequestOptions, total=False):
+    writer_id: str | None
+    sequence: int | None
+    """A write at or below its writer's last committed sequence is skipped, however late."""
+    advance: Advance | None
+    """Moves several writers' sequences with the rows, or is a conflict and writes nothing."""
+
+
+class SchemaOptions(TypedDict, total=False):
+    schema_strategy: str | None
+    """`enforce` or `merge`; by default, the table's."""
+    drop_unknown_columns: bool
+
+
+class WriteOptions(CommitOptions, SchemaOptions, total=False):
+    fingerprint: str | None
+    """Stands for the rows when a repeat is compared, for rows that were converted from text."""
+
+
+@dataclass(frozen=True)
+class WriteRows:
+    operation: str
+    data: Data
+    partial: bool = False
+    schema_strategy: str | None = None
+    drop_unknown_columns: bool = False
+    batch_sizes: tuple[int, ...] = ()
+    """For an upsert whose rows are several batches, which apply in order."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, Data):
+            raise InvalidRequestError(
+                f"rows come as a pyarrow Table or reader, not {type(self.data).__name__}"
+            )
+        if self.operation not in _PLANNERS:
+            known = ", ".join(_PLANNERS)
+            raise InvalidRequestError(f'no operation "{self.operation}"; use one of {known}')
+        if self.partial and self.operation != "upsert":
+            raise InvalidRequestError("only an upsert can be partial")
+
+    def fit(self, snapshot: Snapshot) -> Fit:
+        strategy = "enforce" if self.operation == "delete" else self.schema_strategy
+        fit = reconcile_write_schema(
+            snapshot, self.data.schema, strategy, self.drop_unknown_columns
+        )
+        if self.data.num_rows:
+            require_columns(self.data.schema, self._partition_columns(snapshot.config), "partition")
+        return fit
+
+    def __call__(self, target: WriteTarget) -> WritePlan:
+        columns = self.upserted_columns(target)
+        if self.batch_sizes:
+            return plan_batches(target, whole(self.data), self.batch_sizes, columns)
+        if columns is not None:
+            return upsert.plan_upsert(target, self.data, columns)
+        return _PLANNERS[self.operation](target, self.data)
+
+    def upserted_columns(self, target: WriteTarget) -> pa.Schema | None:
+        """The columns that an upsert sets, if stored rows keep their values in others."""
+        if self.partial:
+            return self.data.schema
+        arrow = target.schema.arrow
+        unsent = set(target.config.partition_by) & set(arrow.names) - set(self.data.schema.names)
+        if self.operation == "upsert" and unsent and self.data.num_rows:
+            return pa.schema(column for column in arrow if column.name not in unsent)
+        return None
+
+    def _partition_columns(self, config: TableConfig) -> Sequence[str]:
+        """Those that must be sent, or the write would change the null partition by mistake."""
+        if self.operation in ("append", "overwrite_table"):
+            return ()
+        if self.operation == "overwrite" or not config.global_keys:
+            return config.partition_by
+        if self.operation == "delete" or self.partial:
+            return ()
+        # The stored partition is kept, but an upsert replaces a struct as a whole.
+        return [name for name in config.partition_by if "." in name]
+
+
+@dataclass(frozen=True)
+class WriteRequest:
+    plan: WriteRows | Callable[[WriteTarget], WritePlan]
+    message: str | None = None
+    request_id: str | None = None
+    fingerprint: str = ""
+    """Of what it asks for, if it has a request id. The message is no part of that."""
+    check: Callable[[], None] | None = None
+    """Runs under the table's lock, just before the commit."""
+    progress: SequenceUpdate = field(default_factory=SequenceUpdate)
+    author: Author = field(default_factory=current_author)
+    """Taken on the caller's thread, since another may commit the call."""
+
+    @classmethod
+    def of(
+        cls,
+        plan: WriteRows | Callable[[WriteTarget], WritePlan],
+        options: CommitOptions,
+        *arguments: object,
+    ) -> "WriteRequest":
+        """`arguments` are the operation's name and all that the plan was made from."""
+        for name in options.keys() - CommitOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        advance = options.get("advance") or {}
+        progress = SequenceUpdate(options.get("writer_id"), options.get("sequence"), advance)
+        request_id = options.get("request_id")
+        sequences = progress.writer_id, progress.sequence, advance
+        fingerprint = compute_fingerprint(*arguments, *sequences) if request_id else ""
+        return cls(plan, options.get("message"), request_id, fingerprint, progress=progress)
+
+    def __post_init__(self) -> None:
+        if self.request_id is not None and not 0 < len(self.request_id) <= _LONGEST_REQUEST_ID:
+            raise InvalidRequestError(f"a request_id has 1 to {_LONGEST_REQUEST_ID} characters")
+
+    def bytes_to_plan(self, step: int) -> int:
+        """Rows are planned a step at a time, and take a few times their size meanwhile."""
+        if isinstance(self.plan, Derived):
+            return max(4 * step, self.plan.needed_bytes)
+        return (
+            4 * min(step, self.plan.data.nbytes) if isinstance(self.plan, WriteRows) else 2 * step
+        )
+
+    def fit(self, snapshot: Snapshot) -> Fit:
+        if isinstance(self.plan, WriteRows | Derived):
+            return self.plan.fit(snapshot)
+        return Fit(snapshot.schema)
+
+
+def rows_call(operation: str, data: Data, partial: bool, options: WriteOptions) -> WriteRequest:
+    rest = options.copy()
+    strategy, drop = rest.pop("schema_strategy", None), rest.pop("drop_unknown_columns", False)
+    rows = WriteRows(operation, data, partial, strategy, drop)
+    content = rest.pop("fingerprint", None) or data
+    return WriteRequest.of(rows, rest, operation, content, partial, strategy, drop)

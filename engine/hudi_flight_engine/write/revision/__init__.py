@@ -1,1 +1,0 @@
-"""Writes that say what becomes of particular stored rows, as SQL's UPDATE, DELETE and MERGE do."""

@@ -1,0 +1,124 @@
+"""Where the parts of staged transactions lie, inside the table's folder."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import chain
+
+import pyarrow as pa
+
+from hudi_flight_engine.arrays import cut
+from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, as_corrupt
+from hudi_flight_engine.memory.rowset import PART_BYTES
+from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.write.request import WriteRows
+
+_FOLDER = ".hoodie/.flight/staged"
+_DEADLINE = "deadline"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_OPTIONS = b"hudi.flight.options"
+_DAMAGE = (KeyError, OSError, TypeError, ValueError)
+
+
+class StagedFiles:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def open(self, transaction: str, deadline: datetime) -> None:
+        with suppress(FileExistsError):
+            self._storage.create(_path(transaction, _DEADLINE), deadline.isoformat().encode())
+
+    def is_open(self, transaction: str, now: datetime) -> bool:
+        with suppress(FileNotFoundError, ValueError):
+            deadline = self._storage.read(_path(transaction, _DEADLINE)).decode()
+            return now < datetime.fromisoformat(deadline)
+        return False
+
+    def close(self, transaction: str) -> None:
+        self._storage.delete([_path(transaction, _DEADLINE)])
+
+    def remove(self, transaction: str) -> None:
+        self._storage.delete_folder(_path(transaction))
+
+    def remove_expired(self, now: datetime) -> None:
+        for transaction in filter(_NAME.fullmatch, self._storage.names(_FOLDER)):
+            path = _path(transaction, _DEADLINE)
+            is_being_opened = not self._storage.modified(path) and not self._parts(transaction)
+            if not is_being_opened and not self.is_open(transaction, now):
+                self.remove(transaction)
+
+    def write_part(
+        self, transaction: str, part: str, rows: WriteRows, tables: Iterator[pa.Table]
+    ) -> None:
+        """`rows` gives the options, and there is at least one table."""
+        options = [rows.operation, rows.partial, rows.schema_strategy, rows.drop_unknown_columns]
+        first = next(tables)
+        schema = first.schema.with_metadata({_OPTIONS: json.dumps(options).encode()})
+        compressed = pa.ipc.IpcWriteOptions(compression="lz4")
+        with (
+            self._storage.output(_path(transaction, f"{part}.arrow")) as file,
+            pa.ipc.new_file(file, schema, options=compressed) as writer,
+        ):
+            for table in chain([first], tables):
+                for piece in cut(table, PART_BYTES):
+                    writer.write_table(piece)
+
+    def read_part(
+        self, transaction: str, part: str, new_spool: Callable[[pa.Schema], Spool]
+    ) -> WriteRows:
+        with self._reading(transaction, part) as reader:
+            operation, *options = json.loads(reader.schema.metadata[_OPTIONS])
+            spool = new_spool(reader.schema.remove_metadata())
+            for rows in _tables(reader):
+                spool.add(rows)
+        return WriteRows(operation, spool, *options)
+
+    def tables(self, transaction: str, part: str) -> Iterator[pa.Table]:
+        with self._reading(transaction, part) as reader:
+            yield from _tables(reader)
+
+    def all_parts(self) -> list[tuple[str, str]]:
+        """Those of every transaction, open or not, each after the name of that."""
+        return [
+            (transaction, name.removesuffix(".arrow"))
+            for transaction in sorted(filter(_NAME.fullmatch, self._storage.names(_FOLDER)))
+            for name in sorted(filter(_NAME.fullmatch, self._parts(transaction)))
+        ]
+
+    def remove_part(self, transaction: str, part: str) -> None:
+        self._storage.delete([_path(transaction, f"{part}.arrow")])
+
+    @contextmanager
+    def _reading(self, transaction: str, part: str) -> Iterator[pa.ipc.RecordBatchFileReader]:
+        path = _path(transaction, f"{_checked(part, 'part')}.arrow")
+        try:
+            with (
+                as_corrupt(f"{path} is damaged or cut short", *_DAMAGE),
+                self._storage.open(path) as file,
+            ):
+                yield pa.ipc.open_file(file)
+        except FileNotFoundError:
+            raise NotFoundError(f'the transaction "{transaction}" has no part "{part}"') from None
+
+    def _parts(self, transaction: str) -> list[str]:
+        return [name for name in self._storage.names(_path(transaction)) if name.endswith(".arrow")]
+
+
+def _tables(reader: pa.ipc.RecordBatchFileReader) -> Iterator[pa.Table]:
+    for number in range(reader.num_record_batches):
+        yield pa.Table.from_batches([reader.get_batch(number)], reader.schema.remove_metadata())
+
+
+def _path(transaction: str, *names: str) -> str:
+    return "/".join([_FOLDER, _checked(transaction, "transaction"), *names])
+
+
+def _checked(name: str, kind: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InvalidRequestError(
+            f'"{name}" cannot name a {kind}: use up to 128 letters, digits, "_", "." and "-"'
+        )
+    return name

@@ -1,0 +1,215 @@
+"""CREATE TABLE, ALTER TABLE and DROP TABLE, as the actions of those names."""
+
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+from sqlglot import exp
+
+from hudi_flight.protocol.requests import AlterTable, CreateTable, DropTable, TableSettings
+from hudi_flight_engine.config.settings import Layout, chosen_properties
+from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.errors import (
+    AlreadyExistsError,
+    InvalidRequestError,
+    NotFoundError,
+    UnsupportedError,
+    did_you_mean,
+)
+from hudi_flight_engine.read.description import Description
+from hudi_flight_engine.schema.sql_types import type_name
+from hudi_flight_server.core.auth import Role
+from hudi_flight_server.core.write import was_created_by
+from hudi_flight_server.sql.dml.target import spelling, table_name
+from hudi_flight_server.sql.dml.trees import allow_only
+from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.grammar import Alter, Create, Definition
+from hudi_flight_server.sql.parameters import bind_parameters
+from hudi_flight_server.sql.syntax import quoted
+from hudi_flight_server.sql.tables import to_table_name
+
+_SETTINGS = {
+    "key": "key",
+    "primarykey": "key",
+    "primary_key": "key",
+    "partition_by": "partition_by",
+    "partitioned_by": "partition_by",
+    "ordering": "ordering",
+    "precombinefield": "ordering",
+    "orderingfields": "ordering",
+    "type": "type",
+    "global_keys": "global_keys",
+    "table_version": "table_version",
+}
+_INDEX_TYPE = "hoodie.index.type"
+_WORDS = {"true": True, "false": False, "merge_on_read": "mor", "copy_on_write": "cow"}
+
+
+def create(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChanged:
+    definition: Definition = tree.meta["definition"]
+    name = to_table_name(tree.this)
+    execution.tables.catalog.require(Role.ADMIN, name, " to create it")
+    try:
+        existing, request_id = _existing(execution, name), execution.request.id
+        if existing and not was_created_by(execution.tables.catalog, existing, request_id):
+            raise AlreadyExistsError(f'there is a table "{existing}" already')
+        if tree.expression:
+            return _create_from(
+                execution, name, definition, bind_parameters(tree.expression, parameters)
+            )
+        request = replace(_request(name, definition), request_id=request_id)
+        result = execution.tables.act("create_table", request.encode())
+        return RowsChanged(duplicate=result.get("duplicate", False))
+    except AlreadyExistsError:
+        if not (definition.if_not_exists and _existing(execution, name)):
+            raise
+    return RowsChanged()
+
+
+def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChanged:
+    execution.request.refuse_id("ALTER TABLE")
+    request: AlterTable = tree.meta["request"]
+    name = table_name(execution, tree.this)
+    columns = execution.tables.open(name).describe().schema.names
+
+    def own(column: str) -> str:
+        return spelling(column, columns) or column
+
+    request = replace(
+        request,
+        table=name,
+        drop=list(map(own, request.drop)),
+        rename={own(old): new for old, new in request.rename.items()},
+        retype={own(column): type for column, type in request.retype.items()},
+    )
+    return RowsChanged(
+        warnings=tuple(execution.tables.act("alter_table", request.encode())["warnings"])
+    )
+
+
+def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChanged:
+    execution.request.refuse_id("DROP")
+    if (kind := tree.text("kind").upper()) != "TABLE":
+        raise UnsupportedError(f"DROP {kind}; there are only tables")
+    allow_only(tree, "DROP TABLE", "kind", "tables", "exists", "purge", "cascade", "restrict")
+    if len(tree.args["tables"]) != 1:
+        raise UnsupportedError("DROP TABLE of several tables; each statement is atomic")
+    name = to_table_name(tree.args["tables"][0])
+    request = DropTable(table=_existing(execution, name) or name, purge=bool(tree.args["purge"]))
+    try:
+        execution.tables.act("drop_table", request.encode())
+    except NotFoundError:
+        if not tree.args.get("exists"):
+            raise
+    return RowsChanged()
+
+
+def create_statement(name: str, table: Description) -> str:
+    """The CREATE TABLE that makes an empty table like this one."""
+    elements = [f"{_quoted(column.name)} {type_name(column.type)}" for column in table.schema]
+    settings = {"type": table.type, "table_version": str(table.table_version)}
+    if table.key_scope == "table":
+        elements.append(f"PRIMARY KEY ({', '.join(map(_quoted, table.key))})")
+    elif table.key:
+        settings["primaryKey"] = ",".join(table.key)
+    if table.ordering:
+        settings["ordering"] = ",".join(table.ordering)
+    layout = Layout(
+        name, table.type, table.table_version, table.key, table.partition_by, table.ordering, False
+    )
+    settings |= chosen_properties(layout, table.properties)
+    pairs = [f"{_text(setting)} = {_text(value)}" for setting, value in settings.items()]
+    partitions = ", ".join(map(_quoted, table.partition_by))
+    lines = [
+        f"CREATE TABLE {'.'.join(map(_quoted, name.split('.')))} (",
+        ",\n".join(f"  {element}" for element in elements),
+        f") PARTITIONED BY ({partitions})" if partitions else ")",
+        f"TBLPROPERTIES ({', '.join(pairs)})",
+    ]
+    return "\n".join(lines)
+
+
+def _quoted(name: str) -> str:
+    return quoted(name).sql("duckdb")
+
+
+def _text(value: str) -> str:
+    return exp.Literal.string(value).sql("duckdb")
+
+
+def _existing(execution: Execution, name: str) -> str | None:
+    """Without opening the table, so that a damaged one can be dropped."""
+    if execution.tables.catalog.exists(name):
+        return name
+    try:
+        return execution.tables.find(name)
+    except NotFoundError:
+        return None
+
+
+def _create_from(
+    execution: Execution, name: str, definition: Definition, query: exp.Expr
+) -> RowsChanged:
+    if definition.columns:
+        raise UnsupportedError("column definitions with AS; name and cast columns in the query")
+    settings = _settings(definition, execution.schema_of(query).names)
+    with execution.spool(query) as rows:
+        execution.control.check()
+        return RowsChanged.by(execution.tables.create_with(name, rows, settings, execution.request))
+
+
+def _request(name: str, definition: Definition) -> CreateTable:
+    if not definition.columns:
+        raise InvalidRequestError("CREATE TABLE needs columns, or AS and a query")
+    settings = _settings(definition, [column.name for column in definition.columns])
+    for column in sorted(definition.required - {*settings.key, *settings.ordering}):
+        raise UnsupportedError(
+            f'NOT NULL on the column "{column}"; only key and ordering columns refuse nulls'
+        )
+    return CreateTable(table=name, schema=definition.columns, **vars(settings))
+
+
+def _settings(definition: Definition, columns: list[str]) -> TableSettings:
+    properties: dict[str, str] = {}
+    fields: dict[str, Any] = {}
+    for name, text in definition.settings:
+        if name.startswith("hoodie."):
+            properties[name] = text
+        elif setting := _SETTINGS.get(name.lower()):
+            value = _value(setting, text, columns)
+            if fields.setdefault(setting, value) != value:
+                raise InvalidRequestError(f'the table\'s "{setting}" is given twice')
+        else:
+            advice = did_you_mean(name.lower(), _SETTINGS) or '; Hudi\'s begin with "hoodie."'
+            raise InvalidRequestError(f'unknown property "{name}"{advice}')
+    if definition.has_primary_key and _needs_global_keys(fields, properties):
+        fields.setdefault("global_keys", True)
+    # The request checks the values when it is decoded.
+    return TableSettings.decode(
+        TableSettings(properties=properties, if_not_exists=False, **fields).encode()
+    )
+
+
+def _needs_global_keys(fields: dict[str, Any], properties: dict[str, str]) -> bool:
+    """Whether a key needs looking up in every partition to be unique in the whole table."""
+    if set(fields.get("partition_by", ())) <= set(fields["key"]):
+        return False
+    has_local_index = _INDEX_TYPE in properties and not TableConfig(properties).global_keys
+    if has_local_index or fields.get("global_keys") is False:
+        setting = (
+            f"{_INDEX_TYPE}={properties[_INDEX_TYPE]}" if has_local_index else "global_keys=false"
+        )
+        raise InvalidRequestError(
+            f"a PRIMARY KEY is unique in the whole table, but {setting} keeps keys unique only in "
+            "a partition; add the partition columns to the key, or give the key as the property "
+            "primaryKey"
+        )
+    return True
+
+
+def _value(setting: str, text: str, columns: list[str]) -> object:
+    if setting in ("key", "partition_by", "ordering"):
+        names = filter(None, (name.strip() for name in text.split(",")))
+        return [spelling(name, columns) or name for name in names]
+    is_number = text.isdecimal() and len(text) < 20  # Python refuses to parse very long ones
+    return int(text) if is_number else _WORDS.get(text.lower(), text.lower())
