@@ -18,7 +18,7 @@ import pyarrow as pa
 from benchmarks.timing import Timing, print_table
 from benchmarks.trips import make_trips, updates
 from hudi_flight_engine import Table
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.timeline.properties import load_config, store_config
 from tests.support.isolation import isolate_from_clouds
 from tests.support.proxy import Proxy
@@ -114,7 +114,7 @@ def move(folder, place):
         storage.replace(file.relative_to(folder).as_posix(), file.read_bytes())
 
     files = [file for file in folder.rglob("*") if file.is_file() and "lock" not in file.name]
-    at_once(storage, copy, files)
+    concurrent_map(storage, copy, files)
     shutil.rmtree(folder)
 
 

@@ -9,7 +9,7 @@ from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
 from hudi_flight_engine.read.scan import Scan
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.services.archive import ArchiveResult
 from hudi_flight_engine.services.clean import CleanResult
 from hudi_flight_engine.services.cluster import ClusteringResult

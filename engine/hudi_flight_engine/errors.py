@@ -86,16 +86,16 @@ class CorruptError(HudiError):
     code = "corrupt"
 
 
-def machine_failure(error: BaseException) -> HudiError | None:
+def to_resource_error(error: BaseException) -> HudiError | None:
     """The coded error for a lack of memory, files, space or permission, if `error` is one."""
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return BusyError("the machine ran out of memory; try again")
     if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
-        return StorageError(f"the operating system refused: {reason_of(error)}")
+        return StorageError(f"the operating system refused: {describe_os_error(error)}")
     return None
 
 
-def reason_of(error: OSError) -> str:
+def describe_os_error(error: OSError) -> str:
     """The cause, without the absolute path that `OSError` carries."""
     return os.strerror(error.errno) if error.errno else "input/output error"
 
@@ -111,7 +111,7 @@ def as_corrupt(message: str, *kinds: type[Exception]) -> Iterator[None]:
     except (HudiError, MemoryError, FileNotFoundError):
         raise
     except kinds as error:
-        raise machine_failure(error) or CorruptError(message) from error
+        raise to_resource_error(error) or CorruptError(message) from error
 
 
 @contextmanager
@@ -120,7 +120,9 @@ def using_temporary_directory() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(f"cannot use the temporary directory: {reason_of(error)}") from error
+        raise StorageError(
+            f"cannot use the temporary directory: {describe_os_error(error)}"
+        ) from error
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

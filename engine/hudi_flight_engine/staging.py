@@ -11,7 +11,6 @@ import pyarrow as pa
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.requests import EarlierRequest
 from hudi_flight_engine.commit.result import WriteResult
-from hudi_flight_engine.commit.ticker import logging_failure
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
@@ -19,7 +18,8 @@ from hudi_flight_engine.errors import (
     NotFoundError,
     SchemaMismatchError,
 )
-from hudi_flight_engine.memory.spool import Spool, in_steps
+from hudi_flight_engine.runtime.scheduler import log_failures
+from hudi_flight_engine.runtime.spool import Spool, read_in_steps
 from hudi_flight_engine.schema.conform import cast_losslessly, conform
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.table_schema import TableSchema
@@ -58,8 +58,8 @@ class StagedTransactions:
         self._check_open(transaction)
         part, memory = self._context.runtime.new_uuid(), self._context.runtime.memory
         schema = rows.fit(Snapshot(self._context.current())).schema
-        with memory.reserved_once(2 * min(memory.step, rows.data.nbytes)):
-            conformed = numbered(rows.data, memory.step, partial(_conformed, rows, schema))
+        with memory.reserve_once(2 * min(memory.step_bytes, rows.data.nbytes)):
+            conformed = numbered(rows.data, memory.step_bytes, partial(_conformed, rows, schema))
             with suppress(FileNotFoundError):  # its folder is gone
                 self._files.write_part(transaction, part, rows, (table for _, table in conformed))
                 if self._files.is_open(transaction, self._context.runtime.clock()):
@@ -86,7 +86,7 @@ class StagedTransactions:
                 if call.progress.is_repeat(self._context.current().sequences):
                     return WriteResult(duplicate=True)
             raise
-        with logging_failure("removing committed parts"):
+        with log_failures("removing committed parts"):
             self._files.remove(transaction)
         return result
 
@@ -108,7 +108,7 @@ class StagedTransactions:
         joined = new_spool(_common_schema(staged, self._context.current().config))
         nothing = joined.schema.empty_table()
         for rows in staged:
-            for table in in_steps(rows.data, memory.step):
+            for table in read_in_steps(rows.data, memory.step_bytes):
                 joined.add(pa.concat_tables([nothing, table], promote_options="permissive"))
         return replace(staged[0], data=joined)
 

@@ -17,13 +17,13 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.config.settings import Layout
 from hudi_flight_engine.config.table import ADOPTED
-from hudi_flight_engine.forking import in_each_process
-from hudi_flight_engine.memory.spool import Data, Source, spooled
 from hudi_flight_engine.read import description
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
 from hudi_flight_engine.read.plan import Filter, ReadRequest, plan_read
 from hudi_flight_engine.read.scan import Scan
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.forking import init_per_process
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.spool import RowData, RowSource, spool_stream
 from hudi_flight_engine.services.archive import ArchiveResult, archive
 from hudi_flight_engine.services.clean import CleanResult, clean
 from hudi_flight_engine.services.cluster import ClusteringResult
@@ -34,7 +34,7 @@ from hudi_flight_engine.services.savepoint import SavepointResult, remove_savepo
 from hudi_flight_engine.services.verify import Verification, verify
 from hudi_flight_engine.staging import StagedTransactions
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.storage.locations import Location, name_of, storage_at
+from hudi_flight_engine.storage.locations import Location, folder_name, open_storage
 from hudi_flight_engine.timeline.properties import read_properties
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.times import Moment
@@ -67,7 +67,7 @@ class Table:
     def __init__(self, storage: Storage, runtime: Runtime | None = None) -> None:
         """Use `open` or `create`."""
         self._context = TableContext(storage, runtime or _default_runtime())
-        in_each_process(self._start)
+        init_per_process(self._start)
 
     def _start(self) -> None:
         self._writer = WriteCoordinator(self._context)
@@ -88,7 +88,7 @@ class Table:
 
     @staticmethod
     def exists(location: Location, *, storage_options: Mapping[str, str] | None = None) -> bool:
-        return read_properties(storage_at(location, storage_options)) is not None
+        return read_properties(open_storage(location, storage_options)) is not None
 
     @classmethod
     def create(
@@ -108,7 +108,7 @@ class Table:
     ) -> "Table":
         """Make a table, named after its folder."""
         layout = Layout(
-            name_of(location),
+            folder_name(location),
             type,
             table_version,
             _listed(key),
@@ -154,27 +154,27 @@ class Table:
         context = self._context
         return Feed(request, resume, context.runtime, context.current, context.watcher)
 
-    def append(self, data: Source, **options: Unpack[WriteOptions]) -> WriteResult:
+    def append(self, data: RowSource, **options: Unpack[WriteOptions]) -> WriteResult:
         """Add rows without looking their keys up, so a key may come to be there twice."""
         return self._write_rows("append", data, False, options)
 
     def upsert(
-        self, data: Source, *, partial: bool = False, **options: Unpack[WriteOptions]
+        self, data: RowSource, *, partial: bool = False, **options: Unpack[WriteOptions]
     ) -> WriteResult:
         """Insert or replace rows by key. With `partial`, columns not sent keep their values."""
         return self._write_rows("upsert", data, partial, options)
 
-    def overwrite(self, data: Source, **options: Unpack[WriteOptions]) -> WriteResult:
+    def overwrite(self, data: RowSource, **options: Unpack[WriteOptions]) -> WriteResult:
         """Replace the partitions that the rows belong to."""
         return self._write_rows("overwrite", data, False, options)
 
-    def overwrite_table(self, data: Source, **options: Unpack[WriteOptions]) -> WriteResult:
+    def overwrite_table(self, data: RowSource, **options: Unpack[WriteOptions]) -> WriteResult:
         """Replace every row."""
         return self._write_rows("overwrite_table", data, False, options)
 
-    def delete(self, data: Source, **options: Unpack[CommitOptions]) -> WriteResult:
+    def delete(self, data: RowSource, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete by the rows' keys. If they have an ordering value, a newer row stays."""
-        with spooled(data, self._context.runtime.memory) as rows:
+        with spool_stream(data, self._context.runtime.memory) as rows:
             return self._writer.write(
                 WriteRequest.of(WriteRows("delete", rows), options, "delete", rows)
             )
@@ -217,7 +217,7 @@ class Table:
     def write_batches(
         self,
         operation: str,
-        data: Data,
+        data: RowData,
         batches: Sequence[tuple[int, int | None]],
         *,
         writer_id: str | None = None,
@@ -261,13 +261,13 @@ class Table:
         self,
         transaction: str,
         operation: str,
-        data: Source,
+        data: RowSource,
         *,
         partial: bool = False,
         **options: Unpack[SchemaOptions],
     ) -> str:
         """Store rows for a later `commit`, from any process, and return the part's id."""
-        with spooled(data, self._context.runtime.memory) as rows:
+        with spool_stream(data, self._context.runtime.memory) as rows:
             return self._staging.stage(transaction, WriteRows(operation, rows, partial, **options))
 
     def commit(
@@ -397,9 +397,9 @@ class Table:
         return list(dict.fromkeys(one.partition_path for one in slices))
 
     def _write_rows(
-        self, operation: str, data: Source, partial: bool, options: WriteOptions
+        self, operation: str, data: RowSource, partial: bool, options: WriteOptions
     ) -> WriteResult:
-        with spooled(data, self._context.runtime.memory) as rows:
+        with spool_stream(data, self._context.runtime.memory) as rows:
             return self._writer.write(rows_call(operation, rows, partial, options))
 
 
@@ -411,7 +411,7 @@ def _default_runtime() -> Runtime:
 def _storage(
     location: Location, options: Mapping[str, str] | None, runtime: Runtime | None
 ) -> Storage:
-    return storage_at(location, options, single_writer=bool(runtime and runtime.single_writer))
+    return open_storage(location, options, single_writer=bool(runtime and runtime.single_writer))
 
 
 def _listed(names: Names) -> list[str]:

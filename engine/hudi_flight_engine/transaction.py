@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.plan import pin_whole
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.schema.evolution import Fit
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.merge_into import ACTION, plan_merge_into
@@ -28,7 +28,7 @@ Derive = Callable[[str], Write]
 class MergeInto:
     """Verdicts on stored rows, as `plan_revision` takes them."""
 
-    data: Data
+    data: RowData
 
     def fit(self, snapshot: Snapshot) -> Fit:
         if not self.data.num_rows:
@@ -53,7 +53,7 @@ class Derived:
     def fit(self, snapshot: Snapshot) -> Fit:
         """The first step of an attempt."""
         part = pin_whole(snapshot, snapshot.checkpoint, self._runtime.clock())
-        with self._runtime.memory.prepaid():
+        with self._runtime.memory.under_reservation():
             self._write = self._derive(str(part))
         return self._write.fit(snapshot)
 

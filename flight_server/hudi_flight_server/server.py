@@ -10,8 +10,8 @@ from typing import Any, Self
 import pyarrow as pa
 
 from hudi_flight_engine import Runtime
-from hudi_flight_engine.config.limits import Limits
 from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.runtime.limits import Limits
 from hudi_flight_server.core.auth import Identify, TokenFile, owner_only
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.stream import OpenStreams

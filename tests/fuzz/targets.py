@@ -20,12 +20,12 @@ from hudi_flight_engine.config.properties import parse_properties, render_proper
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.expr import parse_assignments, parse_filter
+from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.format.hfile import read_hfile
 from hudi_flight_engine.format.log_blocks import BlockType
-from hudi_flight_engine.format.names import LogName
-from hudi_flight_engine.memory.budget import Memory
 from hudi_flight_engine.read.decoder import FileDecoder
 from hudi_flight_engine.read.table_cache import TableCache
+from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.schema.sql_types import parse_type, type_name
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.files import DataFile
@@ -110,7 +110,7 @@ def _properties(data):
 def _log_file(data):
     log = DataFile("", LogName("f", "1"), len(data))
     Path(_folder().name, log.path).write_bytes(data)
-    sources = FileDecoder(LocalStorage(_folder().name), TableCache(Memory(64 << 20), None))
+    sources = FileDecoder(LocalStorage(_folder().name), TableCache(MemoryBudget(64 << 20), None))
     for block in sources.contents(log).blocks:
         if block.holds_deletes:
             deletes = sources.block_deletes(block)

@@ -5,10 +5,10 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.format.names import parse_file_name
+from hudi_flight_engine.format.file_names import parse_file_name
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.schema.meta import COMMIT_TIME, META_COLUMNS
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.commits import MESSAGE
 from hudi_flight_engine.timeline.instants import SAVEPOINT, parse_instant
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
@@ -163,7 +163,7 @@ def _saved_by_name(state):
     """These stay, even where a compaction that was pending at the savepoint now stands for them."""
     for savepoint in state.timeline.of_action(SAVEPOINT):
         for partition, saved in state.history.record(savepoint)["partitionMetadata"].items():
-            yield from (join(partition, name) for name in saved["savepointDataFile"])
+            yield from (join_path(partition, name) for name in saved["savepointDataFile"])
 
 
 def _check_files(scene, state):
@@ -182,7 +182,9 @@ def _check_files(scene, state):
     if scene.shape.has_metadata or state.config.metadata_partitions:
         listed = MetadataTable(state.storage).list_files(state.config, state.timeline)
         assert listed is not None, "the metadata table lacks a commit"
-        sizes = {join(p, name): size for p, own in listed.items() for name, size in own.items()}
+        sizes = {
+            join_path(p, name): size for p, own in listed.items() for name, size in own.items()
+        }
         assert sizes == named, "the metadata table disagrees with the commits"
         _check_metadata_timeline(scene)
 

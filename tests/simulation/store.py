@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from hudi_flight_engine.errors import StorageError
-from hudi_flight_engine.storage.base import Listing, Tagged, join
+from hudi_flight_engine.storage.base import FolderListing, TaggedBytes, join_path
 
 WRITING_VERBS = ("create", "replace", "touch", "output", "delete", "swap")
 
@@ -58,13 +58,15 @@ class Store:
         return self.put(path, data) if (found and found.tag) == tag else None
 
     def under(self, folder):
-        prefix = join(folder, "")
+        prefix = join_path(folder, "")
         return sorted(path[len(prefix) :] for path in self.files if path.startswith(prefix))
 
     def listing(self, folder):
         paths = self.under(folder)
-        sizes = {one: len(self.files[join(folder, one)].data) for one in paths if "/" not in one}
-        return Listing(sizes, sorted({one.partition("/")[0] for one in paths if "/" in one}))
+        sizes = {
+            one: len(self.files[join_path(folder, one)].data) for one in paths if "/" not in one
+        }
+        return FolderListing(sizes, sorted({one.partition("/")[0] for one in paths if "/" in one}))
 
 
 class Connection:
@@ -93,14 +95,14 @@ class Connection:
         last_of_page = list(first.files)[-1]
         rest = self._store.listing(folder).files.items()
         later = {name: size for name, size in rest if name > last_of_page}
-        return Listing(first.files | later, first.folders)
+        return FolderListing(first.files | later, first.folders)
 
     def read(self, path):
         if found := self._get(path):
             return found.data
         raise FileNotFoundError(path)
 
-    def read_spans(self, path, spans):
+    def read_ranges(self, path, spans):
         data = self.read(path)
         return [data[span.start : span.end] for span in spans]
 
@@ -113,7 +115,7 @@ class Connection:
 
     def load(self, path):
         found = self._get(path)
-        return found and Tagged(found.data, found.tag)
+        return found and TaggedBytes(found.data, found.tag)
 
     def create(self, path, data, *, durable=True):
         if not self._write("create", path, lambda: self._store.put_if(path, data, None)):
@@ -143,7 +145,7 @@ class Connection:
 
     def delete_folder(self, folder):
         self._send("list", folder)
-        self.delete(join(folder, path) for path in self._store.under(folder))
+        self.delete(join_path(folder, path) for path in self._store.under(folder))
 
     def _get(self, path):
         self._send("read", path)

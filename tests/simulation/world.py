@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.commit.lock_file import LOCK_FILE
-from hudi_flight_engine.commit.ticker import logging_failure
+from hudi_flight_engine.runtime.scheduler import log_failures
 from tests.simulation.scheduler import InlineExecutor, Scheduler
 from tests.simulation.store import Connection, Fault, Store
 
@@ -44,10 +44,10 @@ class World:
     def running(self, *, brief_writes=True):
         """With `brief_writes` off, small writes let go of the lock as large ones do."""
         replacements = {
-            "runtime.ThreadPoolExecutor": InlineExecutor,
-            "storage.overlap.ThreadPoolExecutor": InlineExecutor,
-            "commit.lock.ticking": self._ticking,
-            "commit.transaction.ticking": self._ticking,
+            "runtime.runtime.ThreadPoolExecutor": InlineExecutor,
+            "runtime.threads.ThreadPoolExecutor": InlineExecutor,
+            "commit.lock.run_periodically": self._ticking,
+            "commit.transaction.run_periodically": self._ticking,
         }
         if not brief_writes:
             replacements["write.commit._BRIEF_BYTES"] = 0
@@ -90,6 +90,6 @@ class World:
         for ticker in getattr(self._own, "tickers", ()):
             if ticker.due <= self.scheduler.elapsed:
                 ticker.due = float("inf")
-                with logging_failure("a sign of life"):
+                with log_failures("a sign of life"):
                     ticker.tick()
                 ticker.due = self.scheduler.elapsed + ticker.seconds

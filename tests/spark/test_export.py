@@ -1,8 +1,8 @@
 import pyarrow as pa
 
 from hudi_flight.protocol.requests import Export
-from hudi_flight_server.export.destination import Destination
-from hudi_flight_server.export.job import Job
+from hudi_flight_server.core.export.destination import ExportDestination
+from hudi_flight_server.core.export.job import ExportJob
 
 ROWS = pa.table({"id": [1, 2, 3], "note": ["é", None, "a,b"], "part": ["a/b=c", "50% x", None]})
 
@@ -11,7 +11,7 @@ def test_spark_reads_an_export(spark, tmp_path):
     for format, codec in {"parquet": "zstd", "json": "gzip", "csv": None}.items():
         folder = tmp_path / format
         request = Export(table="", to="", format=format, compression=codec, partition_by=["part"])
-        with Job(request, Destination(str(folder), "", {})) as job:
+        with ExportJob(request, ExportDestination(str(folder), "", {})) as job:
             job.add(ROWS.to_batches()[0])
             job.settle("now")
         spark.sql(

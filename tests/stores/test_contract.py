@@ -8,7 +8,7 @@ import pytest
 from azure.storage.blob import BlobServiceClient
 
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.storage.base import Span
+from hudi_flight_engine.storage.base import ByteRange
 from tests.support.stores import BUCKET
 
 pytestmark = pytest.mark.stores
@@ -41,7 +41,11 @@ def test_what_is_missing(storage):
     storage.delete(["no"])
     storage.delete(["no", "such"])
     storage.delete_folder("no")
-    for read in (storage.read, storage.open, lambda path: storage.read_spans(path, [Span(0, 1)])):
+    for read in (
+        storage.read,
+        storage.open,
+        lambda path: storage.read_ranges(path, [ByteRange(0, 1)]),
+    ):
         with pytest.raises(FileNotFoundError):
             read("no")
 
@@ -116,8 +120,8 @@ def test_one_of_many_swaps_wins(storage):
 
 def test_spans(storage):
     storage.create("x", b"0123456789")
-    spans = [Span(7, 9), Span(0, 1), Span(3, 3), Span(8, 20), Span(10, 12)]
-    assert storage.read_spans("x", spans) == [b"78", b"0", b"", b"89", b""]
+    spans = [ByteRange(7, 9), ByteRange(0, 1), ByteRange(3, 3), ByteRange(8, 20), ByteRange(10, 12)]
+    assert storage.read_ranges("x", spans) == [b"78", b"0", b"", b"89", b""]
 
 
 def test_a_large_file_goes_up_and_comes_back_in_parts(storage):
@@ -126,7 +130,7 @@ def test_a_large_file_goes_up_and_comes_back_in_parts(storage):
         file.write(data)
     assert storage.listing("a").files == {"large": len(data)}
     assert storage.read("a/large") == data
-    assert storage.read_spans("a/large", [Span(5, len(data) - 5)]) == [data[5:-5]]
+    assert storage.read_ranges("a/large", [ByteRange(5, len(data) - 5)]) == [data[5:-5]]
 
 
 def test_modified(storage):

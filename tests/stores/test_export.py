@@ -3,7 +3,7 @@ import pytest
 from pyarrow import parquet
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.storage.locations import storage_at
+from hudi_flight_engine.storage.locations import open_storage
 from tests.support.command import json_of
 from tests.support.server import refused, serving, trips
 
@@ -19,7 +19,7 @@ def test_the_command_and_the_action_export_to_a_store(place, tmp_path_factory):
             wire.act("export", table="trips", to="out/a", partition_by=["city"]),
             json_of("export trips --partition-by city --url", wire.url, f"{place.uri}/a", *flags),
         ]
-    storage = storage_at(f"{place.uri}/a", place.options)
+    storage = open_storage(f"{place.uri}/a", place.options)
     paths = [f"city=são%2Fpaulo/{name}" for name in sorted(storage.names("city=são%2Fpaulo"))]
     assert paths == [path for result in results for path in result["files"]]
     for path in paths:

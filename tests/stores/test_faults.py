@@ -11,7 +11,7 @@ import pytest
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.commit.lock_file import LOCK_FILE
 from hudi_flight_engine.errors import StorageError, UnsupportedError
-from hudi_flight_engine.storage import connection
+from hudi_flight_engine.storage.clouds import connection
 from tests.support.proxy import Reply, s3_error
 from tests.support.server import Wire, refused, serve_process, serving, trips
 from tests.support.stores import AZURE_KEY, BUCKET, SECRET
@@ -93,7 +93,7 @@ def test_a_request_that_timed_out_during_a_pause_is_sent_again(proxied_s3, monke
     proxy, place = proxied_s3
     storage = place.storage()
     storage.replace("x", b"1")
-    monkeypatch.setattr("hudi_flight_engine.storage.connection._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("hudi_flight_engine.storage.clouds.connection._PATIENCE_SECONDS", 0)
     answers = iter([lambda _: None])
     proxy.intercept = lambda request: next(answers, proxy.forward)(request)
     storage.replace("x", b"2")

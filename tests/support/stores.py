@@ -18,7 +18,7 @@ from azure.storage.blob import BlobServiceClient
 from botocore.session import Session
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.storage.locations import storage_at
+from hudi_flight_engine.storage.locations import open_storage
 from tests.support.proxy import Proxy
 
 PROGRAMS = Path(__file__).parents[2] / ".venv-stores"
@@ -40,7 +40,7 @@ class Place:
         return replace(self, uri=f"{self.uri}/{name}")
 
     def storage(self, **settings):
-        return storage_at(self.uri, self.options, **settings)
+        return open_storage(self.uri, self.options, **settings)
 
     def create(self, schema, **settings):
         return Table.create(self.uri, schema, storage_options=self.options, **settings)

@@ -3,7 +3,7 @@
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.format.names import parse_file_name
+from hudi_flight_engine.format.file_names import parse_file_name
 from hudi_flight_engine.read import index_access, pruning
 from hudi_flight_engine.storage.local import LocalStorage
 
@@ -17,9 +17,9 @@ class WatchedStorage(LocalStorage):
         self.paths.append(path)
         return super().read(path)
 
-    def read_spans(self, path, spans):
+    def read_ranges(self, path, spans):
         self.paths.append(path)
-        return super().read_spans(path, spans)
+        return super().read_ranges(path, spans)
 
     def open(self, path):
         self.paths.append(path)

@@ -7,7 +7,7 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.lock_file import LOCK_FILE
 from hudi_flight_engine.commit.spark_lock import SPARK_LOCK_FILE
 from hudi_flight_engine.errors import CorruptError, StorageError, UnsupportedError
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.instants import State, parse_instant
 

@@ -50,11 +50,11 @@ def erase(
 
     call = WriteRequest(plan, **options, fingerprint=compute_fingerprint("erase", arguments))
     with context.clustering, ExitStack() as afterwards:
-        afterwards.callback(context.runtime.memory.forget, context.current().incarnation)
+        afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
         run_service(context, partial(_search_ahead, search))
         written = writer.write(call)
         # The write may have loaded the table anew.
-        afterwards.callback(context.runtime.memory.forget, context.current().incarnation)
+        afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
         erasure = _prepare(context, search) if written.duplicate else attempts[-1]
         # First, since the data files are what tells the rows' keys to a second run.
         parts = _staged_holders(erasure)
@@ -76,7 +76,7 @@ def _search_ahead(search: Search, context: TableContext) -> None:
     roll_back_dead_writes(context, context.current())
     target = _target(context, Snapshot(context.current()))
     memory = context.runtime.memory
-    with memory.reserved_once(memory.working):
+    with memory.reserve_once(memory.working_bytes):
         search.run(target, stored_files(list_folders(context.storage)))
 
 

@@ -13,10 +13,10 @@ from hudi_flight_engine.calls.clustering import cluster
 from hudi_flight_engine.calls.upkeep import Upkeep
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing.compaction import compact_metadata
-from hudi_flight_engine.commit.ticker import logging_failure
 from hudi_flight_engine.config.maintenance import INLINE, Policy, Retention
 from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.errors import HudiError, NotFoundError, machine_failure
+from hudi_flight_engine.errors import HudiError, NotFoundError, to_resource_error
+from hudi_flight_engine.runtime.scheduler import log_failures
 from hudi_flight_engine.services.archive import archive
 from hudi_flight_engine.services.backlog import (
     MOST_SMALL_GROUPS,
@@ -87,7 +87,7 @@ class Maintainer:
 
     def warnings(self, snapshot: Snapshot) -> tuple[str, ...]:
         """What is due for a table that is not adopted, and so is left to its owner."""
-        with logging_failure("looking for logs to compact"):
+        with log_failures("looking for logs to compact"):
             if not snapshot.config.is_adopted and is_compaction_due(snapshot):
                 return (_NEEDS_COMPACTING,)
         return ()
@@ -118,7 +118,7 @@ class Maintainer:
         except Exception as error:
             if self._scheduler.is_closed:
                 return  # its threads were taken away
-            known = error if isinstance(error, HudiError) else machine_failure(error)
+            known = error if isinstance(error, HudiError) else to_resource_error(error)
             _log.warning("%s failed: %s", service, known or error, exc_info=not known)
             self._errors.pop(service, None)
             self._errors[service] = f"{service} failed: {known or 'internal error'}"
@@ -196,14 +196,14 @@ class Maintainer:
         self._not_before["recovery"] = time.monotonic() + _RETRY_SECONDS
         self._upkeep.run(self._context.current())
 
-    def _compact(self, *, gently: bool = False) -> None:
+    def _compact(self, *, background: bool = False) -> None:
         if is_compaction_due(Snapshot(self._context.current())):
-            self._run(partial(compact_chosen, choose=slices_to_compact, gently=gently))
+            self._run(partial(compact_chosen, choose=slices_to_compact, background=background))
 
     def _compact_in_background(self) -> None:
         """It rests by itself, since the other services cannot wait as long."""
         started = time.monotonic()
-        self._compact(gently=True)
+        self._compact(background=True)
         now = time.monotonic()
         self._not_before["compaction"] = now + min(_REST_PER_WORK * (now - started), _IDLE_SECONDS)
         self._work_began += now - started

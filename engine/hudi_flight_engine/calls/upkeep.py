@@ -6,9 +6,9 @@ from functools import partial
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.recovery import is_dead, remove_leftovers, roll_back_dead_writes
 from hudi_flight_engine.commit.requests import RequestLog
-from hudi_flight_engine.commit.ticker import logging_failure
+from hudi_flight_engine.runtime.scheduler import log_failures
+from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.services.compact import finish_pending
-from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.instants import COMPACTION, Instant
 from hudi_flight_engine.timeline.plans import is_ours
 from hudi_flight_engine.timeline.properties import is_copy_stale
@@ -30,32 +30,34 @@ class Upkeep:
         """Returns the state afterwards. A failure here does not fail the write."""
         context, now = self._context, self._context.runtime.clock()
         if state.timeline.pending and (context.abandoned or self._is_due(_PENDING_INTERVAL, now)):
-            with logging_failure("recovering from a failed write"):
+            with log_failures("recovering from a failed write"):
                 roll_back_dead_writes(context, state)
                 pending = state.timeline.pending.values()
                 if interrupted := [one for one in pending if self._was_interrupted(one, state)]:
                     finish_pending(context, among=interrupted)
             state = context.current()
             context.abandoned.intersection_update(state.timeline.pending)
-        with logging_failure("repairing the table's settings"):
+        with log_failures("repairing the table's settings"):
             lacks_copy = False
             if self._is_due(_SWEEP_INTERVAL, now):
                 compare = partial(is_copy_stale, context.storage, state.config.properties)
-                _, lacks_copy = both(context.storage, partial(self._sweep, now), compare)
+                _, lacks_copy = concurrent_pair(context.storage, partial(self._sweep, now), compare)
             if lacks_copy or context.loader.configs.relies_on_copy:
                 repair_settings(context)
         return state
 
     def _sweep(self, now: datetime) -> None:
         context = self._context
-        with logging_failure("removing leftovers"):
-            both(context.storage, partial(remove_leftovers, context), partial(self._expire, now))
+        with log_failures("removing leftovers"):
+            concurrent_pair(
+                context.storage, partial(remove_leftovers, context), partial(self._expire, now)
+            )
 
     def _expire(self, now: datetime) -> None:
         self._context.lock.check_clock()
         storage = self._context.storage
         staged = partial(StagedFiles(storage).remove_expired, now)
-        both(storage, partial(self._requests.forget_old, now), staged)
+        concurrent_pair(storage, partial(self._requests.forget_old, now), staged)
 
     def _was_interrupted(self, instant: Instant, state: TableState) -> bool:
         """Spark's plans are left to Spark, unless they are in the way."""

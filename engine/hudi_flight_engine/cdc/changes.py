@@ -13,7 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Indices, Mask, filtered, group_by, take, to_mask
+from hudi_flight_engine.arrow.arrays import (
+    Indices,
+    Mask,
+    filter_rows,
+    group_positions,
+    take,
+    to_mask,
+)
 from hudi_flight_engine.cdc.matching import (
     IDENTITY,
     ROW_BYTES,
@@ -38,8 +45,6 @@ from hudi_flight_engine.cdc.row_sources import (
     read_all,
 )
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.memory.rowset import RowSet
-from hudi_flight_engine.memory.scratch import ScratchFile
 from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.merger import KEY, RecordMerger
 from hudi_flight_engine.read.plan import (
@@ -52,7 +57,8 @@ from hudi_flight_engine.read.plan import (
 )
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.read.scan import Scan
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.commits import Commit
 from hudi_flight_engine.timeline.instants import RESTORE, State
@@ -176,9 +182,9 @@ class Comparer:
     def __init__(self, plan: ChangesPlan, runtime: Runtime) -> None:
         self._plan, self._then, self._now = plan, plan.then, plan.now
         self._runtime = runtime
-        self._step = runtime.memory.step
+        self._step = runtime.memory.step_bytes
         self._config = plan.now.reader.config
-        self._file: ScratchFile | None = None
+        self._file: SpillFile | None = None
         self._held = 0
 
     def selections(self) -> Iterator[Selection]:
@@ -236,14 +242,14 @@ class Comparer:
         with closing(read_all(self._runtime, self._now.reader, tasks)) as entries:
             for share in partition_by_key(entries, total_bytes, self._step):
                 is_past = np.asarray(share[_PLACE]) < len(past)
-                rows = share if by_value else filtered(share, worth_matching(share, is_past))
+                rows = share if by_value else filter_rows(share, worth_matching(share, is_past))
                 places = np.asarray(rows[_PLACE])
                 sent, changes = _judge(rows, places < len(past))
                 identities = rows.select(IDENTITY.names).append_column(
                     CHANGE_COLUMN, pa.array(changes)
                 )
                 positions = np.flatnonzero(sent)
-                for place, members in group_by(places[positions]):
+                for place, members in group_positions(places[positions]):
                     wanted[place] += self._kept(take(identities, positions[members]))
         return [Selection(sources[n], n < len(past), wanted[n]) for n in sorted(wanted)]
 
@@ -277,16 +283,16 @@ class Comparer:
         """Those with a row that was not compared, though its key is updated or deleted."""
         twins: set[FileGroupId] = set()
         slices = self._now.among(sorted(unread))
-        sent = RowSet.joined(one.wanted for one in selections if one.wanted)
+        sent = RowSet.concat(one.wanted for one in selections if one.wanted)
         for share in sent.split(self._step // DECODED_GROWTH + 1) if slices else ():
             rows = pa.concat_tables(share)
             keys = pc.unique(
-                filtered(rows, np.asarray(rows[CHANGE_COLUMN]) != Change.INSERT)[RECORD_KEY]
+                filter_rows(rows, np.asarray(rows[CHANGE_COLUMN]) != Change.INSERT)[RECORD_KEY]
             )
             found = look_up(self._now.reader, self._runtime, keys, *slices)
             pairs, codes = np.unique(found.places * len(keys) + found.rows, return_inverse=True)
             live = np.flatnonzero(RecordMerger.of(found.versions, codes, len(pairs)).live)
-            for place, members in group_by(found.places[live]):
+            for place, members in group_positions(found.places[live]):
                 group, held = found.slices[place].group, keys.take(found.rows[live[members]])
                 seen = growths[group][0].growth.new_versions()[KEY] if group in growths else None
                 if seen is None or not to_mask(pc.is_in(held, value_set=seen)).all():
@@ -297,9 +303,9 @@ class Comparer:
         """In memory while there are few."""
         self._held += rows.nbytes
         if self._held <= self._step // 4:
-            return RowSet.of(rows)
-        self._file = self._file or ScratchFile()
-        return self._file.spill(RowSet.of(rows))
+            return RowSet.from_table(rows)
+        self._file = self._file or SpillFile()
+        return self._file.spill(RowSet.from_table(rows))
 
 
 def _judge(rows: pa.Table, is_past: Mask) -> tuple[Mask, Any]:
@@ -364,7 +370,7 @@ class _ChangeScan(Scan):
         if not plan.groups:
             return
         size = sum(one.size for side in (plan.then, plan.now) for one in side.among(plan.groups))
-        with self._running(min(memory.working + memory.step, DECODED_GROWTH * size)):
+        with self._running(min(memory.working_bytes + memory.step_bytes, DECODED_GROWTH * size)):
             selections = list(Comparer(plan, self._runtime).selections())
             for is_past in (True, False):
                 chosen = (one for one in selections if one.is_past == is_past)
@@ -375,7 +381,7 @@ class _ChangeScan(Scan):
         source = selection.source
         if selection.wanted is None:
             return [(source, partial(self._inserts, source))]
-        shares = selection.wanted.split(self._runtime.memory.step // 2 + 1)
+        shares = selection.wanted.split(self._runtime.memory.step_bytes // 2 + 1)
         return [(source, partial(self._picked, source, share)) for share in shares]
 
     def _inserts(self, source: Source) -> list[Iterator[pa.Table]]:

@@ -17,11 +17,11 @@ from hudi_flight_engine.errors import (
     NotFoundError,
     SchemaMismatchError,
 )
-from hudi_flight_engine.forking import check_begun_here, in_each_process
-from hudi_flight_engine.memory.cache import Cache
 from hudi_flight_engine.read.plan import WINDOW_QUERIES, ReadRequest
 from hudi_flight_engine.read.scan import Scan
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.cache import Cache
+from hudi_flight_engine.runtime.forking import check_same_process, init_per_process
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.times import BEGINNING
@@ -88,7 +88,7 @@ class Subscription:
 
     def wait(self, seconds: float | None) -> TableState:
         """The newest state that is known, as soon as there is news or `until` holds."""
-        check_begun_here(self._process_id)
+        check_same_process(self._process_id)
         self._woken.wait(seconds)
         self._woken.clear()
         if isinstance(latest := self._failure or self._latest, Exception):
@@ -117,7 +117,7 @@ class TableWatcher:
     def __init__(self, current: Callable[[], TableState], is_local: bool) -> None:
         self._current = current
         self._pauses = _LOCAL_PAUSES if is_local else _REMOTE_PAUSES
-        in_each_process(self._start)
+        init_per_process(self._start)
 
     def _start(self) -> None:
         self._subscriptions: set[Subscription] = set()

@@ -10,11 +10,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Indices, Mask, consolidate, encode, filtered, regroup, to_mask
+from hudi_flight_engine.arrow.arrays import (
+    Indices,
+    Mask,
+    consolidate,
+    dictionary_encode,
+    filter_rows,
+    rebatch,
+    to_mask,
+)
 from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.memory.shuffle import Shuffle
 from hudi_flight_engine.read.key_index import KeyRun
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.schema.columns import Kind
 from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.schema.nested import child_arrays, decoded, is_bytes, kind_of
@@ -71,8 +79,8 @@ class RowMatcher:
 
     def __init__(self, rows: pa.Table, is_past: Mask, versions: "pa.ChunkedArray[Any]") -> None:
         """Rows with equal `versions` are the same row. A null equals nothing."""
-        self._keys, _ = encode(rows[RECORD_KEY])
-        codes, _ = encode(versions)
+        self._keys, _ = dictionary_encode(rows[RECORD_KEY])
+        codes, _ = dictionary_encode(versions)
         is_on_both_sides = _count(codes, is_past) == _count(codes, ~is_past)
         self.differs: Mask = ~(to_mask(versions.is_valid()) & is_on_both_sides[codes])
 
@@ -99,7 +107,7 @@ def worth_matching(rows: pa.Table, is_past: Mask) -> Mask:
         return everything
     aside = to_mask(pc.is_in(keys, value_set=keys.filter(is_new)))
     identities = rows.select(IDENTITY.names)
-    past, present = (filtered(identities, side & ~aside) for side in (is_past, ~is_past))
+    past, present = (filter_rows(identities, side & ~aside) for side in (is_past, ~is_past))
     return aside if past.equals(present) else everything
 
 
@@ -120,7 +128,7 @@ def partition_by_key(
     tables: Iterable[pa.Table], total_bytes: Callable[[], int], step: int
 ) -> Iterator[pa.Table]:
     """Each share has all the rows of its keys. Several go by way of the disk."""
-    rest = regroup(tables, max(1, step // _GROWTH))
+    rest = rebatch(tables, max(1, step // _GROWTH))
     first = list(islice(rest, 2))
     if len(first) < 2:
         return map(consolidate, first)

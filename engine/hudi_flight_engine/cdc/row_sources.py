@@ -11,18 +11,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Column, Indices, encode, positions_in, take, to_mask
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
+    Indices,
+    dictionary_encode,
+    positions_in,
+    take,
+    to_mask,
+)
 from hudi_flight_engine.cdc.matching import IDENTITY, FileGroupId, SnapshotSlices, index_identities
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.index.lookup import KeySearch, StoredVersions, find_versions
-from hudi_flight_engine.memory.rowset import RowSet
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
 from hudi_flight_engine.read.key_index import KeyRun, block_versions, count_versions
 from hudi_flight_engine.read.merger import KEY, KIND, RecordMerger, VersionKind
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.read.scan import Piece
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.timeline.slices import FileSlice
 
@@ -133,7 +140,7 @@ class Growth:
             return None
         if now.reader.config.merging.fill or any(one.is_partial for one in blocks):
             return None
-        fits = DECODED_GROWTH * sum(one.size for one in new) <= now.reader.memory.step
+        fits = DECODED_GROWTH * sum(one.size for one in new) <= now.reader.memory.step_bytes
         return cls(then.reader, before, old, new) if fits else None
 
     def new_versions(self) -> pa.Table:
@@ -142,7 +149,7 @@ class Growth:
     def live_rows(self, runtime: Runtime) -> tuple[pa.Table, pa.Table] | None:
         """The identities of the new blocks' keys, before and after. None if one is doubled."""
         new = self.new_versions()
-        new_codes, keys = encode(new[KEY])
+        new_codes, keys = dictionary_encode(new[KEY])
         found = look_up(self.reader, runtime, keys, self.file_slice)
         in_base = np.asarray(found.versions[KIND]) == VersionKind.BASE
         before = RecordMerger.of(found.versions, found.rows, len(keys))
@@ -174,13 +181,13 @@ class Growth:
                 yield take(self.reader.block_rows(block, columns), places[members] - first), members
             first += count
 
-    def _from_base(self, keys: Column, columns: Sequence[str]) -> Picked:
+    def _from_base(self, keys: AnyArray, columns: Sequence[str]) -> Picked:
         unmerged, needed = replace(self.file_slice, logs=()), distinct(RECORD_KEY, *columns)
         pieces = open_slice(self.reader, unmerged, needed, keys=KeyRun.of(keys))
         for rows in chain.from_iterable(pieces):
             yield rows.select(list(columns)), positions_in(rows[RECORD_KEY], keys)
 
-    def _from_old_logs(self, keys: Column, columns: Sequence[str]) -> Picked:
+    def _from_old_logs(self, keys: AnyArray, columns: Sequence[str]) -> Picked:
         versions, codes, hits = [], [], []
         for block in self.old:
             stored = block_versions(self.reader, block)
@@ -228,7 +235,7 @@ class GrownSlice:
 
 
 def look_up(
-    reader: SnapshotReader, runtime: Runtime, keys: Column, *slices: FileSlice
+    reader: SnapshotReader, runtime: Runtime, keys: AnyArray, *slices: FileSlice
 ) -> StoredVersions:
     """Every stored version of some distinct keys."""
     no_rows = reader.versions_of_base(reader.full_schema.empty_table())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from hudi_flight_engine.commit.pending import Group, PendingServices
 from hudi_flight_engine.errors import ConflictError
-from hudi_flight_engine.format.names import LogName, parse_file_name
+from hudi_flight_engine.format.file_names import LogName, parse_file_name
 from hudi_flight_engine.timeline.commits import Commit
 from hudi_flight_engine.timeline.instants import COMPACTION, INDEXING, LOG_COMPACTION
 from hudi_flight_engine.timeline.sequences import Sequences

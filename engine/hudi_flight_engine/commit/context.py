@@ -9,10 +9,10 @@ from hudi_flight_engine.cdc.feed import TableWatcher
 from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.draft import Draft
 from hudi_flight_engine.commit.lock import TableLock
-from hudi_flight_engine.forking import in_each_process
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.read.table_cache import forget_outdated
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.forking import init_per_process
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.state import StateLoader, TableState
 
@@ -24,7 +24,7 @@ class TableContext:
         forget = partial(forget_outdated, runtime.memory)
         self.loader = StateLoader(storage, MetadataTable(storage).list_files, forget)
         self.watcher = TableWatcher(self.current, storage.is_local)
-        in_each_process(self._start)
+        init_per_process(self._start)
 
     def _start(self) -> None:
         """A forked child is another writer, with a lock owner of its own."""

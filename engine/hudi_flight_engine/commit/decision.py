@@ -16,8 +16,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from hudi_flight_engine.commit.lock_file import damaged_lock_file
+from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.storage.overlap import at_once
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.instants import RESTORE, ROLLBACK, Instant, State
 
@@ -80,7 +80,7 @@ class Decision:
                 storage.delete([step.path for step in steps])
             elif verb is Verb.TOUCH:
                 check_lease()
-                at_once(storage, storage.touch, [step.path for step in steps])
+                concurrent_map(storage, storage.touch, [step.path for step in steps])
             else:
                 for step in steps:
                     check_lease()

@@ -8,7 +8,13 @@ import pyarrow as pa
 
 from hudi_flight_engine.commit.decision import Step, Verb
 from hudi_flight_engine.config.table import PROPERTIES_FILE
-from hudi_flight_engine.storage.base import Listing, Span, Storage, Tagged, join
+from hudi_flight_engine.storage.base import (
+    ByteRange,
+    FolderListing,
+    Storage,
+    TaggedBytes,
+    join_path,
+)
 
 
 class Draft:
@@ -36,15 +42,17 @@ class Draft:
         ]
 
     def names(self, folder: str) -> list[str]:
-        if not any(path.startswith(join(folder, "")) for path in self._files):
+        if not any(path.startswith(join_path(folder, "")) for path in self._files):
             return self._storage.names(folder)
         found = self.listing(folder)
         return [*found.files, *found.folders]
 
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         stored = self._storage.listing(folder)
         files = {
-            name: n for name, n in stored.files.items() if join(folder, name) not in self._files
+            name: n
+            for name, n in stored.files.items()
+            if join_path(folder, name) not in self._files
         }
         folders = set(stored.folders)
         for path, data in self._written_in(folder):
@@ -53,7 +61,7 @@ class Draft:
                 folders.add(name)
             else:
                 files[name] = len(data)
-        return Listing(files, sorted(folders))
+        return FolderListing(files, sorted(folders))
 
     def read(self, path: str) -> bytes:
         data = self._files[path] if path in self._files else self._storage.read(path)
@@ -61,7 +69,7 @@ class Draft:
             raise FileNotFoundError(path)
         return data
 
-    def read_spans(self, path: str, spans: Sequence[Span]) -> list[bytes]:
+    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
         data = self.read(path)
         return [data[span.start : span.end] for span in spans]
 
@@ -94,9 +102,9 @@ class Draft:
 
     def delete_folder(self, folder: str) -> None:
         found = self.listing(folder)
-        self.delete(join(folder, name) for name in found.files)
+        self.delete(join_path(folder, name) for name in found.files)
         for name in found.folders:
-            self.delete_folder(join(folder, name))
+            self.delete_folder(join_path(folder, name))
         if found.files or found.folders or self.is_local:
             self._steps.append(Step(Verb.DELETE_FOLDER, folder))
 
@@ -108,7 +116,7 @@ class Draft:
     def modified(self, path: str) -> datetime | None:
         return self._storage.modified(path)
 
-    def load(self, path: str) -> Tagged | None:
+    def load(self, path: str) -> TaggedBytes | None:
         return self._storage.load(path)
 
     def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
@@ -130,7 +138,7 @@ class Draft:
 
     def _written_in(self, folder: str) -> Iterator[tuple[str, bytes]]:
         """With paths relative to the folder."""
-        prefix = join(folder, "")
+        prefix = join_path(folder, "")
         for path, data in self._files.items():
             if data is not None and path.startswith(prefix):
                 yield path.removeprefix(prefix), data

@@ -14,10 +14,10 @@ from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.lock_file import LOCK_FILE, Claim, epoch_ms, swap_for_certain
 from hudi_flight_engine.commit.spark_lock import SPARK_LOCK_FILE, SparkLock
-from hudi_flight_engine.commit.ticker import logging_failure, ticking
 from hudi_flight_engine.commit.turns import Turns
 from hudi_flight_engine.errors import ConflictError, CorruptError, NotFoundError
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.properties import check_not_dropped, read_properties
@@ -75,18 +75,20 @@ class TableLock:
                 self._is_held = True
                 self._clock_check.run(began)
                 with ExitStack() as holding:
-                    holding.enter_context(ticking(_RENEW_SECONDS, self._renew, "renewing a lease"))
+                    holding.enter_context(
+                        run_periodically(_RENEW_SECONDS, self._renew, "renewing a lease")
+                    )
                     self._wait(self._spark.try_acquire, SPARK_LOCK_FILE)
                     holding.callback(self._release_for_spark)
                     self._finish_decision()
                     yield
             except NotFoundError:
-                with logging_failure("removing the lock of a dropped table"):
+                with log_failures("removing the lock of a dropped table"):
                     self._remove_if_dropped()
                 raise
             finally:
                 self._is_held = False
-                with logging_failure("releasing the table's lock"):
+                with log_failures("releasing the table's lock"):
                     kept = self._write(until=0)
                 self._turns.note_release()
             if throughout and not kept:
@@ -194,7 +196,7 @@ class TableLock:
     def _release_for_spark(self) -> None:
         if not self._is_held:
             return
-        with logging_failure("releasing the table's lock"):
+        with log_failures("releasing the table's lock"):
             self._check_lease()  # or the file may be the next holder's by now
             self._spark.release()
 

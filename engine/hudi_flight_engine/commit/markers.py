@@ -1,7 +1,7 @@
 """The signs by which Hudi's writers know that a write is alive, and which files it made."""
 
-from hudi_flight_engine.format.names import MARKER_FOLDER, BaseName, LogName
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.format.file_names import MARKER_FOLDER, BaseName, LogName
+from hudi_flight_engine.storage.base import Storage, join_path
 
 HEARTBEAT_FOLDER = ".hoodie/.heartbeat"
 HEARTBEAT_SECONDS = 30
@@ -9,7 +9,7 @@ DEAD_AFTER_SECONDS = 120
 
 
 def heartbeat_path(instant: str) -> str:
-    return join(HEARTBEAT_FOLDER, instant)
+    return join_path(HEARTBEAT_FOLDER, instant)
 
 
 def own_write_path(instant: str) -> str:
@@ -23,20 +23,20 @@ def own_write_path(instant: str) -> str:
 def marker_path(instant: str, partition: str, name: BaseName | LogName | str, version: int) -> str:
     """Spark's rollback deletes only the files that have one."""
     kind = "APPEND" if version == 6 and isinstance(name, LogName) else "CREATE"
-    return f"{MARKER_FOLDER}/{instant}/{join(partition, str(name))}.marker.{kind}"
+    return f"{MARKER_FOLDER}/{instant}/{join_path(partition, str(name))}.marker.{kind}"
 
 
 def marked_files(storage: Storage, instant: str) -> list[str]:
     """The paths that any writer's markers name."""
-    root = join(MARKER_FOLDER, instant)
+    root = join_path(MARKER_FOLDER, instant)
     markers, waiting = [], [""]
     while waiting:
         folder = waiting.pop()
-        listing = storage.listing(join(root, folder).rstrip("/"))
-        waiting += [join(folder, name) for name in listing.folders]
+        listing = storage.listing(join_path(root, folder).rstrip("/"))
+        waiting += [join_path(folder, name) for name in listing.folders]
         for name in listing.files:
             if not folder and name.removeprefix("MARKERS").isdigit():  # Spark's, a line each
-                markers += storage.read(join(root, name)).decode(errors="replace").splitlines()
+                markers += storage.read(join_path(root, name)).decode(errors="replace").splitlines()
             else:
-                markers.append(join(folder, name))
+                markers.append(join_path(folder, name))
     return [marker.rpartition(".marker.")[0] for marker in markers if ".marker." in marker]

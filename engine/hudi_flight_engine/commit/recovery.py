@@ -13,10 +13,10 @@ from hudi_flight_engine.commit.markers import (
     marker_path,
     own_write_path,
 )
+from hudi_flight_engine.format.file_names import MARKER_FOLDER, LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import scan_blocks
-from hudi_flight_engine.format.names import MARKER_FOLDER, LogName, parse_file_name
-from hudi_flight_engine.storage.base import join
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.files import list_folders
 from hudi_flight_engine.timeline.instants import (
     CLUSTERING,
@@ -67,7 +67,7 @@ def has_live_heartbeat(context: TableContext, time: str) -> bool:
 def remove_leftovers(context: TableContext) -> None:
     """Markers and heartbeats of instants that are over, and files written after a rollback."""
     storage = context.storage
-    times = set().union(*at_once(storage, storage.names, [MARKER_FOLDER, HEARTBEAT_FOLDER]))
+    times = set().union(*concurrent_map(storage, storage.names, [MARKER_FOLDER, HEARTBEAT_FOLDER]))
     if not times:
         return
     state = context.current()
@@ -115,7 +115,7 @@ def _remove_leftovers_of(context: TableContext, state: TableState, time: str) ->
     if commit:
         signs = [marker_path(time, "", path, state.config.version) for path in marked]
     if not any(_is_recent(context, sign, within=_WITHOUT_HEARTBEAT) for sign in signs):
-        storage.delete_folder(join(MARKER_FOLDER, time))
+        storage.delete_folder(join_path(MARKER_FOLDER, time))
         storage.delete([heartbeat_path(time)])
 
 
@@ -157,7 +157,9 @@ def _roll_back(context: TableContext, time: str) -> None:
 
 def _files_named(context: TableContext, time: str) -> list[str]:
     listed = list_folders(context.storage).items()
-    return [join(folder, name) for folder, names in listed for name in names if f"_{time}." in name]
+    return [
+        join_path(folder, name) for folder, names in listed for name in names if f"_{time}." in name
+    ]
 
 
 def _remove_files(context: TableContext, state: TableState, time: str, paths: list[str]) -> None:

@@ -14,8 +14,8 @@ from hudi_flight_engine.commit.conflicts import Footprint, check_conflicts
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.result import WriteResult, result_of
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.storage.base import Storage, join
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commits import Request
 from hudi_flight_engine.timeline.instants import Instant
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -98,8 +98,8 @@ class RequestLog:
             time = known.get(path)
             return storage.modified(path) if time is None or is_old(time) else time
 
-        paths = [join(_MARKER_FOLDER, name) for name in storage.names(_MARKER_FOLDER)]
-        self._marker_times = dict(zip(paths, at_once(storage, time_of, paths), strict=True))
+        paths = [join_path(_MARKER_FOLDER, name) for name in storage.names(_MARKER_FOLDER)]
+        self._marker_times = dict(zip(paths, concurrent_map(storage, time_of, paths), strict=True))
         storage.delete([path for path, time in self._marker_times.items() if is_old(time)])
 
     def _catch_up(self, state: TableState, since: str) -> None:
@@ -133,4 +133,6 @@ def note_no_change(
 
 
 def _marker_path(request_id: str) -> str:
-    return join(_MARKER_FOLDER, hashlib.sha256(json.dumps(request_id).encode()).hexdigest()[:32])
+    return join_path(
+        _MARKER_FOLDER, hashlib.sha256(json.dumps(request_id).encode()).hexdigest()[:32]
+    )

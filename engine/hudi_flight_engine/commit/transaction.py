@@ -19,16 +19,16 @@ from hudi_flight_engine.commit.markers import (
     marker_path,
     own_write_path,
 )
-from hudi_flight_engine.commit.ticker import logging_failure, ticking
 from hudi_flight_engine.commit.times import new_time, time_metadata, timeline_clock
-from hudi_flight_engine.counters import CHANGED_ROWS, COMMITS
 from hudi_flight_engine.errors import HudiError, StorageError
-from hudi_flight_engine.format.names import MARKER_FOLDER, BaseName, LogName
+from hudi_flight_engine.format.file_names import MARKER_FOLDER, BaseName, LogName
 from hudi_flight_engine.metadata.indexes import Indexes
 from hudi_flight_engine.metadata.wishes import ENABLE
+from hudi_flight_engine.runtime.counters import CHANGED_ROWS, COMMITS
+from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
+from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.storage.base import join
-from hudi_flight_engine.storage.overlap import both
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.commits import Commit, encode_commit
 from hudi_flight_engine.timeline.instants import COMPACTION, Instant, State
 from hudi_flight_engine.timeline.publish import completion_of, publish, withdraw
@@ -105,7 +105,7 @@ class Transaction:
         marker = marker_path(self.time, partition, name, self._state.config.version)
         self._markers.append(marker)
         self._storage.touch(marker)
-        path = join(partition, str(name))
+        path = join_path(partition, str(name))
         self._written.append(path)
         with self._storage.output(path) as file:
             yield file
@@ -143,7 +143,7 @@ class Transaction:
             commit = replace(commit, extra=extra | sequence_metadata(sequences))
             self._decide(now, completion, commit, history, superseded)
             self._is_committed = True
-            with logging_failure("following up a commit"):
+            with log_failures("following up a commit"):
                 _count(commit)
                 now = context.loader.after_commit(completion, commit)
                 context.watcher.poke()
@@ -155,7 +155,7 @@ class Transaction:
         context.abandoned.add(self.time)
         if self._may_be_decided and not self._is_committed:
             return
-        with logging_failure(f"tidying up after {self.time}"):
+        with log_failures(f"tidying up after {self.time}"):
             if not self._is_committed:
                 storage.delete(self._written)
                 context.loader.forget_failed(self.time)
@@ -165,7 +165,7 @@ class Transaction:
             storage.delete([*self._markers, *self._signs_of_life])
             # The markers of another attempt at a compaction are all that leads to its files.
             if storage.is_local and not marked_files(storage, self.time):
-                storage.delete_folder(join(MARKER_FOLDER, self.time))
+                storage.delete_folder(join_path(MARKER_FOLDER, self.time))
             context.abandoned.discard(self.time)
 
     def _decide(
@@ -203,7 +203,7 @@ class Transaction:
 
         If this fails, the instant stays pending, and its rollback does the same.
         """
-        with logging_failure(f"tidying up after {self.time}"):
+        with log_failures(f"tidying up after {self.time}"):
             state = self._context.current()
             if not state.history.find_commit(self.time):
                 with self._context.deciding(state):
@@ -250,8 +250,8 @@ def transaction(
             running.callback(opened.close)
             context.abandoned.discard(opened.time)
             begin = partial(opened.begin, request if isinstance(work, str) else None)
-            both(context.storage, begin, partial(opened.open_indexes, indexes, schema))
-        running.enter_context(ticking(HEARTBEAT_SECONDS, opened.beat, "a heartbeat"))
+            concurrent_pair(context.storage, begin, partial(opened.open_indexes, indexes, schema))
+        running.enter_context(run_periodically(HEARTBEAT_SECONDS, opened.beat, "a heartbeat"))
         yield opened
 
 

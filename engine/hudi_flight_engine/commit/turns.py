@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from hudi_flight_engine.commit.lock_file import epoch_ms
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
 
 _WANTED_FILE = ".hoodie/.locks/wanted"

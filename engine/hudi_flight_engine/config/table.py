@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from hudi_flight_engine.config.merging import MergeRules, merge_rules
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, UnsupportedError
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 
 PROPERTIES_FILE = ".hoodie/hoodie.properties"
 VERSIONS = (6, 8, 9)

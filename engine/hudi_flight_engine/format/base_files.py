@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.orc as orc
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.arrays import Mask
+from hudi_flight_engine.arrow.arrays import Mask
 from hudi_flight_engine.expr import ColumnRange
 from hudi_flight_engine.format.bloom import BloomFilter
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 
 _BATCH_ROWS = 1 << 15
 _LEAST_ROW_BYTES = 128

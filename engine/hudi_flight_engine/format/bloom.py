@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hudi_flight_engine.arrays import Column, Indices, Mask
-from hudi_flight_engine.format.avro_encoding import offsets_of
+from hudi_flight_engine.arrow.arrays import AnyArray, Indices, Mask
+from hudi_flight_engine.arrow.binary import value_offsets
 
 FILTER = "org.apache.hudi.bloomfilter"
 TYPE_CODE = "hoodie_bloom_filter_type_code"
@@ -34,10 +34,10 @@ _STEP_ROWS = 1 << 14
 class KeyHashes:
     """Hudi's chain of Murmur hashes for some keys: each seeds the next. Any filter can use it."""
 
-    def __init__(self, keys: Column) -> None:
+    def __init__(self, keys: AnyArray) -> None:
         array: Any = keys.combine_chunks() if isinstance(keys, pa.ChunkedArray) else keys
         array = array.cast(pa.large_binary())
-        offsets = offsets_of(array)
+        offsets = value_offsets(array)
         data = np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
         data, offsets = np.append(data, np.zeros(4, np.uint8)), offsets - offsets[0]
         lengths = np.diff(offsets)
@@ -129,7 +129,7 @@ class BloomBuilder:
         self._rows = [np.zeros(self._bits, np.bool_)]
         self._count = 0
 
-    def add(self, keys: Column) -> None:
+    def add(self, keys: AnyArray) -> None:
         for start in range(0, len(keys), _STEP_ROWS):
             step = keys.slice(start, _STEP_ROWS)
             numbers = KeyHashes(step).bit_numbers(self._hashes, self._bits)

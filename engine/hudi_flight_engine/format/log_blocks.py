@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Protocol
 
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 
 _MAGIC = b"#HUDI#"
 _FORMAT_VERSION = 1

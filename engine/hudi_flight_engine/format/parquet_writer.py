@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, takewhile
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.arrays import bounds, cut, rows_within
+from hudi_flight_engine.arrow.arrays import count_rows_within, min_max, split_by_bytes
 from hudi_flight_engine.format.bloom import BloomBuilder
-from hudi_flight_engine.format.parquet_encodings import choose_encodings
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
 
 _LOCAL_GROUP_ROWS = 1 << 14
 """A read by key decodes a whole row group. On a disk, small ones cost a scan nothing."""
@@ -30,7 +31,7 @@ _FOOTER = {
 
 
 @dataclass(frozen=True)
-class FileShape:
+class ParquetOptions:
     schema: pa.Schema
     """With the meta columns."""
     codec: str
@@ -41,7 +42,7 @@ class FileShape:
 
 def write_parquet(
     sink: pa.NativeFile,
-    shape: FileShape,
+    shape: ParquetOptions,
     tables: Iterable[pa.Table],
     bloom: BloomBuilder | None = None,
 ) -> int:
@@ -61,13 +62,13 @@ def write_parquet(
         data_page_version="1.0",
         store_schema=False,
         write_page_checksum=True,
-        write_batch_size=rows_within(first, _PAGE_STEP_BYTES) if first else None,
+        write_batch_size=count_rows_within(first, _PAGE_STEP_BYTES) if first else None,
         **choose_encodings(first or schema.empty_table(), shape.codec),
     ) as writer:
         for group in chain([first], groups) if first else ():
             writer.write_table(group)
             count += group.num_rows
-            key_bounds += bounds(group[RECORD_KEY])
+            key_bounds += min_max(group[RECORD_KEY])
             if bloom:
                 bloom.add(group[RECORD_KEY])
         real_filter = bloom.footer() if bloom and count else {}
@@ -75,7 +76,7 @@ def write_parquet(
     return count
 
 
-def _with_constants(rows: pa.Table, schema: pa.Schema, shape: FileShape) -> pa.Table:
+def _with_constants(rows: pa.Table, schema: pa.Schema, shape: ParquetOptions) -> pa.Table:
     zeros = np.zeros(rows.num_rows, np.int32)
     constants = {
         name: pa.DictionaryArray.from_arrays(zeros, pa.array([value], pa.string()), safe=False)
@@ -88,7 +89,7 @@ def _with_constants(rows: pa.Table, schema: pa.Schema, shape: FileShape) -> pa.T
 def _row_groups(tables: Iterable[pa.Table], most_rows: int) -> Iterator[pa.Table]:
     waiting: list[pa.Table] = []
     room, size = most_rows, 0
-    for rows in (piece for table in tables for piece in cut(table, _GROUP_BYTES)):
+    for rows in (piece for table in tables for piece in split_by_bytes(table, _GROUP_BYTES)):
         start, row_bytes = 0, rows.nbytes / rows.num_rows
         while start < rows.num_rows:
             piece = rows.slice(start, room)
@@ -113,3 +114,53 @@ def _key_range(keys: list[str]) -> dict[str, str]:
     if not high.isascii():
         high = "".join(takewhile(str.isascii, high)) + "\uffff\uffff"
     return {"hoodie_min_record_key": low, "hoodie_max_record_key": high}
+
+
+_SAMPLE_ROWS = 2048
+"""For fewer, choosing would take longer than writing."""
+_LEAST_SAVING = 0.15
+_LENGTH_BYTES = 4
+
+
+def choose_encodings(rows: pa.Table, codec: str) -> dict[str, Any]:
+    """Options for pyarrow's writer."""
+    if rows.num_rows < _SAMPLE_ROWS:
+        return {"compression": codec, "use_dictionary": False}
+    sample = rows.slice(0, _SAMPLE_ROWS)
+    flat = {field.name: sample[field.name] for field in sample.schema if _is_flat(field.type)}
+    repetitive = [name for name, values in flat.items() if _is_repetitive(values)]
+    leaves = _leaves(sample.schema)
+    compression: str | dict[str, str] = codec
+    # Snappy is chosen for speed, and is at its slowest on random values such as keys.
+    if codec == "snappy":
+        noise = [name for name in flat.keys() - repetitive if _is_noise(flat[name])]
+        compression = dict.fromkeys(leaves, codec) | dict.fromkeys(noise, "none")
+    bounded = [leaf for leaf in leaves if leaf != SEQUENCE_NUMBER]  # which nobody filters by
+    return {"compression": compression, "use_dictionary": repetitive, "write_statistics": bounded}
+
+
+def _is_flat(kind: pa.DataType) -> bool:
+    return not pa.types.is_nested(kind)
+
+
+def _is_repetitive(values: "pa.ChunkedArray[Any]") -> bool:
+    """A dictionary that overflows costs much time and saves nothing."""
+    return pa.types.is_dictionary(values.type) or 2 * len(pc.unique(values)) <= len(values)
+
+
+def _is_noise(values: "pa.ChunkedArray[Any]") -> bool:
+    present = pa.concat_arrays(values.drop_null().chunks)  # a copy, without the rest of a buffer
+    *others, data = present.buffers()
+    if data is None:
+        return False
+    lengths = _LENGTH_BYTES * len(present) if len(others) > 1 else 0
+    compressed = len(pa.compress(data, "snappy")) + lengths // _LENGTH_BYTES
+    return compressed > (1 - _LEAST_SAVING) * (len(data) + lengths)
+
+
+def _leaves(schema: pa.Schema) -> list[str]:
+    """The paths of the Parquet columns. pyarrow would not compress those that are left out."""
+    sink = pa.BufferOutputStream()
+    pq.write_metadata(schema, sink)
+    stored = pq.read_metadata(pa.BufferReader(sink.getvalue())).schema
+    return [stored.column(number).path for number in range(len(stored))]

@@ -7,8 +7,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Indices, Mask, take
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.arrow.arrays import Indices, Mask, take
 from hudi_flight_engine.metadata.keys import COLUMN_STATS, RECORD_INDEX
 from hudi_flight_engine.read.decoder import LogCounts
 from hudi_flight_engine.read.key_index import KeyRun, base_runs, is_light, log_runs
@@ -23,7 +22,8 @@ from hudi_flight_engine.read.merger import (
 )
 from hudi_flight_engine.read.pruning import groups_holding, groups_without
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.timeline.slices import FileSlice
 
 
@@ -67,7 +67,7 @@ def find_versions(
         tasks,
         storage,
         lambda task: task[1].size,
-        here=is_light(reader, batch.num_rows, slices),
+        inline=is_light(reader, batch.num_rows, slices),
     )
     for place, hits in enumerate(found):
         for stored, batch_rows in hits:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import column_at, type_at
+from hudi_flight_engine.arrow.arrays import column_at, type_at
 from hudi_flight_engine.config.table import CREATED_HERE, TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.keygen.columns import Codes, Column

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 
 _TOKEN = re.compile(r"([A-Za-z])\1*|'[^']*'|.", re.DOTALL)
 _OFFSET = re.compile(r"([+-])([01]?\d|2[0-3])(?::?([0-5]\d))?")

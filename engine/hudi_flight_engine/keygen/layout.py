@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import type_at
+from hudi_flight_engine.arrow.arrays import type_at
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
 from hudi_flight_engine.keygen.kinds import Kind, kind_of, time_setting

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import type_at
+from hudi_flight_engine.arrow.arrays import type_at
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.expr import ColumnRange

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import column_at, type_at
+from hudi_flight_engine.arrow.arrays import column_at, type_at
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.keygen.columns import Codes, Column, distinct

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import column_at, type_at
+from hudi_flight_engine.arrow.arrays import column_at, type_at
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.keygen.columns import Column, bytes_of, replaced

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import column_at
+from hudi_flight_engine.arrow.arrays import column_at
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.keygen.columns import Column, Values, bytes_of, distinct, replaced
 

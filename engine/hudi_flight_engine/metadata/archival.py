@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
+from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.metadata.view import FILES, View
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.instants import DELTA_COMMIT, Instant
 
@@ -32,7 +32,7 @@ def delete_old_slices(view: View, indexes: Iterable[str]) -> None:
         for name in filter(None, map(parse_file_name, view.folder.names(partition))):
             groups.setdefault(name.file_id, []).append(name)
         old = (name for names in groups.values() for name in _old_files(view, names))
-        view.folder.delete(join(partition, str(name)) for name in old)
+        view.folder.delete(join_path(partition, str(name)) for name in old)
 
 
 def _old_files(view: View, names: list[BaseName | LogName]) -> Iterator[BaseName | LogName]:

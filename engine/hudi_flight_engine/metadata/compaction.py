@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
+from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.metadata.contents import encode_base
 from hudi_flight_engine.metadata.deltas import remove_delta
 from hudi_flight_engine.metadata.instants import complete
 from hudi_flight_engine.metadata.merging import Compacted, plan_merges
 from hudi_flight_engine.metadata.reading import read_slice
 from hudi_flight_engine.metadata.view import FILES, Slice, View, path_of
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.commits import Commit, WriteStat
 from hudi_flight_engine.timeline.instants import (
@@ -103,7 +103,7 @@ def _settle_compaction(
     """Drop it, unless later logs are named after it, as they may be in version 6."""
     time = requested.requested
     named_after_it = {
-        join(partition, str(name)): name
+        join_path(partition, str(name)): name
         for partition in (FILES, *indexes)
         for name in map(parse_file_name, view.folder.names(partition))
         if name and name.instant == time

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.deletes import decode_deletes
+from hudi_flight_engine.format.delete_blocks import decode_deletes
 from hudi_flight_engine.format.hfile import read_hfile, write_hfile
 from hudi_flight_engine.format.log_blocks import (
     BlockType,

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from hudi_flight_engine.format.file_names import LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import BlockType, Header, scan_blocks
-from hudi_flight_engine.format.names import LogName, parse_file_name
 from hudi_flight_engine.metadata.contents import Delta, encode_log, encode_rollback
 from hudi_flight_engine.metadata.index_files import LogContent, log_stats
 from hudi_flight_engine.metadata.instants import commit_delta
 from hudi_flight_engine.metadata.listings import Changes
 from hudi_flight_engine.metadata.lookup.groups import Group, file_groups
 from hudi_flight_engine.metadata.view import FILES, View
-from hudi_flight_engine.storage.base import join
-from hudi_flight_engine.storage.ranged import RangedFile
+from hudi_flight_engine.storage.base import join_path
+from hudi_flight_engine.storage.ranges import RangedFile
 from hudi_flight_engine.timeline.commits import WriteStat
 from hudi_flight_engine.timeline.files import DataFile, LogFile
 from hudi_flight_engine.timeline.instants import State, parse_instant
@@ -57,7 +57,7 @@ def _remove_logs(view: View, partition: str, instant: str) -> bool:
         is_files = partition == FILES
         names = view.names if is_files else map(parse_file_name, view.folder.names(partition))
         own = [name for name in names if isinstance(name, LogName) and name.instant == instant]
-        view.folder.delete(join(partition, str(name)) for name in own)
+        view.folder.delete(join_path(partition, str(name)) for name in own)
         return bool(own)
     groups = [files_group(view)] if partition == FILES else file_groups(view, partition)
     removed = [_remove_blocks(view, partition, group, instant) for group in groups]

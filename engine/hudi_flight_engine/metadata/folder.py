@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pyarrow as pa
 
-from hudi_flight_engine.storage.base import Listing, Span, Storage, Tagged
+from hudi_flight_engine.storage.base import ByteRange, FolderListing, Storage, TaggedBytes
 
 ROOT = ".hoodie/metadata"
 
@@ -28,14 +28,14 @@ class MetadataFolder:
     def names(self, folder: str) -> list[str]:
         return self._outer.names(full_path(folder))
 
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         return self._outer.listing(full_path(folder))
 
     def read(self, path: str) -> bytes:
         return self._outer.read(full_path(path))
 
-    def read_spans(self, path: str, spans: Sequence[Span]) -> list[bytes]:
-        return self._outer.read_spans(full_path(path), spans)
+    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
+        return self._outer.read_ranges(full_path(path), spans)
 
     def open(self, path: str) -> pa.NativeFile:
         return self._outer.open(full_path(path))
@@ -61,7 +61,7 @@ class MetadataFolder:
     def delete_folder(self, folder: str) -> None:
         self._outer.delete_folder(full_path(folder))
 
-    def load(self, path: str) -> Tagged | None:
+    def load(self, path: str) -> TaggedBytes | None:
         return self._outer.load(full_path(path))
 
     def swap(self, path: str, data: bytes, tag: str | None) -> str | None:

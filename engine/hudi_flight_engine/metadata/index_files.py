@@ -13,18 +13,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import group_by
+from hudi_flight_engine.arrow.arrays import group_positions, single_chunk
 from hudi_flight_engine.errors import using_temporary_directory
-from hudi_flight_engine.format.deletes import encode_deletes
+from hudi_flight_engine.format.delete_blocks import encode_deletes
+from hudi_flight_engine.format.file_names import BaseName, LogName
 from hudi_flight_engine.format.hfile.writer import HFileWriter
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block
-from hudi_flight_engine.format.names import BaseName, LogName
 from hudi_flight_engine.metadata.contents import BASE_META_BLOCKS, base_info
 from hudi_flight_engine.metadata.keys import group_numbers
 from hudi_flight_engine.metadata.lookup.groups import Group
-from hudi_flight_engine.metadata.sorting import keys_of, sort_by_key, whole
-from hudi_flight_engine.storage.base import Storage, join
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.runtime.sorting import key_column, sort_by_key
+from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commits import WriteStat
 
 _IN_MEMORY_BYTES = 16 << 20
@@ -57,12 +57,12 @@ def dealt(records: Mapping[str, bytes | None], groups: int) -> Iterator[tuple[in
     """The entries of each file group that has any."""
     keys = pa.array(list(records), pa.string())
     entries = entries_of(keys, pa.array(list(records.values()), pa.large_binary()))
-    for number, members in group_by(group_numbers(keys, groups)):
+    for number, members in group_positions(group_numbers(keys, groups)):
         yield number, sort_by_key(entries.take(members))
 
 
 def encode_index_log(partition: str, instant: str, entries: pa.Table, schema: str) -> LogContent:
-    keys, values = keys_of(entries), whole(entries.column(1))
+    keys, values = key_column(entries), single_chunk(entries.column(1))
     header = {Header.INSTANT: instant, Header.SCHEMA: schema}
     blocks, deletes = [], values.null_count
     if deletes:
@@ -95,7 +95,7 @@ def write_logs(
         for stat in log_stats(version, partition, groups[number], instant, contents)
     ]
     pairs = zip(stats, (one for contents in logs.values() for one in contents), strict=True)
-    at_once(folder, lambda pair: folder.replace(pair[0].path, pair[1].load()), pairs)
+    concurrent_map(folder, lambda pair: folder.replace(pair[0].path, pair[1].load()), pairs)
     return stats
 
 
@@ -142,7 +142,7 @@ def write_base(
         fill(writer)
         writer.finish(base_info(schema, writer.first_key, writer.last_key), BASE_META_BLOCKS)
         file.seek(0)
-        path = join(group[0], name)
+        path = join_path(group[0], name)
         if writer.size <= _IN_MEMORY_BYTES:
             folder.replace(path, file.read())
         elif folder.is_local:
@@ -156,4 +156,4 @@ def write_base(
 
 def add_entries(pieces: Iterable[pa.Table], writer: HFileWriter) -> None:
     for entries in pieces:
-        writer.add(keys_of(entries), whole(entries.column(1)))
+        writer.add(key_column(entries), single_chunk(entries.column(1)))

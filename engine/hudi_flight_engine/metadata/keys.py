@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from hudi_flight_engine.arrays import Column, Indices
+from hudi_flight_engine.arrow.arrays import AnyArray, Indices
 from hudi_flight_engine.keygen.java_hash import string_hashes
 
 COLUMN_STATS = "column_stats"
@@ -41,7 +41,7 @@ def column_stats_keys(column: str, files: Iterable[tuple[str, str]]) -> pa.Strin
     return pa.array(keys, pa.string())
 
 
-def group_numbers(keys: Column, groups: int) -> Indices:
+def group_numbers(keys: AnyArray, groups: int) -> Indices:
     """For each key, string or binary, its place among a partition's sorted file ids."""
     chunks: Any = keys.chunks if isinstance(keys, pa.ChunkedArray) else [keys]
     hashes = [

@@ -13,7 +13,7 @@ import fastavro
 from fastavro.types import Schema
 
 from hudi_flight_engine.errors import UnsupportedError, as_corrupt
-from hudi_flight_engine.format.names import PARTITION_MARKER
+from hudi_flight_engine.format.file_names import PARTITION_MARKER
 
 Files = dict[str, dict[str, int]]
 """Sizes by partition and file name."""

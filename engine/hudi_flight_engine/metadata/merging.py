@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hudi_flight_engine.arrays import Indices
+from hudi_flight_engine.arrow.arrays import Indices
 from hudi_flight_engine.format.hfile.writer import MOVABLE_BLOCKS, HFileWriter
 from hudi_flight_engine.metadata.index_files import add_entries, write_base
 from hudi_flight_engine.metadata.lookup.groups import Group
 from hudi_flight_engine.metadata.lookup.partition import IndexPartition
 from hudi_flight_engine.metadata.lookup.runs import Removal, Run
-from hudi_flight_engine.metadata.sorting import count_before
 from hudi_flight_engine.metadata.standing import Parts, standing, widest_schema
 from hudi_flight_engine.metadata.values import layout_of
 from hudi_flight_engine.metadata.view import View
+from hudi_flight_engine.runtime.sorting import count_keys_before
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.commits import WriteStat
 from hudi_flight_engine.timeline.plans import CompactionStep
@@ -72,7 +72,7 @@ class Merge:
         for entries in standing(self.index.name, parts, schema, {0: touched}):
             rest = entries
             while untouched:
-                cut = count_before(rest, base.index.first_keys[untouched[0][0]])
+                cut = count_keys_before(rest, base.index.first_keys[untouched[0][0]])
                 if cut == rest.num_rows:
                     break
                 add_entries([rest.slice(0, cut)], writer)

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from hudi_flight_engine.config.properties import render_properties
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.names import PARTITION_MARKER, BaseName
+from hudi_flight_engine.format.file_names import PARTITION_MARKER, BaseName
 from hudi_flight_engine.metadata.contents import encode_base
 from hudi_flight_engine.metadata.instants import begin_delta_commit, complete
 from hudi_flight_engine.metadata.keys import COLUMN_STATS, PARTITION_STATS, RECORD_INDEX
 from hudi_flight_engine.metadata.listings import changes_of
 from hudi_flight_engine.metadata.schema import new_schema
 from hudi_flight_engine.metadata.view import BUILD_SUFFIX, FILE_ID, FILES, path_of
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.commits import Commit, WriteStat
 from hudi_flight_engine.timeline.instants import INDEXING, State
@@ -93,7 +93,7 @@ def create(
 
 def mark_partition(folder: Storage, partition: str, time: str) -> None:
     marker = {"commitTime": time, "partitionDepth": "1"}
-    folder.replace(join(partition, PARTITION_MARKER), render_properties(marker))
+    folder.replace(join_path(partition, PARTITION_MARKER), render_properties(marker))
 
 
 def _describe(partition: str) -> str:

@@ -1,7 +1,7 @@
 """Merging a slice of the `files` partition: which blocks count, and whether all are there."""
 
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.records import decode_record
+from hudi_flight_engine.format.timeline_records import decode_record
 from hudi_flight_engine.metadata.contents import Delta
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.listings import merge

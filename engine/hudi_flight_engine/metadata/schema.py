@@ -7,7 +7,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from hudi_flight_engine.format.records import Record
+from hudi_flight_engine.format.timeline_records import Record
 from hudi_flight_engine.schema.meta import META_COLUMNS
 
 _STRING = {"type": "string", "avro.java.string": "String"}

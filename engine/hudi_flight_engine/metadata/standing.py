@@ -8,21 +8,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import filtered, group_by
-from hudi_flight_engine.format.hfile.cells import Cells
+from hudi_flight_engine.arrow.arrays import filter_rows, group_positions, single_chunk
+from hudi_flight_engine.format.hfile.reader import HFileCells
 from hudi_flight_engine.metadata.index_files import entries_of
 from hudi_flight_engine.metadata.keys import RECORD_INDEX, group_numbers
 from hudi_flight_engine.metadata.lookup.partition import IndexPartition
 from hudi_flight_engine.metadata.lookup.runs import Removal, Run
-from hudi_flight_engine.metadata.sorting import (
-    count_before,
-    ends_of_keys,
-    merge_sorted,
-    sort_by_key,
-    whole,
-)
 from hudi_flight_engine.metadata.statistics.records import combine
 from hudi_flight_engine.metadata.values import decode_value, encode_value, layout_of
+from hudi_flight_engine.runtime.sorting import (
+    count_keys_before,
+    mark_last_of_each_key,
+    merge_sorted,
+    sort_by_key,
+)
 
 Parts = Sequence[Run | Removal]
 """Oldest first."""
@@ -45,10 +44,10 @@ def standing(
     resolve = _newest if partition == RECORD_INDEX else partial(_combined, schema)
     for versions in merge_sorted(runs):
         entries = resolve(versions)
-        yield filtered(entries, np.asarray(entries.column(1).is_valid()))
+        yield filter_rows(entries, np.asarray(entries.column(1).is_valid()))
 
 
-def newest_records(parts: Parts, keys: Any) -> Iterator[tuple[str, Cells]]:
+def newest_records(parts: Parts, keys: Any) -> Iterator[tuple[str, HFileCells]]:
     """The last record of each of these sorted keys that was not removed since, with its schema."""
     for part in reversed(parts):
         if len(keys) == 0:
@@ -62,7 +61,7 @@ def newest_records(parts: Parts, keys: Any) -> Iterator[tuple[str, Cells]]:
             is_wanted = _is_among(cells.keys, keys)
             found.append(cells.keys.filter(is_wanted))
             if len(found[-1]):
-                yield part.schema, Cells(found[-1], cells.values.filter(is_wanted))
+                yield part.schema, HFileCells(found[-1], cells.values.filter(is_wanted))
         keys = keys.filter(pc.invert(pc.is_in(keys, pa.concat_arrays(found))))
 
 
@@ -70,7 +69,7 @@ def look_up(index: IndexPartition, keys: Sequence[str]) -> dict[str, tuple[bytes
     """For few keys: the last record of each, and its schema."""
     wanted = pa.array(sorted(key.encode() for key in keys), pa.large_binary())
     found: dict[str, tuple[bytes, str]] = {}
-    for number, members in group_by(group_numbers(wanted, len(index.groups))):
+    for number, members in group_positions(group_numbers(wanted, len(index.groups))):
         (parts,) = index.parts([index.groups[number]])
         for schema, cells in newest_records(parts, wanted.take(members)):
             pairs = zip(cells.keys.to_pylist(), cells.values.to_pylist(), strict=True)
@@ -81,8 +80,8 @@ def look_up(index: IndexPartition, keys: Sequence[str]) -> dict[str, tuple[bytes
 def _is_among(sorted_keys: Any, sorted_wanted: Any) -> Any:
     """Only the wanted keys within their range are worth hashing."""
     wanted = pa.table([sorted_wanted], ["key"])
-    start = count_before(wanted, sorted_keys[0].as_py())
-    end = count_before(wanted, sorted_keys[-1].as_py()) + 1
+    start = count_keys_before(wanted, sorted_keys[0].as_py())
+    end = count_keys_before(wanted, sorted_keys[-1].as_py()) + 1
     return pc.is_in(sorted_keys, sorted_wanted[start:end])
 
 
@@ -105,16 +104,16 @@ def _converted(values: Any, written: str, schema: str) -> Any:
 
 
 def _newest(versions: pa.Table) -> pa.Table:
-    return filtered(versions, ends_of_keys(versions))
+    return filter_rows(versions, mark_last_of_each_key(versions))
 
 
 def _combined(schema: str, versions: pa.Table) -> pa.Table:
     """Statistics may add to earlier ones. There is a record for each file, not for each row."""
-    is_last = ends_of_keys(versions)
+    is_last = mark_last_of_each_key(versions)
     if is_last.all():
         return versions
-    values = whole(versions.column(1)).to_pylist()
+    values = single_chunk(versions.column(1)).to_pylist()
     for place in (np.flatnonzero(~is_last) + 1).tolist():
         if values[place - 1] and values[place]:
             values[place] = combine(values[place - 1], values[place], schema)
-    return filtered(entries_of(versions.column(0), pa.array(values, pa.large_binary())), is_last)
+    return filter_rows(entries_of(versions.column(0), pa.array(values, pa.large_binary())), is_last)

@@ -13,7 +13,7 @@ from fastavro.schema import to_parsing_canonical_form
 from fastavro.types import Schema
 
 from hudi_flight_engine.errors import as_corrupt
-from hudi_flight_engine.format.records import Record
+from hudi_flight_engine.format.timeline_records import Record
 
 NAMESPACE = "org.apache.hudi.avro.model"
 

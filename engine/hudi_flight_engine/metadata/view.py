@@ -8,13 +8,13 @@ from typing import NamedTuple
 from hudi_flight_engine.config.properties import parse_properties
 from hudi_flight_engine.config.table import PROPERTIES_FILE, VERSIONS, TableConfig
 from hudi_flight_engine.errors import CorruptError, NotFoundError, UnsupportedError
-from hudi_flight_engine.format.names import BaseName, LogName, listed_name
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.format.file_names import BaseName, LogName, parse_listed_name
 from hudi_flight_engine.metadata.contents import Base, Delta, decode_base, decode_log
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.schema import new_schema
-from hudi_flight_engine.storage.base import Storage, join
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.active import Timeline, config_and_timeline, list_timeline
 from hudi_flight_engine.timeline.instants import COMPACTION, DELTA_COMMIT, Instant, State
 from hudi_flight_engine.timeline.properties import read_properties
@@ -27,7 +27,7 @@ BUILD_SUFFIX = "010"
 """After the digits of a time, version 6 says what kind of instant it is."""
 
 _UNFINISHED = State.REQUESTED, State.INFLIGHT
-_parse_name = lru_cache(maxsize=1 << 14)(listed_name)
+_parse_name = lru_cache(maxsize=1 << 14)(parse_listed_name)
 
 
 class Slice(NamedTuple):
@@ -67,7 +67,7 @@ class View:
         """For a step that will list each of these once, and would wait for them in turn."""
         if self.folder.is_local:
             return self
-        found = at_once(self.folder, self.sizes, partitions)
+        found = concurrent_map(self.folder, self.sizes, partitions)
         return replace(self, listed=dict(zip(partitions, found, strict=True)))
 
     def sizes(self, partition: str) -> Mapping[str, int]:
@@ -178,7 +178,7 @@ def open_view(folder: Storage, previous: View | None) -> View | None:
 
 
 def path_of(name: BaseName | LogName) -> str:
-    return join(FILES, str(name))
+    return join_path(FILES, str(name))
 
 
 def _view(folder: Storage, config: TableConfig, timeline: Timeline, previous: View | None) -> View:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from hudi_flight_engine.arrays import type_at
+from hudi_flight_engine.arrow.arrays import type_at
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
 from hudi_flight_engine.metadata.definitions import Definitions

@@ -10,7 +10,7 @@ from itertools import chain
 import pyarrow as pa
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError, as_corrupt
-from hudi_flight_engine.format.avro import decode_data_block
+from hudi_flight_engine.format.avro_reader import decode_data_block
 from hudi_flight_engine.format.base_files import (
     Footer,
     OrcFooter,
@@ -18,16 +18,15 @@ from hudi_flight_engine.format.base_files import (
     open_parquet,
     parquet_footer_start,
 )
-from hudi_flight_engine.format.deletes import Deletes, decode_deletes
+from hudi_flight_engine.format.delete_blocks import DeleteBlock, decode_deletes
+from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.format.log_blocks import BlockType, Header, LogBlock, Sliceable, scan_blocks
-from hudi_flight_engine.format.names import LogName
-from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.read.table_cache import TableCache
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.schema.projection import Projection
-from hudi_flight_engine.storage.base import Span, Storage
-from hudi_flight_engine.storage.overlap import at_once
-from hudi_flight_engine.storage.ranged import RangedFile
-from hudi_flight_engine.storage.sparse import SparseFile
+from hudi_flight_engine.storage.base import ByteRange, Storage
+from hudi_flight_engine.storage.ranges import RangedFile, SparseFile
 from hudi_flight_engine.timeline.commits import WriteStat
 from hudi_flight_engine.timeline.files import AnyFile, BaseFile, LogFile
 from hudi_flight_engine.timeline.history import History
@@ -151,7 +150,9 @@ class FileDecoder:
         if self._storage.is_local:
             return list(map(self.contents, logs))
         unknown = [log for log in logs if not self._cache.has(_key("frames", log))]
-        fetched = dict(zip(unknown, at_once(self._storage, self.contents, unknown), strict=True))
+        fetched = dict(
+            zip(unknown, concurrent_map(self._storage, self.contents, unknown), strict=True)
+        )
         return [fetched.get(log) or self.contents(log) for log in logs]
 
     def contents(self, log: LogFile) -> LogContents:
@@ -193,26 +194,26 @@ class FileDecoder:
 
         return self._cache.get(("rows", block.identity), load, block.file)
 
-    def block_deletes(self, block: LogFileBlock) -> Deletes:
-        def load() -> Deletes:
+    def block_deletes(self, block: LogFileBlock) -> DeleteBlock:
+        def load() -> DeleteBlock:
             with _decoding(block.file):
                 return decode_deletes(self._content(block), block.file.path)
 
         return self._cache.get(("deletes", block.identity), load, block.file)
 
     def _content(self, block: LogFileBlock) -> bytes:
-        span = Span(block.frame.start, block.frame.end)
+        span = ByteRange(block.frame.start, block.frame.end)
         if self._cache.has(_key("bytes", block.file)):
             return self._whole(block.file)[span.start : span.end]
-        return self._storage.read_spans(block.file.path, [span])[0]
+        return self._storage.read_ranges(block.file.path, [span])[0]
 
     def _open_footer(self, base: BaseFile) -> pa.NativeFile:
         if not self._is_read_by_ranges(base):
             return self._open_whole(base)
         file = SparseFile(self._storage, base.path, base.size)
-        tail = Span(base.size - _TAIL_BYTES, base.size)
+        tail = ByteRange(base.size - _TAIL_BYTES, base.size)
         file.fetch([tail])
-        file.fetch([Span(parquet_footer_start(file.open()), tail.start)])  # mostly nothing
+        file.fetch([ByteRange(parquet_footer_start(file.open()), tail.start)])  # mostly nothing
         return file.open()
 
     def _open_chunk(
@@ -221,7 +222,7 @@ class FileDecoder:
         if not (self._is_read_by_ranges(base) and isinstance(footer, ParquetFooter)):
             return self._open_whole(base)
         file = SparseFile(self._storage, base.path, base.size)
-        file.fetch(Span(*extent) for extent in footer.extents(chunk, columns))
+        file.fetch(ByteRange(*extent) for extent in footer.extents(chunk, columns))
         return file.open()
 
     def _is_read_by_ranges(self, base: BaseFile) -> bool:

@@ -7,22 +7,19 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import (
+from hudi_flight_engine.arrow.arrays import (
     Indices,
     Mask,
     consolidate,
-    cut,
-    encode,
-    filtered,
-    regroup,
+    dictionary_encode,
+    filter_rows,
+    rebatch,
+    split_by_bytes,
     take,
 )
 from hudi_flight_engine.config.table import PROPERTIES_FILE
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.expr import Predicate
-from hudi_flight_engine.memory.rowset import RowSet
-from hudi_flight_engine.memory.scratch import ScratchFile
-from hudi_flight_engine.memory.shuffle import Shuffle
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.key_index import (
     KeyRun,
@@ -40,6 +37,8 @@ from hudi_flight_engine.read.merger import (
     find_missing_values,
 )
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.sorting import Shuffle
+from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.nested import nulls
 from hudi_flight_engine.timeline.files import BaseFile
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -76,7 +75,7 @@ def judge_in_memory(
     per_block = [block_versions(reader, block) for block in blocks]
     sizes = [one.num_rows for one in per_block]
     later = pa.concat_tables(per_block)
-    codes, keys = encode(later[KEY])
+    codes, keys = dictionary_encode(later[KEY])
     wanted = KeyRun.of(keys)
     find = _indexed_hits if base and is_indexed(reader, base) else _streamed_hits
     rivals = list(find(reader, base, wanted)) if base else []
@@ -122,14 +121,14 @@ def judge_in_steps(
 
     count = 0
     tables = chain(reader.base_versions(base) if base else (), map(counted_versions, blocks))
-    for versions in regroup(tables, step):
+    for versions in rebatch(tables, step):
         positions = pa.array(np.arange(count, count + versions.num_rows))
         shuffle.add(versions.append_column(_POSITION, positions), versions[KEY])
         count += versions.num_rows
 
     live, contested = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
     for share in shuffle:
-        codes, keys = encode(share[KEY])
+        codes, keys = dictionary_encode(share[KEY])
         contest = RecordMerger.of(share.drop_columns(_POSITION), codes, len(keys))
         places = np.asarray(share[_POSITION])
         live[places] = contest.live
@@ -203,7 +202,7 @@ def blended_rows(
         yield _blend(reader, pa.concat_tables(entries), written)
         return
     shuffle = Shuffle(2 * log_bytes, step)
-    for rows in regroup(entries, step):
+    for rows in rebatch(entries, step):
         shuffle.add(rows, _versions(rows)[KEY])
     for share in shuffle:
         yield _blend(reader, share, written)
@@ -240,7 +239,7 @@ def _blend(reader: SnapshotReader, entries: pa.Table, written: list[frozenset[st
     for name in reader.schema.arrow.names:
         not_written = np.array([name not in columns for columns in written])[sources]
         lacking[name] = lacking.get(name, np.False_) | not_written
-    codes, keys = encode(versions[KEY])
+    codes, keys = dictionary_encode(versions[KEY])
     return PartialUpdateMerger(RecordMerger.of(versions, codes, len(keys)), lacking).live_rows(rows)
 
 
@@ -356,12 +355,14 @@ def _merge(reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBl
     keep = ~verdict.contested
     winners = blended_rows(reader, base, blocks, verdict.contested, size, step)
     if spills:
-        file = ScratchFile()
-        parts = (file.put(part) for rows in winners for part in cut(rows, reader.batch_bytes))
+        file = SpillFile()
+        parts = (
+            file.put(part) for rows in winners for part in split_by_bytes(rows, reader.batch_bytes)
+        )
         # Counted as more than the mask, so that the cache keeps only a few such files open.
-        return _Merged(keep, [], RowSet(tuple(parts)), reader.memory.step // 4)
+        return _Merged(keep, [], RowSet(tuple(parts)), reader.memory.step_bytes // 4)
     rows = consolidate(pa.concat_tables([reader.full_schema.empty_table(), *winners]))
-    return _Merged(keep, [], RowSet.of(rows), rows.get_total_buffer_size())
+    return _Merged(keep, [], RowSet.from_table(rows), rows.get_total_buffer_size())
 
 
 def _blends(reader: SnapshotReader, blocks: list[LogFileBlock]) -> bool:
@@ -385,5 +386,5 @@ def _worth_a_piece(
 def _winners(
     reader: SnapshotReader, blocks: list[tuple[LogFileBlock, Mask]], columns: Sequence[str]
 ) -> Iterator[pa.Table]:
-    tables = (filtered(reader.block_rows(block, columns), live) for block, live in blocks)
+    tables = (filter_rows(reader.block_rows(block, columns), live) for block, live in blocks)
     yield consolidate(pa.concat_tables(tables))

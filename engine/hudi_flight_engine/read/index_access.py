@@ -11,10 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Indices, Mask, positions_in, to_mask, type_at, with_column
+from hudi_flight_engine.arrow.arrays import (
+    Indices,
+    Mask,
+    positions_in,
+    to_mask,
+    type_at,
+    with_column,
+)
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.expr.ranges import ColumnPath
-from hudi_flight_engine.format.names import LogName
+from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.metadata import keys
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.lookup.coverage import Coverage, coverage_of, read_commit
@@ -32,9 +39,9 @@ from hudi_flight_engine.metadata.lookup.statistics import (
 from hudi_flight_engine.metadata.view import View, open_view
 from hudi_flight_engine.read.decoder import LogCounts
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.storage.overlap import at_once, both
 from hudi_flight_engine.timeline.active import list_timeline
 from hudi_flight_engine.timeline.commits import Commit
 from hudi_flight_engine.timeline.files import AnyFile, BaseFile
@@ -118,7 +125,7 @@ def covered(
 
     if not reader.snapshot.is_latest:
         return None
-    coverage, answer = both(state.storage, check, fetch)
+    coverage, answer = concurrent_pair(state.storage, check, fetch)
     return (coverage, answer) if coverage else None
 
 
@@ -181,7 +188,7 @@ class IndexedColumn:
         prefixes = [keys.partition_stats_key(self.name, path) for path in partitions]
         if len(prefixes) > _MOST_PREFIXES:
             prefixes = [keys.column_prefix(self.name)]
-        records, is_overtaken = both(
+        records, is_overtaken = concurrent_pair(
             index.view.folder,
             partial(index.under, prefixes, partial(file_bounds, self.kind)),
             partial(_may_have_later_names, reader.snapshot.state, index),
@@ -244,7 +251,7 @@ def bounds_of(
     ]
 
     def learn(index: IndexPartition) -> None:
-        at_once(index.view.folder, lambda task: task[0].learn(index, task[1]), tasks)
+        concurrent_map(index.view.folder, lambda task: task[0].learn(index, task[1]), tasks)
 
     if tasks:
         consult(reader, keys.COLUMN_STATS, learn)

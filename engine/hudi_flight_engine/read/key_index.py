@@ -12,25 +12,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import (
-    Column,
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
     Indices,
     Mask,
-    bounds,
+    min_max,
     take,
     to_mask,
-    top_level,
+    top_level_columns,
     type_at,
 )
+from hudi_flight_engine.arrow.hashing import Hashes, hash_strings
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.format.bloom import KeyHashes
-from hudi_flight_engine.hashing import Hashes, hash_strings
 from hudi_flight_engine.keygen.record_keys import KeyForm, key_forms
-from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, LogFileBlock
 from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.files import AnyFile, BaseFile
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -65,7 +65,7 @@ class KeyRun:
         self._order = np.asarray(table[_ORDER])
 
     @classmethod
-    def of(cls, keys: Column) -> "KeyRun":
+    def of(cls, keys: AnyArray) -> "KeyRun":
         return cls(sorted_by_hash(pa.table({KEY: keys})))
 
     def __len__(self) -> int:
@@ -85,7 +85,7 @@ class KeyRun:
             self.versions[KEY], self._order[ours], other.versions[KEY], other._order[theirs]
         )
 
-    def matches_in(self, keys: Column) -> Pairs:
+    def matches_in(self, keys: AnyArray) -> Pairs:
         """Likewise for keys that pass only once: their positions, ascending, and ours."""
         hashes = hash_strings(keys)
         candidates = np.flatnonzero(self._sieve[self._slots(hashes)])
@@ -110,7 +110,7 @@ class KeyRun:
 
     @cached_property
     def _bounds(self) -> tuple[str, str]:
-        return bounds(self.versions[KEY])
+        return min_max(self.versions[KEY])
 
     @cached_property
     def _sorted(self) -> list[str]:
@@ -147,7 +147,7 @@ def _equal_hashes(few: Hashes, many: Hashes) -> Pairs:
     return np.repeat(hits, counts), np.repeat(firsts, counts) + within
 
 
-def _confirmed(left: Column, in_left: np.ndarray, right: Column, in_right: np.ndarray) -> Pairs:
+def _confirmed(left: AnyArray, in_left: np.ndarray, right: AnyArray, in_right: np.ndarray) -> Pairs:
     """The pairs whose keys are equal, and not only their hashes, in the order of the left."""
     ascending = np.argsort(in_left)
     in_left, in_right = in_left[ascending].astype(np.int64), in_right[ascending].astype(np.int64)
@@ -155,7 +155,7 @@ def _confirmed(left: Column, in_left: np.ndarray, right: Column, in_right: np.nd
     return in_left[same], in_right[same]
 
 
-def _keys_at(keys: Column, positions: Indices) -> Column:
+def _keys_at(keys: AnyArray, positions: Indices) -> AnyArray:
     if isinstance(keys, pa.ChunkedArray) and keys.num_chunks != 1:
         return take(pa.table({KEY: keys}), positions)[KEY]
     return keys.take(positions)
@@ -210,7 +210,7 @@ def log_runs(
     for start in range(0, len(blocks), _BLOCKS_IN_A_RUN):
         members = blocks[start : start + _BLOCKS_IN_A_RUN]
         size = sum(block.size for block in members)
-        if len(members) == _BLOCKS_IN_A_RUN and size <= reader.memory.step:
+        if len(members) == _BLOCKS_IN_A_RUN and size <= reader.memory.step_bytes:
             source = tuple(block.identity for block in members)
             load = partial(_joined_versions, reader, members)
             yield members, _kept(reader, members[0].file, source, size, load)
@@ -290,7 +290,7 @@ def _stretches(reader: SnapshotReader, base: BaseFile) -> list[_Stretch]:
         runs: list[list[range]] = []
         for chunk in reader.chunks(base):
             joined = range(runs[-1][0].start, chunk.stop) if runs else None
-            if joined and len(footer.rows_of(joined)) * _ENTRY_BYTES <= reader.memory.step:
+            if joined and len(footer.rows_of(joined)) * _ENTRY_BYTES <= reader.memory.step_bytes:
                 runs[-1].append(chunk)
             else:
                 runs.append([chunk])
@@ -365,7 +365,7 @@ class KeyFilter:
 
     def _check_slice(self, reader: SnapshotReader, file_slice: FileSlice) -> _Finding:
         """Spark can update a key column and leave the record key as it was."""
-        columns = top_level(RECORD_KEY, *reader.config.key)
+        columns = top_level_columns(RECORD_KEY, *reader.config.key)
 
         def holds(file: AnyFile, source: Hashable, tables: Iterable[pa.Table]) -> bool:
             subject = "spelled", reader.schema, self.forms, source

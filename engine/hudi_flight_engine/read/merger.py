@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hudi_flight_engine.arrays import Column, Indices, Mask, group_by, take, to_mask
+from hudi_flight_engine.arrow.arrays import AnyArray, Indices, Mask, group_positions, take, to_mask
 from hudi_flight_engine.config.merging import Fill, MergeRules
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.table_schema import TableSchema
 
 KEY = "key"
@@ -30,7 +30,7 @@ class VersionKind(IntEnum):
     """Has no ordering value, and removes whatever came before."""
 
 
-def versions_table(keys: Column, kinds: Any, ordering: Sequence[Column]) -> pa.Table:
+def versions_table(keys: AnyArray, kinds: Any, ordering: Sequence[AnyArray]) -> pa.Table:
     """All that merging needs to know of some rows: key, kind, then the ordering columns."""
     kind_column = pa.array(np.full(len(keys), kinds, np.int8))
     names = [KEY, KIND, *(f"ordering{n}" for n in range(len(ordering)))]
@@ -174,7 +174,7 @@ class PartialUpdateMerger:
         contest = self._contest
         folded = self.single(np.full(contest.num_keys, NONE))
         positions = np.flatnonzero(contest.contenders)
-        for turn, members in group_by(_turns(contest.codes[positions])):
+        for turn, members in group_positions(_turns(contest.codes[positions])):
             newer = self.single(positions[members])
             keys = contest.codes[newer.winners]
             folded[keys] = self.combine(folded[keys], newer) if turn else newer

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TypeVar
 
-from hudi_flight_engine.arrays import top_level
+from hudi_flight_engine.arrow.arrays import top_level_columns
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.read.description import SliceFiles, slice_files
 from hudi_flight_engine.read.plan import pin_shares, pin_whole, share_out
 from hudi_flight_engine.read.pruning import slices_that_may_match
 from hudi_flight_engine.read.scan import Scan
+from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.schema.meta import META_COLUMNS
-from hudi_flight_engine.storage.overlap import at_once
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 Item = TypeVar("Item")
@@ -70,7 +70,7 @@ def estimate_rows(scan: Scan) -> int:
     plan = scan._plan
     bases = sorted((one.base for one in plan.slices if one.base), key=lambda base: base.size)
     sample = bases[-_SAMPLED_FILES:]
-    footers = at_once(plan.reader.snapshot.state.storage, plan.reader.sources.footer, sample)
+    footers = concurrent_map(plan.reader.snapshot.state.storage, plan.reader.sources.footer, sample)
     rows = sum(footer.num_rows for footer in footers)
     if not rows:
         return stored_bytes(scan) // _GUESSED_ROW_BYTES
@@ -90,7 +90,7 @@ def stored_row_bytes(scan: Scan) -> int:
 def is_worth_pushing(scan: Scan, predicate: Predicate) -> bool:
     """Whether it may spare reading rows, going by its columns or else by statistics."""
     reader = scan._plan.reader
-    telling = top_level(*reader.config.key, *reader.config.partition_by, *META_COLUMNS)
+    telling = top_level_columns(*reader.config.key, *reader.config.partition_by, *META_COLUMNS)
     if not predicate.columns.isdisjoint(telling):
         return True
     slices = scan._plan.slices

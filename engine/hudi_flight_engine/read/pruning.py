@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import (
-    Column,
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
     Indices,
     Mask,
-    group_by,
+    group_positions,
     positions_in,
     to_mask,
-    top_level,
+    top_level_columns,
 )
 from hudi_flight_engine.expr import ColumnRange, Predicate
 from hudi_flight_engine.expr.ranges import ColumnPath, Ranges
@@ -50,8 +50,8 @@ from hudi_flight_engine.read.index_access import (
 )
 from hudi_flight_engine.read.key_index import is_indexed
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.schema.meta import PARTITION_PATH, RECORD_KEY
-from hudi_flight_engine.storage.overlap import at_once
 from hudi_flight_engine.timeline.history import History
 from hudi_flight_engine.timeline.slices import FileSlice
 
@@ -98,7 +98,7 @@ def partition_test(reader: SnapshotReader, predicate: Predicate | None) -> Calla
     config = reader.config
     if predicate is None:
         return lambda _: True
-    if predicate.columns.isdisjoint(top_level(PARTITION_PATH, *config.partition_by)):
+    if predicate.columns.isdisjoint(top_level_columns(PARTITION_PATH, *config.partition_by)):
         always = predicate.may_match({})
         return lambda _: always
     form = repr(config.properties), reader.schema
@@ -124,7 +124,7 @@ _KEYS_FOR_AN_OPENING = 2
 
 
 def groups_holding(
-    reader: SnapshotReader, keys: Column, slices: Sequence[FileSlice], *, by_columns: bool = False
+    reader: SnapshotReader, keys: AnyArray, slices: Sequence[FileSlice], *, by_columns: bool = False
 ) -> Groups | None:
     """Those in which the keys may be live, by partition and file id. None is any of them.
 
@@ -140,7 +140,7 @@ def groups_holding(
 
 
 def _ask_record_index(
-    reader: SnapshotReader, keys: Column, by_columns: bool, index: IndexPartition
+    reader: SnapshotReader, keys: AnyArray, by_columns: bool, index: IndexPartition
 ) -> Groups | None:
     found = covered(reader, index, partial(index.with_keys, keys, locations))
     if found is None:
@@ -181,7 +181,9 @@ def _ask_partition_stats(
     index: IndexPartition,
 ) -> set[str] | None:
     wanted = [(RECORD_KEY, pa.string()), *((one.name, one.kind) for one in columns)]
-    fetch = partial(at_once, index.view.folder, lambda one: _records(index, paths, *one), wanted)
+    fetch = partial(
+        concurrent_map, index.view.folder, lambda one: _records(index, paths, *one), wanted
+    )
     found = covered(reader, index, fetch)
     if found is None:
         return None
@@ -218,7 +220,7 @@ def _records(
     counts, hulls = np.asarray(records[COUNT]), MergedBounds(records)
     return {
         number: (int(counts[rows].sum()), replace(hulls.of(rows), has_null=True))
-        for number, rows in group_by(positions_in(records[KEY], keys))
+        for number, rows in group_positions(positions_in(records[KEY], keys))
     }
 
 
@@ -248,7 +250,7 @@ def slices_that_may_match(
 
 
 def groups_without(
-    reader: SnapshotReader, keys: Column, slices: Sequence[FileSlice]
+    reader: SnapshotReader, keys: AnyArray, slices: Sequence[FileSlice]
 ) -> set[tuple[str, str]]:
     """Some in which none of the keys has ever had a row, going by the ranges of record keys."""
     cold = _unopened(reader, slices) if len(keys) <= _MOST_KEYS else []
@@ -274,7 +276,7 @@ def _unopened(reader: SnapshotReader, slices: Sequence[FileSlice]) -> list[FileS
     ]
 
 
-def _may_hold(bounds: pa.Table, keys: Column) -> Mask:
+def _may_hold(bounds: pa.Table, keys: AnyArray) -> Mask:
     count = bounds.num_rows
     parts = [bounds[LOW], bounds[HIGH], pa.chunked_array([pc.unique(keys)], pa.string())]
     together = pa.chunked_array([chunk for part in parts for chunk in part.chunks], pa.string())

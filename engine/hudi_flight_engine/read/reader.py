@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import (
-    Column,
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
     Mask,
     column_at,
-    cut,
-    filtered,
-    repeated,
+    filter_rows,
+    repeat_value,
+    split_by_bytes,
     to_mask,
-    top_level,
+    top_level_columns,
     type_at,
     with_column,
 )
@@ -24,11 +24,11 @@ from hudi_flight_engine.config.merging import MergeRules
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.keygen import KeyGenerator, partition_values
-from hudi_flight_engine.lazy import cached_property
-from hudi_flight_engine.memory.budget import Memory
 from hudi_flight_engine.read.decoder import FileDecoder, LogFileBlock, effective_blocks
 from hudi_flight_engine.read.merger import VersionKind, versions_table
 from hudi_flight_engine.read.table_cache import TableCache
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.schema.meta import IS_DELETED, META_FIELDS, RECORD_KEY
 from hudi_flight_engine.schema.projection import Projection, plan_projection
 from hudi_flight_engine.schema.table_schema import TableSchema
@@ -46,15 +46,15 @@ _OPERATION = "_hoodie_operation"
 
 class SnapshotReader:
     def __init__(
-        self, snapshot: Snapshot, memory: Memory, schema: TableSchema | None = None
+        self, snapshot: Snapshot, memory: MemoryBudget, schema: TableSchema | None = None
     ) -> None:
         """`schema` is for a write that changes the snapshot's."""
         self.snapshot = snapshot
         self.config = snapshot.config
         self.schema = schema or snapshot.schema
         self.memory = memory
-        self.batch_bytes = max(1, min(memory.step // 4, _LARGEST_BATCH))
-        self.merge_step = min(memory.step, self.config.merge_bytes or memory.step)
+        self.batch_bytes = max(1, min(memory.step_bytes // 4, _LARGEST_BATCH))
+        self.merge_step = min(memory.step_bytes, self.config.merge_bytes or memory.step_bytes)
         self.keeps_columns = False
         self.cache = TableCache(memory, snapshot.state.incarnation)
         self.sources = FileDecoder(snapshot.state.storage, self.cache)
@@ -116,14 +116,14 @@ class SnapshotReader:
             wanted = None if keep is None else keep[span.start : span.stop]
             if (kept := cached.rows(projection.file_columns, wanted)) is not None:
                 rows = self._with_path_values(projection.apply(kept), base.partition)
-                yield from cut(rows, self.batch_bytes)
+                yield from split_by_bytes(rows, self.batch_bytes)
                 return
         position = span.start
         for stored in self.sources.base_rows(
             base, chunk, projection.file_columns, self.batch_bytes
         ):
             rows = self._with_path_values(projection.apply(stored), base.partition)
-            yield rows if keep is None else filtered(rows, keep[position : position + len(rows)])
+            yield rows if keep is None else filter_rows(rows, keep[position : position + len(rows)])
             position += len(rows)
 
     def base_versions(
@@ -155,13 +155,13 @@ class SnapshotReader:
         if block.is_partial and not self.block_columns(block).issuperset(self._version_columns):
             raise UnsupportedError(f"partial updates with no ordering value, in {block.file.path}")
         markers = marker_columns(self.config.merging, self.schema.arrow)
-        rows = self._decode(block, top_level(*self._version_columns, *markers))
+        rows = self._decode(block, top_level_columns(*self._version_columns, *markers))
         kinds = np.where(
             marked_as_deleted(rows, self.config.merging), VersionKind.DELETE, VersionKind.ROW
         )
         return self.versions(rows, self.record_keys(rows), kinds)
 
-    def versions(self, rows: pa.Table, keys: Column, kinds: object) -> pa.Table:
+    def versions(self, rows: pa.Table, keys: AnyArray, kinds: object) -> pa.Table:
         return versions_table(keys, kinds, [column_at(rows, name) for name in self.ordering])
 
     @cached_property
@@ -194,9 +194,9 @@ class SnapshotReader:
     @cached_property
     def _version_columns(self) -> list[str]:
         key = [RECORD_KEY] if self.config.has_meta_fields else self.config.key
-        return top_level(*key, *self.ordering)
+        return top_level_columns(*key, *self.ordering)
 
-    def record_keys(self, rows: pa.Table) -> Column:
+    def record_keys(self, rows: pa.Table) -> AnyArray:
         if self.config.has_meta_fields:
             return rows[RECORD_KEY]
         return self._key_generator.record_keys(rows, strict=False)
@@ -216,7 +216,7 @@ class SnapshotReader:
     def _with_path_values(self, rows: pa.Table, partition: str) -> pa.Table:
         for name in filter(self.comes_from_path, rows.column_names):
             value = partition_values(self.config, self.schema.arrow, partition)[name]
-            rows = with_column(rows, name, repeated(value, rows.num_rows))
+            rows = with_column(rows, name, repeat_value(value, rows.num_rows))
         return rows
 
 

@@ -15,7 +15,7 @@ from hudi_flight_engine.read.key_index import KeyRun, block_versions, is_light
 from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.plan import CommitWindow, ScanPlan, pin_shares, share_out
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.meta import COMMIT_TIME
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -85,19 +85,22 @@ class Scan:
         is_glimpse = plan.limit is not None and plan.predicate is None
         storage = None if is_glimpse else plan.reader.snapshot.state.storage
         num_keys = len(plan.keys.keys) if plan.keys else 0
-        here = num_keys > 0 and is_light(plan.reader, num_keys, plan.slices)
-        pieces = runtime.map(self._pieces, plan.slices, storage, _bytes_to_open, here=here)
+        inline = num_keys > 0 and is_light(plan.reader, num_keys, plan.slices)
+        pieces = runtime.map(self._pieces, plan.slices, storage, _bytes_to_open, inline=inline)
         tables = runtime.interleave(
-            chain.from_iterable(pieces), storage, attrgetter("size"), here=here and num_keys == 1
+            chain.from_iterable(pieces),
+            storage,
+            attrgetter("size"),
+            inline=inline and num_keys == 1,
         )
-        needed = min(runtime.memory.working, _GROWTH * sum(one.size for one in plan.slices))
+        needed = min(runtime.memory.working_bytes, _GROWTH * sum(one.size for one in plan.slices))
         with self._running(needed), closing(pieces), closing(tables):
             yield from tables
 
     @contextmanager
     def _running(self, needed_bytes: int) -> Iterator[None]:
         try:
-            with self._runtime.memory.reserved(needed_bytes):
+            with self._runtime.memory.reserve(needed_bytes):
                 yield
         except MissingFileError as missing:
             try:

@@ -5,9 +5,9 @@ from itertools import product
 
 import pyarrow as pa
 
-from hudi_flight_engine.format.names import BaseName, parse_file_name
-from hudi_flight_engine.memory.budget import Memory
-from hudi_flight_engine.memory.cache import Measured, Value
+from hudi_flight_engine.format.file_names import BaseName, parse_file_name
+from hudi_flight_engine.runtime.cache import Measured, Value
+from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.timeline.commits import Commit
 from hudi_flight_engine.timeline.files import AnyFile
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -16,7 +16,7 @@ _FILES, _SLICES = "files", "slices"
 
 
 class TableCache:
-    def __init__(self, memory: Memory, incarnation: object) -> None:
+    def __init__(self, memory: MemoryBudget, incarnation: object) -> None:
         self._memory = memory
         self._cache = memory.cache
         self._incarnation = incarnation
@@ -24,7 +24,7 @@ class TableCache:
     @property
     def has_room(self) -> bool:
         """For a step's worth, without dropping anything."""
-        return self._cache.has_room(self._memory.step)
+        return self._cache.has_room(self._memory.step_bytes)
 
     def get(self, key: Hashable, load: Callable[[], Value], of: AnyFile | None = None) -> Value:
         """What comes `of` a file is dropped once its file group has been rewritten."""
@@ -40,7 +40,7 @@ class TableCache:
         return self._cache.get((self._incarnation, key), load, (self._incarnation, key))
 
     def replace(self, key: Hashable, value: Measured) -> None:
-        self._cache.forget_family((self._incarnation, key))
+        self._cache.evict_family((self._incarnation, key))
         self.latest(key, lambda: value)
 
     def kept(
@@ -52,21 +52,21 @@ class TableCache:
         use: Callable[[pa.Table], Value],
     ) -> Value:
         """As `get`, but on disk if memory is short."""
-        return self._memory.kept((self._incarnation, key), size, load, use, self._family(of))
+        return self._memory.cached((self._incarnation, key), size, load, use, self._family(of))
 
     def has(self, key: Hashable) -> bool:
-        return self._memory.has((self._incarnation, key))
+        return self._memory.is_cached((self._incarnation, key))
 
     def _family(self, file: AnyFile) -> Hashable:
         return self._incarnation, _FILES, file.partition, file.name.file_id
 
 
-def forget_outdated(memory: Memory, incarnation: object, commit: Commit) -> None:
+def forget_outdated(memory: MemoryBudget, incarnation: object, commit: Commit) -> None:
     """Drop what the latest snapshot no longer needs, so that memory follows the live files."""
     ended = [(path, one) for path, file_ids in (commit.replaced or {}).items() for one in file_ids]
     for stat in commit.stats:
-        memory.forget_family((incarnation, _SLICES, stat.partition, stat.file_id))
+        memory.evict_family((incarnation, _SLICES, stat.partition, stat.file_id))
         if isinstance(parse_file_name(stat.name), BaseName):
             ended.append((stat.partition, stat.file_id))
     for kind, group in product((_FILES, _SLICES), ended):
-        memory.forget_family((incarnation, kind, *group))
+        memory.evict_family((incarnation, kind, *group))

@@ -6,7 +6,7 @@ from enum import Enum
 
 import pyarrow as pa
 
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 
 Path = tuple[str, ...]
 

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.avro import compact_json, decimal_size, fixed_size
 from hudi_flight_engine.schema.columns import Column, Kind, Path
 from hudi_flight_engine.schema.meta import META_COLUMNS

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from hudi_flight_engine.errors import ConflictError, CorruptError, HudiError, SchemaMismatchError
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.avro import default_value, parse_avro, print_avro, table_record
 from hudi_flight_engine.schema.columns import Column
 from hudi_flight_engine.schema.history import UNSTAMPED, History, with_ids, with_known_ids

@@ -13,13 +13,13 @@ from hudi_flight_engine.commit.markers import marked_files
 from hudi_flight_engine.commit.recovery import remove_leftovers
 from hudi_flight_engine.config.maintenance import Policy
 from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.format.names import MARKER_FOLDER, parse_file_name
+from hudi_flight_engine.format.file_names import MARKER_FOLDER, parse_file_name
 from hudi_flight_engine.metadata import archival
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.partitions import listed_indexes
 from hudi_flight_engine.metadata.view import FILES, View, open_view
 from hudi_flight_engine.services.clean import check_no_restore
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.active import Timeline, list_timeline
 from hudi_flight_engine.timeline.archive import Archive
 from hudi_flight_engine.timeline.archiving import copy_to_archive, unfinished_files
@@ -149,7 +149,7 @@ def _cut_by_completion(commits: Sequence[Instant], count: int) -> int:
 def _delete_stale_files(storage: Storage, config: TableConfig) -> None:
     timeline = list_timeline(storage, config)
     names = Archive(storage, config).stale_files(timeline)
-    storage.delete(join(timeline.folder, name) for name in sorted(names))
+    storage.delete(join_path(timeline.folder, name) for name in sorted(names))
 
 
 def _delete_left_behind(context: TableContext, config: TableConfig) -> int:
@@ -176,7 +176,7 @@ def _delete_old_schemas(state: TableState) -> None:
     saved = _saved_schemas(state)
     if any(time in state.timeline.commits for time in saved.values()):
         old = [name for name, time in saved.items() if state.timeline.is_archived(time)]
-        state.storage.delete(join(SCHEMA_FOLDER, name) for name in old)
+        state.storage.delete(join_path(SCHEMA_FOLDER, name) for name in old)
 
 
 def _metadata_view(state: TableState) -> View | None:

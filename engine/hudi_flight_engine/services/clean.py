@@ -14,9 +14,9 @@ from hudi_flight_engine.commit.indexing.update import write_file_records
 from hudi_flight_engine.commit.times import new_time, timeline_clock
 from hudi_flight_engine.config.maintenance import Retention
 from hudi_flight_engine.errors import ConflictError
-from hudi_flight_engine.format.names import parse_change_log_name, parse_file_name
+from hudi_flight_engine.format.file_names import parse_change_log_name, parse_file_name
 from hudi_flight_engine.services.retention import earliest_to_retain
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.cleans import CleanPlan
 from hudi_flight_engine.timeline.files import list_folders
 from hudi_flight_engine.timeline.instants import CLEAN, RESTORE, Instant, State
@@ -119,7 +119,7 @@ def _finish(context: TableContext, instant: Instant) -> int:
         needed = saved_paths(state, state.files_in(listed))
         needed.update(paths_seen(state.files, Snapshot(state)))
         files = {
-            partition: [n for n in names if _is_data(n) and join(partition, n) not in needed]
+            partition: [n for n in names if _is_data(n) and join_path(partition, n) not in needed]
             for partition, names in plan.files.items()
         }
         plan = replace(plan, files=files)

@@ -12,9 +12,9 @@ from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.commit.transaction import Transaction, transaction
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.names import BaseName
+from hudi_flight_engine.format.file_names import BaseName
 from hudi_flight_engine.read.file_group_reader import check_mergeable, read_slice
-from hudi_flight_engine.read.sorting import check_sortable, sorted_rows
+from hudi_flight_engine.runtime.sorting import check_sortable, external_sort
 from hudi_flight_engine.services.backlog import busy_groups
 from hudi_flight_engine.timeline.commits import Commit, WriteStat
 from hudi_flight_engine.timeline.instants import CLUSTERING, REPLACE_COMMIT
@@ -100,7 +100,7 @@ class Clustering:
 def join_busy_groups(context: TableContext) -> None:
     """Under the lock, since the writes that make them busy would always get in first."""
     memory = context.runtime.memory
-    with context.clustering, memory.reserved_once(memory.working), context.lock.held():
+    with context.clustering, memory.reserve_once(memory.working_bytes), context.lock.held():
         snapshot = Snapshot(context.current())
         target = WriteTarget(context, snapshot, snapshot.schema)
         tiers = ({one.group for one in slices} for slices in busy_groups(snapshot))
@@ -149,12 +149,12 @@ def _replace(target: WriteTarget, bins: list[Bin], sort_by: Sequence[str]) -> st
     plan = encode_clustering_plan(bins, sort_by)
     memory, state = target.runtime.memory, target.snapshot.state
     with (
-        memory.reserved_once(3 * memory.step if sort_by else memory.working),
+        memory.reserve_once(3 * memory.step_bytes if sort_by else memory.working_bytes),
         transaction(target.context, state, action, footprint, target.schema, plan) as opened,
     ):
         alone = bool(sort_by) or len(bins) == 1  # a sort takes all the memory that was reserved
         written = target.runtime.map(
-            lambda one: _write(target, opened, one, sort_by), bins, here=alone
+            lambda one: _write(target, opened, one, sort_by), bins, inline=alone
         )
         stats = list(written)
         opened.commit(Commit("CLUSTER", stats, replaced=replaced), target.schema)
@@ -170,7 +170,7 @@ def _write(
     constants = location_columns(partition, str(name))
     tables: Iterable[pa.Table] = (rows for one in slices for rows in read_slice(target.reader, one))
     if sort_by:
-        tables = sorted_rows(tables, sort_by, target.runtime.memory.step)
+        tables = external_sort(tables, sort_by, target.runtime.memory.step_bytes)
     if indexes := opened.indexes:
         tables = indexes.measured((partition, str(name)), constants, tables)
         tables = indexes.noted(tables, Event.CAME, (partition, name.file_id))

@@ -9,9 +9,9 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.recovery import has_live_heartbeat
 from hudi_flight_engine.commit.transaction import Transaction, transaction
 from hudi_flight_engine.errors import ConflictError
-from hudi_flight_engine.format.names import BaseName, parse_file_name
+from hudi_flight_engine.format.file_names import BaseName, parse_file_name
 from hudi_flight_engine.read.file_group_reader import check_mergeable
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.commits import Commit
 from hudi_flight_engine.timeline.instants import COMPACTION, Instant
 from hudi_flight_engine.timeline.plans import (
@@ -62,7 +62,7 @@ def compact_chosen(
     choose: Callable[[Snapshot], list[FileSlice]],
     planned: Planned = lambda _: None,
     *,
-    gently: bool = False,
+    background: bool = False,
 ) -> CompactionResult | None:
     with context.compacting, ExitStack() as running:
         with context.lock.held(throughout=True):  # or a busy writer would always get in first
@@ -73,7 +73,7 @@ def compact_chosen(
                 return None
             opened = running.enter_context(_open(target, slices, COMPACTION))
         planned(_result(opened.time, map(_step, slices)))
-        return _run(target, slices, opened, gently=gently)
+        return _run(target, slices, opened, background=background)
 
 
 def pending_compactions(state: TableState) -> list[CompactionResult]:
@@ -129,10 +129,10 @@ def _open(
 
 
 def _run(
-    target: WriteTarget, slices: list[FileSlice], opened: Transaction, *, gently: bool = False
+    target: WriteTarget, slices: list[FileSlice], opened: Transaction, *, background: bool = False
 ) -> CompactionResult:
     stats = write_file_groups(
-        target, opened, [FileGroupEdit(*one.group, one) for one in slices], gently=gently
+        target, opened, [FileGroupEdit(*one.group, one) for one in slices], background=background
     )
     superseded = tuple(_files_of_other_attempts(target.context, slices, opened))
     opened.commit(Commit("COMPACT", stats), target.schema, superseded=superseded)
@@ -168,4 +168,4 @@ def _files_of_other_attempts(
                 and name.instant == opened.time
                 and name.token != opened.token
             ):
-                yield join(partition, str(name))
+                yield join_path(partition, str(name))

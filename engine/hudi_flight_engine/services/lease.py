@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from hudi_flight_engine.commit.lock_file import epoch_ms
-from hudi_flight_engine.commit.ticker import logging_failure, ticking
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
 from hudi_flight_engine.storage.base import Storage
 
 LEASE_FILE = ".hoodie/.flight/maintenance.json"
@@ -37,10 +37,12 @@ class MaintenanceLease:
             yield False
             return
         try:
-            with ticking(_RENEW_SECONDS, lambda: self._write(LEASE_SECONDS), "renewing a lease"):
+            with run_periodically(
+                _RENEW_SECONDS, lambda: self._write(LEASE_SECONDS), "renewing a lease"
+            ):
                 yield True
         finally:
-            with logging_failure("releasing the maintenance lease"):
+            with log_failures("releasing the maintenance lease"):
                 self._write(0)
 
     def _is_live(self, data: bytes) -> bool:

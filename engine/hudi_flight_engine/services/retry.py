@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.counters import CONFLICTS
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.read.decoder import MissingFileError
+from hudi_flight_engine.runtime.counters import CONFLICTS
+from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.services.compact import finish_pending
-from hudi_flight_engine.storage.overlap import both
 from hudi_flight_engine.timeline.active import MissingInstantError
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
@@ -42,7 +42,9 @@ def with_retries(
                 finish_pending(context)
             if failure is None:
                 # A new server has to try the store's conditions out, which takes as long.
-                _, state = both(storage, storage.check_safe_to_write, partial(_writable, context))
+                _, state = concurrent_pair(
+                    storage, storage.check_safe_to_write, partial(_writable, context)
+                )
                 state = prepare(state)
             with context.lock.held() if failure and may_hold_lock else nullcontext():
                 state = state or _writable(context)

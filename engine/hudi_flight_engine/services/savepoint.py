@@ -6,7 +6,7 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.lock_file import epoch_ms
 from hudi_flight_engine.commit.times import new_time
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.format import records
+from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.services.archive import move_to_archive
 from hudi_flight_engine.timeline.instants import SAVEPOINT, Instant, State
 from hudi_flight_engine.timeline.publish import completion_of, publish
@@ -88,4 +88,4 @@ def _encode(context: TableContext, state: TableState, time: str, message: str | 
         },
         "version": 1,
     }
-    return records.encode_avro(records.SAVEPOINT, record)
+    return timeline_records.encode_avro(timeline_records.SAVEPOINT, record)

@@ -10,20 +10,20 @@ import pyarrow as pa
 from hudi_flight_engine.errors import CorruptError
 
 
-class Listing(NamedTuple):
+class FolderListing(NamedTuple):
     files: dict[str, int]
     """Names and sizes."""
     folders: list[str]
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """The bytes from `start` up to, but not including, `end`."""
 
     start: int
     end: int
 
 
-class Tagged(NamedTuple):
+class TaggedBytes(NamedTuple):
     data: bytes
     tag: str
     """Changes when the bytes do. On S3, the same bytes written again get the same tag."""
@@ -47,12 +47,12 @@ class Storage(Protocol):
     def names(self, folder: str) -> list[str]:
         """What is directly in a folder; nothing if it is missing."""
 
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         """As `names`, with kinds and sizes."""
 
     def read(self, path: str) -> bytes: ...
 
-    def read_spans(self, path: str, spans: Sequence[Span]) -> list[bytes]:
+    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
         """Parts of a file, fetched together. Those that pass its end come back short."""
 
     def open(self, path: str) -> pa.NativeFile:
@@ -81,7 +81,7 @@ class Storage(Protocol):
 
     def delete_folder(self, folder: str) -> None: ...
 
-    def load(self, path: str) -> Tagged | None:
+    def load(self, path: str) -> TaggedBytes | None:
         """A file that is written only by `swap`; None if there is none yet."""
 
     def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
@@ -92,16 +92,16 @@ class Storage(Protocol):
         """
 
 
-def join(folder: str, name: str) -> str:
+def join_path(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
-def check_inside(path: str) -> None:
+def check_inside_table(path: str) -> None:
     """Paths also come from a table's own metadata, which anyone may have written."""
     if path.startswith("/") or ".." in path.split("/") or "\0" in path:
         raise CorruptError(f"the path {path!r} leaves the table's folder")
 
 
-def is_checksum(name: str) -> bool:
+def is_checksum_file(name: str) -> bool:
     """Hadoop keeps one beside each file on a disk, and copies of a table bring them along."""
     return name.startswith(".") and name.endswith(".crc")

@@ -1,5 +1,6 @@
 """A table on a local disk."""
 
+import errno
 import os
 import shutil
 import threading
@@ -14,8 +15,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from hudi_flight_engine.errors import StorageError
-from hudi_flight_engine.storage.base import Listing, Span, Tagged, check_inside, is_checksum
-from hudi_flight_engine.storage.register import Register, register_folder
+from hudi_flight_engine.storage.base import (
+    ByteRange,
+    FolderListing,
+    TaggedBytes,
+    check_inside_table,
+    is_checksum_file,
+)
 
 _MISSING = (FileNotFoundError, NotADirectoryError)
 _SYNC_SECONDS = 0.05
@@ -35,16 +41,16 @@ class LocalStorage:
 
     def names(self, folder: str) -> list[str]:
         with _failures("list", folder), suppress(*_MISSING):
-            return [name for name in os.listdir(self._path(folder)) if not is_checksum(name)]
+            return [name for name in os.listdir(self._path(folder)) if not is_checksum_file(name)]
         return []
 
-    def listing(self, folder: str) -> Listing:
-        found = Listing({}, [])
+    def listing(self, folder: str) -> FolderListing:
+        found = FolderListing({}, [])
         with _failures("list", folder), suppress(*_MISSING), os.scandir(self._path(folder)) as scan:
             for entry in scan:
                 if entry.is_dir():
                     found.folders.append(entry.name)
-                elif not is_checksum(entry.name):
+                elif not is_checksum_file(entry.name):
                     with suppress(FileNotFoundError):  # a cleaner may be at work
                         found.files[entry.name] = entry.stat().st_size
         return found
@@ -57,7 +63,7 @@ class LocalStorage:
             except NotADirectoryError:
                 raise FileNotFoundError(path) from None
 
-    def read_spans(self, path: str, spans: Sequence[Span]) -> list[bytes]:
+    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
         parts = []
         with _failures("read", path), open(self._path(path), "rb") as file:
             for span in spans:
@@ -71,7 +77,7 @@ class LocalStorage:
 
     def modified(self, path: str) -> datetime | None:
         target = self._path(path)
-        for place in (target, register_folder(target)):
+        for place in (target, cas_folder(target)):
             with _failures("read", path), suppress(*_MISSING):
                 return datetime.fromtimestamp(os.stat(place).st_mtime, UTC)
         return None
@@ -116,16 +122,16 @@ class LocalStorage:
         with _failures("delete", folder), suppress(FileNotFoundError):
             shutil.rmtree(self._path(folder))
 
-    def load(self, path: str) -> Tagged | None:
+    def load(self, path: str) -> TaggedBytes | None:
         with _failures("read", path):
-            return Register(self._path(path)).load()
+            return LocalCasFile(self._path(path)).load()
 
     def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
         with _failures("write", path):
-            return Register(self._path(path)).swap(data, tag)
+            return LocalCasFile(self._path(path)).swap(data, tag)
 
     def _path(self, path: str) -> str:
-        check_inside(path)
+        check_inside_table(path)
         return f"{self._root}/{path}"
 
     def _make_folder(self, folder: str, *, durable: bool = True) -> None:
@@ -210,3 +216,72 @@ def _remove(path: str) -> None:
 def _checksum_of(path: str) -> str:
     folder, name = os.path.split(path)
     return f"{folder}/.{name}.crc"
+
+
+# TODO fold into a docstring (storage.register):
+# Compare-and-swap on a local disk, with no lock that a stopped process could keep.
+#
+# A folder holds each content as `TAG`, and one empty file `current-TAG`. Renaming that file is
+# the swap: of all who know its name, exactly one succeeds.
+
+
+_CURRENT = "current-"
+_LOOKS = 1000
+
+
+def cas_folder(path: str) -> str:
+    return f"{path}.d"
+
+
+class LocalCasFile:
+    def __init__(self, path: str) -> None:
+        self._folder = Path(cas_folder(path))
+
+    def load(self) -> TaggedBytes | None:
+        for _ in range(_LOOKS):  # a listing may miss a file that is being renamed
+            try:
+                names = os.listdir(self._folder)
+            except FileNotFoundError:
+                return None
+            for tag in (name.removeprefix(_CURRENT) for name in names if name.startswith(_CURRENT)):
+                with suppress(FileNotFoundError):
+                    return TaggedBytes((self._folder / tag).read_bytes(), tag)
+                if (self._folder / f"{_CURRENT}{tag}").exists():
+                    return TaggedBytes(b"", tag)  # lost in a power cut
+        # A copy of the table dropped the empty file.
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return None
+
+    def swap(self, data: bytes, tag: str | None) -> str | None:
+        new = uuid.uuid4().hex
+        swapped = self._start(data, new) if tag is None else self._advance(data, tag, new)
+        return new if swapped else None
+
+    def _start(self, data: bytes, new: str) -> bool:
+        self._folder.parent.mkdir(exist_ok=True)
+        staged = self._folder.with_name(f".{new}.tmp")
+        staged.mkdir()
+        try:
+            (staged / new).write_bytes(data)
+            (staged / f"{_CURRENT}{new}").touch()
+            staged.rename(self._folder)
+        except OSError as error:
+            shutil.rmtree(staged)
+            if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+                return False
+            raise
+        return True
+
+    def _advance(self, data: bytes, old: str, new: str) -> bool:
+        folder, unused = str(self._folder), new
+        try:
+            with open(f"{folder}/{new}", "wb") as file:
+                file.write(data)
+            os.rename(f"{folder}/{_CURRENT}{old}", f"{folder}/{_CURRENT}{new}")
+            unused = old
+        except FileNotFoundError:
+            return False
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(f"{folder}/{unused}")
+        return True

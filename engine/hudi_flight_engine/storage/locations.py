@@ -11,7 +11,7 @@ from hudi_flight_engine.storage.remote import RemoteStorage
 Location = str | os.PathLike[str]
 
 
-def storage_at(
+def open_storage(
     location: Location, options: Mapping[str, str] | None = None, *, single_writer: bool = False
 ) -> Storage:
     """A local folder needs no options, and ignores them."""
@@ -20,7 +20,7 @@ def storage_at(
     return LocalStorage(location)
 
 
-def name_of(location: Location) -> str:
+def folder_name(location: Location) -> str:
     """The name of the last folder."""
     _, is_uri, path = os.fspath(location).partition("://")
     return path.rstrip("/").rpartition("/")[2] if is_uri else Path(location).resolve().name

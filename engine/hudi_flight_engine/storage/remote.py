@@ -9,9 +9,16 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from hudi_flight_engine.errors import StorageError, UnsupportedError
-from hudi_flight_engine.storage.address import parse_uri
-from hudi_flight_engine.storage.base import Listing, Span, Tagged, check_inside, is_checksum, join
-from hudi_flight_engine.storage.bucket import bucket_of
+from hudi_flight_engine.storage.base import (
+    ByteRange,
+    FolderListing,
+    TaggedBytes,
+    check_inside_table,
+    is_checksum_file,
+    join_path,
+)
+from hudi_flight_engine.storage.clouds.address import parse_uri
+from hudi_flight_engine.storage.clouds.bucket import bucket_of
 from hudi_flight_engine.storage.clouds.driver import Fault, RequestError
 
 Result = TypeVar("Result")
@@ -42,7 +49,7 @@ class RemoteStorage:
         found = self.listing(folder)
         return [*found.files, *found.folders]
 
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         prefix = self._prefix(folder)
         page = self._run("list", folder, self._bucket.list_keys(prefix, deep=False))
         folders = {key[len(prefix) :].rstrip("/") for key in page.prefixes} - {""}
@@ -51,9 +58,9 @@ class RemoteStorage:
         files = {
             name: size
             for name, size in sizes.items()
-            if name and "/" not in name and name not in folders and not is_checksum(name)
+            if name and "/" not in name and name not in folders and not is_checksum_file(name)
         }
-        return Listing(files, sorted(folders))
+        return FolderListing(files, sorted(folders))
 
     def paths_under(self, folder: str) -> list[str]:
         """Every object in a folder, at any depth."""
@@ -63,7 +70,7 @@ class RemoteStorage:
     def read(self, path: str) -> bytes:
         return self._run("read", path, self._bucket.get(self._key(path))).data
 
-    def read_spans(self, path: str, spans: Sequence[Span]) -> list[bytes]:
+    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
         return self._run("read", path, self._bucket.get_spans(self._key(path), spans))
 
     def open(self, path: str) -> pa.NativeFile:
@@ -101,7 +108,7 @@ class RemoteStorage:
     def delete_folder(self, folder: str) -> None:
         self._run("delete", folder, self._bucket.delete_folder(self._prefix(folder)))
 
-    def load(self, path: str) -> Tagged | None:
+    def load(self, path: str) -> TaggedBytes | None:
         with suppress(FileNotFoundError):
             return self._run("read", path, self._bucket.get(self._key(path)))
         return None
@@ -117,8 +124,8 @@ class RemoteStorage:
         return self._run("write", "", self._bucket.honours_conditions(scratch))
 
     def _key(self, path: str) -> str:
-        check_inside(path)
-        return join(self._root, path)
+        check_inside_table(path)
+        return join_path(self._root, path)
 
     def _prefix(self, folder: str) -> str:
         key = self._key(folder).rstrip("/")

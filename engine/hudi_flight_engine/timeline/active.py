@@ -5,10 +5,10 @@ from functools import partial
 
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.records import Record, decode_record
-from hudi_flight_engine.lazy import cached_property
-from hudi_flight_engine.storage.base import Storage, join
-from hudi_flight_engine.storage.overlap import both
+from hudi_flight_engine.format.timeline_records import Record, decode_record
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.runtime.threads import concurrent_pair
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.instants import (
     CLUSTERING,
     REPLACE_COMMIT,
@@ -79,7 +79,7 @@ class Timeline:
         return time < self.start and time not in self.commits and time not in self.pending
 
     def path(self, instant: Instant) -> str:
-        return join(self.folder, instant.file_name)
+        return join_path(self.folder, instant.file_name)
 
 
 def list_timeline(storage: Storage, config: TableConfig, known: Timeline | None = None) -> Timeline:
@@ -117,7 +117,7 @@ def config_and_timeline(
         config = read_config()
     else:
         listing = partial(list_timeline, storage, expected, known)
-        config, timeline = both(storage, read_config, listing)
+        config, timeline = concurrent_pair(storage, read_config, listing)
         if config == expected:
             return config, timeline
     return config, list_timeline(storage, config, known)

@@ -5,9 +5,9 @@ from typing import NamedTuple, TypeVar
 
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import as_corrupt
-from hudi_flight_engine.format.records import Record, decode_record
-from hudi_flight_engine.lazy import cached_property
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.format.timeline_records import Record, decode_record
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline import archive_files as files
 from hudi_flight_engine.timeline.active import MissingInstantError, Timeline
 from hudi_flight_engine.timeline.instants import SAVEPOINT, Instant
@@ -91,7 +91,7 @@ class Archive:
         return decode_record(content, self.folder) if isinstance(content, bytes) else content
 
     def read(self, name: str, decode: Callable[[bytes], Decoded]) -> Decoded:
-        path = join(self.folder, name)
+        path = join_path(self.folder, name)
         try:
             data = self.storage.read(path)
         except FileNotFoundError:

@@ -11,9 +11,9 @@ import fastavro
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.format import records
+from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block, scan_blocks
-from hudi_flight_engine.format.records import Record
+from hudi_flight_engine.format.timeline_records import Record
 from hudi_flight_engine.timeline.instants import CLEAN, REPLACE_COMMIT, Instant, State
 
 VERSION_FILE = "_version_"
@@ -103,7 +103,7 @@ def log_records(data: bytes) -> dict[Instant, Record]:
 
 
 def encode_log(contents: Mapping[Instant, Record]) -> bytes:
-    schema = fastavro.parse_schema(records.ARCHIVED_ENTRY)
+    schema = fastavro.parse_schema(timeline_records.ARCHIVED_ENTRY)
     parts = [struct.pack(">ii", _BLOCK_VERSION, len(contents))]
     for instant, record in contents.items():
         entry = {
@@ -117,7 +117,7 @@ def encode_log(contents: Mapping[Instant, Record]) -> bytes:
         datum = io.BytesIO()
         fastavro.schemaless_writer(datum, schema, entry)
         parts += [struct.pack(">i", datum.tell()), datum.getvalue()]
-    header = {Header.SCHEMA: json.dumps(records.ARCHIVED_ENTRY)}
+    header = {Header.SCHEMA: json.dumps(timeline_records.ARCHIVED_ENTRY)}
     return frame_block(BlockType.AVRO, header, b"".join(parts))
 
 

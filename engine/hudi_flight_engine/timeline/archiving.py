@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from hudi_flight_engine.format.records import decode_record
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.format.timeline_records import decode_record
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline import archive_files as files
 from hudi_flight_engine.timeline.active import MissingInstantError, Timeline
 from hudi_flight_engine.timeline.archive import Archive
@@ -73,7 +73,7 @@ def _write_history(archive: Archive, entries: Sequence[Entry], level: int) -> di
     name = files.history_name([entry.instant for entry in entries], level)
     data = files.encode_history(entries)
     try:
-        archive.storage.create(join(archive.folder, name), data)
+        archive.storage.create(join_path(archive.folder, name), data)
     except FileExistsError:
         # Another attempt's, which may be in use. It has the same ends, but perhaps fewer cleans.
         data = archive.read(name, bytes)
@@ -97,7 +97,7 @@ def _merged(archive: Archive, sizes: dict[str, int]) -> dict[str, int]:
 
 def _add_next(archive: Archive, name: str, data: bytes) -> None:
     try:
-        archive.storage.create(join(archive.folder, name), data)
+        archive.storage.create(join_path(archive.folder, name), data)
     except FileExistsError:
         raise ArchiveMovedError from None
 
@@ -108,7 +108,7 @@ def _make_current(archive: Archive, number: int, sizes: Mapping[str, int]) -> No
     numbers = files.numbers_after(files.MANIFEST, storage.names(folder))
     if max(numbers.values(), default=0) != number:
         raise ArchiveMovedError  # ours came so late that its number was free again
-    storage.replace(join(folder, files.VERSION_FILE), str(number).encode())
+    storage.replace(join_path(folder, files.VERSION_FILE), str(number).encode())
 
     listed: dict[str, set[str]] = {}
     for manifest in numbers:
@@ -117,5 +117,5 @@ def _make_current(archive: Archive, number: int, sizes: Mapping[str, int]) -> No
     old = sorted(name for name in listed if numbers[name] <= number - _MANIFESTS_KEPT)
     kept = set(sizes).union(*(names for name, names in listed.items() if name not in old))
     unused = {name for manifest in old for name in listed[manifest]} - kept
-    storage.delete(join(folder, name) for name in sorted(unused))
-    storage.delete(join(folder, name) for name in old)
+    storage.delete(join_path(folder, name) for name in sorted(unused))
+    storage.delete(join_path(folder, name) for name in old)

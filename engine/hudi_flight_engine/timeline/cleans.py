@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hudi_flight_engine.format import records
-from hudi_flight_engine.format.records import Record
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.format import timeline_records
+from hudi_flight_engine.format.timeline_records import Record
+from hudi_flight_engine.storage.base import join_path
 
 _VERSION = 2
 
@@ -35,12 +35,17 @@ class CleanPlan:
 
     @property
     def paths(self) -> list[str]:
-        return [join(partition, name) for partition, names in self.files.items() for name in names]
+        return [
+            join_path(partition, name) for partition, names in self.files.items() for name in names
+        ]
 
     def encode_request(self, table_uri: str) -> bytes:
         files = {
             partition: [
-                {"filePath": join(table_uri, join(partition, name)), "isBootstrapBaseFile": False}
+                {
+                    "filePath": join_path(table_uri, join_path(partition, name)),
+                    "isBootstrapBaseFile": False,
+                }
                 for name in names
             ]
             for partition, names in self.files.items()
@@ -57,7 +62,7 @@ class CleanPlan:
             "filePathsToBeDeletedPerPartition": files,
             "partitionsToBeDeleted": [],
         }
-        return records.encode_avro(records.CLEAN_PLAN, plan)
+        return timeline_records.encode_avro(timeline_records.CLEAN_PLAN, plan)
 
     def encode_result(self, time: str) -> bytes:
         partitions = {
@@ -80,4 +85,4 @@ class CleanPlan:
             "partitionMetadata": partitions,
             "version": _VERSION,
         }
-        return records.encode_avro(records.CLEAN, result)
+        return timeline_records.encode_avro(timeline_records.CLEAN, result)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format import records
-from hudi_flight_engine.format.names import LogName, parse_file_name
-from hudi_flight_engine.format.records import Record
-from hudi_flight_engine.lazy import cached_property
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.format import timeline_records
+from hudi_flight_engine.format.file_names import LogName, parse_file_name
+from hudi_flight_engine.format.timeline_records import Record
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.storage.base import join_path
 
 SCHEMA_WITH_IDS = "latest_schema"
 
@@ -78,7 +78,7 @@ class WriteStat:
 
     @property
     def path(self) -> str:
-        return join(self.partition, self.name)
+        return join_path(self.partition, self.name)
 
 
 @dataclass(frozen=True)
@@ -186,9 +186,9 @@ def encode_commit(commit: Commit, table_version: int) -> bytes:
     if commit.replaced is not None:
         record["partitionToReplaceFileIds"] = dict(commit.replaced)
     if table_version == 6:
-        return records.encode_json(record)
-    schema = records.COMMIT if commit.replaced is None else records.REPLACE_COMMIT
-    return records.encode_avro(schema, record | {"version": 1})
+        return timeline_records.encode_json(record)
+    schema = timeline_records.COMMIT if commit.replaced is None else timeline_records.REPLACE_COMMIT
+    return timeline_records.encode_avro(schema, record | {"version": 1})
 
 
 def _stat_from_record(partition: str, stat: Record) -> WriteStat:

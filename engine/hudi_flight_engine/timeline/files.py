@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.names import (
+from hudi_flight_engine.format.file_names import (
     BaseName,
     LogName,
-    listed_name,
     looks_like_data,
     parse_file_name,
+    parse_listed_name,
 )
-from hudi_flight_engine.lazy import cached_property
-from hudi_flight_engine.storage.base import Storage, join
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commits import Commit
 
 Name = TypeVar("Name", BaseName, LogName)
@@ -34,7 +34,7 @@ class DataFile(Generic[Name]):
 
     @cached_property
     def path(self) -> str:
-        return join(self.partition, str(self.name))
+        return join_path(self.partition, str(self.name))
 
 
 BaseFile = DataFile[BaseName]
@@ -89,7 +89,7 @@ class FileIndex:
         partitions: dict[str, dict[str, FileGroup]] = {}
         for partition, files in listed.items():
             for text, size in files.items():
-                name = listed_name(partition, text)
+                name = parse_listed_name(partition, text)
                 if name and name.written_at < before:
                     groups = partitions.setdefault(partition, {})
                     groups.setdefault(name.file_id, FileGroup(partition, name.file_id))
@@ -130,10 +130,10 @@ def list_folders(storage: Storage) -> dict[str, dict[str, int]]:
     found = {}
     level = [""]
     while level:
-        listings = dict(zip(level, at_once(storage, storage.listing, level), strict=True))
+        listings = dict(zip(level, concurrent_map(storage, storage.listing, level), strict=True))
         level = []
         for folder, listing in listings.items():
             if any(map(looks_like_data, listing.files)):
                 found[folder] = listing.files
-            level += [join(folder, name) for name in listing.folders if name != ".hoodie"]
+            level += [join_path(folder, name) for name in listing.folders if name != ".hoodie"]
     return found

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.records import Record
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.format.timeline_records import Record
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.active import MissingInstantError, Timeline, read_instant
 from hudi_flight_engine.timeline.archive import Archive

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from hudi_flight_engine.format.names import parse_change_log_name
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.format.file_names import parse_change_log_name
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.files import AnyFile, FileGroup, FileIndex, Listed
 from hudi_flight_engine.timeline.history import History
 from hudi_flight_engine.timeline.instants import SAVEPOINT, Instant, State
@@ -36,7 +36,9 @@ def obsolete_files(state: TableState, listed: Listed, earliest: Instant) -> dict
             changes = parse_change_log_name(name)
             if changes and changes.instant < earliest.requested and is_settled(changes.instant):
                 names.add(name)
-        if free := [n for n in sorted(names & sizes.keys()) if join(partition, n) not in saved]:
+        if free := [
+            n for n in sorted(names & sizes.keys()) if join_path(partition, n) not in saved
+        ]:
             found[partition] = free
     return found
 
@@ -48,7 +50,7 @@ def saved_paths(state: TableState, index: FileIndex) -> set[str]:
         paths.update(paths_seen(index, Snapshot(state, Horizon(requested=savepoint.requested))))
         record = state.history.record(savepoint) if savepoint.state is State.COMPLETED else {}
         for partition, saved in (record.get("partitionMetadata") or {}).items():
-            paths.update(join(partition, name) for name in saved["savepointDataFile"])
+            paths.update(join_path(partition, name) for name in saved["savepointDataFile"])
     return paths
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hudi_flight_engine.config.table import MIB
-from hudi_flight_engine.format import records
-from hudi_flight_engine.format.records import Record
+from hudi_flight_engine.format import timeline_records
+from hudi_flight_engine.format.timeline_records import Record
 from hudi_flight_engine.timeline.slices import FileSlice
 
 SORT_COLUMNS = "hoodie.clustering.plan.strategy.sort.columns"
@@ -44,7 +44,7 @@ def encode_compaction_plan(steps: Iterable[CompactionStep]) -> bytes:
         for step in steps
     ]
     plan = {"operations": operations, "extraMetadata": {_OURS: "true"}, "version": 2}
-    return records.encode_avro(records.COMPACTION_PLAN, plan)
+    return timeline_records.encode_avro(timeline_records.COMPACTION_PLAN, plan)
 
 
 def encode_clustering_plan(bins: Iterable[Sequence[FileSlice]], sort_by: Sequence[str]) -> bytes:
@@ -71,7 +71,7 @@ def encode_clustering_plan(bins: Iterable[Sequence[FileSlice]], sort_by: Sequenc
         "extraMetadata": {_OURS: "true"},
         "version": 1,
     }
-    return records.encode_avro(records.REPLACE_REQUEST, request)
+    return timeline_records.encode_avro(timeline_records.REPLACE_REQUEST, request)
 
 
 def is_ours(plan: Record) -> bool:

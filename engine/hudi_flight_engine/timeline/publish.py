@@ -1,7 +1,7 @@
 """Writing instants."""
 
 from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.instants import (
     CLUSTERING,
     COMMIT,
@@ -32,4 +32,4 @@ def withdraw(storage: Storage, config: TableConfig, pending: Instant) -> None:
 
 
 def instant_path(config: TableConfig, instant: Instant) -> str:
-    return join(config.timeline_folder, instant.file_name)
+    return join_path(config.timeline_folder, instant.file_name)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commits import SCHEMA_WITH_IDS, Commit
 from hudi_flight_engine.timeline.instants import SCHEMA_COMMIT, Instant, State, parse_instant
 from hudi_flight_engine.timeline.properties import load_config, store_config
@@ -54,7 +54,7 @@ def save_schema_history(storage: Storage, commit: Instant, history: str) -> None
         saved: history.encode(),
     }
     for instant, content in contents.items():
-        storage.replace(join(SCHEMA_FOLDER, instant.file_name), content)
+        storage.replace(join_path(SCHEMA_FOLDER, instant.file_name), content)
     # Spark's writer takes settings from the table. Without this one it would null renamed columns.
     config = load_config(storage)
     if not config.text(_ON_READ):
@@ -110,7 +110,7 @@ def _schema_history(state: TableState) -> str | None:
     ]
     if not saved:
         return None
-    path = join(SCHEMA_FOLDER, max(saved, key=lambda instant: instant.effective).file_name)
+    path = join_path(SCHEMA_FOLDER, max(saved, key=lambda instant: instant.effective).file_name)
     try:
         return state.storage.read(path).decode()
     except (FileNotFoundError, UnicodeDecodeError) as error:

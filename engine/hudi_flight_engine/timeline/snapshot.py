@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 
 from hudi_flight_engine.errors import CorruptError, HistoryExpiredError, HudiError
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.files import FileGroup, FileIndex
 from hudi_flight_engine.timeline.history import History

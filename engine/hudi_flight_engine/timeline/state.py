@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.forking import in_each_process
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.runtime.forking import init_per_process
+from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.storage.overlap import at_once, both
 from hudi_flight_engine.timeline.active import (
     MissingInstantError,
     Timeline,
@@ -103,7 +103,7 @@ class StateLoader:
         self.configs = ConfigLoader(storage)
         self._config: TableConfig | None = None
         self._state: TableState | None = None
-        in_each_process(self._start)
+        init_per_process(self._start)
 
     def _start(self) -> None:
         self._lock = threading.Lock()
@@ -179,7 +179,7 @@ class StateLoader:
                 schema_files = old.schema_files
         else:
             fetch = partial(self._fetch, history, list(timeline.commits.values()))
-            new, _ = both(self._storage, fetch, schema_files)
+            new, _ = concurrent_pair(self._storage, fetch, schema_files)
             files = FileIndex.of_archived_files(self._listed(config, history), timeline.start)
         files = files.with_commits(new)
         if not (old and is_continued and old.timeline.start == timeline.start):
@@ -192,7 +192,7 @@ class StateLoader:
         )
 
     def _fetch(self, history: History, commits: list[Instant]) -> list[tuple[str, Commit]]:
-        at_once(self._storage, history.commit, commits)
+        concurrent_map(self._storage, history.commit, commits)
         return _contents(history, commits)
 
     def _listed(self, config: TableConfig, history: History) -> Listed:

@@ -6,7 +6,7 @@ names, its files look committed. Its markers, which come first, show that they a
 
 from collections.abc import Callable
 
-from hudi_flight_engine.format.names import MARKER_FOLDER, parse_file_name
+from hudi_flight_engine.format.file_names import MARKER_FOLDER, parse_file_name
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.files import Listed
 from hudi_flight_engine.timeline.history import History

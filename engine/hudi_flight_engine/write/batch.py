@@ -8,24 +8,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import (
-    Column,
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
     Indices,
     Mask,
     Numbers,
     column_at,
     consolidate,
-    encode,
-    group_by,
+    dictionary_encode,
+    group_positions,
     positions_in,
     take,
     to_mask,
     type_at,
     with_column,
 )
+from hudi_flight_engine.arrow.hashing import factorize_strings
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.hashing import number_strings
 from hudi_flight_engine.index.lookup import (
     KeyLocations,
     KeySearch,
@@ -152,7 +152,7 @@ class KeyedBatch:
 
     def identities(self) -> tuple[Indices, int]:
         """A number for each row, shared by those that mean the same stored row; and how many."""
-        codes, count = number_strings(self.versions[KEY])
+        codes, count = factorize_strings(self.versions[KEY])
         if self.table_wide or len(self.paths) == 1 or count == len(codes):
             return codes, count
         path_of_key = np.empty(count, np.int64)
@@ -184,7 +184,7 @@ class KeyedBatch:
         else:
             searches = [
                 KeySearch(versions, rows, snapshot.slices(self.paths[code]))
-                for code, rows in group_by(self.path_codes)
+                for code, rows in group_positions(self.path_codes)
             ]
         searches = narrow_searches(target.reader, versions, searches if len(versions) else [])
         return find_versions(target.reader, target.runtime, versions, searches)
@@ -233,7 +233,7 @@ def require_columns(sent: pa.Schema, names: Sequence[str], role: str) -> None:
 
 def parse_keys(
     config: TableConfig, keys: Sequence[tuple[str, str | None]]
-) -> tuple[Column, list[str], Indices]:
+) -> tuple[AnyArray, list[str], Indices]:
     """The record keys, the distinct partition paths, and each key's place among those."""
     try:
         record_keys, paths = (pa.array([key[n] for key in keys], pa.string()) for n in (0, 1))
@@ -243,7 +243,7 @@ def parse_keys(
         raise InvalidRequestError("a record key cannot be null")
     if paths.null_count and config.partition_by and not config.global_keys:
         raise InvalidRequestError("keys are unique within a partition, so each needs its path")
-    codes, distinct = encode(pa.table({"path": paths.fill_null("")})["path"])
+    codes, distinct = dictionary_encode(pa.table({"path": paths.fill_null("")})["path"])
     return record_keys, [str(path) for path in distinct.to_pylist()], codes
 
 
@@ -265,7 +265,7 @@ def stored_rows(
 
     chosen = np.flatnonzero(wanted[found.rows])
     parts = [(target.reader.full_schema.empty_table(), np.empty(0, np.int64))]
-    tasks, storage = group_by(found.places[chosen]), target.context.storage
+    tasks, storage = group_positions(found.places[chosen]), target.context.storage
     for more in target.runtime.map(read, tasks, storage, lambda task: found.slices[task[0]].size):
         parts += more
     return pa.concat_tables(rows for rows, _ in parts), np.concatenate([own for _, own in parts])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Indices, Mask, group_by
+from hudi_flight_engine.arrow.arrays import Indices, Mask, group_positions
 from hudi_flight_engine.index.lookup import KeyLocations, StoredVersions
 from hudi_flight_engine.read.merger import LOWEST_RANK, NONE, RecordMerger, rank_versions
 from hudi_flight_engine.write.batch import KeyedBatch
@@ -60,7 +60,7 @@ def _plan_in_turn(
     ranks, to_beat = _ranks(found, one_per_key, batch)
     chosen[codes[is_row]] = np.flatnonzero(is_row)  # even a late row folds duplicates into one
     was_deleted: Mask = np.zeros(len(chosen), np.bool_)
-    for _, members in group_by(owners):
+    for _, members in group_positions(owners):
         applied = members[ranks[members] >= to_beat[codes[members]]]
         keys = codes[applied]
         chosen[keys] = applied

@@ -8,15 +8,15 @@ from itertools import starmap
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Mask, regroup, to_mask, top_level
+from hudi_flight_engine.arrow.arrays import Mask, rebatch, to_mask, top_level_columns
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import Predicate, parse_assignments, parse_filter
 from hudi_flight_engine.index.lookup import KeyLocations, KeySearch, find_versions
-from hudi_flight_engine.memory.rowset import RowSet
 from hudi_flight_engine.read.file_group_reader import check_mergeable, open_slice
 from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.read.plan import Filter, list_matching_slices, prune_slices
 from hudi_flight_engine.read.reader import marked_as_deleted
+from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.meta import META_COLUMNS, RECORD_KEY
 from hudi_flight_engine.timeline.commits import Counts
@@ -33,10 +33,10 @@ def plan_delete_where(target: WriteTarget, condition: Filter) -> WritePlan:
         versions = target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW)
         standing = _standing(target, current, versions)
         rewrite = standing is None or bool(standing.is_duplicated.any())
-        edit = replace(_edit(current, predicate, rewrite), removals=RowSet.of(versions))
+        edit = replace(_edit(current, predicate, rewrite), removals=RowSet.from_table(versions))
         return WritePlan("DELETE", [edit], Counts(deletes=rows.num_rows))
 
-    columns = top_level(RECORD_KEY, *target.reader.ordering, *sorted(predicate.columns))
+    columns = top_level_columns(RECORD_KEY, *target.reader.ordering, *sorted(predicate.columns))
     plans = starmap(plan, _matches(target, predicate, columns))
     return replace(combine_plans("DELETE", plans, target.runtime), reads=None, by_row=True)
 
@@ -49,7 +49,7 @@ def plan_update(
     predicate = parse_filter("TRUE" if condition is None else condition, schema, now=now)
     assignments = parse_assignments(values, schema, now=now)
     _check_settable(target, assignments.targets)
-    kept = set(schema.names) - set(top_level(*assignments.targets))
+    kept = set(schema.names) - set(top_level_columns(*assignments.targets))
 
     def plan(current: FileSlice, old: pa.Table) -> WritePlan:
         columns = [*target.schema.arrow.names, RECORD_KEY]
@@ -61,7 +61,7 @@ def plan_update(
         # With a fill mode, a reader would put old values back in place of the nulls set here.
         standing = None if rules.fill else _standing(target, current, versions)
         rewrite = standing is None or bool((standing.is_duplicated | standing.log_would_lose).any())
-        edit = replace(_edit(current, predicate, rewrite), updates=RowSet.of(rows))
+        edit = replace(_edit(current, predicate, rewrite), updates=RowSet.from_table(rows))
         return WritePlan("UPSERT", [edit], Counts(updates=rows.num_rows))
 
     plans = starmap(plan, _matches(target, predicate, schema.names))
@@ -83,7 +83,7 @@ def _matches(
     def read(one: FileSlice) -> Iterator[tuple[FileSlice, pa.Table]]:
         pieces = open_slice(target.reader, one, columns, predicate)
         matching = (rows.filter(predicate.evaluate(rows)) for piece in pieces for rows in piece)
-        for rows in regroup(matching, target.reader.batch_bytes):
+        for rows in rebatch(matching, target.reader.batch_bytes):
             yield one, rows
 
     slices = prune_slices(target.reader, predicate, list_matching_slices(target.reader, predicate))

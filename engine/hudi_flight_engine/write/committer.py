@@ -9,10 +9,10 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.transaction import Transaction, transaction
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.format import records
-from hudi_flight_engine.format.names import PARTITION_MARKER
-from hudi_flight_engine.storage.base import Storage, join
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.format import timeline_records
+from hudi_flight_engine.format.file_names import PARTITION_MARKER
+from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commits import (
     BY_ROW,
     USER,
@@ -67,7 +67,7 @@ def commit_plan(target: WriteTarget, plan: WritePlan, occasion: CommitInfo) -> I
     if plan.replaced is not None:
         action, replaced = REPLACE_COMMIT, {}
         asked = {"operationType": plan.operation, "version": 1}
-        request = records.encode_avro(records.REPLACE_REQUEST, asked)
+        request = timeline_records.encode_avro(timeline_records.REPLACE_REQUEST, asked)
         for one in plan.replaced:
             replaced.setdefault(one.partition, []).append(one.file_id)
     extra = own_metadata(plan.counts, occasion.message, occasion.requests, is_first=is_first)
@@ -97,7 +97,7 @@ def write_file_groups(
     opened: Transaction,
     edits: Sequence[FileGroupEdit],
     *,
-    gently: bool = False,
+    background: bool = False,
 ) -> list[WriteStat]:
     new = {edit.partition for edit in edits} - target.snapshot.state.files.partitions.keys()
     memory, storage = target.runtime.memory, target.context.storage
@@ -106,9 +106,9 @@ def write_file_groups(
     def write(number: int) -> WriteStat:
         return WriteHandle(target, opened, edits[number], number).write()
 
-    with memory.reserved_once(memory.working if edits else 0):
+    with memory.reserve_once(memory.working_bytes if edits else 0):
         written = target.runtime.map(
-            write, range(len(edits)), storage, lambda n: edits[n].size, gently=gently
+            write, range(len(edits)), storage, lambda n: edits[n].size, background=background
         )
         return list(written)
 
@@ -123,20 +123,22 @@ def _add_partitions(context: TableContext, partitions: set[str], time: str) -> N
                 if time not in context.current().timeline.pending:
                     raise OvertakenError("another writer finished or rolled back this work")
                 turn = level[start : start + _PARTITIONS_PER_TURN]
-                at_once(storage, lambda partition: _add_partition(storage, partition, time), turn)
+                concurrent_map(
+                    storage, lambda partition: _add_partition(storage, partition, time), turn
+                )
 
 
 def _add_partition(storage: Storage, partition: str, time: str) -> None:
     """Spark reads only the folders that have this file, and none below them."""
     parent = partition.rpartition("/")[0]
     while parent:
-        if storage.modified(join(parent, PARTITION_MARKER)):
+        if storage.modified(join_path(parent, PARTITION_MARKER)):
             raise InvalidRequestError(f'the partition "{partition}" would lie inside "{parent}"')
         parent = parent.rpartition("/")[0]
     depth = len(partition.split("/")) if partition else 0
     with suppress(FileExistsError):
         content = f"commitTime={time}\npartitionDepth={depth}\n"
-        storage.create(join(partition, PARTITION_MARKER), content.encode())
+        storage.create(join_path(partition, PARTITION_MARKER), content.encode())
 
 
 def _is_brief(plan: WritePlan) -> bool:

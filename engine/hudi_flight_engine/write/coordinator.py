@@ -14,13 +14,13 @@ from hudi_flight_engine.commit.conflicts import Footprint
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.requests import EarlierRequest, RequestLog, note_no_change
 from hudi_flight_engine.commit.result import WriteResult, result_of
-from hudi_flight_engine.commit.ticker import logging_failure
 from hudi_flight_engine.commit.transaction import OutcomeUnknownError
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.read.index_access import remember_metadata_view
+from hudi_flight_engine.runtime.scheduler import log_failures
+from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.services.retry import with_retries
-from hudi_flight_engine.storage.overlap import at_once, both
 from hudi_flight_engine.timeline.commits import Outcome, Request
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
@@ -108,7 +108,7 @@ def warm_up(context: TableContext, state: TableState) -> None:
     with suppress(HudiError):
         snapshot = Snapshot(state)
         target = WriteTarget(context, snapshot, snapshot.schema)
-        view, _ = both(
+        view, _ = concurrent_pair(
             context.storage, lambda: context.metadata.open_stored(state.config), target.sample
         )
         remember_metadata_view(target.reader, view)
@@ -147,7 +147,7 @@ class WriteCoordinator:
     def write(self, call: WriteRequest) -> WriteResult:
         result = self._queue.submit(call)
         if result.requested_time and self._config:
-            with logging_failure("starting maintenance"):
+            with log_failures("starting maintenance"):
                 if warnings := self.maintainer.after_commit(self._config):
                     result = replace(result, warnings=(*result.warnings, *warnings))
         return result
@@ -157,7 +157,9 @@ class WriteCoordinator:
         group = _Group()
         memory = self._context.runtime.memory
         try:
-            with memory.reserved_once(memory.working + calls[0].bytes_to_plan(memory.step)):
+            with memory.reserve_once(
+                memory.working_bytes + calls[0].bytes_to_plan(memory.step_bytes)
+            ):
                 attempt = partial(self._attempt, calls, group)
                 return with_retries(self._context, attempt, self._prepare)
         except BaseException as error:
@@ -174,7 +176,7 @@ class WriteCoordinator:
             return self.upkeep.run(state)
         self._is_cold, context = False, self._context
         upkeep, warming = partial(self.upkeep.run, state), partial(warm_up, context, state)
-        return both(context.storage, upkeep, warming)[0]
+        return concurrent_pair(context.storage, upkeep, warming)[0]
 
     def _attempt(
         self, calls: Sequence[WriteRequest], group: _Group, snapshot: Snapshot
@@ -246,7 +248,7 @@ class WriteCoordinator:
 
     def _any_changed_nothing(self, calls: Sequence[WriteRequest]) -> bool:
         named = [call for call in calls if call.request_id]
-        return any(at_once(self._context.storage, self._changed_nothing, named))
+        return any(concurrent_map(self._context.storage, self._changed_nothing, named))
 
     def _committed(self, call: WriteRequest, snapshot: Snapshot) -> EarlierRequest | None:
         if call.request_id is None:

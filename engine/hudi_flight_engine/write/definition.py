@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import type_at
+from hudi_flight_engine.arrow.arrays import type_at
 from hudi_flight_engine.commit.clock_check import check_clock_for_new_table
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext

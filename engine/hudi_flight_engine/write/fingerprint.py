@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from hudi_flight_engine.arrays import consolidate
-from hudi_flight_engine.memory.rowset import PART_BYTES
-from hudi_flight_engine.memory.spool import Data, in_steps
+from hudi_flight_engine.arrow.arrays import consolidate
+from hudi_flight_engine.runtime.spill import CHUNK_BYTES
+from hudi_flight_engine.runtime.spool import RowData, read_in_steps
 from hudi_flight_engine.schema.nested import LIST_TYPES
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
@@ -30,7 +30,7 @@ def compute_fingerprint(*arguments: object) -> str:
 
 
 def _as_json(value: object) -> object:
-    if isinstance(value, Data):
+    if isinstance(value, RowData):
         return _summary_of_rows(value)
     if isinstance(value, Mapping):
         return dict(value)
@@ -38,12 +38,12 @@ def _as_json(value: object) -> object:
     return sorted(map(repr, value)) if isinstance(value, Set) else repr(value)
 
 
-def _summary_of_rows(data: Data) -> object:
+def _summary_of_rows(data: RowData) -> object:
     """The order of the rows counts, since the last row of a key wins. That of columns does not."""
     if not data.num_rows:
         return []
     hashes = _ColumnHashes()
-    for rows in in_steps(data, PART_BYTES):
+    for rows in read_in_steps(data, CHUNK_BYTES):
         for batch in consolidate(rows).to_batches():
             for name, values in zip(batch.schema.names, batch.columns, strict=True):
                 hashes.add((name,), values)

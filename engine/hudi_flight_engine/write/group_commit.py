@@ -7,7 +7,7 @@ import numpy as np
 
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.memory.spool import whole
+from hudi_flight_engine.runtime.spool import read_whole
 from hudi_flight_engine.timeline.commits import Outcome
 from hudi_flight_engine.write import upsert
 from hudi_flight_engine.write.batch import KeyedBatch
@@ -83,7 +83,7 @@ def _members(target: WriteTarget, calls: Sequence[WriteRequest]) -> list[_Member
             fit = call.fit(target.snapshot)
             if fit.schema != target.schema:
                 break
-            batch = _BATCHES[rows.operation](target, whole(rows.data))
+            batch = _BATCHES[rows.operation](target, read_whole(rows.data))
         except (InvalidRequestError, SchemaMismatchError):
             break  # it fails alone, when its turn comes
         repeats = rows.data.num_rows - len(batch.origins) if rows.operation == "upsert" else 0

@@ -11,7 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.arrays import Column, Mask, filtered, positions_in, regroup, repeated, take
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
+    Mask,
+    filter_rows,
+    positions_in,
+    rebatch,
+    repeat_value,
+    take,
+)
 from hudi_flight_engine.commit.indexing.keys import Event
 from hudi_flight_engine.commit.transaction import Transaction
 from hudi_flight_engine.config.bloom import bloom_settings
@@ -19,14 +27,14 @@ from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.avro_writer import encode_data_block
 from hudi_flight_engine.format.bloom import BloomBuilder
-from hudi_flight_engine.format.deletes import encode_deletes
+from hudi_flight_engine.format.delete_blocks import encode_deletes
+from hudi_flight_engine.format.file_names import BaseName, LogName, log_token
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block
-from hudi_flight_engine.format.names import BaseName, LogName, log_token
-from hudi_flight_engine.format.parquet_writer import FileShape, write_parquet
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.format.parquet_writer import ParquetOptions, write_parquet
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.key_index import KeyRun
 from hudi_flight_engine.read.merger import KEY, select_ordering
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.meta import (
     COMMIT_TIME,
     FILE_NAME,
@@ -36,7 +44,7 @@ from hudi_flight_engine.schema.meta import (
 )
 from hudi_flight_engine.schema.storing import for_storage
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.commits import WriteStat
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.write.plan import FileGroupEdit
@@ -74,7 +82,7 @@ def write_change_log(
     name = f"{LogName(edit.file_id, transaction.time)}.cdc"
     with transaction.output(edit.partition, name) as file:
         file.write(block)
-    return {join(edit.partition, name): len(block)}
+    return {join_path(edit.partition, name): len(block)}
 
 
 def _spark_finds_the_rest(mode: str, current: FileSlice, outdated: pa.Table) -> bool:
@@ -87,7 +95,10 @@ def _spark_finds_the_rest(mode: str, current: FileSlice, outdated: pa.Table) -> 
 
 
 def _changes(schema: TableSchema, edit: FileGroupEdit, outdated: pa.Table, time: str) -> pa.Table:
-    inserted, updated = edit.inserts.whole(outdated.schema), edit.updates.whole(outdated.schema)
+    inserted, updated = (
+        edit.inserts.to_table(outdated.schema),
+        edit.updates.to_table(outdated.schema),
+    )
     if updated[RECORD_KEY].equals(outdated[RECORD_KEY]):  # also pairs up duplicate keys
         replaced = np.arange(updated.num_rows)
     else:
@@ -202,9 +213,9 @@ class WriteHandle:
             Header.INSTANT: self.transaction.time,
             Header.SCHEMA: target.schema.avro_with_meta,
         }
-        for rows in regroup(self._measured(name, self._new_rows()), _BLOCK_BYTES):
+        for rows in rebatch(self._measured(name, self._new_rows()), _BLOCK_BYTES):
             yield self._data_block(rows, header)
-        for removals in regroup(edit.removals, _BLOCK_BYTES):
+        for removals in rebatch(edit.removals, _BLOCK_BYTES):
             # Carrying the stored ordering value, a delete beats that row and no later one.
             ordering = select_ordering(removals)
             values = None
@@ -218,7 +229,7 @@ class WriteHandle:
         # Hudi 0.15 cannot read a Parquet block once one of its columns has a wider type.
         if self.target.config.version == 6:
             for name, value in constants.items():
-                rows = rows.append_column(name, repeated(value, rows.num_rows))
+                rows = rows.append_column(name, repeat_value(value, rows.num_rows))
             rows = rows.select(self.target.reader.full_schema.names)
             records = encode_data_block(for_storage(rows, schema), schema.avro_with_meta)
             return frame_block(BlockType.AVRO, header, records)
@@ -238,11 +249,11 @@ class WriteHandle:
             outdated = is_outdated(rows)
             self._num_outdated += int(outdated.sum())
             if self._captures_changes and outdated.any():
-                self._outdated.append(filtered(rows, outdated))
+                self._outdated.append(filter_rows(rows, outdated))
             if self.edit.outdated and self.transaction.indexes:
                 self._note(rows[RECORD_KEY].filter(pa.array(outdated)), Event.LEFT)
                 self._note(rows[RECORD_KEY].filter(pa.array(~outdated)), Event.STAYED)
-            yield filtered(rows.select(written), ~outdated)
+            yield filter_rows(rows.select(written), ~outdated)
 
     def _new_rows(self) -> Iterator[pa.Table]:
         time, first = self.transaction.time, 0
@@ -255,7 +266,7 @@ class WriteHandle:
             self._note(keys, Event.STAYED if first < len(self.edit.updates) else Event.CAME)
             meta = [sequence, keys]
             if self._keeps_rows:
-                meta.insert(0, repeated(pa.scalar(time, pa.string()), count))
+                meta.insert(0, repeat_value(pa.scalar(time, pa.string()), count))
             own = rows.select(self.target.schema.arrow.names).columns
             yield pa.Table.from_arrays([*meta, *own], schema=self._written_schema)
             first += count
@@ -265,7 +276,7 @@ class WriteHandle:
         constants = self._constants(str(name) if isinstance(name, BaseName) else name.file_id)
         return indexes.measured((partition, str(name)), constants, tables) if indexes else tables
 
-    def _note(self, keys: Column, event: Event) -> None:
+    def _note(self, keys: AnyArray, event: Event) -> None:
         if self.transaction.indexes:
             self.transaction.indexes.note(keys, event, self.edit.group)
 
@@ -308,7 +319,7 @@ def write_parquet_rows(
 ) -> int:
     """As Parquet. Returns their number."""
     schema = pa.schema([*META_FIELDS, *target.schema.storage_schema])
-    shape = FileShape(schema, target.config.codec, constants, target.context.storage.is_local)
+    shape = ParquetOptions(schema, target.config.codec, constants, target.context.storage.is_local)
     bloom = bloom_settings(target.config) if constants[FILE_NAME].endswith(".parquet") else None
     stored = (for_storage(rows, target.schema) for rows in tables)
     return write_parquet(sink, shape, stored, bloom and BloomBuilder(*bloom))

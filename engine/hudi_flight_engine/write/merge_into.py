@@ -10,25 +10,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import (
-    Column,
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
     Indices,
     Mask,
-    encode,
-    filtered,
-    group_by,
+    dictionary_encode,
+    filter_rows,
+    group_positions,
     positions_in,
-    repeated,
+    repeat_value,
     take,
     to_mask,
 )
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.index.lookup import KeyLocations
-from hudi_flight_engine.memory.rowset import Picker
-from hudi_flight_engine.memory.shuffle import Shuffle
-from hudi_flight_engine.memory.spool import Data, in_steps
 from hudi_flight_engine.read.file_group_reader import check_mergeable, open_slice
 from hudi_flight_engine.read.merger import KEY, VersionKind
+from hudi_flight_engine.runtime.sorting import Shuffle
+from hudi_flight_engine.runtime.spill import RowPicker
+from hudi_flight_engine.runtime.spool import RowData, read_in_steps
 from hudi_flight_engine.schema.meta import PARTITION_PATH, RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -82,7 +82,7 @@ class RowActions:
         rows = spelled.select([*target.schema.arrow.names, RECORD_KEY])
         actions = np.asarray(spelled[ACTION]).astype(np.int64)
         kinds = np.where(actions >= RowAction.UPDATE, VersionKind.ROW, VersionKind.UNORDERED_DELETE)
-        codes, paths = encode(spelled[PARTITION_PATH])
+        codes, paths = dictionary_encode(spelled[PARTITION_PATH])
         batch = KeyedBatch(
             rows,
             target.reader.versions(rows, rows[RECORD_KEY], kinds),
@@ -155,7 +155,7 @@ def _placed(target: WriteTarget, sent: pa.Table, action: RowAction) -> pa.Table:
 def _labelled(rows: pa.Table, identity: pa.Table, action: RowAction) -> pa.Table:
     for name in IDENTITY:
         rows = rows.append_column(name, identity[name])
-    return rows.append_column(ACTION, repeated(int(action), len(rows)))
+    return rows.append_column(ACTION, repeat_value(int(action), len(rows)))
 
 
 class Duplicates:
@@ -173,17 +173,17 @@ class Duplicates:
         )
         times_found = np.zeros(len(wanted), np.int64)
         found = batch.look_up(self._target)
-        for place, versions in group_by(found.places):
+        for place, versions in group_positions(found.places):
             current = found.slices[place]
             stored = self._with_keys(current, take(found.versions, versions)[KEY])
             positions = positions_in(row_ids(stored), wanted)
             if not len(hits := positions[positions >= 0]):
                 continue
             np.add.at(times_found, hits, 1)
-            updates = Picker(batch.rows)(hits[batch.is_row[hits]])
-            removals = Picker(batch.versions)(hits[~batch.is_row[hits]])
+            updates = RowPicker(batch.rows)(hits[batch.is_row[hits]])
+            removals = RowPicker(batch.versions)(hits[~batch.is_row[hits]])
             edits.append(FileGroupEdit(*current.group, current, updates=updates, removals=removals))
-            self._spared[current.group].append(filtered(stored, positions < 0))
+            self._spared[current.group].append(filter_rows(stored, positions < 0))
         if (times_found != 1).any():
             raise UnsupportedError(
                 f'the rows with the record key "{verdicts.key_at(times_found != 1)}" '
@@ -203,17 +203,17 @@ class Duplicates:
 
         return replace(edit, outdated=outdated)
 
-    def _with_keys(self, current: FileSlice, keys: Column) -> pa.Table:
+    def _with_keys(self, current: FileSlice, keys: AnyArray) -> pa.Table:
         reader, columns = self._target.reader, [RECORD_KEY, SEQUENCE_NUMBER]
         found = [
-            filtered(stored, positions_in(stored[RECORD_KEY], keys) >= 0)
+            filter_rows(stored, positions_in(stored[RECORD_KEY], keys) >= 0)
             for piece in open_slice(reader, current, columns)
             for stored in piece
         ]
         return pa.concat_tables([reader.full_schema.empty_table().select(columns), *found])
 
 
-def plan_merge_into(target: WriteTarget, data: Data) -> WritePlan:
+def plan_merge_into(target: WriteTarget, data: RowData) -> WritePlan:
     """`data` has the table's columns, the `IDENTITY` of a row of the snapshot, and an `ACTION`."""
     if not data.num_rows:
         return WritePlan("UPSERT", (), Counts())
@@ -234,15 +234,15 @@ def plan_merge_into(target: WriteTarget, data: Data) -> WritePlan:
     )
 
 
-def _shares(target: WriteTarget, data: Data) -> Iterator[pa.Table]:
+def _shares(target: WriteTarget, data: RowData) -> Iterator[pa.Table]:
     """New rows of a table with no key come apart from the others."""
-    step = target.runtime.memory.step
+    step = target.runtime.memory.step_bytes
     shuffle = Shuffle(data.nbytes, step * 3 // 4) if data.nbytes > step else None
-    for sent in in_steps(data, step):
+    for sent in read_in_steps(data, step):
         rows = spelled_out(target, sent)
         has_key = to_mask(rows[RECORD_KEY].is_valid())
-        yield filtered(rows, ~has_key)
-        rows = filtered(rows, has_key)
+        yield filter_rows(rows, ~has_key)
+        rows = filter_rows(rows, has_key)
         if shuffle:
             shuffle.add(rows, rows[RECORD_KEY])
         else:
@@ -318,7 +318,7 @@ def _refuse_repeats(verdicts: RowActions) -> None:
     codes, count = verdicts.batch.identities()
     if count == len(codes):
         return
-    seqnos, distinct = encode(verdicts.seqnos)
+    seqnos, distinct = dictionary_encode(verdicts.seqnos)
     _, rows, times = np.unique(
         codes * len(distinct) + seqnos, return_inverse=True, return_counts=True
     )

@@ -13,14 +13,14 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Mask, filtered, group_by, top_level
+from hudi_flight_engine.arrow.arrays import Mask, filter_rows, group_positions, top_level_columns
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.index.lookup import KeyLocations
 from hudi_flight_engine.keygen import bucket_of_file, sole_values
-from hudi_flight_engine.memory.rowset import Picker, RowSet
-from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
 from hudi_flight_engine.read.merger import VersionKind
+from hudi_flight_engine.runtime.spill import RowPicker, RowSet
+from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.evolution import Fit
 from hudi_flight_engine.schema.meta import RECORD_KEY
@@ -40,7 +40,7 @@ from hudi_flight_engine.write.upsert import whole_rows
 class StaticOverwrite:
     """An overwrite of the partitions that have some values, whether or not it has rows for them."""
 
-    data: Data
+    data: RowData
     partition: pa.Table
     """One row, with some or all of the partition columns. The data has the same values."""
 
@@ -59,7 +59,7 @@ class StaticOverwrite:
         return replace(_plan_overwrite(target, self.data, scope, "INSERT_OVERWRITE"), reads=None)
 
 
-def plan_overwrite(target: WriteTarget, data: Data, *, whole_table: bool) -> WritePlan:
+def plan_overwrite(target: WriteTarget, data: RowData, *, whole_table: bool) -> WritePlan:
     """Of the whole table, or of the partitions that the rows belong to."""
     if whole_table:
         scope = _Scope(target, (), folders=dict.fromkeys(target.snapshot.partitions(), True))
@@ -96,7 +96,7 @@ class _Scope:
         return found
 
 
-def _plan_overwrite(target: WriteTarget, data: Data, scope: _Scope, operation: str) -> WritePlan:
+def _plan_overwrite(target: WriteTarget, data: RowData, scope: _Scope, operation: str) -> WritePlan:
     keys_move = target.config.global_keys and bool(scope.columns)
 
     def check(target: WriteTarget, sent: pa.Table) -> KeyedBatch:
@@ -151,10 +151,10 @@ def _split(scope: _Scope, current: FileSlice, by_key: FileGroupEdit | None) -> F
         return scope.contains(rows) | has_new_key(rows) if has_new_key else scope.contains(rows)
 
     removals, count = RowSet(), 0
-    columns = top_level(RECORD_KEY, *reader.ordering, *scope.columns)
+    columns = top_level_columns(RECORD_KEY, *reader.ordering, *scope.columns)
     for rows in chain.from_iterable(open_slice(reader, current, columns)):
-        gone = filtered(rows, outdated(rows))
-        removals += RowSet.of(reader.versions(gone, gone[RECORD_KEY], VersionKind.ROW))
+        gone = filter_rows(rows, outdated(rows))
+        removals += RowSet.from_table(reader.versions(gone, gone[RECORD_KEY], VersionKind.ROW))
         count += rows.num_rows
     if len(removals) == count:
         return None
@@ -177,9 +177,9 @@ def _removals(target: WriteTarget, batch: KeyedBatch) -> list[FileGroupEdit]:
         return []
     standing = KeyLocations(batch.look_up(target), batch.versions)
     live = np.repeat(np.arange(len(standing.places)), standing.live_counts)
-    pick = Picker(standing.found.versions)
+    pick = RowPicker(standing.found.versions)
     edits = []
-    for number, members in group_by(standing.places[live]):
+    for number, members in group_positions(standing.places[live]):
         current = standing.found.slices[number]
         removals = pick(standing.live_versions[live[members]])
         edits.append(FileGroupEdit(*current.group, current, removals=removals))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Indices, take, with_column
+from hudi_flight_engine.arrow.arrays import Indices, take, with_column
 from hudi_flight_engine.index.lookup import KeyLocations
 from hudi_flight_engine.read.merger import (
     KEY,

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hudi_flight_engine.arrays import Indices, Mask, consolidate, group_by, take
+from hudi_flight_engine.arrow.arrays import Indices, Mask, consolidate, group_positions, take
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.index.lookup import KeyLocations
 from hudi_flight_engine.keygen import Buckets, bucket_file_id, bucket_of_file
-from hudi_flight_engine.memory.rowset import Picker, RowSet
 from hudi_flight_engine.read.merger import NONE
+from hudi_flight_engine.runtime.spill import RowPicker, RowSet
 from hudi_flight_engine.schema.meta import FILE_NAME, RECORD_KEY
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.state import TableState
@@ -87,15 +87,15 @@ def new_rows(
     if len(codes) == 0:
         return {}
     source = consolidate(batch.rows, ways=len(batch.paths))
-    pick, buckets = Picker(source, target.config.max_file_bytes // 8), verified_buckets(target)
+    pick, buckets = RowPicker(source, target.config.max_file_bytes // 8), verified_buckets(target)
     placed: dict[Place, RowSet] = {}
-    for code, members in group_by(codes):
+    for code, members in group_positions(codes):
         own, partition = members if rows is None else rows[members], batch.paths[code]
         if buckets is None:
             placed[partition, None] = pick(own)
             continue
         keys = take(batch.rows.select([RECORD_KEY]), own)[RECORD_KEY]
-        placed |= {(partition, n): pick(own[same]) for n, same in group_by(buckets.of(keys))}
+        placed |= {(partition, n): pick(own[same]) for n, same in group_positions(buckets.of(keys))}
     return placed
 
 
@@ -200,9 +200,9 @@ def place(
         needs_rewrite |= is_home & ~is_live  # a reader would fill in from the deleted row
 
     edits = []
-    pick, pick_stored = Picker(batch.rows), Picker(standing.found.versions)
+    pick, pick_stored = RowPicker(batch.rows), RowPicker(standing.found.versions)
     touched = np.flatnonzero(is_home | is_removed)
-    for number, members in group_by(standing.places[touched]):
+    for number, members in group_positions(standing.places[touched]):
         pairs = touched[members]
         current = standing.found.slices[number]
         edit = FileGroupEdit(

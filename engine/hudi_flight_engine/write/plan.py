@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Indices, Mask
-from hudi_flight_engine.memory.rowset import RowSet
-from hudi_flight_engine.memory.scratch import ScratchFile
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.arrow.arrays import Indices, Mask
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
 
@@ -61,7 +60,7 @@ class FileGroupEdit:
             rewrite=self.rewrite or other.rewrite,
         )
 
-    def spilled(self, file: ScratchFile) -> "FileGroupEdit":
+    def spilled(self, file: SpillFile) -> "FileGroupEdit":
         inserts, updates, removals = map(file.spill, (self.inserts, self.updates, self.removals))
         return replace(self, inserts=inserts, updates=updates, removals=removals)
 
@@ -92,7 +91,7 @@ class WritePlan:
         unplaced = sum(rows.nbytes for rows in self.new_rows.values())
         return unplaced + sum(edit.nbytes for edit in self.edits)
 
-    def spilled(self, file: ScratchFile, runtime: Runtime) -> "WritePlan":
+    def spilled(self, file: SpillFile, runtime: Runtime) -> "WritePlan":
         edits = list(runtime.map(lambda edit: edit.spilled(file), self.edits))
         new_rows = zip(self.new_rows, runtime.map(file.spill, self.new_rows.values()), strict=True)
         return replace(self, edits=edits, new_rows=dict(new_rows))
@@ -123,12 +122,12 @@ def combine_plans(
     new_rows: dict[Place, RowSet] = {}
     counts, size, repeats = Counts(), 0, 0
     reads: Set[str] | None = frozenset()
-    file: ScratchFile | None = None
+    file: SpillFile | None = None
     for plan in plans:
         size += plan.nbytes
         repeats += plan.num_repeats
-        if all_to_disk or size > runtime.memory.step:
-            file = file or ScratchFile()
+        if all_to_disk or size > runtime.memory.step_bytes:
+            file = file or SpillFile()
             plan = plan.spilled(file, runtime)
         for edit in plan.edits:
             edits[edit.group] = edits[edit.group] + edit if edit.group in edits else edit

@@ -9,11 +9,11 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import encode
+from hudi_flight_engine.arrow.arrays import dictionary_encode
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.memory.shuffle import Shuffle
-from hudi_flight_engine.memory.spool import Data, in_steps, whole
 from hudi_flight_engine.read.merger import KIND
+from hudi_flight_engine.runtime.sorting import Shuffle
+from hudi_flight_engine.runtime.spool import RowData, read_in_steps, read_whole
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.write.batch import KeyedBatch, refuse_collisions
 from hudi_flight_engine.write.plan import WritePlan, combine_plans
@@ -36,7 +36,7 @@ class Operation:
     one_per_key: bool = True
 
 
-def plan_in_steps(target: WriteTarget, operation: Operation, data: Data) -> WritePlan:
+def plan_in_steps(target: WriteTarget, operation: Operation, data: RowData) -> WritePlan:
     num_planned = 0
 
     def plan(batch: KeyedBatch) -> WritePlan:
@@ -44,8 +44,8 @@ def plan_in_steps(target: WriteTarget, operation: Operation, data: Data) -> Writ
         num_planned += len(batch.origins)
         return operation.plan(target, batch)
 
-    if data.nbytes <= target.runtime.memory.step:
-        planned = plan(operation.check(target, whole(data)))
+    if data.nbytes <= target.runtime.memory.step_bytes:
+        planned = plan(operation.check(target, read_whole(data)))
     else:
         plans = map(plan, _batches(target, operation, data))
         planned = combine_plans(operation.name, plans, target.runtime, all_to_disk=True)
@@ -54,8 +54,8 @@ def plan_in_steps(target: WriteTarget, operation: Operation, data: Data) -> Writ
     return replace(planned, num_repeats=data.num_rows - num_planned)
 
 
-def _batches(target: WriteTarget, operation: Operation, data: Data) -> Iterator[KeyedBatch]:
-    checked = numbered(data, target.runtime.memory.step, partial(operation.check, target))
+def _batches(target: WriteTarget, operation: Operation, data: RowData) -> Iterator[KeyedBatch]:
+    checked = numbered(data, target.runtime.memory.step_bytes, partial(operation.check, target))
     batches: Iterator[KeyedBatch] = (
         replace(one, origins=one.origins + np.int64(n)) for n, one in checked
     )
@@ -63,11 +63,11 @@ def _batches(target: WriteTarget, operation: Operation, data: Data) -> Iterator[
 
 
 def numbered(
-    data: Data, step: int, check: Callable[[pa.Table], Checked]
+    data: RowData, step: int, check: Callable[[pa.Table], Checked]
 ) -> Iterator[tuple[int, Checked]]:
     """Each step's first row number and checked rows. Errors count rows from the start."""
     first = 0
-    for rows in in_steps(data, step):
+    for rows in read_in_steps(data, step):
         try:
             checked = check(rows)
         except (InvalidRequestError, SchemaMismatchError) as error:
@@ -87,7 +87,7 @@ def _by_key(
             yield batch.select_if(~doubtful)
             batch = batch.select_if(doubtful)
         if len(batch.origins):
-            shuffle = shuffle or Shuffle(size, target.runtime.memory.step * 3 // 4)
+            shuffle = shuffle or Shuffle(size, target.runtime.memory.step_bytes * 3 // 4)
             shuffle.add(_packed(batch), batch.rows[RECORD_KEY])
     for rows in shuffle or ():
         batch = _unpacked(target, rows)
@@ -104,7 +104,7 @@ def _packed(batch: KeyedBatch) -> pa.Table:
 def _unpacked(target: WriteTarget, packed: pa.Table) -> KeyedBatch:
     rows = packed.drop_columns([_KIND, _PATH, _ORIGIN])
     versions = target.reader.versions(rows, rows[RECORD_KEY], np.asarray(packed[_KIND]))
-    codes, paths = encode(packed[_PATH])
+    codes, paths = dictionary_encode(packed[_PATH])
     origins = np.asarray(packed[_ORIGIN])
     names = [str(path) for path in paths.to_pylist()]
     return KeyedBatch(rows, versions, names, codes, origins, target.config.global_keys)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError
-from hudi_flight_engine.memory.spool import Data, whole
+from hudi_flight_engine.runtime.spool import RowData, read_whole
 from hudi_flight_engine.schema.evolution import Fit
 from hudi_flight_engine.timeline.sequences import Sequences
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -126,7 +126,7 @@ def check_sequence(sequence: object) -> int:
 
 
 _LONGEST_REQUEST_ID = 256
-_PLANNERS: dict[str, Callable[[WriteTarget, Data], WritePlan]] = {
+_PLANNERS: dict[str, Callable[[WriteTarget, RowData], WritePlan]] = {
     "append": upsert.plan_append,
     "upsert": upsert.plan_upsert,
     "delete": upsert.plan_delete,
@@ -167,7 +167,7 @@ class WriteOptions(CommitOptions, SchemaOptions, total=False):
 @dataclass(frozen=True)
 class WriteRows:
     operation: str
-    data: Data
+    data: RowData
     partial: bool = False
     schema_strategy: str | None = None
     drop_unknown_columns: bool = False
@@ -175,7 +175,7 @@ class WriteRows:
     """For an upsert whose rows are several batches, which apply in order."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.data, Data):
+        if not isinstance(self.data, RowData):
             raise InvalidRequestError(
                 f"rows come as a pyarrow Table or reader, not {type(self.data).__name__}"
             )
@@ -197,7 +197,7 @@ class WriteRows:
     def __call__(self, target: WriteTarget) -> WritePlan:
         columns = self.upserted_columns(target)
         if self.batch_sizes:
-            return plan_batches(target, whole(self.data), self.batch_sizes, columns)
+            return plan_batches(target, read_whole(self.data), self.batch_sizes, columns)
         if columns is not None:
             return upsert.plan_upsert(target, self.data, columns)
         return _PLANNERS[self.operation](target, self.data)
@@ -272,7 +272,7 @@ class WriteRequest:
         return Fit(snapshot.schema)
 
 
-def rows_call(operation: str, data: Data, partial: bool, options: WriteOptions) -> WriteRequest:
+def rows_call(operation: str, data: RowData, partial: bool, options: WriteOptions) -> WriteRequest:
     rest = options.copy()
     strategy, drop = rest.pop("schema_strategy", None), rest.pop("drop_unknown_columns", False)
     rows = WriteRows(operation, data, partial, strategy, drop)

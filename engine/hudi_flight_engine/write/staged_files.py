@@ -9,10 +9,10 @@ from itertools import chain
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import cut
+from hudi_flight_engine.arrow.arrays import split_by_bytes
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, as_corrupt
-from hudi_flight_engine.memory.rowset import PART_BYTES
-from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.runtime.spill import CHUNK_BYTES
+from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.write.request import WriteRows
 
@@ -63,7 +63,7 @@ class StagedFiles:
             pa.ipc.new_file(file, schema, options=compressed) as writer,
         ):
             for table in chain([first], tables):
-                for piece in cut(table, PART_BYTES):
+                for piece in split_by_bytes(table, CHUNK_BYTES):
                     writer.write_table(piece)
 
     def read_part(

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import consolidate
+from hudi_flight_engine.arrow.arrays import consolidate
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.result import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.memory.spool import Data, whole
+from hudi_flight_engine.runtime.spool import RowData, read_whole
 from hudi_flight_engine.write.by_batches import DependentBatchesError
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.precombine import find_row_number, shift_row_number
@@ -105,10 +105,10 @@ class BatchWrite:
         except (InvalidRequestError, SchemaMismatchError) as error:
             raise type(error)(_naming_batch(str(error), batches)) from error
 
-    def _rows_of(self, batches: list[_Batch]) -> Data:
+    def _rows_of(self, batches: list[_Batch]) -> RowData:
         if sum(batch.num_rows for batch in batches) == self.rows.data.num_rows:
             return self.rows.data
-        rows = consolidate(whole(self.rows.data))
+        rows = consolidate(read_whole(self.rows.data))
         return pa.concat_tables(rows.slice(batch.start, batch.num_rows) for batch in batches)
 
 

@@ -8,15 +8,15 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import take, top_level
+from hudi_flight_engine.arrow.arrays import take, top_level_columns
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.pending import PendingServices
 from hudi_flight_engine.config.table import SCHEMA_STRATEGIES
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
-from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.evolution import Fit, fit
 from hudi_flight_engine.schema.meta import FILE_NAME, PARTITION_PATH, RECORD_KEY
 from hudi_flight_engine.schema.table_schema import TableSchema
@@ -76,7 +76,7 @@ class WriteTarget:
         return self.runtime.map(work, slices, self.context.storage, lambda one: one.size)
 
     def _read_sample(self) -> pa.Table:
-        named = top_level(*self.config.key, *self.config.partition_by)
+        named = top_level_columns(*self.config.key, *self.config.partition_by)
         columns = [RECORD_KEY, PARTITION_PATH, FILE_NAME]
         columns += [name for name in named if name in self.schema.arrow.names]
         for partition in self.snapshot.partitions():

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Mask, top_level
+from hudi_flight_engine.arrow.arrays import Mask, top_level_columns
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.index.lookup import KeyLocations, StoredVersions
 from hudi_flight_engine.keygen import Buckets
-from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.merger import VersionKind
+from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.write.batch import (
@@ -35,19 +35,19 @@ from hudi_flight_engine.write.precombine import Operation, plan_in_steps
 from hudi_flight_engine.write.target import WriteTarget
 
 
-def plan_append(target: WriteTarget, data: Data) -> WritePlan:
+def plan_append(target: WriteTarget, data: RowData) -> WritePlan:
     append = Operation("INSERT", batch_to_append, plan_insert, one_per_key=False)
     return plan_in_steps(target, append, data)
 
 
-def plan_upsert(target: WriteTarget, data: Data, columns: pa.Schema | None = None) -> WritePlan:
+def plan_upsert(target: WriteTarget, data: RowData, columns: pa.Schema | None = None) -> WritePlan:
     """Given `columns`, a stored row keeps its values in the others."""
     check = partial(batch_to_upsert, columns=columns)
     plan = partial(plan_upsert_of, columns=columns)
     return plan_in_steps(target, Operation("UPSERT", check, plan), data)
 
 
-def plan_delete(target: WriteTarget, data: Data) -> WritePlan:
+def plan_delete(target: WriteTarget, data: RowData) -> WritePlan:
     plan = partial(plan_merge, operation="DELETE")
     return plan_in_steps(target, Operation("DELETE", batch_to_delete, plan), data)
 
@@ -116,13 +116,13 @@ def rows_to_upsert(target: WriteTarget, sent: pa.Table, columns: pa.Schema | Non
 def batch_to_delete(target: WriteTarget, sent: pa.Table) -> KeyedBatch:
     _require_key(target, "a delete by rows", "delete by filter")
     config, ordering = target.config, target.reader.ordering
-    if not any(name in sent.column_names for name in top_level(*ordering)):
+    if not any(name in sent.column_names for name in top_level_columns(*ordering)):
         ordering = ()
     partition_by = () if config.global_keys else config.partition_by
     require_columns(sent.schema, config.key, "key")
     require_columns(sent.schema, ordering, "ordering")
 
-    names = top_level(*config.key, *partition_by, *ordering)
+    names = top_level_columns(*config.key, *partition_by, *ordering)
     rows = conform_rows(target, sent, names, stored=names)
     if ordering:
         check_ordering(target, rows)
@@ -168,7 +168,7 @@ def _partial_rows(target: WriteTarget, sent: pa.Table, columns: pa.Schema) -> Ke
     require_columns(sent.schema, config.key, "key")
     names = [name for name in target.schema.arrow.names if name in columns.names]
     rows = conform_rows(target, sent, names)
-    if set(top_level(*target.reader.ordering)) <= set(names):
+    if set(top_level_columns(*target.reader.ordering)) <= set(names):
         check_ordering(target, rows)
     return KeyedBatch.of(target, rows, row_kinds(target, sent, rows), placed=not config.global_keys)
 

@@ -10,10 +10,10 @@ from hudi_flight.protocol.requests import Export
 from hudi_flight_engine import Scan
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
 from hudi_flight_server.core.auth import Role
+from hudi_flight_server.core.export.destination import ExportDestination
+from hudi_flight_server.core.export.job import BUFFER_BYTES, ExportJob, ExportReport, ExportStep
 from hudi_flight_server.core.read import Batches, Follower, open_scan
 from hudi_flight_server.core.session import Session
-from hudi_flight_server.export.destination import Destination
-from hudi_flight_server.export.job import BUFFER_BYTES, Job, Report, Step
 
 _HEARTBEAT_SECONDS = 1.0
 _LEAST_BUFFER_BYTES = 1 << 20
@@ -49,7 +49,7 @@ def follow(
                 if report := job.follow(step):
                     checkpoint = report.checkpoint
                 if report or time.monotonic() >= next_beat:
-                    yield asdict(report or Report([], 0, 0, checkpoint))
+                    yield asdict(report or ExportReport([], 0, 0, checkpoint))
                     next_beat = time.monotonic() + _HEARTBEAT_SECONDS
 
 
@@ -59,7 +59,7 @@ def _steps(
     follower: Follower,
     timeout: float,
     is_closing: Callable[[], bool],
-) -> Generator[Step, None, None]:
+) -> Generator[ExportStep, None, None]:
     """A feed has one schema, so a change of it calls for a new feed."""
     heartbeat = min(_HEARTBEAT_SECONDS, timeout / 4)
     while True:
@@ -85,20 +85,22 @@ def _while_wanted(catalog: Session, request: Export, scan: Scan) -> Batches:
 
 
 @contextmanager
-def _job(catalog: Session, request: Export) -> Iterator[Job]:
+def _job(catalog: Session, request: Export) -> Iterator[ExportJob]:
     """Like an upload, it makes do with little memory rather than wait for more."""
     root, folder = _place_of(catalog, request.to)
     settings = catalog.settings
     reserved = list(filter(None, [settings.warehouse, *settings.tables.values()]))
-    destination = Destination(root, folder, settings.storage_options, reserved)
+    destination = ExportDestination(root, folder, settings.storage_options, reserved)
     memory = catalog.runtime.memory
-    wanted = min(_BUFFER_COPIES * BUFFER_BYTES, memory.step)
+    wanted = min(_BUFFER_COPIES * BUFFER_BYTES, memory.step_bytes)
     held = wanted if memory.try_hold(wanted) else 0
     try:
-        with Job(request, destination, max(held // _BUFFER_COPIES, _LEAST_BUFFER_BYTES)) as job:
+        with ExportJob(
+            request, destination, max(held // _BUFFER_COPIES, _LEAST_BUFFER_BYTES)
+        ) as job:
             yield job
     finally:
-        memory.let_go(held)
+        memory.release(held)
 
 
 def _place_of(catalog: Session, to: str) -> tuple[str, str]:

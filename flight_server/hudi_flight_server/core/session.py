@@ -18,7 +18,7 @@ from hudi_flight_engine.errors import (
     NotFoundError,
     did_you_mean,
 )
-from hudi_flight_engine.storage.locations import storage_at
+from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_engine.write.request import Author, writing_as
 from hudi_flight_server.core.auth import ANONYMOUS, Caller, Role
 from hudi_flight_server.core.catalog import ReadWriteLock, new_table
@@ -146,7 +146,7 @@ class Session:
     def _remove(self, name: str, *, purge: bool) -> None:
         has_ended = self._warehouse.is_half_removed(name) and not self._find(name)
         folder = self._warehouse.location(name) if has_ended else self._folder(name)
-        storage = storage_at(folder, self._options, single_writer=self.runtime.single_writer)
+        storage = open_storage(folder, self._options, single_writer=self.runtime.single_writer)
         self._forget(folder)
         with (
             nullcontext() if has_ended else locked_for_drop(storage, self.runtime),

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from hudi_flight.protocol.requests import Put, PutMetadata, StreamSettings
 from hudi_flight_engine.errors import BusyError, InvalidRequestError
-from hudi_flight_engine.memory.budget import Memory
-from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.runtime.memory import MemoryBudget
+from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.write.request import check_sequence
 from hudi_flight_engine.write.stream import check_stream
 from hudi_flight_server.core.auth import AccessError, Role
@@ -46,7 +46,7 @@ class Run:
 class BatchBuffer:
     """One thread adds batches while another commits the run before them, and no more than that."""
 
-    def __init__(self, settings: StreamSettings, memory: Memory, idle_seconds: float) -> None:
+    def __init__(self, settings: StreamSettings, memory: MemoryBudget, idle_seconds: float) -> None:
         self._settings = settings
         self._memory = memory
         self._idle_seconds = min(idle_seconds, threading.TIMEOUT_MAX / 2)
@@ -60,7 +60,7 @@ class BatchBuffer:
     def add(self, batch: Spool, sequence: int | None) -> None:
         """Waits while the run is full. Once it returns, the spool is no longer the caller's."""
         with self._changed:
-            if self._run and self._run.rows.nbytes + batch.nbytes > self._memory.step:
+            if self._run and self._run.rows.nbytes + batch.nbytes > self._memory.step_bytes:
                 self._seal()
             self._changed.wait_for(lambda: self._failure or not (self._run and self._run.is_sealed))
             self._check()

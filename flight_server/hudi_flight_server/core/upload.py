@@ -12,8 +12,8 @@ from pyarrow import flight
 from hudi_flight.protocol.requests import PutMetadata
 from hudi_flight.protocol.schemas import check_names
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError
-from hudi_flight_engine.memory.budget import Memory
-from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.runtime.memory import MemoryBudget
+from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.schema.nested import is_text
 from hudi_flight_server.core.watchdog import Watchdog
 from hudi_flight_server.flight.middleware import Call
@@ -137,7 +137,7 @@ _LARGE_BYTES = 64 << 20
 class Upload:
     """Close it to let go of the rows."""
 
-    def __init__(self, messages: Messages, memory: Memory, watchdog: Watchdog) -> None:
+    def __init__(self, messages: Messages, memory: MemoryBudget, watchdog: Watchdog) -> None:
         self._messages = messages
         self._watchdog = watchdog
         self._rows = Spool(pa.schema([]), memory)

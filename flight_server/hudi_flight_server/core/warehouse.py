@@ -20,8 +20,8 @@ from hudi_flight_engine.errors import (
     StorageError,
     UnsupportedError,
 )
+from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.local import LocalStorage
-from hudi_flight_engine.storage.overlap import at_once
 from hudi_flight_engine.storage.remote import RemoteStorage
 
 _MAX_PARTS = 8
@@ -266,7 +266,7 @@ class StoreWarehouse(Warehouse):
                 self._storage.copy(path, f"{trash}{path.removeprefix(_folder(name))}")
 
         if trash:
-            at_once(self._storage, keep, paths)
+            concurrent_map(self._storage, keep, paths)
         self._storage.delete(paths)
 
     def _subfolders(self, name: str) -> list[str]:
@@ -278,7 +278,7 @@ class StoreWarehouse(Warehouse):
                 name if Table.exists(self.location(name), storage_options=self._options) else None
             )
 
-        return list(filter(None, at_once(self._storage, if_table, names)))
+        return list(filter(None, concurrent_map(self._storage, if_table, names)))
 
     def _is_occupied(self, name: str) -> bool:
         found = set(self._storage.names(_folder(name)))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hudi_flight_engine.commit.ticker import logging_failure
 from hudi_flight_engine.errors import BusyError
+from hudi_flight_engine.runtime.scheduler import log_failures
 
 _CHECKS_PER_TIMEOUT = 10
 
@@ -56,5 +56,5 @@ class Watchdog:
                 with wait.lock:
                     if time.monotonic() > wait.deadline and not (wait.is_over or wait.has_expired):
                         wait.has_expired = True
-                        with logging_failure("freeing the memory of an idle call"):
+                        with log_failures("freeing the memory of an idle call"):
                             wait.let_go()

@@ -21,7 +21,7 @@ from hudi_flight.protocol.requests import (
 from hudi_flight_engine import Runtime, Table, WriteResult
 from hudi_flight_engine.calls.rehearsal import rehearse
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, StorageError
-from hudi_flight_engine.memory.spool import Data
+from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
 from hudi_flight_engine.write.request import (
     Advance,
@@ -63,7 +63,7 @@ def put(catalog: Session, request: Put | str, upload: Upload) -> dict[str, Any]:
 def write_rows(
     table: Table,
     operation: Operation,
-    data: Data,
+    data: RowData,
     request: WriteRows,
     fingerprint: str | None = None,
 ) -> WriteResult:
@@ -109,7 +109,7 @@ def _put_path(catalog: Session, name: str, upload: Upload) -> WriteResult:
         return write_rows(table, operation, data, WriteRows(table=name))
 
 
-def _receive(catalog: Session, request: Put, upload: Upload) -> Data:
+def _receive(catalog: Session, request: Put, upload: Upload) -> RowData:
     """The rows, once their table is there. A sure refusal comes before they are sent."""
     catalog.require(Role.WRITE, request.table)
     check_options(request.operation, request)
@@ -124,18 +124,18 @@ def _receive(catalog: Session, request: Put, upload: Upload) -> Data:
 
 
 def create_with_first_rows(
-    catalog: Session, request: Put, first_rows: Data, settings: TableSettings
+    catalog: Session, request: Put, first_rows: RowData, settings: TableSettings
 ) -> None:
     check_first_rows(request, first_rows, settings, catalog.runtime)
     create_table(catalog, request, first_rows.schema, settings)
 
 
-def _stage(table: Table, transaction: str, data: Data, request: Put) -> str:
+def _stage(table: Table, transaction: str, data: RowData, request: Put) -> str:
     data, options = with_columns(data, table), schema_options(request)
     return table.stage(transaction, request.operation, data, partial=request.partial, **options)
 
 
-def with_columns(data: Data, table: Table) -> Data:
+def with_columns(data: RowData, table: Table) -> RowData:
     """An empty list of rows has no columns to get wrong."""
     return table.describe().schema.empty_table() if not (data.schema or data.num_rows) else data
 
@@ -202,7 +202,9 @@ def was_created_by(catalog: Session, name: str, request_id: str | None) -> bool:
     return catalog.table(name).describe().properties.get(_CREATING_REQUEST) == _digest(request_id)
 
 
-def check_first_rows(request: Put, data: Data, settings: TableSettings, runtime: Runtime) -> None:
+def check_first_rows(
+    request: Put, data: RowData, settings: TableSettings, runtime: Runtime
+) -> None:
     """Plans the write on an empty table with the same settings, in a scratch folder."""
     rows = Rows(
         request.operation,

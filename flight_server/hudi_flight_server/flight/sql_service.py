@@ -12,7 +12,7 @@ from pyarrow import flight
 from hudi_flight.protocol.batching import cut
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
-from hudi_flight_engine.memory.spool import whole
+from hudi_flight_engine.runtime.spool import read_whole
 from hudi_flight_server.core.upload import Messages, Upload
 from hudi_flight_server.core.watchdog import Watchdog
 from hudi_flight_server.flight.middleware import Call
@@ -131,9 +131,9 @@ class FlightSqlService:
 
     def _parameters(self, upload: Upload) -> pa.Table:
         rows = upload.until_close()
-        if rows.nbytes > self._memory.step:
+        if rows.nbytes > self._memory.step_bytes:
             raise TooLargeError("the parameters are too large; send fewer rows, or use bulk ingest")
-        return normalize_parameters(whole(rows))
+        return normalize_parameters(read_whole(rows))
 
     def _cancel(self, raw_info: bytes) -> int:
         try:

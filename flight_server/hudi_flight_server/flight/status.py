@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pyarrow import flight
 
 from hudi_flight.errors import HudiFlightError
-from hudi_flight_engine.errors import HudiError, machine_failure
+from hudi_flight_engine.errors import HudiError, to_resource_error
 
 _TRAILER = "x-hudi-flight-error"
 # gRPC carries the message twice, once percent-encoded, and clients refuse 8 KiB of trailers.
@@ -85,7 +85,7 @@ def wire_error(code: str, message: str) -> Exception:
 
 def explain(error: Exception, request_id: str) -> tuple[str, str]:
     """The code, and the message for the client."""
-    known = error if isinstance(error, HudiError | HudiFlightError) else machine_failure(error)
+    known = error if isinstance(error, HudiError | HudiFlightError) else to_resource_error(error)
     if known:
         return known.code, f"[{known.code}] {_shortened(str(known))}"
     # The text of an unexpected error may hold paths or data, so only the log gets it.

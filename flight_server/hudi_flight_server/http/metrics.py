@@ -23,8 +23,8 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 
-from hudi_flight_engine import counters
 from hudi_flight_engine.errors import HudiError
+from hudi_flight_engine.runtime import counters
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.flight.middleware import TRAFFIC, Call
 

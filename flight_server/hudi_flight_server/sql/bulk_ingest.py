@@ -15,7 +15,7 @@ from hudi_flight_engine.errors import (
     StorageError,
     UnsupportedError,
 )
-from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.upload import Upload

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from hudi_flight_engine.commit.ticker import ticking
 from hudi_flight_engine.errors import HudiError, InvalidRequestError, TooLargeError
+from hudi_flight_engine.runtime.scheduler import run_periodically
 
 
 class CancelledError(InvalidRequestError):
@@ -49,7 +49,7 @@ class CancellationToken:
             if self._reason():
                 interrupt()
 
-        return ticking(_POLL_SECONDS, watch, "stopping a query")
+        return run_periodically(_POLL_SECONDS, watch, "stopping a query")
 
     def _reason(self) -> HudiError | None:
         if self._is_cancelled():

@@ -3,7 +3,7 @@
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight_engine.arrays import top_level
+from hudi_flight_engine.arrow.arrays import top_level_columns
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.read.outline import extent
 from hudi_flight_engine.schema.meta import META_COLUMNS
@@ -61,7 +61,7 @@ def _describe(execution: Execution, tree: exp.Describe, parameters: pa.Table) ->
         fields = [field for field in pinned.schema if field.name not in META_COLUMNS]
         found = pinned.table.describe()
         roles = [found.key, found.partition_by, found.ordering]
-        key_scopes = dict.fromkeys(top_level(*found.key), found.key_scope)
+        key_scopes = dict.fromkeys(top_level_columns(*found.key), found.key_scope)
     else:
         fields = list(execution.schema_of(_query(target, "DESCRIBE")))
     columns = [

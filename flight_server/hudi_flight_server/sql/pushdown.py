@@ -18,8 +18,8 @@ from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import parse_filter
-from hudi_flight_engine.memory.budget import Memory
 from hudi_flight_engine.read.outline import estimate_rows, is_worth_pushing, keep_columns
+from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.resolver import TableUse
 from hudi_flight_server.sql.syntax import quoted
@@ -182,7 +182,9 @@ class TableSource(ArrowScanSource):
 class Feeds:
     """The scans of one query, which DuckDB's threads pull from. Close it to stop them."""
 
-    def __init__(self, memory: Memory, control: CancellationToken, *, keeps_columns: bool) -> None:
+    def __init__(
+        self, memory: MemoryBudget, control: CancellationToken, *, keeps_columns: bool
+    ) -> None:
         self._memory = memory
         self._control = control
         self._keeps_columns = keeps_columns
@@ -216,13 +218,15 @@ class Feeds:
 
 
 class _Feed(Iterator[pa.RecordBatch]):
-    def __init__(self, batches: Generator[pa.RecordBatch, None, None], memory: Memory) -> None:
+    def __init__(
+        self, batches: Generator[pa.RecordBatch, None, None], memory: MemoryBudget
+    ) -> None:
         self._batches = batches
         self._memory = memory
         self._lock = threading.Lock()
 
     def __next__(self) -> pa.RecordBatch:
-        with self._lock, self._memory.prepaid():
+        with self._lock, self._memory.under_reservation():
             return next(self._batches)
 
     def close(self) -> None:

@@ -9,9 +9,9 @@ import duckdb
 import pyarrow as pa
 
 from hudi_flight_engine import Runtime, Scan
-from hudi_flight_engine.memory.budget import Memory
-from hudi_flight_engine.memory.cache import Cache
 from hudi_flight_engine.read.outline import parts, stored_bytes, stored_row_bytes
+from hudi_flight_engine.runtime.cache import Cache
+from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.schema.infinity import replace_infinities
 from hudi_flight_engine.schema.nested import decoded_type
 from hudi_flight_server.sql.cancellation import CancellationToken
@@ -48,7 +48,7 @@ def result_batches(
     for_duckdb, for_scans = _needs(query, memory)
     feeds = Feeds(memory, control, keeps_columns=not query.plain_scan)
     # One reservation for all: scans that waited for their own could wait for this very query.
-    with memory.reserved(for_duckdb + for_scans), closing(feeds), sandboxes.borrowed() as sandbox:
+    with memory.reserve(for_duckdb + for_scans), closing(feeds), sandboxes.borrowed() as sandbox:
         sandbox.limit_memory(for_duckdb)
         try:
             with loaded(sandbox, query, feeds.open, control):
@@ -84,13 +84,13 @@ def loaded(
         connection.unregister(name)
 
 
-def max_duckdb_bytes(memory: Memory) -> int:
+def max_duckdb_bytes(memory: MemoryBudget) -> int:
     """By DuckDB for any query, its scans apart."""
     return max(_LEAST_BYTES, memory.limit // 4)
 
 
-def most_bytes_of_plain_scan(memory: Memory) -> int:
-    return _LEAST_BYTES + memory.working
+def most_bytes_of_plain_scan(memory: MemoryBudget) -> int:
+    return _LEAST_BYTES + memory.working_bytes
 
 
 def _read(
@@ -115,17 +115,17 @@ def _read(
             yield pa.RecordBatch.from_pylist([], schema)
 
 
-def _batch_rows(query: Resolved, memory: Memory) -> int:
+def _batch_rows(query: Resolved, memory: MemoryBudget) -> int:
     """DuckDB does not count a batch of the result against its limit."""
     row_bytes = _GROWTH * max((stored_row_bytes(use.pinned.whole) for use in query.uses), default=0)
-    return max(1, min(_BATCH_ROWS, min(memory.step, _BATCH_BYTES) // max(1, row_bytes)))
+    return max(1, min(_BATCH_ROWS, min(memory.step_bytes, _BATCH_BYTES) // max(1, row_bytes)))
 
 
-def _needs(query: Resolved, memory: Memory) -> tuple[int, int]:
+def _needs(query: Resolved, memory: MemoryBudget) -> tuple[int, int]:
     """The bytes for DuckDB, which spills what does not fit, and those for the scans."""
     size = _GROWTH * sum(stored_bytes(use.pinned.whole) for use in query.uses)
-    for_duckdb = 0 if query.plain_scan else min(max(size, memory.step), memory.limit // 4)
-    return max(_LEAST_BYTES, for_duckdb), min(size, memory.working)
+    for_duckdb = 0 if query.plain_scan else min(max(size, memory.step_bytes), memory.limit // 4)
+    return max(_LEAST_BYTES, for_duckdb), min(size, memory.working_bytes)
 
 
 def _portable(schema: pa.Schema) -> pa.Schema:
@@ -163,7 +163,7 @@ def plan_query(query: Resolved, sandboxes: SandboxPool, control: CancellationTok
 
 
 def share_plain_scan(
-    query: Resolved, sandboxes: SandboxPool, control: CancellationToken, memory: Memory
+    query: Resolved, sandboxes: SandboxPool, control: CancellationToken, memory: MemoryBudget
 ) -> list[dict[str, str]]:
     """For each endpoint, the part of the table that it reads. Other queries are not shared out."""
     # ADBC opens all endpoints at once and reads them in order, so all must fit the budget at once.

@@ -13,8 +13,8 @@ from hudi_flight.protocol.requests import Put, TableSettings
 from hudi_flight_engine import Scan, Table, WriteResult
 from hudi_flight_engine.cdc.changes import CHANGE_COLUMN
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
-from hudi_flight_engine.memory.spool import Data
 from hudi_flight_engine.read.outline import whole_part
+from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_server.core import actions
 from hudi_flight_server.core.auth import DeniedError
 from hudi_flight_server.core.session import Session
@@ -96,7 +96,7 @@ class StatementTables:
         return actions.run_action(self.catalog, action, body)
 
     def create_with(
-        self, name: str, rows: Data, settings: TableSettings, request: RequestId
+        self, name: str, rows: RowData, settings: TableSettings, request: RequestId
     ) -> WriteResult:
         """The rows are checked before there is a table."""
         put = Put(

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.deletes import decode_deletes, encode_deletes
+from hudi_flight_engine.format.delete_blocks import decode_deletes, encode_deletes
 from tests.support.mutation import mutated
 
 

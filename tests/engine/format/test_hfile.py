@@ -6,8 +6,7 @@ import pytest
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.hfile import read_hfile, write_hfile
 from hudi_flight_engine.format.hfile.crc32c import crc32c
-from hudi_flight_engine.format.hfile.index import data_blocks
-from hudi_flight_engine.format.hfile.trailer import decode_trailer
+from hudi_flight_engine.format.hfile.layout import data_blocks, decode_trailer
 
 HBASE = Path(__file__).with_name("hbase")
 

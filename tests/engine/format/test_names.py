@@ -1,7 +1,12 @@
 import pytest
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.names import BaseName, LogName, listed_name, parse_file_name
+from hudi_flight_engine.format.file_names import (
+    BaseName,
+    LogName,
+    parse_file_name,
+    parse_listed_name,
+)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +42,7 @@ def test_names_round_trip(text, name):
     ],
 )
 def test_other_files_hold_no_rows(text):
-    assert listed_name("p", text) is None
+    assert parse_listed_name("p", text) is None
 
 
 @pytest.mark.parametrize(
@@ -56,7 +61,7 @@ def test_other_files_hold_no_rows(text):
 )
 def test_files_that_may_hold_rows_are_refused(text):
     with pytest.raises(UnsupportedError, match="named like Hudi's"):
-        listed_name("p", text)
+        parse_listed_name("p", text)
 
 
 def test_log_versions_are_ordered_as_numbers():

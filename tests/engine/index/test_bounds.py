@@ -9,11 +9,11 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.metadata.schema import new_schema
-from hudi_flight_engine.metadata.sorting import merge_sorted, sort_by_key
 from hudi_flight_engine.metadata.statistics.forms import form_of
 from hudi_flight_engine.metadata.statistics.ranges import Range, measure, widened
 from hudi_flight_engine.metadata.statistics.records import combine, decode_range, encode_range
 from hudi_flight_engine.metadata.values import decode_value, encode_value
+from hudi_flight_engine.runtime.sorting import merge_sorted, sort_by_key
 
 LETTERS = ["a", "b", "\x00", "é", "\ud7ff", "\ue000", "\uffee", "😀", "\U0010ffff", "x" * 63]
 

@@ -162,7 +162,7 @@ def test_many_keys_are_sorted_through_disk_and_merged_by_copying_blocks(tmp_path
         )
 
     with Runtime(workers=2) as runtime:
-        runtime.memory.step = 256 << 10
+        runtime.memory.step_bytes = 256 << 10
         table = create(tmp_path, properties=RECORD_INDEX | SHORT_TIMELINE, runtime=runtime)
         table.append(numbered(range(0, 40_000, 2)))
         for ids in ([1], [20_001, 7], [39_999], [-5]):

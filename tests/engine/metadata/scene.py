@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 from hudi_flight_engine.config.properties import parse_properties
 from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.format.log_blocks import Header, frame_block
-from hudi_flight_engine.format.names import LogName
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.view import open_view, path_of

@@ -4,7 +4,7 @@ from itertools import count, pairwise
 
 import pytest
 
-from hudi_flight_engine.format.names import LogName
+from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.archival import delete_old_slices
 from hudi_flight_engine.metadata.view import path_of

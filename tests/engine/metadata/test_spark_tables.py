@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from hudi_flight_engine.format.names import PARTITION_MARKER
+from hudi_flight_engine.format.file_names import PARTITION_MARKER
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.schema import new_schema

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.errors import BusyError
-from hudi_flight_engine.memory.budget import Memory
+from hudi_flight_engine.runtime.memory import MemoryBudget
 
 MIB = 1 << 20
 
@@ -14,22 +14,22 @@ def table_of(size):
 
 
 def test_work_that_does_not_fit_is_busy():
-    memory = Memory(16 * MIB, patience=0.01)
-    with memory.reserved(10 * MIB), pytest.raises(BusyError), memory.reserved(10 * MIB):
+    memory = MemoryBudget(16 * MIB, timeout_seconds=0.01)
+    with memory.reserve(10 * MIB), pytest.raises(BusyError), memory.reserve(10 * MIB):
         pytest.fail("both were granted")
-    with memory.reserved(10 * MIB), memory.reserved(6 * MIB):
+    with memory.reserve(10 * MIB), memory.reserve(6 * MIB):
         assert not memory.try_hold(1)
 
 
 def test_work_waits_for_memory_to_be_given_back():
-    memory, order = Memory(16 * MIB), []
+    memory, order = MemoryBudget(16 * MIB), []
 
     def later():
-        with memory.reserved(10 * MIB):
+        with memory.reserve(10 * MIB):
             order.append("second")
 
     with ThreadPoolExecutor() as pool:
-        with memory.reserved(10 * MIB):
+        with memory.reserve(10 * MIB):
             waiting = pool.submit(later)
             with pytest.raises(TimeoutError):
                 waiting.result(0.05)
@@ -39,30 +39,30 @@ def test_work_waits_for_memory_to_be_given_back():
 
 
 def test_the_cache_gives_way_to_work():
-    memory = Memory(16 * MIB)
+    memory = MemoryBudget(16 * MIB)
     for key in range(7):
         memory.cache.get(key, lambda: table_of(MIB))
     assert memory.cache.nbytes > 7 * MIB
-    with memory.reserved(12 * MIB):
+    with memory.reserve(12 * MIB):
         assert 2 * MIB < memory.cache.nbytes <= 4 * MIB
         assert 6 in memory.cache
 
 
 def test_uploads_leave_most_of_the_budget_alone():
-    memory = Memory(16 * MIB)
+    memory = MemoryBudget(16 * MIB)
     assert [memory.try_hold(MIB) for _ in range(5)] == [True] * 4 + [False]
-    memory.let_go(MIB)
+    memory.release(MIB)
     assert memory.try_hold(MIB)
 
 
 def test_what_the_cache_has_no_room_for_is_built_once_and_kept_on_disk():
-    memory, built = Memory(2 * MIB), []
+    memory, built = MemoryBudget(2 * MIB), []
 
     def build():
         built.append(table_of(2 * MIB))
         return built[-1]
 
     for _ in range(3):
-        assert memory.kept("index", 2 * MIB, build, lambda table: table) == built[0]
+        assert memory.cached("index", 2 * MIB, build, lambda table: table) == built[0]
     assert len(built) == 1
     assert memory.cache.nbytes == 0

@@ -8,7 +8,7 @@ import pytest
 
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, StorageError
-from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.runtime.spool import Spool
 from tests.support import foreign
 from tests.support.histories import Shape, Writer
 from tests.support.tables import SCHEMA, both_types, counts, create, read, records, rows

@@ -7,7 +7,7 @@ import pytest
 
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError
-from hudi_flight_engine.scheduler import Scheduler
+from hudi_flight_engine.runtime.scheduler import Scheduler
 from hudi_flight_engine.services import backlog, compact
 from hudi_flight_engine.services.lease import LEASE_SECONDS, MaintenanceLease
 from hudi_flight_engine.storage.local import LocalStorage

@@ -3,9 +3,9 @@
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.storage.address import parse_uri
+from hudi_flight_engine.storage.clouds.address import parse_uri
 from hudi_flight_engine.storage.clouds.driver import check_options
-from hudi_flight_engine.storage.locations import name_of
+from hudi_flight_engine.storage.locations import folder_name
 
 
 @pytest.mark.parametrize(
@@ -80,4 +80,4 @@ def test_a_misspelled_option_is_refused():
 
 
 def test_the_name_of_a_location(tmp_path):
-    assert name_of("s3://b/sales/trips/") == name_of(tmp_path / "trips" / ".") == "trips"
+    assert folder_name("s3://b/sales/trips/") == folder_name(tmp_path / "trips" / ".") == "trips"

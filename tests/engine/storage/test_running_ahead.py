@@ -6,15 +6,21 @@ from types import SimpleNamespace
 import pytest
 
 from hudi_flight_engine import Runtime
-from hudi_flight_engine.storage.base import Span
-from hudi_flight_engine.storage.sparse import coalesce
+from hudi_flight_engine.storage.base import ByteRange
+from hudi_flight_engine.storage.ranges import coalesce
 
 MIB = 1 << 20
 
 
 def test_near_spans_are_joined():
-    spans = [Span(5 * MIB, 6 * MIB), Span(100, 200), Span(0, 50), Span(120, 130), Span(MIB, MIB)]
-    assert coalesce(spans) == [Span(0, 200), Span(5 * MIB, 6 * MIB)]
+    spans = [
+        ByteRange(5 * MIB, 6 * MIB),
+        ByteRange(100, 200),
+        ByteRange(0, 50),
+        ByteRange(120, 130),
+        ByteRange(MIB, MIB),
+    ]
+    assert coalesce(spans) == [ByteRange(0, 200), ByteRange(5 * MIB, 6 * MIB)]
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine import arrays, hashing
-from hudi_flight_engine.arrays import encode, group_by, take
+from hudi_flight_engine.arrow import arrays, hashing
+from hudi_flight_engine.arrow.arrays import dictionary_encode, group_positions, take
 from hudi_flight_engine.read import key_index
 from hudi_flight_engine.read.key_index import KeyRun
 from hudi_flight_engine.read.merger import KEY
@@ -27,15 +27,17 @@ def test_take_encode_and_group():
         wanted = random.choice([sorted, list])(random.choices(range(30), k=random.randrange(40)))
         assert take(table, np.array(wanted, np.int64))[KEY].to_pylist() == [keys[n] for n in wanted]
 
-        codes, distinct = encode(table[KEY])
-        groups = {distinct[code].as_py(): places.tolist() for code, places in group_by(codes)}
+        codes, distinct = dictionary_encode(table[KEY])
+        groups = {
+            distinct[code].as_py(): places.tolist() for code, places in group_positions(codes)
+        }
         assert groups == {key: [n for n in range(30) if keys[n] == key] for key in keys}
 
 
 def test_groups_are_the_same_however_far_apart_the_codes_are():
     for span in (1, 16, 17, 1 << 16, 1 << 40):
         codes = np.random.default_rng(span).integers(-1, span - 1, 300)
-        groups = [(code, places.tolist()) for code, places in group_by(codes)]
+        groups = [(code, places.tolist()) for code, places in group_positions(codes)]
         assert groups == [(one, np.flatnonzero(codes == one).tolist()) for one in np.unique(codes)]
 
 
@@ -55,7 +57,7 @@ def test_only_equal_strings_share_a_number(monkeypatch, colliding):
     for random in map(Random, range(50)):
         values, table = random_keys(random)
         count = random.randrange(31)
-        codes, distinct = hashing.number_strings(table[:count].column(0))
+        codes, distinct = hashing.factorize_strings(table[:count].column(0))
         pairs = set(zip(values[:count], codes.tolist(), strict=True))
         assert len(pairs) == len(set(values[:count])) == distinct
         assert set(codes.tolist()) == set(range(distinct))

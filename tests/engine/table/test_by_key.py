@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from hudi_flight_engine import Runtime, Table
+from hudi_flight_engine.arrow.hashing import hash_strings
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.hashing import hash_strings
 from tests.support.histories import Shape, Writer
 from tests.support.tables import all_versions, both_types, create, read, records, rows
 

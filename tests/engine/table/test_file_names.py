@@ -7,7 +7,7 @@ import pytest
 from hudi_flight_engine import Table
 from hudi_flight_engine.commit import transaction
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format import names
+from hudi_flight_engine.format import file_names
 from hudi_flight_engine.timeline import files
 from tests.support.tables import PARTITIONED, SHORT_TIMELINE, all_versions, create, read, rows
 
@@ -120,7 +120,7 @@ def test_a_partition_that_has_no_other_file_is_refused(tmp_path):
 
 def test_such_a_name_in_the_metadata_table_is_refused(tmp_path, monkeypatch):
     def parse_leniently(name):
-        return names.parse_file_name(name.replace("_x_", "_0-0-0_"))
+        return file_names.parse_file_name(name.replace("_x_", "_0-0-0_"))
 
     with monkeypatch.context() as patch:
         with_token(patch, "x")

@@ -9,7 +9,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.deletes import encode_deletes
+from hudi_flight_engine.format.delete_blocks import encode_deletes
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block
 from tests.support.tables import counts, create, read, rows
 

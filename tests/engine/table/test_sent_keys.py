@@ -98,7 +98,7 @@ def test_repeats_are_counted_across_the_steps_of_a_large_write(tmp_path):
     ids = np.arange(200_000) % 150_000
     with Runtime(memory_limit=16 << 20) as runtime:
         table, sent = create(tmp_path, runtime=runtime), pa.table({"id": ids, "ts": ids})
-        assert sent.nbytes > runtime.memory.step
+        assert sent.nbytes > runtime.memory.step_bytes
         (warning,) = table.upsert(sent).warnings
     assert warning.startswith("50,000 rows repeat")
 

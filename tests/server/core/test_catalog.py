@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.storage.register import Register
+from hudi_flight_engine.storage.local import LocalCasFile
 from hudi_flight_engine.timeline.state import StateLoader
 from tests.support.drops import DropsAcrossServers, before_first
 from tests.support.server import refused, serving, trips
@@ -149,7 +149,7 @@ class TestDrops(DropsAcrossServers):
             raise OSError(errno.ENOSPC, "full")
 
         wire.create_trips("t", ROW)
-        monkeypatch.setattr(Register, "swap", refuse)
+        monkeypatch.setattr(LocalCasFile, "swap", refuse)
         wire.act("drop_table", table="t", purge=True)
         assert not (warehouse / "t").exists()
 

@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from hudi_flight_engine.cdc.feed import TableWatcher
-from hudi_flight_engine.commit.ticker import ticking
 from hudi_flight_engine.errors import BusyError
-from hudi_flight_engine.scheduler import Scheduler
+from hudi_flight_engine.runtime.scheduler import Scheduler, run_periodically
 from hudi_flight_server.core import auth
 from hudi_flight_server.core.logs import LogWriter
 from hudi_flight_server.core.watchdog import Watchdog
@@ -79,7 +78,7 @@ def test_a_failing_follower_does_not_end_the_watcher():
 
 def test_heartbeats_go_on():
     tick = Failing()
-    with ticking(0.01, tick, "a heartbeat"):
+    with run_periodically(0.01, tick, "a heartbeat"):
         assert tick.is_called()
         assert tick.is_called()
 

@@ -17,9 +17,9 @@ from pyarrow import csv, dataset, parquet
 
 from hudi_flight.protocol.requests import Export
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_server.export import dealing
-from hudi_flight_server.export.destination import Destination
-from hudi_flight_server.export.job import Job
+from hudi_flight_server.core.export import writer
+from hudi_flight_server.core.export.destination import ExportDestination
+from hudi_flight_server.core.export.job import ExportJob
 
 ODD = ["a", "a/", "a/b", "a=b", "50%", "a%2Fb", "x y", "<é>", "..", "../../up", "a\nb", "a+b"]
 ROWS = pa.table(
@@ -39,7 +39,9 @@ CODECS = {
 
 
 def job_in(folder, buffer_bytes=1 << 20, **options):
-    return Job(Export(table="", to="", **options), Destination(str(folder), "", {}), buffer_bytes)
+    return ExportJob(
+        Export(table="", to="", **options), ExportDestination(str(folder), "", {}), buffer_bytes
+    )
 
 
 def export(folder, rows, **options):
@@ -126,7 +128,7 @@ def test_files_are_cut_at_max_size_and_named_in_order(tmp_path, format, codec):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_spilling_keeps_every_row_in_its_order(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr(dealing, "_MOST_RUNS", 5)
+    monkeypatch.setattr(writer, "_MOST_RUNS", 5)
     rng = np.random.default_rng(seed)
     ids = np.arange(20_000)
     parts = np.where(rng.random(len(ids)) < seed / 4, ids // 700, rng.integers(0, 30, len(ids)))

@@ -9,7 +9,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from hudi_flight_server.export.text import CsvWriter, json_lines, text_of
+from hudi_flight_server.core.export.text import CsvWriter, json_lines, to_text
 
 LETTERS = 'ab,"\\\n\r\t\0\x1b\x7f\x9bé\u202e😀 '
 NESTED = pa.struct(
@@ -92,7 +92,7 @@ def test_json_and_csv_give_back_any_value(seed):
     ],
 )
 def test_spellings(value, type, text):
-    assert text_of(pa.array([None, value, None], type)).to_pylist() == [None, text, None]
+    assert to_text(pa.array([None, value, None], type)).to_pylist() == [None, text, None]
 
 
 def test_json_is_strict():

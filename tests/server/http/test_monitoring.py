@@ -9,8 +9,9 @@ import sys
 import grpc
 import pytest
 
-from hudi_flight_engine import Table, counters
+from hudi_flight_engine import Table
 from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.runtime import counters
 from hudi_flight_server.core import logs
 from hudi_flight_server.http.monitor import Monitor
 from hudi_flight_server.settings import Settings

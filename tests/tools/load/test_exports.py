@@ -14,9 +14,9 @@ import pytest
 
 import hudi_flight
 from hudi_flight.protocol.requests import Export
-from hudi_flight_server.export.destination import Destination
-from hudi_flight_server.export.job import Job
-from hudi_flight_server.export.text import CsvWriter
+from hudi_flight_server.core.export.destination import ExportDestination
+from hudi_flight_server.core.export.job import ExportJob
+from hudi_flight_server.core.export.text import CsvWriter
 from hudi_flight_tools.load.errors import LoadError
 from hudi_flight_tools.load.passes import Input
 from hudi_flight_tools.load.rules import Rules
@@ -43,7 +43,7 @@ def loaded(*patterns, table=None, **settings):
 
 
 def export(rows, **options):
-    with Job(Export(table="", to="", **options), Destination("out", "", {})) as job:
+    with ExportJob(Export(table="", to="", **options), ExportDestination("out", "", {})) as job:
         job.add(rows.to_batches()[0])
         job.settle("now")
 

@@ -9,14 +9,14 @@ from queue import Empty, Queue
 
 from hudi_flight import Increment, Table
 from hudi_flight.protocol.requests import Export
-from hudi_flight_server.export.destination import Destination
-from hudi_flight_server.export.job import Job, Report
+from hudi_flight_server.core.export.destination import ExportDestination
+from hudi_flight_server.core.export.job import ExportJob, ExportReport
 from hudi_flight_tools.cli.selection import Selection
 
 _POLL_SECONDS = 0.05
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-Tell = Callable[[Report], None]
+Tell = Callable[[ExportReport], None]
 
 
 def run_export(
@@ -28,8 +28,8 @@ def run_export(
     tell: Tell,
 ) -> None:
     """A follower's first window is a scan too, since the client holds an increment in memory."""
-    destination = Destination(request.to, "", options, [warehouse] if warehouse else [])
-    with _stopping_once(), Job(request, destination) as job:
+    destination = ExportDestination(request.to, "", options, [warehouse] if warehouse else [])
+    with _stopping_once(), ExportJob(request, destination) as job:
         scan = table.scan(**selection)
         job.expect(scan.schema)
         with closing(scan.to_batches()) as batches:
@@ -43,7 +43,7 @@ def run_export(
             tell(job.settle(scan.checkpoint))
 
 
-def _follow(job: Job, feed: Iterator[Increment], checkpoint: str, tell: Tell) -> None:
+def _follow(job: ExportJob, feed: Iterator[Increment], checkpoint: str, tell: Tell) -> None:
     """Files are written on a thread, so that a signal never comes in the middle of a commit."""
     waiting: Queue[Increment] = Queue(1)
     is_over = threading.Event()
@@ -60,7 +60,7 @@ def _follow(job: Job, feed: Iterator[Increment], checkpoint: str, tell: Tell) ->
 
 
 def _write(
-    job: Job, waiting: Queue[Increment], is_over: threading.Event, checkpoint: str, tell: Tell
+    job: ExportJob, waiting: Queue[Increment], is_over: threading.Event, checkpoint: str, tell: Tell
 ) -> None:
     while not (is_over.is_set() and waiting.empty()):
         if report := job.follow(checkpoint):

@@ -6,13 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 from rich.cells import cell_len
 
-from hudi_flight_server.export.text import (
-    CsvWriter,
-    Values,
-    is_number,
-    json_lines,
-    text_of,
-)
+from hudi_flight_server.core.export.text import CsvWriter, Values, is_number, json_lines, to_text
 from hudi_flight_tools.cli.printing import counted, harmless, note_escapes
 
 _PAGE_ROWS = 4096
@@ -110,4 +104,4 @@ def _with_full_first_page(batches: Batches) -> Iterator[pa.RecordBatch]:
 
 
 def _harmless_texts(column: Values, null: str | None) -> list[Values]:
-    return [null if text is None else harmless(text) for text in text_of(column).to_pylist()]
+    return [null if text is None else harmless(text) for text in to_text(column).to_pylist()]

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from hudi_flight import Increment
-from hudi_flight_server.export.text import join, json_of
+from hudi_flight_server.core.export.text import concat_text, to_json
 from hudi_flight_tools.cli.exits import forget_output
 from hudi_flight_tools.cli.output import pages, print_rows
 from hudi_flight_tools.cli.printing import harmless, note
@@ -34,5 +34,5 @@ def print_feed(feed: Iterable[Increment], checkpoint: str | None, *, as_json: bo
 def _print_lines(rows: pa.Table) -> None:
     names = [name for name in rows.column_names if name != _CHANGE]
     for page in pages(rows.to_batches()):
-        pairs = (join(f" {harmless(name)}=", json_of(page[name])) for name in names)
-        print("\n".join(join(page[_CHANGE], *pairs).to_pylist()), flush=True)
+        pairs = (concat_text(f" {harmless(name)}=", to_json(page[name])) for name in names)
+        print("\n".join(concat_text(page[_CHANGE], *pairs).to_pylist()), flush=True)

@@ -16,7 +16,7 @@ from hudi_flight import (
     TooLargeError,
 )
 from hudi_flight.protocol.requests import Operation, SchemaStrategy
-from hudi_flight_engine.arrays import column_at, top_level
+from hudi_flight_engine.arrow.arrays import column_at, top_level_columns
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_tools.ingest.decoding.formats import Layout, key_of
 from hudi_flight_tools.ingest.errors import BadMessageError, IngestError, OvertakenError
@@ -74,7 +74,7 @@ class Destination:
         for place, field in enumerate(schema):
             if field.name in layout.key and field.type == pa.float64():  # the key 1, written 1.0
                 schema = schema.set(place, field.with_type(pa.int64()))
-        for name in top_level(*target.partition_by):
+        for name in top_level_columns(*target.partition_by):
             if name not in schema.names:
                 raise IngestError(f'the first messages have no value for the partition "{name}"')
         moves_rows = layout.global_keys and layout.upserts and bool(target.partition_by)

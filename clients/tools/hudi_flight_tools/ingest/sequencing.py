@@ -14,7 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Indices, Mask, column_at, encode, to_mask, top_level
+from hudi_flight_engine.arrow.arrays import (
+    Indices,
+    Mask,
+    column_at,
+    dictionary_encode,
+    to_mask,
+    top_level_columns,
+)
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.nested import Array, child_arrays, child_types, nulls
 from hudi_flight_tools.ingest.decoding.changes import Changes
@@ -35,9 +42,9 @@ _GREATEST: dict[pa.DataType, object] = {
 
 def key_numbers(rows: pa.Table, key: tuple[str, ...]) -> Indices:
     """A number for each row, shared by those with the same key."""
-    numbers, _ = encode(column_at(rows, key[0]))
+    numbers, _ = dictionary_encode(column_at(rows, key[0]))
     for name in key[1:]:
-        codes, distinct = encode(column_at(rows, name))
+        codes, distinct = dictionary_encode(column_at(rows, name))
         _, numbers = np.unique(numbers * len(distinct) + codes, return_inverse=True)
     return numbers
 
@@ -57,7 +64,7 @@ def returns(changes: Changes, layout: Layout) -> list[int]:
     is_delete = changes.is_delete | _is_marked(changes)
     if not (layout.upserts and layout.ordering and is_delete.any()):
         return []
-    keys = pa.table({name: changes.columns[name] for name in top_level(*layout.key)})
+    keys = pa.table({name: changes.columns[name] for name in top_level_columns(*layout.key)})
     deletes = latest_earlier(key_numbers(keys, layout.key), is_delete)
     rows = np.flatnonzero((deletes >= 0) & ~is_delete)
     # For each row, the first later one that undoes a delete from there on.

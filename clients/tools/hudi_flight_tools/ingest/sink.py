@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import to_mask
+from hudi_flight_engine.arrow.arrays import to_mask
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_tools.ingest.dead_letters import DeadLetters
 from hudi_flight_tools.ingest.decoding.blanks import untyped, without_blanks

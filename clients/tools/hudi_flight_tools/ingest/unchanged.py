@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Indices, Mask, top_level
+from hudi_flight_engine.arrow.arrays import Indices, Mask, top_level_columns
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_tools.ingest.decoding.changes import Changes, common_type, widened
 from hudi_flight_tools.ingest.decoding.formats import Layout
@@ -26,7 +26,7 @@ def fill_unchanged(
     wanted = _left_out(changes, owners, layout)
     if not wanted:
         return changes, {}
-    keys = pa.table({name: changes.columns[name] for name in top_level(*layout.key)})
+    keys = pa.table({name: changes.columns[name] for name in top_level_columns(*layout.key)})
     previous = _previous_rows(key_numbers(keys, layout.key))[owners]
     sources = {name: _sources(previous, mask) for name, mask in wanted.items()}
     firsts = {name: mask & (previous < 0) for name, mask in wanted.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import group_by
+from hudi_flight_engine.arrow.arrays import group_positions
 
 _COLUMNS: dict[str, pa.DataType] = {
     "partition": pa.int32(),
@@ -30,5 +30,5 @@ class Window:
 
 def offsets_after(messages: pa.RecordBatch) -> dict[int, int]:
     offsets = np.asarray(messages["offset"])
-    groups = group_by(np.asarray(messages["partition"]))
+    groups = group_positions(np.asarray(messages["partition"]))
     return {partition: int(offsets[rows[-1]]) + 1 for partition, rows in groups}

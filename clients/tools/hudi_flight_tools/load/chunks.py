@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
 
-from hudi_flight_engine.arrays import Mask
+from hudi_flight_engine.arrow.arrays import Mask
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_tools.load.settings import Format
 from hudi_flight_tools.load.sources import Source

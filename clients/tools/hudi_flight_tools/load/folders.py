@@ -14,7 +14,7 @@ import pyarrow as pa
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.keygen.paths import DEFAULT_PARTITION
 from hudi_flight_engine.schema.sql_types import parse_type
-from hudi_flight_server.export.hive import EMPTY_MARK, PARTITION_TYPES, value_texts
+from hudi_flight_server.core.export.hive import EMPTY_MARK, PARTITION_TYPES, partition_value_texts
 from hudi_flight_tools.load.errors import LoadError
 
 _NO_DATA = re.compile(
@@ -88,6 +88,6 @@ def recorded_types(schema: pa.Schema) -> dict[str, pa.DataType]:
 def _type_of(text: "pa.Array[pa.StringScalar]") -> pa.DataType:
     for kind in _TYPES if text.null_count < len(text) else ():
         with suppress(pa.ArrowInvalid):
-            if value_texts(text.cast(kind)) == text.to_pylist():
+            if partition_value_texts(text.cast(kind)) == text.to_pylist():
                 return kind
     return pa.string()

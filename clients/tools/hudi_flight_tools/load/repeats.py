@@ -3,12 +3,12 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hudi_flight_engine.arrow.hashing import factorize_strings
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.hashing import number_strings
 from hudi_flight_engine.keygen.paths import path_forms
 from hudi_flight_engine.keygen.record_keys import key_forms
-from hudi_flight_engine.memory.shuffle import Shuffle
+from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.write.precombine import shift_row_number
 from hudi_flight_tools.load.errors import LoadError
 
@@ -40,4 +40,4 @@ class Repeats:
         self._num_rows += rows.num_rows
 
     def count(self) -> int:
-        return self._num_rows - sum(number_strings(share["key"])[1] for share in self._shuffle)
+        return self._num_rows - sum(factorize_strings(share["key"])[1] for share in self._shuffle)

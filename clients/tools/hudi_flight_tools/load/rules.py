@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import to_mask
+from hudi_flight_engine.arrow.arrays import to_mask
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_tools.load.chunks import Cells, Chunk

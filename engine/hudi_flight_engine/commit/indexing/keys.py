@@ -9,21 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Column, Indices, cut, group_by, regroup
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
+    Indices,
+    group_positions,
+    rebatch,
+    single_chunk,
+    split_by_bytes,
+)
 from hudi_flight_engine.commit.pending import Group
-from hudi_flight_engine.memory.rowset import Part, RowSet
-from hudi_flight_engine.memory.scratch import ScratchFile
 from hudi_flight_engine.metadata.index_files import entries_of
 from hudi_flight_engine.metadata.keys import group_numbers
-from hudi_flight_engine.metadata.sorting import (
-    ends_of_keys,
-    keys_of,
-    merge_sorted,
-    sort_by_key,
-    whole,
-)
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.sorting import (
+    key_column,
+    mark_last_of_each_key,
+    merge_sorted,
+    sort_by_key,
+)
+from hudi_flight_engine.runtime.spill import RowChunk, RowSet, SpillFile
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.slices import FileSlice
 
@@ -59,8 +64,8 @@ class KeyEvents:
         self.places: dict[Group, int] = {}
         self._count_groups = count_groups
         self._held_bytes, self._run_bytes = step_bytes // 2, max(1, step_bytes // 4)
-        self._shares: dict[int, list[Part]] = {}
-        self._file: ScratchFile | None = None
+        self._shares: dict[int, list[RowChunk]] = {}
+        self._file: SpillFile | None = None
         self._lock = threading.Lock()
 
     @property
@@ -68,15 +73,15 @@ class KeyEvents:
         """Those of the index's file groups that have events."""
         return sorted(self._shares)
 
-    def add(self, keys: Column, event: Event, group: Group) -> None:
+    def add(self, keys: AnyArray, event: Event, group: Group) -> None:
         if len(keys) == 0:
             return
         with self._lock:
             self.num_groups = self.num_groups or self._count_groups()
             code = event << _PLACE_BITS | self.places.setdefault(group, len(self.places))
         stored: Any = keys.cast(pa.large_binary())
-        stored = whole(stored) if isinstance(stored, pa.ChunkedArray) else stored
-        for number, members in group_by(group_numbers(keys, self.num_groups)):
+        stored = single_chunk(stored) if isinstance(stored, pa.ChunkedArray) else stored
+        for number, members in group_positions(group_numbers(keys, self.num_groups)):
             codes = np.full(len(members), code, np.int32)
             own = stored.take(members)
             (part,) = self.set_aside(pa.table({"key": own, "code": codes})).parts
@@ -89,11 +94,11 @@ class KeyEvents:
 
     def set_aside(self, rows: pa.Table) -> RowSet:
         """In memory while there is room."""
-        held = RowSet.of(rows)
+        held = RowSet.from_table(rows)
         with self._lock:
             self.nbytes += held.nbytes
             if self.nbytes > self._held_bytes:
-                self._file = self._file or ScratchFile()
+                self._file = self._file or SpillFile()
         return self._file.spill(held) if self._file else held
 
     def share(self, number: int) -> Iterator[pa.Table]:
@@ -101,15 +106,19 @@ class KeyEvents:
         parts = RowSet(tuple(self._shares.get(number, ())))
         if parts.nbytes <= self._run_bytes:
             return iter([sort_by_key(pa.concat_tables(parts))] if parts.parts else [])
-        file, piece_bytes = ScratchFile(), self._run_bytes // _PIECES_OF_A_RUN + 1
-        runs = map(sort_by_key, regroup(parts, self._run_bytes))
-        spilled = [RowSet(tuple(map(file.put, cut(run, piece_bytes)))) for run in runs]
+        file, piece_bytes = SpillFile(), self._run_bytes // _PIECES_OF_A_RUN + 1
+        runs = map(sort_by_key, rebatch(parts, self._run_bytes))
+        spilled = [RowSet(tuple(map(file.put, split_by_bytes(run, piece_bytes)))) for run in runs]
         return _at_least(merge_sorted(spilled), self._run_bytes // 2)
 
 
 def settle(events: pa.Table, locations: Any) -> Settled:
     """`locations` has the index's value for each place."""
-    keys, codes, is_last = keys_of(events), np.asarray(events.column(1)), ends_of_keys(events)
+    keys, codes, is_last = (
+        key_column(events),
+        np.asarray(events.column(1)),
+        mark_last_of_each_key(events),
+    )
     seen = codes >> _PLACE_BITS
     doubled = keys[:0]
     if not is_last.all():

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from hudi_flight_engine.commit.indexing.keys import KeyEvents, settle
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.format.avro_decoding import decode_fields
+from hudi_flight_engine.format.avro_fields import decode_fields
 from hudi_flight_engine.metadata.index_files import LogContent, Logs, encode_index_log
 from hudi_flight_engine.metadata.keys import RECORD_INDEX
 from hudi_flight_engine.metadata.lookup.locations import FILE_ID, PARTITION, locations
@@ -19,7 +19,7 @@ from hudi_flight_engine.metadata.standing import Parts, newest_records
 from hudi_flight_engine.metadata.values import encode_location
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.meta import RECORD_KEY
 
 _SMALL_BYTES = 256 << 10
@@ -75,7 +75,7 @@ class LocationWriter:
         is_small = events.nbytes < _SMALL_BYTES
         if stored:
             is_small = storage.is_local and events.nbytes < _FEW_LOOK_UPS_BYTES
-        shares = self.runtime.map(encode, events.numbers, storage, self._size, here=is_small)
+        shares = self.runtime.map(encode, events.numbers, storage, self._size, inline=is_small)
         return dict(zip(events.numbers, shares, strict=True))
 
     def _size(self, _: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import column_at, top_level
+from hudi_flight_engine.arrow.arrays import column_at, top_level_columns
 from hudi_flight_engine.metadata.statistics.columns import Columns
 from hudi_flight_engine.metadata.statistics.ranges import Range, Ranges, joined, measure
 from hudi_flight_engine.read.reader import SnapshotReader
@@ -38,7 +38,7 @@ def measure_slice(
     """
     blocks = [block for block in reader.blocks(one) if not block.holds_deletes]
     is_blended = not as_stored and any(block.is_partial for block in blocks)
-    needed = top_level(*columns)
+    needed = top_level_columns(*columns)
 
     def tables(path: str) -> Iterator[pa.Table]:
         if one.base and one.base.path == path:

@@ -11,9 +11,9 @@ from hudi_flight_engine.metadata.folder import ROOT
 from hudi_flight_engine.metadata.indexes import Indexes
 from hudi_flight_engine.metadata.keys import COLUMN_STATS
 from hudi_flight_engine.metadata.partitions import listed_indexes
+from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.storage.base import join
-from hudi_flight_engine.storage.overlap import both
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.files import list_folders
 from hudi_flight_engine.timeline.obsolete import obsolete_files
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -32,7 +32,7 @@ def with_stale_dropped(
     if listed_indexes(state.config):
         before = Snapshot(state).schema
         defined = partial(Indexes.of, storage, state.config, before, schema or before)
-        indexes, present = both(storage, defined, partial(storage.names, ROOT))
+        indexes, present = concurrent_pair(storage, defined, partial(storage.names, ROOT))
         names = [name for name in indexes.names if name in present]
         if indexes.columns and COLUMN_STATS not in names:
             indexes = replace(indexes, columns={})
@@ -55,9 +55,9 @@ def with_metadata_table(context: TableContext, state: TableState) -> TableState:
     retained = state.history.earliest_retained
     if retained and (earliest := state.history.find_commit(retained)):
         for partition, names in obsolete_files(state, listed, earliest).items():
-            known.difference_update(join(partition, name) for name in names)
+            known.difference_update(join_path(partition, name) for name in names)
     files = {
-        partition: {name: size for name, size in own.items() if join(partition, name) in known}
+        partition: {name: size for name, size in own.items() if join_path(partition, name) in known}
         for partition, own in listed.items()
         if partition in index.partitions
     }

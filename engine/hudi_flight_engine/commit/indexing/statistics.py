@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from hudi_flight_engine.commit.indexing.measuring import File, made_safe, measure_slice
-from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.metadata.keys import column_stats_keys, partition_stats_key
 from hudi_flight_engine.metadata.lookup.partition import IndexPartition
 from hudi_flight_engine.metadata.standing import look_up
@@ -17,7 +16,8 @@ from hudi_flight_engine.metadata.statistics.records import (
     encode_range,
 )
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.timeline.commits import Commit
 from hudi_flight_engine.timeline.slices import FileSlice
 

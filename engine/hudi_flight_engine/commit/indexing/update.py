@@ -7,7 +7,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Column
+from hudi_flight_engine.arrow.arrays import AnyArray
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing import statistics
@@ -18,8 +18,7 @@ from hudi_flight_engine.commit.indexing.statistics import Records, Restatement
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.commit.times import timeline_clock
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
-from hudi_flight_engine.lazy import cached_property
+from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.metadata.definitions import Definitions
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.index_files import Logs, logs_of, write_logs
@@ -32,6 +31,7 @@ from hudi_flight_engine.metadata.standing import Parts
 from hudi_flight_engine.metadata.statistics.ranges import Ranges, joined
 from hudi_flight_engine.metadata.view import View
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage
@@ -73,7 +73,7 @@ class IndexUpdate:
         self._schema = record_schema(view, indexes.columns)
         self._ranges: dict[File, Ranges] = {}
         self._file_records: Records = {}
-        self._events = KeyEvents(self._count_key_groups, context.runtime.memory.step)
+        self._events = KeyEvents(self._count_key_groups, context.runtime.memory.step_bytes)
         self._key_logs: Logs = {}
         self._doubled: str | None = None
         self._met_stale_entries = False
@@ -87,7 +87,7 @@ class IndexUpdate:
             self._ranges[file] = joined([self._ranges.get(file, {}), ranges])
             yield rows
 
-    def note(self, keys: Column, event: Event, group: Group) -> None:
+    def note(self, keys: AnyArray, event: Event, group: Group) -> None:
         if self.has_keys and (self.keys_leave or event is not Event.STAYED):
             self._events.add(keys, event, group)
 

@@ -9,12 +9,17 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from hudi_flight_engine.arrow.binary import binary_from_lengths, join_binary, value_offsets
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.avro_encoding import binary, join, offsets_of
-from hudi_flight_engine.format.hfile import blocks
-from hudi_flight_engine.format.hfile.blocks import encode_block
-from hudi_flight_engine.format.hfile.index import IndexEntry, encode_root
-from hudi_flight_engine.format.hfile.trailer import Trailer, encode_info, encode_trailer
+from hudi_flight_engine.format.hfile import layout
+from hudi_flight_engine.format.hfile.layout import (
+    IndexEntry,
+    Trailer,
+    encode_block,
+    encode_info,
+    encode_root,
+    encode_trailer,
+)
 
 MOVABLE_BLOCKS = "hudi.flight.movable.blocks"
 """In the file info of a file whose data blocks `HFileWriter.copy` can take."""
@@ -24,7 +29,7 @@ MOVABLE_BLOCKS = "hudi.flight.movable.blocks"
 _BLOCK_BYTES = 64 << 10
 _STEP_ROWS = 1 << 15
 _MAX_KEY_BYTES = 0x7FFF
-_MAX_VALUE_BYTES = blocks.MAX_PAYLOAD_BYTES - 2 * _BLOCK_BYTES
+_MAX_VALUE_BYTES = layout.MAX_PAYLOAD_BYTES - 2 * _BLOCK_BYTES
 # The rest of an HBase cell's key: no column family, the latest timestamp, and the type Put.
 _KEY_TAIL = struct.pack(">BqB", 0, 2**63 - 1, 4)
 _CELL_HEAD = np.dtype([("stored_key", ">u4"), ("value", ">u4"), ("key", ">u2")])
@@ -56,15 +61,15 @@ class HFileWriter:
     def finish(self, info: Mapping[str, bytes], meta_blocks: Mapping[str, bytes]) -> None:
         """`info` is added to the format's own file info."""
         meta_index = [
-            self._write(encode_block(blocks.META, payload), name.encode())
+            self._write(encode_block(layout.META, payload), name.encode())
             for name, payload in sorted(meta_blocks.items())
         ]
         root = encode_root(self._index)
-        root_block = self._write(encode_block(blocks.ROOT_INDEX, root))
-        self._write(encode_block(blocks.ROOT_INDEX, encode_root(meta_index)))
+        root_block = self._write(encode_block(layout.ROOT_INDEX, root))
+        self._write(encode_block(layout.ROOT_INDEX, encode_root(meta_index)))
         all_info = encode_info({**info, **self._own_info()})
         trailer = Trailer(
-            info_offset=self._write(encode_block(blocks.FILE_INFO, all_info)).offset,
+            info_offset=self._write(encode_block(layout.FILE_INFO, all_info)).offset,
             root_index_offset=root_block.offset,
             index_bytes=len(root),
             total_bytes=len(self._index) * _BLOCK_BYTES,  # only ever reported
@@ -79,12 +84,12 @@ class HFileWriter:
 
     def _add(self, keys: Any, values: Any) -> None:
         cells: Any = _cells(keys, values)
-        offsets, data = offsets_of(cells), memoryview(cells.buffers()[2])
+        offsets, data = value_offsets(cells), memoryview(cells.buffers()[2])
         # Even blocks, so that rewriting one with an entry more leaves no tiny one behind.
         count = -(-int(offsets[-1]) // _BLOCK_BYTES)
         edges = np.unique(np.searchsorted(offsets, np.arange(count + 1) * offsets[-1] // count))
         for first, end in pairwise(edges.tolist()):
-            block = encode_block(blocks.DATA, data[offsets[first] : offsets[end]])
+            block = encode_block(layout.DATA, data[offsets[first] : offsets[end]])
             self.copy(_stored_key(keys[first].as_py()), block)
         self.first_key = self.first_key or keys[0].as_py()
         self.last_key = keys[-1].as_py()
@@ -125,7 +130,7 @@ def write_hfile(
 
 
 def _cells(keys: pa.LargeBinaryArray, values: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
-    key_sizes, value_sizes = np.diff(offsets_of(keys)), np.diff(offsets_of(values))
+    key_sizes, value_sizes = np.diff(value_offsets(keys)), np.diff(value_offsets(values))
     if key_sizes.max() > _MAX_KEY_BYTES or value_sizes.max() > _MAX_VALUE_BYTES:
         raise UnsupportedError(
             f"an HFile entry with a key of {key_sizes.max()} bytes "
@@ -134,8 +139,8 @@ def _cells(keys: pa.LargeBinaryArray, values: pa.LargeBinaryArray) -> pa.LargeBi
     heads = np.empty(len(keys), _CELL_HEAD)
     heads["stored_key"] = key_sizes + len(_stored_key(b""))
     heads["value"], heads["key"] = value_sizes, key_sizes
-    framed = binary(heads.view(np.uint8), np.full(len(keys), _CELL_HEAD.itemsize))
-    return join([framed, keys, _KEY_TAIL, values, _CELL_VERSION])
+    framed = binary_from_lengths(heads.view(np.uint8), np.full(len(keys), _CELL_HEAD.itemsize))
+    return join_binary([framed, keys, _KEY_TAIL, values, _CELL_VERSION])
 
 
 def _stored_key(key: bytes) -> bytes:

@@ -11,7 +11,7 @@ from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.lookup.partition import IndexPartition
 from hudi_flight_engine.metadata.reading import is_behind
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.timeline.active import Timeline, read_instant
 from hudi_flight_engine.timeline.commits import Commit, commit_from_record
 from hudi_flight_engine.timeline.history import History
@@ -58,7 +58,7 @@ def coverage_of(
 
     deltas = [one for time, one in view.timeline.commits.items() if index.counts(time)]
     wanted = [one for one in deltas if one == floor or is_logged(one)]
-    contents = at_once(view.folder, read or (lambda one: read_commit(index, one)), wanted)
+    contents = concurrent_map(view.folder, read or (lambda one: read_commit(index, one)), wanted)
     own = {one.requested: commit for one, commit in zip(wanted, contents, strict=True)}
     for time, commit in own.items():
         _check_present(index, time, commit)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.format.names import BaseName, LogName, listed_name
+from hudi_flight_engine.format.file_names import BaseName, LogName, parse_listed_name
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.view import View
 from hudi_flight_engine.timeline.files import AnyFile, BaseFile, DataFile, LogFile
@@ -31,7 +31,7 @@ def file_groups(view: View, partition: str) -> list[Group]:
     bases: dict[str, list[BaseFile]] = defaultdict(list)
     logs: dict[str, list[LogFile]] = defaultdict(list)
     for text, size in view.sizes(partition).items():
-        name = listed_name(full_path(partition), text)
+        name = parse_listed_name(full_path(partition), text)
         if isinstance(name, LogName):
             logs[name.file_id].append(DataFile(partition, name, size))
         elif isinstance(name, BaseName) and view.timeline.is_committed(name.instant):

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.format.avro_decoding import Fields, field_of
-from hudi_flight_engine.format.avro_encoding import binary
+from hudi_flight_engine.arrow.binary import binary_from_lengths
+from hudi_flight_engine.format.avro_fields import Fields, get_field
 
 PARTITION, FILE_ID = "partition", "file_id"
 
@@ -19,7 +19,7 @@ _AS_UUID = 0
 
 def locations(fields: Fields, count: int) -> pa.Table:
     def field(name: str, kind: pa.DataType) -> Any:
-        return field_of(fields, f"{_RECORD}.{name}", kind, count)
+        return get_field(fields, f"{_RECORD}.{name}", kind, count)
 
     high, low, index = (
         field(name, pa.int64()).fill_null(-1)
@@ -40,4 +40,4 @@ def _uuids(high: Any, low: Any) -> Any:
     data = np.column_stack([high, low]).astype(">i8").view(np.uint8)
     digits = _HEX[np.stack([data >> 4, data & 15], axis=2).reshape(-1, 32)]
     text = np.insert(digits, _DASHES, ord("-"), axis=1)
-    return binary(text.ravel(), np.full(len(text), text.shape[1])).cast(pa.string())
+    return binary_from_lengths(text.ravel(), np.full(len(text), text.shape[1])).cast(pa.string())

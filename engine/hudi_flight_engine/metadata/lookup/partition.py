@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Column, encode, group_by, take
+from hudi_flight_engine.arrow.arrays import AnyArray, dictionary_encode, group_positions, take
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.avro_decoding import Fields, decode_fields
-from hudi_flight_engine.format.hfile.cells import Cells
-from hudi_flight_engine.format.names import LogName
+from hudi_flight_engine.format.avro_fields import Fields, decode_fields
+from hudi_flight_engine.format.file_names import LogName
+from hudi_flight_engine.format.hfile.reader import HFileCells
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.keys import group_numbers
 from hudi_flight_engine.metadata.lookup.groups import Group, file_groups
@@ -26,7 +26,7 @@ from hudi_flight_engine.metadata.lookup.runs import (
     read_contents,
 )
 from hudi_flight_engine.metadata.view import View
-from hudi_flight_engine.storage.overlap import at_once
+from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.timeline.active import Timeline
 from hudi_flight_engine.timeline.files import AnyFile
 
@@ -63,7 +63,9 @@ class IndexPartition:
     def parts(self, groups: Sequence[Group]) -> list[list[Run | Removal]]:
         """What counts in each of these groups, oldest first."""
         files = [file for group in groups for file in group.files if self._may_count(group, file)]
-        contents = dict(zip(files, at_once(self.view.folder, self._contents, files), strict=True))
+        contents = dict(
+            zip(files, concurrent_map(self.view.folder, self._contents, files), strict=True)
+        )
         return [
             self._counted(
                 group, [(file, contents[file]) for file in group.files if file in contents]
@@ -71,13 +73,15 @@ class IndexPartition:
             for group in groups
         ]
 
-    def with_keys(self, keys: Column, shape: Shape) -> pa.Table:
+    def with_keys(self, keys: AnyArray, shape: Shape) -> pa.Table:
         wanted = pc.unique(keys.cast(pa.large_binary()))
         numbers = group_numbers(wanted, len(self.groups))
-        shares: dict[int, Any] = {number: wanted.take(at) for number, at in group_by(numbers)}
+        shares: dict[int, Any] = {
+            number: wanted.take(at) for number, at in group_positions(numbers)
+        }
         listed = {number: share.to_pylist() for number, share in shares.items()}
 
-        def pick(number: int, run: Run) -> Iterator[Cells]:
+        def pick(number: int, run: Run) -> Iterator[HFileCells]:
             for cells in run.batches(run.index.blocks_with(listed[number])):
                 self._check_placed(number, cells)
                 yield _chosen(cells, pc.is_in(cells.keys, shares[number]))
@@ -89,7 +93,7 @@ class IndexPartition:
         encoded = [prefix.encode() for prefix in prefixes]
         wanted = pa.array(encoded, pa.large_binary())
 
-        def pick(_: int, run: Run) -> Iterator[Cells]:
+        def pick(_: int, run: Run) -> Iterator[HFileCells]:
             for cells in run.batches(run.index.blocks_under(encoded)):
                 starts = pc.binary_slice(cells.keys, 0, len(encoded[0]))
                 yield _chosen(cells, pc.is_in(starts, wanted))
@@ -104,7 +108,7 @@ class IndexPartition:
                 tables.append(self._shaped(list(part.batches()), part.schema, shape))
             keys.append(tables[-1][KEY].combine_chunks() if isinstance(part, Run) else part.keys())
             is_record.append(np.full(len(keys[-1]), isinstance(part, Run)))
-        codes, distinct = encode(pa.chunked_array(keys, pa.large_binary()))
+        codes, distinct = dictionary_encode(pa.chunked_array(keys, pa.large_binary()))
         newest = np.zeros(len(distinct), np.int64)
         np.maximum.at(newest, codes, np.arange(len(codes)))
         stands = np.zeros(len(codes), np.bool_)
@@ -112,18 +116,18 @@ class IndexPartition:
         return take(pa.concat_tables(tables), np.flatnonzero(stands[np.concatenate(is_record)]))
 
     def _gather(
-        self, numbers: Sequence[int], pick: Callable[[int, Run], Iterator[Cells]], shape: Shape
+        self, numbers: Sequence[int], pick: Callable[[int, Run], Iterator[HFileCells]], shape: Shape
     ) -> pa.Table:
         parts = zip(numbers, self.parts([self.groups[number] for number in numbers]), strict=True)
         runs = [(number, one) for number, some in parts for one in some if isinstance(one, Run)]
-        picked = at_once(self.view.folder, lambda task: list(pick(*task)), runs)
+        picked = concurrent_map(self.view.folder, lambda task: list(pick(*task)), runs)
         tables = [self._shaped([], "", shape)]
         for schema, alike in groupby(zip(runs, picked, strict=True), lambda one: one[0][1].schema):
             cells = list(chain.from_iterable(some for _, some in alike))
             tables.append(self._shaped(cells, schema, shape))
         return pa.concat_tables(tables)
 
-    def _shaped(self, cells: list[Cells], schema: str, shape: Shape) -> pa.Table:
+    def _shaped(self, cells: list[HFileCells], schema: str, shape: Shape) -> pa.Table:
         nothing = pa.array([], pa.large_binary())
         keys = pa.concat_arrays([nothing, *(one.keys for one in cells)])
         values = pa.concat_arrays([nothing, *(one.values for one in cells)])
@@ -132,7 +136,7 @@ class IndexPartition:
         except ValueError as error:
             raise CorruptError(f"{full_path(self.name)} holds a damaged record") from error
 
-    def _check_placed(self, number: int, cells: Cells) -> None:
+    def _check_placed(self, number: int, cells: HFileCells) -> None:
         """Had the last file group been lost, every key would be sought in the wrong one."""
         if (group_numbers(cells.keys[:_CHECKED_KEYS], len(self.groups)) != number).any():
             raise CorruptError(f"{full_path(self.name)} holds keys in the wrong file group")
@@ -166,5 +170,5 @@ class IndexPartition:
         return [one for one in counted if not isinstance(one, Damage)]
 
 
-def _chosen(cells: Cells, wanted: Any) -> Cells:
-    return Cells(cells.keys.filter(wanted), cells.values.filter(wanted))
+def _chosen(cells: HFileCells, wanted: Any) -> HFileCells:
+    return HFileCells(cells.keys.filter(wanted), cells.values.filter(wanted))

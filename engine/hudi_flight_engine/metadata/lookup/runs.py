@@ -9,14 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.deletes import decode_deletes
-from hudi_flight_engine.format.hfile.cells import Cells
-from hudi_flight_engine.format.hfile.reader import HFileIndex
+from hudi_flight_engine.format.delete_blocks import decode_deletes
+from hudi_flight_engine.format.file_names import BaseName
+from hudi_flight_engine.format.hfile.reader import HFileCells, HFileIndex
 from hudi_flight_engine.format.log_blocks import BlockType, Header, LogBlock, Sliceable, scan_blocks
-from hudi_flight_engine.format.names import BaseName
 from hudi_flight_engine.metadata.folder import full_path
-from hudi_flight_engine.storage.base import Span, Storage
-from hudi_flight_engine.storage.ranged import RangedFile
+from hudi_flight_engine.storage.base import ByteRange, Storage
+from hudi_flight_engine.storage.ranges import RangedFile
 from hudi_flight_engine.timeline.files import AnyFile
 
 _WHOLE_BYTES = 512 << 10
@@ -35,7 +34,7 @@ class _Source:
     whole: bytes | None
     """A small file is kept, since its one request brought all of it."""
 
-    def holding(self, spans: Sequence[Span]) -> Sliceable:
+    def holding(self, spans: Sequence[ByteRange]) -> Sliceable:
         if self.whole is not None:
             return self.whole
         ranged = RangedFile(self.folder, self.file.path, self.file.size)
@@ -48,7 +47,7 @@ class _Within:
     """A part of a file, as if it were the whole."""
 
     data: Sliceable
-    span: Span
+    span: ByteRange
 
     def __len__(self) -> int:
         return self.span.end - self.span.start
@@ -69,9 +68,9 @@ class Run:
     index: HFileIndex
     schema: str
     _source: _Source
-    _span: Span
+    _span: ByteRange
 
-    def cells(self, blocks: Sequence[int]) -> Cells:
+    def cells(self, blocks: Sequence[int]) -> HFileCells:
         """The records of some blocks, which are fetched together."""
         with _reading(self._source.file):
             data = self._source.holding(self._spans(blocks))
@@ -84,13 +83,13 @@ class Run:
             data = self._source.holding(spans)
             return [data[span.start : span.end] for span in spans]
 
-    def batches(self, blocks: Sequence[int] | None = None) -> Iterator[Cells]:
+    def batches(self, blocks: Sequence[int] | None = None) -> Iterator[HFileCells]:
         """Likewise, or all records, in key order and a few blocks at a time."""
         wanted = range(len(self.index.blocks)) if blocks is None else blocks
         for start in range(0, len(wanted), _BATCH_BLOCKS):
             yield self.cells(wanted[start : start + _BATCH_BLOCKS])
 
-    def batches_near(self, sorted_keys: Iterable[bytes]) -> Iterator[Cells]:
+    def batches_near(self, sorted_keys: Iterable[bytes]) -> Iterator[HFileCells]:
         """Likewise for the blocks that may hold these keys. New keys are mostly in none."""
         sought = list(self.index.keys_by_block(sorted_keys).items())
         if len(sought) == len(self.index.blocks):  # read whole, its count of keys is checked too
@@ -104,9 +103,9 @@ class Run:
             if len(cells.keys):
                 yield cells
 
-    def _spans(self, blocks: Sequence[int]) -> list[Span]:
+    def _spans(self, blocks: Sequence[int]) -> list[ByteRange]:
         places, start = (self.index.blocks[number] for number in blocks), self._span.start
-        return [Span(start + one.offset, start + one.offset + one.size) for one in places]
+        return [ByteRange(start + one.offset, start + one.offset + one.size) for one in places]
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Removal:
 
     instant: str
     _source: _Source
-    _span: Span
+    _span: ByteRange
 
     def keys(self) -> "pa.Array[Any]":
         """Large binary, in any order."""
@@ -152,11 +151,11 @@ def read_contents(folder: Storage, file: AnyFile) -> Contents:
         source = _Source(
             folder, file, folder.read(file.path) if file.size <= _WHOLE_BYTES else None
         )
-        tail = Span(file.size - _TAIL_BYTES - file.size // _INDEX_SHARE, file.size)
-        data = source.holding([tail] if is_base else [Span(0, _HEAD_BYTES), tail])
+        tail = ByteRange(file.size - _TAIL_BYTES - file.size // _INDEX_SHARE, file.size)
+        data = source.holding([tail] if is_base else [ByteRange(0, _HEAD_BYTES), tail])
         parts: list[Run | Removal | Rollback | Damage]
         if is_base:
-            parts = [_run(file.name.instant, source, data, Span(0, len(data)), "")]
+            parts = [_run(file.name.instant, source, data, ByteRange(0, len(data)), "")]
         else:
             # A log compaction only sums up blocks that stay in the slice beside it.
             blocks = [
@@ -168,7 +167,7 @@ def read_contents(folder: Storage, file: AnyFile) -> Contents:
 
 
 def _part(source: _Source, data: Sliceable, block: LogBlock) -> Run | Removal | Rollback | Damage:
-    span = Span(block.start, block.end)
+    span = ByteRange(block.start, block.end)
     if block.type == BlockType.COMMAND and Header.TARGET_INSTANT in block.header:
         return Rollback(block.header[Header.TARGET_INSTANT])
     if block.type == BlockType.DELETE and block.instant:
@@ -182,7 +181,7 @@ def _part(source: _Source, data: Sliceable, block: LogBlock) -> Run | Removal | 
         return Damage(block.instant, str(error))
 
 
-def _run(instant: str, source: _Source, data: Sliceable, span: Span, schema: str) -> Run:
+def _run(instant: str, source: _Source, data: Sliceable, span: ByteRange, schema: str) -> Run:
     index = HFileIndex(_Within(data, span), full_path(source.file.path))
     # The HFile's copy of the schema is under a checksum, and a header's is not.
     schema = index.info.get("schema", b"").decode("utf-8", "replace") or schema

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Mask, to_mask
-from hudi_flight_engine.format.avro_decoding import Fields, field_of
-from hudi_flight_engine.format.avro_encoding import offsets_of
+from hudi_flight_engine.arrow.arrays import Mask, to_mask
+from hudi_flight_engine.arrow.binary import value_offsets
+from hudi_flight_engine.format.avro_fields import Fields, get_field
 from hudi_flight_engine.schema.nested import nulls as all_null
 
 LOW, HIGH, HAS_NULL, HAS_VALUE = "low", "high", "has_null", "has_value"
@@ -63,7 +63,7 @@ def unknown_bounds(kind: pa.DataType, count: int) -> pa.Table:
 
 
 def _field(fields: Fields, count: int, name: str, kind: pa.DataType) -> Any:
-    return field_of(fields, f"{_RECORD}.{name}", kind, count)
+    return get_field(fields, f"{_RECORD}.{name}", kind, count)
 
 
 def _bounds(kind: pa.DataType, field: _Field, is_from_values: Mask) -> pa.Table:
@@ -133,7 +133,7 @@ def _text(stored: Any) -> Any:
 
 def _decimals(stored: Any, kind: pa.DataType) -> Any:
     """From big-endian bytes of any length."""
-    offsets = offsets_of(stored)
+    offsets = value_offsets(stored)
     lengths = np.diff(offsets)
     is_valid = to_mask(stored.is_valid()) & (lengths > 0) & (lengths <= kind.byte_width)
     data = np.append(np.frombuffer(stored.buffers()[2] or b"", np.uint8), np.uint8(0))

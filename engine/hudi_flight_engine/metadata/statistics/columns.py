@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import type_at
+from hudi_flight_engine.arrow.arrays import type_at
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.metadata.definitions import Definitions

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Column, bounds
+from hudi_flight_engine.arrow.arrays import AnyArray, min_max
 
 _LONGEST_TEXT = 64
 _FIRST_SURROGATE = "\ud800"
@@ -64,13 +64,13 @@ def joined(several: Iterable[Ranges]) -> dict[str, Range]:
     return total
 
 
-def measure(values: Column) -> Range:
+def measure(values: AnyArray) -> Range:
     count, nulls, kind = len(values), values.null_count, values.type
     if count == nulls:
         return Range(None, None, count, nulls)
     if pa.types.is_temporal(kind):
         values = values.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
-    low, high = bounds(values)
+    low, high = min_max(values)
     if pa.types.is_floating(kind) and pc.any(pc.is_nan(values)).as_py():
         high = math.nan
     elif pa.types.is_decimal(kind):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hudi_flight_engine.format.records import Record
+from hudi_flight_engine.format.timeline_records import Record
 from hudi_flight_engine.metadata.statistics.forms import Form
 from hudi_flight_engine.metadata.statistics.ranges import Range
 from hudi_flight_engine.metadata.values import NAMESPACE, decode_value, encode_value

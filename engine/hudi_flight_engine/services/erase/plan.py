@@ -6,10 +6,10 @@ from functools import partial
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Mask
+from hudi_flight_engine.arrow.arrays import Mask
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.errors import ConflictError
-from hudi_flight_engine.format.names import LogName
+from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.metadata.indexes import Indexes
 from hudi_flight_engine.metadata.partitions import other_partitions
 from hudi_flight_engine.read.file_group_reader import open_slice

@@ -7,7 +7,14 @@ from functools import partial
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Column, bounds, group_by, take, to_mask, top_level
+from hudi_flight_engine.arrow.arrays import (
+    AnyArray,
+    group_positions,
+    min_max,
+    take,
+    to_mask,
+    top_level_columns,
+)
 from hudi_flight_engine.errors import (
     CorruptError,
     InvalidRequestError,
@@ -50,7 +57,7 @@ class Findings:
         paths, codes = target.keys.partition_paths(rows)
         return any(
             self.traced.has(paths[code], take(rows.select([RECORD_KEY]), own)[RECORD_KEY]).any()
-            for code, own in group_by(codes)
+            for code, own in group_positions(codes)
         )
 
 
@@ -66,9 +73,9 @@ class Search:
         self._keys = keys or ()
         self._now = now
         self._schema: TableSchema | None = None
-        self._matches: dict[StoredFile | FileSlice, Column | None] = {}
+        self._matches: dict[StoredFile | FileSlice, AnyArray | None] = {}
         """The keys of the matching rows; None for a file that cannot be read."""
-        self._holds: dict[StoredFile, tuple[Column, bool]] = {}
+        self._holds: dict[StoredFile, tuple[AnyArray, bool]] = {}
         """The keys that were looked for, and whether any was there."""
 
     def run(self, target: WriteTarget, files: list[StoredFile]) -> Findings:
@@ -93,9 +100,9 @@ class Search:
         self, target: WriteTarget, predicate: Predicate, files: list[StoredFile]
     ) -> tuple[KeySet, KeySet]:
         """Those that match now, and those that match in any version."""
-        columns = top_level(RECORD_KEY, *sorted(predicate.columns))
+        columns = top_level_columns(RECORD_KEY, *sorted(predicate.columns))
 
-        def read(source: StoredFile | FileSlice) -> "Column | None":
+        def read(source: StoredFile | FileSlice) -> "AnyArray | None":
             if isinstance(source, FileSlice):
                 pieces = open_slice(target.reader, source, columns, predicate)
                 return _keys_where(predicate, (rows for piece in pieces for rows in piece))
@@ -106,7 +113,7 @@ class Search:
             except UNREADABLE:
                 return None
 
-        def matches(sources: Sequence[StoredFile | FileSlice]) -> list[tuple[str, Column]]:
+        def matches(sources: Sequence[StoredFile | FileSlice]) -> list[tuple[str, AnyArray]]:
             new = [source for source in sources if source not in self._matches]
             self._matches.update(zip(new, target.runtime.map(read, new), strict=True))
             found = ((source.partition, self._matches[source]) for source in sources)
@@ -126,18 +133,18 @@ class Search:
         return self._holds[file][1]
 
 
-def _given(target: WriteTarget, keys: Keys) -> Iterator[tuple[str, Column]]:
+def _given(target: WriteTarget, keys: Keys) -> Iterator[tuple[str, AnyArray]]:
     record_keys, paths, codes = parse_keys(target.config, keys)
-    return ((paths[code], record_keys.take(own)) for code, own in group_by(codes))
+    return ((paths[code], record_keys.take(own)) for code, own in group_positions(codes))
 
 
-def _keys_where(predicate: Predicate, tables: Iterable[pa.Table]) -> Column:
+def _keys_where(predicate: Predicate, tables: Iterable[pa.Table]) -> AnyArray:
     matching = (rows[RECORD_KEY].filter(predicate.evaluate(rows)) for rows in tables)
     return pa.chunked_array([chunk for keys in matching for chunk in keys.chunks], pa.string())
 
 
 def _holds_any(target: WriteTarget, file: StoredFile, traced: KeySet) -> bool:
-    least, greatest = bounds(traced.of(file.partition))
+    least, greatest = min_max(traced.of(file.partition))
     between = [[RECORD_KEY, ">=", least], [RECORD_KEY, "<=", greatest]]
     among = parse_filter(between, target.reader.full_schema)
     try:

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Column, with_column
+from hudi_flight_engine.arrow.arrays import AnyArray, with_column
 from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.errors import CorruptError, as_corrupt
 from hudi_flight_engine.expr import Predicate
-from hudi_flight_engine.format.avro import decode_data_block
+from hudi_flight_engine.format.avro_reader import decode_data_block
 from hudi_flight_engine.format.base_files import open_parquet
+from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import BlockType, Header, read_blocks
-from hudi_flight_engine.format.names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.schema.projection import plan_projection
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.files import DataFile, Listed
 from hudi_flight_engine.write.target import WriteTarget
 
@@ -34,7 +34,7 @@ class StoredFile:
 
     @property
     def path(self) -> str:
-        return join(self.partition, f"{self.name}{_CHANGE_LOG * self.is_change_log}")
+        return join_path(self.partition, f"{self.name}{_CHANGE_LOG * self.is_change_log}")
 
     @property
     def group(self) -> Group:
@@ -70,7 +70,7 @@ def rows_of(
                 yield reader.block_rows(block, columns)
 
 
-def keys_of(target: WriteTarget, file: StoredFile, among: Predicate) -> Iterator[Column]:
+def keys_of(target: WriteTarget, file: StoredFile, among: Predicate) -> Iterator[AnyArray]:
     """Those of its rows and of its tombstones."""
     yield from (rows[RECORD_KEY] for rows in rows_of(target, file, [RECORD_KEY], among))
     for block in _blocks(target.reader, file):

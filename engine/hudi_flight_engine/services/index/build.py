@@ -9,7 +9,7 @@ from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing.readiness import with_metadata_table, with_stale_dropped
 from hudi_flight_engine.commit.times import new_time, timeline_clock
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError
-from hudi_flight_engine.format.names import PARTITION_MARKER
+from hudi_flight_engine.format.file_names import PARTITION_MARKER
 from hudi_flight_engine.metadata import wishes
 from hudi_flight_engine.metadata.definitions import PATH_PROPERTY, Definitions
 from hudi_flight_engine.metadata.folder import MetadataFolder
@@ -27,7 +27,7 @@ from hudi_flight_engine.metadata.statistics.columns import (
 )
 from hudi_flight_engine.metadata.view import View
 from hudi_flight_engine.services.index.contents import IndexFiles
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 
@@ -52,7 +52,7 @@ class _Plan:
 def build(context: TableContext, names: Sequence[str], *, as_they_are: bool = False) -> str:
     """Returns its time. `as_they_are` takes even repeated keys, and changes no definition."""
     memory = context.runtime.memory
-    with memory.reserved_once(memory.working):
+    with memory.reserve_once(memory.working_bytes):
         with context.lock.held(throughout=True):
             plan = _plan(context, names, as_they_are)
         schema = record_schema(plan.view, plan.columns)
@@ -139,12 +139,12 @@ def _publish(
     now: TableState,
 ) -> None:
     ours = {stat.path for stat in files.stats}
-    present = {join(index, name) for index in plan.sizes for name in view.folder.names(index)}
+    present = {join_path(index, name) for index in plan.sizes for name in view.folder.names(index)}
     if not ours <= present:
         raise OvertakenError("another writer removed the files of the index")
     completion = completion_after(plan.time, view, timeline_clock(context, now))
     extra = {DISTINCT: str(files.doubled is None).lower()} if RECORD_INDEX in plan.sizes else {}
-    markers = {join(index, PARTITION_MARKER) for index in plan.sizes}
+    markers = {join_path(index, PARTITION_MARKER) for index in plan.sizes}
     others = sorted(path for path in present - ours - markers if not path.endswith(".crc"))
     # What is there must be gone before an index is listed, and stay while it is the only one.
     listed = now.config.metadata_partitions

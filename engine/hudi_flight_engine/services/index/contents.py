@@ -13,7 +13,7 @@ from hudi_flight_engine.commit.indexing.locations import LocationWriter
 from hudi_flight_engine.commit.indexing.measuring import File
 from hudi_flight_engine.commit.indexing.statistics import Records
 from hudi_flight_engine.commit.pending import Group as DataGroup
-from hudi_flight_engine.format.names import BaseName
+from hudi_flight_engine.format.file_names import BaseName
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.index_files import (
     Logs,
@@ -119,7 +119,7 @@ class IndexFiles:
             yield PARTITION_STATS, statistics.partition_records(partitions, columns, schema)
 
     def _location_writer(self) -> LocationWriter:
-        events = KeyEvents(lambda: self._sizes[RECORD_INDEX], self._runtime.memory.step)
+        events = KeyEvents(lambda: self._sizes[RECORD_INDEX], self._runtime.memory.step_bytes)
         return LocationWriter(self._runtime, self._reader, events, self._time, self._schema)
 
     def _note(

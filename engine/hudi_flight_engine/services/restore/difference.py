@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Mask, group_by, take
+from hudi_flight_engine.arrow.arrays import Mask, group_positions, take
 from hudi_flight_engine.cdc.matching import (
     IDENTITY,
     ROW_BYTES,
@@ -16,10 +16,9 @@ from hudi_flight_engine.cdc.matching import (
     partition_by_key,
 )
 from hudi_flight_engine.commit.pending import Group
-from hudi_flight_engine.memory.rowset import RowSet
-from hudi_flight_engine.memory.scratch import ScratchFile
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.timeline.commits import Counts
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.write.target import WriteTarget
@@ -36,10 +35,10 @@ class Difference:
         self.added: dict[Group, RowSet] = defaultdict(RowSet)
         self.counts = Counts()
         """Of the way back to the past."""
-        self._step = target.runtime.memory.step
+        self._step = target.runtime.memory.step_bytes
         # With a fill mode, a late row changes values and leaves the sequence number alone.
         self._trusts_numbers = not target.config.merging.fill
-        self._file = ScratchFile()
+        self._file = SpillFile()
 
     def compare(self, then: SnapshotSlices, now: SnapshotSlices, groups: Sequence[Group]) -> None:
         """Take in some file groups, among which a key means one row."""
@@ -52,10 +51,10 @@ class Difference:
         for rows in partition_by_key(_identities(sources), total_bytes, self._step):
             places = np.asarray(rows[_PLACE])
             differing = np.flatnonzero(self._differs(rows, places < len(past)))
-            for place, members in group_by(places[differing]):
+            for place, members in group_positions(places[differing]):
                 side = self.lost if place < len(past) else self.added
                 identities = take(rows.select(IDENTITY.names), differing[members])
-                side[sources[place][1].group] += self._file.spill(RowSet.of(identities))
+                side[sources[place][1].group] += self._file.spill(RowSet.from_table(identities))
 
     def _differs(self, rows: pa.Table, is_past: Mask) -> Mask:
         """Also counts them."""

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Mask, encode, filtered, take, to_mask
+from hudi_flight_engine.arrow.arrays import Mask, dictionary_encode, filter_rows, take, to_mask
 from hudi_flight_engine.cdc.matching import IDENTITY, index_identities
-from hudi_flight_engine.memory.rowset import RowSet
 from hudi_flight_engine.read.file_group_reader import read_slice
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.write.plan import FileGroupEdit
@@ -30,19 +30,21 @@ def restoring_edits(
     for one, identities in arrivals:
         is_wanted = _test_for(identities, past)
         for stored in read_slice(past, one):
-            rows = filtered(stored, is_wanted(stored))
+            rows = filter_rows(stored, is_wanted(stored))
             updates, own = is_update(rows), rows.select(columns)
-            inserted, updated = filtered(own, ~updates), filtered(own, updates)
-            yield replace(blank, inserts=RowSet.of(inserted), updates=RowSet.of(updated))
+            inserted, updated = filter_rows(own, ~updates), filter_rows(own, updates)
+            yield replace(
+                blank, inserts=RowSet.from_table(inserted), updates=RowSet.from_table(updated)
+            )
 
 
 def _updates(leaving: RowSet, arrivals: Sequence[Arrival]) -> RowSet:
     """For each key that both goes and comes, one of the rows that come."""
-    arriving = RowSet.joined(identities for _, identities in arrivals).whole(IDENTITY)
-    gone = leaving.whole(IDENTITY)[RECORD_KEY]
-    replacing = filtered(arriving, to_mask(pc.is_in(arriving[RECORD_KEY], value_set=gone)))
-    _, firsts = np.unique(encode(replacing[RECORD_KEY])[0], return_index=True)
-    return RowSet.of(take(replacing, firsts))
+    arriving = RowSet.concat(identities for _, identities in arrivals).to_table(IDENTITY)
+    gone = leaving.to_table(IDENTITY)[RECORD_KEY]
+    replacing = filter_rows(arriving, to_mask(pc.is_in(arriving[RECORD_KEY], value_set=gone)))
+    _, firsts = np.unique(dictionary_encode(replacing[RECORD_KEY])[0], return_index=True)
+    return RowSet.from_table(take(replacing, firsts))
 
 
 def _test_for(identities: RowSet, reader: SnapshotReader) -> Callable[[pa.Table], Mask]:
@@ -52,7 +54,7 @@ def _test_for(identities: RowSet, reader: SnapshotReader) -> Callable[[pa.Table]
     def test(rows: pa.Table) -> Mask:
         found = np.zeros(rows.num_rows, np.bool_)
         if identities and rows.num_rows:
-            wanted = reader.cache.get(name, lambda: index_identities(identities.whole(IDENTITY)))
+            wanted = reader.cache.get(name, lambda: index_identities(identities.to_table(IDENTITY)))
             found[index_identities(rows).matches(wanted)[0]] = True
         return found
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from hudi_flight_engine.format.log_blocks import BlockType, scan_blocks
-from hudi_flight_engine.format.names import (
+from hudi_flight_engine.format.file_names import (
     PARTITION_MARKER,
     BaseName,
     LogName,
     looks_like_data,
     parse_file_name,
 )
+from hudi_flight_engine.format.log_blocks import BlockType, scan_blocks
 from hudi_flight_engine.services.verify.findings import Finding
 from hudi_flight_engine.services.verify.survey import Survey, sizes_by_path
-from hudi_flight_engine.storage.base import join
+from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.files import AnyFile, Listed
 
 _BASE_EXTENSIONS = (".parquet", ".orc")
@@ -41,7 +41,7 @@ def missing_markers(survey: Survey) -> Iterator[Finding]:
     for partition in sorted({file.partition for file in survey.in_use.values()}):
         names = survey.folders.get(partition)
         if names and not any(name.startswith(PARTITION_MARKER) for name in names):
-            path = join(partition, PARTITION_MARKER)
+            path = join_path(partition, PARTITION_MARKER)
             message = f"{path} is missing, so Spark may pass over the partition"
             yield Finding("missing_partition_marker", message, path)
 

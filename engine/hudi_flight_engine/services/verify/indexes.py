@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hudi_flight_engine.arrow.arrays import single_chunk
 from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents, places_of
 from hudi_flight_engine.commit.indexing.measuring import File, measure_slice
 from hudi_flight_engine.commit.indexing.statistics import by_partition
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.format.avro_decoding import decode_fields
+from hudi_flight_engine.format.avro_fields import decode_fields
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.indexes import Indexes
 from hudi_flight_engine.metadata.keys import (
@@ -24,16 +25,16 @@ from hudi_flight_engine.metadata.keys import (
 from hudi_flight_engine.metadata.lookup.locations import FILE_ID, PARTITION, locations
 from hudi_flight_engine.metadata.lookup.partition import IndexPartition
 from hudi_flight_engine.metadata.partitions import listed_indexes, other_partitions
-from hudi_flight_engine.metadata.sorting import ends_of_keys, keys_of, merge_sorted, whole
 from hudi_flight_engine.metadata.standing import standing, widest_schema
 from hudi_flight_engine.metadata.statistics.columns import Columns
 from hudi_flight_engine.metadata.statistics.ranges import Range, Ranges, is_hard_for_hudi
 from hudi_flight_engine.metadata.statistics.records import decode_range
 from hudi_flight_engine.metadata.view import open_view
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.sorting import key_column, mark_last_of_each_key, merge_sorted
 from hudi_flight_engine.services.verify.findings import MOST_OF_A_KIND, Finding, Report
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import StateLoader, TableState
 
@@ -81,7 +82,7 @@ class _IndexCheck:
             self._report.warn(f'the index "{name}" was not checked')
         memory = self._runtime.memory
         reader = SnapshotReader(self._snapshot, memory)
-        with memory.reserved_once(memory.working):
+        with memory.reserve_once(memory.working_bytes):
             if COLUMN_STATS in self._indexes:
                 self._check_statistics(reader, self._kept.columns)
             if RECORD_INDEX in self._indexes:
@@ -97,7 +98,7 @@ class _IndexCheck:
             own = {column: stored.get(str(keys[column][number])) for column in columns}
             # Spark skips no file that has none, unless it works out its partition's from them.
             if any(own.values()) or PARTITION_STATS in self._indexes:
-                self._compare(COLUMN_STATS, join(*file), own, ranges)
+                self._compare(COLUMN_STATS, join_path(*file), own, ranges)
         if PARTITION_STATS in self._indexes:
             stored = _records(self._indexes[PARTITION_STATS])
             for partition, ranges in by_partition(truth).items():
@@ -120,17 +121,17 @@ class _IndexCheck:
                     self._report.add([Finding("metadata_table", message, path)])
 
     def _check_locations(self, reader: SnapshotReader, index: IndexPartition) -> None:
-        events = KeyEvents(lambda: len(index.groups), self._runtime.memory.step)
+        events = KeyEvents(lambda: len(index.groups), self._runtime.memory.step_bytes)
         work = partial(events.add_slice, reader, event=Event.CAME)
         list(self._runtime.map(work, self._snapshot.all_slices()))
-        places = pa.array([join(*group) for group in events.places], pa.string())
+        places = pa.array([join_path(*group) for group in events.places], pa.string())
         for number in range(len(index.groups)):
             for both in merge_sorted([events.share(number), _entries(index, number, places)]):
                 self._compare_locations(both)
 
     def _compare_locations(self, both: pa.Table) -> None:
         """For each key come its rows, and then its entry."""
-        codes, ends = np.asarray(both.column(1)), np.flatnonzero(ends_of_keys(both))
+        codes, ends = np.asarray(both.column(1)), np.flatnonzero(mark_last_of_each_key(both))
         counts = np.diff(ends, prepend=-1)
         is_row, has_entry = codes >= 0, codes[ends] < 0
         is_meant = is_row & (places_of(codes) == np.repeat(-2 - codes[ends], counts))
@@ -143,7 +144,9 @@ class _IndexCheck:
             "has the deleted key": rows == 0,
         }
         for fault, is_hit in faults.items():
-            keys = keys_of(both).take(ends[is_hit][:MOST_OF_A_KIND]).cast(pa.string()).to_pylist()
+            keys = (
+                key_column(both).take(ends[is_hit][:MOST_OF_A_KIND]).cast(pa.string()).to_pylist()
+            )
             self._report.add(
                 Finding("metadata_table", f'{RECORD_INDEX} {fault} "{key}"', key=key)
                 for key in keys
@@ -171,12 +174,14 @@ def _records(index: IndexPartition) -> _Stored:
 def _entries(index: IndexPartition, number: int, places: pa.StringArray) -> Iterator[pa.Table]:
     """As events, with the code -2 less the place; -1 for a file group that the table lacks."""
     for entries, schema in _standing(index, number):
-        values = whole(entries.column(1)).dictionary_encode()
+        values = single_chunk(entries.column(1)).dictionary_encode()
         try:
             found = locations(decode_fields(values.dictionary, schema), len(values.dictionary))
         except ValueError as error:
             raise CorruptError(f"{RECORD_INDEX} holds a damaged record") from error
         groups = zip(found[PARTITION].to_pylist(), found[FILE_ID].to_pylist(), strict=True)
-        paths = pa.array([join(str(partition), str(one)) for partition, one in groups], pa.string())
+        paths = pa.array(
+            [join_path(str(partition), str(one)) for partition, one in groups], pa.string()
+        )
         numbers = np.asarray(pc.index_in(paths, places).fill_null(-1))[np.asarray(values.indices)]
         yield pa.table({"key": entries.column(0), "code": (-2 - numbers).astype(np.int32)})

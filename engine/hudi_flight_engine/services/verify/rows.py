@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import top_level
+from hudi_flight_engine.arrow.arrays import top_level_columns
+from hudi_flight_engine.arrow.hashing import Hashes, hash_strings
 from hudi_flight_engine.errors import CorruptError, SchemaMismatchError, UnsupportedError
-from hudi_flight_engine.hashing import Hashes, hash_strings
-from hudi_flight_engine.memory.budget import Memory
 from hudi_flight_engine.read.decoder import MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice, read_slice
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.memory import MemoryBudget
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.services.verify.findings import MOST_OF_A_KIND, Finding, Report
 from hudi_flight_engine.timeline.slices import FileSlice
@@ -43,7 +43,7 @@ class _Reading:
 class RowCheck:
     def __init__(self, snapshot: Snapshot, runtime: Runtime, report: Report) -> None:
         self._reader = SnapshotReader(
-            snapshot, Memory(min(runtime.memory.working, 2 * _CACHE_BYTES))
+            snapshot, MemoryBudget(min(runtime.memory.working_bytes, 2 * _CACHE_BYTES))
         )
         self._config = snapshot.config
         self._runtime = runtime
@@ -52,7 +52,7 @@ class RowCheck:
     def run(self, slices: Iterable[FileSlice]) -> None:
         """The slices come partition by partition."""
         memory, readings = self._runtime.memory, self._runtime.map(self._read, slices)
-        with memory.reserved(2 * memory.working), closing(readings):
+        with memory.reserve(2 * memory.working_bytes), closing(readings):
             for partition, group in groupby(readings, self._scope):
                 together = list(group)
                 for reading in together:
@@ -111,7 +111,9 @@ class RowCheck:
         self._report.count_unlisted("duplicate_key", duplicates.num_rows - len(listed))
 
     def _keys_among(self, hashes: Hashes, one: FileSlice) -> pa.Table:
-        columns = [RECORD_KEY] if self._config.has_meta_fields else top_level(*self._config.key)
+        columns = (
+            [RECORD_KEY] if self._config.has_meta_fields else top_level_columns(*self._config.key)
+        )
         found = [pa.table({"key": pa.array([], pa.string())})]
         with suppress(MissingFileError):  # a cleaner has been since the first reading
             for piece in open_slice(self._reader, one, columns):

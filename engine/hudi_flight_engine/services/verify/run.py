@@ -1,7 +1,7 @@
 """The checks of a verification, in order."""
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.runtime import Runtime
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.services.verify import dates, files
 from hudi_flight_engine.services.verify.findings import Finding, Report, Verification
 from hudi_flight_engine.services.verify.indexes import check_indexes

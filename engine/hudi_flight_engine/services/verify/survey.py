@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.lazy import cached_property
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.view import FILES, open_view
-from hudi_flight_engine.storage.base import Storage, join
+from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.files import AnyFile, Listed, list_folders
 from hudi_flight_engine.timeline.instants import CLEAN, RESTORE, ROLLBACK, State
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -67,7 +67,9 @@ class Survey:
 
 def sizes_by_path(listed: Listed) -> dict[str, int]:
     return {
-        join(folder, name): size for folder, sizes in listed.items() for name, size in sizes.items()
+        join_path(folder, name): size
+        for folder, sizes in listed.items()
+        for name, size in sizes.items()
     }
 
 

@@ -12,15 +12,15 @@ from azure.core.credentials_async import AsyncTokenCredential
 from azure.storage.blob import BlobBlock, BlobProperties
 from azure.storage.blob.aio import BlobClient, ContainerClient
 
-from hudi_flight_engine.storage.base import Span, Tagged
+from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 from hudi_flight_engine.storage.clouds import driver
 from hudi_flight_engine.storage.clouds.driver import (
     Condition,
     Fault,
     Head,
+    MultipartUpload,
     Page,
     RequestError,
-    Upload,
 )
 
 _COPY_POLL_SECONDS = 0.5
@@ -70,10 +70,10 @@ class AzureDriver:
         fault = Fault.CONDITION if code == "BlobAlreadyExists" else None
         return driver.answered(error.status_code, code, fault)
 
-    async def get(self, key: str, span: Span | None) -> Tagged:
+    async def get(self, key: str, span: ByteRange | None) -> TaggedBytes:
         offset, length = (span.start, span.end - span.start) if span else (None, None)
         download = await self._blob(key).download_blob(offset, length, **self._once)
-        return Tagged(await download.readall(), download.properties.etag)
+        return TaggedBytes(await download.readall(), download.properties.etag)
 
     async def head(self, key: str) -> Head:
         found = await self._blob(key).get_blob_properties(**self._once)
@@ -133,15 +133,15 @@ class AzureDriver:
     async def begin_upload(self, key: str) -> str:
         return uuid.uuid4().hex
 
-    async def put_part(self, upload: Upload, number: int, span: Span) -> str:
+    async def put_part(self, upload: MultipartUpload, number: int, span: ByteRange) -> str:
         block = f"{upload.id}{number:06}"
         await self._blob(upload.key).stage_block(block, upload.part(span), **self._once)
         return block
 
-    async def finish_upload(self, upload: Upload, receipts: list[str]) -> None:
+    async def finish_upload(self, upload: MultipartUpload, receipts: list[str]) -> None:
         await self._blob(upload.key).commit_block_list(list(map(BlobBlock, receipts)), **self._once)
 
-    async def abort_upload(self, upload: Upload) -> None:
+    async def abort_upload(self, upload: MultipartUpload) -> None:
         """Blocks that were never committed expire."""
 
     def _blob(self, key: str) -> BlobClient:

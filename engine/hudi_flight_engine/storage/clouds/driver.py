@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
-from hudi_flight_engine.storage.base import Span, Tagged
+from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 
 CONNECT_SECONDS = 3
 SILENCE_SECONDS = 10
@@ -108,7 +108,7 @@ class Driver(Protocol):
     def explain(self, error: Exception) -> RequestError | None:
         """What an error of the cloud's library means, if it is a known one."""
 
-    async def get(self, key: str, span: Span | None) -> Tagged: ...
+    async def get(self, key: str, span: ByteRange | None) -> TaggedBytes: ...
 
     async def head(self, key: str) -> Head: ...
 
@@ -127,20 +127,20 @@ class Driver(Protocol):
 
     async def begin_upload(self, key: str) -> str: ...
 
-    async def put_part(self, upload: "Upload", number: int, span: Span) -> str:
+    async def put_part(self, upload: "MultipartUpload", number: int, span: ByteRange) -> str:
         """Parts count from 1. Returns a receipt."""
 
-    async def finish_upload(self, upload: "Upload", receipts: list[str]) -> None: ...
+    async def finish_upload(self, upload: "MultipartUpload", receipts: list[str]) -> None: ...
 
-    async def abort_upload(self, upload: "Upload") -> None: ...
+    async def abort_upload(self, upload: "MultipartUpload") -> None: ...
 
 
-class Upload(NamedTuple):
+class MultipartUpload(NamedTuple):
     key: str
     id: str
     data: memoryview
 
-    def part(self, span: Span) -> bytes:
+    def part(self, span: ByteRange) -> bytes:
         return bytes(self.data[span.start : span.end])
 
 

@@ -16,15 +16,15 @@ from gcsfs.retry import HttpError, NonRetryableError
 from google.auth.exceptions import GoogleAuthError
 from yarl import URL
 
-from hudi_flight_engine.storage.base import Span, Tagged
+from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 from hudi_flight_engine.storage.clouds import driver
 from hudi_flight_engine.storage.clouds.driver import (
     Condition,
     Fault,
     Head,
+    MultipartUpload,
     Page,
     RequestError,
-    Upload,
 )
 
 _BYTES = "application/octet-stream"
@@ -66,11 +66,11 @@ class GcsDriver:
             return driver.no_credentials()
         return driver.unreachable() if isinstance(error, aiohttp.ClientError) else None
 
-    async def get(self, key: str, span: Span | None) -> Tagged:
+    async def get(self, key: str, span: ByteRange | None) -> TaggedBytes:
         headers = {"Range": f"bytes={span.start}-{span.end - 1}"} if span else {}
         url = self._url(f"/download{self._object(key)}", alt="media")
         reply = await self._send("GET", url, headers)
-        return Tagged(reply.body, reply.headers["x-goog-generation"])
+        return TaggedBytes(reply.body, reply.headers["x-goog-generation"])
 
     async def head(self, key: str) -> Head:
         found = (await self._send("GET", self._url(self._object(key)))).json()
@@ -129,7 +129,7 @@ class GcsDriver:
             "Location"
         ]
 
-    async def put_part(self, upload: Upload, number: int, span: Span) -> str:
+    async def put_part(self, upload: MultipartUpload, number: int, span: ByteRange) -> str:
         place = f"bytes {span.start}-{span.end - 1}/{len(upload.data)}"
         headers = {"Content-Range": place, "Content-Type": _BYTES}
         reply = await self._send("PUT", upload.id, headers, upload.part(span))
@@ -139,10 +139,10 @@ class GcsDriver:
             raise RequestError(Fault.BUSY, "the store kept only some of an upload")
         return ""
 
-    async def finish_upload(self, upload: Upload, receipts: list[str]) -> None:
+    async def finish_upload(self, upload: MultipartUpload, receipts: list[str]) -> None:
         """The last part has done it."""
 
-    async def abort_upload(self, upload: Upload) -> None:
+    async def abort_upload(self, upload: MultipartUpload) -> None:
         """An unfinished upload costs nothing, and expires."""
 
     def _object(self, key: str) -> str:

@@ -7,15 +7,15 @@ import aiohttp
 from botocore import exceptions, handlers, parsers
 from s3fs import S3FileSystem
 
-from hudi_flight_engine.storage.base import Span, Tagged
+from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 from hudi_flight_engine.storage.clouds import driver
 from hudi_flight_engine.storage.clouds.driver import (
     Condition,
     Fault,
     Head,
+    MultipartUpload,
     Page,
     RequestError,
-    Upload,
 )
 
 _CONFIG = {
@@ -81,11 +81,11 @@ class S3Driver:
             return driver.no_credentials()
         return driver.unreachable() if isinstance(error, _NO_REPLY) else None
 
-    async def get(self, key: str, span: Span | None) -> Tagged:
+    async def get(self, key: str, span: ByteRange | None) -> TaggedBytes:
         wanted = {"Range": f"bytes={span.start}-{span.end - 1}"} if span else {}
         reply = await self._call("get_object", Key=key, **wanted)
         async with reply["Body"]:
-            return Tagged(await reply["Body"].read(), reply["ETag"])
+            return TaggedBytes(await reply["Body"].read(), reply["ETag"])
 
     async def head(self, key: str) -> Head:
         reply = await self._call("head_object", Key=key)
@@ -129,12 +129,12 @@ class S3Driver:
     async def begin_upload(self, key: str) -> str:
         return str((await self._call("create_multipart_upload", Key=key))["UploadId"])
 
-    async def put_part(self, upload: Upload, number: int, span: Span) -> str:
+    async def put_part(self, upload: MultipartUpload, number: int, span: ByteRange) -> str:
         part = {"PartNumber": number, "Body": upload.part(span)}
         reply = await self._call("upload_part", Key=upload.key, UploadId=upload.id, **part)
         return str(reply["ETag"])
 
-    async def finish_upload(self, upload: Upload, receipts: list[str]) -> None:
+    async def finish_upload(self, upload: MultipartUpload, receipts: list[str]) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(receipts, 1)]
         await self._call(
             "complete_multipart_upload",
@@ -143,7 +143,7 @@ class S3Driver:
             MultipartUpload={"Parts": parts},
         )
 
-    async def abort_upload(self, upload: Upload) -> None:
+    async def abort_upload(self, upload: MultipartUpload) -> None:
         await self._call("abort_multipart_upload", Key=upload.key, UploadId=upload.id)
 
     async def _call(self, operation: str, **arguments: Any) -> Any:

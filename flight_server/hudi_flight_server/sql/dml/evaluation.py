@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from hudi_flight_engine.arrays import Mask, column_at, to_mask, top_level
+from hudi_flight_engine.arrow.arrays import Mask, column_at, to_mask, top_level_columns
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
-from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.transaction import MergeInto
 from hudi_flight_engine.write.batch import require_columns
@@ -280,7 +280,7 @@ class Evaluation:
     def _placing(self, clause: Clause) -> list[str]:
         """The columns that the clause sets, and on which a row's key or partition rests."""
         config = self._destination.config
-        placing = top_level(*config.key, *config.partition_by)
+        placing = top_level_columns(*config.key, *config.partition_by)
         return [name for name in placing if any(one.path[0] == name for one in clause.assignments)]
 
     def _verdicts(self, clause: Clause, sent: pa.Table) -> pa.Table:
@@ -308,7 +308,7 @@ class Evaluation:
     def _moved(self, old: pa.Table, new: pa.Table) -> Mask:
         config, moved = self._destination.config, np.zeros(len(new), np.bool_)
         for name in (*config.key, *config.partition_by):
-            if top_level(name)[0] in old.column_names:
+            if top_level_columns(name)[0] in old.column_names:
                 before, after = column_at(old, name), column_at(new, name)
                 are_null = to_mask(before.is_null()) & to_mask(after.is_null())
                 moved |= ~(are_null | to_mask(pc.equal(before, after)))

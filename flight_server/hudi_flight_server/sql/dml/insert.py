@@ -7,7 +7,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
-from hudi_flight_engine.memory.spool import Spool
+from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.schema.meta import IS_DELETED, META_COLUMNS
 from hudi_flight_engine.transaction import Write
 from hudi_flight_engine.write.overwrite import StaticOverwrite

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight_engine.arrays import filtered, positions_in, with_column
+from hudi_flight_engine.arrow.arrays import filter_rows, positions_in, with_column
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.memory.spool import Spool, in_steps
+from hudi_flight_engine.runtime.spool import Spool, read_in_steps
 from hudi_flight_engine.write.merge_into import ACTION, IDENTITY, RowAction, row_ids
 from hudi_flight_server.sql.dml.evaluation import (
     Branch,
@@ -64,7 +64,7 @@ class _Update:
         memory = destination.execution.tables.catalog.runtime.memory
         schema = first.schema.remove(first.schema.get_field_index(_LAST_RUN))
         final = resources.enter_context(Spool(schema, memory))
-        for rows in in_steps(first, memory.step // 2):
+        for rows in read_in_steps(first, memory.step_bytes // 2):
             for settled in self._settle(destination, rows):
                 final.add(settled.drop_columns(_LAST_RUN))
         return final
@@ -75,7 +75,7 @@ class _Update:
         while rows.num_rows:
             evaluation = self._round(destination, source, {_UPDATED: rows})
             again = pa.concat_tables([evaluation.schema.empty_table(), *evaluation.verdicts()])
-            yield filtered(rows, positions_in(row_ids(rows), row_ids(again)) < 0)
+            yield filter_rows(rows, positions_in(row_ids(rows), row_ids(again)) < 0)
             self.repeats += len(again)
             moved = rows.filter(pa.array(rows[ACTION].to_numpy() == RowAction.MOVE))
             has_moved = positions_in(row_ids(again), row_ids(moved)) >= 0

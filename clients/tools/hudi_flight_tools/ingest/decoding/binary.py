@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Indices, group_by, to_mask
+from hudi_flight_engine.arrow.arrays import Indices, group_positions, to_mask
 from hudi_flight_engine.expr import decimals
 from hudi_flight_engine.schema.lossless import cast_leaf
 from hudi_flight_engine.schema.nested import Array, nulls
@@ -59,7 +59,7 @@ def to_decimal_by_row(unscaled: Array, scales: Array, to: pa.DataType) -> Array:
     """As `to_decimal`, with a scale for each value."""
     if not unscaled.is_valid().equals(scales.is_valid()):
         raise ValueError("a decimal needs both a scale and a value")
-    groups = list(group_by(np.asarray(pc.fill_null(scales, pa.scalar(0)))))
+    groups = list(group_positions(np.asarray(pc.fill_null(scales, pa.scalar(0)))))
     parts = [to_decimal(unscaled.take(rows), scale, to) for scale, rows in groups]
     order = np.argsort(np.concatenate([np.empty(0, np.int64), *(rows for _, rows in groups)]))
     return pa.concat_arrays([nulls(0, to), *parts]).take(order)

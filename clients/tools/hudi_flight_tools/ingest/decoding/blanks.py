@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Indices, to_mask
+from hudi_flight_engine.arrow.arrays import Indices, to_mask
 from hudi_flight_engine.schema.nested import Array, child_arrays, child_types
 from hudi_flight_tools.ingest.decoding.changes import Changes
 

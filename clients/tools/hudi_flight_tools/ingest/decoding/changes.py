@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrays import Indices, Mask
+from hudi_flight_engine.arrow.arrays import Indices, Mask
 from hudi_flight_engine.schema.nested import Array, child_arrays, child_types, nulls, reassemble
 from hudi_flight_tools.ingest.errors import BadMessageError
 

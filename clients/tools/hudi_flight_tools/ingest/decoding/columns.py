@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import to_mask
+from hudi_flight_engine.arrow.arrays import to_mask
 from hudi_flight_engine.schema.infinity import is_time
 from hudi_flight_engine.schema.lossless import cast_leaf, is_castable
 from hudi_flight_engine.schema.nested import Array, child_arrays, child_types, nulls, reassemble

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Indices, Mask, to_mask, top_level
+from hudi_flight_engine.arrow.arrays import Indices, Mask, to_mask, top_level_columns
 from hudi_flight_engine.schema.nested import Array, child_arrays, nulls
 from hudi_flight_tools.ingest.decoding.changes import Changes, joined
 from hudi_flight_tools.ingest.decoding.columns import Slot, typed, typed_fields
@@ -266,10 +266,10 @@ def _keys(fields: dict[str, Array], places: Indices, slot: Slot, layout: Layout)
     known = slot.children()
     columns = {
         name: typed(fields[name], known.get(name) or slot.child(name))
-        for name in top_level(*layout.key)
+        for name in top_level_columns(*layout.key)
         if name in fields
     }
-    for name in top_level(*layout.partition_by) if layout.global_keys else ():
+    for name in top_level_columns(*layout.partition_by) if layout.global_keys else ():
         if name in known:  # the table asks for the column, though the key alone finds the row
             columns.setdefault(name, nulls(len(places), known[name].wanted))
     return Changes(columns, places, np.ones(len(places), bool))
@@ -277,7 +277,7 @@ def _keys(fields: dict[str, Array], places: Indices, slot: Slot, layout: Layout)
 
 def _require(changes: Changes, names: tuple[str, ...], rows: Mask, role: str) -> None:
     """The server would refuse these too, but finding the message that way takes many calls."""
-    for name in top_level(*names) if rows.any() else ():
+    for name in top_level_columns(*names) if rows.any() else ():
         column = changes.columns.get(name)
         if column is None or (column.null_count and to_mask(column.is_null())[rows].any()):
             raise BadMessageError(f'it has no value for the {role} column "{name}"')

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from hudi_flight_engine.arrays import Mask, to_mask
+from hudi_flight_engine.arrow.arrays import Mask, to_mask
 from hudi_flight_engine.schema.columns import VALUE
 from hudi_flight_engine.schema.nested import Array, child_arrays, child_types
 from hudi_flight_tools.ingest.decoding.large import ARROW_MOST_BYTES, read_large

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Mask, to_mask
+from hudi_flight_engine.arrow.arrays import Mask, to_mask
 from hudi_flight_engine.schema.nested import Array, child_arrays, reassemble
 from hudi_flight_tools.ingest.decoding.columns import Slot
 

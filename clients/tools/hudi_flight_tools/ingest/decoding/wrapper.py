@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Indices, to_mask
+from hudi_flight_engine.arrow.arrays import Indices, to_mask
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_tools.ingest.decoding.parsing import trimmed
 from hudi_flight_tools.ingest.errors import BadMessageError

@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.schema.nested import Array
-from hudi_flight_server.export.formulas import looks_escaped, unescape
-from hudi_flight_server.export.text import CsvWriter
+from hudi_flight_server.core.export.text import CsvWriter, looks_escaped, unescape_formulas
 from hudi_flight_tools.load.chunks import Chunk
 from hudi_flight_tools.load.delimited.fields import Splitter
 from hudi_flight_tools.load.delimited.layout import SAMPLE_BYTES
@@ -43,7 +42,7 @@ class Origin:
     def of(cls, start: bytes, source: Source, reading: Reading) -> Self:
         header, *rows = _DIALECT.records(start[:SAMPLE_BYTES]) or [b""]
         text = io.StringIO(header.decode(), newline="")
-        labels = unescape(pa.array(next(csv.reader(text), []), pa.string())).to_pylist()
+        labels = unescape_formulas(pa.array(next(csv.reader(text), []), pa.string())).to_pylist()
         if not labels or bytes(CsvWriter().header(labels)).rstrip() != header.rstrip():
             return cls()
         is_named = _FILE_NAME.search(source.name) is not None
@@ -78,8 +77,8 @@ class Origin:
             columns = [
                 replace(
                     cells,
-                    label=unescape(pa.array([cells.label]))[0].as_py(),
-                    values=unescape(cells.values, is_alone=is_alone),
+                    label=unescape_formulas(pa.array([cells.label]))[0].as_py(),
+                    values=unescape_formulas(cells.values, is_alone=is_alone),
                 )
                 for cells in chunk.columns
             ]

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from hudi_flight_engine.arrays import to_mask
+from hudi_flight_engine.arrow.arrays import to_mask
 from hudi_flight_tools.load.delimited.syntax import Block, Dialect, joined
 from hudi_flight_tools.load.errors import LoadError
 from hudi_flight_tools.load.settings import Reading

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import to_mask
+from hudi_flight_engine.arrow.arrays import to_mask
 from hudi_flight_tools.load.chunks import Cells, Chunk, Chunks
 from hudi_flight_tools.load.delimited.exported import Origin, quoted_columns
 from hudi_flight_tools.load.delimited.fields import LineOf, Splitter

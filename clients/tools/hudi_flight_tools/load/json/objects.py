@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import to_mask
+from hudi_flight_engine.arrow.arrays import to_mask
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_tools.load.errors import LoadError, shown
 from hudi_flight_tools.load.sources import Source

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight.protocol.codec import Number
-from hudi_flight_engine.arrays import Mask, to_mask
+from hudi_flight_engine.arrow.arrays import Mask, to_mask
 from hudi_flight_engine.schema.nested import Array, child_arrays
 from hudi_flight_server.records import to_table
 from hudi_flight_tools.ingest.decoding.large import unique_members

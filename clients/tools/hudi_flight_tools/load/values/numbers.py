@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrays import Mask, to_mask
+from hudi_flight_engine.arrow.arrays import Mask, to_mask
 from hudi_flight_engine.schema.nested import Array
 from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_tools.load.errors import MisfitError, first_true, located, refuse, refuse_lost

@@ -1,0 +1,89 @@
+"""Incoming rows of any size: in memory while the budget allows, and then on disk."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import pyarrow as pa
+
+from hudi_flight_engine.arrow.arrays import rebatch, split_by_bytes
+from hudi_flight_engine.runtime.memory import MemoryBudget
+from hudi_flight_engine.runtime.spill import CHUNK_BYTES, RowChunk, RowSet, SpillFile
+
+
+class Spool:
+    """Close it to give its memory back. Any thread may."""
+
+    def __init__(self, schema: pa.Schema, memory: MemoryBudget) -> None:
+        self.schema = schema
+        self.num_rows = 0
+        self.nbytes = 0
+        self._memory = memory
+        self._parts: list[RowChunk] | None = []
+        self._held = 0
+        self._file: SpillFile | None = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def add(self, rows: pa.Table) -> None:
+        size = rows.nbytes
+        with self._lock:
+            parts = self._open_parts()
+            self.num_rows += rows.num_rows
+            self.nbytes += size
+            if self.nbytes <= self._memory.step_bytes and self._memory.try_hold(size):
+                self._held += size
+                parts += RowSet.from_table(rows).parts
+            else:
+                self._file = self._file or SpillFile()
+                parts += map(
+                    self._file.put, split_by_bytes(rows, min(CHUNK_BYTES, self._memory.step_bytes))
+                )
+
+    def close(self) -> None:
+        with self._lock:
+            self._memory.release(self._held)
+            self._parts, self._held, self._file = None, 0, None
+
+    def tables(self) -> Iterator[pa.Table]:
+        return iter(RowSet(tuple(self._open_parts())))
+
+    def _open_parts(self) -> list[RowChunk]:
+        if self._parts is None:
+            raise ValueError("the spool is closed")
+        return self._parts
+
+
+RowData = pa.Table | Spool
+RowSource = RowData | pa.RecordBatchReader
+
+
+@contextmanager
+def spool_stream(source: RowSource, memory: MemoryBudget) -> Iterator[RowData]:
+    """A stream is read to its end first, since a write may have to go over its rows again."""
+    if not isinstance(source, pa.RecordBatchReader):
+        yield source
+        return
+    with Spool(source.schema, memory) as spool:
+        for batch in source:
+            spool.add(pa.Table.from_batches([batch]))
+        yield spool
+
+
+def read_whole(data: RowData) -> pa.Table:
+    if isinstance(data, pa.Table):
+        return data
+    return pa.concat_tables([data.schema.empty_table(), *data.tables()])
+
+
+def read_in_steps(data: RowData, step: int) -> Iterator[pa.Table]:
+    """At least one table, so that even no rows show their columns."""
+    if data.nbytes <= step:
+        return iter([read_whole(data)])
+    return rebatch([data] if isinstance(data, pa.Table) else data.tables(), step)

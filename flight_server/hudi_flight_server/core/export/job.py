@@ -1,0 +1,125 @@
+"""One export: rows and checkpoints go in, and files come out."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import pyarrow as pa
+
+from hudi_flight.protocol.requests import Export
+from hudi_flight_engine.errors import InvalidRequestError, StorageError
+from hudi_flight_server import settings
+from hudi_flight_server.core.export.destination import ExportDestination
+from hudi_flight_server.core.export.hive import check_partition_by
+from hudi_flight_server.core.export.writer import FileFormat, OpenFiles, PartitionedWriter
+from hudi_flight_server.settings import SettingError
+
+BUFFER_BYTES = 64 << 20
+
+ExportStep = pa.RecordBatch | str
+"""Rows, or the checkpoint after them. While nothing happens, the last checkpoint repeats."""
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    files: list[str]
+    num_rows: int
+    num_bytes: int
+    checkpoint: str
+    num_escaped: int = 0
+
+
+class ExportJob:
+    """When it is left, files that no report has named are taken back."""
+
+    def __init__(
+        self, request: Export, destination: ExportDestination, buffer_bytes: int = BUFFER_BYTES
+    ) -> None:
+        self.timeout = _parse_timeout(request.timeout)
+        self._max_size = _parse_max_size(request.max_size)
+        self._partition_by, self._destination = request.partition_by, destination
+        self._format = FileFormat.of(request)
+        self._files = OpenFiles(destination, self._format, self._max_size)
+        self._dealer = PartitionedWriter(self._files, request.partition_by, buffer_bytes)
+        self._schema = pa.schema([])
+        self._num_rows = 0
+        self._waiting_since = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._files.discard()
+        self._destination.close()
+
+    def expect(self, schema: pa.Schema) -> None:
+        """A file has one schema, so another starts new files."""
+        check_partition_by(schema, self._partition_by)
+        with _scratch_failures():
+            self._dealer.deal(is_last=True)
+        self._schema = schema
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        if not batch.num_rows:
+            return
+        if not batch.schema.equals(self._schema):
+            self.expect(batch.schema)
+        if not self._num_rows:
+            self._waiting_since = time.monotonic()
+        self._num_rows += batch.num_rows
+        with _scratch_failures():
+            self._dealer.add(batch)
+
+    def settle(self, checkpoint: str) -> ExportReport:
+        """Finishes the files of all rows so far, which end at this checkpoint."""
+        with _scratch_failures():
+            self._dealer.deal(is_last=True)
+        files = self._destination.settle()
+        csv = self._format.csv
+        report = ExportReport(
+            files, self._num_rows, self._files.num_bytes, checkpoint, csv.num_escaped
+        )
+        self._num_rows = self._files.num_bytes = csv.num_escaped = 0
+        return report
+
+    def follow(self, step: ExportStep) -> ExportReport | None:
+        """Settles at the first checkpoint after rows have waited for the timeout."""
+        if not isinstance(step, str):
+            self.add(step)
+        elif self._num_rows and time.monotonic() >= self._waiting_since + self.timeout:
+            return self.settle(step)
+        elif self._dealer.buffered_bytes >= self._max_size:
+            with _scratch_failures():
+                self._dealer.deal()
+        return None
+
+
+@contextmanager
+def _scratch_failures() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or "input/output error"
+        raise StorageError(f"cannot use the temporary directory: {reason}") from error
+
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def _parse_max_size(max_size: int | str) -> int:
+    try:
+        return settings.size_parser("1KB")(max_size)
+    except SettingError as error:
+        raise InvalidRequestError(f'"max_size": {error}') from None
+
+
+def _parse_timeout(timeout: float | str) -> float:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *([a-z]*)", str(timeout).strip())
+    if match and match[2] in _SECONDS and (seconds := float(match[1]) * _SECONDS[match[2]]) >= 0.01:
+        return seconds
+    raise InvalidRequestError(
+        f'"timeout": expected at least 10ms, such as 30s, 5min or 1h, not {timeout!r}'
+    )
