@@ -18,7 +18,7 @@ from confluent_kafka import Consumer, TopicPartition
 import hudi_flight
 from benchmarks.timing import Timing, print_table
 from benchmarks.trips import check_same, make_trips
-from hudi_flight_tools.ingest.reader import calm_garbage_collector
+from hudi_flight_tools.ingest.sources.kafka import raise_gc_threshold
 from tests.support.broker import running_broker
 from tests.support.events import dumps, field, wrapped
 from tests.support.server import COMMAND, serve_process
@@ -81,7 +81,7 @@ def polling_seconds(broker, topic, count, runs):
     poll_only(broker, topic, count)  # warms the broker
     stock = Timing([poll_only(broker, topic, count) for _ in range(runs)])
     thresholds = gc.get_threshold()
-    calm_garbage_collector()
+    raise_gc_threshold()
     tuned = Timing([poll_only(broker, topic, count) for _ in range(runs)])
     gc.set_threshold(*thresholds)
     return stock.median, tuned.median

@@ -32,7 +32,7 @@ from hudi_flight_engine.timeline.files import DataFile
 from hudi_flight_engine.timeline.times import parse_time
 from hudi_flight_server.core.read import _scan
 from hudi_flight_server.flight.descriptors import read_of_ticket
-from hudi_flight_server.records import to_table
+from hudi_flight_server.records import records_to_table
 from tests.fuzz import samples
 from tests.support.mutation import mutated
 
@@ -74,7 +74,7 @@ def _read(data):
 
 
 def _records(data):
-    to_table(WriteRecords.decode(data).records, samples.SCHEMA).validate(full=True)
+    records_to_table(WriteRecords.decode(data).records, samples.SCHEMA).validate(full=True)
 
 
 def _type(data):

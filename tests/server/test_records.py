@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import hudi_flight
-from hudi_flight_server.records import to_table
+from hudi_flight_server.records import records_to_table
 from tests.support.server import refused
 
 TYPES = {
@@ -115,7 +115,7 @@ def test_a_value_is_never_changed_to_fit(wire, table, column, text):
 
 
 def test_a_time_of_day_which_only_other_writers_tables_have():
-    rows = to_table([{"clock": "14:25:30.5"}], pa.schema({"clock": pa.time64("us")}))
+    rows = records_to_table([{"clock": "14:25:30.5"}], pa.schema({"clock": pa.time64("us")}))
     assert rows.to_pylist() == [{"clock": time(14, 25, 30, 500_000)}]
 
 

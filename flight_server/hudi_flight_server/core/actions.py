@@ -43,7 +43,7 @@ from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.limits import check_expressions
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.write import advance_of, commit_options, create_table, write_rows
-from hudi_flight_server.records import to_table
+from hudi_flight_server.records import records_to_table
 
 
 def create(catalog: Session, request: CreateTable) -> dict[str, Any]:
@@ -170,7 +170,7 @@ def _write_records(catalog: Session, operation: Operation, request: WriteRecords
         schema = described.schema
         if operation == "upsert" and request.partial:
             schema = pa.schema(_sent_fields(dict(enumerate(request.records)), schema))
-        data = to_table(request.records, schema)
+        data = records_to_table(request.records, schema)
         # The table's schema gives the records their types, and it may change before a repeat.
         fingerprint = compute_fingerprint(request.records) if request.request_id else None
         return asdict(write_rows(table, operation, data, request, fingerprint))

@@ -15,7 +15,7 @@ from hudi_flight.protocol.codec import Number
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.expr import parse_assignments, parse_filter
 from hudi_flight_engine.schema.conform import cast_losslessly
-from hudi_flight_server.records import to_table
+from hudi_flight_server.records import records_to_table
 from tests.support.numbers import (
     SENT_TYPES,
     STORED_TYPES,
@@ -104,7 +104,7 @@ def test_a_number_in_a_json_record_is_kept_or_refused(to):
     for text in (number_text(chance) for _ in range(300)):
         records = [json.loads(f'{{"v": [{text}]}}', parse_float=Number)]
         with suppress(SchemaMismatchError):
-            sent = to_table(records, pa.schema({"v": pa.list_(to)}))["v"]
+            sent = records_to_table(records, pa.schema({"v": pa.list_(to)}))["v"]
             ((stored,),) = cast_losslessly(sent, pa.list_(to), "v").to_pylist()
             if pa.types.is_floating(to) and not text.lstrip("-").isdigit():  # JSON's own double
                 assert meanings(stored, to) & meanings(float(text), pa.float64()), (text, stored)

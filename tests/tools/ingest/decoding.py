@@ -1,9 +1,8 @@
 import pyarrow as pa
 
-from hudi_flight_tools.ingest.decoding.formats import Decoder, Layout
-from hudi_flight_tools.ingest.decoding.runs import first_run
-from hudi_flight_tools.ingest.settings import Target
-from hudi_flight_tools.ingest.window import MESSAGES
+from hudi_flight_tools.ingest.decoding.messages import MessageDecoder, TargetLayout, decode_prefix
+from hudi_flight_tools.ingest.options import SinkOptions
+from hudi_flight_tools.ingest.sink import MESSAGE_SCHEMA
 
 
 def batch(messages, start=0):
@@ -13,14 +12,14 @@ def batch(messages, start=0):
         {"partition": 0, "offset": offset, "key": key, "value": value}
         for offset, (key, value) in enumerate(pairs, start)
     ]
-    return pa.RecordBatch.from_pylist(rows, MESSAGES)
+    return pa.RecordBatch.from_pylist(rows, MESSAGE_SCHEMA)
 
 
 def decode(messages, schema=(), key=(), **options):
     """The rows of the good messages, and the reason against each bad one."""
-    decoder = Decoder(Target(table="t", **options))
-    layout = Layout(pa.schema(schema), key, (), upserts=bool(key))
-    run = first_run(decoder, batch(messages), layout, past_bad=True)
+    decoder = MessageDecoder(SinkOptions(table="t", **options))
+    layout = TargetLayout(pa.schema(schema), key, (), upserts=bool(key))
+    run = decode_prefix(decoder, batch(messages), layout, past_bad=True)
     assert run.count == len(messages) == len(run.changes) + len(run.reasons)
     rows = pa.table(dict(run.changes.columns))
     rows.validate(full=True)

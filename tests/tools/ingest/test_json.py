@@ -8,7 +8,7 @@ from fractions import Fraction
 import pyarrow as pa
 import pytest
 
-from hudi_flight_tools.ingest.decoding.parsing import parse
+from hudi_flight_tools.ingest.decoding.json_parser import parse_objects
 from hudi_flight_tools.ingest.errors import BadMessageError
 from tests.support.events import dumps
 from tests.support.numbers import STORED_TYPES, meanings, number_text
@@ -209,7 +209,7 @@ def test_maps_with_ever_new_keys_are_read_a_few_at_a_time():
 
     def read(keys):
         texts = pa.array([dumps({"m": {str(key): 1}}) for key in keys], pa.large_binary())
-        return parse(texts, pa.struct(schema))
+        return parse_objects(texts, pa.struct(schema))
 
     assert len(read(number % 3 for number in range(3000))) == 3000
     with pytest.raises(BadMessageError, match="a few at a time"):

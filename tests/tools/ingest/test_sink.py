@@ -12,13 +12,11 @@ import pytest
 
 import hudi_flight
 from hudi_flight_server.server import Server
-from hudi_flight_tools.ingest.errors import IngestError, OvertakenError
-from hudi_flight_tools.ingest.link import Link
-from hudi_flight_tools.ingest.patience import Patience
-from hudi_flight_tools.ingest.positions import Span, Topic, starts
-from hudi_flight_tools.ingest.settings import Target
-from hudi_flight_tools.ingest.sink import Sink
-from hudi_flight_tools.ingest.window import Window
+from hudi_flight_tools.ingest.connection import IngestLifecycle, ReconnectingClient
+from hudi_flight_tools.ingest.errors import IngestError, OffsetsMovedError
+from hudi_flight_tools.ingest.options import SinkOptions
+from hudi_flight_tools.ingest.sink import ChangeSink, MessageWindow, StreamId
+from hudi_flight_tools.ingest.sources.kafka import OffsetRange, find_start_offsets
 from tests.support.events import (
     HISTORY_FIELDS,
     UNCHANGED,
@@ -35,7 +33,7 @@ from tests.tools.ingest.decoding import batch
 
 pytestmark = pytest.mark.kafka
 
-TOPIC = Topic("orders", "id1")
+TOPIC = StreamId("orders", "id1")
 
 
 @pytest.fixture(scope="module")
@@ -52,20 +50,22 @@ def db(url):
 
 @pytest.fixture
 def feed(url, db, name):  # noqa: F811
-    with closing(Link(lambda: hudi_flight.connect(url, retries=0), Patience())) as link:
+    with closing(
+        ReconnectingClient(lambda: hudi_flight.connect(url, retries=0), IngestLifecycle())
+    ) as link:
         yield lambda partitions=1, **options: Feed(
-            link, db, Target(**{"table": name, "create": True} | options), partitions
+            link, db, SinkOptions(**{"table": name, "create": True} | options), partitions
         )
 
 
 class Feed:
     def __init__(self, link, db, target, partitions):
-        self.sink, self._db, self._name = Sink(link, target), db, target.table
+        self.sink, self._db, self._name = ChangeSink(link, target), db, target.table
         self.start = TOPIC.offsets_in(self.sink.resume(TOPIC, partitions)).get(0, 0)
 
     def send(self, *messages):
         end = self.start + len(messages)
-        self.sink.store(Window(batch(messages, self.start), {0: end}))
+        self.sink.store(MessageWindow(batch(messages, self.start), {0: end}))
         self.start = end
         return self
 
@@ -321,7 +321,7 @@ def test_a_replay_that_is_cut_differently_loses_and_doubles_nothing(feed):
     messages = [dumps({"id": id}) for id in range(6)]
     stale = feed().send(*messages[:2])
     feed().send(*messages[2:3])
-    with pytest.raises(OvertakenError):
+    with pytest.raises(OffsetsMovedError):
         stale.send(*messages[2:5])
     assert feed().send(*messages[3:]).rows() == [{"id": id} for id in range(6)]
 
@@ -374,7 +374,7 @@ def test_a_truncate_applies_once_and_in_its_place(feed, name, keeps_dead):  # no
     fed = feed(**options).send(TRUNCATE, one)
     stale = feed(**options)
     fed.send(two, TRUNCATE, TRUNCATE, three)
-    with pytest.raises(OvertakenError):
+    with pytest.raises(OffsetsMovedError):
         stale.send(TRUNCATE)
     assert (fed.rows(), fed.offset, fed.sink.num_dead_letters) == ([{"id": 3}], 6, 0)
 
@@ -431,7 +431,7 @@ def test_a_stale_consumer_writes_neither_rows_nor_dead_letters(feed, db, name): 
     update = event("u", row | {"a": UNCHANGED})
     current.send(update, event("d", row))
     for message in (update, event("u", row)):
-        with pytest.raises(OvertakenError):
+        with pytest.raises(OffsetsMovedError):
             stale.send(message)
     assert (current.rows(), current.offset) == ([], 3)
     assert db.table(f"{name}_dead").scan().to_arrow().num_rows == 0
@@ -455,11 +455,11 @@ def test_a_table_that_does_not_suit_is_refused_at_once(feed, db, name, settings,
 
 def test_where_reading_starts():
     writers = {TOPIC.writer(0): 5, "kafka:other:id2:1": 9}
-    spans = {0: Span(5, 5), 1: Span(3, 8)}
-    assert starts(TOPIC, spans, writers, skip_lost=False) == ({0: 5, 1: 3}, [])
+    spans = {0: OffsetRange(5, 5), 1: OffsetRange(3, 8)}
+    assert find_start_offsets(TOPIC, spans, writers, skip_lost=False) == ({0: 5, 1: 3}, [])
     with pytest.raises(IngestError, match="lost offsets 5 to 6"):
-        starts(TOPIC, {0: Span(7, 9)}, writers, skip_lost=False)
+        find_start_offsets(TOPIC, {0: OffsetRange(7, 9)}, writers, skip_lost=False)
     with pytest.raises(IngestError, match="ends at 4"):
-        starts(TOPIC, {0: Span(0, 4)}, writers, skip_lost=True)
+        find_start_offsets(TOPIC, {0: OffsetRange(0, 4)}, writers, skip_lost=True)
     with pytest.raises(IngestError, match="another topic"):
-        starts(Topic("orders", "id3"), spans, writers, skip_lost=False)
+        find_start_offsets(StreamId("orders", "id3"), spans, writers, skip_lost=False)

@@ -109,9 +109,9 @@ def kafka(
     if find_spec("confluent_kafka") is None:
         raise SystemExit("Error: reading Kafka needs an extra: pip install 'hudi-flight[kafka]'")
     from hudi_flight_tools.cli.ingesting import ingest_until_stopped
-    from hudi_flight_tools.ingest.settings import Source, Target
+    from hudi_flight_tools.ingest.options import KafkaOptions, SinkOptions
 
-    source = Source(
+    source = KafkaOptions(
         topic=topic,
         brokers=brokers,
         options=options,
@@ -120,7 +120,7 @@ def kafka(
         stop_at_end=stop_at_end,
         commit_seconds=commit_interval,
     )
-    target = Target(
+    target = SinkOptions(
         table=table,
         format=format.value,
         encodings=encodings,

@@ -6,20 +6,19 @@ from functools import partial
 
 from hudi_flight_tools.cli.exits import fail
 from hudi_flight_tools.cli.place import Place
+from hudi_flight_tools.ingest.connection import IngestLifecycle
 from hudi_flight_tools.ingest.errors import IngestError
-from hudi_flight_tools.ingest.patience import Patience
-from hudi_flight_tools.ingest.pump import ingest
-from hudi_flight_tools.ingest.reader import calm_garbage_collector
-from hudi_flight_tools.ingest.settings import Source, Target
+from hudi_flight_tools.ingest.options import KafkaOptions, SinkOptions
+from hudi_flight_tools.ingest.sources.kafka import ingest_topic, raise_gc_threshold
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def ingest_until_stopped(source: Source, target: Target, place: Place) -> None:
+def ingest_until_stopped(source: KafkaOptions, target: SinkOptions, place: Place) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("hudi_flight_tools.ingest").setLevel(logging.INFO)
-    calm_garbage_collector()
-    patience = Patience()
+    raise_gc_threshold()
+    patience = IngestLifecycle()
 
     def stop(*_: object) -> None:
         patience.stop()
@@ -30,6 +29,6 @@ def ingest_until_stopped(source: Source, target: Target, place: Place) -> None:
         signal.signal(number, stop)
     connect = partial(place.connect, creates=target.create, maintenance=True, retries=0)
     try:
-        ingest(connect, source, target, patience)
+        ingest_topic(connect, source, target, patience)
     except IngestError as error:
         fail(str(error))

@@ -145,9 +145,9 @@ def load(
     if header_line and data_line and data_line <= header_line:
         raise typer.BadParameter("it must come after --header-line", param_hint="--data-line")
     from hudi_flight_tools.cli.loading import load_and_report, parse_types
-    from hudi_flight_tools.load.settings import Reading, Target
+    from hudi_flight_tools.ingest.options import FileOptions, LoadOptions
 
-    target = Target(
+    target = LoadOptions(
         table=table,
         operation=operation,
         schema_strategy=schema_strategy,
@@ -161,7 +161,7 @@ def load(
         global_keys=global_keys,
         type=type,
     )
-    reading = Reading(
+    reading = FileOptions(
         format=format,
         encoding=encoding,
         delimiter=delimiter,

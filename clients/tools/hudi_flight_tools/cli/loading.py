@@ -14,9 +14,9 @@ from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.schema.sql_types import parse_type, type_name
 from hudi_flight_tools.cli.place import Place
 from hudi_flight_tools.cli.printing import harmless, json_line
-from hudi_flight_tools.load.run import Outcome, load
-from hudi_flight_tools.load.settings import Reading, Target
-from hudi_flight_tools.load.sources import Source, open_sources
+from hudi_flight_tools.ingest.options import FileOptions, LoadOptions
+from hudi_flight_tools.ingest.sources.files.input_files import InputFile, open_input_files
+from hudi_flight_tools.ingest.sources.files.load import LoadResult, load_files
 
 _MOST_NOTES = 30
 _SAMPLE_WIDTH = 60
@@ -32,14 +32,14 @@ def parse_types(texts: Mapping[str, str]) -> dict[str, pa.DataType]:
 def load_and_report(
     place: Place,
     files: Sequence[str],
-    target: Target,
-    reading: Reading,
+    target: LoadOptions,
+    reading: FileOptions,
     *,
     dry_run: bool,
     as_json: bool,
 ) -> None:
     with ExitStack() as stack:
-        sources = stack.enter_context(open_sources(files))
+        sources = stack.enter_context(open_input_files(files))
         try:
             db = stack.enter_context(place.connect(creates=target.create and not dry_run))
         except NotFoundError:
@@ -47,7 +47,7 @@ def load_and_report(
                 raise
             db = None  # a dry run must not make the warehouse's folder
         advance = stack.enter_context(_progress(sources))
-        outcome = load(db, sources, target, reading, dry_run=dry_run, advance=advance)
+        outcome = load_files(db, sources, target, reading, dry_run=dry_run, advance=advance)
     if as_json:
         print(json_line(_summary(outcome, target, sources)))
         return
@@ -61,7 +61,7 @@ def load_and_report(
 
 
 @contextmanager
-def _progress(sources: Sequence[Source]) -> Iterator[Callable[[int], None]]:
+def _progress(sources: Sequence[InputFile]) -> Iterator[Callable[[int], None]]:
     if not sys.stderr.isatty():
         yield lambda rows: None
         return
@@ -79,7 +79,9 @@ def _progress(sources: Sequence[Source]) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-def _summary(outcome: Outcome, target: Target, sources: Sequence[Source]) -> dict[str, Any]:
+def _summary(
+    outcome: LoadResult, target: LoadOptions, sources: Sequence[InputFile]
+) -> dict[str, Any]:
     schema = outcome.preview.schema
     return {
         "table": target.table,
@@ -95,7 +97,7 @@ def _summary(outcome: Outcome, target: Target, sources: Sequence[Source]) -> dic
     }
 
 
-def _lines(outcome: Outcome, target: Target, sources: Sequence[Source]) -> Iterator[str]:
+def _lines(outcome: LoadResult, target: LoadOptions, sources: Sequence[InputFile]) -> Iterator[str]:
     result = outcome.result
     if result is None:
         for source in sources:

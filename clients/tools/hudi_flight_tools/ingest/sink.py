@@ -1,43 +1,137 @@
-"""Turns a window of messages into commits, each with the offsets of its messages."""
+"""Commits the messages of a stream to a table."""
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import to_mask
+from hudi_flight_engine.arrow.arrays import group_positions, to_mask
 from hudi_flight_engine.schema.meta import IS_DELETED
-from hudi_flight_tools.ingest.dead_letters import DeadLetters
-from hudi_flight_tools.ingest.decoding.blanks import untyped, without_blanks
-from hudi_flight_tools.ingest.decoding.changes import Changes, widened
-from hudi_flight_tools.ingest.decoding.formats import TRUNCATE, Decoder, Layout
-from hudi_flight_tools.ingest.decoding.runs import Run, first_run
-from hudi_flight_tools.ingest.destination import Destination
-from hudi_flight_tools.ingest.errors import BadMessageError, IngestError, OvertakenError
-from hudi_flight_tools.ingest.link import Link
-from hudi_flight_tools.ingest.positions import Topic
-from hudi_flight_tools.ingest.sequencing import returns, with_winning_deletes
-from hudi_flight_tools.ingest.settings import Target
-from hudi_flight_tools.ingest.unchanged import fill_unchanged
-from hudi_flight_tools.ingest.window import Offsets, Window, offsets_after
+from hudi_flight_tools.ingest.connection import ReconnectingClient
+from hudi_flight_tools.ingest.decoding.changes import Changes, untyped, widened, without_blanks
+from hudi_flight_tools.ingest.decoding.messages import (
+    TRUNCATE,
+    MessageDecoder,
+    Run,
+    TargetLayout,
+    decode_prefix,
+)
+from hudi_flight_tools.ingest.errors import BadMessageError, IngestError, OffsetsMovedError
+from hudi_flight_tools.ingest.options import SinkOptions
+from hudi_flight_tools.ingest.ordering import fill_unchanged, returns, with_winning_deletes
+from hudi_flight_tools.ingest.target_table import Destination
+
+_MESSAGE_COLUMNS: dict[str, pa.DataType] = {
+    "partition": pa.int32(),
+    "offset": pa.int64(),
+    "key": pa.large_binary(),
+    "value": pa.large_binary(),
+}
+MESSAGE_SCHEMA = pa.schema(_MESSAGE_COLUMNS)
+
+Offsets = Mapping[int, int]
+"""By partition, the offset to read next."""
+
+
+@dataclass(frozen=True)
+class MessageWindow:
+    messages: pa.RecordBatch
+    """Those of one partition are in order."""
+    ends: Offsets
+    """May lie past the last message: transaction markers and compaction leave gaps."""
+
+
+def offsets_after(messages: pa.RecordBatch) -> dict[int, int]:
+    offsets = np.asarray(messages["offset"])
+    groups = group_positions(np.asarray(messages["partition"]))
+    return {partition: int(offsets[rows[-1]]) + 1 for partition, rows in groups}
+
+
+@dataclass(frozen=True)
+class StreamId:
+    name: str
+    id: str
+    """Tells it from an earlier topic of the same name, whose offsets mean nothing here."""
+
+    def writer(self, partition: int) -> str:
+        return f"{self._prefix}{partition}"
+
+    def offsets_in(self, writers: Mapping[str, int]) -> dict[int, int]:
+        return {
+            int(writer.removeprefix(self._prefix)): offset
+            for writer, offset in writers.items()
+            if writer.startswith(self._prefix)
+        }
+
+    def replaces_one_in(self, writers: Mapping[str, int]) -> bool:
+        has_name = any(writer.startswith(f"kafka:{self.name}:") for writer in writers)
+        return has_name and not self.offsets_in(writers)
+
+    @property
+    def _prefix(self) -> str:
+        return f"kafka:{self.name}:{self.id}:"
+
+
+# TODO fold into a docstring (ingest.dead_letters):
+# The table of messages that could not be stored.
+#
+# They are written before the offsets move past them, and keyed by their place in the topic. So
+# after a crash in between, the second copy replaces the first.
+
+
+_KEY = ("target", "topic_id", "partition", "offset")
+_COLUMNS: dict[str, pa.DataType] = {
+    "target": pa.string(),
+    "topic": pa.string(),
+    "topic_id": pa.string(),
+    "partition": pa.int32(),
+    "offset": pa.int64(),
+    "key": pa.binary(),
+    "value": pa.binary(),
+    "error": pa.string(),
+}
+_SCHEMA = pa.schema(_COLUMNS)
+
+
+class DeadLetters:
+    def __init__(self, link: ReconnectingClient, name: str, target: str) -> None:
+        if name == target:
+            raise IngestError("dead letters need a table of their own")
+        self._link, self._name, self._target = link, name, target
+        table = link.call(
+            lambda db: db.create_table(name, _SCHEMA, key=_KEY, if_not_exists=True).describe()
+        )
+        if table.key != _KEY or not set(_SCHEMA.names) <= set(table.schema.names):
+            raise IngestError(f'"{name}" is not a table of dead letters; name a new one')
+
+    def add(self, topic: StreamId, messages: pa.RecordBatch, reasons: Mapping[int, str]) -> None:
+        bad = messages.take(list(reasons))
+        constants = {"target": self._target, "topic": topic.name, "topic_id": topic.id}
+        columns = {name: pa.repeat(value, len(bad)) for name, value in constants.items()}
+        errors = [reason.encode(errors="replace").decode() for reason in reasons.values()]
+        rows = pa.table({**columns, **dict(zip(bad.schema.names, bad.columns, strict=True))})
+        rows = rows.append_column("error", pa.array(errors))
+        self._link.call(lambda db: db.table(self._name).upsert(rows))
+
 
 _log = logging.getLogger(__name__)
 
 
-class Sink:
+class ChangeSink:
     """One thread at a time may use it."""
 
-    def __init__(self, link: Link, target: Target) -> None:
-        self._decoder = Decoder(target)
+    def __init__(self, link: ReconnectingClient, target: SinkOptions) -> None:
+        self._decoder = MessageDecoder(target)
         self._table = Destination(link, target)
         self._table.refresh()
         self._dead_letters = (
             DeadLetters(link, target.dead_letters, target.table) if target.dead_letters else None
         )
-        self._topic = Topic("", "")
+        self._topic = StreamId("", "")
         self._num_partitions = 0
         self._stored: dict[int, int] = {}
         self._done = 0
@@ -46,14 +140,14 @@ class Sink:
         self.num_messages = 0
         self.num_dead_letters = 0
 
-    def resume(self, topic: Topic, num_partitions: int) -> Mapping[str, int]:
+    def resume(self, topic: StreamId, num_partitions: int) -> Mapping[str, int]:
         """The table's writers. The next window must start at their offsets."""
         writers = self._table.refresh()
         self._topic, self._stored = topic, topic.offsets_in(writers)
         self._num_partitions = num_partitions
         return writers
 
-    def store(self, window: Window) -> None:
+    def store(self, window: MessageWindow) -> None:
         """Raises `OvertakenError`, after which it must `resume`."""
         messages, self._done = window.messages, 0
         size = len(messages)
@@ -71,11 +165,11 @@ class Sink:
                     size = len(messages)
         self._write(None, self._table.layout(messages), window.ends)
 
-    def _store_some(self, messages: pa.RecordBatch, window: Window) -> None:
+    def _store_some(self, messages: pa.RecordBatch, window: MessageWindow) -> None:
         """Commits at least the first, or raises."""
         writers = self._table.refresh()
         layout = self._table.layout(messages)
-        run = first_run(self._decoder, messages, layout, past_bad=bool(self._dead_letters))
+        run = decode_prefix(self._decoder, messages, layout, past_bad=bool(self._dead_letters))
         truncate = min((at for at, why in run.reasons.items() if why == TRUNCATE), default=None)
         if truncate is not None and layout.upserts and self._is_only_source(writers):
             if truncate == 0:
@@ -92,12 +186,12 @@ class Sink:
             self._table.create(_rows(run.changes), layout)
             made = self._table.layout(messages)
             if (made.key, made.ordering) != (layout.key, layout.ordering):
-                raise OvertakenError("another consumer made the table")
+                raise OffsetsMovedError("another consumer made the table")
             layout = made
         for start, end in pairwise([0, *returns(run.changes, layout), run.count]):
             self._commit(messages.slice(start, end - start), run.part(start, end), layout, window)
 
-    def _report_kept(self, sent: Changes, filled: Changes, layout: Layout) -> None:
+    def _report_kept(self, sent: Changes, filled: Changes, layout: TargetLayout) -> None:
         """Once for each column, since only the source's owner can remove the doubt."""
         for name in sent.unsent.keys() - self._reported - set(layout.partition_by):
             if (sent.unsent[name] & to_mask(filled.columns[name].is_valid())).any():
@@ -112,7 +206,9 @@ class Sink:
         """Partitions and writers have no order among them, so a truncate has no place there."""
         return self._num_partitions == 1 and writers.keys() <= {self._topic.writer(0)}
 
-    def _commit(self, messages: pa.RecordBatch, run: Run, layout: Layout, window: Window) -> None:
+    def _commit(
+        self, messages: pa.RecordBatch, run: Run, layout: TargetLayout, window: MessageWindow
+    ) -> None:
         if run.changes.is_delete.any():
             self._table.check_deletes_by_key()
         if run.reasons:
@@ -131,7 +227,7 @@ class Sink:
         stored = self._topic.offsets_in(self._table.refresh())
         if any(stored.get(one) != self._stored.get(one) for one in offsets_after(messages)):
             # The table that it was judged by had moved on, and may well hold it.
-            raise OvertakenError("another consumer has stored these messages")
+            raise OffsetsMovedError("another consumer has stored these messages")
         if self._dead_letters:
             self._dead_letters.add(self._topic, messages, reasons)
             return
@@ -141,7 +237,7 @@ class Sink:
         )
 
     def _write(
-        self, rows: pa.Table | None, layout: Layout, ends: Offsets, *, truncate: bool = False
+        self, rows: pa.Table | None, layout: TargetLayout, ends: Offsets, *, truncate: bool = False
     ) -> None:
         """Until a message gives the table its columns, there is nothing to delete or to mark."""
         moved = {number: end for number, end in ends.items() if end != self._stored.get(number)}

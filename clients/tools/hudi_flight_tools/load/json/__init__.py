@@ -1,1 +1,0 @@
-"""JSON Lines, and objects in an array or one after another."""

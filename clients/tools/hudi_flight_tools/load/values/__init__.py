@@ -1,1 +1,0 @@
-"""Text to typed values, a column at a time. Each step reads all or raises `MisfitError`."""
