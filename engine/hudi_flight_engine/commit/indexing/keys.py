@@ -17,7 +17,6 @@ from hudi_flight_engine.arrow.arrays import (
     single_chunk,
     split_by_bytes,
 )
-from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.metadata.index_files import entries_of
 from hudi_flight_engine.metadata.keys import group_numbers
 from hudi_flight_engine.read.file_group_reader import open_slice
@@ -61,7 +60,7 @@ class KeyEvents:
         """`count_groups` gives the index's number of file groups, when there is a first key."""
         self.num_groups = 0
         self.nbytes = 0
-        self.places: dict[Group, int] = {}
+        self.places: dict[tuple[str, str], int] = {}
         self._count_groups = count_groups
         self._held_bytes, self._run_bytes = step_bytes // 2, max(1, step_bytes // 4)
         self._shares: dict[int, list[RowChunk]] = {}
@@ -73,7 +72,7 @@ class KeyEvents:
         """Those of the index's file groups that have events."""
         return sorted(self._shares)
 
-    def add(self, keys: AnyArray, event: Event, group: Group) -> None:
+    def add(self, keys: AnyArray, event: Event, group: tuple[str, str]) -> None:
         if len(keys) == 0:
             return
         with self._lock:
@@ -87,10 +86,6 @@ class KeyEvents:
             (part,) = self.set_aside(pa.table({"key": own, "code": codes})).parts
             with self._lock:
                 self._shares.setdefault(number, []).append(part)
-
-    def add_slice(self, reader: SnapshotReader, one: FileSlice, event: Event) -> None:
-        for rows in chain.from_iterable(open_slice(reader, one, [RECORD_KEY])):
-            self.add(rows[RECORD_KEY], event, one.group)
 
     def set_aside(self, rows: pa.Table) -> RowSet:
         """In memory while there is room."""
@@ -110,6 +105,11 @@ class KeyEvents:
         runs = map(sort_by_key, rebatch(parts, self._run_bytes))
         spilled = [RowSet(tuple(map(file.put, split_by_bytes(run, piece_bytes)))) for run in runs]
         return _at_least(merge_sorted(spilled), self._run_bytes // 2)
+
+
+def add_slice_keys(events: KeyEvents, reader: SnapshotReader, one: FileSlice, event: Event) -> None:
+    for rows in chain.from_iterable(open_slice(reader, one, [RECORD_KEY])):
+        events.add(rows[RECORD_KEY], event, one.group)
 
 
 def settle(events: pa.Table, locations: Any) -> Settled:

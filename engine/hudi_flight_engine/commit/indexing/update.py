@@ -11,7 +11,7 @@ from hudi_flight_engine.arrow.arrays import AnyArray
 from hudi_flight_engine.commit.conflicts import OvertakenError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing import statistics
-from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents
+from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents, add_slice_keys
 from hudi_flight_engine.commit.indexing.locations import LocationWriter, doubled_key_error
 from hudi_flight_engine.commit.indexing.measuring import File, made_safe, measure_rows
 from hudi_flight_engine.commit.indexing.statistics import Records, Restatement
@@ -97,7 +97,7 @@ class IndexUpdate:
             yield rows
 
     def note_ended(self, slices: Iterable[FileSlice]) -> None:
-        work = partial(self._events.add_slice, self._reader, event=Event.LEFT)
+        work = partial(add_slice_keys, self._events, self._reader, event=Event.LEFT)
         if self.has_keys:
             list(self._context.runtime.map(work, slices, self._state.storage, lambda one: one.size))
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing import statistics
-from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents
+from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents, add_slice_keys
 from hudi_flight_engine.commit.indexing.locations import LocationWriter
 from hudi_flight_engine.commit.indexing.measuring import File
 from hudi_flight_engine.commit.indexing.statistics import Records
@@ -125,7 +125,7 @@ class IndexFiles:
     def _note(
         self, events: KeyEvents, reader: SnapshotReader, slices: list[FileSlice], event: Event
     ) -> None:
-        work = partial(events.add_slice, reader, event=event)
+        work = partial(add_slice_keys, events, reader, event=event)
         list(self._runtime.map(work, slices, self._folder, lambda one: one.size))
 
     def _write_bases(self, index: str, entries: Callable[[int], Iterable[pa.Table]]) -> None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import single_chunk
-from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents, places_of
+from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents, add_slice_keys, places_of
 from hudi_flight_engine.commit.indexing.measuring import File, measure_slice
 from hudi_flight_engine.commit.indexing.statistics import by_partition
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
@@ -122,7 +122,7 @@ class _IndexCheck:
 
     def _check_locations(self, reader: SnapshotReader, index: IndexPartition) -> None:
         events = KeyEvents(lambda: len(index.groups), self._runtime.memory.step_bytes)
-        work = partial(events.add_slice, reader, event=Event.CAME)
+        work = partial(add_slice_keys, events, reader, event=Event.CAME)
         list(self._runtime.map(work, self._snapshot.all_slices()))
         places = pa.array([join_path(*group) for group in events.places], pa.string())
         for number in range(len(index.groups)):
