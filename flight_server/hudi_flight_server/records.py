@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight.protocol.codec import Number
+from hudi_flight.protocol.codec import JsonNumber
 from hudi_flight_engine.errors import SchemaMismatchError
 from hudi_flight_engine.schema.lossless import cast_decimal
 from hudi_flight_engine.schema.nested import Array
@@ -188,7 +188,7 @@ def _only(kind: type, value: Any) -> Any:
 
 def _number(value: Any) -> int | float:
     """A whole number stays exact, however it is written."""
-    if isinstance(value, Number):
+    if isinstance(value, JsonNumber):
         exact = Decimal(value.digits)
         if -(2**63) <= exact < 2**63 and exact == exact.to_integral_value():
             return int(exact)
@@ -198,7 +198,9 @@ def _number(value: Any) -> int | float:
 
 
 def _float(value: Any) -> float:
-    if isinstance(value, Number) and (math.isinf(value) or (not value and Decimal(value.digits))):
+    if isinstance(value, JsonNumber) and (
+        math.isinf(value) or (not value and Decimal(value.digits))
+    ):
         raise OverflowError
     if isinstance(value, float) or value in _NON_FINITE:
         return float(value)
@@ -208,7 +210,7 @@ def _float(value: Any) -> float:
 
 
 def _decimal(value: Any) -> Decimal:
-    digits = value.digits if isinstance(value, Number) else value
+    digits = value.digits if isinstance(value, JsonNumber) else value
     number = Decimal(digits if isinstance(digits, str) else _only(int, digits))
     if not number.is_finite() or abs(number.adjusted()) > 76:
         raise ValueError

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import hudi_flight
-from hudi_flight import _progress
+from hudi_flight import _display
 from tests.support.server import trips
 
 MARKUP = "<script>alert(1)</script>"
@@ -35,7 +35,7 @@ class Notebook(io.StringIO):
 def test_progress_shows_for_long_transfers_that_someone_watches(
     wire, name, monkeypatch, stream, screen, progress, quiet_seconds, is_shown
 ):
-    monkeypatch.setattr(_progress, "_QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr(_display, "_QUIET_SECONDS", quiet_seconds)
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.setattr(sys, stream, screen := screen())
     with hudi_flight.connect(wire.url, progress=progress) as db:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import hudi_flight
-from hudi_flight import _parallel, _retries
+from hudi_flight import _parallel, retries
 from hudi_flight_engine.errors import CorruptError, StorageError
 from hudi_flight_server.core import read
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("small_endpoints")
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(_retries, "_FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture(scope="module")

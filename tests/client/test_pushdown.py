@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 import hudi_flight
-from hudi_flight._engines import arrow_expressions, sql_text
+from hudi_flight._engines import arrow_expressions, pushdown
 from hudi_flight_engine.expr import parse_filter
 from tests.support.server import trips
 
@@ -285,5 +285,5 @@ def test_a_failed_read_fails_the_query(db, table, engine):
 @pytest.mark.parametrize("name", ["a b", 'a"b', "a.b", "a`b", "it's", "é"])
 def test_any_name_is_quoted_for_the_server(name):
     rows = pa.table({name: [1, 2]})
-    matches = parse_filter(f"{sql_text.name([name])} = 2", rows.schema).evaluate(rows)
+    matches = parse_filter(f"{pushdown._column_sql([name])} = 2", rows.schema).evaluate(rows)
     assert matches.to_pylist() == [False, True]

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import hudi_flight
-from hudi_flight import _retries
+from hudi_flight import retries
 from hudi_flight_engine import Table, errors
 from hudi_flight_server.server import Server
 from tests.support.server import trips
@@ -19,7 +19,7 @@ def pauses(monkeypatch):
     """The client's pauses, on a clock that only they move."""
     taken = []
     clock = SimpleNamespace(sleep=taken.append, monotonic=lambda: sum(taken))
-    monkeypatch.setattr(_retries, "time", clock)
+    monkeypatch.setattr(retries, "time", clock)
     return taken
 
 
@@ -134,6 +134,6 @@ def test_a_write_outlasts_a_restart(tmp_path):
         with Server(tmp_path) as server:
             db = running.enter_context(hudi_flight.connect(server.url))
             table = db.create_table("trips", ROW)
-        _retries.time.sleep = restart_and_sleep
+        retries.time.sleep = restart_and_sleep
         table.append(ROW)
         assert total_fare(table) == 80

@@ -37,7 +37,7 @@ def test_actions_and_staged_commits_take_sequences(table):
 
 
 def test_advance_moves_all_or_nothing_and_is_not_retried(table, monkeypatch):
-    monkeypatch.setattr("hudi_flight._retries.time.sleep", pytest.fail)
+    monkeypatch.setattr("hudi_flight.retries.time.sleep", pytest.fail)
     first = table.append(SF, advance={"a": (None, 17), "b": (None, 3)}, request_id="r")
     for old, words in [(16, "17, not 16"), (None, "17, not null")]:
         with pytest.raises(hudi_flight.ConflictError, match=f'"a" has the sequence {words}'):

@@ -9,7 +9,7 @@ from pyspark import TaskContext
 from pyspark.sql import types
 
 import hudi_flight
-from hudi_flight.spark import _writing
+from hudi_flight.spark import _batch
 from hudi_flight.spark._types import to_spark
 from tests.datasource.scene import TRIPS, dead_url, source, stored
 from tests.support.server import trips
@@ -71,7 +71,7 @@ def test_parts_go_round_the_servers_and_a_failed_attempts_are_left_out(
         yield from trips((9, "sf", 1, 0.0)).to_batches()
         raise RuntimeError("the task fails")
 
-    monkeypatch.setattr(_writing, "_PART_BYTES", 1)
+    monkeypatch.setattr(_batch, "_PART_BYTES", 1)
     with dead_url() as dead:
         url = ",".join([*pair.urls, dead])
         writer = source(pair, name, url=url, retries=0).writer(SCHEMA, False)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from hudi_flight.protocol import requests
-from hudi_flight.protocol.codec import Message
+from hudi_flight.protocol.codec import JsonMessage
 from hudi_flight_engine.config.properties import parse_properties, render_properties
 from hudi_flight_engine.expr.functions import _FUNCTIONS
 from hudi_flight_engine.schema.sql_types import parse_type
@@ -18,7 +18,7 @@ from tests.support.foreign import ARCHIVES
 MESSAGES = {
     name: kind
     for name, kind in vars(requests).items()
-    if isinstance(kind, type) and issubclass(kind, Message)
+    if isinstance(kind, type) and issubclass(kind, JsonMessage)
 }
 _COLUMNS = {
     "i": "int",

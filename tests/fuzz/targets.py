@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from hudi_flight.errors import HudiFlightError
-from hudi_flight.protocol.requests import Read, WriteRecords
+from hudi_flight.protocol.requests import ReadRequest, RecordsRequest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.config.maintenance import check_maintainable
 from hudi_flight_engine.config.properties import parse_properties, render_properties
@@ -66,7 +66,7 @@ class Target(NamedTuple):
 
 def _request(data):
     name, _, body = data.partition(b" ")
-    samples.MESSAGES.get(_text(name), Read).decode(body)
+    samples.MESSAGES.get(_text(name), ReadRequest).decode(body)
 
 
 def _read(data):
@@ -74,7 +74,7 @@ def _read(data):
 
 
 def _records(data):
-    records_to_table(WriteRecords.decode(data).records, samples.SCHEMA).validate(full=True)
+    records_to_table(RecordsRequest.decode(data).records, samples.SCHEMA).validate(full=True)
 
 
 def _type(data):

@@ -1,6 +1,6 @@
 import pyarrow as pa
 
-from hudi_flight.protocol.requests import Export
+from hudi_flight.protocol.requests import ExportRequest
 from hudi_flight_server.core.export.destination import ExportDestination
 from hudi_flight_server.core.export.job import ExportJob
 
@@ -10,7 +10,9 @@ ROWS = pa.table({"id": [1, 2, 3], "note": ["é", None, "a,b"], "part": ["a/b=c",
 def test_spark_reads_an_export(spark, tmp_path):
     for format, codec in {"parquet": "zstd", "json": "gzip", "csv": None}.items():
         folder = tmp_path / format
-        request = Export(table="", to="", format=format, compression=codec, partition_by=["part"])
+        request = ExportRequest(
+            table="", to="", format=format, compression=codec, partition_by=["part"]
+        )
         with ExportJob(request, ExportDestination(str(folder), "", {})) as job:
             job.add(ROWS.to_batches()[0])
             job.settle("now")

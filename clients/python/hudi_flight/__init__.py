@@ -7,8 +7,6 @@
 """
 
 from hudi_flight._connection import Connection, connect
-from hudi_flight._export import ExportResult
-from hudi_flight._following import Increment
 from hudi_flight._results import (
     ArchiveResult,
     CleanResult,
@@ -16,8 +14,10 @@ from hudi_flight._results import (
     CompactionResult,
     Description,
     EraseResult,
+    ExportResult,
     FileSlice,
     Finding,
+    Increment,
     IndexResult,
     Instant,
     SavepointResult,

@@ -1,4 +1,4 @@
-"""Turns the Python values that callers pass into what the protocol carries."""
+"""Arguments."""
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from hudi_flight._results import Instant, WriteResult
 from hudi_flight.errors import InvalidRequestError
 from hudi_flight.protocol import requests
+from hudi_flight.protocol.requests import ExportFormat, ExportRequest, Query
 
 Names = str | Sequence[str]
 Time = str | int | datetime | date | Instant | WriteResult
@@ -41,14 +42,17 @@ def to_id(given: str | None) -> str:
     return str(uuid.uuid4()) if given is None else given
 
 
-def to_keys(keys: Iterable[tuple[str, str | None]]) -> list[requests.RecordKey]:
-    return [requests.RecordKey(record_key=key, partition_path=path) for key, path in keys]
+def to_keys(keys: Iterable[tuple[str, str | None]]) -> list[requests.RecordKeySpec]:
+    return [requests.RecordKeySpec(record_key=key, partition_path=path) for key, path in keys]
 
 
-def to_moves(advance: Advance | None) -> dict[str, requests.Move] | None:
+def to_moves(advance: Advance | None) -> dict[str, requests.SequenceAdvance] | None:
     if not advance:
         return None
-    return {writer: requests.Move(from_=old, to=new) for writer, (old, new) in advance.items()}
+    return {
+        writer: requests.SequenceAdvance(from_=old, to=new)
+        for writer, (old, new) in advance.items()
+    }
 
 
 def to_names(names: Names) -> list[str]:
@@ -71,3 +75,29 @@ def to_filter(filter: Filter | None) -> requests.Filter | None:
     if not all(isinstance(term, list | tuple) for term in filter):
         raise InvalidRequestError("a filter is SQL text or a list of (column, operator, value)")
     return [list(term) for term in filter]
+
+
+class ExportOptions(TypedDict, total=False):
+    format: ExportFormat
+    partition_by: Names
+    compression: str | None
+    max_size: int | str
+    escape_formulas: bool
+    query: Query
+    start: Time | None
+    columns: Names | None
+    filter: Filter | None
+    meta_fields: bool
+
+
+def export_request(options: ExportOptions, **fields: Any) -> ExportRequest:
+    for name in options.keys() - ExportOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    columns = options.get("columns")
+    converted = {
+        "partition_by": to_names(options.get("partition_by", ())),
+        "start": to_time(options.get("start")),
+        "columns": None if columns is None else to_names(columns),
+        "filter": to_filter(options.get("filter")),
+    }
+    return ExportRequest(**{**fields, **options, **converted})

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from hudi_flight._results import Description
 from hudi_flight.errors import InvalidRequestError
-from hudi_flight.protocol.requests import Put
+from hudi_flight.protocol.requests import PutRequest
 
 
 class ArrowStream(Protocol):
@@ -40,7 +40,7 @@ _CheckGaps = Callable[[list[str]], None]
 _UNCONVERTIBLE = (ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
-def rows_to_put(data: Data, request: Put, describe: Callable[[], Description]) -> Rows:
+def rows_to_put(data: Data, request: PutRequest, describe: Callable[[], Description]) -> Rows:
     """The rows of a write. A key that some dicts lack is refused where a null would do harm."""
 
     def check_gaps(names: list[str]) -> None:

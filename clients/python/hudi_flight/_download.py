@@ -7,8 +7,8 @@ from itertools import chain, count, islice
 import pyarrow as pa
 
 from hudi_flight._incoming import Incoming
-from hudi_flight._retries import Retries, may_pass
 from hudi_flight.errors import HudiFlightError, TransportError
+from hudi_flight.retries import RetryPolicy, is_retryable
 
 try:  # the same checksum, three times as fast; the server's package brings it
     from isal.isal_zlib import crc32
@@ -22,7 +22,7 @@ class Download:
     def __init__(
         self,
         call: Callable[[], AbstractContextManager[Incoming]],
-        retries: Retries,
+        retries: RetryPolicy,
     ) -> None:
         self._call = call
         self._retries = retries
@@ -44,7 +44,7 @@ class Download:
                     yield from chain(first, rest)
                 return
             except HudiFlightError as error:
-                if restarts == self._retries.count or not may_pass(error):
+                if restarts == self._retries.count or not is_retryable(error):
                     raise
             yield None
 

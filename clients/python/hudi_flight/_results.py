@@ -6,8 +6,8 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
-from hudi_flight import _html
-from hudi_flight.protocol.schemas import decode_schema
+from hudi_flight import _display
+from hudi_flight.protocol.ipc import decode_schema
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class _Result:
         return cls(**{name: _frozen(value) for name, value in known.items()})
 
     def _repr_html_(self) -> str:
-        return _html.facts(type(self).__name__, vars(self))
+        return _display.html_fields(type(self).__name__, vars(self))
 
 
 _Entry = TypeVar("_Entry", bound=_Result)
@@ -35,7 +35,7 @@ class Listing(list[_Entry]):
         shown = list(enumerate(self))[-_MOST_SHOWN:]
         title = f"The last {len(shown)} of {len(self)}" if len(shown) < len(self) else ""
         rows = ([index, *vars(entry).values()] for index, entry in shown)
-        return _html.grid(title, ["", *vars(self[0])], rows)
+        return _display.html_table(title, ["", *vars(self[0])], rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +152,7 @@ class Description(_Result):
         title = f"{self.table}: {self.type}, table version {self.table_version}"
         if self.key_scope == "partition":
             title += ", keys unique within each partition"
-        return _html.grid(title, ["column", "type", "role"], columns)
+        return _display.html_table(title, ["column", "type", "role"], columns)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,3 +210,24 @@ class Verification(_Result):
 
 def _frozen(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportResult(_Result):
+    """The files are relative to the export's folder. Their rows end at `checkpoint`."""
+
+    files: tuple[str, ...]
+    num_rows: int
+    num_bytes: int
+    checkpoint: str
+    num_escaped: int = 0
+    """The cells of CSV that got an apostrophe, so that no spreadsheet runs them."""
+
+
+@dataclass(frozen=True)
+class Increment:
+    """All the rows of one commit, or of several in a row. There may be none."""
+
+    rows: pa.Table
+    checkpoint: str
+    """Follow from here to get what comes after these rows."""

@@ -1,9 +1,12 @@
-"""A read that has not happened yet."""
+"""Scans."""
 
 from __future__ import annotations
 
 import importlib
+import json
+import time
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 from threading import Lock
 from types import ModuleType
@@ -12,12 +15,14 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight import _html
+from hudi_flight import _display
 from hudi_flight._data import ArrowStream
-from hudi_flight._engines.source import Source
+from hudi_flight._engines.pushdown import PinnedScan
+from hudi_flight._results import Increment
 from hudi_flight._transport import Transport
-from hudi_flight.errors import HudiFlightError
-from hudi_flight.protocol.requests import Read
+from hudi_flight.errors import HudiFlightError, SchemaMismatchError, TransportError
+from hudi_flight.protocol.requests import ReadRequest
+from hudi_flight.retries import backoff_delays, is_retryable
 
 if TYPE_CHECKING:
     import datafusion
@@ -31,7 +36,7 @@ _PREVIEW_ROWS = 10
 class Scan:
     """Some rows of a table. Its first use pins a snapshot, which every later use sees too."""
 
-    def __init__(self, transport: Transport, request: Read) -> None:
+    def __init__(self, transport: Transport, request: ReadRequest) -> None:
         self._transport = transport
         self._request = request
         self._pinned: flight.FlightInfo | None = None
@@ -41,7 +46,7 @@ class Scan:
         given = {
             name: value
             for name, value in vars(self._request).items()
-            if name != "table" and value != getattr(Read, name, None)
+            if name != "table" and value != getattr(ReadRequest, name, None)
         }
         arguments = "".join(f", {name}={value!r}" for name, value in given.items())
         return f"Scan({self._request.table!r}{arguments})"
@@ -59,7 +64,9 @@ class Scan:
         except (HudiFlightError, OverflowError):  # the latter for a date beyond Python's
             return None
         title = f"{self!r}: {'the first ' if len(rows) == _PREVIEW_ROWS else ''}{len(rows)} rows"
-        return _html.grid(title, [f"{one.name}: {one.type}" for one in pinned.schema], rows)
+        return _display.html_table(
+            title, [f"{one.name}: {one.type}" for one in pinned.schema], rows
+        )
 
     @property
     def schema(self) -> pa.Schema:
@@ -148,9 +155,9 @@ class Scan:
     def _tickets(self) -> list[flight.Ticket]:
         return [endpoint.ticket for endpoint in self._plan.endpoints]
 
-    def _source(self) -> Source:
-        parts = [Read.decode(ticket.ticket) for ticket in self._tickets()]
-        return Source(self._transport, self.schema.remove_metadata(), parts)
+    def _source(self) -> PinnedScan:
+        parts = [ReadRequest.decode(ticket.ticket) for ticket in self._tickets()]
+        return PinnedScan(self._transport, self.schema.remove_metadata(), parts)
 
 
 def _library(name: str) -> ModuleType:
@@ -159,3 +166,65 @@ def _library(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         error.add_note(f"The client does not install {name}; run: pip install {name}")
         raise
+
+
+_SILENCE_SECONDS = 30.0
+"""With no heartbeat for this long, the connection is taken to be dead."""
+
+
+class Follower:
+    def __init__(
+        self, transport: Transport, request: ReadRequest, reconnect_timeout: float
+    ) -> None:
+        self._transport = transport
+        self._request = request
+        self._reconnect_timeout = reconnect_timeout
+        self._silence = _SILENCE_SECONDS
+        self._schema: pa.Schema | None = None
+        self._has_spoken = False
+        """Whether a checkpoint came over the latest connection."""
+
+    def increments(self) -> Generator[Increment, None, None]:
+        self._transport.plan(self._request)  # a wrong address or request fails as any call does
+        waits, lost_at = backoff_delays(), None
+        while True:
+            schema = self._schema
+            try:
+                yield from self._stream()
+            except SchemaMismatchError:
+                if not self._has_spoken and self._schema == schema:
+                    raise  # following again did not help, so a file cannot be read
+            except HudiFlightError as error:
+                if self._has_spoken or lost_at is None:
+                    waits, lost_at = backoff_delays(), time.monotonic()
+                if isinstance(error.__cause__, TimeoutError):
+                    self._silence *= 2  # or a large window could never be worked out in time
+                elif (
+                    not is_retryable(error) or time.monotonic() >= lost_at + self._reconnect_timeout
+                ):
+                    raise
+                time.sleep(next(waits))
+
+    def _stream(self) -> Generator[Increment, None, None]:
+        """Rows are held back until their checkpoint, so those of a broken commit never show."""
+        self._has_spoken = False
+        batches = []
+        with closing(self._transport.listen(self._request, self._silence)) as messages:
+            for batch, metadata in messages:
+                self._schema = batch.schema
+                if not metadata:
+                    batches.append(batch)
+                    continue
+                self._has_spoken = True
+                checkpoint = json.loads(metadata)["checkpoint"]
+                # A heartbeat repeats the last checkpoint, or the start that the schema spells.
+                if checkpoint not in (self._request.start, _start_of(batch.schema)):
+                    self._request = replace(self._request, start=checkpoint, resume=True)
+                    rows = pa.Table.from_batches(batches, batch.schema).replace_schema_metadata()
+                    batches = []
+                    yield Increment(rows, checkpoint)
+        raise TransportError(f"{self._transport.url} ended the stream")
+
+
+def _start_of(schema: pa.Schema) -> str:
+    return (schema.metadata or {})[b"hudi.checkpoint"].decode()

@@ -7,11 +7,13 @@ import pyarrow as pa
 
 from hudi_flight._arguments import (
     CommitOptions,
+    ExportOptions,
     Filter,
     Names,
     RequestOptions,
     Time,
     WriteOptions,
+    export_request,
     to_filter,
     to_id,
     to_keys,
@@ -20,8 +22,6 @@ from hudi_flight._arguments import (
     to_time,
 )
 from hudi_flight._data import Data, rows_to_put
-from hudi_flight._export import ExportOptions, ExportResult, export_request
-from hudi_flight._following import Follower, Increment
 from hudi_flight._results import (
     ArchiveResult,
     CleanResult,
@@ -29,7 +29,9 @@ from hudi_flight._results import (
     CompactionResult,
     Description,
     EraseResult,
+    ExportResult,
     FileSlice,
+    Increment,
     IndexResult,
     Instant,
     Listing,
@@ -37,7 +39,7 @@ from hudi_flight._results import (
     Verification,
     WriteResult,
 )
-from hudi_flight._scan import Scan
+from hudi_flight._scan import Follower, Scan
 from hudi_flight._stream import Stream
 from hudi_flight._transaction import Transaction
 from hudi_flight._transport import Transport
@@ -81,7 +83,7 @@ class Table:
         compression: Compression | None = None,
     ) -> Scan:
         """Describe a read. Nothing is sent until the scan is used."""
-        request = requests.Read(
+        request = requests.ReadRequest(
             table=self.name,
             columns=None if columns is None else to_names(columns),
             filter=to_filter(filter),
@@ -131,7 +133,7 @@ class Table:
 
         With `resume`, `start` must be a checkpoint of this very table, not of a dropped namesake.
         """
-        request = requests.Read(
+        request = requests.ReadRequest(
             table=self.name,
             query=query,
             start=to_time(start),
@@ -193,17 +195,19 @@ class Table:
     ) -> WriteResult:
         """Set columns to SQL expressions, in the rows that match or else in all."""
         fields = self._fields(options, CommitOptions)
-        request = requests.Update(set=dict(set), filter=to_filter(filter), **fields)
+        request = requests.UpdateRequest(set=dict(set), filter=to_filter(filter), **fields)
         return WriteResult._from_json(self._transport.act("update", request))
 
     def delete(self, filter: Filter, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete the rows that match."""
-        request = requests.Delete(filter=to_filter(filter), **self._fields(options, CommitOptions))
+        request = requests.DeleteRequest(
+            filter=to_filter(filter), **self._fields(options, CommitOptions)
+        )
         return WriteResult._from_json(self._transport.act("delete", request))
 
     def delete_rows(self, data: Data, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete by the key and partition columns of the given rows."""
-        request = requests.Put(operation="delete", **self._fields(options, CommitOptions))
+        request = requests.PutRequest(operation="delete", **self._fields(options, CommitOptions))
         return WriteResult._from_json(
             self._transport.write(request, rows_to_put(data, request, self.describe))
         )
@@ -212,7 +216,7 @@ class Table:
         self, keys: Iterable[tuple[str, str | None]], **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Delete by (record key, partition path), spelled as in the `_hoodie_*` columns."""
-        request = requests.Delete(keys=to_keys(keys), **self._fields(options, CommitOptions))
+        request = requests.DeleteRequest(keys=to_keys(keys), **self._fields(options, CommitOptions))
         return WriteResult._from_json(self._transport.act("delete", request))
 
     def restore(
@@ -221,7 +225,7 @@ class Table:
         """Make the rows what they were at that time, with one new commit. History stays."""
         fields = self._fields(options, CommitOptions)
         fields["as_of"] = to_time(as_of)
-        request = requests.Restore(dry_run=dry_run, **fields)
+        request = requests.RestoreRequest(dry_run=dry_run, **fields)
         return WriteResult._from_json(self._transport.act("restore", request))
 
     def erase(
@@ -233,7 +237,7 @@ class Table:
         **options: Unpack[RequestOptions],
     ) -> EraseResult:
         """Delete rows and every stored version of them. If there are any, history expires."""
-        request = requests.Erase(
+        request = requests.EraseRequest(
             filter=to_filter(filter),
             keys=None if keys is None else to_keys(keys),
             dry_run=dry_run,
@@ -256,7 +260,7 @@ class Table:
     ) -> Stream:
         """Write many batches, each exactly once. By default upserts, or with no key appends."""
         found = self.describe()
-        request = requests.Put(
+        request = requests.PutRequest(
             table=self.name,
             operation=operation or ("upsert" if found.key else "append"),
             writer_id=writer_id,
@@ -272,7 +276,7 @@ class Table:
 
     def begin(self, id: str | None = None) -> Transaction:
         """Open a staged transaction, under a new id unless one is given."""
-        request = requests.Begin(table=self.name, transaction=to_id(id))
+        request = requests.BeginRequest(table=self.name, transaction=to_id(id))
         reply = self._transport.act("begin", request)
         return Transaction(
             self._transport, self.name, self.describe, reply["transaction"], begun_here=True
@@ -292,17 +296,17 @@ class Table:
 
         With `undo`, they leave the table alone from then on, whichever engine made it.
         """
-        request = requests.Adopt(table=self.name, undo=undo)
+        request = requests.AdoptRequest(table=self.name, undo=undo)
         return Description._from_json(self._transport.act("adopt", request))
 
     def compact(self, *, wait: bool = True) -> CompactionResult:
         """Merge log files into new base files. Without `wait`, returns once that is planned."""
-        request = requests.Compact(table=self.name, wait=wait)
+        request = requests.CompactRequest(table=self.name, wait=wait)
         return CompactionResult._from_json(self._transport.act("compact", request))
 
     def cluster(self, *, sort_by: Names = ()) -> ClusteringResult:
         """Put the rows of each partition's small file groups together, sorted if asked."""
-        request = requests.Cluster(table=self.name, sort_by=to_names(sort_by))
+        request = requests.ClusterRequest(table=self.name, sort_by=to_names(sort_by))
         return ClusteringResult._from_json(self._transport.act("cluster", request))
 
     def index(self, build: Names | None = None, *, drop: Names = ()) -> IndexResult:
@@ -311,7 +315,7 @@ class Table:
         With no argument, it builds the statistics and any record index that the table has.
         """
         names = None if build is None else to_names(build)
-        request = requests.Index(table=self.name, build=names, drop=to_names(drop))
+        request = requests.IndexRequest(table=self.name, build=names, drop=to_names(drop))
         return IndexResult._from_json(self._transport.act("index", request))
 
     def await_compaction(self) -> None:
@@ -326,7 +330,7 @@ class Table:
         dry_run: bool = False,
     ) -> CleanResult:
         """Delete the files of old history. Arguments that are given replace the table's policy."""
-        request = requests.Clean(
+        request = requests.CleanRequest(
             table=self.name,
             retain_commits=retain_commits,
             retain_hours=retain_hours,
@@ -336,18 +340,18 @@ class Table:
 
     def archive(self) -> ArchiveResult:
         """Move old instants off the active timeline. They stay readable until they are cleaned."""
-        request = requests.Administration(table=self.name)
+        request = requests.AdminRequest(table=self.name)
         return ArchiveResult._from_json(self._transport.act("archive", request))
 
     def savepoint(
         self, as_of: Time | None = None, *, message: str | None = None
     ) -> SavepointResult:
         """Keep the snapshot of this time, or the latest one, from being cleaned."""
-        request = requests.Savepoint(table=self.name, as_of=to_time(as_of), message=message)
+        request = requests.SavepointRequest(table=self.name, as_of=to_time(as_of), message=message)
         return SavepointResult._from_json(self._transport.act("savepoint", request))
 
     def remove_savepoint(self, as_of: Time) -> SavepointResult:
-        request = requests.Savepoint(table=self.name, as_of=to_time(as_of), remove=True)
+        request = requests.SavepointRequest(table=self.name, as_of=to_time(as_of), remove=True)
         reply = self._transport.act("savepoint", request, repeatable=False)
         return SavepointResult._from_json(reply)
 
@@ -362,9 +366,9 @@ class Table:
         properties: Mapping[str, str | None] | None = None,
     ) -> Description:
         """Change columns or properties, rewriting no data. Types are SQL type names."""
-        request = requests.AlterTable(
+        request = requests.AlterTableRequest(
             table=self.name,
-            add=[requests.Column(name=name, type=type) for name, type in (add or {}).items()],
+            add=[requests.ColumnSpec(name=name, type=type) for name, type in (add or {}).items()],
             drop=to_names(drop),
             rename=dict(rename or {}),
             retype=dict(retype or {}),
@@ -381,7 +385,7 @@ class Table:
         self, *, limit: int | None = None, archived: bool = False, pending: bool = False
     ) -> list[Instant]:
         """The timeline, oldest first. `limit` keeps the newest instants."""
-        request = requests.Timeline(
+        request = requests.TimelineRequest(
             table=self.name, limit=limit, archived=archived, pending=pending
         )
         reply = self._transport.act("timeline", request)
@@ -398,7 +402,7 @@ class Table:
         return self._list("partitions", as_of, filter)
 
     def _list(self, action: str, as_of: Time | None, filter: Filter | None) -> list[Any]:
-        request = requests.ListFiles(
+        request = requests.ListFilesRequest(
             table=self.name, as_of=to_time(as_of), filter=to_filter(filter)
         )
         return list(self._transport.act(action, request)[action])
@@ -407,7 +411,7 @@ class Table:
         self, operation: Operation, data: Data, options: WriteOptions, partial: bool = False
     ) -> WriteResult:
         fields = self._fields(options, WriteOptions)
-        request = requests.Put(operation=operation, partial=partial, **fields)
+        request = requests.PutRequest(operation=operation, partial=partial, **fields)
         rows = rows_to_put(data, request, self.describe)
         return WriteResult._from_json(self._transport.write(request, rows))
 

@@ -61,7 +61,7 @@ class Transaction:
         drop_unknown_columns: bool = False,
     ) -> str:
         """Store rows for the commit, and add their part to `parts`."""
-        request = requests.Put(
+        request = requests.PutRequest(
             table=self._table,
             transaction=self.id,
             operation=operation,
@@ -85,7 +85,7 @@ class Transaction:
         advance: Advance | None = None,
     ) -> WriteResult:
         """Publish `parts` as one commit. A repeat returns the first result."""
-        request = requests.Commit(
+        request = requests.CommitRequest(
             table=self._table,
             transaction=self.id,
             parts=self.parts,
@@ -100,5 +100,5 @@ class Transaction:
 
     def abort(self) -> None:
         """Throw every part away."""
-        self._transport.act("abort", requests.Abort(table=self._table, transaction=self.id))
+        self._transport.act("abort", requests.AbortRequest(table=self._table, transaction=self.id))
         self._ends_with_block = False

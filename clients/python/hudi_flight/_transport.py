@@ -13,21 +13,30 @@ from pyarrow import flight
 
 from hudi_flight._address import Address
 from hudi_flight._data import Rows
+from hudi_flight._display import ProgressBar
 from hudi_flight._download import Batches, Download
 from hudi_flight._failures import FAILURES, coded_error, typed_errors
 from hudi_flight._forks import check_not_inherited
 from hudi_flight._incoming import Incoming
 from hudi_flight._parallel import merged
-from hudi_flight._progress import Progress
-from hudi_flight._retries import Retries
 from hudi_flight.errors import ConflictError, HudiFlightError, TransportError
-from hudi_flight.protocol.batching import cut
-from hudi_flight.protocol.flight_sql import only_reads, statement_command, with_request_id
-from hudi_flight.protocol.requests import Change, Put, PutMetadata, Read, TableRequest, Write
+from hudi_flight.protocol.flight_sql import is_read_only, statement_command, with_request_id
+from hudi_flight.protocol.ipc import split_batch
+from hudi_flight.protocol.requests import (
+    IdempotentRequest,
+    PutMetadata,
+    PutRequest,
+    ReadRequest,
+    RowChangeRequest,
+    TableRequest,
+)
+from hudi_flight.retries import RetryPolicy
 
 
 class Transport:
-    def __init__(self, address: Address, retries: Retries, progress: bool | None = None) -> None:
+    def __init__(
+        self, address: Address, retries: RetryPolicy, progress: bool | None = None
+    ) -> None:
         self.url = address.warehouse or address.url
         self.timeout = retries.timeout
         self.stream_retries = replace(retries, timeout=None)
@@ -76,7 +85,7 @@ class Transport:
             for result in self._client.do_action(call, self._options(None)):
                 yield _reply(result.body)
 
-    def plan(self, request: Read) -> flight.FlightInfo:
+    def plan(self, request: ReadRequest) -> flight.FlightInfo:
         descriptor = flight.FlightDescriptor.for_command(request.encode())
 
         @typed_errors(self.url)
@@ -87,7 +96,7 @@ class Transport:
 
     def sql(self, text: str, request_id: str | None) -> flight.FlightInfo:
         """A statement that changes a table runs in this call, so only an id lets it be repeated."""
-        repeatable = request_id is not None or only_reads(text)
+        repeatable = request_id is not None or is_read_only(text)
         text = text if request_id is None else with_request_id(text, request_id)
         descriptor = flight.FlightDescriptor.for_command(statement_command(text))
 
@@ -123,13 +132,13 @@ class Transport:
             finished.append(download)
 
         all_arrivals = merged(list(parts), arrivals, self.timeout)
-        with Progress(label, self._progress) as progress, closing(all_arrivals):
+        with ProgressBar(label, self._progress) as progress, closing(all_arrivals):
             for batch in all_arrivals:
                 progress.add(batch, len(finished) / len(parts) if len(parts) > 1 else None)
         return [batch for part in parts.values() for batch in part]
 
     def listen(
-        self, request: Read, silence: float
+        self, request: ReadRequest, silence: float
     ) -> Generator[tuple[pa.RecordBatch, bytes], None, None]:
         """Batches with their metadata, for as long as one comes every `silence` seconds."""
         # Arrow's own wait has no timeout, and is deaf to Ctrl-C.
@@ -139,23 +148,23 @@ class Transport:
                 if chunk.data is not None:
                     yield chunk.data, bytes(chunk.app_metadata or b"")
 
-    def write(self, request: Put, rows: Rows) -> dict[str, Any]:
+    def write(self, request: PutRequest, rows: Rows) -> dict[str, Any]:
         def attempt(timeout: float | None) -> dict[str, Any]:
-            with Progress(f"Writing {request.table}", self._progress) as progress:
+            with ProgressBar(f"Writing {request.table}", self._progress) as progress:
                 return self._upload(request, rows, timeout, progress)
 
         with _naming(request):
             return self._retries_of(request).run(attempt, repeatable=isinstance(rows, pa.Table))
 
-    def open_put(self, request: Put, schema: pa.Schema) -> "OpenPut":
+    def open_put(self, request: PutRequest, schema: pa.Schema) -> "OpenPut":
         descriptor = flight.FlightDescriptor.for_command(request.encode())
         with self._typed_errors():
             writer, replies = self._client.do_put(descriptor, schema, self._options())
         return OpenPut(writer, cast(flight.FlightMetadataReader, replies), self._typed_errors)
 
-    def _retries_of(self, request: TableRequest) -> Retries:
+    def _retries_of(self, request: TableRequest) -> RetryPolicy:
         """Sequences never go back, so an `advance` that came too late stays too late."""
-        is_conditional = isinstance(request, Write) and request.advance
+        is_conditional = isinstance(request, RowChangeRequest) and request.advance
         return replace(self._retries, final=(ConflictError,)) if is_conditional else self._retries
 
     def _downloads_of(self, tickets: Sequence[flight.Ticket]) -> list[Download]:
@@ -175,7 +184,7 @@ class Transport:
                 reader.cancel()  # stops the server's scan if the caller gave up early
 
     def _upload(
-        self, request: Put, rows: Rows, timeout: float | None, progress: Progress
+        self, request: PutRequest, rows: Rows, timeout: float | None, progress: ProgressBar
     ) -> dict[str, Any]:
         source, total = (rows.to_reader(), len(rows)) if isinstance(rows, pa.Table) else (rows, 0)
         descriptor = flight.FlightDescriptor.for_command(request.encode())
@@ -184,7 +193,7 @@ class Transport:
         try:
             for batch in source:  # the source's own errors reach the caller as they are
                 with self._typed_errors():
-                    for piece in cut(batch):
+                    for piece in split_batch(batch):
                         writer.write_batch(piece)
                         progress.add(piece, (progress.rows + len(piece)) / total if total else None)
         except BaseException:
@@ -241,7 +250,7 @@ def _naming(request: TableRequest) -> Iterator[None]:
     try:
         yield
     except HudiFlightError as error:
-        if isinstance(request, Change):
+        if isinstance(request, IdempotentRequest):
             error.request_id = request.request_id
         raise
 

@@ -1,24 +1,77 @@
-"""sqlglot's syntax tree to the typed tree, checked against a schema."""
+"""SQL text to the typed tree."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import Any, ClassVar
 
 import pyarrow as pa
-from sqlglot import exp
+from sqlglot import TokenType, exp, parser, tokens
+from sqlglot.dialects.dialect import Dialect
+from sqlglot.errors import ParseError, TokenError
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import arguments, arithmetic, dates, patterns, strings, syntax
-from hudi_flight_engine.expr import compute as pc
+from hudi_flight_engine.expr import casts, functions
 from hudi_flight_engine.expr.casts import cast
-from hudi_flight_engine.expr.columns import find_column
-from hudi_flight_engine.expr.comparison import compare, is_in, not_distinct
+from hudi_flight_engine.expr.conditions import (
+    And,
+    Case,
+    IsNull,
+    IsTrue,
+    Not,
+    any_of,
+    compare,
+    is_in,
+    not_distinct,
+)
 from hudi_flight_engine.expr.functions import apply_function
-from hudi_flight_engine.expr.literals import NULL, Number, literal
-from hudi_flight_engine.expr.logic import And, Case, IsNull, IsTrue, Not, any_of
-from hudi_flight_engine.expr.tree import Expression
+from hudi_flight_engine.expr.tree import NULL, Expression, NumberLiteral, find_column, literal
+from hudi_flight_engine.expr.types import pc
 from hudi_flight_engine.schema.sql_types import parse_type
+
+TOO_DEEP = "the expression is nested too deeply"
+
+
+class _ExpressionDialect(Dialect):
+    """Standard SQL, with Spark's quoted names and binary literals too."""
+
+    class Tokenizer(tokens.Tokenizer):
+        IDENTIFIERS: ClassVar = ['"', "`"]
+        HEX_STRINGS: ClassVar = [("x'", "'"), ("X'", "'")]
+        KEYWORDS: ClassVar = {**tokens.Tokenizer.KEYWORDS, "<=>": TokenType.NULLSAFE_EQ}
+        # Otherwise a leading column named `show` or `fetch` swallows the rest of the text.
+        COMMANDS: ClassVar[set[TokenType]] = set()
+
+    class Parser(parser.Parser):
+        # Calls then keep the name and the arguments that were written.
+        FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]] = {}
+
+
+def _parse_sql(sql: str) -> exp.Expr:
+    dialect = _ExpressionDialect()
+    try:
+        trees = dialect.parse_into(exp.Condition, sql)
+    except TokenError as error:
+        raise InvalidRequestError(f"unclosed quote or bad token in {sql[:100]!r}") from error
+    except ParseError as error:
+        raise InvalidRequestError(_explain_parse_error(error, sql)) from error
+    except RecursionError:
+        raise InvalidRequestError(TOO_DEEP) from None
+    if len(trees) != 1 or trees[0] is None:
+        raise InvalidRequestError(f"expected one SQL expression, not {sql[:100]!r}")
+    return trees[0]
+
+
+def _explain_parse_error(error: ParseError, sql: str) -> str:
+    if isinstance(error.__cause__, RecursionError):
+        return TOO_DEEP
+    # sqlglot's own message has terminal colours and names its classes.
+    token = error.errors[0].get("highlight") if error.errors else None
+    place = f" near {token[:50]!r}" if token else ""
+    return f"syntax error{place} in {sql[:100]!r}"
+
 
 # Keeps binding and evaluation well inside Python's stack. Chains of AND and OR count as one level.
 MAX_DEPTH = 64
@@ -46,7 +99,7 @@ _SPECIAL_FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
 _TRIMS = {"LEADING": pc.utf8_ltrim, "TRAILING": pc.utf8_rtrim}
 
 
-class Binder:
+class ExpressionBinder:
     """Binds expressions over one schema, all with the same current time."""
 
     def __init__(self, schema: pa.Schema, now: datetime | None) -> None:
@@ -56,11 +109,11 @@ class Binder:
         self._depth = 0
 
     def bind_sql(self, sql: str) -> Expression:
-        return self._bind(syntax.parse(sql))
+        return self._bind(_parse_sql(sql))
 
     def _bind(self, node: exp.Expr) -> Expression:
         if self._depth == MAX_DEPTH:
-            raise InvalidRequestError(syntax.TOO_DEEP)
+            raise InvalidRequestError(TOO_DEEP)
         self._depth += 1
         try:
             node = node.unnest() if isinstance(node, exp.Paren) else node
@@ -76,9 +129,9 @@ class Binder:
             case exp.Column() | exp.Dot():
                 return find_column(_names(node), self._schema)
             case exp.Literal():
-                return literal(node.this) if node.is_string else Number(node.this)
+                return literal(node.this) if node.is_string else NumberLiteral(node.this)
             case exp.Neg(this=exp.Literal(is_string=False) as number):
-                return Number(f"-{number.this}")
+                return NumberLiteral(f"-{number.this}")
             case exp.Boolean():
                 return literal(node.this)
             case exp.Null():
@@ -95,7 +148,7 @@ class Binder:
             return literal(self._now)
         if isinstance(node, exp.CurrentDate) or name == "current_date":
             self.reads_clock = True
-            return dates.to_date(literal(self._now))
+            return functions.to_date(literal(self._now))
         return None
 
     def _logic(self, node: exp.Expr) -> Expression | None:
@@ -140,30 +193,30 @@ class Binder:
             case exp.Like() | exp.ILike():
                 return self._like(node, "\\")
             case exp.Escape(this=exp.Like() | exp.ILike()):
-                escape = arguments.constant_text(self._bind(node.expression), "ESCAPE")
+                escape = casts.require_constant_text(self._bind(node.expression), "ESCAPE")
                 return self._like(node.this, escape)
         return None
 
     def _like(self, node: exp.Expr, escape: str) -> Expression:
         ignore_case = isinstance(node, exp.ILike)
-        return _negated(node, patterns.like(*self._sides(node), escape, ignore_case=ignore_case))
+        return _negated(node, functions.like(*self._sides(node), escape, ignore_case=ignore_case))
 
     def _value(self, node: exp.Expr) -> Expression | None:
         match node:
             case _ if type(node) in _OPERATORS:
                 return self._operator(_OPERATORS[type(node)], node)
             case exp.IntDiv():
-                return arithmetic.divide_whole(*self._sides(node))
+                return functions.divide_whole(*self._sides(node))
             case exp.Neg():
-                return arithmetic.negate(self._bind(node.this))
+                return functions.negate(self._bind(node.this))
             case exp.Cast() if type(node) is exp.Cast and not node.args.get("format"):
                 return cast(self._bind(node.this), parse_type(node.to.sql("spark")))
             case exp.Extract() if node.name.lower() != "second":
-                return dates.field(node.name.lower(), self._bind(node.expression))
+                return functions.extract_date_field(node.name.lower(), self._bind(node.expression))
             case exp.Trim():
                 kernel = _TRIMS.get(node.args.get("position", ""), pc.utf8_trim)
                 characters = self._bind(node.expression) if node.expression else literal(" ")
-                return strings.trim(kernel, self._bind(node.this), of=characters)
+                return functions.trim(kernel, self._bind(node.this), of=characters)
             case exp.Anonymous():
                 return apply_function(node.name.lower(), [self._bind(a) for a in node.expressions])
             case _ if type(node) in _SPECIAL_FORMS:
@@ -176,11 +229,11 @@ class Binder:
         sign = {"+": 1, "-": -1}.get(operator)
         if sign and isinstance(node.expression, exp.Interval):
             count, unit = _interval(node.expression)
-            return dates.add_interval(self._bind(node.this), sign * count, unit)
+            return functions.add_interval(self._bind(node.this), sign * count, unit)
         left, right = self._sides(node)
         if sign and left.type == pa.date32():
-            return dates.add_days(left, right if sign > 0 else arithmetic.negate(right))
-        return arithmetic.calculate(operator, left, right)
+            return functions.add_days(left, right if sign > 0 else functions.negate(right))
+        return functions.calculate(operator, left, right)
 
     def _sides(self, node: exp.Expr) -> tuple[Expression, Expression]:
         return self._bind(node.this), self._bind(node.expression)

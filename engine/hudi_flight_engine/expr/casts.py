@@ -1,4 +1,4 @@
-"""CAST, and the conversions that happen without it."""
+"""Casts."""
 
 from __future__ import annotations
 
@@ -10,11 +10,17 @@ from functools import partial
 import pyarrow as pa
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import compute as pc
-from hudi_flight_engine.expr import decimals, kinds
-from hudi_flight_engine.expr.kinds import LOCAL_TIMESTAMP, TIMESTAMP, Values, describe
-from hudi_flight_engine.expr.literals import Number, is_number_text
-from hudi_flight_engine.expr.tree import Call, Constant, Expression, call, fold
+from hudi_flight_engine.expr import types
+from hudi_flight_engine.expr.tree import (
+    Constant,
+    Expression,
+    KernelCall,
+    NumberLiteral,
+    call_kernel,
+    fold_constant,
+    is_number_text,
+)
+from hudi_flight_engine.expr.types import LOCAL_TIMESTAMP, TIMESTAMP, Values, describe_type, pc
 from hudi_flight_engine.schema.infinity import parse_infinities
 from hudi_flight_engine.schema.lossless import cast_leaf
 
@@ -28,35 +34,37 @@ def cast(operand: Expression, to: pa.DataType) -> Expression:
         return operand
     kernel = _kernel(operand.type, to)
     if kernel is None:
-        raise InvalidRequestError(f"cannot cast {describe(operand.type)} to {describe(to)}")
-    name = f"the cast to {describe(to)}"
+        raise InvalidRequestError(
+            f"cannot cast {describe_type(operand.type)} to {describe_type(to)}"
+        )
+    name = f"the cast to {describe_type(to)}"
     if is_text_literal(operand):
-        return fold(Call(name, partial(kernel, to=to), [operand]))
-    return call(name, partial(kernel, to=to), operand)
+        return fold_constant(KernelCall(name, partial(kernel, to=to), [operand]))
+    return call_kernel(name, partial(kernel, to=to), operand)
 
 
 def cast_implicitly(operand: Expression, to: pa.DataType) -> Expression:
     """A cast that nobody asked for, and so refuses to round a number or to drop a time of day."""
-    if is_text_literal(operand) and fold(operand).value.is_valid:
-        written = fold(operand).value.as_py().strip()
-        if kinds.is_number(to) and is_number_text(written):
-            operand = Number(written)
+    if is_text_literal(operand) and fold_constant(operand).value.is_valid:
+        written = fold_constant(operand).value.as_py().strip()
+        if types.is_number(to) and is_number_text(written):
+            operand = NumberLiteral(written)
         elif to == pa.date32():
             operand = cast(operand, time_type(operand, to))
-    if isinstance(operand, Number) and kinds.is_number(to):
+    if isinstance(operand, NumberLiteral) and types.is_number(to):
         return _number_as(operand, to)
-    both_numbers = kinds.is_number(operand.type) and kinds.is_number(to)
-    if operand.type != to and (both_numbers or (kinds.is_time(operand.type) and to == pa.date32())):
-        return call(f"the cast to {describe(to)}", partial(_unchanged, to=to), operand)
+    both_numbers = types.is_number(operand.type) and types.is_number(to)
+    if operand.type != to and (both_numbers or (types.is_time(operand.type) and to == pa.date32())):
+        return call_kernel(f"the cast to {describe_type(to)}", partial(_unchanged, to=to), operand)
     return cast(operand, to)
 
 
-def _number_as(number: Number, to: pa.DataType) -> Expression:
+def _number_as(number: NumberLiteral, to: pa.DataType) -> Expression:
     """By its digits as they are written, which may be more than its own type has."""
     if pa.types.is_floating(to):
         if number.spells_float(to):
             return Constant(pa.scalar(number.nearest_float(to), to))
-    elif (steps := number.exact * 10 ** (scale := kinds.digits(to)[1])).denominator == 1:
+    elif (steps := number.exact * 10 ** (scale := types.count_digits(to)[1])).denominator == 1:
         with suppress(pa.ArrowInvalid, OverflowError):
             value = Decimal(f"{steps}e-{scale}") if pa.types.is_decimal(to) else int(steps)
             return Constant(pa.scalar(value, to))
@@ -82,10 +90,10 @@ def _whole_days(times: Values) -> Values:
 
 def _does_not_fit(value: str, to: pa.DataType) -> InvalidRequestError:
     advice = "round or CAST" if pa.types.is_decimal(to) else "CAST"
-    return InvalidRequestError(f"{value} does not fit {describe(to)}; use {advice}")
+    return InvalidRequestError(f"{value} does not fit {describe_type(to)}; use {advice}")
 
 
-def unify(operands: Sequence[Expression]) -> list[Expression]:
+def unify_types(operands: Sequence[Expression]) -> list[Expression]:
     """Give the operands one type. A string literal takes the type of a date or binary beside it."""
     to = shared_type(operands)
     return [cast_implicitly(operand, to) for operand in operands]
@@ -93,9 +101,9 @@ def unify(operands: Sequence[Expression]) -> list[Expression]:
 
 def shared_type(operands: Sequence[Expression]) -> pa.DataType:
     typed = [operand.type for operand in operands if not is_text_literal(operand)]
-    if not any(kinds.is_time(type) or kinds.is_bytes(type) for type in typed):
+    if not any(types.is_time(type) or types.is_bytes(type) for type in typed):
         typed = [operand.type for operand in operands]
-    return kinds.common_type(typed)
+    return types.common_type(typed)
 
 
 def is_text_literal(expression: Expression) -> bool:
@@ -104,29 +112,29 @@ def is_text_literal(expression: Expression) -> bool:
 
 def time_type(text: Expression, beside: pa.DataType) -> pa.DataType:
     """The type in which to read text that meets a date or timestamp, so that none of it is lost."""
-    word = pc.utf8_trim_whitespace(kinds.repeat(fold(text).value, 1))
+    word = pc.utf8_trim_whitespace(types.repeat(fold_constant(text).value, 1))
     return TIMESTAMP if parse_infinities(word, beside).null_count else beside
 
 
 def _kernel(source: pa.DataType, to: pa.DataType) -> Callable[..., Values] | None:
     if pa.types.is_null(source):
-        return lambda values, to: kinds.nulls(len(values), to)
-    if not (kinds.is_ordered(source) and kinds.is_ordered(to)):
+        return lambda values, to: types.nulls(len(values), to)
+    if not (types.is_ordered(source) and types.is_ordered(to)):
         return None
     if to == pa.string():
         return _to_text
     if source == pa.string():
         return _from_text
-    if kinds.is_number(source) and kinds.is_number(to):
+    if types.is_number(source) and types.is_number(to):
         return _between_numbers
-    if kinds.is_time(source) and kinds.is_time(to):
+    if types.is_time(source) and types.is_time(to):
         # With no zone, Arrow needs no time zone database.
         return lambda values, to: values.cast(LOCAL_TIMESTAMP).cast(to)
-    if kinds.is_bytes(source) and kinds.is_bytes(to):
+    if types.is_bytes(source) and types.is_bytes(to):
         return lambda values, to: values.cast(to)
-    if source == pa.bool_() and kinds.is_number(to):
+    if source == pa.bool_() and types.is_number(to):
         return lambda values, to: _between_numbers(values.cast(pa.int32()), to)
-    if kinds.is_number(source) and to == pa.bool_():
+    if types.is_number(source) and to == pa.bool_():
         return lambda values, to: pc.not_equal(values.cast(pa.float64(), safe=False), 0.0)
     return None
 
@@ -136,10 +144,10 @@ def _between_numbers(values: Values, to: pa.DataType) -> Values:
         return _to_float(values, to)
     if pa.types.is_decimal(to):
         if pa.types.is_floating(values.type):
-            values = decimals.from_floats(values, kinds.digits(to)[1])
-        return decimals.rescale(values, to)
+            values = types.floats_to_decimals(values, types.count_digits(to)[1])
+        return types.rescale_decimals(values, to)
     if pa.types.is_decimal(values.type):
-        return pc.trunc(decimals.widen(values)).cast(to)
+        return pc.trunc(types.widen_decimals(values)).cast(to)
     if pa.types.is_floating(values.type):
         # By way of a decimal, because Arrow lets 2^63 through as the largest integer.
         return pc.trunc(values.cast(pa.float64())).cast(pa.decimal128(38, 0)).cast(to)
@@ -158,13 +166,13 @@ def _to_float(values: Values, to: pa.DataType) -> Values:
 
 
 def _from_text(text: Values, to: pa.DataType) -> Values:
-    if kinds.is_bytes(to):
+    if types.is_bytes(to):
         return text.cast(to)
     text = pc.utf8_trim_whitespace(text)
-    if kinds.is_time(to):
+    if types.is_time(to):
         return _parse_times(text, to)
     if pa.types.is_decimal(to):
-        return decimals.rescale(decimals.from_text(text), to)
+        return types.rescale_decimals(types.text_to_decimals(text), to)
     if pa.types.is_integer(to):
         return pc.replace_substring_regex(text, r"^\+(\d)", r"\1").cast(to)
     return text.cast(to)
@@ -183,7 +191,7 @@ def _parse_times(text: Values, to: pa.DataType) -> Values:
 
 def _to_text(values: Values, to: pa.DataType) -> Values:
     if pa.types.is_decimal(values.type):
-        return decimals.to_text(values)
+        return types.decimals_to_text(values)
     if pa.types.is_timestamp(values.type):
         return pc.replace_substring_regex(values.cast(LOCAL_TIMESTAMP).cast(to), r"\.?0{1,6}$", "")
     text: Values = values.cast(to)
@@ -191,3 +199,52 @@ def _to_text(values: Values, to: pa.DataType) -> Values:
         for pattern, spelling in _FLOAT_SPELLINGS.items():
             text = pc.replace_substring_regex(text, pattern, spelling)
     return text
+
+
+def require_text(argument: Expression) -> Expression:
+    """A string. As in Spark, numbers, dates and booleans turn into one."""
+    if types.is_bytes(argument.type):
+        raise _wrong_type("a string", argument)
+    return cast(argument, pa.string())
+
+
+def require_number(argument: Expression) -> Expression:
+    if argument.type == pa.null():
+        return cast(argument, pa.int32())
+    if not types.is_number(argument.type):
+        raise _wrong_type("a number", argument)
+    return argument
+
+
+def require_integer(argument: Expression) -> Expression:
+    if argument.type not in (pa.int32(), pa.int64(), pa.null()):
+        raise _wrong_type("an integer", argument)
+    return cast(argument, pa.int32())
+
+
+def require_time(argument: Expression) -> Expression:
+    """A date or a timestamp."""
+    if argument.type in (pa.string(), pa.null()):
+        return cast(argument, types.TIMESTAMP)
+    if not types.is_time(argument.type):
+        raise _wrong_type("a date or a timestamp", argument)
+    return argument
+
+
+def require_constant_text(argument: Expression, role: str) -> str:
+    if not (
+        isinstance(argument, Constant) and is_text_literal(argument) and argument.value.is_valid
+    ):
+        raise InvalidRequestError(f"{role} must be a constant string")
+    return str(argument.value.as_py())
+
+
+def require_constant_integer(argument: Expression, role: str, limit: int) -> int:
+    value = argument.value.as_py() if isinstance(argument, Constant) else None
+    if type(value) is not int or abs(value) > limit:
+        raise InvalidRequestError(f"{role} must be a constant integer of at most {limit}")
+    return value
+
+
+def _wrong_type(wanted: str, argument: Expression) -> InvalidRequestError:
+    return InvalidRequestError(f"expected {wanted}, not {types.describe_type(argument.type)}")

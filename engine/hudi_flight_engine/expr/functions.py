@@ -1,21 +1,453 @@
-"""The functions that expressions can call, by their names in Spark SQL."""
+"""Operators and functions."""
 
 from __future__ import annotations
 
 import inspect
+import re
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
-from hudi_flight_engine.expr import arithmetic, dates, kinds, patterns, strings
-from hudi_flight_engine.expr import compute as pc
-from hudi_flight_engine.expr.casts import unify
-from hudi_flight_engine.expr.comparison import compare
-from hudi_flight_engine.expr.kinds import Values
-from hudi_flight_engine.expr.literals import NULL
-from hudi_flight_engine.expr.logic import Case, coalesce
-from hudi_flight_engine.expr.ordering import compare_values
-from hudi_flight_engine.expr.tree import Expression, call
+from hudi_flight_engine.expr import casts, types
+from hudi_flight_engine.expr.casts import cast, unify_types
+from hudi_flight_engine.expr.conditions import And, Case, coalesce, compare
+from hudi_flight_engine.expr.ranges import compare_values
+from hudi_flight_engine.expr.tree import NULL, Constant, Expression, call_kernel, literal
+from hudi_flight_engine.expr.types import (
+    LOCAL_TIMESTAMP,
+    MAX_PRECISION,
+    MICROS_PER_DAY,
+    TIMESTAMP,
+    Values,
+    pc,
+)
+
+_KERNELS = {
+    "+": "add_checked",
+    "-": "subtract_checked",
+    "*": "multiply_checked",
+    "/": "divide_checked",
+    "%": "remainder_checked",
+}
+_ZERO = literal(0)
+
+# Floats from here on have no fraction left to round.
+_WHOLE_FLOATS = 2.0**53
+
+
+def calculate(operator: str, left: Expression, right: Expression) -> Expression:
+    """One of `+ - * / %`. Dividing integers gives a double."""
+    operands = [casts.require_number(left), casts.require_number(right)]
+    type = types.common_type(operand.type for operand in operands)
+    name = f'"{operator}"'
+    if pa.types.is_decimal(type):
+        return call_kernel(
+            name, partial(types.calculate_decimals, operator), *map(_as_decimal, operands)
+        )
+    operands = [cast(operand, pa.float64() if operator == "/" else type) for operand in operands]
+    return call_kernel(
+        name, lambda *values: pc.call_function(_KERNELS[operator], values), *operands
+    )
+
+
+def _as_decimal(operand: Expression) -> Expression:
+    whole, scale = types.count_digits(operand.type)
+    if isinstance(operand, Constant) and pa.types.is_integer(operand.type):
+        # Unused digits would cost the result some of its scale.
+        whole = len(str(abs(operand.value.as_py() or 0)))
+    return cast(operand, pa.decimal128(min(whole + scale, MAX_PRECISION), scale))
+
+
+def divide_whole(left: Expression, right: Expression) -> Expression:
+    operands = unify_types([casts.require_number(left), casts.require_number(right)])
+    if not pa.types.is_integer(operands[0].type):
+        raise InvalidRequestError(
+            f"DIV takes integers, not {types.describe_type(operands[0].type)}"
+        )
+    return call_kernel(
+        "DIV", pc.divide_checked, *(cast(operand, pa.int64()) for operand in operands)
+    )
+
+
+def negate(operand: Expression) -> Expression:
+    return call_kernel('"-"', pc.negate_checked, casts.require_number(operand))
+
+
+def absolute(operand: Expression) -> Expression:
+    return call_kernel("abs", pc.abs_checked, casts.require_number(operand))
+
+
+def to_whole(kernel: str, operand: Expression) -> Expression:
+    """`floor` or `ceil`."""
+    operand = casts.require_number(operand)
+    if pa.types.is_integer(operand.type):
+        return cast(operand, pa.int64())
+    to: pa.DataType = pa.int64()
+    if pa.types.is_decimal(operand.type):
+        to = pa.decimal128(min(types.count_digits(operand.type)[0] + 1, MAX_PRECISION), 0)
+        operand = call_kernel(kernel, types.widen_decimals, operand)
+    return cast(call_kernel(kernel, lambda values: pc.call_function(kernel, [values]), operand), to)
+
+
+def round_half_up(operand: Expression, places: Expression = _ZERO) -> Expression:
+    operand = casts.require_number(operand)
+    kept = casts.require_constant_integer(places, "the number of places", limit=MAX_PRECISION)
+    if pa.types.is_floating(operand.type):
+        return call_kernel("round", partial(_round_floats, places=kept), operand)
+    to = operand.type
+    if pa.types.is_decimal(to):
+        whole, scale = types.count_digits(to)
+        scale = max(min(scale, kept), 0)
+        to = pa.decimal128(min(whole + 1 + scale, MAX_PRECISION), scale)
+    return call_kernel("round", lambda values: _round_exact(values, kept).cast(to), operand)
+
+
+def _round_exact(values: Values, places: int) -> Values:
+    return pc.round(types.widen_decimals(values), places, round_mode=types.HALF_UP)
+
+
+def _round_floats(values: Values, places: int) -> Values:
+    small = pc.less(pc.abs(values), _WHOLE_FLOATS)
+    as_written = types.floats_to_decimals(pc.if_else(small, values, None), max(places, 0))
+    rounded = _round_exact(as_written, places).cast(pa.string()).cast(values.type)
+    large = pc.round(values, min(places, 0), round_mode=types.HALF_UP)
+    return pc.if_else(small, rounded, large)
+
+
+def of_doubles(kernel: str, operand: Expression) -> Expression:
+    """An Arrow function from double to double."""
+    return call_kernel(kernel, lambda values: pc.call_function(kernel, [values]), _double(operand))
+
+
+def logarithm(kernel: str, operand: Expression) -> Expression:
+    """Null unless the operand is positive, as in Spark."""
+
+    def of_positive(values: Values) -> Values:
+        positive = pc.if_else(pc.less_equal(values, 0.0), None, values)
+        return pc.call_function(kernel, [positive])
+
+    return call_kernel(kernel, of_positive, _double(operand))
+
+
+def power(base: Expression, exponent: Expression) -> Expression:
+    return call_kernel("power", pc.power, _double(base), _double(exponent))
+
+
+def is_nan(operand: Expression) -> Expression:
+    return call_kernel(
+        "isnan", lambda values: pc.fill_null(pc.is_nan(values), False), _double(operand)
+    )
+
+
+def _double(operand: Expression) -> Expression:
+    return cast(casts.require_number(operand), pa.float64())
+
+
+_MAX_WIDTH = 65_536
+_EMPTY = literal("")
+_SPACE = literal(" ")
+_TO_THE_END = literal(2**31 - 1)
+
+
+def transform(kernel: Callable[[Values], Values], operand: Expression) -> Expression:
+    return call_kernel(kernel.__name__, kernel, casts.require_text(operand))
+
+
+def length(operand: Expression) -> Expression:
+    if types.is_bytes(operand.type):
+        return call_kernel("length", pc.binary_length, operand)
+    return call_kernel("length", pc.utf8_length, casts.require_text(operand))
+
+
+def concat(first: Expression, *rest: Expression) -> Expression:
+    parts = map(casts.require_text, (first, *rest))
+    return call_kernel("concat", pc.binary_join_element_wise, *parts, _EMPTY)
+
+
+def concat_ws(separator: Expression, first: Expression, *rest: Expression) -> Expression:
+    return call_kernel(
+        "concat_ws", _join_present, *map(casts.require_text, (separator, first, *rest))
+    )
+
+
+def _join_present(separator: Values, joined: Values, *parts: Values) -> Values:
+    # Arrow's own way to skip nulls loses the rows in which all parts are null.
+    for part in parts:
+        joined = pc.coalesce(pc.binary_join_element_wise(joined, part, separator), joined, part)
+    return pc.if_else(separator.is_valid(), pc.fill_null(joined, ""), None)
+
+
+def trim(
+    kernel: Callable[..., Values], operand: Expression, *, of: Expression = _SPACE
+) -> Expression:
+    characters = casts.require_constant_text(of, "the characters to trim")
+    return call_kernel("trim", partial(kernel, characters=characters), casts.require_text(operand))
+
+
+def replace(operand: Expression, old: Expression, new: Expression = _EMPTY) -> Expression:
+    pattern = casts.require_constant_text(old, "the text to replace")
+    replacement = casts.require_constant_text(new, "a replacement")
+    if not pattern:
+        return casts.require_text(operand)
+    kernel = partial(pc.replace_substring, pattern=pattern, replacement=replacement)
+    return call_kernel("replace", kernel, casts.require_text(operand))
+
+
+def search(kernel: Callable[..., Values], operand: Expression, part: Expression) -> Expression:
+    pattern = casts.require_constant_text(part, "the text to find")
+    return call_kernel(
+        kernel.__name__, partial(kernel, pattern=pattern), casts.require_text(operand)
+    )
+
+
+def position(values: Values, pattern: str) -> Values:
+    """Where the pattern first occurs, or 0. Arrow's own search counts bytes."""
+    found = pc.match_substring(values, pattern)
+    if not pattern:
+        return found.cast(pa.int32())
+    before = pc.list_element(pc.split_pattern(values, pattern, max_splits=1), 0)
+    return pc.if_else(found, pc.add(pc.utf8_length(before), 1), 0).cast(pa.int32())
+
+
+def pad(
+    kernel: Callable[..., Values], operand: Expression, width: Expression, fill: Expression = _SPACE
+) -> Expression:
+    size = max(casts.require_constant_integer(width, "the width", limit=_MAX_WIDTH), 0)
+    padding = casts.require_constant_text(fill, "the padding")
+    if len(padding) != 1:
+        raise InvalidRequestError("the padding must be one character")
+    return call_kernel("pad", partial(kernel, width=size, padding=padding), _left(operand, width))
+
+
+def _left(operand: Expression, count: Expression) -> Expression:
+    return substring(operand, literal(1), count)
+
+
+def _right(operand: Expression, count: Expression) -> Expression:
+    return substring(operand, negate(count), count)
+
+
+def substring(
+    operand: Expression, start: Expression, count: Expression = _TO_THE_END
+) -> Expression:
+    """A negative start counts from the end."""
+    integers = map(casts.require_integer, (start, count))
+    return call_kernel("substring", _substring, casts.require_text(operand), *integers)
+
+
+def _substring(values: Values, start: Values, count: Values) -> Values:
+    sizes, starts, counts = (
+        pc.fill_null(integers, 0).to_numpy().astype(np.int64)
+        for integers in (pc.utf8_length(values), start, count)
+    )
+    first = np.where(starts < 0, sizes + starts, np.maximum(starts - 1, 0))
+    begin = np.clip(first, 0, sizes)
+    end = np.clip(first + counts, begin, sizes)
+    result = _slice_each(pc.fill_null(values, ""), begin, end)
+    valid = pc.and_(values.is_valid(), pc.and_(start.is_valid(), count.is_valid()))
+    return pc.if_else(valid, result, None)
+
+
+def _slice_each(values: Values, begin: NDArray[np.int64], end: NDArray[np.int64]) -> Values:
+    """Cut each string at its own characters; Arrow's kernel takes one slice for all."""
+    if not len(values):
+        return values
+    buffers: list[Any] = values.buffers()
+    _, offset_buffer, data = buffers
+    offsets = np.frombuffer(offset_buffer, np.int32)[values.offset :][: len(values) + 1]
+    utf8 = np.frombuffer(data, np.uint8)[: offsets[-1]]
+    characters = np.append(np.flatnonzero(utf8 & 0xC0 != 0x80), len(utf8))
+    first = np.searchsorted(characters, offsets[:-1])
+    # Read the same bytes as strings that alternate between a slice and the gap after it.
+    cuts = characters[np.column_stack([first + begin, first + end]).ravel()].astype(np.int32)
+    buffers = [None, pa.py_buffer(cuts.data), data]
+    pieces = pa.Array.from_buffers(pa.string(), len(cuts) - 1, buffers)
+    return pieces.take(np.arange(0, len(cuts), 2))
+
+
+_WILDCARDS = {"%": ".*", "_": "."}
+_SURROGATES = range(0xD800, 0xE000)
+
+
+def like(
+    operand: Expression, pattern: Expression, escape: str = "\\", *, ignore_case: bool = False
+) -> Expression:
+    operand = casts.require_text(operand)
+    if pattern.type == pa.null():
+        return compare("=", operand, pattern)
+    parts = _split_like_pattern(casts.require_constant_text(pattern, "a LIKE pattern"), escape)
+    regex = "".join(_WILDCARDS[part] if wild else re.escape(part) for part, wild in parts)
+    kernel = partial(pc.match_substring_regex, pattern=f"(?s)^{regex}$", ignore_case=ignore_case)
+    matches = call_kernel("LIKE", kernel, operand)
+    prefix = "".join(part for part, _ in takewhile(lambda pair: not pair[1], parts))
+    if ignore_case or not prefix:
+        return matches
+    # A prefix is a range of strings, which statistics can rule out.
+    rest = parts[len(prefix) :]
+    if not rest:
+        return compare("=", operand, literal(prefix))
+    bounds = _starts_with(operand, prefix)
+    return And(bounds if rest == [("%", True)] else [*bounds, matches])
+
+
+def _split_like_pattern(pattern: str, escape: str) -> list[tuple[str, bool]]:
+    """Each character, and whether it is a wildcard."""
+    if len(escape) != 1:
+        raise InvalidRequestError("ESCAPE takes one character")
+    parts = []
+    characters = iter(pattern)
+    for character in characters:
+        if character != escape:
+            parts.append((character, character in _WILDCARDS))
+        elif (escaped := next(characters, None)) in (*_WILDCARDS, escape):
+            parts.append((str(escaped), False))
+        else:
+            raise InvalidRequestError(f"in LIKE, {escape} must come before %, _ or {escape}")
+    return parts
+
+
+def _starts_with(operand: Expression, prefix: str) -> list[Expression]:
+    bounds = [compare(">=", operand, literal(prefix))]
+    if stem := prefix.rstrip(chr(sys.maxunicode)):
+        following = ord(stem[-1]) + 1
+        last = chr(_SURROGATES.stop if following in _SURROGATES else following)
+        bounds.append(compare("<", operand, literal(stem[:-1] + last)))
+    return bounds
+
+
+def regexp_like(operand: Expression, pattern: Expression) -> Expression:
+    kernel = partial(
+        pc.match_substring_regex, pattern=casts.require_constant_text(pattern, "a regex")
+    )
+    return call_kernel("RLIKE", kernel, casts.require_text(operand))
+
+
+def regexp_replace(operand: Expression, pattern: Expression, replacement: Expression) -> Expression:
+    java_style = casts.require_constant_text(replacement, "a replacement")
+    kernel = partial(
+        pc.replace_substring_regex,
+        pattern=casts.require_constant_text(pattern, "a regex"),
+        replacement=re.sub(r"\$(\d)|\\(.)", _re2_reference, java_style),
+    )
+    return call_kernel("regexp_replace", kernel, casts.require_text(operand))
+
+
+def _re2_reference(match: re.Match[str]) -> str:
+    """Spark writes a group as `$1` and a dollar as `\\$`; RE2 writes `\\1` and `$`."""
+    group, escaped = match.groups()
+    return f"\\{group}" if group else escaped.replace("\\", "\\\\")
+
+
+_DATE_FIELDS: dict[str, Callable[[Values], Values]] = {
+    "year": pc.year,
+    "quarter": pc.quarter,
+    "month": pc.month,
+    "week": pc.iso_week,
+    "day": pc.day,
+    "dayofweek": partial(pc.day_of_week, count_from_zero=False, week_start=7),
+    "dayofyear": pc.day_of_year,
+    "hour": pc.hour,
+    "minute": pc.minute,
+    "second": pc.second,
+}
+
+_MONTHS = {"year": 12, "quarter": 3, "month": 1}
+_DAYS = {"week": 7, "day": 1}
+_MICROS = {
+    "hour": 3_600_000_000,
+    "minute": 60_000_000,
+    "second": 1_000_000,
+    "millisecond": 1_000,
+    "microsecond": 1,
+}
+_UNITS = [*_MONTHS, *_DAYS, *_MICROS]
+
+
+def extract_date_field(name: str, operand: Expression) -> Expression:
+    if name not in _DATE_FIELDS:
+        raise InvalidRequestError(f'no date field "{name}"{did_you_mean(name, _DATE_FIELDS)}')
+    return cast(call_kernel(name, _DATE_FIELDS[name], _wall_clock(operand)), pa.int32())
+
+
+def to_date(operand: Expression) -> Expression:
+    return cast(casts.require_time(operand), pa.date32())
+
+
+def to_timestamp(operand: Expression) -> Expression:
+    return cast(casts.require_time(operand), TIMESTAMP)
+
+
+def add_days(operand: Expression, days: Expression) -> Expression:
+    def kernel(dates: Values, count: Values) -> Values:
+        return pc.add_checked(dates.cast(pa.int32()), count).cast(pa.date32())
+
+    return call_kernel("date_add", kernel, to_date(operand), casts.require_integer(days))
+
+
+def days_between(end: Expression, start: Expression) -> Expression:
+    return cast(call_kernel("datediff", pc.days_between, to_date(start), to_date(end)), pa.int32())
+
+
+def add_months(operand: Expression, months: Expression) -> Expression:
+    return call_kernel("add_months", _add_months, to_date(operand), casts.require_integer(months))
+
+
+def _add_months(dates: Values, months: Values) -> Values:
+    """The same day of the month, or the last day of a month that is too short for it."""
+    days = pc.fill_null(dates.cast(pa.int32()), 0).to_numpy().astype("datetime64[D]")
+    month = days.astype("datetime64[M]")
+    target = month + pc.fill_null(months, 0).to_numpy().astype("timedelta64[M]")
+    last_day = target + np.timedelta64(1, "M") - np.timedelta64(1, "D")
+    moved = np.minimum(target + (days - month), last_day).astype(np.int64)
+    valid = pc.and_(dates.is_valid(), months.is_valid())
+    return pc.if_else(valid, pa.array(moved), None).cast(pa.int32()).cast(pa.date32())
+
+
+def add_interval(operand: Expression, count: int, unit: str) -> Expression:
+    operand, unit = casts.require_time(operand), _unit(unit)
+    if unit in _MICROS:
+        if operand.type == pa.date32():
+            operand = to_timestamp(operand)
+        return _shift(operand, literal(count), _MICROS[unit])
+    if unit in _MONTHS:
+        moved = add_months(operand, literal(count * _MONTHS[unit]))
+    else:
+        moved = add_days(operand, literal(count * _DAYS[unit]))
+    if operand.type == pa.date32():
+        return moved
+    return _shift(operand, days_between(moved, operand), MICROS_PER_DAY)
+
+
+def _shift(timestamp: Expression, steps: Expression, micros_per_step: int) -> Expression:
+    def kernel(times: Values, count: Values) -> Values:
+        micros = pc.multiply_checked(count, micros_per_step)
+        return pc.add_checked(times.cast(pa.int64()), micros).cast(times.type)
+
+    return call_kernel("INTERVAL", kernel, timestamp, cast(steps, pa.int64()))
+
+
+def _date_trunc(unit: Expression, operand: Expression) -> Expression:
+    """The start of the year, month and so on. Weeks start on Monday."""
+    kernel = partial(pc.floor_temporal, unit=_unit(casts.require_constant_text(unit, "the unit")))
+    return to_timestamp(call_kernel("date_trunc", kernel, _wall_clock(operand)))
+
+
+def _wall_clock(operand: Expression) -> Expression:
+    return cast(casts.require_time(operand), LOCAL_TIMESTAMP)
+
+
+def _unit(text: str) -> str:
+    unit = text.lower().removesuffix("s")
+    if unit not in _UNITS:
+        raise InvalidRequestError(f'no unit of time "{text}"{did_you_mean(text, _UNITS)}')
+    return unit
 
 
 def _extreme(operator: str, first: Expression, second: Expression, *rest: Expression) -> Expression:
@@ -25,10 +457,10 @@ def _extreme(operator: str, first: Expression, second: Expression, *rest: Expres
         wins = pc.fill_null(compare_values(operator, other, best), best.is_null())
         return pc.if_else(wins, other, best)
 
-    operands = unify([first, second, *rest])
-    if not kinds.is_ordered(operands[0].type):
-        raise InvalidRequestError(f"cannot order {kinds.describe(operands[0].type)} values")
-    return call("the comparison", lambda *values: reduce(better, values), *operands)
+    operands = unify_types([first, second, *rest])
+    if not types.is_ordered(operands[0].type):
+        raise InvalidRequestError(f"cannot order {types.describe_type(operands[0].type)} values")
+    return call_kernel("the comparison", lambda *values: reduce(better, values), *operands)
 
 
 _FUNCTIONS: dict[str, Callable[..., Expression]] = {
@@ -39,46 +471,46 @@ _FUNCTIONS: dict[str, Callable[..., Expression]] = {
     "greatest": partial(_extreme, ">"),
     "least": partial(_extreme, "<"),
     # Numbers
-    "abs": arithmetic.absolute,
-    "round": arithmetic.round_half_up,
-    "floor": partial(arithmetic.to_whole, "floor"),
-    "ceil": partial(arithmetic.to_whole, "ceil"),
-    "mod": partial(arithmetic.calculate, "%"),
-    "power": arithmetic.power,
-    "isnan": arithmetic.is_nan,
-    **{name: partial(arithmetic.of_doubles, name) for name in ("sign", "sqrt", "exp")},
-    **{name: partial(arithmetic.logarithm, name) for name in ("ln", "log10", "log2")},
+    "abs": absolute,
+    "round": round_half_up,
+    "floor": partial(to_whole, "floor"),
+    "ceil": partial(to_whole, "ceil"),
+    "mod": partial(calculate, "%"),
+    "power": power,
+    "isnan": is_nan,
+    **{name: partial(of_doubles, name) for name in ("sign", "sqrt", "exp")},
+    **{name: partial(logarithm, name) for name in ("ln", "log10", "log2")},
     # Strings
-    "upper": partial(strings.transform, pc.utf8_upper),
-    "lower": partial(strings.transform, pc.utf8_lower),
-    "reverse": partial(strings.transform, pc.utf8_reverse),
-    "length": strings.length,
-    "concat": strings.concat,
-    "concat_ws": strings.concat_ws,
-    "substring": strings.substring,
-    "left": strings.left,
-    "right": strings.right,
-    "replace": strings.replace,
-    "trim": partial(strings.trim, pc.utf8_trim),
-    "ltrim": partial(strings.trim, pc.utf8_ltrim),
-    "rtrim": partial(strings.trim, pc.utf8_rtrim),
-    "lpad": partial(strings.pad, pc.utf8_lpad),
-    "rpad": partial(strings.pad, pc.utf8_rpad),
-    "instr": partial(strings.search, strings.position),
-    "contains": partial(strings.search, pc.match_substring),
-    "startswith": partial(strings.search, pc.starts_with),
-    "endswith": partial(strings.search, pc.ends_with),
-    "regexp_like": patterns.regexp_like,
-    "regexp_replace": patterns.regexp_replace,
+    "upper": partial(transform, pc.utf8_upper),
+    "lower": partial(transform, pc.utf8_lower),
+    "reverse": partial(transform, pc.utf8_reverse),
+    "length": length,
+    "concat": concat,
+    "concat_ws": concat_ws,
+    "substring": substring,
+    "left": _left,
+    "right": _right,
+    "replace": replace,
+    "trim": partial(trim, pc.utf8_trim),
+    "ltrim": partial(trim, pc.utf8_ltrim),
+    "rtrim": partial(trim, pc.utf8_rtrim),
+    "lpad": partial(pad, pc.utf8_lpad),
+    "rpad": partial(pad, pc.utf8_rpad),
+    "instr": partial(search, position),
+    "contains": partial(search, pc.match_substring),
+    "startswith": partial(search, pc.starts_with),
+    "endswith": partial(search, pc.ends_with),
+    "regexp_like": regexp_like,
+    "regexp_replace": regexp_replace,
     # Dates
-    **{name: partial(dates.field, name) for name in dates.FIELDS},
-    "to_date": dates.to_date,
-    "to_timestamp": dates.to_timestamp,
-    "date_add": dates.add_days,
-    "date_sub": lambda date, days: dates.add_days(date, arithmetic.negate(days)),
-    "datediff": dates.days_between,
-    "add_months": dates.add_months,
-    "date_trunc": dates.truncate,
+    **{name: partial(extract_date_field, name) for name in _DATE_FIELDS},
+    "to_date": to_date,
+    "to_timestamp": to_timestamp,
+    "date_add": add_days,
+    "date_sub": lambda date, days: add_days(date, negate(days)),
+    "datediff": days_between,
+    "add_months": add_months,
+    "date_trunc": _date_trunc,
 }
 
 _ALIASES = {

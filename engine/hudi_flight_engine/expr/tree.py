@@ -1,17 +1,30 @@
-"""The typed expression tree, which answers both for rows and for ranges of them."""
+"""The typed expression tree."""
 
 from __future__ import annotations
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from datetime import date, datetime
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import compute as pc
-from hudi_flight_engine.expr.kinds import Values, is_ordered, nulls, repeat
+from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
 from hudi_flight_engine.expr.ranges import ColumnPath, Ranges
+from hudi_flight_engine.expr.types import (
+    MAX_PRECISION,
+    TIMESTAMP,
+    Values,
+    describe_type,
+    is_ordered,
+    nulls,
+    pc,
+    repeat,
+)
 from hudi_flight_engine.schema.infinity import replace_infinities
 
 # BETWEEN, NULLIF and others repeat an operand, so a short text can mean a huge tree.
@@ -77,7 +90,7 @@ class Expression(ABC):
         return pa.record_batch({path[0]: replace_infinities(pa.array(values, type))})
 
 
-class Column(Expression):
+class ColumnReference(Expression):
     """A column or a struct field, which is null where a struct above it is."""
 
     def __init__(self, path: ColumnPath, type: pa.DataType) -> None:
@@ -101,7 +114,7 @@ class Constant(Expression):
         return repeat(self.value, rows.num_rows)
 
 
-class Call(Expression):
+class KernelCall(Expression):
     """A kernel over the values of its operands. Its type is what it makes of nulls."""
 
     def __init__(
@@ -127,19 +140,19 @@ class Call(Expression):
 _ONE_ROW = pa.record_batch({"": pa.nulls(1)})
 
 
-def call(name: str, kernel: Callable[..., Values], *operands: Expression) -> Expression:
+def call_kernel(name: str, kernel: Callable[..., Values], *operands: Expression) -> Expression:
     """Apply a kernel, at once if the operands are constant, so that the result can prune."""
-    node = Call(name, kernel, operands)
+    node = KernelCall(name, kernel, operands)
     if node.reads:
         return node
     try:
-        return fold(node)
+        return fold_constant(node)
     except InvalidRequestError:
         # It may lie in a branch that no row takes.
         return node
 
 
-def fold(expression: Expression) -> Constant:
+def fold_constant(expression: Expression) -> Constant:
     """The value of an expression that reads no column."""
     return Constant(expression.evaluate(_ONE_ROW)[0])
 
@@ -153,7 +166,116 @@ def evaluate_where(expression: Expression, rows: pa.RecordBatch, wanted: Values)
     return values.take(pc.if_else(wanted, positions, None))
 
 
-def batches(rows: pa.Table, columns: frozenset[str]) -> list[pa.RecordBatch]:
+def select_batches(rows: pa.Table, columns: frozenset[str]) -> list[pa.RecordBatch]:
     """The rows with only these columns, so that branches copy no more than they read."""
     narrow = rows.select(sorted(columns)) if columns else pa.table({"": pa.nulls(rows.num_rows)})
     return narrow.to_batches()
+
+
+NULL = Constant(pa.nulls(1)[0])
+TRUE = Constant(pa.scalar(True))
+
+# Bounded, because the exact value of 1e999999999 would take minutes to compute.
+_NUMBER = re.compile(r"[+-]?(\d{1,400}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,3})?", re.ASCII)
+
+
+class NumberLiteral(Constant):
+    """A number that keeps its value as written, which its type may only approximate."""
+
+    def __init__(self, text: str) -> None:
+        if not is_number_text(text):
+            raise InvalidRequestError(f"{text[:50]!r} is not a usable number")
+        written = Decimal(text)
+        self.text = text
+        self.exact = Fraction(written)
+        self._last_place = Fraction(10) ** int(written.as_tuple().exponent)
+        type = _number_type(text, written)
+        if pa.types.is_decimal(type):
+            super().__init__(pa.scalar(written, type))
+        else:
+            super().__init__(pa.scalar(float(text) if type == pa.float64() else int(text), type))
+
+    def nearest_float(self, type: pa.DataType) -> float:
+        return float(pa.array([self.text]).cast(type)[0].as_py())
+
+    def spells_float(self, type: pa.DataType) -> bool:
+        """Whether the nearest float is printed like this, at its shortest or to as many digits."""
+        nearest = self.nearest_float(type)
+        if not math.isfinite(nearest):
+            return False
+        shortest = pa.array([nearest], type).cast(pa.string())[0].as_py()
+        error = abs(Fraction(nearest) - self.exact)
+        return Fraction(shortest) == self.exact or 2 * error <= self._last_place
+
+
+def is_number_text(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
+def _number_type(text: str, written: Decimal) -> pa.DataType:
+    """As in Spark: an exponent makes a double, and a point a decimal."""
+    scale = len(text.partition(".")[2])
+    precision = max(written.adjusted() + 1, 0) + scale
+    if "e" in text.lower() or precision > MAX_PRECISION:
+        return pa.float64()
+    if "." not in text and -(2**63) <= written < 2**63:
+        return pa.int32() if -(2**31) <= written < 2**31 else pa.int64()
+    return pa.decimal128(max(precision, 1), scale)
+
+
+def literal(value: object) -> Constant:
+    match value:
+        case None:
+            return NULL
+        case bool():
+            return Constant(pa.scalar(value, pa.bool_()))
+        case bytes():
+            return Constant(pa.scalar(value, pa.binary()))
+        case str():
+            return _text_literal(value)
+        case float() | Decimal() if not math.isfinite(value):
+            return Constant(pa.scalar(float(value)))
+        case int() | float() | Decimal():
+            # A float stands for its shortest text, so 19.99 from JSON equals the decimal 19.99.
+            return NumberLiteral(format(Decimal(str(value)), "f"))
+        case datetime() if getattr(value, "nanosecond", 0):  # one of pandas
+            raise InvalidRequestError(f"{value} has digits below a microsecond")
+        case datetime():
+            return Constant(pa.scalar(value, TIMESTAMP))
+        case date():
+            return Constant(pa.scalar(value, pa.date32()))
+    raise InvalidRequestError(f"cannot use a {type(value).__name__} as a value")
+
+
+def _text_literal(value: str) -> Constant:
+    try:
+        return Constant(pa.scalar(value, pa.string()))
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"{value[:50]!a} is not valid Unicode") from error
+
+
+def split_name(name: str, schema: pa.Schema) -> ColumnPath:
+    """A name from outside SQL text, where there is no way to quote a dot."""
+    return (name,) if name in schema.names else tuple(name.split("."))
+
+
+def find_column(
+    names: Sequence[str], schema: pa.Schema, *, ignore_case: bool = True
+) -> ColumnReference:
+    path: ColumnPath = ()
+    type: pa.DataType = pa.struct(list(schema))
+    for name in names:
+        parent = ".".join(path)
+        if not isinstance(type, pa.StructType):
+            raise InvalidRequestError(
+                f'"{parent}" is {describe_type(type)} and has no field "{name}"'
+            )
+        known = [field.name for field in type]
+        matches = [name] if name in known else []
+        if ignore_case and not matches:
+            matches = [other for other in known if other.lower() == name.lower()]
+        if len(matches) != 1:
+            missing = f'no field "{name}" in "{parent}"' if path else f'no column "{name}"'
+            raise InvalidRequestError(missing + did_you_mean(name, known))
+        path, type = (*path, matches[0]), type.field(matches[0]).type
+    return ColumnReference(path, type)

@@ -7,32 +7,32 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 
 from hudi_flight.protocol import requests
+from hudi_flight.protocol.ipc import decode_schema, encode_schema
 from hudi_flight.protocol.requests import (
-    Abort,
-    Administration,
-    Adopt,
-    AlterTable,
-    Begin,
-    Clean,
-    Cluster,
-    Column,
-    Commit,
-    Compact,
-    CreateTable,
-    Delete,
-    DropTable,
-    Erase,
-    Index,
-    ListFiles,
+    AbortRequest,
+    AdminRequest,
+    AdoptRequest,
+    AlterTableRequest,
+    BeginRequest,
+    CleanRequest,
+    ClusterRequest,
+    ColumnSpec,
+    CommitRequest,
+    CompactRequest,
+    CreateTableRequest,
+    DeleteRequest,
+    DropTableRequest,
+    EraseRequest,
+    IndexRequest,
+    ListFilesRequest,
     Operation,
-    Restore,
-    Savepoint,
+    RecordsRequest,
+    RestoreRequest,
+    SavepointRequest,
     TableRequest,
-    Timeline,
-    Update,
-    WriteRecords,
+    TimelineRequest,
+    UpdateRequest,
 )
-from hudi_flight.protocol.schemas import decode_schema, encode_schema
 from hudi_flight_engine import Table, Verification
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, did_you_mean
 from hudi_flight_engine.schema.sql_types import parse_type, type_name
@@ -46,7 +46,7 @@ from hudi_flight_server.core.write import advance_of, commit_options, create_tab
 from hudi_flight_server.records import records_to_table
 
 
-def create(catalog: Session, request: CreateTable) -> dict[str, Any]:
+def create(catalog: Session, request: CreateTableRequest) -> dict[str, Any]:
     if isinstance(request.schema, list):
         catalog.runtime.limits.check_columns(len(request.schema))
     is_repeat = create_table(catalog, request, _schema(request.schema), request)
@@ -57,7 +57,7 @@ def describe(catalog: Session, request: TableRequest) -> dict[str, Any]:
     return _description(request.table, catalog.table(request.table))
 
 
-def alter(catalog: Session, request: AlterTable) -> dict[str, Any]:
+def alter(catalog: Session, request: AlterTableRequest) -> dict[str, Any]:
     catalog.runtime.limits.check_columns(len(request.add))
     added = _added_types(request.add)
     retyped = {name: parse_type(text) for name, text in request.retype.items()}
@@ -73,24 +73,24 @@ def alter(catalog: Session, request: AlterTable) -> dict[str, Any]:
         return _description(request.table, table, warnings)
 
 
-def adopt(catalog: Session, request: Adopt) -> dict[str, Any]:
+def adopt(catalog: Session, request: AdoptRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         table.adopt(undo=request.undo)
         return _description(request.table, table)
 
 
-def drop(catalog: Session, request: DropTable) -> dict[str, Any]:
+def drop(catalog: Session, request: DropTableRequest) -> dict[str, Any]:
     catalog.drop(request.table, purge=request.purge)
     return {"table": request.table}
 
 
-def _schema(given: list[Column] | str) -> pa.Schema:
+def _schema(given: list[ColumnSpec] | str) -> pa.Schema:
     if isinstance(given, str):
         return decode_schema(given)
     return pa.schema(pa.field(column.name, parse_type(column.type)) for column in given)
 
 
-def _added_types(columns: list[Column]) -> dict[str, pa.DataType]:
+def _added_types(columns: list[ColumnSpec]) -> dict[str, pa.DataType]:
     types = {}
     for column in columns:
         if column.name in types:
@@ -124,44 +124,46 @@ def _description(name: str, table: Table, warnings: tuple[str, ...] = ()) -> dic
     }
 
 
-def append(catalog: Session, request: WriteRecords) -> dict[str, Any]:
+def append(catalog: Session, request: RecordsRequest) -> dict[str, Any]:
     return _write_records(catalog, "append", request)
 
 
-def upsert(catalog: Session, request: WriteRecords) -> dict[str, Any]:
+def upsert(catalog: Session, request: RecordsRequest) -> dict[str, Any]:
     return _write_records(catalog, "upsert", request)
 
 
-def delete(catalog: Session, request: Delete) -> dict[str, Any]:
+def delete(catalog: Session, request: DeleteRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         if request.filter is not None:
             return asdict(table.delete_where(request.filter, **commit_options(request)))
         return asdict(table.delete_keys(_keys(request), **commit_options(request)))
 
 
-def update(catalog: Session, request: Update) -> dict[str, Any]:
+def update(catalog: Session, request: UpdateRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         return asdict(table.update(request.set, request.filter, **commit_options(request)))
 
 
-def restore(catalog: Session, request: Restore) -> dict[str, Any]:
+def restore(catalog: Session, request: RestoreRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         options = commit_options(request)
         return asdict(table.restore(request.as_of, dry_run=request.dry_run, **options))
 
 
-def erase(catalog: Session, request: Erase) -> dict[str, Any]:
+def erase(catalog: Session, request: EraseRequest) -> dict[str, Any]:
     keys = None if request.keys is None else _keys(request)
     with catalog.changing(request.table) as table:
         options = RequestOptions(message=request.message, request_id=request.request_id)
         return asdict(table.erase(request.filter, keys=keys, dry_run=request.dry_run, **options))
 
 
-def _keys(request: Delete) -> list[tuple[str, str | None]]:
+def _keys(request: DeleteRequest) -> list[tuple[str, str | None]]:
     return [(key.record_key, key.partition_path) for key in request.keys or ()]
 
 
-def _write_records(catalog: Session, operation: Operation, request: WriteRecords) -> dict[str, Any]:
+def _write_records(
+    catalog: Session, operation: Operation, request: RecordsRequest
+) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         catalog.runtime.limits.check_columns(len(set().union(*request.records)))
         described = table.describe()
@@ -211,12 +213,12 @@ def _sent_fields(objects: Mapping[int, dict[str, Any]], known: Any) -> "list[pa.
     return fields
 
 
-def begin(catalog: Session, request: Begin) -> dict[str, Any]:
+def begin(catalog: Session, request: BeginRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         return {"transaction": table.begin(request.transaction)}
 
 
-def commit(catalog: Session, request: Commit) -> dict[str, Any]:
+def commit(catalog: Session, request: CommitRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         result = table.commit(
             request.transaction,
@@ -229,13 +231,13 @@ def commit(catalog: Session, request: Commit) -> dict[str, Any]:
         return asdict(result)
 
 
-def abort(catalog: Session, request: Abort) -> dict[str, Any]:
+def abort(catalog: Session, request: AbortRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         table.abort(request.transaction)
     return {"transaction": request.transaction}
 
 
-def compact(catalog: Session, request: Compact) -> dict[str, Any]:
+def compact(catalog: Session, request: CompactRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         return asdict(table.compact(wait=request.wait))
 
@@ -245,7 +247,7 @@ def await_compaction(catalog: Session, request: TableRequest) -> dict[str, Any]:
     return {"table": request.table}
 
 
-def clean(catalog: Session, request: Clean) -> dict[str, Any]:
+def clean(catalog: Session, request: CleanRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         result = table.clean(
             retain_commits=request.retain_commits,
@@ -255,24 +257,24 @@ def clean(catalog: Session, request: Clean) -> dict[str, Any]:
     return asdict(result)
 
 
-def archive(catalog: Session, request: Administration) -> dict[str, Any]:
+def archive(catalog: Session, request: AdminRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         return asdict(table.archive())
 
 
-def savepoint(catalog: Session, request: Savepoint) -> dict[str, Any]:
+def savepoint(catalog: Session, request: SavepointRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         if request.remove and request.as_of is not None:
             return asdict(table.remove_savepoint(request.as_of))
         return asdict(table.savepoint(request.as_of, message=request.message))
 
 
-def cluster(catalog: Session, request: Cluster) -> dict[str, Any]:
+def cluster(catalog: Session, request: ClusterRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         return asdict(table.cluster(sort_by=request.sort_by))
 
 
-def index(catalog: Session, request: Index) -> dict[str, Any]:
+def index(catalog: Session, request: IndexRequest) -> dict[str, Any]:
     with catalog.changing(request.table) as table:
         return asdict(table.index(request.build, drop=request.drop))
 
@@ -285,18 +287,18 @@ def verify(catalog: Session, request: TableRequest) -> dict[str, Any]:
     return asdict(table.verify())
 
 
-def timeline(catalog: Session, request: Timeline) -> dict[str, Any]:
+def timeline(catalog: Session, request: TimelineRequest) -> dict[str, Any]:
     table = catalog.table(request.table)
     found = table.timeline(archived=request.archived, pending=request.pending, limit=request.limit)
     return {"instants": [asdict(instant) for instant in found]}
 
 
-def file_slices(catalog: Session, request: ListFiles) -> dict[str, Any]:
+def file_slices(catalog: Session, request: ListFilesRequest) -> dict[str, Any]:
     found = catalog.table(request.table).file_slices(as_of=request.as_of, filter=request.filter)
     return {"file_slices": [asdict(file_slice) for file_slice in found]}
 
 
-def partitions(catalog: Session, request: ListFiles) -> dict[str, Any]:
+def partitions(catalog: Session, request: ListFilesRequest) -> dict[str, Any]:
     table = catalog.table(request.table)
     return {"partitions": table.partitions(as_of=request.as_of, filter=request.filter)}
 
@@ -312,34 +314,34 @@ class _Action(Generic[Request]):
 
 
 _ACTIONS: dict[str, _Action[Any]] = {
-    "create_table": _Action(requests.CreateTable, create, "Make an empty table"),
+    "create_table": _Action(requests.CreateTableRequest, create, "Make an empty table"),
     "describe": _Action(requests.TableRequest, describe, "Show settings and schema"),
-    "alter_table": _Action(requests.AlterTable, alter, "Change columns or properties"),
-    "drop_table": _Action(requests.DropTable, drop, "Remove a table"),
-    "append": _Action(requests.WriteRecords, append, "Add JSON rows, with no key look-up"),
-    "upsert": _Action(requests.WriteRecords, upsert, "Insert or replace JSON rows by key"),
-    "delete": _Action(requests.Delete, delete, "Delete rows by filter or by key"),
-    "update": _Action(requests.Update, update, "Set columns to SQL expressions"),
-    "restore": _Action(requests.Restore, restore, "Make the rows what they were at a time"),
-    "erase": _Action(requests.Erase, erase, "Delete rows and every stored version of them"),
-    "begin": _Action(requests.Begin, begin, "Open a staged transaction"),
-    "commit": _Action(requests.Commit, commit, "Write staged parts as one commit"),
-    "abort": _Action(requests.Abort, abort, "Throw a transaction's parts away"),
-    "adopt": _Action(requests.Adopt, adopt, "Hand a table over to background maintenance"),
-    "compact": _Action(requests.Compact, compact, "Merge log files into base files"),
-    "cluster": _Action(requests.Cluster, cluster, "Join small files, sorted if asked"),
-    "index": _Action(requests.Index, index, "Build or drop the metadata table's indexes"),
+    "alter_table": _Action(requests.AlterTableRequest, alter, "Change columns or properties"),
+    "drop_table": _Action(requests.DropTableRequest, drop, "Remove a table"),
+    "append": _Action(requests.RecordsRequest, append, "Add JSON rows, with no key look-up"),
+    "upsert": _Action(requests.RecordsRequest, upsert, "Insert or replace JSON rows by key"),
+    "delete": _Action(requests.DeleteRequest, delete, "Delete rows by filter or by key"),
+    "update": _Action(requests.UpdateRequest, update, "Set columns to SQL expressions"),
+    "restore": _Action(requests.RestoreRequest, restore, "Make the rows what they were at a time"),
+    "erase": _Action(requests.EraseRequest, erase, "Delete rows and every stored version of them"),
+    "begin": _Action(requests.BeginRequest, begin, "Open a staged transaction"),
+    "commit": _Action(requests.CommitRequest, commit, "Write staged parts as one commit"),
+    "abort": _Action(requests.AbortRequest, abort, "Throw a transaction's parts away"),
+    "adopt": _Action(requests.AdoptRequest, adopt, "Hand a table over to background maintenance"),
+    "compact": _Action(requests.CompactRequest, compact, "Merge log files into base files"),
+    "cluster": _Action(requests.ClusterRequest, cluster, "Join small files, sorted if asked"),
+    "index": _Action(requests.IndexRequest, index, "Build or drop the metadata table's indexes"),
     "await_compaction": _Action(
         requests.TableRequest, await_compaction, "Wait until no compaction is running"
     ),
-    "clean": _Action(requests.Clean, clean, "Delete the files of old history"),
-    "archive": _Action(requests.Administration, archive, "Shorten the active timeline"),
-    "savepoint": _Action(requests.Savepoint, savepoint, "Keep a snapshot from cleaning"),
+    "clean": _Action(requests.CleanRequest, clean, "Delete the files of old history"),
+    "archive": _Action(requests.AdminRequest, archive, "Shorten the active timeline"),
+    "savepoint": _Action(requests.SavepointRequest, savepoint, "Keep a snapshot from cleaning"),
     "verify": _Action(requests.TableRequest, verify, "Look for damage and duplicates"),
-    "export": _Action(requests.Export, export_action.export, "Write a read as files"),
-    "timeline": _Action(requests.Timeline, timeline, "List instants, oldest first"),
-    "file_slices": _Action(requests.ListFiles, file_slices, "List a snapshot's files"),
-    "partitions": _Action(requests.ListFiles, partitions, "List a snapshot's partitions"),
+    "export": _Action(requests.ExportRequest, export_action.export, "Write a read as files"),
+    "timeline": _Action(requests.TimelineRequest, timeline, "List instants, oldest first"),
+    "file_slices": _Action(requests.ListFilesRequest, file_slices, "List a snapshot's files"),
+    "partitions": _Action(requests.ListFilesRequest, partitions, "List a snapshot's partitions"),
 }
 
 _ROLES = {
@@ -371,7 +373,7 @@ def results(
 ) -> Iterable[dict[str, Any]]:
     """One, except for an export that follows its table."""
     request = _admitted(catalog, name, body)
-    if isinstance(request, requests.Export) and request.follow:
+    if isinstance(request, requests.ExportRequest) and request.follow:
         return export_action.follow(catalog, request, is_closing)
     return [_ACTIONS[name].handler(catalog, request)]
 

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-from hudi_flight.protocol.requests import Export
+from hudi_flight.protocol.requests import ExportRequest
 from hudi_flight_engine import Scan
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
 from hudi_flight_server.core.auth import Role
@@ -21,7 +21,7 @@ _BUFFER_COPIES = 3
 """Rows are joined, sorted and encoded while the buffer still holds them."""
 
 
-def export(catalog: Session, request: Export) -> dict[str, Any]:
+def export(catalog: Session, request: ExportRequest) -> dict[str, Any]:
     with _job(catalog, request) as job:
         scan = open_scan(catalog, request)
         job.expect(scan.schema)
@@ -32,7 +32,7 @@ def export(catalog: Session, request: Export) -> dict[str, Any]:
 
 
 def follow(
-    catalog: Session, request: Export, is_closing: Callable[[], bool]
+    catalog: Session, request: ExportRequest, is_closing: Callable[[], bool]
 ) -> Iterator[dict[str, Any]]:
     """A result whenever files are settled, until the client leaves.
 
@@ -55,7 +55,7 @@ def follow(
 
 def _steps(
     catalog: Session,
-    request: Export,
+    request: ExportRequest,
     follower: Follower,
     timeout: float,
     is_closing: Callable[[], bool],
@@ -75,7 +75,7 @@ def _steps(
                 raise
 
 
-def _while_wanted(catalog: Session, request: Export, scan: Scan) -> Batches:
+def _while_wanted(catalog: Session, request: ExportRequest, scan: Scan) -> Batches:
     with closing(scan.batches()) as batches:
         for batch in batches:
             catalog.caller.require(Role.ADMIN, request.table)
@@ -85,7 +85,7 @@ def _while_wanted(catalog: Session, request: Export, scan: Scan) -> Batches:
 
 
 @contextmanager
-def _job(catalog: Session, request: Export) -> Iterator[ExportJob]:
+def _job(catalog: Session, request: ExportRequest) -> Iterator[ExportJob]:
     """Like an upload, it makes do with little memory rather than wait for more."""
     root, folder = _place_of(catalog, request.to)
     settings = catalog.settings

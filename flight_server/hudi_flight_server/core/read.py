@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight.protocol.batching import cut
-from hudi_flight.protocol.requests import Read
+from hudi_flight.protocol.ipc import split_batch
+from hudi_flight.protocol.requests import ReadRequest
 from hudi_flight_engine import Feed, Scan, Table
 from hudi_flight_engine.errors import (
     BusyError,
@@ -32,7 +32,7 @@ Message = pa.RecordBatch | tuple[pa.RecordBatch, pa.Buffer]
 
 
 class Follower:
-    def __init__(self, catalog: Session, request: Read) -> None:
+    def __init__(self, catalog: Session, request: ReadRequest) -> None:
         self._catalog, self._name = catalog, request.table
         check_expressions(request, catalog.settings)
         try:
@@ -96,7 +96,7 @@ class Follower:
         return HistoryExpiredError(f'the table "{self._name}" was dropped')
 
 
-def open_feed(table: Table, request: Read) -> Feed:
+def open_feed(table: Table, request: ReadRequest) -> Feed:
     return table.follow(
         query=request.query,
         start=request.start,
@@ -110,7 +110,7 @@ def open_feed(table: Table, request: Read) -> Feed:
 _UNKNOWN_SIZE = -1
 
 
-def open_scan(catalog: Session, request: Read) -> Scan:
+def open_scan(catalog: Session, request: ReadRequest) -> Scan:
     check_expressions(request, catalog.settings)
     try:
         return _scan(catalog.table(request.table), request)
@@ -122,7 +122,7 @@ def open_scan(catalog: Session, request: Read) -> Scan:
         ) from None
 
 
-def _scan(table: Table, request: Read) -> Scan:
+def _scan(table: Table, request: ReadRequest) -> Scan:
     return table.scan(
         query=request.query,
         as_of=request.as_of,
@@ -136,13 +136,13 @@ def _scan(table: Table, request: Read) -> Scan:
     )
 
 
-def schema_of(catalog: Session, request: Read) -> pa.Schema:
+def schema_of(catalog: Session, request: ReadRequest) -> pa.Schema:
     read = Follower(catalog, request).feed if request.follow else open_scan(catalog, request)
     return read.schema
 
 
 def stream(
-    call: Call, request: Read, watchdog: Watchdog, is_closing: Callable[[], bool]
+    call: Call, request: ReadRequest, watchdog: Watchdog, is_closing: Callable[[], bool]
 ) -> flight.GeneratorStream:
     options = pa.ipc.IpcWriteOptions(compression=request.compression)
     if request.follow:
@@ -154,7 +154,9 @@ def stream(
     return flight.GeneratorStream(scan.schema, _messages(scan, request, call, watchdog), options)
 
 
-def plan(catalog: Session, request: Read, descriptor: flight.FlightDescriptor) -> flight.FlightInfo:
+def plan(
+    catalog: Session, request: ReadRequest, descriptor: flight.FlightDescriptor
+) -> flight.FlightInfo:
     if request.follow:
         return _info(schema_of(catalog, request), descriptor, [request.encode()])
     scan = open_scan(catalog, request)
@@ -174,18 +176,18 @@ def list_tables(catalog: Session) -> Iterator[flight.FlightInfo]:
 
 
 def _messages(
-    scan: Scan, request: Read, call: Call, watchdog: Watchdog
+    scan: Scan, request: ReadRequest, call: Call, watchdog: Watchdog
 ) -> Iterator[pa.RecordBatch]:
     with call.coded_errors():
         yield from _batches(scan, request, call, watchdog)
 
 
-def _batches(scan: Scan, request: Read, call: Call, watchdog: Watchdog) -> Batches:
+def _batches(scan: Scan, request: ReadRequest, call: Call, watchdog: Watchdog) -> Batches:
     """gRPC pulls from this as fast as the client reads, and closes it if the client leaves."""
     with closing(scan.batches()) as batches:
         for batch in batches:
             call.count("sent", batch)
-            for message in cut(batch, request.batch_size):
+            for message in split_batch(batch, request.batch_size):
                 with watchdog.waiting_for_client(batches.close):
                     yield message
 

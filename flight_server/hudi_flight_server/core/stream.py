@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from hudi_flight.protocol.requests import Put, PutMetadata, StreamSettings
+from hudi_flight.protocol.requests import PutMetadata, PutRequest, StreamSettings
 from hudi_flight_engine.errors import BusyError, InvalidRequestError
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.spool import Spool
@@ -144,7 +144,7 @@ _SECONDS_TO_END = 0.5
 
 
 class WriteStream:
-    def __init__(self, call: Call, request: Put, backlog: BatchBuffer, reply: Reply) -> None:
+    def __init__(self, call: Call, request: PutRequest, backlog: BatchBuffer, reply: Reply) -> None:
         self._catalog = catalog = call.catalog
         self._call_id = call.id
         catalog.require(Role.WRITE, request.table)
@@ -293,7 +293,12 @@ class OpenStreams:
         self._lock = threading.Lock()
 
     def serve(
-        self, call: Call, request: Put, settings: StreamSettings, messages: Messages, reply: Reply
+        self,
+        call: Call,
+        request: PutRequest,
+        settings: StreamSettings,
+        messages: Messages,
+        reply: Reply,
     ) -> None:
         check_options(request.operation, request)
         check_stream(request.operation, request.writer_id)

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import flight
 
+from hudi_flight.protocol.ipc import check_utf8_names
 from hudi_flight.protocol.requests import PutMetadata
-from hudi_flight.protocol.schemas import check_names
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.spool import Spool
@@ -93,7 +93,7 @@ class Messages:
             with suppress(OSError):  # some clients send no schema when they have no rows
                 schema = self._reader.schema
             self._call.catalog.runtime.limits.check_schema(schema)
-            check_names(schema)
+            check_utf8_names(schema)
         return schema
 
     def _check(self, batch: pa.RecordBatch) -> None:

@@ -10,13 +10,13 @@ import pyarrow as pa
 from pyarrow import flight
 
 from hudi_flight.protocol.requests import (
-    Change,
-    CreateTable,
+    CreateTableRequest,
+    IdempotentRequest,
     Operation,
-    Put,
+    PutRequest,
+    RowChangeRequest,
+    RowUploadRequest,
     TableSettings,
-    Write,
-    WriteRows,
 )
 from hudi_flight_engine import Runtime, Table, WriteResult
 from hudi_flight_engine.calls.rehearsal import rehearse
@@ -43,14 +43,14 @@ from hudi_flight_server.flight.descriptors import table_of_path
 # Writes reach the engine side by side, so that it can put several into one commit.
 
 
-def request_of(descriptor: flight.FlightDescriptor) -> Put | str:
+def request_of(descriptor: flight.FlightDescriptor) -> PutRequest | str:
     """For a path, the name of its table."""
     if (name := table_of_path(descriptor)) is not None:
         return name
-    return Put.decode(descriptor.command or b"")
+    return PutRequest.decode(descriptor.command or b"")
 
 
-def put(catalog: Session, request: Put | str, upload: Upload) -> dict[str, Any]:
+def put(catalog: Session, request: PutRequest | str, upload: Upload) -> dict[str, Any]:
     if isinstance(request, str):
         return asdict(_put_path(catalog, request, upload))
     data = _receive(catalog, request, upload)
@@ -64,7 +64,7 @@ def write_rows(
     table: Table,
     operation: Operation,
     data: RowData,
-    request: WriteRows,
+    request: RowUploadRequest,
     fingerprint: str | None = None,
 ) -> WriteResult:
     check_options(operation, request)
@@ -86,7 +86,7 @@ def write_rows(
     return write(data, **options)
 
 
-def commit_options(request: Write) -> CommitOptions:
+def commit_options(request: RowChangeRequest) -> CommitOptions:
     return {
         "message": request.message,
         "request_id": request.request_id,
@@ -96,7 +96,7 @@ def commit_options(request: Write) -> CommitOptions:
     }
 
 
-def advance_of(request: Write) -> Advance:
+def advance_of(request: RowChangeRequest) -> Advance:
     return {writer: (move.from_, move.to) for writer, move in (request.advance or {}).items()}
 
 
@@ -106,10 +106,10 @@ def _put_path(catalog: Session, name: str, upload: Upload) -> WriteResult:
     data = upload.until_close()
     with catalog.changing(name) as table:
         operation: Operation = "upsert" if table.describe().key else "append"
-        return write_rows(table, operation, data, WriteRows(table=name))
+        return write_rows(table, operation, data, RowUploadRequest(table=name))
 
 
-def _receive(catalog: Session, request: Put, upload: Upload) -> RowData:
+def _receive(catalog: Session, request: PutRequest, upload: Upload) -> RowData:
     """The rows, once their table is there. A sure refusal comes before they are sent."""
     catalog.require(Role.WRITE, request.table)
     check_options(request.operation, request)
@@ -124,13 +124,13 @@ def _receive(catalog: Session, request: Put, upload: Upload) -> RowData:
 
 
 def create_with_first_rows(
-    catalog: Session, request: Put, first_rows: RowData, settings: TableSettings
+    catalog: Session, request: PutRequest, first_rows: RowData, settings: TableSettings
 ) -> None:
     check_first_rows(request, first_rows, settings, catalog.runtime)
     create_table(catalog, request, first_rows.schema, settings)
 
 
-def _stage(table: Table, transaction: str, data: RowData, request: Put) -> str:
+def _stage(table: Table, transaction: str, data: RowData, request: PutRequest) -> str:
     data, options = with_columns(data, table), schema_options(request)
     return table.stage(transaction, request.operation, data, partial=request.partial, **options)
 
@@ -140,14 +140,14 @@ def with_columns(data: RowData, table: Table) -> RowData:
     return table.describe().schema.empty_table() if not (data.schema or data.num_rows) else data
 
 
-def schema_options(request: WriteRows) -> SchemaOptions:
+def schema_options(request: RowUploadRequest) -> SchemaOptions:
     return {
         "schema_strategy": request.schema_strategy,
         "drop_unknown_columns": request.drop_unknown_columns,
     }
 
 
-def check_options(operation: Operation, request: WriteRows) -> None:
+def check_options(operation: Operation, request: RowUploadRequest) -> None:
     if request.partial and operation != "upsert":
         raise InvalidRequestError(f'"partial" is for upsert, not for {operation}')
     if operation == "delete" and (request.schema_strategy or request.drop_unknown_columns):
@@ -168,7 +168,7 @@ _CREATING_FINGERPRINT = "hoodie.flight.creating.fingerprint"
 """By these properties a request that comes again knows the table for its own."""
 
 
-def is_missing(catalog: Session, request: Change, settings: TableSettings) -> bool:
+def is_missing(catalog: Session, request: IdempotentRequest, settings: TableSettings) -> bool:
     """Refuses a table that is there, if it must not be; and a user who may not make it."""
     if not catalog.exists(request.table):
         catalog.require(Role.ADMIN, request.table, " to create it")
@@ -179,7 +179,7 @@ def is_missing(catalog: Session, request: Change, settings: TableSettings) -> bo
 
 
 def create_table(
-    catalog: Session, request: Change, schema: pa.Schema, settings: TableSettings
+    catalog: Session, request: IdempotentRequest, schema: pa.Schema, settings: TableSettings
 ) -> bool:
     """Returns whether this same request had made the table before."""
     properties = dict(settings.properties)
@@ -203,7 +203,7 @@ def was_created_by(catalog: Session, name: str, request_id: str | None) -> bool:
 
 
 def check_first_rows(
-    request: Put, data: RowData, settings: TableSettings, runtime: Runtime
+    request: PutRequest, data: RowData, settings: TableSettings, runtime: Runtime
 ) -> None:
     """Plans the write on an empty table with the same settings, in a scratch folder."""
     rows = Rows(
@@ -226,7 +226,7 @@ def _scratch_folder() -> TemporaryDirectory[str]:
         raise StorageError("cannot make a folder in the server's temporary directory") from error
 
 
-def _was_made_by(catalog: Session, request: Change, settings: TableSettings) -> bool:
+def _was_made_by(catalog: Session, request: IdempotentRequest, settings: TableSettings) -> bool:
     if not was_created_by(catalog, request.table, request.request_id):
         return False
     properties = catalog.table(request.table).describe().properties
@@ -238,11 +238,13 @@ def _was_made_by(catalog: Session, request: Change, settings: TableSettings) -> 
     return True
 
 
-def _fingerprint(request: Change, settings: TableSettings) -> str:
+def _fingerprint(request: IdempotentRequest, settings: TableSettings) -> str:
     """A first write's columns are left out, since that write compares its own rows."""
     asked = {one.name: getattr(settings, one.name) for one in fields(TableSettings)}
     del asked["if_not_exists"]
-    return compute_fingerprint(asked, request.schema if isinstance(request, CreateTable) else None)
+    return compute_fingerprint(
+        asked, request.schema if isinstance(request, CreateTableRequest) else None
+    )
 
 
 def _digest(request_id: str) -> str:

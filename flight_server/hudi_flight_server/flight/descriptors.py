@@ -2,18 +2,20 @@
 
 from pyarrow import flight
 
-from hudi_flight.protocol.requests import Read
+from hudi_flight.protocol.requests import ReadRequest
 from hudi_flight_engine.errors import InvalidRequestError
 
 
-def read_of_ticket(raw: bytes) -> Read:
+def read_of_ticket(raw: bytes) -> ReadRequest:
     """A JSON request, or a bare table name."""
-    return Read.decode(raw) if raw.lstrip().startswith(b"{") else Read(table=_text(raw))
+    return (
+        ReadRequest.decode(raw) if raw.lstrip().startswith(b"{") else ReadRequest(table=_text(raw))
+    )
 
 
-def read_of_descriptor(descriptor: flight.FlightDescriptor) -> Read:
+def read_of_descriptor(descriptor: flight.FlightDescriptor) -> ReadRequest:
     name = table_of_path(descriptor)
-    return read_of_ticket(descriptor.command or b"") if name is None else Read(table=name)
+    return read_of_ticket(descriptor.command or b"") if name is None else ReadRequest(table=name)
 
 
 def table_of_path(descriptor: flight.FlightDescriptor) -> str | None:

@@ -9,7 +9,7 @@ from itertools import chain
 import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight.protocol.batching import cut
+from hudi_flight.protocol.ipc import split_batch
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
 from hudi_flight_engine.runtime.spool import read_whole
@@ -156,7 +156,7 @@ class FlightSqlService:
         control: CancellationToken,
     ) -> Iterator[pa.RecordBatch]:
         with call.coded_errors(), closing(rest):
-            for message in chain.from_iterable(map(cut, chain([first], rest))):
+            for message in chain.from_iterable(map(split_batch, chain([first], rest))):
                 control.check()
                 call.count("sent", message)
                 with control.paused(), self._watchdog.waiting_for_client(rest.close):

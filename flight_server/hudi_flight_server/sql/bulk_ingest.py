@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from hudi_flight.protocol.flight_sql import INGEST_ID_HEADER
-from hudi_flight.protocol.requests import Operation, Put, TableSettings, WriteRows
+from hudi_flight.protocol.requests import Operation, PutRequest, RowUploadRequest, TableSettings
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     HudiError,
@@ -73,7 +73,7 @@ def _ingest(
 def _add(tables: StatementTables, name: str, rows: Spool, request_id: str | None = None) -> None:
     with tables.changing(name) as table:
         operation: Operation = "upsert" if table.describe().key else "append"
-        write_rows(table, operation, rows, WriteRows(table=name, request_id=request_id))
+        write_rows(table, operation, rows, RowUploadRequest(table=name, request_id=request_id))
 
 
 def _replace(tables: StatementTables, name: str, rows: Spool, request_id: str | None) -> None:
@@ -81,7 +81,9 @@ def _replace(tables: StatementTables, name: str, rows: Spool, request_id: str | 
     with tables.changing(name) as table:
         old = table.describe()
         if _columns(old.schema) == _columns(rows.schema) or tables.catalog.is_mounted(name):
-            write_rows(table, "overwrite_table", rows, WriteRows(table=name, request_id=request_id))
+            write_rows(
+                table, "overwrite_table", rows, RowUploadRequest(table=name, request_id=request_id)
+            )
             return
     if old.key or old.partition_by:
         raise SchemaMismatchError(
@@ -110,8 +112,8 @@ def _columns(schema: pa.Schema) -> dict[str, str]:
     return {field.name: type_name(field.type) for field in schema}
 
 
-def _first_write(name: str, request_id: str | None = None) -> Put:
-    return Put(table=name, operation="append", request_id=request_id)
+def _first_write(name: str, request_id: str | None = None) -> PutRequest:
+    return PutRequest(table=name, operation="append", request_id=request_id)
 
 
 def _request_id(command: ProtoMessage, header_ids: Sequence[str]) -> str | None:

@@ -6,7 +6,12 @@ from typing import Any
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight.protocol.requests import AlterTable, CreateTable, DropTable, TableSettings
+from hudi_flight.protocol.requests import (
+    AlterTableRequest,
+    CreateTableRequest,
+    DropTableRequest,
+    TableSettings,
+)
 from hudi_flight_engine.config.settings import Layout, chosen_properties
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import (
@@ -68,7 +73,7 @@ def create(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChan
 
 def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChanged:
     execution.request.refuse_id("ALTER TABLE")
-    request: AlterTable = tree.meta["request"]
+    request: AlterTableRequest = tree.meta["request"]
     name = table_name(execution, tree.this)
     columns = execution.tables.open(name).describe().schema.names
 
@@ -95,7 +100,9 @@ def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChan
     if len(tree.args["tables"]) != 1:
         raise UnsupportedError("DROP TABLE of several tables; each statement is atomic")
     name = to_table_name(tree.args["tables"][0])
-    request = DropTable(table=_existing(execution, name) or name, purge=bool(tree.args["purge"]))
+    request = DropTableRequest(
+        table=_existing(execution, name) or name, purge=bool(tree.args["purge"])
+    )
     try:
         execution.tables.act("drop_table", request.encode())
     except NotFoundError:
@@ -158,7 +165,7 @@ def _create_from(
         return RowsChanged.by(execution.tables.create_with(name, rows, settings, execution.request))
 
 
-def _request(name: str, definition: Definition) -> CreateTable:
+def _request(name: str, definition: Definition) -> CreateTableRequest:
     if not definition.columns:
         raise InvalidRequestError("CREATE TABLE needs columns, or AS and a query")
     settings = _settings(definition, [column.name for column in definition.columns])
@@ -166,7 +173,7 @@ def _request(name: str, definition: Definition) -> CreateTable:
         raise UnsupportedError(
             f'NOT NULL on the column "{column}"; only key and ordering columns refuse nulls'
         )
-    return CreateTable(table=name, schema=definition.columns, **vars(settings))
+    return CreateTableRequest(table=name, schema=definition.columns, **vars(settings))
 
 
 def _settings(definition: Definition, columns: list[str]) -> TableSettings:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from sqlglot import TokenType, exp
 from sqlglot.parsers.duckdb import DuckDBParser
 
-from hudi_flight.protocol.requests import AlterTable, Column
+from hudi_flight.protocol.requests import AlterTableRequest, ColumnSpec
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 
 Item = TypeVar("Item")
@@ -103,7 +103,7 @@ _ARROWS = (TokenType.FARROW, TokenType.COLON_EQ, TokenType.EQ)
 @dataclass
 class Definition:
     if_not_exists: bool = False
-    columns: list[Column] = field(default_factory=list)
+    columns: list[ColumnSpec] = field(default_factory=list)
     required: set[str] = field(default_factory=set)
     settings: list[tuple[str, str]] = field(default_factory=list)
     """The properties as written, and the clauses that a property could stand for."""
@@ -166,7 +166,7 @@ class Grammar(Pieces):
         if self._primary_key(definition):
             return
         name = self._word()
-        definition.columns.append(Column(name=name, type=self._type_text()))
+        definition.columns.append(ColumnSpec(name=name, type=self._type_text()))
         while self._curr and self._curr.token_type not in (TokenType.COMMA, TokenType.R_PAREN):
             if self._match_text_seq("NOT", "NULL"):
                 definition.required.add(name)
@@ -208,19 +208,22 @@ class Grammar(Pieces):
         if self._is_at(TokenType.L_PAREN):
             raise UnsupportedError(f"partitioning by {name}(); partition by a column")
         if type := self._type_text():
-            definition.columns.append(Column(name=name, type=type))
+            definition.columns.append(ColumnSpec(name=name, type=type))
         self._skip_comment()
         return name
 
     def _alter(self) -> Alter:
-        tree, request = Alter(this=self._parse_table_parts(schema=True)), AlterTable(table="")
+        tree, request = (
+            Alter(this=self._parse_table_parts(schema=True)),
+            AlterTableRequest(table=""),
+        )
         self._alteration(request)
         while self._match(TokenType.COMMA):
             self._alteration(request)
         tree.meta["request"] = request
         return tree
 
-    def _alteration(self, request: AlterTable) -> None:
+    def _alteration(self, request: AlterTableRequest) -> None:
         if self._match_text_seq("SET"):
             self._match_texts(_PROPERTIES)
             request.properties.update(self._list_of(self._property))
@@ -244,7 +247,7 @@ class Grammar(Pieces):
         else:
             self.raise_error("expected ADD, DROP, RENAME, ALTER, SET or UNSET")
 
-    def _column_change(self, verb: str, request: AlterTable) -> None:
+    def _column_change(self, verb: str, request: AlterTableRequest) -> None:
         name = self._dotted_name()
         if verb == "DROP":
             request.drop.append(name)
@@ -252,7 +255,7 @@ class Grammar(Pieces):
             self._expect("TO")
             _put_once(request.rename, name, self._dotted_name())
         elif verb == "ADD":
-            request.add.append(Column(name=name, type=self._type_text()))
+            request.add.append(ColumnSpec(name=name, type=self._type_text()))
             self._skip_comment()
             self._position(name, request)
         elif self._match_text_seq("TYPE") or self._match_text_seq("SET", "DATA", "TYPE"):
@@ -260,7 +263,7 @@ class Grammar(Pieces):
         elif not self._position(name, request):
             raise UnsupportedError("ALTER COLUMN with anything but TYPE, FIRST or AFTER")
 
-    def _position(self, name: str, request: AlterTable) -> bool:
+    def _position(self, name: str, request: AlterTableRequest) -> bool:
         if not self._match_texts(("FIRST", "AFTER")):
             return False
         is_first = self._prev.text.upper() == "FIRST"

@@ -11,7 +11,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight.protocol.flight_sql import IS_COUNT, IS_DUPLICATE, WARNINGS
-from hudi_flight.protocol.schemas import check_names
+from hudi_flight.protocol.ipc import check_utf8_names
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_server.core.limits import check_statement
 from hudi_flight_server.sql.execution import Execution, RowsChanged, StatementHandler
@@ -52,7 +52,7 @@ class StatementHandle:
                 raise ValueError("expected text")
             sql.encode()
             rows = pa.ipc.open_stream(base64.b64decode(encoded)).read_all()
-            check_names(rows.schema)
+            check_utf8_names(rows.schema)
             rows.validate(full=True)
         except (ValueError, TypeError, AttributeError, RecursionError, OSError, pa.ArrowException):
             raise InvalidRequestError("the statement handle is malformed") from None

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight.protocol.requests import Put, TableSettings
+from hudi_flight.protocol.requests import PutRequest, TableSettings
 from hudi_flight_engine import Scan, Table, WriteResult
 from hudi_flight_engine.cdc.changes import CHANGE_COLUMN
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
@@ -99,7 +99,7 @@ class StatementTables:
         self, name: str, rows: RowData, settings: TableSettings, request: RequestId
     ) -> WriteResult:
         """The rows are checked before there is a table."""
-        put = Put(
+        put = PutRequest(
             table=name, operation="upsert" if settings.key else "append", request_id=request.id
         )
         create_with_first_rows(self.catalog, put, rows, settings)

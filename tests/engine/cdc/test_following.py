@@ -261,7 +261,7 @@ def fall_silent(context):
 
 @pytest.mark.parametrize("fault", [hang_up, fall_silent])
 def test_a_connection_lost_within_a_commit_repeats_no_row(wire, name, fault, monkeypatch):
-    monkeypatch.setattr("hudi_flight._following._SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr("hudi_flight._scan._SILENCE_SECONDS", 0.3)
     wire.create_trips(name, SF, NYC)
     with Faulty(wire.client, fault) as proxy:
         db = hudi_flight.connect(f"grpc://127.0.0.1:{proxy.port}")

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from hudi_flight.protocol.codec import Number
+from hudi_flight.protocol.codec import JsonNumber
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.expr import parse_assignments, parse_filter
 from hudi_flight_engine.schema.conform import cast_losslessly
@@ -102,7 +102,7 @@ def test_a_literal_is_kept_or_refused(to):
 def test_a_number_in_a_json_record_is_kept_or_refused(to):
     chance, kept = random.Random(str(to)), 0
     for text in (number_text(chance) for _ in range(300)):
-        records = [json.loads(f'{{"v": [{text}]}}', parse_float=Number)]
+        records = [json.loads(f'{{"v": [{text}]}}', parse_float=JsonNumber)]
         with suppress(SchemaMismatchError):
             sent = records_to_table(records, pa.schema({"v": pa.list_(to)}))["v"]
             ((stored,),) = cast_losslessly(sent, pa.list_(to), "v").to_pylist()

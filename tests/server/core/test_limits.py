@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import flight
 
-from hudi_flight.protocol.schemas import encode_schema
+from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight_server.core.upload import repeated_bytes
 from tests.processes.control import wait_until
 from tests.support.access import ingest, query, sql_command, sql_put

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import csv, dataset, parquet
 
-from hudi_flight.protocol.requests import Export
+from hudi_flight.protocol.requests import ExportRequest
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_server.core.export import writer
 from hudi_flight_server.core.export.destination import ExportDestination
@@ -40,7 +40,9 @@ CODECS = {
 
 def job_in(folder, buffer_bytes=1 << 20, **options):
     return ExportJob(
-        Export(table="", to="", **options), ExportDestination(str(folder), "", {}), buffer_bytes
+        ExportRequest(table="", to="", **options),
+        ExportDestination(str(folder), "", {}),
+        buffer_bytes,
     )
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight._engines.conditions import Call, Column, Node
+from hudi_flight._engines.pushdown import CallNode, ColumnNode, Node
 
 _ENTRY = re.compile(r"(\w+): '(.*)'")
 
 
-def parse(expression: Any) -> Node:
+def parse_arrow_expression(expression: Any) -> Node:
     """None if any of it is in an unknown form."""
     if isinstance(expression, pa.Scalar):  # what DataFusion passes for a constant filter
         return expression
@@ -27,10 +27,10 @@ def parse(expression: Any) -> Node:
 def is_form_known() -> bool:
     """Whether this pyarrow spells a sample, with every kind of entry, as expected."""
     a, b = pc.field("a"), pc.field("b", "c")
-    less = Call("less", (Column(("a",)), pa.scalar(1)))
-    listed = Call("is_in", (Column(("b", "c")), pa.array([2])))
-    absent = Call("invert", (Call("is_null", (Column(("a",)),)),))
-    expected = Call("or_kleene", (Call("and_kleene", (less, listed)), absent))
+    less = CallNode("less", (ColumnNode(("a",)), pa.scalar(1)))
+    listed = CallNode("is_in", (ColumnNode(("b", "c")), pa.array([2])))
+    absent = CallNode("invert", (CallNode("is_null", (ColumnNode(("a",)),)),))
+    expected = CallNode("or_kleene", (CallNode("and_kleene", (less, listed)), absent))
     return bool(_parse((a < 1) & b.isin([2]) | ~a.is_null()) == expected)
 
 
@@ -60,11 +60,11 @@ def _tree(entries: Iterator[tuple[str, str]], constants: pa.RecordBatch) -> Node
                 levels.append([])
             case "end":
                 arguments = tuple(levels.pop())
-                levels[-1].append(Call(value, arguments))
+                levels[-1].append(CallNode(value, arguments))
             case "field_ref":
-                levels[-1].append(Column((value,)))
+                levels[-1].append(ColumnNode((value,)))
             case "nested_field_ref":
-                levels[-1].append(Column(tuple(next(entries)[1] for _ in range(int(value)))))
+                levels[-1].append(ColumnNode(tuple(next(entries)[1] for _ in range(int(value)))))
             case "literal":
                 levels[-1].append(constants.column(int(value))[0])
             case "options":

@@ -17,9 +17,16 @@ import pyarrow.compute
 import pyarrow.dataset
 
 from hudi_flight._download import Batches
-from hudi_flight._engines.arrow_expressions import is_form_known, parse
-from hudi_flight._engines.conditions import Call, Column, Node, columns_of, operands
-from hudi_flight._engines.source import ALL_ROWS, Source
+from hudi_flight._engines.arrow_expressions import is_form_known, parse_arrow_expression
+from hudi_flight._engines.pushdown import (
+    ALL_ROWS,
+    CallNode,
+    ColumnNode,
+    Node,
+    PinnedScan,
+    columns_of,
+    operands,
+)
 from hudi_flight.errors import InvalidRequestError, UnsupportedError
 
 pc: Any = pyarrow.compute  # the stubs cannot follow values of a type that is known only at run time
@@ -27,7 +34,9 @@ pc: Any = pyarrow.compute  # the stubs cannot follow values of a type that is kn
 _KNOWN_RELEASE = "55."
 
 
-def registrable(source: Source, partitions: int | None, context: datafusion.SessionContext) -> Any:
+def registrable(
+    source: PinnedScan, partitions: int | None, context: datafusion.SessionContext
+) -> Any:
     if partitions is None:
         partitions = max(1, min(len(source.parts), os.cpu_count() or 1))
     if partitions < 1:
@@ -42,7 +51,7 @@ def registrable(source: Source, partitions: int | None, context: datafusion.Sess
 class _Dataset(pyarrow.dataset.Dataset):
     """Only DataFusion may hold one, since the inherited methods have no native dataset behind."""
 
-    def __init__(self, source: Source, partitions: int) -> None:
+    def __init__(self, source: PinnedScan, partitions: int) -> None:
         self._source = source
         self._partitions = partitions
 
@@ -60,7 +69,7 @@ class _Dataset(pyarrow.dataset.Dataset):
 
 @dataclass(frozen=True)
 class _Fragment:
-    source: Source
+    source: PinnedScan
 
     def scanner(
         self,
@@ -69,14 +78,14 @@ class _Fragment:
         filter: Any = None,
         batch_size: int | None = None,
     ) -> "_Scanner":
-        condition = pa.scalar(True) if filter is None else parse(filter)
+        condition = pa.scalar(True) if filter is None else parse_arrow_expression(filter)
         names = self.source.schema.names if columns is None else list(columns)
         return _Scanner(self.source, names, condition)
 
 
 @dataclass(frozen=True)
 class _Scanner:
-    source: Source
+    source: PinnedScan
     columns: list[str]
     condition: Node
 
@@ -99,13 +108,13 @@ def _evaluate(node: Node, rows: pa.RecordBatch) -> Any:
     match node:
         case None:
             raise UnsupportedError("this DataFusion or pyarrow words filters in an unknown way")
-        case Column((name, *fields)):
+        case ColumnNode((name, *fields)):
             return reduce(pc.struct_field, ([field] for field in fields), rows.column(name))
-        case Call("and_kleene" | "or_kleene" as name):
+        case CallNode("and_kleene" | "or_kleene" as name):
             return reduce(getattr(pc, name), (_evaluate(one, rows) for one in operands(name, node)))
-        case Call("is_in", (operand, pa.Array() as members)):
+        case CallNode("is_in", (operand, pa.Array() as members)):
             return _is_in(_evaluate(operand, rows), members)
-        case Call(name, arguments):
+        case CallNode(name, arguments):
             values = [_evaluate(argument, rows) for argument in arguments]
             floats = [one.type for one in values if pa.types.is_floating(one.type)]
             if floats and len(values) == 2:

@@ -10,14 +10,13 @@ import pyarrow as pa
 import pyarrow.dataset
 
 from hudi_flight._download import Batches
-from hudi_flight._engines.arrow_expressions import parse
-from hudi_flight._engines.conditions import columns_of
-from hudi_flight._engines.source import ALL_ROWS, Source
+from hudi_flight._engines.arrow_expressions import parse_arrow_expression
+from hudi_flight._engines.pushdown import ALL_ROWS, PinnedScan, columns_of
 
 _KNOWN_RELEASE = "2.0.1"
 
 
-def registrable(source: Source, connection: duckdb.DuckDBPyConnection) -> object:
+def registrable(source: PinnedScan, connection: duckdb.DuckDBPyConnection) -> object:
     dataset = _Dataset(source)
     if duckdb.__version__ == _KNOWN_RELEASE:
         return _with_float_bounds(dataset)
@@ -55,7 +54,7 @@ def _with_float_bounds(dataset: "_Dataset") -> object:
 class _Dataset(pyarrow.dataset.Dataset):
     """Only DuckDB may hold one, since the inherited methods have no native dataset behind them."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: PinnedScan) -> None:
         self._source = source
 
     @property
@@ -72,7 +71,7 @@ class _Dataset(pyarrow.dataset.Dataset):
 class _Scanner:
     """Arrow's own would read ahead without bound."""
 
-    source: Source
+    source: PinnedScan
     columns: Sequence[str]
     filter: Any
 
@@ -84,7 +83,7 @@ class _Scanner:
         if self.filter is None:
             yield from self.source.batches(self.columns)
             return
-        condition = parse(self.filter)
+        condition = parse_arrow_expression(self.filter)
         needed = None if condition is None else [*self.columns, *columns_of(condition)]
         with closing(self.source.batches(needed, condition)) as batches:
             for batch in batches:

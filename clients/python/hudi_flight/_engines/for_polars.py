@@ -10,8 +10,7 @@ import polars
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from hudi_flight._engines.conditions import Call, Column, Node
-from hudi_flight._engines.source import Source
+from hudi_flight._engines.pushdown import CallNode, ColumnNode, Node, PinnedScan
 
 _KNOWN_RELEASE = "2."
 _OPERATORS = {
@@ -57,7 +56,7 @@ def eager(rows: pa.Table | pa.RecordBatch) -> polars.DataFrame:
     return polars.DataFrame(polars.from_arrow(rows, rechunk=False))
 
 
-def lazy(source: Source) -> polars.LazyFrame:
+def lazy(source: PinnedScan) -> polars.LazyFrame:
     def frames(
         columns: list[str] | None, predicate: polars.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[polars.DataFrame]:
@@ -85,11 +84,11 @@ def _parse(predicate: polars.Expr | None) -> Node:
 def _node(tree: Any) -> Node:
     match tree:
         case {"Column": str(name)}:
-            return Column((name,))
+            return ColumnNode((name,))
         case {"Literal": {"Scalar": scalar}}:
             return _constant(scalar)
         case {"BinaryExpr": {"left": left, "op": str(name), "right": right}} if name in _OPERATORS:
-            return Call(_OPERATORS[name], (_node(left), _node(right)))
+            return CallNode(_OPERATORS[name], (_node(left), _node(right)))
         case {"Function": {"input": list(inputs), "function": function}}:
             return _function(function, tuple(map(_node, inputs)))
     return None
@@ -98,20 +97,20 @@ def _node(tree: Any) -> Node:
 def _function(function: Any, arguments: tuple[Node, ...]) -> Node:
     match function, arguments:
         case {"Boolean": str(name)}, (_,) if name in _TESTS:
-            return Call(_TESTS[name], arguments)
+            return CallNode(_TESTS[name], arguments)
         case {"Boolean": {"IsIn": _}}, (_, pa.Array()):
-            return Call("is_in", arguments)
+            return CallNode("is_in", arguments)
         case {"Boolean": {"IsBetween": {"closed": str(closed)}}}, (value, low, high):
             if closed not in _ENDS:
                 return None
             low_is_in, high_is_in = _ENDS[closed]
-            above = Call("greater_equal" if low_is_in else "greater", (value, low))
-            below = Call("less_equal" if high_is_in else "less", (value, high))
-            return Call("and_kleene", (above, below))
+            above = CallNode("greater_equal" if low_is_in else "greater", (value, low))
+            below = CallNode("less_equal" if high_is_in else "less", (value, high))
+            return CallNode("and_kleene", (above, below))
         case {"StringExpr": "StartsWith"}, _:
-            return Call("starts_with", arguments)
-        case {"StructExpr": {"FieldByName": str(name)}}, (Column(path),):
-            return Column((*path, name))
+            return CallNode("starts_with", arguments)
+        case {"StructExpr": {"FieldByName": str(name)}}, (ColumnNode(path),):
+            return ColumnNode((*path, name))
     return None
 
 

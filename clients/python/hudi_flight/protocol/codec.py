@@ -33,7 +33,7 @@ _JSON_KINDS: dict[type, str] = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Message:
+class JsonMessage:
     """A JSON object with known fields. A field that is null counts as left out.
 
     One whose name is a keyword of Python has an underscore after it here.
@@ -54,7 +54,7 @@ class Message:
             raise InvalidRequestError(str(error)) from None
 
 
-class Number(float):
+class JsonNumber(float):
     """A JSON fraction that remembers its digits, so that a decimal column gets all of them."""
 
     def __init__(self, digits: str) -> None:
@@ -62,7 +62,7 @@ class Number(float):
 
 
 def _to_json(value: object) -> object:
-    if isinstance(value, Message):
+    if isinstance(value, JsonMessage):
         kind: type = type(value)
         return {
             name: getattr(value, field.name)
@@ -80,7 +80,7 @@ def _to_json(value: object) -> object:
 
 def _parse(raw: bytes) -> object:
     try:
-        value = json.loads(raw.decode(), parse_float=Number, object_pairs_hook=_unique_fields)
+        value = json.loads(raw.decode(), parse_float=JsonNumber, object_pairs_hook=_unique_fields)
         if b"\\ud" in raw.lower():  # JSON can spell half a character, which Arrow cannot hold
             json.dumps(value, ensure_ascii=False).encode()
     except ValueError as error:

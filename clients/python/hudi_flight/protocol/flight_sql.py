@@ -25,7 +25,7 @@ def takes_request_id(text: str) -> bool:
     return _first_word(text) in _WRITES and REQUEST_ID not in text.lower()
 
 
-def only_reads(text: str) -> bool:
+def is_read_only(text: str) -> bool:
     return _first_word(text) in _READS
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hudi_flight.errors import InvalidRequestError
-from hudi_flight.protocol.codec import Message
+from hudi_flight.protocol.codec import JsonMessage
 
 Query = Literal["snapshot", "read_optimized", "incremental", "changes"]
 Operation = Literal["append", "upsert", "delete", "overwrite", "overwrite_table"]
@@ -20,12 +20,12 @@ _LONGEST_REQUEST_ID = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableRequest(Message):
+class TableRequest(JsonMessage):
     table: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Read(TableRequest):
+class ReadRequest(TableRequest):
     query: Query = "snapshot"
     as_of: Time | None = None
     start: Time | None = None
@@ -52,7 +52,7 @@ class Read(TableRequest):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(Read):
+class ExportRequest(ReadRequest):
     to: str
     partition_by: list[str] = field(default_factory=list)
     format: ExportFormat = "parquet"
@@ -63,7 +63,7 @@ class Export(Read):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableSettings(Message):
+class TableSettings(JsonMessage):
     type: TableType = "mor"
     key: list[str] = field(default_factory=list)
     partition_by: list[str] = field(default_factory=list)
@@ -75,13 +75,13 @@ class TableSettings(Message):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Column(Message):
+class ColumnSpec(JsonMessage):
     name: str
     type: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change(TableRequest):
+class IdempotentRequest(TableRequest):
     """A request that changes a table, and that its id makes safe to send again."""
 
     request_id: str | None = None
@@ -92,21 +92,21 @@ class Change(TableRequest):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Administration(TableRequest):
+class AdminRequest(TableRequest):
     """A change of which no record is kept by request."""
 
     RESERVED = ("request_id",)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CreateTable(Change, TableSettings):
-    schema: list[Column] | str
+class CreateTableRequest(IdempotentRequest, TableSettings):
+    schema: list[ColumnSpec] | str
     if_not_exists: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class AlterTable(Administration):
-    add: list[Column] = field(default_factory=list)
+class AlterTableRequest(AdminRequest):
+    add: list[ColumnSpec] = field(default_factory=list)
     drop: list[str] = field(default_factory=list)
     rename: dict[str, str] = field(default_factory=dict)
     retype: dict[str, str] = field(default_factory=dict)
@@ -115,33 +115,33 @@ class AlterTable(Administration):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DropTable(Administration):
+class DropTableRequest(AdminRequest):
     purge: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adopt(Administration):
+class AdoptRequest(AdminRequest):
     undo: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compact(Administration):
+class CompactRequest(AdminRequest):
     wait: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cluster(Administration):
+class ClusterRequest(AdminRequest):
     sort_by: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Index(Administration):
+class IndexRequest(AdminRequest):
     build: list[str] | None = None
     drop: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clean(Administration):
+class CleanRequest(AdminRequest):
     retain_commits: int | None = None
     retain_hours: int | float | None = None
     dry_run: bool = False
@@ -151,7 +151,7 @@ class Clean(Administration):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Savepoint(Administration):
+class SavepointRequest(AdminRequest):
     as_of: Time | None = None
     message: str | None = None
     remove: bool = False
@@ -162,7 +162,7 @@ class Savepoint(Administration):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Move(Message):
+class SequenceAdvance(JsonMessage):
     """Of one writer's sequence. It comes from None if the writer has none yet."""
 
     from_: int | None = None
@@ -170,17 +170,17 @@ class Move(Message):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Write(Change):
+class RowChangeRequest(IdempotentRequest):
     """A request that commits rows."""
 
     message: str | None = None
     writer_id: str | None = None
     sequence: int | None = None
-    advance: dict[str, Move] | None = None
+    advance: dict[str, SequenceAdvance] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class WriteRows(Write):
+class RowUploadRequest(RowChangeRequest):
     """A write that brings its own rows."""
 
     schema_strategy: SchemaStrategy | None = None
@@ -189,7 +189,7 @@ class WriteRows(Write):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamSettings(Message):
+class StreamSettings(JsonMessage):
     commit_interval_ms: int = 1000
     commit_rows: int = 1_000_000
 
@@ -199,7 +199,7 @@ class StreamSettings(Message):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Put(WriteRows):
+class PutRequest(RowUploadRequest):
     operation: Operation
     rows: int | None = None
     create: TableSettings | None = None
@@ -224,7 +224,7 @@ class Put(WriteRows):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PutMetadata(Message):
+class PutMetadata(JsonMessage):
     """The app metadata of one message of an upload."""
 
     commit: bool = False
@@ -234,20 +234,20 @@ class PutMetadata(Message):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WriteRecords(WriteRows):
+class RecordsRequest(RowUploadRequest):
     records: list[dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordKey(Message):
+class RecordKeySpec(JsonMessage):
     record_key: str
     partition_path: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Delete(Write):
+class DeleteRequest(RowChangeRequest):
     filter: Filter | None = None
-    keys: list[RecordKey] | None = None
+    keys: list[RecordKeySpec] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -257,14 +257,14 @@ class Delete(Write):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Erase(Delete):
+class EraseRequest(DeleteRequest):
     RESERVED = ("writer_id", "sequence", "advance")
 
     dry_run: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Update(Write):
+class UpdateRequest(RowChangeRequest):
     set: dict[str, str]
     filter: Filter | None = None
 
@@ -274,18 +274,18 @@ class Update(Write):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Restore(Write):
+class RestoreRequest(RowChangeRequest):
     as_of: Time
     dry_run: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Begin(TableRequest):
+class BeginRequest(TableRequest):
     transaction: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Commit(Write):
+class CommitRequest(RowChangeRequest):
     """The transaction's id already makes a repeat a duplicate, whatever its `request_id`."""
 
     transaction: str
@@ -293,12 +293,12 @@ class Commit(Write):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Abort(TableRequest):
+class AbortRequest(TableRequest):
     transaction: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timeline(TableRequest):
+class TimelineRequest(TableRequest):
     archived: bool = False
     pending: bool = False
     limit: int | None = None
@@ -308,7 +308,7 @@ class Timeline(TableRequest):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListFiles(TableRequest):
+class ListFilesRequest(TableRequest):
     """The body of both `file_slices` and `partitions`."""
 
     as_of: Time | None = None

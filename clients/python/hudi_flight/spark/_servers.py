@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -13,16 +13,16 @@ from pyarrow import flight
 
 from hudi_flight._address import Address
 from hudi_flight._results import Description
-from hudi_flight._retries import Retries, pauses
 from hudi_flight._transport import Transport
 from hudi_flight.errors import HudiFlightError
-from hudi_flight.protocol.requests import Put, Read, TableRequest
+from hudi_flight.protocol.requests import PutRequest, ReadRequest, TableRequest
+from hudi_flight.retries import RetryPolicy, backoff_delays
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Servers:
+class ServerPool:
     """It holds no connection, so Spark can send it to its tasks. Every call is safe to repeat."""
 
     addresses: tuple[Address, ...]
@@ -41,10 +41,10 @@ class Servers:
     def describe(self, table: str) -> Description:
         return Description._from_json(self.act("describe", TableRequest(table=table)))
 
-    def plan(self, request: Read) -> flight.FlightInfo:
+    def plan(self, request: ReadRequest) -> flight.FlightInfo:
         return self._call(lambda server: server.plan(request), self.any_turn())
 
-    def stage(self, request: Put, rows: pa.Table, turn: int) -> str:
+    def stage(self, request: PutRequest, rows: pa.Table, turn: int) -> str:
         part: str = self._call(lambda server: server.write(request, rows), turn)["part"]
         return part
 
@@ -65,9 +65,9 @@ class Servers:
     def _first_answer(
         self, call: Callable[[Transport], Result], turn: int, connections: ExitStack
     ) -> Result:
-        count, waits, tries = len(self.addresses), pauses(), 0
+        count, waits, tries = len(self.addresses), backoff_delays(), 0
         while True:
-            server = Transport(self.addresses[(turn + tries) % count], Retries(0, self.timeout))
+            server = Transport(self.addresses[(turn + tries) % count], RetryPolicy(0, self.timeout))
             connections.enter_context(closing(server))
             try:
                 return call(server)
@@ -77,3 +77,14 @@ class Servers:
                     raise
             if tries % count == 0:
                 time.sleep(next(waits))
+
+
+@dataclass(frozen=True)
+class WriteTarget:
+    """Where a write goes, and how. Each field holds only the options that were given."""
+
+    table: str
+    settings: Mapping[str, Any]
+    """Those of `TableSettings`."""
+    put: Mapping[str, Any]
+    commit: Mapping[str, Any]

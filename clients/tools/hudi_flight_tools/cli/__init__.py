@@ -10,16 +10,15 @@ from typing import Annotated
 import typer
 
 from hudi_flight_tools.cli import (
-    changing,
-    ddl,
-    defining,
     export,
     ingest,
-    inspecting,
+    inspection,
     load,
-    maintaining,
-    querying,
+    maintenance,
+    query,
     serve,
+    tables,
+    write,
 )
 
 app = typer.Typer(
@@ -56,42 +55,42 @@ def _root(
     """
 
 
-def demo() -> None:
+def _demo() -> None:
     """Write, read and compact a table through a temporary server."""
-    from hudi_flight_tools.cli.tour import run_tour
+    from hudi_flight_tools.cli.demo import run_demo
 
-    run_tour()
+    run_demo()
 
 
 _COMMANDS = (
     serve.serve,
-    demo,
-    inspecting.tables,
-    inspecting.describe,
-    inspecting.history,
-    inspecting.files,
-    inspecting.partitions,
-    querying.read,
-    querying.sql,
-    querying.tail,
+    _demo,
+    inspection.tables,
+    inspection.describe,
+    inspection.history,
+    inspection.files,
+    inspection.partitions,
+    query.read,
+    query.sql,
+    query.tail,
     load.load,
     export.export,
-    defining.create,
-    defining.alter,
-    defining.drop,
-    changing.update,
-    changing.delete,
-    changing.restore,
-    changing.erase,
-    maintaining.adopt,
-    maintaining.compact,
-    maintaining.cluster,
-    maintaining.clean,
-    maintaining.archive,
-    maintaining.savepoint,
-    maintaining.index,
-    inspecting.verify,
-    ddl.ddl,
+    tables.create,
+    tables.alter,
+    tables.drop,
+    write.update,
+    write.delete,
+    write.restore,
+    write.erase,
+    maintenance.adopt,
+    maintenance.compact,
+    maintenance.cluster,
+    maintenance.clean,
+    maintenance.archive,
+    maintenance.savepoint,
+    maintenance.index,
+    inspection.verify,
+    tables.ddl,
 )
 for _command in _COMMANDS:
     app.command()(_command)

@@ -6,22 +6,24 @@ import typer
 
 from hudi_flight_tools.cli.options import (
     AsJson,
+    ConnectionOptions,
     EscapeFormulas,
+    Selection,
     TableName,
     client_command,
-    key_values,
-    names,
+    default_query,
+    parse_key_values,
     repeatable,
+    split_names,
+    with_selection,
 )
-from hudi_flight_tools.cli.place import Place
-from hudi_flight_tools.cli.printing import counted, note_escapes, say
-from hudi_flight_tools.cli.selection import Selection, default_query, with_selection
+from hudi_flight_tools.cli.terminal import pluralize, print_escape_note, print_result
 
 
 @client_command
 @with_selection
 def export(
-    place: Place,
+    place: ConnectionOptions,
     table: TableName,
     to: Annotated[
         str,
@@ -40,7 +42,7 @@ def export(
     ] = None,
     max_size: Annotated[str, typer.Option(metavar="SIZE", help="Start a new file here.")] = "100M",
     follow: Annotated[
-        bool, typer.Option("--follow", help="Export changes as they come, until stopped.")
+        bool, typer.Option("--follow", help="ExportRequest changes as they come, until stopped.")
     ] = False,
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="With --follow: how long rows wait for a file.")
@@ -53,7 +55,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write any read as Parquet, JSON, CSV or Feather files."""
-    from hudi_flight.protocol.requests import Export
+    from hudi_flight.protocol.requests import ExportRequest
     from hudi_flight_tools.cli.exporting import run_export
 
     if not to:
@@ -61,11 +63,11 @@ def export(
     selection = {"query": "changes" if follow else default_query(selection)} | selection
     if follow and selection["query"] not in ("incremental", "changes"):
         raise typer.BadParameter("it needs the query incremental or changes", param_hint="--follow")
-    request = Export(
+    request = ExportRequest(
         table=table,
         to=to,
         format=format,
-        partition_by=names(partition_by),
+        partition_by=split_names(partition_by),
         compression=compression,
         max_size=max_size,
         follow=follow,
@@ -75,12 +77,14 @@ def export(
     )
 
     def tell(report: Any) -> None:
-        files = f"{counted(len(report.files), 'file')} ({_size(report.num_bytes)})"
-        rows = counted(report.num_rows, "row")
-        say(report, as_json, f"Exported {rows} to {files}, up to checkpoint {report.checkpoint}.")
-        note_escapes(report.num_escaped)
+        files = f"{pluralize(len(report.files), 'file')} ({_size(report.num_bytes)})"
+        rows = pluralize(report.num_rows, "row")
+        print_result(
+            report, as_json, f"Exported {rows} to {files}, up to checkpoint {report.checkpoint}."
+        )
+        print_escape_note(report.num_escaped)
 
-    options = key_values(to_option, "--to-option") or place.storage_options
+    options = parse_key_values(to_option, "--to-option") or place.storage_options
     with place.table(table) as found:
         run_export(found, request, selection, options, place.warehouse, tell)
 

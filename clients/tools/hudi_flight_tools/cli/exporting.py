@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager, suppress
 from queue import Empty, Queue
 
 from hudi_flight import Increment, Table
-from hudi_flight.protocol.requests import Export
+from hudi_flight.protocol.requests import ExportRequest
 from hudi_flight_server.core.export.destination import ExportDestination
 from hudi_flight_server.core.export.job import ExportJob, ExportReport
-from hudi_flight_tools.cli.selection import Selection
+from hudi_flight_tools.cli.options import Selection
 
 _POLL_SECONDS = 0.05
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -21,7 +21,7 @@ Tell = Callable[[ExportReport], None]
 
 def run_export(
     table: Table,
-    request: Export,
+    request: ExportRequest,
     selection: Selection,
     options: Mapping[str, str],
     warehouse: str | None,

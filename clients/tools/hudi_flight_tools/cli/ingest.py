@@ -6,8 +6,12 @@ from typing import Annotated
 
 import typer
 
-from hudi_flight_tools.cli.options import client_command, key_values, names
-from hudi_flight_tools.cli.place import Place
+from hudi_flight_tools.cli.options import (
+    ConnectionOptions,
+    client_command,
+    parse_key_values,
+    split_names,
+)
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Copy a stream into a table.")
 
@@ -39,7 +43,7 @@ def _columns(purpose: str) -> object:
 @app.command()
 @client_command
 def kafka(
-    place: Place,
+    place: ConnectionOptions,
     topic: Annotated[str, typer.Argument(help="The topic to read.")],
     table: Annotated[str, typer.Argument(help="The table to write, which keeps the offsets.")],
     brokers: Annotated[str, typer.Option(metavar="HOST:PORT", help="One or more, with commas.")],
@@ -102,8 +106,8 @@ def kafka(
     ] = None,
 ) -> None:
     """Copy a Kafka topic of JSON rows or Debezium events into a table, exactly once."""
-    encodings = key_values(encoding, "--encoding")
-    options = key_values(kafka_option, "--kafka-option")
+    encodings = parse_key_values(encoding, "--encoding")
+    options = parse_key_values(kafka_option, "--kafka-option")
     if not unavailable_value:
         raise typer.BadParameter("it cannot be empty", param_hint="--unavailable-value")
     if find_spec("confluent_kafka") is None:
@@ -129,9 +133,9 @@ def kafka(
         schema_strategy=schema_strategy.value if schema_strategy else None,
         dead_letters=dead_letters,
         create=create,
-        key=tuple(names(key)),
-        partition_by=tuple(names(partition_by)),
-        ordering=tuple(names(ordering)),
+        key=tuple(split_names(key)),
+        partition_by=tuple(split_names(partition_by)),
+        ordering=tuple(split_names(ordering)),
         global_keys=global_keys,
         type=type.value if type else None,
     )

@@ -4,8 +4,8 @@ import logging
 import signal
 from functools import partial
 
-from hudi_flight_tools.cli.exits import fail
-from hudi_flight_tools.cli.place import Place
+from hudi_flight_tools.cli.options import ConnectionOptions
+from hudi_flight_tools.cli.terminal import exit_with_error
 from hudi_flight_tools.ingest.connection import IngestLifecycle
 from hudi_flight_tools.ingest.errors import IngestError
 from hudi_flight_tools.ingest.options import KafkaOptions, SinkOptions
@@ -14,7 +14,9 @@ from hudi_flight_tools.ingest.sources.kafka import ingest_topic, raise_gc_thresh
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def ingest_until_stopped(source: KafkaOptions, target: SinkOptions, place: Place) -> None:
+def ingest_until_stopped(
+    source: KafkaOptions, target: SinkOptions, place: ConnectionOptions
+) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("hudi_flight_tools.ingest").setLevel(logging.INFO)
     raise_gc_threshold()
@@ -31,4 +33,4 @@ def ingest_until_stopped(source: KafkaOptions, target: SinkOptions, place: Place
     try:
         ingest_topic(connect, source, target, patience)
     except IngestError as error:
-        fail(str(error))
+        exit_with_error(str(error))

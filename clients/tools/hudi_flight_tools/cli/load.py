@@ -7,9 +7,16 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import typer
 
-from hudi_flight_tools.cli.asking import Yes, confirm
-from hudi_flight_tools.cli.options import AsJson, TableName, client_command, key_values, names
-from hudi_flight_tools.cli.place import Place
+from hudi_flight_tools.cli.options import (
+    AsJson,
+    ConnectionOptions,
+    TableName,
+    Yes,
+    client_command,
+    parse_key_values,
+    split_names,
+)
+from hudi_flight_tools.cli.terminal import confirm
 
 _REPLACED = {
     "overwrite": "the partitions that the files have rows for",
@@ -52,7 +59,7 @@ def _zone(name: str | None) -> str | None:
 
 @client_command
 def load(
-    place: Place,
+    place: ConnectionOptions,
     table: TableName,
     files: Annotated[
         list[str] | None,
@@ -155,9 +162,9 @@ def load(
         missing_columns=missing_columns,
         message=message,
         create=create,
-        key=tuple(names(key)),
-        partition_by=tuple(names(partition_by)),
-        ordering=tuple(names(ordering)),
+        key=tuple(split_names(key)),
+        partition_by=tuple(split_names(partition_by)),
+        ordering=tuple(split_names(ordering)),
         global_keys=global_keys,
         type=type,
     )
@@ -169,7 +176,7 @@ def load(
         escape="" if escape == quote else escape,
         header_line=header_line,
         data_line=data_line,
-        names=tuple(names(column_names)),
+        names=tuple(split_names(column_names)),
         skip_footer=skip_footer,
         ragged=ragged,
         trim_spaces=trim_spaces,
@@ -179,8 +186,8 @@ def load(
         date_order=date_order,
         first_year=first_year,
         timezone=timezone,
-        renames=key_values(rename, "--rename"),
-        types=parse_types(key_values(column_type, "--column-type")),
+        renames=parse_key_values(rename, "--rename"),
+        types=parse_types(parse_key_values(column_type, "--column-type")),
     )
     if (replaced := _REPLACED.get(operation or "")) and not dry_run:
         confirm(yes, lambda: f"In {table}, replace {replaced}?")

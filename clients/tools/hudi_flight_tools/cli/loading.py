@@ -12,8 +12,8 @@ import typer
 from hudi_flight import NotFoundError
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.schema.sql_types import parse_type, type_name
-from hudi_flight_tools.cli.place import Place
-from hudi_flight_tools.cli.printing import harmless, json_line
+from hudi_flight_tools.cli.options import ConnectionOptions
+from hudi_flight_tools.cli.terminal import escape_unprintable, json_line
 from hudi_flight_tools.ingest.options import FileOptions, LoadOptions
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile, open_input_files
 from hudi_flight_tools.ingest.sources.files.load import LoadResult, load_files
@@ -30,7 +30,7 @@ def parse_types(texts: Mapping[str, str]) -> dict[str, pa.DataType]:
 
 
 def load_and_report(
-    place: Place,
+    place: ConnectionOptions,
     files: Sequence[str],
     target: LoadOptions,
     reading: FileOptions,
@@ -55,9 +55,9 @@ def load_and_report(
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more, which --json lists"]
     for note in notes:
-        print("Note:", harmless(note), file=sys.stderr)
+        print("Note:", escape_unprintable(note), file=sys.stderr)
     for line in _lines(outcome, target, sources):
-        print(harmless(line))
+        print(escape_unprintable(line))
 
 
 @contextmanager

@@ -1,18 +1,79 @@
-"""What the commands' options have in common."""
+"""Shared options."""
 
 import functools
 import inspect
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from hudi_flight_tools.cli.exits import reporting_errors
-from hudi_flight_tools.cli.place import Place
+from hudi_flight_tools.cli.terminal import exit_on_error
+
+if TYPE_CHECKING:
+    from hudi_flight import Connection, Table
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConnectionOptions:
+    url: str
+    warehouse: str | None
+    """If there is one, the server's address and login do not count."""
+    storage_options: Mapping[str, str] = field(repr=False)
+    token: str | None = field(repr=False)
+    tls_ca: Path | None
+    tls_cert: Path | None
+    tls_key: Path | None
+
+    def connect(
+        self,
+        *,
+        creates: bool = False,
+        maintenance: bool = False,
+        retries: int = 3,
+        timeout: float | None = None,
+        progress: bool | None = False,
+    ) -> "Connection":
+        """Only a command that `creates` tables may make a warehouse's missing folder."""
+        import hudi_flight
+
+        if self.warehouse is None:
+            return hudi_flight.connect(
+                self.url,
+                token=self.token,
+                tls_ca=self.tls_ca,
+                tls_cert=self.tls_cert,
+                tls_key=self.tls_key,
+                retries=retries,
+                timeout=timeout,
+                progress=progress,
+            )
+        if not creates and _is_missing(self.warehouse):
+            raise hudi_flight.NotFoundError(f"there is no folder {self.warehouse}")
+        return hudi_flight.connect(
+            self.warehouse,
+            storage_options=self.storage_options,
+            maintenance=maintenance,
+            retries=retries,
+            timeout=timeout,
+            progress=progress,
+        )
+
+    @contextmanager
+    def table(self, name: str) -> Iterator["Table"]:
+        with self.connect() as connection:
+            yield connection.table(name)
+
+
+def _is_missing(warehouse: str) -> bool:
+    from hudi_flight_server.core.warehouse import is_object_store, local_folder
+
+    return not is_object_store(warehouse) and not local_folder(warehouse).is_dir()
+
 
 _DEFAULT_URL = "grpc://127.0.0.1:8815"
 _SERVER_URL = re.compile(r"grpc(\+\w+)?://")
@@ -24,8 +85,13 @@ Command = Callable[..., None]
 def _table_names(context: typer.Context, incomplete: str) -> list[str]:
     """For the shell's completion, which must stay silent when it cannot know."""
     with suppress(Exception):
-        given = {name: context.params.get(name) for name in inspect.signature(_place).parameters}
-        with _place(**given).connect(retries=0, timeout=_COMPLETION_SECONDS) as connection:
+        given = {
+            name: context.params.get(name)
+            for name in inspect.signature(_parse_connection_options).parameters
+        }
+        with _parse_connection_options(**given).connect(
+            retries=0, timeout=_COMPLETION_SECONDS
+        ) as connection:
             return [name for name in connection.table_names() if name.startswith(incomplete)]
     return []
 
@@ -49,7 +115,7 @@ def repeatable(flag: str, metavar: str, purpose: str) -> object:
     return typer.Option(flag, metavar=metavar, help=f"{purpose} Repeatable.")
 
 
-def key_values(options: list[str] | None, flag: str) -> dict[str, str]:
+def parse_key_values(options: list[str] | None, flag: str) -> dict[str, str]:
     pairs = [option.partition("=") for option in options or ()]
     if not all(key and equals for key, equals, _ in pairs):
         # The text is not repeated, since it may be a secret.
@@ -57,7 +123,7 @@ def key_values(options: list[str] | None, flag: str) -> dict[str, str]:
     return {key: value for key, _, value in pairs}
 
 
-def names(text: str | None) -> list[str]:
+def split_names(text: str | None) -> list[str]:
     """Those in a list with commas."""
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
@@ -66,7 +132,7 @@ def _pem_file(purpose: str, variable: str) -> object:
     return typer.Option(envvar=variable, exists=True, dir_okay=False, metavar="FILE", help=purpose)
 
 
-def _place(
+def _parse_connection_options(
     *,
     url: Annotated[
         str | None,
@@ -100,7 +166,7 @@ def _place(
     tls_key: Annotated[
         Path | None, _pem_file("The client's private key.", "HUDI_FLIGHT_CLIENT_KEY")
     ] = None,
-) -> Place:
+) -> ConnectionOptions:
     if url is not None and warehouse is not None:
         raise typer.BadParameter("give --url or --warehouse, not both")
     if "" in (url, warehouse):  # an unset shell variable must not pick another place
@@ -111,10 +177,10 @@ def _place(
         raise typer.BadParameter(hint, param_hint="--url")
     if warehouse is not None and _SERVER_URL.match(warehouse):
         raise typer.BadParameter("for a server, give --url", param_hint="--warehouse")
-    return Place(
+    return ConnectionOptions(
         url=url,
         warehouse=warehouse,
-        storage_options=key_values(storage_option, "--storage-option"),
+        storage_options=parse_key_values(storage_option, "--storage-option"),
         token=token,
         tls_ca=tls_ca,
         tls_cert=tls_cert,
@@ -122,7 +188,7 @@ def _place(
     )
 
 
-def bundled(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
+def _option_group(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
     """Swaps a command's parameter for the options of `build`, which makes its value from them."""
     options = inspect.signature(build).parameters
 
@@ -143,4 +209,56 @@ def bundled(name: str, build: Callable[..., object]) -> Callable[[Command], Comm
 
 def client_command(work: Command) -> Command:
     """Gives a command its `place` from the shared options, and turns its errors into exits."""
-    return reporting_errors()(bundled("place", _place)(work))
+    return exit_on_error()(_option_group("place", _parse_connection_options)(work))
+
+
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what it would do, and do nothing.")]
+
+
+Selection = dict[str, Any]
+"""Arguments of `Table.scan`, and fields of a read request."""
+
+
+def _selection(
+    *,
+    columns: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="With commas. Default: all.")
+    ] = None,
+    filter: Filter = None,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="The most rows.")] = None,
+    as_of: AsOf = None,
+    query: Annotated[
+        Literal["snapshot", "read_optimized", "incremental", "changes"] | None,
+        typer.Option(help="Default: snapshot, or incremental with --start or --end."),
+    ] = None,
+    start: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only commits after this time or checkpoint.")
+    ] = None,
+    end: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only commits up to this time.")
+    ] = None,
+    meta_fields: Annotated[
+        bool, typer.Option("--meta-fields", help="Add the _hoodie_* columns.")
+    ] = False,
+) -> Selection:
+    """Holds only what was given."""
+    given = {
+        "columns": None if columns is None else split_names(columns),
+        "filter": filter,
+        "limit": limit,
+        "as_of": as_of,
+        "query": query,
+        "start": start,
+        "end": end,
+        "meta_fields": meta_fields,
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def default_query(selection: Selection) -> str:
+    return "incremental" if selection.keys() & {"start", "end"} else "snapshot"
+
+
+with_selection = _option_group("selection", _selection)

@@ -9,7 +9,7 @@ from typing import Self
 
 import pyarrow as pa
 
-from hudi_flight.protocol.requests import Export
+from hudi_flight.protocol.requests import ExportRequest
 from hudi_flight_engine.errors import InvalidRequestError, StorageError
 from hudi_flight_server import settings
 from hudi_flight_server.core.export.destination import ExportDestination
@@ -36,7 +36,10 @@ class ExportJob:
     """When it is left, files that no report has named are taken back."""
 
     def __init__(
-        self, request: Export, destination: ExportDestination, buffer_bytes: int = BUFFER_BYTES
+        self,
+        request: ExportRequest,
+        destination: ExportDestination,
+        buffer_bytes: int = BUFFER_BYTES,
     ) -> None:
         self.timeout = _parse_timeout(request.timeout)
         self._max_size = _parse_max_size(request.max_size)

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from hudi_flight.protocol.requests import Export
+from hudi_flight.protocol.requests import ExportRequest
 from hudi_flight_engine.arrow.arrays import Indices, group_positions, rebatch, split_by_bytes, take
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.runtime.spill import RowChunk, RowSet, SpillFile
@@ -49,7 +49,7 @@ class FileFormat:
     """It counts what it escapes, in all the files."""
 
     @classmethod
-    def of(cls, request: Export) -> Self:
+    def of(cls, request: ExportRequest) -> Self:
         codecs = _CODECS[request.format]
         codec = request.compression or codecs[0]
         if codec not in codecs:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import hudi_flight
-from hudi_flight.protocol.requests import Export
+from hudi_flight.protocol.requests import ExportRequest
 from hudi_flight_server.core.export.destination import ExportDestination
 from hudi_flight_server.core.export.job import ExportJob
 from hudi_flight_server.core.export.text import CsvWriter
@@ -42,7 +42,9 @@ def loaded(*patterns, table=None, **settings):
 
 
 def export(rows, **options):
-    with ExportJob(Export(table="", to="", **options), ExportDestination("out", "", {})) as job:
+    with ExportJob(
+        ExportRequest(table="", to="", **options), ExportDestination("out", "", {})
+    ) as job:
         job.add(rows.to_batches()[0])
         job.settle("now")
 

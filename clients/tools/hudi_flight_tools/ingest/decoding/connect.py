@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import Indices, group_positions, to_mask
-from hudi_flight_engine.expr import decimals
+from hudi_flight_engine.expr import types
 from hudi_flight_engine.schema.infinity import cast_times, parse_infinities
 from hudi_flight_engine.schema.lossless import cast_leaf
 from hudi_flight_engine.schema.nested import Array, child_arrays, nulls
@@ -134,7 +134,7 @@ def to_decimal(unscaled: Array, scale: int, to: pa.DataType) -> Array:
     numbers = pa.Array.from_buffers(pa.decimal256(_MOST_DIGITS, scale), len(unscaled), buffers)
     numbers.validate(full=True)
     try:
-        return decimals.to_text(numbers) if to == pa.string() else cast_leaf(numbers, to)
+        return types.decimals_to_text(numbers) if to == pa.string() else cast_leaf(numbers, to)
     except pa.ArrowInvalid:
         raise ValueError(f"{type_name(to)} cannot hold it exactly") from None
 

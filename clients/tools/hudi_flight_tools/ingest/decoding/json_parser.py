@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from hudi_flight.protocol.codec import Number
+from hudi_flight.protocol.codec import JsonNumber
 from hudi_flight_engine.arrow.arrays import Mask, to_mask
 from hudi_flight_engine.errors import SchemaMismatchError
 from hudi_flight_engine.schema.columns import VALUE
@@ -28,7 +28,7 @@ def read_large(text: bytes, corrected: Callable[[pa.DataType], Any]) -> pa.Struc
     try:
         record = json.loads(
             text.decode(),
-            parse_float=Number,
+            parse_float=JsonNumber,
             parse_constant=_refuse,
             object_pairs_hook=unique_members,
         )

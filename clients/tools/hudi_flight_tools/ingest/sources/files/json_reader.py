@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight.protocol.codec import Number
+from hudi_flight.protocol.codec import JsonNumber
 from hudi_flight_engine.arrow.arrays import Mask, to_mask
 from hudi_flight_engine.schema.nested import Array, child_arrays
 from hudi_flight_server.records import records_to_table
@@ -124,7 +124,7 @@ class _Braces:
 
 
 _DECODER = json.JSONDecoder(
-    parse_float=Number, parse_constant=Number, object_pairs_hook=unique_members
+    parse_float=JsonNumber, parse_constant=JsonNumber, object_pairs_hook=unique_members
 )
 _Records = list[dict[str, Any]]
 
@@ -207,7 +207,7 @@ def _cells(
             return Cells(label, located(nested, items))
         if kinds <= {bool}:
             return Cells(label, pa.array(items))
-        return Cells(label, located(_literals, items), is_bare=kinds <= {int, Number})
+        return Cells(label, located(_literals, items), is_bare=kinds <= {int, JsonNumber})
     except MisfitError as misfit:
         advice = f"--column-type {label}=string keeps the column as JSON text"
         raise LoadError(f"{place(misfit.row)}: a value {misfit.reason}; {advice}") from None
@@ -220,4 +220,4 @@ def _literals(items: list[Any]) -> Array:
 def _literal(item: Any) -> str | None:
     if item is None or isinstance(item, str):
         return item
-    return item.digits if isinstance(item, Number) else json.dumps(item, ensure_ascii=False)
+    return item.digits if isinstance(item, JsonNumber) else json.dumps(item, ensure_ascii=False)

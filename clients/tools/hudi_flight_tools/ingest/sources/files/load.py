@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from hudi_flight import Connection, Description, WriteResult
 from hudi_flight.errors import NotFoundError
-from hudi_flight.protocol.requests import Put, TableSettings
+from hudi_flight.protocol.requests import PutRequest, TableSettings
 from hudi_flight_engine.arrow.hashing import factorize_strings
 from hudi_flight_engine.config.settings import Layout, new_config
 from hudi_flight_engine.config.table import TableConfig
@@ -175,7 +175,7 @@ def _request(
     rules: TableRules,
     *,
     is_new: bool,
-) -> Put:
+) -> PutRequest:
     create = None
     if is_new:
         if not schema.names:
@@ -188,7 +188,7 @@ def _request(
             global_keys=target.global_keys,
             if_not_exists=False,
         )
-    return Put(
+    return PutRequest(
         table=target.table,
         operation=operation,
         create=create,
@@ -200,7 +200,7 @@ def _request(
     )
 
 
-def _config(table: Description | None, request: Put, schema: pa.Schema) -> TableConfig:
+def _config(table: Description | None, request: PutRequest, schema: pa.Schema) -> TableConfig:
     """That of the table, or of the one that the request would make."""
     if table is not None:
         return TableConfig(table.properties)

@@ -1,0 +1,76 @@
+"""Arrow batches and schemas on the wire."""
+
+import base64
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from hudi_flight.errors import InvalidRequestError
+
+# Go and Node receive at most 4 MiB. The margin is for Flight's framing and for compression
+# that does not pay.
+_MAX_MESSAGE_BYTES = 2 * 1024 * 1024 - 64 * 1024
+_TARGET_BYTES = _MAX_MESSAGE_BYTES * 9 // 10
+_VIEW_TESTS = (
+    pa.types.is_string_view,
+    pa.types.is_binary_view,
+    pa.types.is_list_view,
+    pa.types.is_large_list_view,
+)
+
+
+def split_batch(batch: pa.RecordBatch, max_rows: int | None = None) -> Iterator[pa.RecordBatch]:
+    """Slices of the batch, none empty, each under 2 MiB unless a single row is larger."""
+    for piece in _slices(batch, max_rows or batch.num_rows or 1):
+        yield from _cut_by_bytes(piece)
+
+
+def _cut_by_bytes(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    size = pa.ipc.get_record_batch_size(batch)
+    if size <= _MAX_MESSAGE_BYTES or batch.num_rows == 1 or _is_mostly_shared(batch):
+        yield batch
+        return
+    count = -(-size // _TARGET_BYTES)
+    for piece in _slices(batch, -(-batch.num_rows // count)):
+        yield from _cut_by_bytes(piece)  # rows differ in size, so a piece may still be too large
+
+
+def _is_mostly_shared(batch: pa.RecordBatch) -> bool:
+    """View arrays send all their text with every slice, so cutting would only repeat it."""
+    views = batch.select([n for n, field in enumerate(batch.schema) if _has_views(field.type)])
+    ends = views.slice(0, 1), views.slice(batch.num_rows - 1)
+    return min(map(pa.ipc.get_record_batch_size, ends)) > _TARGET_BYTES // 2
+
+
+def _has_views(kind: pa.DataType) -> bool:
+    if any(is_view(kind) for is_view in _VIEW_TESTS):
+        return True
+    return any(_has_views(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _slices(batch: pa.RecordBatch, rows: int) -> Iterator[pa.RecordBatch]:
+    return (batch.slice(offset, rows) for offset in range(0, batch.num_rows, rows))
+
+
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize().to_pybytes()).decode()
+
+
+def decode_schema(text: str) -> pa.Schema:
+    try:
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text, validate=True)))
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise InvalidRequestError(f"the schema is not base64 of Arrow IPC: {error}") from None
+    check_utf8_names(schema)
+    return schema
+
+
+def check_utf8_names(fields: "Iterable[pa.Field[Any]]") -> None:
+    """Arrow's own validation lets a name through that is not UTF-8."""
+    for field in fields:
+        try:
+            _ = field.name
+        except UnicodeDecodeError as error:
+            raise InvalidRequestError(f"the column name {error.object!r} is not UTF-8") from None
+        check_utf8_names(field.type.field(index) for index in range(field.type.num_fields))

@@ -1,1 +1,0 @@
-"""`hudi-flight sql`: statements from an argument, a file or a prompt."""

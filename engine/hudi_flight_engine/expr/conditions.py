@@ -1,0 +1,367 @@
+"""Conditions."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Sequence
+from decimal import Decimal
+from fractions import Fraction
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.expr import ranges as ordering
+from hudi_flight_engine.expr import types
+from hudi_flight_engine.expr.casts import cast, is_text_literal, shared_type, time_type, unify_types
+from hudi_flight_engine.expr.ranges import ColumnPath, Ranges, SortKey
+from hudi_flight_engine.expr.tree import (
+    NULL,
+    ColumnReference,
+    Constant,
+    Expression,
+    NumberLiteral,
+    Outcomes,
+    call_kernel,
+    evaluate_where,
+    fold_constant,
+)
+from hudi_flight_engine.expr.types import Values, describe_type, is_ordered, nulls, pc, repeat
+
+
+def require_condition(expression: Expression) -> Expression:
+    if expression.type not in (pa.bool_(), pa.null()):
+        raise InvalidRequestError(
+            f"a condition must be boolean, not {describe_type(expression.type)}"
+        )
+    return cast(expression, pa.bool_())
+
+
+class Not(Expression):
+    def __init__(self, operand: Expression) -> None:
+        self._operand = require_condition(operand)
+        super().__init__(pa.bool_(), [self._operand])
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        return pc.invert(self._operand.evaluate(rows))
+
+    def outcomes(self, ranges: Ranges) -> Outcomes:
+        inner = self._operand.outcomes(ranges)
+        return Outcomes(true=inner.false, false=inner.true)
+
+    def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
+        return self._operand.only_values(path, not outcome)
+
+
+class And(Expression):
+    def __init__(self, terms: Sequence[Expression]) -> None:
+        self._terms = [require_condition(term) for term in terms]
+        super().__init__(pa.bool_(), self._terms)
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        result = self._terms[0].evaluate(rows)
+        for term in self._terms[1:]:
+            undecided = pc.fill_null(result, True)
+            result = pc.and_kleene(result, evaluate_where(term, rows, undecided))
+        return result
+
+    def outcomes(self, ranges: Ranges) -> Outcomes:
+        terms = [term.outcomes(ranges) for term in self._terms]
+        return Outcomes(true=all(t.true for t in terms), false=any(t.false for t in terms))
+
+    def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
+        found = (term.only_values(path, outcome) for term in self._terms)
+        lists = [values for values in found if values is not None]
+        if outcome:
+            return reduce(_in_both, sorted(lists, key=len)) if lists else None
+        all_listed = len(lists) == len(self._terms) and len({one.type for one in lists}) == 1
+        return pa.concat_arrays(lists) if all_listed else None
+
+
+def _in_both(values: Values, others: Values) -> Values:
+    if values.type != others.type or pa.types.is_floating(values.type):  # 0.0 equals -0.0
+        return values
+    return values.filter(pc.is_in(values, others))
+
+
+def any_of(terms: Sequence[Expression]) -> Expression:
+    """OR, by De Morgan's law, which holds for nulls too."""
+    return terms[0] if len(terms) == 1 else Not(And([Not(term) for term in terms]))
+
+
+class IsNull(Expression):
+    def __init__(self, operand: Expression) -> None:
+        super().__init__(pa.bool_(), [operand])
+        self._operand = operand
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        return self._operand.evaluate(rows).is_null()
+
+    def outcomes(self, ranges: Ranges) -> Outcomes:
+        if isinstance(self._operand, ColumnReference) and (known := ranges.get(self._operand.path)):
+            return Outcomes(true=known.has_null, false=known.has_value)
+        return super().outcomes(ranges)
+
+
+class IsTrue(Expression):
+    def __init__(self, operand: Expression) -> None:
+        self._operand = require_condition(operand)
+        super().__init__(pa.bool_(), [self._operand])
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        return pc.fill_null(self._operand.evaluate(rows), False)
+
+    def outcomes(self, ranges: Ranges) -> Outcomes:
+        return Outcomes(true=self._operand.outcomes(ranges).true, false=True)
+
+    def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
+        return self._operand.only_values(path, outcome) if outcome else None
+
+
+class Case(Expression):
+    """The result beside the first true condition. One more result, the last, is the ELSE."""
+
+    def __init__(self, conditions: Sequence[Expression], results: Sequence[Expression]) -> None:
+        self._conditions = [IsTrue(when) for when in conditions]
+        self._results = unify_types(results)
+        super().__init__(self._results[0].type, [*self._conditions, *self._results])
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        remaining = repeat(pa.scalar(True), rows.num_rows)
+        result = nulls(rows.num_rows, self.type)
+        for when, then in zip(self._conditions, self._results, strict=False):
+            taken = pc.and_kleene(remaining, evaluate_where(when, rows, remaining))
+            result = pc.if_else(taken, evaluate_where(then, rows, taken), result)
+            remaining = pc.and_not(remaining, taken)
+        return pc.if_else(remaining, evaluate_where(self._results[-1], rows, remaining), result)
+
+
+def coalesce(*operands: Expression) -> Expression:
+    return Case([Not(IsNull(operand)) for operand in operands[:-1]], operands)
+
+
+_NEGATIONS = {"!=": "=", ">=": "<", "<=": ">"}
+_MIRRORS = {"=": "=", "<": ">", ">": "<"}
+_NULL_CONDITION = cast(NULL, pa.bool_())
+
+
+class _AgainstConstants(Expression):
+    """A test that is null exactly where its operand is."""
+
+    def __init__(self, operand: Expression) -> None:
+        super().__init__(pa.bool_(), [operand])
+        self._operand = operand
+
+    @abstractmethod
+    def _between(self, low: SortKey, high: SortKey) -> Outcomes:
+        """What the test may be for the values in a closed interval."""
+
+    @abstractmethod
+    def _passing(self) -> Values | None:
+        """The values that pass the test, unless they form a range."""
+
+    def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
+        is_tested = isinstance(self._operand, ColumnReference) and self._operand.path == path
+        return self._passing() if is_tested and outcome else None
+
+    def outcomes(self, ranges: Ranges) -> Outcomes:
+        column = self._operand
+        if not isinstance(column, ColumnReference) or column.path not in ranges:
+            return super().outcomes(ranges)
+        intervals = ordering.list_intervals(ranges[column.path], column.type)
+        parts = [self._between(low, high) for low, high in intervals]
+        return Outcomes(true=any(p.true for p in parts), false=any(p.false for p in parts))
+
+
+class _Comparison(_AgainstConstants):
+    def __init__(self, operator: str, operand: Expression, value: pa.Scalar[Any]) -> None:
+        super().__init__(operand)
+        self._operator = operator
+        self._value = value
+        self._key = ordering.sort_key(value)
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        return ordering.compare_values(self._operator, self._operand.evaluate(rows), self._value)
+
+    def _passing(self) -> Values | None:
+        return repeat(self._value, 1) if self._operator == "=" else None
+
+    def _between(self, low: SortKey, high: SortKey) -> Outcomes:
+        if self._operator == "<":
+            return Outcomes(true=low < self._key, false=high >= self._key)
+        if self._operator == ">":
+            return Outcomes(true=high > self._key, false=low <= self._key)
+        return Outcomes(true=low <= self._key <= high, false=not low == self._key == high)
+
+
+class _Membership(_AgainstConstants):
+    def __init__(self, operand: Expression, members: Sequence[pa.Scalar[Any]]) -> None:
+        super().__init__(operand)
+        type = members[0].type if members else operand.type
+        self._members = ordering.canonicalize(pa.array(members, type))
+        self._keys = sorted(map(ordering.sort_key, members))
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        values = self._operand.evaluate(rows)
+        found = pc.is_in(ordering.canonicalize(values), self._members)
+        return pc.if_else(values.is_valid(), found, None)
+
+    def _passing(self) -> Values:
+        return self._members
+
+    def _between(self, low: SortKey, high: SortKey) -> Outcomes:
+        index = bisect_left(self._keys, low)
+        found = index < len(self._keys) and self._keys[index] <= high
+        return Outcomes(true=found, false=not (found and low == high))
+
+
+def compare(operator: str, left: Expression, right: Expression) -> Expression:
+    """One of `= != < <= > >=`."""
+    if operator in _NEGATIONS:
+        return Not(compare(_NEGATIONS[operator], left, right))
+    if _is_null(left) or _is_null(right):
+        return _NULL_CONDITION
+    if isinstance(left, Constant) and (is_text_literal(left) or not isinstance(right, Constant)):
+        operator, left, right = _MIRRORS[operator], right, left
+    _require_ordered(left)
+    if not isinstance(right, Constant):
+        return _compare_computed(operator, left, right)
+    neighbour, side = _find_neighbour(right, left.type)
+    if side == 0:
+        return _Comparison(operator, left, neighbour)
+    if operator == "=":
+        return _Membership(left, [])
+    # No value equals the constant: `> 1.5` is `> 1`, and `< 1.5` is `NOT > 1`.
+    beyond_neighbour = ">" if side > 0 else "<"
+    test = _Comparison(beyond_neighbour, left, neighbour)
+    return test if operator == beyond_neighbour else Not(test)
+
+
+def _compare_computed(operator: str, left: Expression, right: Expression) -> Expression:
+    """Doubles cannot tell large bigints apart, so those are compared as decimals where they tie."""
+    name, kernel = f'"{operator}"', partial(ordering.compare_values, operator)
+    to = shared_type([left, right])
+    operands = [cast(left, to), cast(right, to)]
+    if to != pa.float64() or pa.int64() not in (left.type, right.type):
+        return call_kernel(name, kernel, *operands)
+
+    def exactly(one: Values, other: Values, *as_sent: Values) -> Values:
+        is_tie = pc.equal(one, other)
+        whole = (pc.if_else(is_tie, each, None).cast(pa.decimal128(38, 0)) for each in as_sent)
+        return pc.coalesce(kernel(*whole), kernel(one, other))
+
+    return call_kernel(name, exactly, *operands, left, right)
+
+
+def is_in(operand: Expression, candidates: Sequence[Expression]) -> Expression:
+    if _is_null(operand):
+        return _NULL_CONDITION
+    _require_ordered(operand)
+    members: list[pa.Scalar[Any]] = []
+    others: list[Expression] = []
+    for candidate in candidates:
+        if not isinstance(candidate, Constant) or _is_null(candidate):
+            others.append(compare("=", operand, candidate))
+        elif (placed := _find_neighbour(candidate, operand.type)).side == 0:
+            members.append(placed.neighbour)
+    return any_of([_Membership(operand, members), *others])
+
+
+def not_distinct(left: Expression, right: Expression) -> Expression:
+    """Equality for which null is a value like any other."""
+    return any_of([IsTrue(compare("=", left, right)), And([IsNull(left), IsNull(right)])])
+
+
+def _is_null(expression: Expression) -> bool:
+    if isinstance(expression, Constant):
+        return not expression.value.is_valid
+    return expression.type == pa.null()
+
+
+def _require_ordered(expression: Expression) -> None:
+    if not is_ordered(expression.type):
+        raise InvalidRequestError(f"cannot compare values of type {describe_type(expression.type)}")
+
+
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class _Neighbour(NamedTuple):
+    """A value of the type with no other between it and the constant."""
+
+    neighbour: pa.Scalar[Any]
+    #: The constant is below (-1), equal to (0) or above (1) its neighbour.
+    side: int = 0
+
+
+def _find_neighbour(constant: Constant, type: pa.DataType) -> _Neighbour:
+    """Place a constant that is not null, or refuse it as not comparable."""
+    if is_text_literal(constant):
+        constant = _read_as(constant, type)
+    types.common_type([type, constant.type])
+    if pa.types.is_floating(type):
+        return _among_floats(constant, type)
+    if types.is_exact(type):
+        return _among_steps(_exact(constant) * 10 ** types.count_digits(type)[1], type)
+    if types.is_time(type):
+        micros = types.steps_since_epoch(constant.value) * _micros_per_step(constant.type)
+        return _among_steps(Fraction(micros, _micros_per_step(type)), type)
+    return _Neighbour(constant.value)
+
+
+def _read_as(text: Constant, type: pa.DataType) -> Constant:
+    if type == pa.string():
+        return text
+    written = text.value.as_py().strip()
+    if types.is_exact(type) or (types.is_number(type) and written.lstrip("+-").isdigit()):
+        return NumberLiteral(written)
+    return fold_constant(cast(text, time_type(text, type) if types.is_time(type) else type))
+
+
+def _among_floats(constant: Constant, type: pa.DataType) -> _Neighbour:
+    """A whole number stands only for the float that is printed like it, as it may be a key."""
+    nearest, side = _as_float(constant, type), 0
+    if isinstance(constant, NumberLiteral) and constant.exact.denominator == 1:
+        is_same = constant.exact == nearest or constant.spells_float(type)
+        side = 0 if is_same else (constant.exact > nearest) - (constant.exact < nearest)
+    return _Neighbour(pa.scalar(nearest), side)
+
+
+def _as_float(constant: Constant, type: pa.DataType) -> float:
+    value = float(constant.value.as_py())
+    if type == pa.float32() and types.is_exact(constant.type) and abs(value) <= _MAX_FLOAT32:
+        # As in DuckDB, so that `= 0.1` finds the rows that were written as 0.1.
+        return float(np.float32(value))
+    return value
+
+
+def _exact(constant: Constant) -> Fraction | float:
+    if isinstance(constant, NumberLiteral):
+        return constant.exact
+    value = constant.value.as_py()
+    if math.isfinite(value):
+        return Fraction(value)
+    return -math.inf if value < 0 else math.inf
+
+
+def _micros_per_step(type: pa.DataType) -> int:
+    return types.MICROS_PER_DAY if type == pa.date32() else 1
+
+
+def _among_steps(steps: Fraction | float, type: pa.DataType) -> _Neighbour:
+    """Place a number that is counted in the type's smallest steps."""
+    neighbour: pa.Scalar[Any]
+    if isinstance(type, pa.Decimal128Type | pa.Decimal256Type):
+        whole, scale = types.count_digits(type)
+        largest = 10 ** (whole + scale) - 1
+        nearest = math.floor(min(max(steps, -largest), largest))
+        neighbour = pa.scalar(Decimal(f"{nearest}e-{scale}"), type)
+    else:
+        limit = 2 ** (type.bit_width - 1)
+        nearest = math.floor(min(max(steps, -limit), limit - 1))
+        neighbour = pa.scalar(nearest, type)
+    return _Neighbour(neighbour, (steps > nearest) - (steps < nearest))
