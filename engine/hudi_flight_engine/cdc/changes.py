@@ -83,7 +83,7 @@ class ChangesPlan:
 
 def plan_changes(state: TableState, request: ReadRequest, runtime: Runtime) -> ChangesPlan:
     read = _plan_end(state, request, runtime)
-    now = SnapshotSlices.of(read.reader, read.slices)
+    now = SnapshotSlices.from_slices(read.reader, read.slices)
     if read.window is None or read.window.start == BEGINNING:
         return ChangesPlan(read, SnapshotSlices(read.reader, {}), now, sorted(now.slices), False)
 
@@ -96,10 +96,12 @@ def plan_changes(state: TableState, request: ReadRequest, runtime: Runtime) -> C
     by_key = commits is not None and _all_by_key(commits, state.config.global_keys)
     if state.config.global_keys and not by_key:  # a duplicate may be in any partition
         now, partitions = (
-            SnapshotSlices.of(read.reader, list_matching_slices(read.reader, read.predicate)),
+            SnapshotSlices.from_slices(
+                read.reader, list_matching_slices(read.reader, read.predicate)
+            ),
             None,
         )
-    then = SnapshotSlices.of(
+    then = SnapshotSlices.from_slices(
         reader, list_matching_slices(reader, read.predicate, partitions=partitions)
     )
 
@@ -108,8 +110,8 @@ def plan_changes(state: TableState, request: ReadRequest, runtime: Runtime) -> C
         groups &= {group for one in commits for group in one.groups}
         if all(one.is_service for one in commits) and not state.config.merging.fill:
             groups = {group for group in groups if _may_revive(now, group)}
-    past.check_retained(then.among(groups))
-    if any(one.logs for one in then.among(groups)):
+    past.check_retained(then.select(groups))
+    if any(one.logs for one in then.select(groups)):
         check_mergeable(reader)
     return ChangesPlan(read, then, now, sorted(groups), bool(state.config.key) and not by_key)
 
@@ -147,7 +149,7 @@ def _may_revive(now: SnapshotSlices, group: FileGroupId) -> bool:
     Our own writes log no late rows.
     """
     history = now.reader.snapshot.state.history
-    logs = (log for one in now.among([group]) for log in one.logs)
+    logs = (log for one in now.select([group]) for log in one.logs)
     writers = (history.find_commit(time) for log in logs for time in log.writers or ("",))
     return not all(writer and history.commit(writer).is_ours for writer in writers)
 
@@ -193,7 +195,7 @@ class Comparer:
         changed = dict(filter(None, surveys))
         present = group_by_key_scope(self._config, self._now.slices)
         for scope, groups in group_by_key_scope(self._config, changed).items():
-            if not self._then.among(groups):
+            if not self._then.select(groups):
                 yield from (Selection(one, False, None) for one in self._whole(groups)[1])
                 continue
             growths = self._grown_slices(changed[group] for group in groups)
@@ -221,7 +223,7 @@ class Comparer:
 
     def _whole(self, groups: Sequence[FileGroupId]) -> tuple[list[Source], list[Source]]:
         past, present = (
-            [WholeSlice(side.reader, one, self._plan.read.predicate) for one in side.among(groups)]
+            [WholeSlice(side.reader, one, self._plan.read.predicate) for one in side.select(groups)]
             for side in (self._then, self._now)
         )
         return [*past], [*present]
@@ -256,7 +258,7 @@ class Comparer:
     def _blends(self, groups: list[FileGroupId]) -> bool:
         """Merged column by column, a late row changes values and leaves the identity alone."""
         sides = self._then, self._now
-        blocks = (side.reader.blocks(one) for side in sides for one in side.among(groups))
+        blocks = (side.reader.log_blocks(one) for side in sides for one in side.select(groups))
         is_partial = (block.is_partial for block in chain.from_iterable(blocks))
         return bool(self._config.merging.fill) or any(is_partial)
 
@@ -282,7 +284,7 @@ class Comparer:
     ) -> set[FileGroupId]:
         """Those with a row that was not compared, though its key is updated or deleted."""
         twins: set[FileGroupId] = set()
-        slices = self._now.among(sorted(unread))
+        slices = self._now.select(sorted(unread))
         sent = RowSet.concat(one.wanted for one in selections if one.wanted)
         for share in sent.split(self._step // DECODED_GROWTH + 1) if slices else ():
             rows = pa.concat_tables(share)
@@ -290,9 +292,13 @@ class Comparer:
                 filter_rows(rows, np.asarray(rows[CHANGE_COLUMN]) != Change.INSERT)[RECORD_KEY]
             )
             found = look_up(self._now.reader, self._runtime, keys, *slices)
-            pairs, codes = np.unique(found.places * len(keys) + found.rows, return_inverse=True)
-            live = np.flatnonzero(RecordMerger.of(found.versions, codes, len(pairs)).live)
-            for place, members in group_positions(found.places[live]):
+            pairs, codes = np.unique(
+                found.slice_numbers * len(keys) + found.rows, return_inverse=True
+            )
+            live = np.flatnonzero(
+                RecordMerger.from_versions(found.versions, codes, len(pairs)).live
+            )
+            for place, members in group_positions(found.slice_numbers[live]):
                 group, held = found.slices[place].group, keys.take(found.rows[live[members]])
                 seen = growths[group][0].growth.new_versions()[KEY] if group in growths else None
                 if seen is None or not to_mask(pc.is_in(held, value_set=seen)).all():
@@ -369,7 +375,7 @@ class _ChangeScan(Scan):
         plan, memory = self._changes, self._runtime.memory
         if not plan.groups:
             return
-        size = sum(one.size for side in (plan.then, plan.now) for one in side.among(plan.groups))
+        size = sum(one.size for side in (plan.then, plan.now) for one in side.select(plan.groups))
         with self._running(min(memory.working_bytes + memory.step_bytes, DECODED_GROWTH * size)):
             selections = list(Comparer(plan, self._runtime).selections())
             for is_past in (True, False):

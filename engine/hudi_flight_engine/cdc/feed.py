@@ -132,7 +132,7 @@ class TableWatcher:
         """None while there is nobody to share with."""
         return self._windows if len(self._subscriptions) > 1 else None
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         """Look now. It costs a writer the same however many follow."""
         self._poked.set()
 
@@ -145,7 +145,7 @@ class TableWatcher:
                 threading.Thread(target=self._watch, name="hudi-watcher", daemon=True).start()
                 self._is_running = True
             self._subscriptions.add(subscription)
-        self.poke()
+        self.wake()
         try:
             yield subscription
         finally:
@@ -153,7 +153,7 @@ class TableWatcher:
                 self._subscriptions.discard(subscription)
                 if not self._subscriptions:
                     self._windows = SharedWindows()
-                    self.poke()
+                    self.wake()
 
     def _watch(self) -> None:
         shortest, longest = self._pauses

@@ -38,10 +38,10 @@ class SnapshotSlices:
     slices: dict[FileGroupId, FileSlice]
 
     @classmethod
-    def of(cls, reader: SnapshotReader, slices: Iterable[FileSlice]) -> "SnapshotSlices":
+    def from_slices(cls, reader: SnapshotReader, slices: Iterable[FileSlice]) -> "SnapshotSlices":
         return cls(reader, {one.group: one for one in slices})
 
-    def among(self, groups: Iterable[FileGroupId]) -> list[FileSlice]:
+    def select(self, groups: Iterable[FileGroupId]) -> list[FileSlice]:
         return [self.slices[group] for group in groups if group in self.slices]
 
 
@@ -50,7 +50,7 @@ def has_changed(then: SnapshotSlices, now: SnapshotSlices, group: FileGroupId) -
     if not (old and new and [one.path for one in old.files] == [one.path for one in new.files]):
         return True
     # On HDFS, a log grows under the same name.
-    return len(then.reader.blocks(old)) != len(now.reader.blocks(new))
+    return len(then.reader.log_blocks(old)) != len(now.reader.log_blocks(new))
 
 
 def group_by_key_scope(
@@ -84,13 +84,13 @@ class RowMatcher:
         is_on_both_sides = _count(codes, is_past) == _count(codes, ~is_past)
         self.differs: Mask = ~(to_mask(versions.is_valid()) & is_on_both_sides[codes])
 
-    def per_key(self, among: Mask) -> Indices:
+    def count_per_key(self, among: Mask) -> Indices:
         """How many of the chosen rows each key has."""
         return _count(self._keys, among)
 
     def per_row(self, among: Mask) -> Indices:
         """For each row, how many of the chosen rows have its key."""
-        return self.per_key(among)[self._keys]
+        return self.count_per_key(among)[self._keys]
 
 
 def worth_matching(rows: pa.Table, is_past: Mask) -> Mask:
@@ -114,7 +114,7 @@ def worth_matching(rows: pa.Table, is_past: Mask) -> Mask:
 def index_identities(rows: pa.Table) -> KeyRun:
     """For finding rows by their identities."""
     parts: Any = rows[SEQUENCE_NUMBER], rows[RECORD_KEY], " "
-    return KeyRun.of(pc.binary_join_element_wise(*parts, null_handling="replace"))
+    return KeyRun.from_keys(pc.binary_join_element_wise(*parts, null_handling="replace"))
 
 
 def join_identities(rows: pa.Table) -> "pa.ChunkedArray[Any]":

@@ -134,7 +134,7 @@ class Growth:
         before, after = then.slices.get(group), now.slices.get(group)
         if not (before and after) or _base_path(before) != _base_path(after):
             return None
-        old, blocks = then.reader.blocks(before), now.reader.blocks(after)
+        old, blocks = then.reader.log_blocks(before), now.reader.log_blocks(after)
         kept, new = blocks[: len(old)], blocks[len(old) :]
         if not new or [one.identity for one in kept] != [one.identity for one in old]:
             return None
@@ -152,11 +152,13 @@ class Growth:
         new_codes, keys = dictionary_encode(new[KEY])
         found = look_up(self.reader, runtime, keys, self.file_slice)
         in_base = np.asarray(found.versions[KIND]) == VersionKind.BASE
-        before = RecordMerger.of(found.versions, found.rows, len(keys))
+        before = RecordMerger.from_versions(found.versions, found.rows, len(keys))
         if np.any(before.count(in_base) > 1):
             return None
         codes = np.concatenate([found.rows, new_codes])
-        after = RecordMerger.of(pa.concat_tables([found.versions, new]), codes, len(keys))
+        after = RecordMerger.from_versions(
+            pa.concat_tables([found.versions, new]), codes, len(keys)
+        )
         places = np.concatenate([np.where(in_base, _IN_BASE, _IN_OLD_LOGS), np.arange(len(new))])
 
         def identities(contest: RecordMerger) -> pa.Table:
@@ -178,12 +180,15 @@ class Growth:
         for block in self.new if np.any(places >= 0) else ():
             count = count_versions(self.reader, block)
             if len(members := np.flatnonzero((places >= first) & (places < first + count))):
-                yield take(self.reader.block_rows(block, columns), places[members] - first), members
+                yield (
+                    take(self.reader.read_block_rows(block, columns), places[members] - first),
+                    members,
+                )
             first += count
 
     def _from_base(self, keys: AnyArray, columns: Sequence[str]) -> Picked:
         unmerged, needed = replace(self.file_slice, logs=()), distinct(RECORD_KEY, *columns)
-        pieces = open_slice(self.reader, unmerged, needed, keys=KeyRun.of(keys))
+        pieces = open_slice(self.reader, unmerged, needed, keys=KeyRun.from_keys(keys))
         for rows in chain.from_iterable(pieces):
             yield rows.select(list(columns)), positions_in(rows[RECORD_KEY], keys)
 
@@ -195,11 +200,16 @@ class Growth:
             hits.append(np.flatnonzero(found >= 0))
             versions.append(take(stored, hits[-1]))
             codes.append(found[hits[-1]])
-        live = RecordMerger.of(pa.concat_tables(versions), np.concatenate(codes), len(keys)).live
+        live = RecordMerger.from_versions(
+            pa.concat_tables(versions), np.concatenate(codes), len(keys)
+        ).live
         per_block = np.split(live, np.cumsum(list(map(len, hits)))[:-1])
         for block, own_hits, own_codes, wins in zip(self.old, hits, codes, per_block, strict=True):
             if wins.any():
-                yield take(self.reader.block_rows(block, columns), own_hits[wins]), own_codes[wins]
+                yield (
+                    take(self.reader.read_block_rows(block, columns), own_hits[wins]),
+                    own_codes[wins],
+                )
 
 
 @dataclass(frozen=True)

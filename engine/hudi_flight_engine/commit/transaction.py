@@ -146,7 +146,7 @@ class Transaction:
             with log_failures("following up a commit"):
                 _count(commit)
                 now = context.loader.after_commit(completion, commit)
-                context.watcher.poke()
+                context.watcher.wake()
                 maintain_metadata(context, now)
         return completion
 

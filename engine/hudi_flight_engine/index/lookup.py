@@ -40,7 +40,7 @@ class KeySearch:
 
     @cached_property
     def run(self) -> KeyRun:
-        return KeyRun.of(take(self.batch.select([KEY]), self.rows)[KEY])
+        return KeyRun.from_keys(take(self.batch.select([KEY]), self.rows)[KEY])
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class StoredVersions:
     versions: pa.Table
     rows: Indices
     """For each version, the row of the batch that has its key."""
-    places: Indices
+    slice_numbers: Indices
     """For each version, its slice among `slices`."""
 
 
@@ -83,11 +83,11 @@ def _hits(
     reader: SnapshotReader, search: KeySearch, one: FileSlice
 ) -> Iterator[tuple[pa.Table, Indices]]:
     if search.live_in is not None and one.group not in search.live_in:
-        logged = log_runs(reader, reader.blocks(one))
+        logged = log_runs(reader, reader.log_blocks(one))
         if not any(len(run.matches(search.run)[0]) for _, run in logged):
             return
     in_base = (run for _, run in base_runs(reader, one.base, search.run)) if one.base else ()
-    in_logs = (run for _, run in log_runs(reader, reader.blocks(one)))
+    in_logs = (run for _, run in log_runs(reader, reader.log_blocks(one)))
     for run in chain(in_base, in_logs):
         stored, wanted = run.matches(search.run)
         if len(stored):
@@ -139,8 +139,8 @@ class KeyLocations:
         ranks = rank_versions(pa.concat_tables([found.versions, batch]))
         self.row_ranks = ranks[num_stored:]
 
-        pairs, codes = np.unique(found.places * num_rows + found.rows, return_inverse=True)
-        self.places, self.rows = np.divmod(pairs, max(1, num_rows))
+        pairs, codes = np.unique(found.slice_numbers * num_rows + found.rows, return_inverse=True)
+        self.slice_numbers, self.rows = np.divmod(pairs, max(1, num_rows))
         contest = RecordMerger(
             codes, len(pairs), ranks[:num_stored], np.asarray(found.versions[KIND])
         )

@@ -76,7 +76,7 @@ def judge_in_memory(
     sizes = [one.num_rows for one in per_block]
     later = pa.concat_tables(per_block)
     codes, keys = dictionary_encode(later[KEY])
-    wanted = KeyRun.of(keys)
+    wanted = KeyRun.from_keys(keys)
     find = _indexed_hits if base and is_indexed(reader, base) else _streamed_hits
     rivals = list(find(reader, base, wanted)) if base else []
     in_logs = _Hits(np.arange(len(codes)), later, codes)
@@ -129,7 +129,7 @@ def judge_in_steps(
     live, contested = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
     for share in shuffle:
         codes, keys = dictionary_encode(share[KEY])
-        contest = RecordMerger.of(share.drop_columns(_POSITION), codes, len(keys))
+        contest = RecordMerger.from_versions(share.drop_columns(_POSITION), codes, len(keys))
         places = np.asarray(share[_POSITION])
         live[places] = contest.live
         contested[places] = contest.winners[codes] != NONE
@@ -144,7 +144,9 @@ def _judge(
     later = np.zeros(sum(sizes), np.bool_)
     hits = [*rivals, *in_logs]
     versions = pa.concat_tables(one.versions for one in hits)
-    live = RecordMerger.of(versions, np.concatenate([one.codes for one in hits]), num_keys).live
+    live = RecordMerger.from_versions(
+        versions, np.concatenate([one.codes for one in hits]), num_keys
+    ).live
     positions = np.concatenate([one.positions for one in hits])
     count = sum(len(one.positions) for one in rivals)
     contested[positions[:count]] = True
@@ -177,7 +179,7 @@ def _by_block(live: Mask, sizes: list[int]) -> list[Mask]:
 
 
 def _num_rows(reader: SnapshotReader, base: BaseFile | None) -> int:
-    return reader.sources.footer(base).num_rows if base else 0
+    return reader.decoder.footer(base).num_rows if base else 0
 
 
 # No column of a table can have a space in its name.
@@ -220,7 +222,7 @@ def _entries(
 
     if base and contested.any():
         for chunk in reader.chunks(base):
-            for rows in reader.base_rows(base, chunk, schema.names, contested):
+            for rows in reader.read_base_rows(base, chunk, schema.names, contested):
                 if rows.num_rows:
                     yield entry(rows, reader.versions_of_base(rows), 0)
     for source, block in enumerate(blocks, start=1):
@@ -228,7 +230,7 @@ def _entries(
         if block.holds_deletes:
             rows = pa.table([nulls(len(versions), field.type) for field in schema], schema=schema)
         else:
-            rows = reader.block_rows(block, schema.names)
+            rows = reader.read_block_rows(block, schema.names)
         yield entry(rows, versions, source)
 
 
@@ -240,7 +242,9 @@ def _blend(reader: SnapshotReader, entries: pa.Table, written: list[frozenset[st
         not_written = np.array([name not in columns for columns in written])[sources]
         lacking[name] = lacking.get(name, np.False_) | not_written
     codes, keys = dictionary_encode(versions[KEY])
-    return PartialUpdateMerger(RecordMerger.of(versions, codes, len(keys)), lacking).live_rows(rows)
+    return PartialUpdateMerger(
+        RecordMerger.from_versions(versions, codes, len(keys)), lacking
+    ).live_rows(rows)
 
 
 def _versions(entries: pa.Table) -> pa.Table:
@@ -291,7 +295,7 @@ def open_slice(
     if with_base and (base := file_slice.base):
         keep = merged.keep if merged else None
         for chunk in reader.chunks(base, predicate, keep):
-            pieces.append(reader.base_rows(base, chunk, columns, keep))
+            pieces.append(reader.read_base_rows(base, chunk, columns, keep))
     if merged:
         pieces += [_winners(reader, blocks, columns) for blocks in _worth_a_piece(merged.live)]
     if merged and merged.blended:
@@ -314,7 +318,7 @@ def count_live_rows(reader: SnapshotReader, file_slice: FileSlice) -> int:
     if merged := _merged(reader, file_slice):
         masks = [merged.keep, *(live for _, live in merged.live)]
         return sum(int(np.count_nonzero(mask)) for mask in masks) + len(merged.blended)
-    return reader.sources.footer(file_slice.base).num_rows if file_slice.base else 0
+    return reader.decoder.footer(file_slice.base).num_rows if file_slice.base else 0
 
 
 def check_mergeable(reader: SnapshotReader) -> None:
@@ -329,7 +333,7 @@ def check_mergeable(reader: SnapshotReader) -> None:
 def _merged(
     reader: SnapshotReader, file_slice: FileSlice, keys: KeyRun | None = None
 ) -> _Merged | None:
-    base, blocks = file_slice.base, reader.blocks(file_slice)
+    base, blocks = file_slice.base, reader.log_blocks(file_slice)
     if blocks:
         check_mergeable(reader)
     if keys is not None and not _blends(reader, blocks):
@@ -386,5 +390,5 @@ def _worth_a_piece(
 def _winners(
     reader: SnapshotReader, blocks: list[tuple[LogFileBlock, Mask]], columns: Sequence[str]
 ) -> Iterator[pa.Table]:
-    tables = (filter_rows(reader.block_rows(block, columns), live) for block, live in blocks)
+    tables = (filter_rows(reader.read_block_rows(block, columns), live) for block, live in blocks)
     yield consolidate(pa.concat_tables(tables))

@@ -65,7 +65,7 @@ class KeyRun:
         self._order = np.asarray(table[_ORDER])
 
     @classmethod
-    def of(cls, keys: AnyArray) -> "KeyRun":
+    def from_keys(cls, keys: AnyArray) -> "KeyRun":
         return cls(sorted_by_hash(pa.table({KEY: keys})))
 
     def __len__(self) -> int:
@@ -280,13 +280,13 @@ def _may_hold(reader: SnapshotReader, base: BaseFile, stretch: _Stretch, wanted:
         return True
     if next(stretch.probes) >= _MOST_PROBES:
         return True
-    bloom_filter = reader.sources.footer(base).bloom_filter
+    bloom_filter = reader.decoder.footer(base).bloom_filter
     return bloom_filter is None or bool(bloom_filter.may_hold(wanted.bloom_hashes).any())
 
 
 def _stretches(reader: SnapshotReader, base: BaseFile) -> list[_Stretch]:
     def load() -> _Stretches:
-        footer = reader.sources.footer(base)
+        footer = reader.decoder.footer(base)
         runs: list[list[range]] = []
         for chunk in reader.chunks(base):
             joined = range(runs[-1][0].start, chunk.stop) if runs else None
@@ -300,7 +300,7 @@ def _stretches(reader: SnapshotReader, base: BaseFile) -> list[_Stretch]:
 
 
 def _stretch(reader: SnapshotReader, base: BaseFile, chunks: list[range]) -> _Stretch:
-    footer = reader.sources.footer(base)
+    footer = reader.decoder.footer(base)
     groups = range(chunks[0].start, chunks[-1].stop)
     rows = footer.rows_of(groups)
     ends = []
@@ -335,18 +335,18 @@ class KeyFilter:
         if not reader.config.has_meta_fields:
             return None
         if (keys := predicate.only_values((RECORD_KEY,))) is not None:
-            return cls(predicate, KeyRun.of(keys.unique()))
+            return cls(predicate, KeyRun.from_keys(keys.unique()))
         if (rows := _named_rows(predicate, reader)) is not None:
             with suppress(HudiError):  # a generator or a type that we cannot spell
                 forms = tuple(key_forms(reader.config, reader.schema.arrow))
                 spelled = [chunk for form in forms for chunk in form.spell(rows, False).chunks]
                 distinct = pa.chunked_array(spelled, pa.string()).unique()
-                return cls(predicate, KeyRun.of(distinct), forms)
+                return cls(predicate, KeyRun.from_keys(distinct), forms)
         return None
 
     def within(self, reader: SnapshotReader, file_slice: FileSlice) -> KeyRun | None:
         """None if the slice is better read without the index, or has to be."""
-        blocks = reader.blocks(file_slice)
+        blocks = reader.log_blocks(file_slice)
         if file_slice.base and not blocks and self._statistics_suffice(reader, file_slice.base):
             return None
         if not self.forms:
@@ -361,7 +361,7 @@ class KeyFilter:
         if is_indexed(reader, base):
             return False
         left = sum(map(len, reader.chunks(base, self.predicate)))
-        return 2 * left <= len(reader.sources.footer(base).group_rows)
+        return 2 * left <= len(reader.decoder.footer(base).group_rows)
 
     def _check_slice(self, reader: SnapshotReader, file_slice: FileSlice) -> _Finding:
         """Spark can update a key column and leave the record key as it was."""
@@ -373,8 +373,8 @@ class KeyFilter:
 
         if (base := file_slice.base) and not holds(base, base.path, _rows(reader, base, columns)):
             return _Finding(False)
-        blocks = [block for block in reader.blocks(file_slice) if not block.holds_deletes]
-        read = partial(reader.block_rows, columns=columns)
+        blocks = [block for block in reader.log_blocks(file_slice) if not block.holds_deletes]
+        read = partial(reader.read_block_rows, columns=columns)
         return _Finding(all(holds(one.file, one.identity, map(read, [one])) for one in blocks))
 
     def _check(self, tables: Iterable[pa.Table]) -> _Finding:
@@ -404,4 +404,4 @@ def _named_rows(predicate: Predicate, reader: SnapshotReader) -> pa.Table | None
 
 def _rows(reader: SnapshotReader, base: BaseFile, columns: list[str]) -> Iterable[pa.Table]:
     for chunk in reader.chunks(base):
-        yield from reader.base_rows(base, chunk, columns)
+        yield from reader.read_base_rows(base, chunk, columns)

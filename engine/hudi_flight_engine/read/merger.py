@@ -79,7 +79,7 @@ class RecordMerger:
     kinds: NDArray[np.int8]
 
     @classmethod
-    def of(cls, versions: pa.Table, codes: Indices, num_keys: int) -> "RecordMerger":
+    def from_versions(cls, versions: pa.Table, codes: Indices, num_keys: int) -> "RecordMerger":
         return cls(codes, num_keys, rank_versions(versions), np.asarray(versions[KIND]))
 
     @cached_property

@@ -70,7 +70,7 @@ def estimate_rows(scan: Scan) -> int:
     plan = scan._plan
     bases = sorted((one.base for one in plan.slices if one.base), key=lambda base: base.size)
     sample = bases[-_SAMPLED_FILES:]
-    footers = concurrent_map(plan.reader.snapshot.state.storage, plan.reader.sources.footer, sample)
+    footers = concurrent_map(plan.reader.snapshot.state.storage, plan.reader.decoder.footer, sample)
     rows = sum(footer.num_rows for footer in footers)
     if not rows:
         return stored_bytes(scan) // _GUESSED_ROW_BYTES
@@ -84,7 +84,7 @@ def stored_row_bytes(scan: Scan) -> int:
     if not bases:
         return 0
     largest = max(bases, key=lambda base: base.size)
-    return largest.size // max(1, plan.reader.sources.footer(largest).num_rows)
+    return largest.size // max(1, plan.reader.decoder.footer(largest).num_rows)
 
 
 def is_worth_pushing(scan: Scan, predicate: Predicate) -> bool:
@@ -98,7 +98,7 @@ def is_worth_pushing(scan: Scan, predicate: Predicate) -> bool:
         return True
     bases = _spread([one.base for one in slices if one.base], _TESTED_FILES)
     for base in bases:
-        groups = range(len(reader.sources.footer(base).group_rows))
+        groups = range(len(reader.decoder.footer(base).group_rows))
         tested = _spread(groups, _TESTED_GROUPS // len(bases))
         if not all(map(reader.group_test(base, predicate), tested)):
             return True

@@ -272,7 +272,7 @@ def _unopened(reader: SnapshotReader, slices: Sequence[FileSlice]) -> list[FileS
     return [
         one
         for one in slices
-        if (can_merge or not one.logs) and not (one.base and reader.sources.has_footer(one.base))
+        if (can_merge or not one.logs) and not (one.base and reader.decoder.has_footer(one.base))
     ]
 
 

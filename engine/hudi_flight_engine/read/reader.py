@@ -57,21 +57,21 @@ class SnapshotReader:
         self.merge_step = min(memory.step_bytes, self.config.merge_bytes or memory.step_bytes)
         self.keeps_columns = False
         self.cache = TableCache(memory, snapshot.state.incarnation)
-        self.sources = FileDecoder(snapshot.state.storage, self.cache)
+        self.decoder = FileDecoder(snapshot.state.storage, self.cache)
         self.full_schema = pa.schema([*META_FIELDS, *self.schema.arrow])
         # Hudi ignores a default ordering field that the table does not have.
         declared = self.config.merging.ordering
         exists = all(type_at(self.schema.arrow, name) for name in declared)
         self.ordering = declared if exists else ()
 
-    def blocks(self, file_slice: FileSlice) -> list[LogFileBlock]:
-        return effective_blocks(file_slice, self.snapshot, self.sources)
+    def log_blocks(self, file_slice: FileSlice) -> list[LogFileBlock]:
+        return effective_blocks(file_slice, self.snapshot, self.decoder)
 
     def chunks(
         self, base: BaseFile, predicate: Predicate | None = None, keep: Mask | None = None
     ) -> list[range]:
         """Runs of the row groups that may hold matching rows, each worth reading on its own."""
-        footer = self.sources.footer(base)
+        footer = self.decoder.footer(base)
         groups = [n for n, rows in enumerate(footer.group_rows) if rows]
         if keep is not None:
             groups = footer.groups_with(keep) if keep.any() else []
@@ -88,7 +88,7 @@ class SnapshotReader:
         return chunks
 
     def group_test(self, base: BaseFile, predicate: Predicate) -> Callable[[int], bool]:
-        footer = self.sources.footer(base)
+        footer = self.decoder.footer(base)
         projection = self._projection(footer.schema, base.name.instant, sorted(predicate.columns))
         stored = [
             (path, file_path, kind)
@@ -104,22 +104,22 @@ class SnapshotReader:
 
         return may_match
 
-    def base_rows(
+    def read_base_rows(
         self, base: BaseFile, chunk: range, columns: Sequence[str], keep: Mask | None = None
     ) -> Iterator[pa.Table]:
         """`keep` has an entry for each row of the whole file."""
-        footer = self.sources.footer(base)
+        footer = self.decoder.footer(base)
         projection = self._projection(footer.schema, base.name.instant, columns)
         span = footer.rows_of(chunk)
         if self.keeps_columns:
-            cached = KeptColumns(self.sources, self.cache, base, chunk, self.batch_bytes)
+            cached = KeptColumns(self.decoder, self.cache, base, chunk, self.batch_bytes)
             wanted = None if keep is None else keep[span.start : span.stop]
             if (kept := cached.rows(projection.file_columns, wanted)) is not None:
                 rows = self._with_path_values(projection.apply(kept), base.partition)
                 yield from split_by_bytes(rows, self.batch_bytes)
                 return
         position = span.start
-        for stored in self.sources.base_rows(
+        for stored in self.decoder.base_rows(
             base, chunk, projection.file_columns, self.batch_bytes
         ):
             rows = self._with_path_values(projection.apply(stored), base.partition)
@@ -132,13 +132,13 @@ class SnapshotReader:
         """One version for each row, in order."""
         for chunk in self.chunks(base) if chunks is None else chunks:
             yield from map(
-                self.versions_of_base, self.base_rows(base, chunk, self._version_columns)
+                self.versions_of_base, self.read_base_rows(base, chunk, self._version_columns)
             )
 
     def versions_of_base(self, rows: pa.Table) -> pa.Table:
-        return self.versions(rows, self.record_keys(rows), VersionKind.BASE)
+        return self.build_versions(rows, self.record_keys(rows), VersionKind.BASE)
 
-    def block_rows(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
+    def read_block_rows(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
         if block.size > _SMALL_BLOCK_BYTES:
             return self._decode(block, columns)
         key = "columns", block.identity, self.schema, tuple(columns)
@@ -146,7 +146,7 @@ class SnapshotReader:
 
     def block_columns(self, block: LogFileBlock) -> frozenset[str]:
         """The columns that a block of rows has values for."""
-        written = self.sources.block_schema(block)
+        written = self.decoder.block_schema(block)
         return self._projection(written, block.frame.instant, self.full_schema.names).present
 
     def block_versions(self, block: LogFileBlock) -> pa.Table:
@@ -159,9 +159,9 @@ class SnapshotReader:
         kinds = np.where(
             marked_as_deleted(rows, self.config.merging), VersionKind.DELETE, VersionKind.ROW
         )
-        return self.versions(rows, self.record_keys(rows), kinds)
+        return self.build_versions(rows, self.record_keys(rows), kinds)
 
-    def versions(self, rows: pa.Table, keys: AnyArray, kinds: object) -> pa.Table:
+    def build_versions(self, rows: pa.Table, keys: AnyArray, kinds: object) -> pa.Table:
         return versions_table(keys, kinds, [column_at(rows, name) for name in self.ordering])
 
     @cached_property
@@ -178,10 +178,10 @@ class SnapshotReader:
 
     def _decode(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
         plan = partial(self._projection, instant=block.frame.instant, columns=columns)
-        return self._with_path_values(self.sources.block_rows(block, plan), block.file.partition)
+        return self._with_path_values(self.decoder.block_rows(block, plan), block.file.partition)
 
     def _delete_versions(self, block: LogFileBlock) -> pa.Table:
-        deletes = self.sources.block_deletes(block)
+        deletes = self.decoder.block_deletes(block)
         values, unordered = deletes.ordering(self.stored_ordering_types)
         canonical = self.schema.arrow.empty_table()
         ordering = [

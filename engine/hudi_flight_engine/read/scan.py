@@ -142,8 +142,8 @@ def keys_in_window(
     reader: SnapshotReader, file_slice: FileSlice, window: CommitWindow
 ) -> KeyRun | None:
     """The keys that the window wrote to the slice's logs, unless they are too many to hold."""
-    blocks = [one for one in reader.blocks(file_slice) if window.holds(one.frame.instant)]
+    blocks = [one for one in reader.log_blocks(file_slice) if window.holds(one.frame.instant)]
     if sum(block.decoded_size for block in blocks) > reader.merge_step:
         return None
     chunks = [chunk for block in blocks for chunk in block_versions(reader, block)[KEY].chunks]
-    return KeyRun.of(pa.chunked_array(chunks, pa.string()).unique())
+    return KeyRun.from_keys(pa.chunked_array(chunks, pa.string()).unique())

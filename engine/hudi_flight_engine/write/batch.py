@@ -75,7 +75,7 @@ class KeyedBatch:
         )
         batch = cls(
             rows.append_column(RECORD_KEY, keys),
-            target.reader.versions(rows, keys, kinds),
+            target.reader.build_versions(rows, keys, kinds),
             paths,
             codes,
             np.arange(count, dtype=np.uint32),
@@ -169,7 +169,7 @@ class KeyedBatch:
         codes, count = identities or self.identities()
         if count == len(codes):
             return self
-        contest = RecordMerger.of(self.versions, codes, count)
+        contest = RecordMerger.from_versions(self.versions, codes, count)
         if not target.config.merging.fill:
             return self.select(np.sort(contest.winners))
         lacking = find_missing_values(self.rows, target.config.merging, target.schema)
@@ -257,7 +257,9 @@ def stored_rows(
         versions = chosen[members]
         keys = take(found.versions, versions)[KEY]
         parts = []
-        for rows in read_slice(target.reader, found.slices[place], keys=KeyRun.of(keys.unique())):
+        for rows in read_slice(
+            target.reader, found.slices[place], keys=KeyRun.from_keys(keys.unique())
+        ):
             matches = positions_in(rows[RECORD_KEY], keys)
             hits = np.flatnonzero(matches >= 0)
             parts.append((take(rows, hits), found.rows[versions[matches[hits]]]))
@@ -265,7 +267,7 @@ def stored_rows(
 
     chosen = np.flatnonzero(wanted[found.rows])
     parts = [(target.reader.full_schema.empty_table(), np.empty(0, np.int64))]
-    tasks, storage = group_positions(found.places[chosen]), target.context.storage
+    tasks, storage = group_positions(found.slice_numbers[chosen]), target.context.storage
     for more in target.runtime.map(read, tasks, storage, lambda task: found.slices[task[0]].size):
         parts += more
     return pa.concat_tables(rows for rows, _ in parts), np.concatenate([own for _, own in parts])
@@ -277,9 +279,9 @@ def current_rows(
     """As `stored_rows`, in the batch's order, and with only the best of any duplicates."""
     rows, owners = stored_rows(target, found, wanted)
     by_age = np.asarray(pc.sort_indices(rows[COMMIT_TIME])).astype(np.int64)
-    versions = take(target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW), by_age)
+    versions = take(target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW), by_age)
     present, codes = np.unique(owners[by_age], return_inverse=True)
-    best = by_age[RecordMerger.of(versions, codes, len(present)).winners]
+    best = by_age[RecordMerger.from_versions(versions, codes, len(present)).winners]
     return take(rows.select([*target.schema.arrow.names, RECORD_KEY]), best), present
 
 

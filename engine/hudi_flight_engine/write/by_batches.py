@@ -50,7 +50,7 @@ def _plan_in_turn(
     target: WriteTarget, batch: KeyedBatch, codes: Indices, owners: Indices
 ) -> WritePlan:
     distinct, pairs = np.unique(owners * len(codes) + codes, return_inverse=True)
-    winners = np.sort(RecordMerger.of(batch.versions, pairs, len(distinct)).winners)
+    winners = np.sort(RecordMerger.from_versions(batch.versions, pairs, len(distinct)).winners)
     batch, codes, owners = batch.select(winners), codes[winners], owners[winners]
     is_row = batch.is_row
 

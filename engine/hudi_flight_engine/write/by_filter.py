@@ -30,7 +30,7 @@ def plan_delete_where(target: WriteTarget, condition: Filter) -> WritePlan:
     predicate = parse_filter(condition, target.reader.full_schema, now=target.runtime.clock())
 
     def plan(current: FileSlice, rows: pa.Table) -> WritePlan:
-        versions = target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW)
+        versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
         standing = _standing(target, current, versions)
         rewrite = standing is None or bool(standing.is_duplicated.any())
         edit = replace(_edit(current, predicate, rewrite), removals=RowSet.from_table(versions))
@@ -57,7 +57,7 @@ def plan_update(
         check_ordering(target, rows)
         if marked_as_deleted(rows, rules).any():
             raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")
-        versions = target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW)
+        versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
         # With a fill mode, a reader would put old values back in place of the nulls set here.
         standing = None if rules.fill else _standing(target, current, versions)
         rewrite = standing is None or bool((standing.is_duplicated | standing.log_would_lose).any())

@@ -342,5 +342,5 @@ def outdated_by_key(edit: FileGroupEdit) -> Callable[[pa.Table], Mask]:
     updated = [take(rows.select([RECORD_KEY]), np.arange(len(rows)))[0] for rows in edit.updates]
     columns = [*updated, *(versions[KEY] for versions in edit.removals)]
     chunks = [chunk for column in columns for chunk in column.chunks]
-    changed = KeyRun.of(pa.chunked_array(chunks, pa.string()))
+    changed = KeyRun.from_keys(pa.chunked_array(chunks, pa.string()))
     return outdated

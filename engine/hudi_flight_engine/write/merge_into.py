@@ -85,7 +85,7 @@ class RowActions:
         codes, paths = dictionary_encode(spelled[PARTITION_PATH])
         batch = KeyedBatch(
             rows,
-            target.reader.versions(rows, rows[RECORD_KEY], kinds),
+            target.reader.build_versions(rows, rows[RECORD_KEY], kinds),
             [str(path) for path in paths.to_pylist()],
             codes,
             np.arange(len(actions)),
@@ -173,7 +173,7 @@ class Duplicates:
         )
         times_found = np.zeros(len(wanted), np.int64)
         found = batch.look_up(self._target)
-        for place, versions in group_positions(found.places):
+        for place, versions in group_positions(found.slice_numbers):
             current = found.slices[place]
             stored = self._with_keys(current, take(found.versions, versions)[KEY])
             positions = positions_in(row_ids(stored), wanted)

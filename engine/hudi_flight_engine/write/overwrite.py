@@ -154,7 +154,9 @@ def _split(scope: _Scope, current: FileSlice, by_key: FileGroupEdit | None) -> F
     columns = top_level_columns(RECORD_KEY, *reader.ordering, *scope.columns)
     for rows in chain.from_iterable(open_slice(reader, current, columns)):
         gone = filter_rows(rows, outdated(rows))
-        removals += RowSet.from_table(reader.versions(gone, gone[RECORD_KEY], VersionKind.ROW))
+        removals += RowSet.from_table(
+            reader.build_versions(gone, gone[RECORD_KEY], VersionKind.ROW)
+        )
         count += rows.num_rows
     if len(removals) == count:
         return None
@@ -176,10 +178,10 @@ def _removals(target: WriteTarget, batch: KeyedBatch) -> list[FileGroupEdit]:
     if not (target.config.key and len(batch.origins)):
         return []
     standing = KeyLocations(batch.look_up(target), batch.versions)
-    live = np.repeat(np.arange(len(standing.places)), standing.live_counts)
+    live = np.repeat(np.arange(len(standing.slice_numbers)), standing.live_counts)
     pick = RowPicker(standing.found.versions)
     edits = []
-    for number, members in group_positions(standing.places[live]):
+    for number, members in group_positions(standing.slice_numbers[live]):
         current = standing.found.slices[number]
         removals = pick(standing.live_versions[live[members]])
         edits.append(FileGroupEdit(*current.group, current, removals=removals))

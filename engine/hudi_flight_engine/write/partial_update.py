@@ -50,8 +50,8 @@ def fill_from_loser(target: WriteTarget, batch: KeyedBatch, standing: KeyLocatio
     stored, owners = current_rows(target, standing.found, batch.is_row)
     count = len(owners)
     rows = pa.concat_tables([stored, take(batch.rows, owners)])
-    versions = target.reader.versions(rows, rows[RECORD_KEY], VersionKind.ROW)
-    contest = RecordMerger.of(versions, np.tile(np.arange(count), 2), count)
+    versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
+    contest = RecordMerger.from_versions(versions, np.tile(np.arange(count), 2), count)
     blend = PartialUpdateMerger(
         contest, find_missing_values(rows, target.config.merging, target.schema)
     )
@@ -80,7 +80,9 @@ def _substituted(rows: pa.Table, others: pa.Table, places: Indices) -> pa.Table:
 
 
 def _with_rows(target: WriteTarget, batch: KeyedBatch, rows: pa.Table) -> KeyedBatch:
-    versions = target.reader.versions(rows, batch.versions[KEY], np.asarray(batch.versions[KIND]))
+    versions = target.reader.build_versions(
+        rows, batch.versions[KEY], np.asarray(batch.versions[KIND])
+    )
     batch = replace(batch, rows=rows, versions=versions)
     if not batch.table_wide:
         return batch

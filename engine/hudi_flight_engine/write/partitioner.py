@@ -202,7 +202,7 @@ def place(
     edits = []
     pick, pick_stored = RowPicker(batch.rows), RowPicker(standing.found.versions)
     touched = np.flatnonzero(is_home | is_removed)
-    for number, members in group_positions(standing.places[touched]):
+    for number, members in group_positions(standing.slice_numbers[touched]):
         pairs = touched[members]
         current = standing.found.slices[number]
         edit = FileGroupEdit(
@@ -236,7 +236,7 @@ def _homes(batch: KeyedBatch, standing: KeyLocations) -> Mask:
     """
     codes = {path: code for code, path in enumerate(batch.paths)}
     slice_paths = np.array([codes.get(one.partition, NONE) for one in standing.found.slices], int)
-    fitting = np.flatnonzero(slice_paths[standing.places] == batch.path_codes[standing.rows])
+    fitting = np.flatnonzero(slice_paths[standing.slice_numbers] == batch.path_codes[standing.rows])
     merits: Indices = fitting + len(standing.rows) * (standing.live_counts[fitting] > 0)
     best = np.full(len(batch.path_codes), NONE)
     np.maximum.at(best, standing.rows[fitting], merits)

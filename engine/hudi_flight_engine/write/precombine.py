@@ -103,7 +103,7 @@ def _packed(batch: KeyedBatch) -> pa.Table:
 
 def _unpacked(target: WriteTarget, packed: pa.Table) -> KeyedBatch:
     rows = packed.drop_columns([_KIND, _PATH, _ORIGIN])
-    versions = target.reader.versions(rows, rows[RECORD_KEY], np.asarray(packed[_KIND]))
+    versions = target.reader.build_versions(rows, rows[RECORD_KEY], np.asarray(packed[_KIND]))
     codes, paths = dictionary_encode(packed[_PATH])
     origins = np.asarray(packed[_ORIGIN])
     names = [str(path) for path in paths.to_pylist()]

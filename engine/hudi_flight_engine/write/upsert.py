@@ -136,7 +136,7 @@ def plan_delete_keys(target: WriteTarget, keys: Sequence[tuple[str, str | None]]
     rows = conform_rows(target, pa.table({RECORD_KEY: record_keys}), ())
     batch = KeyedBatch(
         rows.append_column(RECORD_KEY, record_keys),
-        target.reader.versions(rows, record_keys, VersionKind.UNORDERED_DELETE),
+        target.reader.build_versions(rows, record_keys, VersionKind.UNORDERED_DELETE),
         paths,
         codes,
         np.arange(len(keys)),

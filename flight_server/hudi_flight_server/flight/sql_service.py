@@ -73,7 +73,7 @@ class FlightSqlService:
         execution = self._execution(call, ticket)
         batches = service.fetch(execution, ticket)
         first = next(batches)
-        messages = self._messages(call, first, batches, execution.control)
+        messages = self._messages(call, first, batches, execution.cancellation)
         return flight.GeneratorStream(first.schema, messages)
 
     def put(self, call: Call, descriptor: flight.FlightDescriptor, messages: Messages) -> bytes:

@@ -54,13 +54,13 @@ def _ingest(
     except NotFoundError:
         if options.if_not_exist != _CREATE:
             raise
-        tables.catalog.require(Role.ADMIN, name, " to create it")
+        tables.session.require(Role.ADMIN, name, " to create it")
         rows = upload.until_close()
         settings = TableSettings(if_not_exists=may_exist)
-        create_with_first_rows(tables.catalog, _first_write(name, request_id), rows, settings)
+        create_with_first_rows(tables.session, _first_write(name, request_id), rows, settings)
     else:
-        tables.catalog.require(Role.WRITE, name)
-        if not (may_exist or was_created_by(tables.catalog, name, request_id)):
+        tables.session.require(Role.WRITE, name)
+        if not (may_exist or was_created_by(tables.session, name, request_id)):
             raise AlreadyExistsError(f'there is a table "{name}" already')
         rows = upload.until_close()
     if options.if_exists == _REPLACE:
@@ -80,7 +80,7 @@ def _replace(tables: StatementTables, name: str, rows: Spool, request_id: str | 
     """With the same columns, the table keeps its key and its history. Otherwise it is made anew."""
     with tables.changing(name) as table:
         old = table.describe()
-        if _columns(old.schema) == _columns(rows.schema) or tables.catalog.is_mounted(name):
+        if _columns(old.schema) == _columns(rows.schema) or tables.session.is_mounted(name):
             write_rows(
                 table, "overwrite_table", rows, RowUploadRequest(table=name, request_id=request_id)
             )
@@ -96,7 +96,7 @@ def _replace(tables: StatementTables, name: str, rows: Spool, request_id: str | 
 
 def _make_anew(tables: StatementTables, name: str, rows: Spool) -> None:
     """No commit can do this, so the rows are checked first and the old table is never purged."""
-    catalog = tables.catalog
+    catalog = tables.session
     check_first_rows(_first_write(name), rows, TableSettings(), catalog.runtime)
     catalog.drop(name, purge=False)
     try:

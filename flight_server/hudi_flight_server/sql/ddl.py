@@ -53,17 +53,17 @@ _WORDS = {"true": True, "false": False, "merge_on_read": "mor", "copy_on_write":
 def create(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChanged:
     definition: Definition = tree.meta["definition"]
     name = to_table_name(tree.this)
-    execution.tables.catalog.require(Role.ADMIN, name, " to create it")
+    execution.tables.session.require(Role.ADMIN, name, " to create it")
     try:
         existing, request_id = _existing(execution, name), execution.request.id
-        if existing and not was_created_by(execution.tables.catalog, existing, request_id):
+        if existing and not was_created_by(execution.tables.session, existing, request_id):
             raise AlreadyExistsError(f'there is a table "{existing}" already')
         if tree.expression:
             return _create_from(
                 execution, name, definition, bind_parameters(tree.expression, parameters)
             )
         request = replace(_request(name, definition), request_id=request_id)
-        result = execution.tables.act("create_table", request.encode())
+        result = execution.tables.run_action("create_table", request.encode())
         return RowsChanged(duplicate=result.get("duplicate", False))
     except AlreadyExistsError:
         if not (definition.if_not_exists and _existing(execution, name)):
@@ -88,7 +88,7 @@ def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChange
         retype={own(column): type for column, type in request.retype.items()},
     )
     return RowsChanged(
-        warnings=tuple(execution.tables.act("alter_table", request.encode())["warnings"])
+        warnings=tuple(execution.tables.run_action("alter_table", request.encode())["warnings"])
     )
 
 
@@ -104,7 +104,7 @@ def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChan
         table=_existing(execution, name) or name, purge=bool(tree.args["purge"])
     )
     try:
-        execution.tables.act("drop_table", request.encode())
+        execution.tables.run_action("drop_table", request.encode())
     except NotFoundError:
         if not tree.args.get("exists"):
             raise
@@ -146,7 +146,7 @@ def _text(value: str) -> str:
 
 def _existing(execution: Execution, name: str) -> str | None:
     """Without opening the table, so that a damaged one can be dropped."""
-    if execution.tables.catalog.exists(name):
+    if execution.tables.session.exists(name):
         return name
     try:
         return execution.tables.find(name)
@@ -159,10 +159,12 @@ def _create_from(
 ) -> RowsChanged:
     if definition.columns:
         raise UnsupportedError("column definitions with AS; name and cast columns in the query")
-    settings = _settings(definition, execution.schema_of(query).names)
+    settings = _settings(definition, execution.result_schema(query).names)
     with execution.spool(query) as rows:
-        execution.control.check()
-        return RowsChanged.by(execution.tables.create_with(name, rows, settings, execution.request))
+        execution.cancellation.check()
+        return RowsChanged.from_result(
+            execution.tables.create_with_rows(name, rows, settings, execution.request)
+        )
 
 
 def _request(name: str, definition: Definition) -> CreateTableRequest:

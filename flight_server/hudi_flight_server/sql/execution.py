@@ -34,27 +34,27 @@ class Execution:
     """Queries come as trees whose parameters are bound. The trees are not changed."""
 
     tables: StatementTables
-    control: CancellationToken
+    cancellation: CancellationToken
     sandboxes: SandboxPool
     request: RequestId = field(default_factory=RequestId)
     is_change: bool = False
     """Whether the results of its queries decide what is written."""
 
-    def schema_of(self, query: exp.Expr, given: ExtraTables | None = None) -> pa.Schema:
+    def result_schema(self, query: exp.Expr, given: ExtraTables | None = None) -> pa.Schema:
         """No row is read."""
         resolved = resolve(query, self.tables, given or {}, self.argument)
         return self._schema(resolved)
 
     def plan(self, query: exp.Expr) -> Plan:
         resolved = resolve(query, self.tables, {}, self.argument)
-        return plan_query(resolved, self.sandboxes, self.control)
+        return plan_query(resolved, self.sandboxes, self.cancellation)
 
     def endpoints(self, query: exp.Expr) -> tuple[pa.Schema, list[dict[str, str]]]:
         """The schema, and for each endpoint the snapshots that its ticket pins."""
         resolved = resolve(query, self.tables, {}, self.argument)
         schema = self._schema(resolved)
-        memory = self.tables.catalog.runtime.memory
-        shares = share_plain_scan(resolved, self.sandboxes, self.control, memory)
+        memory = self.tables.session.runtime.memory
+        shares = share_plain_scan(resolved, self.sandboxes, self.cancellation, memory)
         return schema, [self.tables.parts | share for share in shares]
 
     def batches(
@@ -62,12 +62,12 @@ class Execution:
     ) -> Generator[pa.RecordBatch, None, None]:
         """At least one batch. Memory is reserved until it ends, so do not write meanwhile."""
         resolved = resolve(query, self.tables, given or {}, self.argument)
-        runtime = self.tables.catalog.runtime
-        return result_batches(resolved, self.sandboxes, self.control, runtime, self.is_change)
+        runtime = self.tables.session.runtime
+        return result_batches(resolved, self.sandboxes, self.cancellation, runtime, self.is_change)
 
     def spool(self, query: exp.Expr, given: ExtraTables | None = None) -> Spool:
         """The whole result, on disk if it is large, as the engine's writes take it. Close it."""
-        rows = Spool(pa.schema([]), self.tables.catalog.runtime.memory)
+        rows = Spool(pa.schema([]), self.tables.session.runtime.memory)
         try:
             with closing(self.batches(query, given)) as batches:
                 for batch in batches:
@@ -102,8 +102,8 @@ class Execution:
         return value
 
     def _schema(self, query: Resolved) -> pa.Schema:
-        cache = self.tables.catalog.runtime.memory.cache
-        return known_schema(query, self.sandboxes, self.control, cache)
+        cache = self.tables.session.runtime.memory.cache
+        return known_schema(query, self.sandboxes, self.cancellation, cache)
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class RowsChanged:
     """Whether it had run before under its request id, and this is the result of then."""
 
     @classmethod
-    def by(cls, result: WriteResult, count: int | None = None) -> "RowsChanged":
+    def from_result(cls, result: WriteResult, count: int | None = None) -> "RowsChanged":
         total = result.num_inserts + result.num_updates + result.num_deletes
         return cls(total if count is None else count, result.warnings, result.duplicate)
 

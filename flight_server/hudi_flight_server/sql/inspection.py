@@ -57,13 +57,13 @@ def _describe(execution: Execution, tree: exp.Describe, parameters: pa.Table) ->
     key_scopes: dict[str, str | None] = {}
     if isinstance(target, exp.Table):
         name = tables.find(to_table_name(target))
-        pinned = tables.pin(TableRead(name, as_of=travel_time(target, execution.argument)))
+        pinned = tables.snapshot(TableRead(name, as_of=travel_time(target, execution.argument)))
         fields = [field for field in pinned.schema if field.name not in META_COLUMNS]
         found = pinned.table.describe()
         roles = [found.key, found.partition_by, found.ordering]
         key_scopes = dict.fromkeys(top_level_columns(*found.key), found.key_scope)
     else:
-        fields = list(execution.schema_of(_query(target, "DESCRIBE")))
+        fields = list(execution.result_schema(_query(target, "DESCRIBE")))
     columns = [
         [field.name for field in fields],
         [type_name(field.type) for field in fields],

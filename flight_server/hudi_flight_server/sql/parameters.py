@@ -192,7 +192,7 @@ class _Places:
     def _ask(self, query: exp.Expr) -> pa.DataType | None:
         texts = pa.schema([("", pa.string())] * count_parameters(self._tree))
         with suppress(*_UNKNOWABLE):
-            return self._execution.schema_of(with_samples(query, texts)).types[0]
+            return self._execution.result_schema(with_samples(query, texts)).types[0]
         return None
 
     def _column_type(self, expression: exp.Expr) -> pa.DataType | None:
@@ -207,7 +207,7 @@ class _Places:
         for reference in references:
             if not is_cte_reference(reference):
                 with suppress(*_UNKNOWABLE):
-                    yield tables.pin(TableRead(tables.find(to_table_name(reference)))).schema
+                    yield tables.snapshot(TableRead(tables.find(to_table_name(reference)))).schema
 
 
 def _is_call(node: exp.Expr, names: frozenset[str]) -> bool:

@@ -50,8 +50,8 @@ def call(execution: Execution, tree: CallProcedure, parameters: pa.Table) -> pa.
     ) != request_id:
         raise InvalidRequestError("the request id is given twice")
     body = json.dumps(arguments).encode()
-    execution.control.check()
-    result = execution.tables.act(tree.name, body)
+    execution.cancellation.check()
+    result = execution.tables.run_action(tree.name, body)
     row = {field.name: _cell(result[field.name], field.type) for field in schema}
     return pa.Table.from_pylist([row], schema)
 
@@ -76,7 +76,7 @@ def _arguments(execution: Execution, tree: exp.Expr) -> dict[str, Any]:
         arguments[name] = _json_value(name, execution.constant(value))
     if isinstance(table := arguments.get("table"), str):
         name = join_table_name(table.split("."))
-        is_exact = execution.tables.catalog.exists(name)  # `verify` takes one that cannot be opened
+        is_exact = execution.tables.session.exists(name)  # `verify` takes one that cannot be opened
         arguments["table"] = name if is_exact else execution.tables.find(name)
     return arguments
 

@@ -19,7 +19,7 @@ from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewritten
 from hudi_flight_server.sql.pushdown import Feeds, Open, TableSource
 from hudi_flight_server.sql.resolver import Resolved, TableUse
 from hudi_flight_server.sql.sandbox import Sandbox, SandboxPool, admit
-from hudi_flight_server.sql.tables import PinnedTable
+from hudi_flight_server.sql.tables import TableSnapshot
 
 _BATCH_ROWS = 32 * 1024
 _BATCH_BYTES = 16 << 20
@@ -142,7 +142,7 @@ _MOST_ENDPOINTS = 16
 
 @dataclass(frozen=True)
 class PlannedScan:
-    pinned: PinnedTable
+    pinned: TableSnapshot
     filter: str | None
 
     def pruned(self) -> Scan:

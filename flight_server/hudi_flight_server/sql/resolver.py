@@ -15,9 +15,9 @@ from hudi_flight_engine.read.outline import files
 from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_server.sql.syntax import quoted, render
 from hudi_flight_server.sql.tables import (
-    PinnedTable,
     StatementTables,
     TableRead,
+    TableSnapshot,
     join_table_name,
     to_table_name,
 )
@@ -76,12 +76,12 @@ _FILE_SLICES = pa.schema(
 
 def _window(
     query: str, tables: StatementTables, table: str, start: str | None, end: str | None
-) -> PinnedTable:
-    return tables.pin(TableRead(table, query, start=start, end=end))
+) -> TableSnapshot:
+    return tables.snapshot(TableRead(table, query, start=start, end=end))
 
 
-def _read_optimized(tables: StatementTables, table: str, as_of: str | None) -> PinnedTable:
-    return tables.pin(TableRead(table, "read_optimized", as_of))
+def _read_optimized(tables: StatementTables, table: str, as_of: str | None) -> TableSnapshot:
+    return tables.snapshot(TableRead(table, "read_optimized", as_of))
 
 
 def _timeline(tables: StatementTables, table: str) -> pa.Table:
@@ -99,12 +99,12 @@ def _partitions(tables: StatementTables, table: str, as_of: str | None) -> pa.Ta
 
 
 def _files(tables: StatementTables, table: str, as_of: str | None) -> list[SliceFiles]:
-    return files(tables.pin(TableRead(table, as_of=as_of)).whole)
+    return files(tables.snapshot(TableRead(table, as_of=as_of)).whole)
 
 
 @dataclass(frozen=True)
 class _Function:
-    call: Callable[..., PinnedTable | pa.Table]
+    call: Callable[..., TableSnapshot | pa.Table]
     times: tuple[str, ...]
     """The arguments after the table's name. Each may be null or left out."""
 
@@ -125,7 +125,7 @@ def is_ours(call: exp.Expr | None) -> bool:
 
 def call_function(
     call: exp.Expr, tables: StatementTables, evaluate: Evaluate
-) -> PinnedTable | pa.Table:
+) -> TableSnapshot | pa.Table:
     name = call.name.lower()
     if name not in _FUNCTIONS:
         advice = did_you_mean(name, _FUNCTIONS) or f"; there are {', '.join(_FUNCTIONS)}"
@@ -152,14 +152,14 @@ def _arguments(call: exp.Expr, names: tuple[str, ...]) -> dict[str, exp.Expr]:
     return found
 
 
-Relation = PinnedTable | pa.Table
+Relation = TableSnapshot | pa.Table
 SERVER_ADDED = "own use"
 """Marks a meta column that the server names, and its table. Other tables' `*` then lacks it."""
 
 
 @dataclass(frozen=True)
 class TableUse:
-    pinned: PinnedTable
+    pinned: TableSnapshot
     schema: pa.Schema
     """The table's own columns, and then the meta columns that the query names."""
 
@@ -171,7 +171,7 @@ class Resolved:
     relations: dict[str, TableUse | pa.Table]
     names: dict[str, str]
     """What the query called each relation."""
-    plain_scan: PinnedTable | None
+    plain_scan: TableSnapshot | None
     """The table, if the query only picks columns and rows of it, so that it can run in parts."""
 
     @property
@@ -194,7 +194,7 @@ def resolve(
             continue
         stand_in = f"hudi#{len(relations)}#"
         wanted = set(META_COLUMNS) if SERVER_ADDED in reference.meta else mentioned
-        relations[stand_in] = _use(rows, wanted) if isinstance(rows, PinnedTable) else rows
+        relations[stand_in] = _use(rows, wanted) if isinstance(rows, TableSnapshot) else rows
         names[stand_in] = _own_name(reference)
         _rename(reference, stand_in)
     plain_scan = _plain_scan(query, relations)
@@ -241,10 +241,10 @@ def _relation(
             return None
         if len(reference.parts) == 1 and reference.name in given:
             return given[reference.name]
-    return tables.pin(TableRead(tables.find(to_table_name(reference)), as_of=as_of))
+    return tables.snapshot(TableRead(tables.find(to_table_name(reference)), as_of=as_of))
 
 
-def _plain_scan(query: exp.Expr, relations: dict[str, TableUse | pa.Table]) -> PinnedTable | None:
+def _plain_scan(query: exp.Expr, relations: dict[str, TableUse | pa.Table]) -> TableSnapshot | None:
     if not isinstance(query, exp.Select) or _clauses(query) - {"where"} != {"expressions", "from_"}:
         return None
     source = query.args["from_"].this
@@ -265,7 +265,7 @@ def _clauses(node: exp.Expr) -> set[str]:
     return {name for name, value in node.args.items() if value}
 
 
-def _use(pinned: PinnedTable, mentioned: set[str]) -> TableUse:
+def _use(pinned: TableSnapshot, mentioned: set[str]) -> TableUse:
     own = [field for field in pinned.schema if field.name not in META_COLUMNS]
     meta = [pinned.schema.field(name) for name in META_COLUMNS if name in mentioned]
     return TableUse(pinned, pa.schema([*own, *meta]))

@@ -68,7 +68,7 @@ def describe(execution: Execution, sql: str) -> tuple[pa.Schema | None, pa.Schem
     kind = kind_of(tree)
     parameters = parameter_schema(execution, tree)
     sample = with_samples(tree, parameters) if parameters else tree
-    return kind.schema(execution, sample) if kind else execution.schema_of(sample), parameters
+    return kind.schema(execution, sample) if kind else execution.result_schema(sample), parameters
 
 
 def result_schema(execution: Execution, sql: str) -> pa.Schema:
@@ -132,7 +132,7 @@ def _bound(tree: exp.Expr, handle: StatementHandle) -> exp.Expr:
 
 
 def _parse(execution: Execution, sql: str) -> exp.Expr:
-    check_statement(sql, execution.tables.catalog.settings)
+    check_statement(sql, execution.tables.session.settings)
     return parse_statement(sql)
 
 

@@ -43,7 +43,7 @@ class TableRead:
 
 
 @dataclass(frozen=True)
-class PinnedTable:
+class TableSnapshot:
     """Rows that later commits do not change."""
 
     table: Table
@@ -70,15 +70,15 @@ class StatementTables:
     """For one statement. `parts` are the snapshots and times that its ticket has pinned."""
 
     def __init__(self, catalog: Session, parts: Mapping[str, str] | None = None) -> None:
-        self.catalog = catalog
+        self.session = catalog
         self.parts = dict(parts or {})
-        self._pinned: dict[TableRead, PinnedTable] = {}
+        self._pinned: dict[TableRead, TableSnapshot] = {}
         self._names: dict[str, str] = {}
         self._found: dict[str, Table] = {}
         self._is_ticket = bool(parts)
 
     def names(self) -> list[str]:
-        return self.catalog.names()
+        return self.session.names()
 
     def find(self, name: str) -> str:
         """The table's own name. Case is ignored unless it tells two tables apart."""
@@ -87,42 +87,42 @@ class StatementTables:
         return self._names[name]
 
     def open(self, name: str) -> Table:
-        return self.catalog.table(self.find(name))
+        return self.session.table(self.find(name))
 
     def changing(self, name: str) -> AbstractContextManager[Table]:
-        return self.catalog.changing(self.find(name))
+        return self.session.changing(self.find(name))
 
-    def act(self, action: str, body: bytes) -> dict[str, Any]:
-        return actions.run_action(self.catalog, action, body)
+    def run_action(self, action: str, body: bytes) -> dict[str, Any]:
+        return actions.run_action(self.session, action, body)
 
-    def create_with(
+    def create_with_rows(
         self, name: str, rows: RowData, settings: TableSettings, request: RequestId
     ) -> WriteResult:
         """The rows are checked before there is a table."""
         put = PutRequest(
             table=name, operation="upsert" if settings.key else "append", request_id=request.id
         )
-        create_with_first_rows(self.catalog, put, rows, settings)
-        with self.catalog.changing(name) as table:
+        create_with_first_rows(self.session, put, rows, settings)
+        with self.session.changing(name) as table:
             return write_rows(table, put.operation, rows, put, request.fingerprint)
 
-    def has_pinned(self, name: str) -> bool:
+    def has_read(self, name: str) -> bool:
         return any(reading.table == name for reading in self._pinned)
 
-    def pin(self, reading: TableRead) -> PinnedTable:
+    def snapshot(self, reading: TableRead) -> TableSnapshot:
         """The same rows whenever this statement asks."""
         if reading not in self._pinned:
             self._pinned[reading] = self._pin(reading)
         return self._pinned[reading]
 
-    def _pin(self, reading: TableRead) -> PinnedTable:
+    def _pin(self, reading: TableRead) -> TableSnapshot:
         table = self._found.pop(reading.table, None) or self.open(reading.table)
         part = self.parts.get(reading.key)
         if part is None and self._is_ticket:  # each endpoint would give all of the rows
             raise HistoryExpiredError(f'this ticket was not planned for "{reading.table}"')
         latest = TableRead(reading.table)
         if part is None and reading != latest and reading.as_of is None and reading.end is None:
-            part = self.pin(latest).part
+            part = self.snapshot(latest).part
         whole = table.scan(
             query=reading.query,
             as_of=reading.as_of,
@@ -132,11 +132,11 @@ class StatementTables:
             part=part,
         )
         self.parts[reading.key] = part = part or whole_part(whole)
-        return PinnedTable(table, reading, part, whole)
+        return TableSnapshot(table, reading, part, whole)
 
     def _look_up(self, name: str) -> str:
         try:
-            self._found[name] = self.catalog.table(name)  # a pin follows, and need not look again
+            self._found[name] = self.session.table(name)  # a pin follows, and need not look again
             return name
         except (NotFoundError, DeniedError) as error:
             spellings = name.lower(), f"{DEFAULT_SCHEMA}.{name.lower()}"

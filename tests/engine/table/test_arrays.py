@@ -70,7 +70,10 @@ def test_runs_match_equal_keys_and_no_others(monkeypatch, colliding):
     for random in map(Random, range(50)):
         (ours, our_table), (theirs, their_table) = random_keys(random), random_keys(random)
         count = random.randrange(31)
-        our_keys, their_run = our_table[:count].column(0), KeyRun.of(their_table.column(0))
+        our_keys, their_run = our_table[:count].column(0), KeyRun.from_keys(their_table.column(0))
         expected = [(a, b) for a in range(count) for b in range(30) if ours[a] == theirs[b]]
-        for left, right in (KeyRun.of(our_keys).matches(their_run), their_run.matches_in(our_keys)):
+        for left, right in (
+            KeyRun.from_keys(our_keys).matches(their_run),
+            their_run.matches_in(our_keys),
+        ):
             assert sorted(zip(left.tolist(), right.tolist(), strict=True)) == expected

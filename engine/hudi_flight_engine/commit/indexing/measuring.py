@@ -36,15 +36,17 @@ def measure_slice(
 
     Unless `as_stored`, a log of partial updates gets those of the whole slice.
     """
-    blocks = [block for block in reader.blocks(one) if not block.holds_deletes]
+    blocks = [block for block in reader.log_blocks(one) if not block.holds_deletes]
     is_blended = not as_stored and any(block.is_partial for block in blocks)
     needed = top_level_columns(*columns)
 
     def tables(path: str) -> Iterator[pa.Table]:
         if one.base and one.base.path == path:
             for chunk in reader.chunks(one.base):
-                yield from reader.base_rows(one.base, chunk, needed)
-        yield from (reader.block_rows(block, needed) for block in blocks if block.file.path == path)
+                yield from reader.read_base_rows(one.base, chunk, needed)
+        yield from (
+            reader.read_block_rows(block, needed) for block in blocks if block.file.path == path
+        )
 
     found: dict[File, Ranges] = {}
     for file in one.files:

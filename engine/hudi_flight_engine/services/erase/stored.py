@@ -63,11 +63,11 @@ def rows_of(
     elif isinstance(file.name, BaseName):
         base = DataFile(file.partition, file.name, file.size)
         for chunk in reader.chunks(base, predicate):
-            yield from reader.base_rows(base, chunk, columns)
+            yield from reader.read_base_rows(base, chunk, columns)
     else:
         for block in _blocks(reader, file):
             if not block.holds_deletes:
-                yield reader.block_rows(block, columns)
+                yield reader.read_block_rows(block, columns)
 
 
 def keys_of(target: WriteTarget, file: StoredFile, among: Predicate) -> Iterator[AnyArray]:
@@ -75,7 +75,7 @@ def keys_of(target: WriteTarget, file: StoredFile, among: Predicate) -> Iterator
     yield from (rows[RECORD_KEY] for rows in rows_of(target, file, [RECORD_KEY], among))
     for block in _blocks(target.reader, file):
         if block.holds_deletes:
-            yield target.reader.sources.block_deletes(block).keys
+            yield target.reader.decoder.block_deletes(block).keys
 
 
 def as_stored(target: WriteTarget, rows: pa.Table, written_at: str) -> pa.Table:
@@ -90,7 +90,7 @@ def as_stored(target: WriteTarget, rows: pa.Table, written_at: str) -> pa.Table:
 def _blocks(reader: SnapshotReader, file: StoredFile) -> Iterator[LogFileBlock]:
     if isinstance(file.name, LogName) and not file.is_change_log:
         log = DataFile(file.partition, file.name, file.size)
-        for block in reader.sources.contents(log).blocks:
+        for block in reader.decoder.contents(log).blocks:
             if block.frame.type in (BlockType.AVRO, BlockType.PARQUET, BlockType.DELETE):
                 yield block
             elif block.frame.type != BlockType.COMMAND:

@@ -42,8 +42,8 @@ class Difference:
 
     def compare(self, then: SnapshotSlices, now: SnapshotSlices, groups: Sequence[Group]) -> None:
         """Take in some file groups, among which a key means one row."""
-        past = [(then.reader, one) for one in then.among(groups)]
-        sources = [*past, *((now.reader, one) for one in now.among(groups))]
+        past = [(then.reader, one) for one in then.select(groups)]
+        sources = [*past, *((now.reader, one) for one in now.select(groups))]
 
         def total_bytes() -> int:
             return ROW_BYTES * sum(count_live_rows(*one) for one in sources)
@@ -63,7 +63,10 @@ class Difference:
             rows, is_past, join_identities(rows) if self._trusts_numbers else unknown
         )
         differs = matching.differs
-        lost, added = matching.per_key(differs & is_past), matching.per_key(differs & ~is_past)
+        lost, added = (
+            matching.count_per_key(differs & is_past),
+            matching.count_per_key(differs & ~is_past),
+        )
         both = np.minimum(lost, added)
         more = (lost - both).sum(), both.sum(), (added - both).sum()
         self.counts = Counts(*(old + int(new) for old, new in zip(self.counts, more, strict=True)))

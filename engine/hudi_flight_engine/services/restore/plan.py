@@ -37,10 +37,10 @@ class _Restore:
     def __init__(self, target: WriteTarget, as_of: Moment) -> None:
         past = _snapshot_to_restore(target, as_of)
         self._target = target
-        self._then = then = SnapshotSlices.of(
+        self._then = then = SnapshotSlices.from_slices(
             SnapshotReader(past, target.runtime.memory, target.schema), past.all_slices()
         )
-        self._now = now = SnapshotSlices.of(target.reader, target.snapshot.all_slices())
+        self._now = now = SnapshotSlices.from_slices(target.reader, target.snapshot.all_slices())
         groups = sorted(then.slices | now.slices)
         self._changed = [group for group in groups if has_changed(then, now, group)]
         self.difference = Difference(target)
@@ -59,7 +59,7 @@ class _Restore:
             arrivals[home].append((one, lost[one.group]))
         # Spark's index sees a base row that a log has deleted, and would double its key elsewhere.
         receiving = {partition for partition, _ in arrivals}
-        with_logs = (one for one in now.among(self._changed) if one.logs)
+        with_logs = (one for one in now.select(self._changed) if one.logs)
         hiding = [one.group for one in with_logs if one.partition in receiving]
 
         for group in sorted({*added, *arrivals, *hiding}):

@@ -150,7 +150,7 @@ def revise(
         return MergeInto(evaluate(destination, resources))
 
     try:
-        return RowsChanged.by(write_derived(execution, name, derive))
+        return RowsChanged.from_result(write_derived(execution, name, derive))
     except CardinalityViolationError as error:
         raise InvalidRequestError(
             f'more than one source row matches the row of "{name}" '
@@ -179,7 +179,7 @@ class Evaluation:
         )
 
     def spool(self, resources: ExitStack) -> Spool:
-        memory = self._destination.execution.tables.catalog.runtime.memory
+        memory = self._destination.execution.tables.session.runtime.memory
         spool = resources.enter_context(Spool(self.schema, memory))
         for verdicts in self.verdicts():
             spool.add(verdicts)
@@ -202,7 +202,7 @@ class Evaluation:
             query = branch.rows.copy()
             query.set("expressions", values)
             execution = self._destination.execution
-            types = execution.schema_of(self._complete(query), self._change.given).types
+            types = execution.result_schema(self._complete(query), self._change.given).types
         if len(types) != len(values):
             raise InvalidRequestError("a column must be set to a single value")
         remaining = iter(types)

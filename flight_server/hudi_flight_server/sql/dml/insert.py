@@ -60,11 +60,13 @@ def insert(execution: Execution, tree: exp.Insert, parameters: pa.Table) -> Rows
     else:  # it need not hold other writes up, and may share their commit
         destination = TargetTable(execution, name)
         with _Insert(destination, tree.copy(), runs).rows() as rows:
-            execution.control.check()
+            execution.cancellation.check()
             with execution.tables.changing(name) as table:
                 write, request = getattr(table, _operation(destination, tree)), execution.request
                 result = write(rows, request_id=request.id, fingerprint=request.fingerprint)
-    return RowsChanged.by(result, result.num_inserts if tree.args.get("overwrite") else None)
+    return RowsChanged.from_result(
+        result, result.num_inserts if tree.args.get("overwrite") else None
+    )
 
 
 def _reference(tree: exp.Insert) -> exp.Expr:
@@ -92,10 +94,10 @@ def _operation(destination: TargetTable, tree: exp.Insert) -> str:
 def _reads_table(execution: Execution, tree: exp.Insert, runs: ParameterRows, name: str) -> bool:
     if all(one is _reference(tree) for one in tree.find_all(exp.Table)):
         return False
-    fresh = replace(execution, tables=StatementTables(execution.tables.catalog))
+    fresh = replace(execution, tables=StatementTables(execution.tables.session))
     rows = _Insert(TargetTable(execution, name), tree.copy(), runs)
     fresh.schema_of(rows.query(), runs.given)
-    return fresh.tables.has_pinned(name)
+    return fresh.tables.has_read(name)
 
 
 class _Insert:
@@ -128,7 +130,7 @@ class _Insert:
         if is_literal and self._cast_cells(source):  # then the first row shows the types of all
             sample = self._in_order(exp.Values(expressions=[source.expressions[0].copy()])).copy()
         query = self._in_order(source)
-        offered = self._destination.execution.schema_of(sample or query, self._runs.given)
+        offered = self._destination.execution.result_schema(sample or query, self._runs.given)
         names = self._names(offered.names)
         offers = [
             Offer((name,), type, may_widen=not is_literal)

@@ -157,7 +157,7 @@ class _Merge:
         destination = self._destination
         query = select([exp.Star()], self._source.copy())
         query.set("with_", self._common and self._common.copy())
-        names = destination.execution.schema_of(query, self._runs.given).names
+        names = destination.execution.result_schema(query, self._runs.given).names
         clauses = filter(None, [self._tree.args.get("on"), self._tree.args["whens"]])
         used = {one.name.lower() for part in clauses for one in part.find_all(exp.Column)}
 

@@ -40,7 +40,7 @@ class TargetTable:
     def __init__(self, execution: Execution, name: str) -> None:
         self.execution = execution
         self.name = name
-        self._snapshot = snapshot_of(execution.tables.pin(TableRead(name)).whole)
+        self._snapshot = snapshot_of(execution.tables.snapshot(TableRead(name)).whole)
         self.config = self._snapshot.config
         self.schema = self._snapshot.schema.arrow
         self.grows = self.config.schema_strategy == "merge"
@@ -82,7 +82,7 @@ def table_name(execution: Execution, reference: exp.Expr, *clauses: str) -> str:
     if reference.alias_column_names:
         raise InvalidRequestError("the columns of a changed table cannot have aliases")
     name = execution.tables.find(to_table_name(reference))
-    execution.tables.catalog.require(Role.WRITE, name)  # before its query is run
+    execution.tables.session.require(Role.WRITE, name)  # before its query is run
     return name
 
 
@@ -93,14 +93,14 @@ def write_derived(
 
     def attempt(part: str) -> Write:
         resources.close()
-        tables = StatementTables(execution.tables.catalog)
+        tables = StatementTables(execution.tables.session)
         tables.parts[TableRead(name).key] = part
         write = derive(TargetTable(replace(execution, tables=tables), name), resources)
-        execution.control.check()
+        execution.cancellation.check()
         return write
 
     request = execution.request
-    needed = max_duckdb_bytes(execution.tables.catalog.runtime.memory)
+    needed = max_duckdb_bytes(execution.tables.session.runtime.memory)
     with ExitStack() as resources, execution.tables.changing(name) as table:
         return table.write_derived(
             attempt, needed_bytes=needed, request_id=request.id, fingerprint=request.fingerprint

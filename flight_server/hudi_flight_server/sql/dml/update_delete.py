@@ -61,7 +61,7 @@ class _Update:
         first = self._round(destination, self._tree.this, {}).spool(resources)
         if not self._runs:
             return first
-        memory = destination.execution.tables.catalog.runtime.memory
+        memory = destination.execution.tables.session.runtime.memory
         schema = first.schema.remove(first.schema.get_field_index(_LAST_RUN))
         final = resources.enter_context(Spool(schema, memory))
         for rows in read_in_steps(first, memory.step_bytes // 2):
@@ -142,7 +142,7 @@ def _check_names(execution: Execution, tree: exp.Delete, runs: ParameterRows) ->
     joined = select([exp.Literal.number(1)], tree.this, *(exp.Join(this=one) for one in sources))
     joined.set("where", tree.args.get("where"))
     joined.set("with_", tree.args.get("with_"))
-    execution.schema_of(joined, runs.given)
+    execution.result_schema(joined, runs.given)
 
 
 def truncate(execution: Execution, tree: exp.TruncateTable, parameters: pa.Table) -> RowsChanged:
@@ -151,6 +151,6 @@ def truncate(execution: Execution, tree: exp.TruncateTable, parameters: pa.Table
         raise UnsupportedError("TRUNCATE of several tables; each statement is one commit")
     with execution.tables.changing(table_name(execution, tree.expressions[0])) as table:
         nothing, request = table.describe().schema.empty_table(), execution.request
-        return RowsChanged.by(
+        return RowsChanged.from_result(
             table.overwrite_table(nothing, request_id=request.id, fingerprint=request.fingerprint)
         )
