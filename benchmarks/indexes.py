@@ -19,7 +19,7 @@ from benchmarks.timing import Timing, print_table
 from benchmarks.trips import make_trips, updates
 from hudi_flight_engine import Table
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.timeline.properties import load_config, store_config
+from hudi_flight_engine.timeline.table_properties import load_config, store_config
 from tests.support.isolation import isolate_from_clouds
 from tests.support.proxy import Proxy
 from tests.support.server import Wire, serve_process

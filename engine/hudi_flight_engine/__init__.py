@@ -3,20 +3,20 @@
 What is named here, and `hudi_flight_engine.errors`, is public. The other modules are not.
 """
 
-from hudi_flight_engine.calls.erasing import EraseResult
 from hudi_flight_engine.calls.indexing import IndexResult
 from hudi_flight_engine.cdc.feed import Feed
-from hudi_flight_engine.commit.result import WriteResult
+from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.services.archive import ArchiveResult
 from hudi_flight_engine.services.clean import CleanResult
 from hudi_flight_engine.services.cluster import ClusteringResult
-from hudi_flight_engine.services.compact import CompactionResult
+from hudi_flight_engine.services.erase import EraseResult
 from hudi_flight_engine.services.savepoint import SavepointResult
 from hudi_flight_engine.services.verify import Finding, Verification
 from hudi_flight_engine.table import Table
+from hudi_flight_engine.write.compactor import CompactionResult
 from hudi_flight_engine.write.stream import StreamResult
 
 __all__ = [

@@ -9,8 +9,7 @@ from functools import partial
 import pyarrow as pa
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.requests import EarlierRequest
-from hudi_flight_engine.commit.result import WriteResult
+from hudi_flight_engine.commit.idempotency import EarlierRequest, WriteResult
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
@@ -23,7 +22,7 @@ from hudi_flight_engine.runtime.spool import Spool, read_in_steps
 from hudi_flight_engine.schema.conform import cast_losslessly, conform
 from hudi_flight_engine.schema.meta import IS_DELETED
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.commits import Counts
+from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.plan import WritePlan
@@ -92,7 +91,7 @@ class StagedTransactions:
 
     def abort(self, transaction: str) -> None:
         # Under the lock, so that a commit is either seen here or sees this.
-        with self._context.lock.held(throughout=True):
+        with self._context.lock.held(verify_on_exit=True):
             if self._earlier_request(transaction):
                 raise AlreadyExistsError(f'the transaction "{transaction}" was already committed')
             self._files.close(transaction)
@@ -132,7 +131,7 @@ def _request_id(transaction: str) -> str:
 
 
 def _plan_nothing(_: WriteTarget) -> WritePlan:
-    return WritePlan("INSERT", (), Counts())
+    return WritePlan("INSERT", (), RowCounts())
 
 
 def _conformed(rows: WriteRows, schema: TableSchema, data: pa.Table) -> pa.Table:

@@ -6,15 +6,11 @@ from typing import Unpack
 
 import pyarrow as pa
 
-from hudi_flight_engine.calls.clustering import cluster
-from hudi_flight_engine.calls.compactions import Compactions
-from hudi_flight_engine.calls.erasing import EraseResult, erase, rehearse_erasure
 from hudi_flight_engine.calls.indexing import IndexResult, follow_properties, index
-from hudi_flight_engine.calls.restoring import restore
 from hudi_flight_engine.cdc.changes import open_scan
 from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.result import WriteResult
+from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.config.settings import Layout
 from hudi_flight_engine.config.table import ADOPTED
 from hudi_flight_engine.read import description
@@ -26,20 +22,22 @@ from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spool import RowData, RowSource, spool_stream
 from hudi_flight_engine.services.archive import ArchiveResult, archive
 from hudi_flight_engine.services.clean import CleanResult, clean
-from hudi_flight_engine.services.cluster import ClusteringResult
-from hudi_flight_engine.services.compact import CompactionResult
-from hudi_flight_engine.services.erase.search import Search
+from hudi_flight_engine.services.cluster import ClusteringResult, cluster
+from hudi_flight_engine.services.erase import EraseResult, ErasureSearch, dry_run_erase, erase
+from hudi_flight_engine.services.restore import restore
 from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.services.savepoint import SavepointResult, remove_savepoint, savepoint
+from hudi_flight_engine.services.scheduling import CompactionRequests
 from hudi_flight_engine.services.verify import Verification, verify
 from hudi_flight_engine.staging import StagedTransactions
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.storage.locations import Location, folder_name, open_storage
-from hudi_flight_engine.timeline.properties import read_properties
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.timeline.times import Moment
+from hudi_flight_engine.timeline.table_properties import read_properties
+from hudi_flight_engine.timeline.times import TimeLike
 from hudi_flight_engine.transaction import Derive, Derived
 from hudi_flight_engine.write.by_filter import plan_delete_where, plan_update
+from hudi_flight_engine.write.compactor import CompactionResult
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.definition import Alteration, alter_table, create_table
 from hudi_flight_engine.write.request import (
@@ -72,7 +70,7 @@ class Table:
     def _start(self) -> None:
         self._writer = WriteCoordinator(self._context)
         self._staging = StagedTransactions(self._context, self._writer)
-        self._compactions = Compactions(self._context, self._writer.maintainer)
+        self._compactions = CompactionRequests(self._context, self._writer.maintainer)
 
     @classmethod
     def open(
@@ -125,9 +123,9 @@ class Table:
         self,
         *,
         query: str = "snapshot",
-        as_of: Moment | None = None,
-        start: Moment | None = None,
-        end: Moment | None = None,
+        as_of: TimeLike | None = None,
+        start: TimeLike | None = None,
+        end: TimeLike | None = None,
         columns: Sequence[str] | None = None,
         filter: Filter | None = None,
         limit: int | None = None,
@@ -143,7 +141,7 @@ class Table:
         self,
         *,
         query: str = "changes",
-        start: Moment | None = None,
+        start: TimeLike | None = None,
         resume: bool = False,
         columns: Sequence[str] | None = None,
         filter: Filter | None = None,
@@ -233,7 +231,7 @@ class Table:
         return BatchWrite(self._context, self._writer, rows, writer_id, message).run(batches)
 
     def restore(
-        self, as_of: Moment, *, dry_run: bool = False, **options: Unpack[CommitOptions]
+        self, as_of: TimeLike, *, dry_run: bool = False, **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Make the rows what they were at that time, with one new commit. History stays."""
         return restore(self._context, self._writer, as_of, dry_run, options)
@@ -248,9 +246,9 @@ class Table:
     ) -> EraseResult:
         """Delete rows and every stored version of them. If there are any, history expires."""
         context = self._context
-        search = Search(filter, keys, context.runtime.clock())
+        search = ErasureSearch(filter, keys, context.runtime.clock())
         if dry_run:
-            return rehearse_erasure(context, search)
+            return dry_run_erase(context, search)
         return erase(context, self._writer, search, options, (filter, keys))
 
     def begin(self, transaction: str | None = None) -> str:
@@ -341,12 +339,12 @@ class Table:
         return run_service(self._context, archive)
 
     def savepoint(
-        self, as_of: Moment | None = None, *, message: str | None = None
+        self, as_of: TimeLike | None = None, *, message: str | None = None
     ) -> SavepointResult:
         """Keep the snapshot of this time, or the latest one, from being cleaned."""
         return run_service(self._context, partial(savepoint, as_of=as_of, message=message))
 
-    def remove_savepoint(self, as_of: Moment) -> SavepointResult:
+    def remove_savepoint(self, as_of: TimeLike) -> SavepointResult:
         return run_service(self._context, partial(remove_savepoint, as_of=as_of))
 
     def alter(
@@ -385,14 +383,16 @@ class Table:
         )
 
     def file_slices(
-        self, *, as_of: Moment | None = None, filter: Filter | None = None
+        self, *, as_of: TimeLike | None = None, filter: Filter | None = None
     ) -> list[SliceFiles]:
         """The files of the partitions that may hold matching rows."""
         request = ReadRequest(as_of=as_of, filter=filter)
         plan = plan_read(self._context.current(), request, self._context.runtime)
         return [description.slice_files(one) for one in plan.slices]
 
-    def partitions(self, *, as_of: Moment | None = None, filter: Filter | None = None) -> list[str]:
+    def partitions(
+        self, *, as_of: TimeLike | None = None, filter: Filter | None = None
+    ) -> list[str]:
         slices = self.file_slices(as_of=as_of, filter=filter)
         return list(dict.fromkeys(one.partition_path for one in slices))
 

@@ -28,7 +28,7 @@ from hudi_flight_engine.read.table_cache import TableCache
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.schema.sql_types import parse_type, type_name
 from hudi_flight_engine.storage.local import LocalStorage
-from hudi_flight_engine.timeline.files import DataFile
+from hudi_flight_engine.timeline.file_system_view import DataFile
 from hudi_flight_engine.timeline.times import parse_time
 from hudi_flight_server.core.read import _scan
 from hudi_flight_server.flight.descriptors import read_of_ticket

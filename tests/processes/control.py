@@ -4,7 +4,8 @@ import os
 import signal
 import time
 
-from hudi_flight_engine.commit.lock_file import LOCK_FILE, Claim
+from hudi_flight_engine.commit.intent import LOCK_FILE
+from hudi_flight_engine.commit.lock import LockRecord
 
 _PATIENCE_SECONDS = 100
 
@@ -36,7 +37,7 @@ def stop_when(process, condition, is_near=lambda: True):
 
 
 def lock_claim(place):
-    return Claim.parse(place.storage().load(LOCK_FILE).data)
+    return LockRecord.parse(place.storage().load(LOCK_FILE).data)
 
 
 def pending(table):

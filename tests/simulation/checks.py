@@ -9,9 +9,9 @@ from hudi_flight_engine.format.file_names import parse_file_name
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.schema.meta import COMMIT_TIME, META_COLUMNS
 from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.timeline.commits import MESSAGE
+from hudi_flight_engine.timeline.commit_metadata import MESSAGE
 from hudi_flight_engine.timeline.instants import SAVEPOINT, parse_instant
-from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
 from tests.simulation.operations import RECORDED, SCHEMA, SEQUENCE, SEQUENCED, is_erased
 from tests.support.indexes import assert_sound, partitions_of
 
@@ -149,8 +149,10 @@ def _check_retained(scene, table, models):
 
 
 def _needed(state):
-    horizons = [None, *(Horizon(requested=time) for time in state.timeline.savepoints)]
-    slices = [one for horizon in horizons for one in Snapshot(state, horizon).all_slices()]
+    horizons = [None, *(InstantRange(requested=time) for time in state.timeline.savepoints)]
+    slices = [
+        one for instant_range in horizons for one in Snapshot(state, instant_range).all_slices()
+    ]
     # A slice keeps every log that is named after it, as in version 6.
     bases = {(one.file_id, one.base_instant) for one in slices}
     index = state.files_with_archive

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hudi_flight_engine.commit import transaction
+from hudi_flight_engine.commit import inflight
 from hudi_flight_engine.commit.lock import TableLock
 from hudi_flight_engine.errors import ConflictError
 from tests.simulation.scene import INDEXED_SHAPES, SHAPES, Shape
@@ -59,7 +59,7 @@ def test_a_metadata_compaction_that_lost_the_lock_is_not_the_base_of_the_next():
 
 
 def test_it_catches_a_missing_conflict_check_and_the_seed_repeats_that(monkeypatch):
-    monkeypatch.setattr(transaction, "check_conflicts", lambda *_: None)
+    monkeypatch.setattr(inflight, "check_conflicts", lambda *_: None)
     seed, first = next(_failures(range(50)))
     assert f"SEED={seed}" in first.__notes__[0]
     _, again = next(_failures([seed]))

@@ -6,7 +6,7 @@ from itertools import count
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.commit.transaction import Transaction
+from hudi_flight_engine.commit.inflight import InflightCommit
 from hudi_flight_engine.config.settings import job_settings
 from hudi_flight_engine.write import committer as write_commit
 from tests.spark.harness import SparkError, table_properties
@@ -71,7 +71,7 @@ def test_no_acknowledged_row_is_lost_or_doubled(spark_for, tmp_path, version, ki
 def test_spark_spares_our_pending_write_and_waits_for_our_lock(each_spark, tmp_path, monkeypatch):
     shared = Shared(each_spark, tmp_path / "t").create()
     shared.ours.upsert(trips([0, 1], 1))
-    commit, was_spared = Transaction.commit, []
+    commit, was_spared = InflightCommit.commit, []
 
     def commit_after_spark(transaction, *arguments, **settings):
         if not was_spared:  # a second attempt holds the lock
@@ -81,7 +81,7 @@ def test_spark_spares_our_pending_write_and_waits_for_our_lock(each_spark, tmp_p
 
     with monkeypatch.context() as patch:
         patch.setattr(write_commit, "_is_brief", lambda plan: False)  # so it lets go of the lock
-        patch.setattr(Transaction, "commit", commit_after_spark)
+        patch.setattr(InflightCommit, "commit", commit_after_spark)
         shared.ours.upsert(trips([0], 2))
     assert was_spared == [True]
     shared.check(trips([0, 1], 2))

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from hudi_flight_engine.commit.transaction import Transaction
+from hudi_flight_engine.commit.inflight import InflightCommit
 from hudi_flight_engine.write import committer
 from hudi_flight_engine.write.handles import WriteHandle
 from hudi_flight_engine.write.staged_files import StagedFiles
@@ -64,7 +64,7 @@ class DropsAcrossServers:
                 with pytest.raises(TimeoutError):
                     drops[0].result(0.3)
 
-            before_first(monkeypatch, Transaction, "commit", begin_drop)
+            before_first(monkeypatch, InflightCommit, "commit", begin_drop)
             other.put(trips(LATE), table="t", operation="upsert")
             drops[0].result()
         (trashed,) = place.storage().names(".trash")
@@ -75,7 +75,7 @@ class DropsAcrossServers:
 
     @pytest.mark.parametrize("is_made_again", [False, True])
     @pytest.mark.parametrize(
-        "moment", [(committer, "write_edits"), (WriteHandle, "write"), (Transaction, "commit")]
+        "moment", [(committer, "write_edits"), (WriteHandle, "write"), (InflightCommit, "commit")]
     )
     def test_a_large_write_that_is_overtaken(
         self, wire, other, place, monkeypatch, moment, is_made_again

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.recovery import roll_back_dead_writes
+from hudi_flight_engine.commit.rollback import roll_back_dead_writes
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
 from hudi_flight_engine.metadata import wishes

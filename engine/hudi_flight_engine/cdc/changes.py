@@ -60,8 +60,8 @@ from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.meta import RECORD_KEY
-from hudi_flight_engine.timeline.commits import Commit
-from hudi_flight_engine.timeline.instants import RESTORE, State
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.instants import RESTORE, InstantState
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.times import BEGINNING
@@ -88,8 +88,8 @@ def plan_changes(state: TableState, request: ReadRequest, runtime: Runtime) -> C
         return ChangesPlan(read, SnapshotSlices(read.reader, {}), now, sorted(now.slices), False)
 
     start, present = read.window.start, read.reader.snapshot
-    horizon = present.horizon
-    past = Snapshot(state, replace(horizon, completed=min(start, horizon.completed)))
+    instant_range = present.instant_range
+    past = Snapshot(state, replace(instant_range, completed=min(start, instant_range.completed)))
     _check_not_undone(past, start)
     reader = SnapshotReader(past, runtime.memory, read.reader.schema)
     commits, partitions = read.window.commits(present), read.window.partitions(present)
@@ -137,7 +137,7 @@ def _check_not_undone(past: Snapshot, start: str) -> None:
     """Spark's restore deletes commits, and with them all trace of the rows that they wrote."""
     history = past.state.history
     for restore in history.timeline.of_action(RESTORE):
-        if restore.requested > start and restore.state is State.COMPLETED:
+        if restore.requested > start and restore.state is InstantState.COMPLETED:
             undone = history.record(restore).get("instantsToRollback") or ()
             if any(time <= start for time in undone):
                 raise past.expired()
@@ -154,7 +154,7 @@ def _may_revive(now: SnapshotSlices, group: FileGroupId) -> bool:
     return not all(writer and history.commit(writer).is_ours for writer in writers)
 
 
-def _all_by_key(commits: Sequence[Commit], global_keys: bool) -> bool:
+def _all_by_key(commits: Sequence[CommitMetadata], global_keys: bool) -> bool:
     # With table-wide keys, an overwrite ends the rows of a key in some partitions only.
     writes = (one for one in commits if not one.is_service)
     return all(one.is_by_key and not (global_keys and one.replaced) for one in writes)

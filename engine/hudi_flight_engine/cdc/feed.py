@@ -22,10 +22,10 @@ from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.cache import Cache
 from hudi_flight_engine.runtime.forking import check_same_process, init_per_process
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
 from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.timeline.time_travel import TimeTravel
 from hudi_flight_engine.timeline.times import BEGINNING
-from hudi_flight_engine.timeline.travel import TimeTravel
 
 _WINDOW_BYTES = 256 << 10
 _WINDOWS = 16
@@ -292,5 +292,5 @@ class Feed:
 def _last_commit(state: TableState, time: str) -> str:
     if time == BEGINNING:
         return time
-    commit = Snapshot(state, Horizon(completed=time)).last_commit
+    commit = Snapshot(state, InstantRange(completed=time)).last_commit
     return commit.effective if commit else BEGINNING

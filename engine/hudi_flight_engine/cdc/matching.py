@@ -26,7 +26,7 @@ from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.schema.columns import Kind
 from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.schema.nested import child_arrays, decoded, is_bytes, kind_of
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 FileGroupId = tuple[str, str]
 """A partition path and a file id."""

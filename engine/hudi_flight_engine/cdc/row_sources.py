@@ -31,7 +31,7 @@ from hudi_flight_engine.read.scan import Piece
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 DECODED_GROWTH = 8
 """Decoding and comparing rows takes at most about this many times their stored size."""

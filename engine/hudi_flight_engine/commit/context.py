@@ -3,18 +3,28 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 
 from hudi_flight_engine.cdc.feed import TableWatcher
-from hudi_flight_engine.commit.decision import Decision
-from hudi_flight_engine.commit.draft import Draft
+from hudi_flight_engine.commit.intent import BufferedStorage, CommitIntent
 from hudi_flight_engine.commit.lock import TableLock
+from hudi_flight_engine.config.table import TIMELINE_ZONE
+from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.read.table_cache import forget_outdated
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.state import StateLoader, TableState
+from hudi_flight_engine.timeline.time_travel import MADE_AT
+from hudi_flight_engine.timeline.times import (
+    GREATEST_SKEW,
+    Clock,
+    format_time,
+    next_time,
+    wall_time,
+)
 
 
 class TableContext:
@@ -30,7 +40,7 @@ class TableContext:
         """A forked child is another writer, with a lock owner of its own."""
         storage = self.storage
         self.lock = TableLock(storage, self.runtime, lambda: self.current().timeline)
-        self._draft = Draft(storage)
+        self._draft = BufferedStorage(storage)
         self.metadata = MetadataTable(self._draft, storage)
         """For use within `deciding`."""
         self.compacting = threading.Lock()
@@ -49,14 +59,56 @@ class TableContext:
         """
         try:
             try:
-                with self.lock.doubting_damage():
+                with self.lock.checking_lease_on_damage():
                     yield self._draft
                 steps = self._draft.steps()
             finally:
                 self._draft.clear()
             if steps or reserve:
-                self.lock.decide(Decision.on(state.timeline, steps) if steps else None, reserve)
+                self.lock.decide(CommitIntent.on(state.timeline, steps) if steps else None, reserve)
         except BaseException:
             # It may have read the draft's files, whose names another writer gives other contents.
             self.metadata.forget()
             raise
+
+
+_WIDEST_ZONE_GAP = timedelta(hours=26)
+_NEGLIGIBLE = timedelta(seconds=1)
+
+
+def new_instant_time(context: TableContext, state: TableState, after: str = "") -> str:
+    """Above every time that the table has used. Needs the lock."""
+    above = max(state.timeline.greatest_time, context.lock.floor, after)
+    _check_not_ahead(context, state, above)
+    state.zone_finder.keep()
+    return next_time(above, timeline_clock(context, state), context.runtime.sleep)
+
+
+def timeline_clock(context: TableContext, state: TableState) -> Clock:
+    """What every instant of ours is dated by, the metadata table's included."""
+    return state.zone.safe_clock(context.runtime.clock)
+
+
+def time_metadata(context: TableContext, state: TableState, completion: str) -> dict[str, str]:
+    """For a commit that could not be dated with the present time: when it was really made."""
+    now = context.runtime.clock()
+    is_true = abs(wall_time(completion) - state.zone.wall_time(now)) <= _NEGLIGIBLE
+    return {} if is_true else {MADE_AT: now.isoformat()}
+
+
+def _check_not_ahead(context: TableContext, state: TableState, above: str) -> None:
+    """A commit must follow the last instant, so after one in the future it is in the future too."""
+    config, latest = state.config, state.zone.latest_wall_time(context.runtime.clock())
+    if above <= format_time(latest + GREATEST_SKEW):
+        return
+    lead = wall_time(above) - latest
+    if not config.utc_timeline and lead <= _WIDEST_ZONE_GAP:
+        remedy = f"if that engine is now in another time zone, set {TIMELINE_ZONE}"
+    elif not config.is_adopted:
+        remedy = "if no other engine writes the table any more, adopt it"
+    else:
+        return
+    raise ConflictError(
+        f"the table's last instant, {above}, is {lead // timedelta(minutes=1)} minutes in the "
+        f"future, so a commit now could hide another engine's next one; wait, or {remedy}"
+    )

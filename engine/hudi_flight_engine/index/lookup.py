@@ -24,7 +24,7 @@ from hudi_flight_engine.read.pruning import groups_holding, groups_without
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 
 @dataclass(frozen=True)

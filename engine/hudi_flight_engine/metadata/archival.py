@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.metadata.view import FILES, View
 from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.timeline.active import Timeline
-from hudi_flight_engine.timeline.instants import DELTA_COMMIT, Instant
+from hudi_flight_engine.timeline.instants import DELTA_COMMIT, ActiveTimeline, Instant
 
 
 def last_compaction(view: View) -> str:
@@ -15,7 +14,7 @@ def last_compaction(view: View) -> str:
     return max((time for time in commits if commits[time].action != DELTA_COMMIT), default="")
 
 
-def commits_to_archive(view: View, data: Timeline) -> list[Instant]:
+def commits_to_archive(view: View, data: ActiveTimeline) -> list[Instant]:
     """Those that the data table has archived too, and that a compaction covers."""
     timeline = view.timeline
     limit = min(data.start, last_compaction(view), *data.pending)

@@ -12,17 +12,19 @@ from hudi_flight_engine.metadata.merging import Compacted, plan_merges
 from hudi_flight_engine.metadata.reading import read_slice
 from hudi_flight_engine.metadata.view import FILES, Slice, View, path_of
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.active import Timeline
-from hudi_flight_engine.timeline.commits import Commit, WriteStat
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
 from hudi_flight_engine.timeline.instants import (
     COMPACTION,
     DELTA_COMMIT,
     LOG_COMPACTION,
+    ActiveTimeline,
     Instant,
-    State,
+    InstantState,
+    delete_pending_instant,
+    instant_path,
+    write_instant,
 )
-from hudi_flight_engine.timeline.plans import CompactionStep, encode_compaction_plan
-from hudi_flight_engine.timeline.publish import instant_path, publish, withdraw
+from hudi_flight_engine.timeline.plans import CompactionOperation, encode_compaction_plan
 from hudi_flight_engine.timeline.times import format_time
 
 _VERSION_6_SUFFIX = "001"
@@ -34,7 +36,7 @@ def deltas_since_compaction(view: View) -> list[str]:
     return [time for time in commits if time != start and view.joins_at(time) >= start]
 
 
-def compact(view: View, data: Timeline, due_after: int, completion_time: str) -> None:
+def compact(view: View, data: ActiveTimeline, due_after: int, completion_time: str) -> None:
     """Compact a table with no indexes, if Hudi's rules leave a time that covers enough."""
     time = time_in_version_6(view, data) if view.config.version == 6 else _time(view, data)
     if time is None or time <= view.latest.base_instant:
@@ -44,7 +46,7 @@ def compact(view: View, data: Timeline, due_after: int, completion_time: str) ->
         commit_compaction(view, data, time, completion_time)
 
 
-def time_in_version_6(view: View, data: Timeline) -> str | None:
+def time_in_version_6(view: View, data: ActiveTimeline) -> str | None:
     """A compaction there stands for every data instant before it, so none may be pending.
 
     Hudi 0.15 derives the same time, and fails if it finds a compaction with a later one.
@@ -57,7 +59,7 @@ def time_in_version_6(view: View, data: Timeline) -> str | None:
 
 def commit_compaction(
     view: View,
-    data: Timeline,
+    data: ActiveTimeline,
     time: str,
     completion_time: str,
     indexes: Sequence[Compacted] = (),
@@ -68,28 +70,30 @@ def commit_compaction(
     # Merge before planning, so that damage leaves no plan behind that nobody can finish.
     records = read_slice(view, data, files, before=time)
     step = _step(view, files)
-    requested = Instant(time, COMPACTION, State.REQUESTED)
+    requested = Instant(time, COMPACTION, InstantState.REQUESTED)
     if time not in view.timeline.pending:
         plan = encode_compaction_plan([step, *(one.step for one in indexes)])
-        publish(view.folder, view.config, requested, plan)
+        write_instant(view.folder, view.config, requested, plan)
 
     name = BaseName(step.file_id, time, extension="hfile")
     content = encode_base(records, view.schema)
-    view.folder.touch(instant_path(view.config, requested.in_state(State.INFLIGHT)))
+    view.folder.touch(instant_path(view.config, requested.in_state(InstantState.INFLIGHT)))
     view.folder.replace(path_of(name), content)
     stat = WriteStat(FILES, step.file_id, str(name), len(content), step.base_instant, len(records))
-    commit = Commit("COMPACT", [stat, *(one.stat for one in indexes)], extra or {})
+    commit = CommitMetadata("COMPACT", [stat, *(one.stat for one in indexes)], extra or {})
     complete(view.folder, view.config, requested, completion_time, commit, view.schema)
 
 
-def settle(view: View, data: Timeline, indexes: Sequence[str], direct: Storage) -> View:
+def settle(view: View, data: ActiveTimeline, indexes: Sequence[str], direct: Storage) -> View:
     """Leave no compaction pending. Their plans may name partitions that are about to go."""
     for late in view.late_plans:  # which Spark would carry out again
-        withdraw(view.folder, view.config, late.in_state(State.REQUESTED))
+        delete_pending_instant(view.folder, view.config, late.in_state(InstantState.REQUESTED))
     for time, pending in view.timeline.pending.items():
         if pending.action == COMPACTION:
-            _settle_compaction(view, data, pending.in_state(State.REQUESTED), indexes, direct)
-        elif Instant(time, LOG_COMPACTION, State.REQUESTED).file_name in view.timeline.names:
+            _settle_compaction(
+                view, data, pending.in_state(InstantState.REQUESTED), indexes, direct
+            )
+        elif Instant(time, LOG_COMPACTION, InstantState.REQUESTED).file_name in view.timeline.names:
             remove_delta(view, time, indexes)
         else:
             continue
@@ -98,7 +102,7 @@ def settle(view: View, data: Timeline, indexes: Sequence[str], direct: Storage) 
 
 
 def _settle_compaction(
-    view: View, data: Timeline, requested: Instant, indexes: Sequence[str], direct: Storage
+    view: View, data: ActiveTimeline, requested: Instant, indexes: Sequence[str], direct: Storage
 ) -> None:
     """Drop it, unless later logs are named after it, as they may be in version 6."""
     time = requested.requested
@@ -120,7 +124,7 @@ def _settle_compaction(
     if has_logs:
         commit_compaction(view, data, time, "", merged)
     else:
-        withdraw(view.folder, view.config, requested)
+        delete_pending_instant(view.folder, view.config, requested)
 
 
 def _files_before(view: View, time: str) -> Slice:
@@ -128,10 +132,10 @@ def _files_before(view: View, time: str) -> Slice:
     return Slice(base, [log for log in logs if _ended_before(view, log, time)])
 
 
-def _step(view: View, files: Slice) -> CompactionStep:
+def _step(view: View, files: Slice) -> CompactionOperation:
     sizes = view.folder.listing(FILES).files
     logs = tuple(map(str, files.logs))
-    return CompactionStep(
+    return CompactionOperation(
         partition=FILES,
         file_id=view.file_id,
         base_instant=files.base_instant or files.logs[0].instant,
@@ -148,7 +152,7 @@ def _ended_before(view: View, log: LogName, time: str) -> bool:
     return view.timeline.is_committed(writer) and view.joins_at(writer) < time
 
 
-def _time(view: View, data: Timeline) -> str | None:
+def _time(view: View, data: ActiveTimeline) -> str | None:
     """The data table's last completion time: no later instant of either table can start at it.
 
     A pending instant that the metadata table has completed may yet be rolled back, and so must

@@ -12,9 +12,9 @@ from hudi_flight_engine.metadata.lookup.groups import Group, file_groups
 from hudi_flight_engine.metadata.view import FILES, View
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.storage.ranges import RangedFile
-from hudi_flight_engine.timeline.commits import WriteStat
-from hudi_flight_engine.timeline.files import DataFile, LogFile
-from hudi_flight_engine.timeline.instants import State, parse_instant
+from hudi_flight_engine.timeline.commit_metadata import WriteStat
+from hudi_flight_engine.timeline.file_system_view import DataFile, LogFile
+from hudi_flight_engine.timeline.instants import InstantState, parse_instant
 
 
 def write_delta(
@@ -30,9 +30,11 @@ def remove_delta(view: View, instant: str, indexes: Iterable[str] = ()) -> bool:
     """Remove every trace of a deltacommit, in an order that may stop anywhere. Was there any?"""
     files = [parse_instant(name) for name in view.timeline.names if name.startswith(instant)]
     states = [file for file in files if file and file.requested == instant]
-    view.folder.delete(view.timeline.path(one) for one in states if one.state is State.COMPLETED)
+    view.folder.delete(
+        view.timeline.path(one) for one in states if one.state is InstantState.COMPLETED
+    )
     had_logs = [_remove_logs(view, partition, instant) for partition in (FILES, *indexes)]
-    unfinished = [one for one in states if one.state is not State.COMPLETED]
+    unfinished = [one for one in states if one.state is not InstantState.COMPLETED]
     view.folder.delete(map(view.timeline.path, sorted(unfinished, key=lambda one: -one.state)))
     return bool(states) or any(had_logs)
 

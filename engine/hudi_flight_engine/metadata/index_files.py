@@ -25,7 +25,7 @@ from hudi_flight_engine.metadata.lookup.groups import Group
 from hudi_flight_engine.runtime.sorting import key_column, sort_by_key
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.commits import WriteStat
+from hudi_flight_engine.timeline.commit_metadata import WriteStat
 
 _IN_MEMORY_BYTES = 16 << 20
 

@@ -7,16 +7,22 @@ from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.metadata.schema import without_meta_fields
 from hudi_flight_engine.metadata.view import View
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.commits import Commit, WriteStat, encode_commit
-from hudi_flight_engine.timeline.instants import DELTA_COMMIT, Instant, State
-from hudi_flight_engine.timeline.publish import completion_of, instant_path, publish
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat, encode_commit
+from hudi_flight_engine.timeline.instants import (
+    DELTA_COMMIT,
+    Instant,
+    InstantState,
+    completed_instant,
+    instant_path,
+    write_instant,
+)
 from hudi_flight_engine.timeline.times import Clock, next_time
 
 
 def begin_delta_commit(folder: Storage, config: TableConfig, time: str) -> Instant:
     """These files need not be durable: a log whose instant is unknown does not count either."""
-    requested = Instant(time, DELTA_COMMIT, State.REQUESTED)
-    inflight = requested.in_state(State.INFLIGHT)
+    requested = Instant(time, DELTA_COMMIT, InstantState.REQUESTED)
+    inflight = requested.in_state(InstantState.INFLIGHT)
     folder.touch(instant_path(config, requested))
     folder.touch(instant_path(config, inflight))
     return inflight
@@ -27,12 +33,12 @@ def complete(
     config: TableConfig,
     pending: Instant,
     completion_time: str,
-    commit: Commit,
+    commit: CommitMetadata,
     schema: str,
 ) -> None:
     commit = replace(commit, extra={**commit.extra, "schema": without_meta_fields(schema)})
-    completed = completion_of(pending, completion_time, config)
-    publish(folder, config, completed, encode_commit(commit, config.version))
+    completed = completed_instant(pending, completion_time, config)
+    write_instant(folder, config, completed, encode_commit(commit, config.version))
 
 
 def commit_delta(
@@ -45,7 +51,7 @@ def commit_delta(
 ) -> None:
     """For files that are written already."""
     pending = begin_delta_commit(view.folder, view.config, time)
-    commit = Commit(operation, stats, extra or {})
+    commit = CommitMetadata(operation, stats, extra or {})
     complete(view.folder, view.config, pending, completion_time, commit, view.schema)
 
 

@@ -21,16 +21,16 @@ from hudi_flight_engine.metadata.standing import Parts, standing, widest_schema
 from hudi_flight_engine.metadata.values import layout_of
 from hudi_flight_engine.metadata.view import View
 from hudi_flight_engine.runtime.sorting import count_keys_before
-from hudi_flight_engine.timeline.active import Timeline
-from hudi_flight_engine.timeline.commits import WriteStat
-from hudi_flight_engine.timeline.plans import CompactionStep
+from hudi_flight_engine.timeline.commit_metadata import WriteStat
+from hudi_flight_engine.timeline.instants import ActiveTimeline
+from hudi_flight_engine.timeline.plans import CompactionOperation
 
 _FEW_CHANGES = 20_000
 _COPIED_AT_ONCE = 256
 
 
 class Compacted(NamedTuple):
-    step: CompactionStep
+    step: CompactionOperation
     stat: WriteStat
 
 
@@ -53,7 +53,7 @@ class Merge:
         stat = write_base(
             index.view.folder, place, self.time, schema, lambda to: self._fill(parts, schema, to)
         )
-        step = CompactionStep(
+        step = CompactionOperation(
             *place,
             group.files[0].name.instant,
             str(group.base.name) if group.base else None,
@@ -83,7 +83,7 @@ class Merge:
         writer.num_entries += base.index.num_entries - decoded
 
 
-def plan_merges(view: View, data: Timeline, indexes: Iterable[str], time: str) -> list[Merge]:
+def plan_merges(view: View, data: ActiveTimeline, indexes: Iterable[str], time: str) -> list[Merge]:
     """One for each file group that has logs from before the time, even if none of them counts."""
     merges = []
     for index in (IndexPartition(view, data, name) for name in indexes):

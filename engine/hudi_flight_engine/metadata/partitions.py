@@ -13,10 +13,9 @@ from hudi_flight_engine.metadata.listings import changes_of
 from hudi_flight_engine.metadata.schema import new_schema
 from hudi_flight_engine.metadata.view import BUILD_SUFFIX, FILE_ID, FILES, path_of
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.active import Timeline
-from hudi_flight_engine.timeline.commits import Commit, WriteStat
-from hudi_flight_engine.timeline.instants import INDEXING, State
-from hudi_flight_engine.timeline.properties import store_config
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
+from hudi_flight_engine.timeline.instants import INDEXING, ActiveTimeline, InstantState
+from hudi_flight_engine.timeline.table_properties import store_config
 from hudi_flight_engine.timeline.times import BEGINNING
 
 DROP_INDEXES = "hoodie.flight.metadata.drop.indexes"
@@ -43,7 +42,7 @@ def other_partitions(config: TableConfig, kept: Iterable[str] = ()) -> list[str]
     return sorted({*config.names(_LISTED), *config.names(_BEING_BUILT)} - {FILES, *kept})
 
 
-def check_droppable(config: TableConfig, data: Timeline, kept: Iterable[str] = ()) -> None:
+def check_droppable(config: TableConfig, data: ActiveTimeline, kept: Iterable[str] = ()) -> None:
     """Spark rebuilds statistics unasked. An index was somebody's choice, and costs far more."""
     for instant in data.pending.values():
         if instant.action == INDEXING:
@@ -71,7 +70,7 @@ def unknown_folders(present: Iterable[str]) -> list[str]:
 def create(
     folder: Storage,
     data_config: TableConfig,
-    data: Timeline,
+    data: ActiveTimeline,
     files: Mapping[str, Mapping[str, int]],
     completion_time: str,
 ) -> None:
@@ -88,7 +87,9 @@ def create(
     folder.replace(path_of(name), content)
     count = len(records)
     stat = WriteStat(FILES, FILE_ID, str(name), len(content), num_writes=count, num_inserts=count)
-    complete(folder, config, pending, completion_time, Commit("BULK_INSERT", [stat]), schema)
+    complete(
+        folder, config, pending, completion_time, CommitMetadata("BULK_INSERT", [stat]), schema
+    )
 
 
 def mark_partition(folder: Storage, partition: str, time: str) -> None:
@@ -101,10 +102,10 @@ def _describe(partition: str) -> str:
     return f'the {next(kinds, "metadata")} index "{partition}"'
 
 
-def _first_instant(config: TableConfig, data: Timeline) -> str:
+def _first_instant(config: TableConfig, data: ActiveTimeline) -> str:
     if config.version > 6:
         return BEGINNING
-    completed = (one.requested for one in data.instants if one.state is State.COMPLETED)
+    completed = (one.requested for one in data.instants if one.state is InstantState.COMPLETED)
     return max(completed, default="0" * 14) + BUILD_SUFFIX
 
 

@@ -6,12 +6,11 @@ from hudi_flight_engine.metadata.contents import Delta
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.listings import merge
 from hudi_flight_engine.metadata.view import BUILD_SUFFIX, DIGITS, FILES, Slice, View
-from hudi_flight_engine.timeline.active import Timeline
-from hudi_flight_engine.timeline.instants import Instant
+from hudi_flight_engine.timeline.instants import ActiveTimeline, Instant
 
 
 def read_slice(
-    view: View, data: Timeline, files: Slice, before: str | None = None
+    view: View, data: ActiveTimeline, files: Slice, before: str | None = None
 ) -> dict[str, dict[str, int]]:
     """The merged records of a slice that should hold every commit (completed `before` a time)."""
     base = view.base(files.base).records if files.base else {}
@@ -29,7 +28,7 @@ def read_slice(
     return merge([base, *(delta.changes for delta in deltas)])
 
 
-def is_behind(view: View, data: Timeline) -> bool:
+def is_behind(view: View, data: ActiveTimeline) -> bool:
     """Whether some writer committed to the data table and ignored the metadata table."""
     ours = view.timeline.commits
     # Earlier commits were listed when it was built, or have been archived from it.
@@ -45,12 +44,12 @@ def _is_build(view: View, commit: Instant) -> bool:
     return commit.requested[DIGITS:] == BUILD_SUFFIX and _wrote_files(view, commit)
 
 
-def _counts(view: View, data: Timeline, instant: str) -> bool:
+def _counts(view: View, data: ActiveTimeline, instant: str) -> bool:
     """The metadata table commits first, so an instant counts once the data table has followed."""
     return bool(instant) and instant not in data.pending and view.timeline.is_committed(instant)
 
 
-def _counted_deltas(view: View, data: Timeline, files: Slice) -> list[Delta]:
+def _counted_deltas(view: View, data: ActiveTimeline, files: Slice) -> list[Delta]:
     deltas: list[Delta] = []
     for log in files.logs:
         writer = view.writer_of(log)

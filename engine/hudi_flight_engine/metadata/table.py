@@ -13,8 +13,8 @@ from hudi_flight_engine.metadata.listings import Files, changes_of, files_of
 from hudi_flight_engine.metadata.reading import is_behind, read_slice
 from hudi_flight_engine.metadata.view import FILES, View, open_view
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.active import Timeline, list_timeline
-from hudi_flight_engine.timeline.commits import WriteStat
+from hudi_flight_engine.timeline.commit_metadata import WriteStat
+from hudi_flight_engine.timeline.instants import ActiveTimeline, list_timeline
 from hudi_flight_engine.timeline.times import Clock, next_time
 
 COMPACT_AFTER = "hoodie.metadata.compact.max.delta.commits"
@@ -41,7 +41,7 @@ class MetadataTable:
         self.awaits_compaction = False
         """That such a compaction is due, and was left to background maintenance."""
 
-    def list_files(self, config: TableConfig, timeline: Timeline) -> Files | None:
+    def list_files(self, config: TableConfig, timeline: ActiveTimeline) -> Files | None:
         """None if the folders must be listed instead.
 
         As a listing would, it may show files of commits that are newer than `timeline`.
@@ -56,7 +56,7 @@ class MetadataTable:
     def prepare(
         self,
         config: TableConfig,
-        timeline: Timeline,
+        timeline: ActiveTimeline,
         kept: Sequence[str] = (),
         present: Sequence[str] = (),
     ) -> TableConfig:
@@ -73,7 +73,9 @@ class MetadataTable:
             return config
         return self.drop(config, timeline, [*others, *partitions.unknown_folders(present)])
 
-    def drop(self, config: TableConfig, timeline: Timeline, names: Collection[str]) -> TableConfig:
+    def drop(
+        self, config: TableConfig, timeline: ActiveTimeline, names: Collection[str]
+    ) -> TableConfig:
         """Unlist partitions, and delete them."""
         view = self.open(config)
         if view is None:
@@ -89,7 +91,7 @@ class MetadataTable:
     def record(
         self,
         config: TableConfig,
-        timeline: Timeline,
+        timeline: ActiveTimeline,
         instant: str,
         added: Mapping[str, Mapping[str, int]],
         removed: Mapping[str, Collection[str]],
@@ -120,7 +122,7 @@ class MetadataTable:
     def initialize(
         self,
         config: TableConfig,
-        timeline: Timeline,
+        timeline: ActiveTimeline,
         files: Mapping[str, Mapping[str, int]],
         now: Clock,
     ) -> TableConfig:
@@ -133,7 +135,7 @@ class MetadataTable:
         self._last_view = None
         return partitions.list_partitions(self._storage, config, [FILES])
 
-    def maintain(self, config: TableConfig, timeline: Timeline, now: Clock) -> None:
+    def maintain(self, config: TableConfig, timeline: ActiveTimeline, now: Clock) -> None:
         """After a commit to a table with no indexes: compact when it is due."""
         known_deltas, self.known_deltas = self.known_deltas, None
         if known_deltas is not None and known_deltas < due_after(config):
@@ -159,7 +161,7 @@ class MetadataTable:
         """Without what a decision that is being drafted has written."""
         return self._open(config, self._direct)
 
-    def settled(self, config: TableConfig, timeline: Timeline, view: View) -> View:
+    def settled(self, config: TableConfig, timeline: ActiveTimeline, view: View) -> View:
         return compaction.settle(view, timeline, partitions.listed_indexes(config), self._direct)
 
     def _open(self, config: TableConfig, folder: Storage) -> View | None:
@@ -168,7 +170,7 @@ class MetadataTable:
         view = self._last_view = open_view(folder, self._last_view)
         return view
 
-    def _list_files(self, config: TableConfig, timeline: Timeline) -> Files | None:
+    def _list_files(self, config: TableConfig, timeline: ActiveTimeline) -> Files | None:
         view = self.open(config)
         if view is None or is_behind(view, timeline):
             return None

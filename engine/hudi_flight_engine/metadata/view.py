@@ -15,9 +15,16 @@ from hudi_flight_engine.metadata.schema import new_schema
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.active import Timeline, config_and_timeline, list_timeline
-from hudi_flight_engine.timeline.instants import COMPACTION, DELTA_COMMIT, Instant, State
-from hudi_flight_engine.timeline.properties import read_properties
+from hudi_flight_engine.timeline.instants import (
+    COMPACTION,
+    DELTA_COMMIT,
+    ActiveTimeline,
+    Instant,
+    InstantState,
+    list_timeline,
+    load_config_and_timeline,
+)
+from hudi_flight_engine.timeline.table_properties import read_properties
 
 FILES = "files"
 """The one partition of the metadata table that we read and maintain."""
@@ -26,7 +33,7 @@ DIGITS = 17
 BUILD_SUFFIX = "010"
 """After the digits of a time, version 6 says what kind of instant it is."""
 
-_UNFINISHED = State.REQUESTED, State.INFLIGHT
+_UNFINISHED = InstantState.REQUESTED, InstantState.INFLIGHT
 _parse_name = lru_cache(maxsize=1 << 14)(parse_listed_name)
 
 
@@ -56,7 +63,7 @@ class View:
     folder: Storage
     config: TableConfig
     """The metadata table's own, as is the timeline."""
-    timeline: Timeline
+    timeline: ActiveTimeline
     decoded: Decoded
     late_plans: tuple[Instant, ...] = ()
     """Left out of the timeline."""
@@ -170,7 +177,7 @@ def open_view(folder: Storage, previous: View | None) -> View | None:
     """None if the table is gone or was never finished; Spark then lists folders too."""
     expected, known = (previous.config, previous.timeline) if previous else (None, None)
     try:
-        found = config_and_timeline(folder, partial(_read_config, folder), expected, known)
+        found = load_config_and_timeline(folder, partial(_read_config, folder), expected, known)
     except NotFoundError:
         return None
     view = _view(folder, *found, previous)
@@ -181,17 +188,19 @@ def path_of(name: BaseName | LogName) -> str:
     return join_path(FILES, str(name))
 
 
-def _view(folder: Storage, config: TableConfig, timeline: Timeline, previous: View | None) -> View:
+def _view(
+    folder: Storage, config: TableConfig, timeline: ActiveTimeline, previous: View | None
+) -> View:
     if late := _late_plans(timeline):
         names = {one.in_state(state).file_name for one in late for state in _UNFINISHED}
-        timeline = Timeline(timeline.folder, timeline.names - names)
+        timeline = ActiveTimeline(timeline.folder, timeline.names - names)
     # Once an instant has been taken back, a file's name may be used again for other contents.
     if previous and previous.timeline.names <= timeline.names:
         return View(folder, config, timeline, previous.decoded, late)
     return View(folder, config, timeline, Decoded(), late)
 
 
-def _late_plans(timeline: Timeline) -> tuple[Instant, ...]:
+def _late_plans(timeline: ActiveTimeline) -> tuple[Instant, ...]:
     """A paused server may publish a compaction's plan after others finished and archived it.
 
     Its base files must go on counting. Archival never passes one that is really pending.

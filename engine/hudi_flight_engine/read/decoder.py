@@ -27,11 +27,10 @@ from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.schema.projection import Projection
 from hudi_flight_engine.storage.base import ByteRange, Storage
 from hudi_flight_engine.storage.ranges import RangedFile, SparseFile
-from hudi_flight_engine.timeline.commits import WriteStat
-from hudi_flight_engine.timeline.files import AnyFile, BaseFile, LogFile
-from hudi_flight_engine.timeline.history import History
+from hudi_flight_engine.timeline.commit_metadata import WriteStat
+from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, FileSlice, LogFile
+from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.instants import RESTORE, ROLLBACK
-from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 SMALL_FILE_BYTES = 1 << 20
@@ -288,7 +287,7 @@ def effective_blocks(
     return _apply_log_compactions(found)
 
 
-def _check_writers(log: LogFile, blocks: list[LogFileBlock], history: History) -> None:
+def _check_writers(log: LogFile, blocks: list[LogFileBlock], history: TableHistory) -> None:
     """Headers have no checksum, and a damaged time would hide a block."""
     if log.size and not set(log.writers) <= {block.frame.instant for block in blocks}:
         raise CorruptError(f"{log.path} lacks the blocks of a commit that wrote to it")
@@ -299,7 +298,7 @@ def _check_writers(log: LogFile, blocks: list[LogFileBlock], history: History) -
             raise _damaged(block)
 
 
-def _may_share(log: LogFile, time: str, history: History) -> bool:
+def _may_share(log: LogFile, time: str, history: TableHistory) -> bool:
     """Whether an archived or failed write may have appended to the log, as in version 6."""
     if history.has_completion_times and log.writers == (log.name.instant,):
         return False
@@ -331,7 +330,7 @@ def _summed_up(block: LogFileBlock) -> list[str]:
 
 
 class LogCounts:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: TableHistory) -> None:
         self._history = history
         self._stats: dict[str, dict[str, WriteStat]] = {}
 

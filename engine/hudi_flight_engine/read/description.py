@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.timeline.commits import MESSAGE, USER
-from hudi_flight_engine.timeline.history import History
-from hudi_flight_engine.timeline.instants import Instant, State
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import MESSAGE, USER
+from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.history import TableHistory
+from hudi_flight_engine.timeline.instants import Instant, InstantState
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 
@@ -101,12 +101,14 @@ def backlog(snapshot: Snapshot) -> dict[str, int]:
 
 
 def timeline_entries(
-    history: History, *, archived: bool, pending: bool, limit: int | None
+    history: TableHistory, *, archived: bool, pending: bool, limit: int | None
 ) -> list[TimelineEntry]:
     """Oldest first; with a limit, the newest ones."""
     if limit is not None and limit < 0:
         raise InvalidRequestError("limit cannot be negative")
-    instants = [one for one in history.timeline.instants if pending or one.state is State.COMPLETED]
+    instants = [
+        one for one in history.timeline.instants if pending or one.state is InstantState.COMPLETED
+    ]
     if archived:
         instants = sorted({*history.archive.instants, *instants}, key=lambda one: one.requested)
     first = 0 if limit is None else max(0, len(instants) - limit)
@@ -118,8 +120,8 @@ def slice_files(one: FileSlice) -> SliceFiles:
     return SliceFiles(one.partition, one.file_id, base, tuple(log.path for log in one.logs))
 
 
-def _entry(history: History, instant: Instant) -> TimelineEntry:
-    completed = instant.effective if instant.state is State.COMPLETED else None
+def _entry(history: TableHistory, instant: Instant) -> TimelineEntry:
+    completed = instant.effective if instant.state is InstantState.COMPLETED else None
     basics = instant.requested, completed, instant.action, instant.state.name.lower()
     if not instant.is_commit:
         return TimelineEntry(*basics)

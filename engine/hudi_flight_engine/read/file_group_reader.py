@@ -40,8 +40,7 @@ from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.nested import nulls
-from hudi_flight_engine.timeline.files import BaseFile
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 
 _POSITION = "position"
 _VERSION_BYTES = 64

@@ -42,10 +42,9 @@ from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.active import list_timeline
-from hudi_flight_engine.timeline.commits import Commit
-from hudi_flight_engine.timeline.files import AnyFile, BaseFile
-from hudi_flight_engine.timeline.instants import Instant, parse_instant
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile
+from hudi_flight_engine.timeline.instants import Instant, list_timeline, parse_instant
 from hudi_flight_engine.timeline.state import SCHEMA_FOLDER, TableState
 
 Answer = TypeVar("Answer")
@@ -68,7 +67,7 @@ class _Memo:
 
 @dataclass(frozen=True)
 class _Read:
-    commit: Commit
+    commit: CommitMetadata
 
     @property
     def nbytes(self) -> int:
@@ -115,7 +114,7 @@ def covered(
     """What `fetch` finds in an index that changes with the table, if that is up to date."""
     state = reader.snapshot.state
 
-    def read(instant: Instant) -> Commit:
+    def read(instant: Instant) -> CommitMetadata:
         key = "metadata commit", instant
         return reader.cache.get(key, lambda: _Read(read_commit(index, instant))).commit
 

@@ -32,8 +32,7 @@ from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.meta import RECORD_KEY
-from hudi_flight_engine.timeline.files import AnyFile, BaseFile
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, FileSlice
 
 Pairs = tuple[Indices, Indices]
 

@@ -23,14 +23,13 @@ from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.meta import COMMIT_TIME, META_COLUMNS
-from hudi_flight_engine.timeline.commits import Commit
-from hudi_flight_engine.timeline.files import AnyFile
-from hudi_flight_engine.timeline.history import History
-from hudi_flight_engine.timeline.slices import FileSlice
-from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.file_system_view import AnyFile, FileSlice
+from hudi_flight_engine.timeline.history import TableHistory
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.times import BEGINNING, Moment
-from hudi_flight_engine.timeline.travel import TimeTravel
+from hudi_flight_engine.timeline.time_travel import TimeTravel
+from hudi_flight_engine.timeline.times import BEGINNING, TimeLike
 
 _MIN_SPLIT_BYTES = 8 << 20
 _MOST_SHARES = 128
@@ -40,7 +39,7 @@ _MOST_SHARES = 128
 class ScanSplit:
     """It names commits and file groups, never files: those are looked up again."""
 
-    horizon: Horizon
+    instant_range: InstantRange
     last_commit: str
     checkpoint: str
     now: datetime
@@ -57,17 +56,22 @@ class ScanSplit:
             moment = datetime.fromisoformat(now)
         except (ValueError, RecursionError):
             raise InvalidRequestError("the part of a scan is malformed") from None
-        horizon = Horizon(requested, completed, tuple(excluded))
-        return cls(horizon, last_commit, checkpoint, moment, (a, b), (c, d))
+        instant_range = InstantRange(requested, completed, tuple(excluded))
+        return cls(instant_range, last_commit, checkpoint, moment, (a, b), (c, d))
 
     def __str__(self) -> str:
-        horizon = self.horizon
-        times = [horizon.requested, horizon.completed, self.last_commit, self.checkpoint]
+        instant_range = self.instant_range
+        times = [
+            instant_range.requested,
+            instant_range.completed,
+            self.last_commit,
+            self.checkpoint,
+        ]
         groups = [*self.first_group, *self.last_group]
-        return json.dumps([*times, self.now.isoformat(), *groups, *horizon.excluded])
+        return json.dumps([*times, self.now.isoformat(), *groups, *instant_range.excluded])
 
     def snapshot(self, state: TableState) -> Snapshot:
-        snapshot = Snapshot(state, self.horizon)
+        snapshot = Snapshot(state, self.instant_range)
         if _last_commit(snapshot) != self.last_commit:
             raise snapshot.expired()
         return snapshot
@@ -82,11 +86,11 @@ class ScanSplit:
 def pin_shares(
     snapshot: Snapshot, checkpoint: str, now: datetime, shares: list[list[FileSlice]]
 ) -> list[ScanSplit]:
-    horizon, last = snapshot.pinned(), _last_commit(snapshot)
+    instant_range, last = snapshot.pinned(), _last_commit(snapshot)
     bounds = [(share[0].group, share[-1].group) for share in shares if share]
     no_group = "", ""
     return [
-        ScanSplit(horizon, last, checkpoint, now, *pair)
+        ScanSplit(instant_range, last, checkpoint, now, *pair)
         for pair in bounds or [(no_group, no_group)]
     ]
 
@@ -128,20 +132,20 @@ class CommitWindow:
     reaches_archive: bool
 
     @classmethod
-    def after(cls, start: str, history: History) -> "CommitWindow":
+    def after(cls, start: str, history: TableHistory) -> "CommitWindow":
         may_straddle = history.has_completion_times and start > BEGINNING
         commits = history.newest_first() if may_straddle else ()
         inside = takewhile(lambda commit: commit.effective > start, commits)
         straddling = (commit.requested for commit in inside if commit.requested <= start)
         return cls(start, frozenset(straddling), start < history.timeline.start)
 
-    def commits(self, snapshot: Snapshot) -> list[Commit] | None:
+    def commits(self, snapshot: Snapshot) -> list[CommitMetadata] | None:
         """Those up to the snapshot. None if some may be archived."""
         timeline, history = snapshot.state.timeline, snapshot.state.history
         if not timeline.start or self.start < timeline.commits[timeline.start].effective:
             return None
         inside = takewhile(lambda commit: commit.effective > self.start, history.newest_first())
-        return [history.commit(one) for one in inside if snapshot.horizon.admits(one)]
+        return [history.commit(one) for one in inside if snapshot.instant_range.includes(one)]
 
     def partitions(self, snapshot: Snapshot) -> set[str] | None:
         """Those that the commits touched. None if any may have been."""
@@ -175,9 +179,9 @@ _QUERIES = ("snapshot", "read_optimized", *WINDOW_QUERIES)
 @dataclass(frozen=True)
 class ReadRequest:
     query: str = "snapshot"
-    as_of: Moment | None = None
-    start: Moment | None = None
-    end: Moment | None = None
+    as_of: TimeLike | None = None
+    start: TimeLike | None = None
+    end: TimeLike | None = None
     columns: Sequence[str] | None = None
     filter: Filter | None = None
     limit: int | None = None
@@ -294,16 +298,16 @@ def list_matching_slices(
 
 def _snapshot(state: TableState, request: ReadRequest, travel: TimeTravel, start: str) -> Snapshot:
     if request.as_of is not None:
-        return Snapshot(state, travel.horizon(request.as_of))
+        return Snapshot(state, travel.instant_range(request.as_of))
     if request.end is not None:
         end = travel.end(request.end)
         if end < start:
             raise InvalidRequestError(f"start ({start}) is after end ({end})")
-        return Snapshot(state, Horizon(completed=end))
+        return Snapshot(state, InstantRange(completed=end))
     latest = Snapshot(state)
     if request.query in WINDOW_QUERIES and not state.history.has_completion_times:
         # Rows of commits past a pending write would come again after the checkpoint.
-        return Snapshot(state, Horizon(completed=latest.checkpoint))
+        return Snapshot(state, InstantRange(completed=latest.checkpoint))
     return latest
 
 

@@ -52,8 +52,8 @@ from hudi_flight_engine.read.key_index import is_indexed
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.schema.meta import PARTITION_PATH, RECORD_KEY
-from hudi_flight_engine.timeline.history import History
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.history import TableHistory
 
 
 class MergedBounds:
@@ -199,7 +199,7 @@ def _ask_partition_stats(
     return {paths[n] for n, known in ranges.items() if not predicate.may_match(known)} - stale
 
 
-def _in_doubt(coverage: Coverage, history: History) -> set[str]:
+def _in_doubt(coverage: Coverage, history: TableHistory) -> set[str]:
     """Spark loses the values of a write that a later one overtook."""
     commits = [one.commit for one in coverage.logged if not one.records]
     earliest_end = "9"

@@ -32,8 +32,7 @@ from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.schema.meta import IS_DELETED, META_FIELDS, RECORD_KEY
 from hudi_flight_engine.schema.projection import Projection, plan_projection
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.files import BaseFile
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 _LARGEST_BATCH = 32 << 20

@@ -8,9 +8,8 @@ import pyarrow as pa
 from hudi_flight_engine.format.file_names import BaseName, parse_file_name
 from hudi_flight_engine.runtime.cache import Measured, Value
 from hudi_flight_engine.runtime.memory import MemoryBudget
-from hudi_flight_engine.timeline.commits import Commit
-from hudi_flight_engine.timeline.files import AnyFile
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.file_system_view import AnyFile, FileSlice
 
 _FILES, _SLICES = "files", "slices"
 
@@ -61,7 +60,7 @@ class TableCache:
         return self._incarnation, _FILES, file.partition, file.name.file_id
 
 
-def forget_outdated(memory: MemoryBudget, incarnation: object, commit: Commit) -> None:
+def forget_outdated(memory: MemoryBudget, incarnation: object, commit: CommitMetadata) -> None:
     """Drop what the latest snapshot no longer needs, so that memory follows the live files."""
     ended = [(path, one) for path, file_ids in (commit.replaced or {}).items() for one in file_ids]
     for stat in commit.stats:

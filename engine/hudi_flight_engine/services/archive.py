@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.markers import marked_files
-from hudi_flight_engine.commit.recovery import remove_leftovers
+from hudi_flight_engine.commit.rollback import marked_files, remove_leftovers
 from hudi_flight_engine.config.maintenance import Policy
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, parse_file_name
@@ -20,10 +19,17 @@ from hudi_flight_engine.metadata.partitions import listed_indexes
 from hudi_flight_engine.metadata.view import FILES, View, open_view
 from hudi_flight_engine.services.clean import check_no_restore
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.active import Timeline, list_timeline
-from hudi_flight_engine.timeline.archive import Archive
-from hudi_flight_engine.timeline.archiving import copy_to_archive, unfinished_files
-from hudi_flight_engine.timeline.instants import CLEAN, SAVEPOINT, Instant, State, parse_instant
+from hudi_flight_engine.timeline.archive import Archive, copy_to_archive, unfinished_files
+from hudi_flight_engine.timeline.instants import (
+    CLEAN,
+    SAVEPOINT,
+    ActiveTimeline,
+    Instant,
+    InstantState,
+    list_timeline,
+    parse_instant,
+)
+from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import SCHEMA_FOLDER, TableState
 
 _MOST_AT_ONCE = 500
@@ -66,7 +72,7 @@ def move_to_archive(context: TableContext, state: TableState, instants: Sequence
 
 
 def _move(
-    context: TableContext, target: Archive, timeline: Timeline, instants: Sequence[Instant]
+    context: TableContext, target: Archive, timeline: ActiveTimeline, instants: Sequence[Instant]
 ) -> None:
     copy_to_archive(target, timeline, instants)
     # Without its completed file an instant would look pending, so that goes last.
@@ -76,7 +82,7 @@ def _move(
 
 
 def _delete_completed(
-    context: TableContext, storage: Storage, timeline: Timeline, instants: Sequence[Instant]
+    context: TableContext, storage: Storage, timeline: ActiveTimeline, instants: Sequence[Instant]
 ) -> None:
     ordered = sorted(instants, key=lambda instant: instant.requested)
     for first in range(0, len(ordered), _DELETIONS_PER_TURN):
@@ -159,9 +165,9 @@ def _delete_left_behind(context: TableContext, config: TableConfig) -> int:
     return len(commits)
 
 
-def _old_cleans(timeline: Timeline, before: str) -> list[Instant]:
+def _old_cleans(timeline: ActiveTimeline, before: str) -> list[Instant]:
     """The newest stays, since it says how far back the table can be read."""
-    cleans = [one for one in timeline.of_action(CLEAN) if one.state is State.COMPLETED]
+    cleans = [one for one in timeline.of_action(CLEAN) if one.state is InstantState.COMPLETED]
     return [one for one in cleans[:-1] if one.requested < before]
 
 
@@ -189,3 +195,9 @@ def _archive_metadata_table(context: TableContext, view: View) -> None:
     archival.delete_old_slices(view, listed_indexes(context.current().config))
     if commits := archival.commits_to_archive(view, context.current().timeline):
         _move(context, Archive(view.folder, view.config), view.timeline, commits)
+
+
+def is_archival_due(snapshot: Snapshot) -> bool:
+    policy, timeline = Policy.of(snapshot.config), snapshot.state.timeline
+    unsaved = timeline.commits.keys() - timeline.savepoints
+    return policy.archives and len(unsaved) > policy.max_commits

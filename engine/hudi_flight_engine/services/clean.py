@@ -6,22 +6,31 @@ gone. What a crash leaves of them is found again by the next clean, which lists 
 
 from dataclasses import dataclass, replace
 
-from hudi_flight_engine.commit.conflicts import OvertakenError
-from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.conflicts import RetryableConflictError
+from hudi_flight_engine.commit.context import TableContext, new_instant_time, timeline_clock
 from hudi_flight_engine.commit.indexing.readiness import with_stale_dropped
 from hudi_flight_engine.commit.indexing.statistics import removal_of_files
 from hudi_flight_engine.commit.indexing.update import write_file_records
-from hudi_flight_engine.commit.times import new_time, timeline_clock
 from hudi_flight_engine.config.maintenance import Retention
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.format.file_names import parse_change_log_name, parse_file_name
-from hudi_flight_engine.services.retention import earliest_to_retain
 from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.timeline.cleans import CleanPlan
-from hudi_flight_engine.timeline.files import list_folders
-from hudi_flight_engine.timeline.instants import CLEAN, RESTORE, Instant, State
-from hudi_flight_engine.timeline.obsolete import obsolete_files, paths_seen, saved_paths
-from hudi_flight_engine.timeline.publish import completion_of, publish
+from hudi_flight_engine.timeline.file_system_view import list_folders
+from hudi_flight_engine.timeline.instants import (
+    CLEAN,
+    RESTORE,
+    Instant,
+    InstantState,
+    completed_instant,
+    write_instant,
+)
+from hudi_flight_engine.timeline.plans import CleanPlan
+from hudi_flight_engine.timeline.retention import (
+    earliest_to_retain,
+    obsolete_files,
+    savepointed_paths,
+    snapshot_paths,
+)
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 
@@ -94,7 +103,7 @@ def _carry_out(context: TableContext, planned: TableState, plan: CleanPlan) -> N
         state = context.current()
         _check_still_holds(planned, state)
         retained = max(plan.earliest_retained, state.history.earliest_retained)
-        requested = Instant(new_time(context, state), CLEAN, State.REQUESTED)
+        requested = Instant(new_instant_time(context, state), CLEAN, InstantState.REQUESTED)
         _complete(context, state, requested, replace(plan, earliest_retained=retained))
     context.storage.delete(plan.paths)
 
@@ -103,9 +112,9 @@ def _check_still_holds(planned: TableState, now: TableState) -> None:
     check_no_restore(now)
     before, after = planned.timeline, now.timeline
     if now.config != planned.config or not after.savepoints <= before.savepoints:
-        raise OvertakenError("another writer changed the table's properties or savepoints")
+        raise RetryableConflictError("another writer changed the table's properties or savepoints")
     if not all(map(after.is_committed, before.commits)):
-        raise OvertakenError("another writer rolled a commit back")
+        raise RetryableConflictError("another writer rolled a commit back")
 
 
 def _finish(context: TableContext, instant: Instant) -> int:
@@ -116,8 +125,8 @@ def _finish(context: TableContext, instant: Instant) -> int:
         if instant.requested not in state.timeline.pending:
             return 0
         plan = CleanPlan.from_record(state.history.request(instant))
-        needed = saved_paths(state, state.files_in(listed))
-        needed.update(paths_seen(state.files, Snapshot(state)))
+        needed = savepointed_paths(state, state.files_in(listed))
+        needed.update(snapshot_paths(state.files, Snapshot(state)))
         files = {
             partition: [n for n in names if _is_data(n) and join_path(partition, n) not in needed]
             for partition, names in plan.files.items()
@@ -133,9 +142,11 @@ def _complete(context: TableContext, state: TableState, pending: Instant, plan: 
     with context.deciding(state, reserve=time) as draft:
         state, indexes = with_stale_dropped(context, state)
         config = state.config
-        for stage in (State.REQUESTED, State.INFLIGHT):
+        for stage in (InstantState.REQUESTED, InstantState.INFLIGHT):
             if pending.in_state(stage).file_name not in state.timeline.names:
-                publish(draft, config, pending.in_state(stage), plan.encode_request(draft.uri))
+                write_instant(
+                    draft, config, pending.in_state(stage), plan.encode_request(draft.uri)
+                )
         files = [(partition, name) for partition, names in plan.files.items() for name in names]
         removal = removal_of_files(files, indexes.columns)
         context.metadata.record(
@@ -147,8 +158,10 @@ def _complete(context: TableContext, state: TableState, pending: Instant, plan: 
             clock,
             lambda view: write_file_records(context, view, time, removal, view.schema),
         )
-        completion = completion_of(pending, new_time(context, state, after=time), config)
-        publish(draft, config, completion, plan.encode_result(time))
+        completion = completed_instant(
+            pending, new_instant_time(context, state, after=time), config
+        )
+        write_instant(draft, config, completion, plan.encode_result(time))
 
 
 def _is_data(name: str) -> bool:

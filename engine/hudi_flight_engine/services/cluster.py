@@ -1,25 +1,26 @@
 """Clustering: putting the rows of small file groups together in new ones."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from hudi_flight_engine.commit.conflicts import Footprint
+from hudi_flight_engine.commit.conflicts import ReadWriteSet
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing.keys import Event
-from hudi_flight_engine.commit.pending import Group
-from hudi_flight_engine.commit.transaction import Transaction, transaction
+from hudi_flight_engine.commit.inflight import InflightCommit, begin_commit
+from hudi_flight_engine.config.maintenance import Policy
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.file_names import BaseName
 from hudi_flight_engine.read.file_group_reader import check_mergeable, read_slice
 from hudi_flight_engine.runtime.sorting import check_sortable, external_sort
-from hudi_flight_engine.services.backlog import busy_groups
-from hudi_flight_engine.timeline.commits import Commit, WriteStat
+from hudi_flight_engine.services.retry import with_retries
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
+from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.instants import CLUSTERING, REPLACE_COMMIT
 from hudi_flight_engine.timeline.plans import SORT_COLUMNS, encode_clustering_plan
-from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.handles import location_columns, write_parquet_rows
 from hudi_flight_engine.write.partitioner import is_bucketed
@@ -55,7 +56,7 @@ class Clustering:
         self._context = context
         self._sort_by = sort_by
         self._least_groups = least_groups
-        self._waiting: set[Group] | None = None
+        self._waiting: set[FileGroupId] | None = None
         self._was_overtaken = False
 
     def step(self, snapshot: Snapshot) -> bool:
@@ -85,7 +86,7 @@ class Clustering:
         self._was_overtaken = False
         return len(bins) < len(all_bins)
 
-    def _candidates(self, target: WriteTarget) -> set[Group]:
+    def _candidates(self, target: WriteTarget) -> set[FileGroupId]:
         # Above half the target, a group would be rewritten again and again for little gain.
         usual = _target_bytes(target) if self._sort_by else _target_bytes(target) // 2
         limit = target.config.number(_SMALL_BYTES, usual)
@@ -113,7 +114,7 @@ def _target_bytes(target: WriteTarget) -> int:
     return target.config.number(_TARGET_BYTES, target.config.max_file_bytes)
 
 
-def _bins(target: WriteTarget, among: Collection[Group]) -> Iterator[Bin]:
+def _bins(target: WriteTarget, among: Collection[FileGroupId]) -> Iterator[Bin]:
     """Oldest first, so that rows that were written together stay together."""
     for partition in target.snapshot.partitions():
         slices = [one for one in target.snapshot.slices(partition) if one.group in among]
@@ -145,24 +146,24 @@ def _replace(target: WriteTarget, bins: list[Bin], sort_by: Sequence[str]) -> st
     for one in slices:
         replaced.setdefault(one.partition, []).append(one.file_id)
     action = CLUSTERING if target.config.version > 6 else REPLACE_COMMIT
-    footprint = Footprint({one.group for one in slices})
+    read_write_set = ReadWriteSet({one.group for one in slices})
     plan = encode_clustering_plan(bins, sort_by)
     memory, state = target.runtime.memory, target.snapshot.state
     with (
         memory.reserve_once(3 * memory.step_bytes if sort_by else memory.working_bytes),
-        transaction(target.context, state, action, footprint, target.schema, plan) as opened,
+        begin_commit(target.context, state, action, read_write_set, target.schema, plan) as opened,
     ):
         alone = bool(sort_by) or len(bins) == 1  # a sort takes all the memory that was reserved
         written = target.runtime.map(
             lambda one: _write(target, opened, one, sort_by), bins, inline=alone
         )
         stats = list(written)
-        opened.commit(Commit("CLUSTER", stats, replaced=replaced), target.schema)
+        opened.commit(CommitMetadata("CLUSTER", stats, replaced=replaced), target.schema)
     return opened.time
 
 
 def _write(
-    target: WriteTarget, opened: Transaction, slices: Bin, sort_by: Sequence[str]
+    target: WriteTarget, opened: InflightCommit, slices: Bin, sort_by: Sequence[str]
 ) -> WriteStat:
     """The rows keep their commit time, so incremental reads do not see them again."""
     partition = slices[0].partition
@@ -178,3 +179,49 @@ def _write(
         count = write_parquet_rows(target, file, constants, tables)
         size = file.tell()
     return WriteStat(partition, name.file_id, str(name), size, num_writes=count, num_inserts=count)
+
+
+MOST_SMALL_GROUPS = 32
+
+_TIER_RATIO = 4
+
+_MOST_IN_A_TIER = 5
+
+
+def busy_groups(snapshot: Snapshot) -> list[list[FileSlice]]:
+    """Sets of file groups of like size that updates keep hitting, at the cost of a log for each.
+
+    A stream of inserts and updates makes ever more of them. Joining only those of like size
+    rewrites a row just a few times.
+    """
+    config = snapshot.config
+    if not (Policy.of(config).clusters and config.small_file_bytes):
+        return []
+    tiers: dict[tuple[str, int], list[FileSlice]] = {}
+    for one in snapshot.all_slices():
+        if one.logs and config.small_file_bytes <= one.size <= config.max_file_bytes // 2:
+            tier = int(math.log(one.size / config.small_file_bytes, _TIER_RATIO))
+            tiers.setdefault((one.partition, tier), []).append(one)
+    full = [slices for slices in tiers.values() if len(slices) >= _MOST_IN_A_TIER]
+    return full if full and not is_bucketed(snapshot.state) else []
+
+
+def is_clustering_due(snapshot: Snapshot) -> bool:
+    """Our own writes join small groups, so this is for what other writers leave."""
+    config = snapshot.config
+    counts = (
+        sum(one.size < config.small_file_bytes for one in snapshot.slices(partition))
+        for partition in snapshot.partitions()
+    )
+    is_crowded = Policy.of(config).clusters and max(counts, default=0) >= MOST_SMALL_GROUPS
+    return is_crowded and not is_bucketed(snapshot.state)
+
+
+def cluster(
+    context: TableContext, sort_by: Sequence[str] = (), *, least_groups: int = 1
+) -> ClusteringResult:
+    clustering = Clustering(context, sort_by, least_groups=least_groups)
+    with context.clustering:
+        while with_retries(context, clustering.step):
+            pass
+    return clustering.result

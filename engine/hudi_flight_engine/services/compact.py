@@ -1,40 +1,27 @@
 """Compaction: merging each file slice that has logs into a new base file."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import islice
 
-from hudi_flight_engine.commit.conflicts import Footprint
+from hudi_flight_engine.commit.conflicts import PendingServices
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.recovery import has_live_heartbeat
-from hudi_flight_engine.commit.transaction import Transaction, transaction
-from hudi_flight_engine.errors import ConflictError
-from hudi_flight_engine.format.file_names import BaseName, parse_file_name
-from hudi_flight_engine.read.file_group_reader import check_mergeable
-from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.timeline.commits import Commit
-from hudi_flight_engine.timeline.instants import COMPACTION, Instant
-from hudi_flight_engine.timeline.plans import (
-    CompactionStep,
-    compaction_steps,
-    encode_compaction_plan,
-    is_ours,
-)
-from hudi_flight_engine.timeline.slices import FileSlice
-from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
+from hudi_flight_engine.config.maintenance import Policy
+from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.instants import COMMIT, COMPACTION, DELTA_COMMIT
+from hudi_flight_engine.timeline.plans import compaction_operations
+from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.write.committer import write_file_groups
-from hudi_flight_engine.write.plan import FileGroupEdit
+from hudi_flight_engine.write.compactor import (
+    CompactionResult,
+    _open,
+    _result,
+    _run,
+    _step,
+    finish_pending_compactions,
+)
+from hudi_flight_engine.write.partitioner import SMALL_GROUPS_WITH_LOGS
 from hudi_flight_engine.write.target import WriteTarget
-
-
-@dataclass(frozen=True)
-class CompactionResult:
-    requested_time: str | None = None
-    """None if there was nothing to do."""
-    num_file_groups: int = 0
-    num_log_files: int = 0
-
 
 Planned = Callable[[CompactionResult], None]
 """Is told of a new plan before the work begins."""
@@ -47,7 +34,7 @@ def compact(
 
     `finished` collects the work done, over all attempts. Writes go on meanwhile.
     """
-    finish_pending(context, finished)
+    finish_pending_compactions(context, finished)
     if result := compact_chosen(context, _all_with_logs, planned):
         finished.append(result)
     return CompactionResult(
@@ -65,7 +52,7 @@ def compact_chosen(
     background: bool = False,
 ) -> CompactionResult | None:
     with context.compacting, ExitStack() as running:
-        with context.lock.held(throughout=True):  # or a busy writer would always get in first
+        with context.lock.held(verify_on_exit=True):  # or a busy writer would always get in first
             snapshot = Snapshot(context.current())
             target = WriteTarget(context, snapshot, snapshot.schema)
             slices = [one for one in choose(snapshot) if not target.pending.claims(one.group)]
@@ -78,94 +65,61 @@ def compact_chosen(
 
 def pending_compactions(state: TableState) -> list[CompactionResult]:
     return [
-        _result(instant.requested, compaction_steps(state.history.request(instant)))
+        _result(instant.requested, compaction_operations(state.history.request(instant)))
         for instant in state.timeline.of_action(COMPACTION)
     ]
-
-
-def finish_pending(
-    context: TableContext,
-    finished: list[CompactionResult] | None = None,
-    among: Sequence[Instant] | None = None,
-) -> None:
-    with context.compacting:
-        for instant in context.current().timeline.of_action(COMPACTION):
-            if among is None or instant in among:
-                result = _finish(context, instant)
-                if finished is not None:
-                    finished.append(result)
-
-
-def _finish(context: TableContext, instant: Instant) -> CompactionResult:
-    state = context.current()
-    snapshot, history, time = Snapshot(state), state.history, instant.requested
-    plan = history.request(instant)
-    # Our own attempts can safely race. Spark's has a heartbeat if it expects company.
-    if not is_ours(plan) and has_live_heartbeat(context, time):
-        raise ConflictError(f"another writer is running the compaction {time}; try again later")
-    groups = {(step.partition, step.file_id) for step in compaction_steps(plan)}
-
-    def as_planned(one: FileSlice) -> FileSlice:
-        """Readers will apply the logs that came after the plan to the new base file."""
-        logs = tuple(log for log in one.logs if history.completion(log.name.instant) < time)
-        return replace(one, logs=logs)
-
-    slices = [as_planned(one) for one in snapshot.all_slices() if one.group in groups]
-    slices = [one for one in slices if one.files]
-    # Readers also take a file to have the schema of its instant.
-    target = WriteTarget(context, snapshot, Snapshot(state, Horizon(completed=time)).schema)
-    with _open(target, slices, instant) as opened:
-        return _run(target, slices, opened)
-
-
-def _open(
-    target: WriteTarget, slices: list[FileSlice], work: str | Instant
-) -> AbstractContextManager[Transaction]:
-    check_mergeable(target.reader)
-    footprint = Footprint({one.group for one in slices}, is_compaction=True)
-    plan = encode_compaction_plan(map(_step, slices))
-    state = target.snapshot.state
-    return transaction(target.context, state, work, footprint, target.schema, plan)
-
-
-def _run(
-    target: WriteTarget, slices: list[FileSlice], opened: Transaction, *, background: bool = False
-) -> CompactionResult:
-    stats = write_file_groups(
-        target, opened, [FileGroupEdit(*one.group, one) for one in slices], background=background
-    )
-    superseded = tuple(_files_of_other_attempts(target.context, slices, opened))
-    opened.commit(Commit("COMPACT", stats), target.schema, superseded=superseded)
-    return _result(opened.time, map(_step, slices))
 
 
 def _all_with_logs(snapshot: Snapshot) -> list[FileSlice]:
     return [one for one in snapshot.all_slices() if one.logs]
 
 
-def _result(time: str, steps: Iterable[CompactionStep]) -> CompactionResult:
-    logs = [len(step.log_files) for step in steps]
-    return CompactionResult(time, len(logs), sum(logs))
+_BYTES_PER_OPEN = 256 << 10
+"""Opening a log costs a read about as much as this many of its bytes."""
+_TOLERABLE_SHARE = 0.2
+"""What merging its logs may add to the cost of reading a base file."""
+_MOST_LOGS = 32
 
 
-def _step(one: FileSlice) -> CompactionStep:
-    return CompactionStep(
-        *one.group,
-        one.base_instant,
-        str(one.base.name) if one.base else None,
-        tuple(str(log.name) for log in one.logs),
-        sum(log.size for log in one.logs),
-    )
+def slices_to_compact(snapshot: Snapshot) -> list[FileSlice]:
+    return list(_due_slices(snapshot))
 
 
-def _files_of_other_attempts(
-    context: TableContext, slices: list[FileSlice], opened: Transaction
-) -> Iterator[str]:
-    for partition in sorted({one.partition for one in slices}):
-        for name in map(parse_file_name, context.storage.names(partition)):
-            if (
-                isinstance(name, BaseName)
-                and name.instant == opened.time
-                and name.token != opened.token
-            ):
-                yield join_path(partition, str(name))
+def is_compaction_due(snapshot: Snapshot) -> bool:
+    return any(_due_slices(snapshot))
+
+
+def _due_slices(snapshot: Snapshot) -> Iterator[FileSlice]:
+    policy = Policy.of(snapshot.config)
+    if not policy.compacts or _delta_commits(snapshot, policy) < policy.delta_commits:
+        return
+    pending = PendingServices(snapshot.state)
+    for partition, groups in sorted(snapshot.state.files.partitions.items()):
+        if not any(group.logs for group in groups.values()):
+            continue  # far cheaper than working out its slices
+        free = [one for one in snapshot.slices(partition) if not pending.claims(one.group)]
+        due = [one for one in free if one.logs and (policy.compacts_all or _is_costly(one))]
+        yield from _sparing_one(due, free, snapshot.config.small_file_bytes)
+
+
+def _delta_commits(snapshot: Snapshot, policy: Policy) -> int:
+    """Since the last compaction was planned, counted only as far as it matters."""
+    commits = snapshot.state.history.newest_first()
+    recent = list(islice(commits, 2 * policy.delta_commits))
+    since = max((one.requested for one in recent if one.action == COMMIT), default="")
+    return sum(one.action == DELTA_COMMIT and one.effective > since for one in recent)
+
+
+def _is_costly(one: FileSlice) -> bool:
+    cost = sum(log.size + _BYTES_PER_OPEN for log in one.logs)
+    tolerable = _TOLERABLE_SHARE * one.base.size if one.base else 0
+    return cost >= tolerable or len(one.logs) >= _MOST_LOGS
+
+
+def _sparing_one(due: list[FileSlice], free: list[FileSlice], limit: int) -> Iterator[FileSlice]:
+    """New rows need a small group that is not being compacted, or they start yet another."""
+    small = [one for one in free if one.size < limit]
+    spared, taken = None, {one.group for one in due}
+    if len(small) > SMALL_GROUPS_WITH_LOGS and all(one.group in taken for one in small):
+        spared = min(small, key=lambda one: len(one.logs))
+    return (one for one in due if one is not spared or len(one.logs) >= _MOST_LOGS)

@@ -5,17 +5,17 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
-from hudi_flight_engine.commit.conflicts import OvertakenError
+from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.read.decoder import MissingFileError
 from hudi_flight_engine.runtime.counters import CONFLICTS
 from hudi_flight_engine.runtime.threads import concurrent_pair
-from hudi_flight_engine.services.compact import finish_pending
-from hudi_flight_engine.timeline.active import MissingInstantError
+from hudi_flight_engine.timeline.instants import MissingInstantError
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.committer import CompactionPendingError
+from hudi_flight_engine.write.compactor import finish_pending_compactions
 from hudi_flight_engine.write.partitioner import check_not_non_blocking
 
 Result = TypeVar("Result")
@@ -39,7 +39,7 @@ def with_retries(
         state = None
         try:
             if isinstance(failure, CompactionPendingError):
-                finish_pending(context)
+                finish_pending_compactions(context)
             if failure is None:
                 # A new server has to try the store's conditions out, which takes as long.
                 _, state = concurrent_pair(
@@ -49,7 +49,7 @@ def with_retries(
             with context.lock.held() if failure and may_hold_lock else nullcontext():
                 state = state or _writable(context)
                 return change(Snapshot(state))
-        except (OvertakenError, MissingInstantError) as error:
+        except (RetryableConflictError, MissingInstantError) as error:
             failure = error
         except MissingFileError as error:
             if state and context.current().timeline.commits == state.timeline.commits:
@@ -60,7 +60,7 @@ def with_retries(
             now = context.current()
             if state is None or now.incarnation is state.incarnation:
                 raise
-            failure = OvertakenError("the table was dropped and made again")
+            failure = RetryableConflictError("the table was dropped and made again")
     CONFLICTS.add("given_up")
     raise ConflictError(f"{failure}; nothing was written in {_ATTEMPTS} attempts, so try again")
 

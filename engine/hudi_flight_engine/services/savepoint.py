@@ -2,18 +2,21 @@
 
 from dataclasses import dataclass
 
-from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.lock_file import epoch_ms
-from hudi_flight_engine.commit.times import new_time
+from hudi_flight_engine.commit.context import TableContext, new_instant_time
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.services.archive import move_to_archive
-from hudi_flight_engine.timeline.instants import SAVEPOINT, Instant, State
-from hudi_flight_engine.timeline.publish import completion_of, publish
-from hudi_flight_engine.timeline.snapshot import Horizon, Snapshot
+from hudi_flight_engine.timeline.instants import (
+    SAVEPOINT,
+    Instant,
+    InstantState,
+    completed_instant,
+    write_instant,
+)
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.times import Moment
-from hudi_flight_engine.timeline.travel import TimeTravel
+from hudi_flight_engine.timeline.time_travel import TimeTravel
+from hudi_flight_engine.timeline.times import TimeLike, epoch_ms
 
 
 @dataclass(frozen=True)
@@ -24,22 +27,24 @@ class SavepointResult:
     """All that the table has now."""
 
 
-def savepoint(context: TableContext, as_of: Moment | None, message: str | None) -> SavepointResult:
+def savepoint(
+    context: TableContext, as_of: TimeLike | None, message: str | None
+) -> SavepointResult:
     with context.lock.held():
         state = context.current()
         time = _commit_to_save(context, state, as_of)
-        inflight = Instant(time, SAVEPOINT, State.INFLIGHT)
+        inflight = Instant(time, SAVEPOINT, InstantState.INFLIGHT)
         saved = state.timeline.of_action(SAVEPOINT)
-        if not any(one.requested == time and one.state is State.COMPLETED for one in saved):
+        if not any(one.requested == time and one.state is InstantState.COMPLETED for one in saved):
             content = _encode(context, state, time, message)
-            completion = completion_of(inflight, new_time(context, state), state.config)
+            completion = completed_instant(inflight, new_instant_time(context, state), state.config)
             with context.deciding(state) as draft:
-                publish(draft, state.config, inflight)
-                publish(draft, state.config, completion, content)
+                write_instant(draft, state.config, inflight)
+                write_instant(draft, state.config, completion, content)
     return SavepointResult(time, tuple(sorted(state.timeline.savepoints | {time})))
 
 
-def remove_savepoint(context: TableContext, as_of: Moment) -> SavepointResult:
+def remove_savepoint(context: TableContext, as_of: TimeLike) -> SavepointResult:
     with context.lock.held():
         state = context.current()
         timeline = state.timeline
@@ -54,11 +59,11 @@ def remove_savepoint(context: TableContext, as_of: Moment) -> SavepointResult:
             state = context.current()
         own = [one for one in timeline.of_action(SAVEPOINT) if one.requested == time]
         with context.deciding(state) as draft:
-            draft.delete(map(timeline.path, [own[0].in_state(State.INFLIGHT), *own]))
+            draft.delete(map(timeline.path, [own[0].in_state(InstantState.INFLIGHT), *own]))
     return SavepointResult(time, tuple(sorted(timeline.savepoints - {time})))
 
 
-def _commit_to_save(context: TableContext, state: TableState, as_of: Moment | None) -> str:
+def _commit_to_save(context: TableContext, state: TableState, as_of: TimeLike | None) -> str:
     commits = state.timeline.commits
     limit = max(commits, default="")
     if as_of is not None:
@@ -72,7 +77,7 @@ def _commit_to_save(context: TableContext, state: TableState, as_of: Moment | No
 
 
 def _encode(context: TableContext, state: TableState, time: str, message: str | None) -> bytes:
-    snapshot = Snapshot(state, Horizon(requested=time))
+    snapshot = Snapshot(state, InstantRange(requested=time))
     slices = snapshot.all_slices()
     snapshot.check_retained(slices)
     names: dict[str, list[str]] = {}

@@ -1,23 +1,166 @@
-"""Completed instants that were moved off the active timeline, in both of Hudi's formats."""
+"""The files of an archive: Parquet under a manifest from table version 8 on, and logs before."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+import io
+import json
+import re
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar, cast
+
+import fastavro
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import as_corrupt
+from hudi_flight_engine.format import timeline_records
+from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block, scan_blocks
 from hudi_flight_engine.format.timeline_records import Record, decode_record
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline import archive_files as files
-from hudi_flight_engine.timeline.active import MissingInstantError, Timeline
-from hudi_flight_engine.timeline.instants import SAVEPOINT, Instant
+from hudi_flight_engine.timeline.instants import (
+    CLEAN,
+    REPLACE_COMMIT,
+    SAVEPOINT,
+    ActiveTimeline,
+    Instant,
+    InstantState,
+    MissingInstantError,
+    parse_instant,
+)
+
+VERSION_FILE = "_version_"
+MANIFEST = "manifest_"
+LOG = ".commits_.archive."
+
+_RECORD_FIELDS = ("hoodieReplaceCommitMetadata", "hoodieCommitMetadata", "hoodieCleanMetadata")
+_FIELD_OF = {REPLACE_COMMIT: "hoodieReplaceCommitMetadata", CLEAN: "hoodieCleanMetadata"}
+_INSTANT_COLUMNS = ["instantTime", "completionTime", "action"]
+_HISTORY_TYPES: dict[str, pa.DataType] = {
+    **dict.fromkeys(_INSTANT_COLUMNS, pa.string()),
+    "metadata": pa.binary(),
+    "plan": pa.binary(),
+}
+_HISTORY = pa.schema(_HISTORY_TYPES).append(pa.field("version", pa.int32(), nullable=False))
+_BLOCK_VERSION = 3
+
+
+class ArchiveEntry(NamedTuple):
+    """A completed instant, with the contents of its completed and requested files."""
+
+    instant: Instant
+    content: bytes
+    plan: bytes
+
+
+def numbers_after(prefix: str, names: Iterable[str]) -> dict[str, int]:
+    pattern = re.compile(rf"{re.escape(prefix)}(\d+)(_\d+-\d+-\d+)?")
+    return {name: int(match[1]) for name in names if (match := pattern.fullmatch(name))}
+
+
+def decode_manifest(data: bytes) -> dict[str, int]:
+    """Names and sizes, oldest first."""
+    sizes = {file["fileName"]: file.get("fileLen", 0) for file in json.loads(data)["files"]}
+    return dict(sorted(sizes.items(), key=lambda item: item[0].split("_")[1::-1]))
+
+
+def encode_manifest(sizes: Mapping[str, int]) -> bytes:
+    files = [{"fileName": name, "fileLen": size} for name, size in sizes.items()]
+    return json.dumps({"files": files}).encode()
+
+
+def history_name(instants: Sequence[Instant], level: int) -> str:
+    times = [instant.requested for instant in instants]
+    return f"{min(times)}_{max(times)}_{level}.parquet"
+
+
+def history_level(name: str) -> int:
+    return int(name.removesuffix(".parquet").rpartition("_")[2])
+
+
+def history_instants(data: bytes) -> list[Instant]:
+    columns = _history_columns(data, _INSTANT_COLUMNS)
+    return [
+        Instant(requested, action, InstantState.COMPLETED, completed or "")
+        for requested, completed, action in zip(*columns, strict=True)
+    ]
+
+
+def history_entries(data: bytes) -> list[ArchiveEntry]:
+    columns = _history_columns(data, ["metadata", "plan"])
+    return [
+        ArchiveEntry(instant, content or b"", plan or b"")
+        for instant, content, plan in zip(history_instants(data), *columns, strict=True)
+    ]
+
+
+def encode_history(entries: Iterable[ArchiveEntry]) -> bytes:
+    rows = [
+        (instant.requested, instant.completed, instant.action, content, plan or None, 1)
+        for instant, content, plan in entries
+    ]
+    columns = dict(zip(_HISTORY.names, map(list, zip(*rows, strict=True)), strict=True))
+    output = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns, _HISTORY), output, compression="gzip", store_schema=False)
+    return output.getvalue().to_pybytes()
+
+
+def log_records(data: bytes) -> dict[Instant, Record]:
+    return {
+        Instant(entry["commitTime"], entry["actionType"], InstantState.COMPLETED): next(
+            filter(None, map(entry.get, _RECORD_FIELDS)), {}
+        )
+        for entry in _log_entries(data)
+        if entry.get("actionState") in (None, "COMPLETED")
+    }
+
+
+def encode_log(contents: Mapping[Instant, Record]) -> bytes:
+    schema = fastavro.parse_schema(timeline_records.ARCHIVED_ENTRY)
+    parts = [struct.pack(">ii", _BLOCK_VERSION, len(contents))]
+    for instant, record in contents.items():
+        entry = {
+            _FIELD_OF.get(instant.action, "hoodieCommitMetadata"): record,
+            "commitTime": instant.requested,
+            "actionType": instant.action,
+            "actionState": "COMPLETED",
+            "stateTransitionTime": instant.requested,
+            "version": 1,
+        }
+        datum = io.BytesIO()
+        fastavro.schemaless_writer(datum, schema, entry)
+        parts += [struct.pack(">i", datum.tell()), datum.getvalue()]
+    header = {Header.SCHEMA: json.dumps(timeline_records.ARCHIVED_ENTRY)}
+    return frame_block(BlockType.AVRO, header, b"".join(parts))
+
+
+def _history_columns(data: bytes, names: list[str]) -> list[list[Any]]:
+    table = pq.ParquetFile(pa.BufferReader(data)).read(names, use_threads=False)
+    if "plan" not in table.column_names:  # which no reader needs
+        table = table.append_column("plan", pa.nulls(table.num_rows))
+    return [table[name].to_pylist() for name in names]
+
+
+def _log_entries(data: bytes) -> Iterator[Record]:
+    # An archiver that died mid-block left its instants on the active timeline.
+    for block in scan_blocks(data):
+        if block.type != BlockType.AVRO:
+            continue
+        schema = fastavro.parse_schema(json.loads(block.header[Header.SCHEMA]))
+        content = io.BytesIO(data[block.start : block.end])
+        _, count = struct.unpack(">ii", content.read(8))
+        for _ in range(count):
+            content.read(4)  # the entry's length
+            yield cast(Record, fastavro.schemaless_reader(content, schema))
+
 
 Decoded = TypeVar("Decoded")
 
 _ATTEMPTS = 5
 
 
-class Catalog(NamedTuple):
+class ArchiveManifest(NamedTuple):
     number: int
     """That of the manifest, or in version 6, of the last log."""
     sizes: dict[str, int]
@@ -37,7 +180,7 @@ class Archive:
         self.storage = storage
         self.folder = config.archive_folder
         self.in_logs = config.version == 6
-        self._catalog: Catalog | None = None
+        self._catalog: ArchiveManifest | None = None
         self._indexes: dict[tuple[str, int], dict[str, Instant]] = {}
         if earlier and earlier.folder == self.folder:
             self._indexes = earlier._indexes
@@ -45,7 +188,7 @@ class Archive:
         """The contents of the last file that any were asked from."""
 
     @property
-    def catalog(self) -> Catalog:
+    def catalog(self) -> ArchiveManifest:
         catalog = self._catalog
         if catalog is None:
             catalog = self._catalog = self._surviving_merges(self._list)
@@ -67,13 +210,13 @@ class Archive:
     def find(self, time: str) -> Instant | None:
         return next((index[time] for _, index in self._newest_files() if time in index), None)
 
-    def stale_files(self, timeline: Timeline) -> set[str]:
+    def stale_files(self, timeline: ActiveTimeline) -> set[str]:
         """Requested and inflight files that a writer, long paused, made for archived instants."""
         old = (time for time in timeline.pending if time < timeline.start)
         archived = tuple(f"{time}." for time in old if self.find(time))
         return {name for name in timeline.names if name.startswith(archived)}
 
-    def left_behind(self, timeline: Timeline) -> list[Instant]:
+    def left_behind(self, timeline: ActiveTimeline) -> list[Instant]:
         """Archived commits whose completed files are yet to go, or were published again.
 
         They must not count as active, since what superseded their files may be archived too.
@@ -100,19 +243,19 @@ class Archive:
         with as_corrupt(f"{path} is damaged", Exception):
             return decode(data)
 
-    def _list(self) -> Catalog:
+    def _list(self) -> ArchiveManifest:
         sizes = self.storage.listing(self.folder).files
         if self.in_logs:
-            numbers = files.numbers_after(files.LOG, sizes)
+            numbers = numbers_after(LOG, sizes)
             logs = {name: sizes[name] for name in sorted(numbers, key=numbers.__getitem__)}
-            return Catalog(max(numbers.values(), default=0), logs)
+            return ArchiveManifest(max(numbers.values(), default=0), logs)
         # A manifest counts from the moment it is there; the version file may lag behind.
-        number = max(files.numbers_after(files.MANIFEST, sizes).values(), default=0)
-        if not number and files.VERSION_FILE in sizes:
-            number = self.read(files.VERSION_FILE, int)
+        number = max(numbers_after(MANIFEST, sizes).values(), default=0)
+        if not number and VERSION_FILE in sizes:
+            number = self.read(VERSION_FILE, int)
         if not number:
-            return Catalog(0, {})
-        return Catalog(number, self.read(f"{files.MANIFEST}{number}", files.decode_manifest))
+            return ArchiveManifest(0, {})
+        return ArchiveManifest(number, self.read(f"{MANIFEST}{number}", decode_manifest))
 
     def _newest_files(self) -> Iterator[tuple[str, dict[str, Instant]]]:
         """After a merge it starts again, so instants may come twice."""
@@ -129,7 +272,7 @@ class Archive:
     def _index(self, name: str, size: int) -> dict[str, Instant]:
         index = self._indexes.get((name, size))
         if index is None:
-            found = self.read(name, files.log_records if self.in_logs else files.history_instants)
+            found = self.read(name, log_records if self.in_logs else history_instants)
             ordered = sorted(found, key=lambda instant: instant.effective, reverse=True)
             index = {one.requested: one for one in ordered if one.action != SAVEPOINT}
             self._indexes[name, size] = index
@@ -139,8 +282,8 @@ class Archive:
         for name, index in self._newest_files():
             if instant.requested in index:
                 if self.in_logs:
-                    return self.read(name, files.log_records)
-                return {one.instant: one.content for one in self.read(name, files.history_entries)}
+                    return self.read(name, log_records)
+                return {one.instant: one.content for one in self.read(name, history_entries)}
         return {}
 
     def _surviving_merges(self, read: Callable[[], Decoded]) -> Decoded:
@@ -150,3 +293,117 @@ class Archive:
             except MissingInstantError:
                 self._catalog = None
         return read()
+
+
+_FILES_TO_MERGE = 10
+_TOP_LEVEL = 2
+"""Files are read whole, so they stop growing at about a hundred batches."""
+_MANIFESTS_KEPT = 3
+_LOG_TOKEN = "1-0-1"
+
+
+class ArchiveMovedError(MissingInstantError):
+    def __init__(self) -> None:
+        super().__init__("another writer archived the timeline meanwhile")
+
+
+def copy_to_archive(
+    archive: Archive, timeline: ActiveTimeline, instants: Sequence[Instant]
+) -> None:
+    """When it returns, they are all there. `archive` must be fresh, and is stale afterwards."""
+    number, sizes = archive.catalog
+    new = [_entry(archive, timeline, one) for one in _not_yet_archived(archive, instants)]
+    if archive.catalog.number != number:
+        raise ArchiveMovedError
+    if archive.in_logs:
+        contents = {one.instant: decode_record(one.content, one.instant.file_name) for one in new}
+        if contents:
+            _add_next(archive, f"{LOG}{number + 1}_{_LOG_TOKEN}", encode_log(contents))
+        return
+    if new:
+        number += 1
+        sizes = _merged(archive, sizes) | _write_history(archive, new, level=0)
+        _add_next(archive, f"{MANIFEST}{number}", encode_manifest(sizes))
+    _make_current(archive, number, sizes)
+
+
+def unfinished_files(timeline: ActiveTimeline, instants: Sequence[Instant]) -> list[Instant]:
+    """The requested and inflight files that these instants went through."""
+    times = {instant.requested for instant in instants}
+    parsed = filter(None, map(parse_instant, sorted(timeline.names)))
+    return [
+        one for one in parsed if one.requested in times and one.state is not InstantState.COMPLETED
+    ]
+
+
+def _not_yet_archived(archive: Archive, instants: Sequence[Instant]) -> list[Instant]:
+    missing = set(instants)
+    oldest = min(instant.effective for instant in instants)
+    for archived in archive.newest_first():
+        if archived.is_commit and archived.effective < oldest:
+            break
+        missing.discard(archived)
+    return [instant for instant in instants if instant in missing]
+
+
+def _entry(archive: Archive, timeline: ActiveTimeline, instant: Instant) -> ArchiveEntry:
+    storage, plan = archive.storage, b""
+    try:
+        for one in unfinished_files(timeline, [instant]):
+            if one.state is InstantState.REQUESTED:
+                plan = storage.read(timeline.path(one))
+        return ArchiveEntry(instant, storage.read(timeline.path(instant)), plan)
+    except FileNotFoundError:
+        raise ArchiveMovedError from None
+
+
+def _write_history(archive: Archive, entries: Sequence[ArchiveEntry], level: int) -> dict[str, int]:
+    name = history_name([entry.instant for entry in entries], level)
+    data = encode_history(entries)
+    try:
+        archive.storage.create(join_path(archive.folder, name), data)
+    except FileExistsError:
+        # Another attempt's, which may be in use. It has the same ends, but perhaps fewer cleans.
+        data = archive.read(name, bytes)
+        there = {entry.instant for entry in archive.read(name, history_entries)}
+        if rest := [entry for entry in entries if entry.instant not in there]:
+            return {name: len(data)} | _write_history(archive, rest, level)
+    return {name: len(data)}
+
+
+def _merged(archive: Archive, sizes: dict[str, int]) -> dict[str, int]:
+    """One level at a time, since only a file that some manifest has listed is ever deleted."""
+    for level in reversed(range(_TOP_LEVEL)):
+        names = [name for name in sizes if history_level(name) == level]
+        if len(names) >= _FILES_TO_MERGE:
+            found = (entry for name in names for entry in archive.read(name, history_entries))
+            entries = list({entry.instant: entry for entry in found}.values())
+            others = {name: size for name, size in sizes.items() if name not in names}
+            return others | _write_history(archive, entries, level + 1)
+    return sizes
+
+
+def _add_next(archive: Archive, name: str, data: bytes) -> None:
+    try:
+        archive.storage.create(join_path(archive.folder, name), data)
+    except FileExistsError:
+        raise ArchiveMovedError from None
+
+
+def _make_current(archive: Archive, number: int, sizes: Mapping[str, int]) -> None:
+    """Point Spark to the manifest, and delete what only much older ones list."""
+    storage, folder = archive.storage, archive.folder
+    numbers = numbers_after(MANIFEST, storage.names(folder))
+    if max(numbers.values(), default=0) != number:
+        raise ArchiveMovedError  # ours came so late that its number was free again
+    storage.replace(join_path(folder, VERSION_FILE), str(number).encode())
+
+    listed: dict[str, set[str]] = {}
+    for manifest in numbers:
+        with suppress(MissingInstantError):
+            listed[manifest] = set(archive.read(manifest, decode_manifest))
+    old = sorted(name for name in listed if numbers[name] <= number - _MANIFESTS_KEPT)
+    kept = set(sizes).union(*(names for name, names in listed.items() if name not in old))
+    unused = {name for manifest in old for name in listed[manifest]} - kept
+    storage.delete(join_path(folder, name) for name in sorted(unused))
+    storage.delete(join_path(folder, name) for name in old)

@@ -1,29 +1,41 @@
 """The active timeline and the archive as one, with the contents of their instants."""
 
 import heapq
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.timeline_records import Record
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.active import MissingInstantError, Timeline, read_instant
 from hudi_flight_engine.timeline.archive import Archive
-from hudi_flight_engine.timeline.commits import Commit, commit_from_record
-from hudi_flight_engine.timeline.instants import CLEAN, Instant, State
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, commit_from_record
+from hudi_flight_engine.timeline.instants import (
+    CLEAN,
+    ActiveTimeline,
+    Instant,
+    InstantState,
+    MissingInstantError,
+    read_instant,
+)
 
 
-class History:
+class TableHistory:
     def __init__(
-        self, storage: Storage, config: TableConfig, timeline: Timeline, earlier: "History | None"
+        self,
+        storage: Storage,
+        config: TableConfig,
+        timeline: ActiveTimeline,
+        earlier: "TableHistory | None",
     ) -> None:
         self.timeline = timeline
         self.has_completion_times = config.version > 6
         self._storage = storage
         self._config = config
         self.archive: Archive = Archive(storage, config, earlier.archive if earlier else None)
-        self._commits: dict[Instant, Commit] = {}
+        self._commits: dict[Instant, CommitMetadata] = {}
         if earlier and earlier.timeline.names <= timeline.names:
             self._commits = earlier._commits
             if earlier.timeline.start == timeline.start:
@@ -32,7 +44,7 @@ class History:
             known = earlier._commits
             self._commits = {one: known[one] for one in timeline.commits.values() if one in known}
 
-    def commit(self, instant: Instant) -> Commit:
+    def commit(self, instant: Instant) -> CommitMetadata:
         if known := self._commits.get(instant):
             return known
         record, path = self.record(instant), self.timeline.path(instant)
@@ -44,7 +56,7 @@ class History:
             self._commits[instant] = commit
         return commit
 
-    def remember(self, contents: Mapping[Instant, Commit]) -> None:
+    def remember(self, contents: Mapping[Instant, CommitMetadata]) -> None:
         self._commits.update(contents)
 
     def record(self, instant: Instant) -> Record:
@@ -60,7 +72,7 @@ class History:
 
     def request(self, instant: Instant) -> Record:
         """The plan of a service."""
-        return read_instant(self._storage, self.timeline, instant.in_state(State.REQUESTED))
+        return read_instant(self._storage, self.timeline, instant.in_state(InstantState.REQUESTED))
 
     def find_commit(self, time: str) -> Instant | None:
         if not self.timeline.is_archived(time):
@@ -102,7 +114,7 @@ class History:
         return (one for one in self.archive.newest_first() if one.action == CLEAN)
 
     def _retained_by(self, clean: Instant) -> str:
-        if clean.state is State.COMPLETED:
+        if clean.state is InstantState.COMPLETED:
             return self.record(clean).get("earliestCommitToRetain") or ""
         return (self.request(clean).get("earliestInstantToRetain") or {}).get("timestamp") or ""
 
@@ -113,3 +125,69 @@ def _newest_first(instants: Iterable[Instant]) -> list[Instant]:
 
 def _effective(instant: Instant) -> str:
     return instant.effective
+
+
+# TODO fold into a docstring (timeline.sequences):
+# Each writer's last committed sequence.
+#
+# Every commit of ours holds all of them, so the newest such commit has the answer. Those of other
+# programs hold none, and may have pushed ours into the archive.
+
+
+WRITERS = "hudi.flight.writers"
+"""The key in a commit's extra metadata."""
+_IN_USE = ".hoodie/.flight/has_writers"
+"""Made with the first sequence. It spares all other tables a search of their whole archive."""
+
+Sequences = Mapping[str, int]
+
+
+class SequenceFinder:
+    """Serves all the states of one table. Threads share it; at worst two do the same search."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._archived: dict[Instant, Sequences] = {}
+        """As of the archived commit at which the last search began."""
+
+    def find(self, history: TableHistory) -> Sequences:
+        searched, first_archived = self._archived, None
+        found: Sequences = {}
+        for instant in history.newest_first():
+            if instant in searched:
+                found = searched[instant]
+                break
+            if not first_archived and instant.requested not in history.timeline.commits:
+                if self._storage.modified(_IN_USE) is None:
+                    break
+                first_archived = instant
+            if text := history.commit(instant).extra.get(WRITERS):
+                found = _decoded(text, instant)
+                break
+        if first_archived:
+            self._archived = {first_archived: found}
+        return found
+
+
+def sequence_metadata(sequences: Sequences) -> dict[str, str]:
+    return {WRITERS: json.dumps(sequences, separators=(",", ":"))}
+
+
+def note_first_sequence(draft: Storage) -> None:
+    draft.create(_IN_USE, b"")
+
+
+def would_be_hidden(history: TableHistory, completion: Instant) -> bool:
+    """Version 6 orders commits by their start, so the last to complete may not be the newest."""
+    return any(
+        other.effective > completion.effective and WRITERS in history.commit(other).extra
+        for other in history.timeline.commits.values()
+    )
+
+
+def _decoded(text: str, instant: Instant) -> Sequences:
+    with suppress(ValueError):
+        found = json.loads(text)
+        if isinstance(found, dict) and all(type(value) is int for value in found.values()):
+            return found
+    raise CorruptError(f"the writer sequences in {instant.file_name} are damaged")

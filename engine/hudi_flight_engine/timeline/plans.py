@@ -1,12 +1,13 @@
 """The plans of pending services."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.format.timeline_records import Record
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.storage.base import join_path
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 SORT_COLUMNS = "hoodie.clustering.plan.strategy.sort.columns"
 
@@ -15,7 +16,7 @@ _SORT_AND_SIZE = "org.apache.hudi.client.clustering.run.strategy.SparkSortAndSiz
 
 
 @dataclass(frozen=True)
-class CompactionStep:
+class CompactionOperation:
     """One file slice to be merged into a new base file."""
 
     partition: str
@@ -26,7 +27,7 @@ class CompactionStep:
     log_bytes: int = 0
 
 
-def encode_compaction_plan(steps: Iterable[CompactionStep]) -> bytes:
+def encode_compaction_plan(steps: Iterable[CompactionOperation]) -> bytes:
     operations = [
         {
             "partitionPath": step.partition,
@@ -74,13 +75,13 @@ def encode_clustering_plan(bins: Iterable[Sequence[FileSlice]], sort_by: Sequenc
     return timeline_records.encode_avro(timeline_records.REPLACE_REQUEST, request)
 
 
-def is_ours(plan: Record) -> bool:
+def is_our_plan(plan: Record) -> bool:
     return _OURS in (plan.get("extraMetadata") or {})
 
 
-def compaction_steps(plan: Record) -> list[CompactionStep]:
+def compaction_operations(plan: Record) -> list[CompactionOperation]:
     return [
-        CompactionStep(
+        CompactionOperation(
             operation["partitionPath"],
             operation["fileId"],
             operation["baseInstantTime"],
@@ -110,3 +111,84 @@ def _slice_info(one: FileSlice) -> Record:
 def _name(path: str) -> str:
     """Plans of the first version hold whole paths."""
     return path.rpartition("/")[2]
+
+
+_VERSION = 2
+
+
+@dataclass(frozen=True)
+class CleanPlan:
+    files: Mapping[str, Sequence[str]]
+    """Names, by partition."""
+    policy: str
+    earliest_retained: str
+    earliest_action: str
+    last_commit: str
+
+    @classmethod
+    def from_record(cls, record: Record) -> "CleanPlan":
+        paths = dict(record.get("filesToBeDeletedPerPartition") or {})
+        for partition, files in (record.get("filePathsToBeDeletedPerPartition") or {}).items():
+            paths[partition] = [file["filePath"] for file in files]
+        earliest = record.get("earliestInstantToRetain") or {}
+        return cls(
+            {folder: [path.rpartition("/")[2] for path in own] for folder, own in paths.items()},
+            record.get("policy") or "KEEP_LATEST_COMMITS",
+            earliest.get("timestamp") or "",
+            earliest.get("action") or "",
+            record.get("lastCompletedCommitTimestamp") or "",
+        )
+
+    @property
+    def paths(self) -> list[str]:
+        return [
+            join_path(partition, name) for partition, names in self.files.items() for name in names
+        ]
+
+    def encode_request(self, table_uri: str) -> bytes:
+        files = {
+            partition: [
+                {
+                    "filePath": join_path(table_uri, join_path(partition, name)),
+                    "isBootstrapBaseFile": False,
+                }
+                for name in names
+            ]
+            for partition, names in self.files.items()
+        }
+        plan = {
+            "earliestInstantToRetain": {
+                "timestamp": self.earliest_retained,
+                "action": self.earliest_action,
+                "state": "COMPLETED",
+            },
+            "lastCompletedCommitTimestamp": self.last_commit,
+            "policy": self.policy,
+            "version": _VERSION,
+            "filePathsToBeDeletedPerPartition": files,
+            "partitionsToBeDeleted": [],
+        }
+        return timeline_records.encode_avro(timeline_records.CLEAN_PLAN, plan)
+
+    def encode_result(self, time: str) -> bytes:
+        partitions = {
+            partition: {
+                "partitionPath": partition,
+                "policy": self.policy,
+                "deletePathPatterns": names,
+                "successDeleteFiles": names,
+                "failedDeleteFiles": [],
+                "isPartitionDeleted": False,
+            }
+            for partition, names in self.files.items()
+        }
+        result = {
+            "startCleanTime": time,
+            "timeTakenInMillis": 0,
+            "totalFilesDeleted": len(self.paths),
+            "earliestCommitToRetain": self.earliest_retained,
+            "lastCompletedCommitTimestamp": self.last_commit,
+            "partitionMetadata": partitions,
+            "version": _VERSION,
+        }
+        return timeline_records.encode_avro(timeline_records.CLEAN, result)

@@ -1,32 +1,45 @@
 """A table at one point of its history."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, takewhile
+
+import pyarrow as pa
 
 from hudi_flight_engine.errors import CorruptError, HistoryExpiredError, HudiError
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.files import FileGroup, FileIndex
-from hudi_flight_engine.timeline.history import History
+from hudi_flight_engine.storage.base import Storage, join_path
+from hudi_flight_engine.timeline.commit_metadata import SCHEMA_WITH_IDS, CommitMetadata
+from hudi_flight_engine.timeline.file_system_view import (
+    FileGroup,
+    FileSlice,
+    FileSystemView,
+    build_slice,
+    lost_its_past,
+)
+from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.instants import (
     CLEAN,
     REPLACE_COMMIT,
     RESTORE,
+    SCHEMA_COMMIT,
     WRITES,
     Instant,
+    InstantState,
+    parse_instant,
 )
 from hudi_flight_engine.timeline.plans import clustered_groups
-from hudi_flight_engine.timeline.schemas import schema_at
-from hudi_flight_engine.timeline.slices import FileSlice, lost_its_past, slice_of
-from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.timeline.state import SCHEMA_FOLDER, TableState
+from hudi_flight_engine.timeline.table_properties import load_config, store_config
 from hudi_flight_engine.timeline.times import BEGINNING
 
 _END = "9" * 17
 
 
 @dataclass(frozen=True)
-class Horizon:
+class InstantRange:
     """Which commits count. The default lets all in."""
 
     requested: str = _END
@@ -38,7 +51,7 @@ class Horizon:
         """No commit that was requested later counts."""
         return min(self.requested, self.completed)
 
-    def admits(self, commit: Instant) -> bool:
+    def includes(self, commit: Instant) -> bool:
         return (
             commit.requested <= self.requested
             and commit.effective <= self.completed
@@ -47,13 +60,15 @@ class Horizon:
 
 
 class Snapshot:
-    def __init__(self, state: TableState, horizon: Horizon | None = None) -> None:
+    def __init__(self, state: TableState, instant_range: InstantRange | None = None) -> None:
         self.state = state
         self.config = state.config
-        self.horizon = horizon or Horizon()
+        self.instant_range = instant_range or InstantRange()
         self._history = state.history
         self._seen = {
-            time for time, commit in state.timeline.commits.items() if self.horizon.admits(commit)
+            time
+            for time, commit in state.timeline.commits.items()
+            if self.instant_range.includes(commit)
         }
         self.is_latest = len(self._seen) == len(state.timeline.commits)
         self._slices = state.latest_slices if self.is_latest else {}
@@ -67,7 +82,7 @@ class Snapshot:
         if self.is_latest:
             return True
         commit = self._history.find_commit(time)
-        return self.horizon.admits(commit) if commit else time <= self.horizon.until
+        return self.instant_range.includes(commit) if commit else time <= self.instant_range.until
 
     @cached_property
     def latest_schema(self) -> TableSchema:
@@ -75,12 +90,12 @@ class Snapshot:
 
     @cached_property
     def last_commit(self) -> Instant | None:
-        seen = (one for one in self._history.newest_first() if self.horizon.admits(one))
+        seen = (one for one in self._history.newest_first() if self.instant_range.includes(one))
         return next(seen, None)
 
     @cached_property
     def schema(self) -> TableSchema:
-        return schema_at(self.state, self.horizon.admits)
+        return schema_at(self.state, self.instant_range.includes)
 
     @cached_property
     def checkpoint(self) -> str:
@@ -92,18 +107,18 @@ class Snapshot:
         if not self._history.has_completion_times:
             limit = min(limit, self._earliest_pending_write())
         for commit in self._history.newest_first():
-            if self.horizon.admits(commit) and commit.effective < limit:
+            if self.instant_range.includes(commit) and commit.effective < limit:
                 return commit.effective
         return BEGINNING
 
-    def pinned(self) -> Horizon:
+    def pinned(self) -> InstantRange:
         """A horizon that gives these same rows whatever is committed later."""
         last = self.last_commit.effective if self.last_commit else BEGINNING
         return replace(
-            self.horizon,
-            requested=min(self.horizon.requested, last),
-            completed=min(self.horizon.completed, last),
-            excluded=tuple(sorted({*self.horizon.excluded, *self.state.timeline.pending})),
+            self.instant_range,
+            requested=min(self.instant_range.requested, last),
+            completed=min(self.instant_range.completed, last),
+            excluded=tuple(sorted({*self.instant_range.excluded, *self.state.timeline.pending})),
         )
 
     def partitions(self) -> list[str]:
@@ -120,7 +135,7 @@ class Snapshot:
         return self._slices[partition]
 
     def slice_of(self, group: FileGroup) -> FileSlice | None:
-        return slice_of(group, self.sees, self.horizon.until, self._history)
+        return build_slice(group, self.sees, self.instant_range.until, self._history)
 
     def all_slices(self) -> list[FileSlice]:
         return [one for partition in self.partitions() for one in self.slices(partition)]
@@ -151,7 +166,7 @@ class Snapshot:
             return CorruptError(f"{path} is missing, though a completed commit wrote it")
         return self.expired()
 
-    def expired(self, history: History | None = None) -> HistoryExpiredError:
+    def expired(self, history: TableHistory | None = None) -> HistoryExpiredError:
         history = history or self._history
         earliest = history.earliest_retained or max(history.timeline.commits, default=BEGINNING)
         return HistoryExpiredError(
@@ -160,7 +175,7 @@ class Snapshot:
         )
 
     @cached_property
-    def _files(self) -> FileIndex:
+    def _files(self) -> FileSystemView:
         state, history = self.state, self._history
         if self.is_latest or self._sees_all_archived():
             return state.files
@@ -170,7 +185,7 @@ class Snapshot:
         archived = history.archived_commits()
         if history.earliest_retained or not history.was_cleaned:
             # Later commits name what they superseded, which shows whether it is still there.
-            limit = min([self.horizon.until, *self.horizon.excluded])
+            limit = min([self.instant_range.until, *self.instant_range.excluded])
             archived = takewhile(lambda commit: commit.effective >= limit, archived)
         return state.files_in(listed, archived)
 
@@ -178,30 +193,30 @@ class Snapshot:
         timeline = self.state.timeline
         return (
             timeline.start in self._seen
-            and self.state.files.since <= self.horizon.completed
-            and not any(map(timeline.is_archived, self.horizon.excluded))
+            and self.state.files.since <= self.instant_range.completed
+            and not any(map(timeline.is_archived, self.instant_range.excluded))
         )
 
-    def _check_promised(self, history: History) -> None:
+    def _check_promised(self, history: TableHistory) -> None:
         """The cleaner spares savepoints, and snapshots that see its earliest retained commit."""
         earliest, last = history.earliest_retained, self.last_commit
         if not earliest or last is None or self._is_savepoint(history):
             return
         commit = history.find_commit(earliest)
-        sees_it = self.horizon.admits(commit) if commit else last.requested >= earliest
+        sees_it = self.instant_range.includes(commit) if commit else last.requested >= earliest
         # Without completion times, a commit that came late is taken to have been there all along.
         came_late = not history.has_completion_times and any(
-            time < earliest and history.find_commit(time) for time in self.horizon.excluded
+            time < earliest and history.find_commit(time) for time in self.instant_range.excluded
         )
         if came_late or not sees_it:
             raise self.expired(history)
 
-    def _is_savepoint(self, history: History) -> bool:
+    def _is_savepoint(self, history: TableHistory) -> bool:
         """Whether it has just the commits that were requested up to a savepoint."""
         time = max(filter(self.sees, history.timeline.savepoints), default="")
         since = takewhile(lambda commit: commit.effective >= time, history.newest_first())
         return bool(time) and all(
-            self.horizon.admits(commit) == (commit.requested <= time) for commit in since
+            self.instant_range.includes(commit) == (commit.requested <= time) for commit in since
         )
 
     def _has_files_of_unknown_commits(self) -> bool:
@@ -222,3 +237,106 @@ class Snapshot:
         if instant.action != REPLACE_COMMIT:
             return False
         return bool(clustered_groups(self._history.request(instant)))
+
+
+CREATE_SCHEMA = "hoodie.table.create.schema"
+
+_ON_READ = "hoodie.schema.on.read.enable"
+_NO_COLUMNS = json.dumps({"type": "record", "name": "empty", "fields": []})
+
+
+def schema_at(state: TableState, includes: Callable[[Instant], bool]) -> TableSchema:
+    created = state.config.text(CREATE_SCHEMA)
+    if recorded := _recorded_schema(state, includes):
+        schema = recorded
+    elif created:
+        schema = TableSchema.from_avro(created)
+    elif later := list(_commits_with_schema(state, lambda _: True)):
+        schema = TableSchema.from_avro(later[-1][1].extra["schema"])
+    elif state.files.partitions:
+        raise CorruptError("the table has data files, but no commit records their schema")
+    else:
+        schema = TableSchema.from_avro(_NO_COLUMNS)
+
+    if not state.config.drops_partition_columns:
+        return schema
+    declared = TableSchema.from_avro(created or _NO_COLUMNS).arrow
+    return schema.with_columns(
+        [
+            declared.field(name) if name in declared.names else pa.field(name, pa.string())
+            for name in state.config.partition_by
+            if name not in schema.arrow.names
+        ]
+    )
+
+
+def save_schema_history(storage: Storage, commit: Instant, history: str) -> None:
+    """Every commit of a table with column ids needs this beside it."""
+    saved = replace(commit, action=SCHEMA_COMMIT)
+    contents = {
+        saved.in_state(InstantState.REQUESTED): b"",
+        saved.in_state(InstantState.INFLIGHT): b"",
+        saved: history.encode(),
+    }
+    for instant, content in contents.items():
+        storage.replace(join_path(SCHEMA_FOLDER, instant.file_name), content)
+    # Spark's writer takes settings from the table. Without this one it would null renamed columns.
+    config = load_config(storage)
+    if not config.text(_ON_READ):
+        store_config(storage, {**config.properties, _ON_READ: "true"})
+
+
+def past_schemas(state: TableState) -> list[tuple[str, TableSchema]]:
+    """The schema of each commit, oldest first."""
+    commits = _commits_with_schema(state, lambda _: True)
+    texts = sorted((time, one.extra["schema"]) for time, one in commits if not one.is_service)
+    return [(time, TableSchema.from_avro(text)) for time, text in texts]
+
+
+def _recorded_schema(state: TableState, includes: Callable[[Instant], bool]) -> TableSchema | None:
+    history = _schema_history(state)
+    without_ids: list[tuple[str, TableSchema]] = []
+    for time, commit in _commits_with_schema(state, includes):
+        ids = commit.extra.get(SCHEMA_WITH_IDS)
+        schema = TableSchema.from_avro(commit.extra["schema"], latest_schema=ids, history=history)
+        if ids or not history:
+            # Spark leaves the ids out unless told otherwise. Older files still need them.
+            for later_time, later in reversed(without_ids):
+                schema = schema.followed_by(later, later_time)
+            return schema
+        without_ids.append((time, schema))
+    return without_ids[0][1] if without_ids else None
+
+
+def _commits_with_schema(
+    state: TableState, includes: Callable[[Instant], bool]
+) -> Iterator[tuple[str, CommitMetadata]]:
+    """Newest first, and services last: they may record the schema of when they began."""
+    services = []
+    for instant in filter(includes, state.history.newest_first()):
+        commit = state.history.commit(instant)
+        if not commit.extra.get("schema", "").lstrip().startswith("{"):
+            continue
+        if commit.is_service:
+            services.append((instant.requested, commit))
+        else:
+            yield instant.requested, commit
+    yield from services
+
+
+def _schema_history(state: TableState) -> str | None:
+    """All versions of a schema with column ids, if the table ever had one."""
+    saved = [
+        instant
+        for instant in map(parse_instant, state.schema_files())
+        if instant
+        and instant.state is InstantState.COMPLETED
+        and state.timeline.is_committed(instant.requested)
+    ]
+    if not saved:
+        return None
+    path = join_path(SCHEMA_FOLDER, max(saved, key=lambda instant: instant.effective).file_name)
+    try:
+        return state.storage.read(path).decode()
+    except (FileNotFoundError, UnicodeDecodeError) as error:
+        raise CorruptError(f"{path} is missing or damaged") from error

@@ -10,24 +10,32 @@ from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.active import (
-    MissingInstantError,
-    Timeline,
-    config_and_timeline,
-    list_timeline,
-)
 from hudi_flight_engine.timeline.archive import Archive
-from hudi_flight_engine.timeline.commits import SCHEMA_WITH_IDS, Commit
-from hudi_flight_engine.timeline.files import FileGroup, FileIndex, Listed, list_folders
-from hudi_flight_engine.timeline.history import History
-from hudi_flight_engine.timeline.instants import CLEAN, RESTORE, ROLLBACK, Instant
-from hudi_flight_engine.timeline.properties import ConfigLoader
-from hudi_flight_engine.timeline.sequences import SequenceFinder, Sequences
-from hudi_flight_engine.timeline.slices import FileSlice, superseded
-from hudi_flight_engine.timeline.strays import without_strays
-from hudi_flight_engine.timeline.zones import TimelineZone, ZoneFinder
+from hudi_flight_engine.timeline.commit_metadata import SCHEMA_WITH_IDS, CommitMetadata
+from hudi_flight_engine.timeline.file_system_view import (
+    FileGroup,
+    FileListing,
+    FileSlice,
+    FileSystemView,
+    list_folders,
+    list_without_orphans,
+    superseded_files,
+)
+from hudi_flight_engine.timeline.history import SequenceFinder, Sequences, TableHistory
+from hudi_flight_engine.timeline.instants import (
+    CLEAN,
+    RESTORE,
+    ROLLBACK,
+    ActiveTimeline,
+    Instant,
+    MissingInstantError,
+    list_timeline,
+    load_config_and_timeline,
+)
+from hudi_flight_engine.timeline.table_properties import ConfigLoader
+from hudi_flight_engine.timeline.times import TimelineZone, ZoneFinder
 
-FileLister = Callable[[TableConfig, Timeline], Listed | None]
+FileLister = Callable[[TableConfig, ActiveTimeline], FileListing | None]
 """A way to know a table's files without listing its folders, where it has one."""
 
 SCHEMA_FOLDER = ".hoodie/.schema"
@@ -39,8 +47,8 @@ _ATTEMPTS = 5
 class TableState:
     storage: Storage
     config: TableConfig
-    history: History
-    files: FileIndex
+    history: TableHistory
+    files: FileSystemView
     """Without those that archived commits have superseded, so that it stays small."""
     schema_files: Callable[[], list[str]]
     incarnation: object
@@ -49,7 +57,7 @@ class TableState:
     zone_finder: ZoneFinder
 
     @property
-    def timeline(self) -> Timeline:
+    def timeline(self) -> ActiveTimeline:
         return self.history.timeline
 
     @cached_property
@@ -67,26 +75,26 @@ class TableState:
         return {}
 
     @cached_property
-    def files_with_archive(self) -> FileIndex:
+    def files_with_archive(self) -> FileSystemView:
         """Also knows the files, cleaned or not, that archived commits wrote."""
         return self.files_in(self.list_archived_files(), self.history.archived_commits())
 
-    def list_archived_files(self) -> Listed:
+    def list_archived_files(self) -> FileListing:
         if _has_no_archive(self.history):
             return {}
-        return without_strays(self.storage, self.history, partial(list_folders, self.storage))
+        return list_without_orphans(self.storage, self.history, partial(list_folders, self.storage))
 
-    def files_in(self, listed: Listed, archived: Iterable[Instant] = ()) -> FileIndex:
+    def files_in(self, listed: FileListing, archived: Iterable[Instant] = ()) -> FileSystemView:
         """The committed files of a listing, and all that active commits and these ones wrote."""
         commits = [*reversed(list(archived)), *self.timeline.commits.values()]
-        found = FileIndex.of_archived_files(listed, self.timeline.start)
+        found = FileSystemView.of_archived_files(listed, self.timeline.start)
         return found.with_commits(_contents(self.history, commits))
 
-    def history_now(self) -> History:
+    def history_now(self) -> TableHistory:
         timeline = list_timeline(self.storage, self.config, self.timeline)
         if timeline is self.timeline:
             return self.history
-        return History(self.storage, self.config, timeline, self.history)
+        return TableHistory(self.storage, self.config, timeline, self.history)
 
 
 class StateLoader:
@@ -94,7 +102,7 @@ class StateLoader:
         self,
         storage: Storage,
         list_files: FileLister,
-        on_commit: Callable[[object, Commit], None] = lambda incarnation, commit: None,
+        on_commit: Callable[[object, CommitMetadata], None] = lambda incarnation, commit: None,
     ) -> None:
         """`on_commit` is told of each commit that extends a known state."""
         self._on_commit = on_commit
@@ -129,12 +137,12 @@ class StateLoader:
                     if not attempts_left:
                         raise
 
-    def after_commit(self, instant: Instant, commit: Commit) -> TableState:
+    def after_commit(self, instant: Instant, commit: CommitMetadata) -> TableState:
         """The state with a commit that was just published on it, which saves reading that back."""
         with self._lock:
             if (old := self._state) and instant.requested in old.timeline.pending:
                 names = old.timeline.names | {instant.file_name}
-                timeline = Timeline(old.timeline.folder, names)
+                timeline = ActiveTimeline(old.timeline.folder, names)
                 self._state = self._advance(old, old.config, timeline, {instant: commit})
                 return self._state
         return self.current()
@@ -147,13 +155,15 @@ class StateLoader:
 
     def _refresh(self, old: TableState | None) -> TableState:
         known = old.timeline if old else None
-        config, timeline = config_and_timeline(self._storage, self.read_config, self._config, known)
+        config, timeline = load_config_and_timeline(
+            self._storage, self.read_config, self._config, known
+        )
         if old and timeline is old.timeline and config == old.config:
             return old
         archive = Archive(self._storage, config, old.history.archive if old else None)
         left_behind = {commit.file_name for commit in archive.left_behind(timeline)}
         if stale := archive.stale_files(timeline) | left_behind:
-            timeline = Timeline(timeline.folder, timeline.names - stale)
+            timeline = ActiveTimeline(timeline.folder, timeline.names - stale)
         if old and not old.timeline.commits.keys() & timeline.commits.keys():
             old = None
         return self._advance(old, config, timeline, {})
@@ -162,10 +172,10 @@ class StateLoader:
         self,
         old: TableState | None,
         config: TableConfig,
-        timeline: Timeline,
-        contents: Mapping[Instant, Commit],
+        timeline: ActiveTimeline,
+        contents: Mapping[Instant, CommitMetadata],
     ) -> TableState:
-        history = History(self._storage, config, timeline, old.history if old else None)
+        history = TableHistory(self._storage, config, timeline, old.history if old else None)
         history.remember(contents)
         schema_files: Callable[[], list[str]] = cache(partial(self._storage.names, SCHEMA_FOLDER))
         is_continued = old is not None and _continues(old.timeline, timeline)
@@ -180,7 +190,7 @@ class StateLoader:
         else:
             fetch = partial(self._fetch, history, list(timeline.commits.values()))
             new, _ = concurrent_pair(self._storage, fetch, schema_files)
-            files = FileIndex.of_archived_files(self._listed(config, history), timeline.start)
+            files = FileSystemView.of_archived_files(self._listed(config, history), timeline.start)
         files = files.with_commits(new)
         if not (old and is_continued and old.timeline.start == timeline.start):
             files = _without_archived_past(files, history)
@@ -191,27 +201,31 @@ class StateLoader:
             self._storage, config, history, files, schema_files, incarnation, finder, zones
         )
 
-    def _fetch(self, history: History, commits: list[Instant]) -> list[tuple[str, Commit]]:
+    def _fetch(
+        self, history: TableHistory, commits: list[Instant]
+    ) -> list[tuple[str, CommitMetadata]]:
         concurrent_map(self._storage, history.commit, commits)
         return _contents(history, commits)
 
-    def _listed(self, config: TableConfig, history: History) -> Listed:
+    def _listed(self, config: TableConfig, history: TableHistory) -> FileListing:
         if _has_no_archive(history):
             return {}
         listed = self._list_files(config, history.timeline)
         if listed is None:
-            listed = without_strays(self._storage, history, partial(list_folders, self._storage))
+            listed = list_without_orphans(
+                self._storage, history, partial(list_folders, self._storage)
+            )
         _check_not_cleaned_meanwhile(self._storage, config, history)
         return listed
 
 
-def _has_no_archive(history: History) -> bool:
+def _has_no_archive(history: TableHistory) -> bool:
     """Then the commits name every file."""
     timeline = history.timeline
     return bool(timeline.start) and history.commit(timeline.commits[timeline.start]).is_first
 
 
-def _continues(old: Timeline, new: Timeline) -> bool:
+def _continues(old: ActiveTimeline, new: ActiveTimeline) -> bool:
     """Whether commits were only added, or archived after `old` had shown them."""
     if new.start != old.start and not (new.start > old.start and new.start in old.commits):
         return False
@@ -222,18 +236,20 @@ def _continues(old: Timeline, new: Timeline) -> bool:
     )
 
 
-def _check_not_cleaned_meanwhile(storage: Storage, config: TableConfig, history: History) -> None:
+def _check_not_cleaned_meanwhile(
+    storage: Storage, config: TableConfig, history: TableHistory
+) -> None:
     """Or a listing may lack files whose successors the timeline does not show yet."""
     timeline = history.timeline
     now = list_timeline(storage, config, timeline)
     if set(now.of_action(CLEAN)) <= set(timeline.instants):
         return
-    retained = History(storage, config, now, history).earliest_retained
+    retained = TableHistory(storage, config, now, history).earliest_retained
     if not retained or not timeline.is_committed(retained):
         raise MissingInstantError("the table was cleaned while its files were being listed")
 
 
-def _without_archived_past(files: FileIndex, history: History) -> FileIndex:
+def _without_archived_past(files: FileSystemView, history: TableHistory) -> FileSystemView:
     timeline, since = history.timeline, files.since
     partitions: dict[str, dict[str, FileGroup]] = {name: {} for name in files.partitions}
     for partition, groups in files.partitions.items():
@@ -243,12 +259,14 @@ def _without_archived_past(files: FileIndex, history: History) -> FileIndex:
                 continue
             archived = (name for name in group.bases if timeline.is_archived(name.instant))
             base = max(archived, key=lambda name: name.instant, default=None)
-            if base and (old := superseded(group, group.bases[base], history)):
+            if base and (old := superseded_files(group, group.bases[base], history)):
                 since = max(since, history.completion(base.instant))
                 group = group.without(old)
             partitions[partition][file_id] = group
-    return FileIndex(partitions, since)
+    return FileSystemView(partitions, since)
 
 
-def _contents(history: History, commits: Iterable[Instant]) -> list[tuple[str, Commit]]:
+def _contents(
+    history: TableHistory, commits: Iterable[Instant]
+) -> list[tuple[str, CommitMetadata]]:
     return [(commit.requested, history.commit(commit)) for commit in commits]

@@ -19,8 +19,8 @@ from hudi_flight_engine.read.reader import marked_as_deleted
 from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.meta import META_COLUMNS, RECORD_KEY
-from hudi_flight_engine.timeline.commits import Counts
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import RowCounts
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.write.batch import check_ordering
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, combine_plans
 from hudi_flight_engine.write.target import WriteTarget
@@ -34,7 +34,7 @@ def plan_delete_where(target: WriteTarget, condition: Filter) -> WritePlan:
         standing = _standing(target, current, versions)
         rewrite = standing is None or bool(standing.is_duplicated.any())
         edit = replace(_edit(current, predicate, rewrite), removals=RowSet.from_table(versions))
-        return WritePlan("DELETE", [edit], Counts(deletes=rows.num_rows))
+        return WritePlan("DELETE", [edit], RowCounts(deletes=rows.num_rows))
 
     columns = top_level_columns(RECORD_KEY, *target.reader.ordering, *sorted(predicate.columns))
     plans = starmap(plan, _matches(target, predicate, columns))
@@ -62,7 +62,7 @@ def plan_update(
         standing = None if rules.fill else _standing(target, current, versions)
         rewrite = standing is None or bool((standing.is_duplicated | standing.log_would_lose).any())
         edit = replace(_edit(current, predicate, rewrite), updates=RowSet.from_table(rows))
-        return WritePlan("UPSERT", [edit], Counts(updates=rows.num_rows))
+        return WritePlan("UPSERT", [edit], RowCounts(updates=rows.num_rows))
 
     plans = starmap(plan, _matches(target, predicate, schema.names))
     return replace(combine_plans("UPSERT", plans, target.runtime), reads=None, by_row=True)

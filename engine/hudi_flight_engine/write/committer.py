@@ -4,25 +4,25 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
-from hudi_flight_engine.commit.conflicts import Footprint, OvertakenError
+from hudi_flight_engine.commit.conflicts import ReadWriteSet, RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.transaction import Transaction, transaction
+from hudi_flight_engine.commit.inflight import InflightCommit, begin_commit
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.format.file_names import PARTITION_MARKER
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.commits import (
+from hudi_flight_engine.timeline.commit_metadata import (
     BY_ROW,
     USER,
-    Commit,
-    Request,
+    CommitMetadata,
+    RequestRecord,
     WriteStat,
-    own_metadata,
+    build_extra_metadata,
 )
+from hudi_flight_engine.timeline.history import Sequences
 from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT, REPLACE_COMMIT, Instant
-from hudi_flight_engine.timeline.sequences import Sequences
 from hudi_flight_engine.write.handles import WriteHandle
 from hudi_flight_engine.write.partitioner import with_new_rows_placed
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
@@ -39,13 +39,13 @@ class CommitInfo:
     """What a commit records and checks on behalf of the calls that it serves."""
 
     message: str | None = None
-    requests: Mapping[str, Request] = field(default_factory=dict)
+    requests: Mapping[str, RequestRecord] = field(default_factory=dict)
     check: Callable[[], None] = lambda: None
     sequences: Sequences = field(default_factory=dict)
     authors: Sequence[Author] = field(default_factory=lambda: [current_author()])
 
 
-class CompactionPendingError(OvertakenError):
+class CompactionPendingError(RetryableConflictError):
     """A file group must be rewritten, which has to wait for its planned compaction."""
 
 
@@ -70,23 +70,29 @@ def commit_plan(target: WriteTarget, plan: WritePlan, occasion: CommitInfo) -> I
         request = timeline_records.encode_avro(timeline_records.REPLACE_REQUEST, asked)
         for one in plan.replaced:
             replaced.setdefault(one.partition, []).append(one.file_id)
-    extra = own_metadata(plan.counts, occasion.message, occasion.requests, is_first=is_first)
+    extra = build_extra_metadata(
+        plan.counts, occasion.message, occasion.requests, is_first=is_first
+    )
     if names := {author.name for author in occasion.authors if author.name}:
         extra[USER] = ",".join(sorted(names))
     if plan.by_row:
         extra[BY_ROW] = "true"
     groups = ended.union(edit.group for edit in plan.edits)
     requests, sequences = occasion.requests.keys(), occasion.sequences
-    footprint = Footprint(groups, plan.reads, requests, target.changes_schema, sequences=sequences)
+    read_write_set = ReadWriteSet(
+        groups, plan.reads, requests, target.changes_schema, sequences=sequences
+    )
 
     with (
         target.context.lock.held() if _is_brief(plan) else nullcontext(),
-        transaction(target.context, state, action, footprint, target.schema, request) as opened,
+        begin_commit(
+            target.context, state, action, read_write_set, target.schema, request
+        ) as opened,
     ):
         if opened.indexes:
             opened.indexes.keys_leave = bool(ended) or any(edit.may_remove for edit in plan.edits)
             opened.indexes.note_ended(plan.replaced or ())
-        commit = Commit(
+        commit = CommitMetadata(
             plan.operation, write_file_groups(target, opened, plan.edits), extra, replaced
         )
         return opened.commit(commit, target.schema, check=occasion.check)
@@ -94,7 +100,7 @@ def commit_plan(target: WriteTarget, plan: WritePlan, occasion: CommitInfo) -> I
 
 def write_file_groups(
     target: WriteTarget,
-    opened: Transaction,
+    opened: InflightCommit,
     edits: Sequence[FileGroupEdit],
     *,
     background: bool = False,
@@ -121,7 +127,7 @@ def _add_partitions(context: TableContext, partitions: set[str], time: str) -> N
         for start in range(0, len(level), _PARTITIONS_PER_TURN):
             with context.lock.held():
                 if time not in context.current().timeline.pending:
-                    raise OvertakenError("another writer finished or rolled back this work")
+                    raise RetryableConflictError("another writer finished or rolled back this work")
                 turn = level[start : start + _PARTITIONS_PER_TURN]
                 concurrent_map(
                     storage, lambda partition: _add_partition(storage, partition, time), turn

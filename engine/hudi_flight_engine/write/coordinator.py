@@ -8,26 +8,33 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hudi_flight_engine.calls.maintainer import Maintainer
-from hudi_flight_engine.calls.upkeep import Upkeep
-from hudi_flight_engine.commit.conflicts import Footprint
+from hudi_flight_engine.commit.conflicts import ReadWriteSet
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.requests import EarlierRequest, RequestLog, note_no_change
-from hudi_flight_engine.commit.result import WriteResult, result_of
-from hudi_flight_engine.commit.transaction import OutcomeUnknownError
+from hudi_flight_engine.commit.idempotency import (
+    EarlierRequest,
+    RequestLog,
+    WriteResult,
+    build_write_result,
+    record_no_op_requests,
+)
+from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.read.index_access import remember_metadata_view
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.scheduler import log_failures
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.services.retry import with_retries
-from hudi_flight_engine.timeline.commits import Outcome, Request
+from hudi_flight_engine.services.scheduling import TableServiceScheduler
+from hudi_flight_engine.storage.locations import Location, open_storage
+from hudi_flight_engine.timeline.commit_metadata import RequestOutcome, RequestRecord
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.committer import CommitInfo, commit_plan
+from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
 from hudi_flight_engine.write.group_commit import plan_together
 from hudi_flight_engine.write.plan import WritePlan, repeated_key_warnings
-from hudi_flight_engine.write.request import WriteRequest
+from hudi_flight_engine.write.request import WriteRequest, WriteRows
 from hudi_flight_engine.write.target import WriteTarget
 
 Answer = WriteResult | BaseException
@@ -137,8 +144,8 @@ class WriteCoordinator:
     def __init__(self, context: TableContext) -> None:
         self._context = context
         self.requests = RequestLog(context.storage)
-        self.upkeep = Upkeep(context, self.requests)
-        self.maintainer = Maintainer(context, self.upkeep)
+        self.upkeep = FailedWriteCleaner(context, self.requests)
+        self.maintainer = TableServiceScheduler(context, self.upkeep)
         self._config: TableConfig | None = None
         """As of the last commit."""
         self._queue = WriteQueue(self._serve)
@@ -200,17 +207,17 @@ class WriteCoordinator:
         if together is None or self._any_changed_nothing(calls[1 : len(together[1])]):
             plan = calls[0].plan(target)
             warnings = target.warnings + repeated_key_warnings(plan.num_repeats)
-            together = plan, [Outcome(plan.counts, fit.dropped, warnings)]
+            together = plan, [RequestOutcome(plan.counts, fit.dropped, warnings)]
         plan, outcomes = together
         group.calls = calls[: len(outcomes)]
         return self._commit(target, plan, group, outcomes)
 
     def _commit(
-        self, target: WriteTarget, plan: WritePlan, group: _Group, outcomes: list[Outcome]
+        self, target: WriteTarget, plan: WritePlan, group: _Group, outcomes: list[RequestOutcome]
     ) -> list[Answer]:
         calls = group.calls
         requests = {
-            call.request_id: Request(call.fingerprint, outcome)
+            call.request_id: RequestRecord(call.fingerprint, outcome)
             for call, outcome in zip(calls, outcomes, strict=True)
             if call.request_id
         }
@@ -220,11 +227,11 @@ class WriteCoordinator:
         commit = commit_plan(target, plan, occasion)
         self._config = target.config
         if commit is None and requests:
-            footprint = Footprint(
+            read_write_set = ReadWriteSet(
                 partitions=plan.reads, requests=requests.keys(), sequences=sequences
             )
-            note_no_change(self._context, target.snapshot.state, footprint, requests)
-        return [result_of(commit, outcome) for outcome in outcomes]
+            record_no_op_requests(self._context, target.snapshot.state, read_write_set, requests)
+        return [build_write_result(commit, outcome) for outcome in outcomes]
 
     def _while_fresh(
         self, calls: Sequence[WriteRequest], snapshot: Snapshot
@@ -256,3 +263,11 @@ class WriteCoordinator:
         return self.requests.committed(
             call.request_id, snapshot.state, self._context.runtime.clock()
         )
+
+
+def dry_run_write(location: Location, rows: WriteRows, runtime: Runtime) -> None:
+    """Raises what planning the write would."""
+    context = TableContext(open_storage(location, None), runtime)
+    snapshot = Snapshot(context.current())
+    with runtime.memory.reserve_once(WriteRequest(rows).bytes_to_plan(runtime.memory.step_bytes)):
+        rows(WriteTarget(context, snapshot, rows.fit(snapshot).schema))

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import type_at
-from hudi_flight_engine.commit.clock_check import check_clock_for_new_table
-from hudi_flight_engine.commit.conflicts import OvertakenError
+from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.lock import LeaseLostError
+from hudi_flight_engine.commit.lock import LeaseLostError, check_clock_for_new_table
 from hudi_flight_engine.config.properties import render_properties
 from hudi_flight_engine.config.settings import (
     Layout,
@@ -30,11 +29,14 @@ from hudi_flight_engine.schema.alter import (
     rounding_changes,
 )
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.commits import Counts
-from hudi_flight_engine.timeline.properties import read_properties, store_config, store_copy
-from hudi_flight_engine.timeline.schemas import CREATE_SCHEMA, past_schemas
-from hudi_flight_engine.timeline.slices import FileSlice
-from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.timeline.commit_metadata import RowCounts
+from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.snapshot import CREATE_SCHEMA, Snapshot, past_schemas
+from hudi_flight_engine.timeline.table_properties import (
+    read_properties,
+    store_config,
+    store_settings_copy,
+)
 from hudi_flight_engine.write.committer import CommitInfo, commit_plan
 from hudi_flight_engine.write.plan import WritePlan
 from hudi_flight_engine.write.target import WriteTarget
@@ -70,7 +72,7 @@ def alter_table(context: TableContext, change: Alteration, snapshot: Snapshot) -
     if target.changes_schema:
         _refuse_rounding(target)
         _try_conversions(target)
-        commit_plan(target, WritePlan("ALTER_SCHEMA", (), Counts()), CommitInfo())
+        commit_plan(target, WritePlan("ALTER_SCHEMA", (), RowCounts()), CommitInfo())
     if change.properties:
         _change_properties(context, change.properties)
     return target.warnings
@@ -94,7 +96,7 @@ def repair_settings(context: TableContext) -> None:
     with context.lock.held():
         state = context.current()
         with context.deciding(state) as draft:
-            store = store_config if configs.relies_on_copy else store_copy
+            store = store_config if configs.relies_on_copy else store_settings_copy
             store(draft, state.config.properties)
 
 
@@ -159,11 +161,11 @@ def create_table(
             raise AlreadyExistsError(f'the table "{layout.name}" already exists') from None
     # With no completed commit before it, Spark would show the files of a write that failed.
     # If this one is overtaken, the table is there all the same.
-    with suppress(OvertakenError), context.lock.held():
+    with suppress(RetryableConflictError), context.lock.held():
         repair_settings(context)
         snapshot = Snapshot(context.current())
         target = WriteTarget(context, snapshot, snapshot.schema)
-        commit_plan(target, WritePlan("INSERT", (), Counts()), CommitInfo())
+        commit_plan(target, WritePlan("INSERT", (), RowCounts()), CommitInfo())
 
 
 def _check_ordering(config: TableConfig, schema: pa.Schema) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.runtime.spool import read_whole
-from hudi_flight_engine.timeline.commits import Outcome
+from hudi_flight_engine.timeline.commit_metadata import RequestOutcome
 from hudi_flight_engine.write import upsert
 from hudi_flight_engine.write.batch import KeyedBatch
 from hudi_flight_engine.write.plan import WritePlan, repeated_key_warnings
@@ -40,7 +40,7 @@ class _Member:
 
 def plan_together(
     target: WriteTarget, calls: Sequence[WriteRequest]
-) -> tuple[WritePlan, list[Outcome]] | None:
+) -> tuple[WritePlan, list[RequestOutcome]] | None:
     """A plan for the first few calls, with the outcome of each; None if the first goes alone."""
     members = _members(target, calls[:_MOST_CALLS]) if len(calls) > 1 else []
     if len(members) < 2:
@@ -61,7 +61,8 @@ def plan_together(
         plan = upsert.plan_merge(target, batch, "DELETE" if operations == {"delete"} else "UPSERT")
     spans = zip([0, *ends], ends, members, strict=False)
     return plan, [
-        Outcome(plan.counts_of(start, end), one.dropped, one.warnings) for start, end, one in spans
+        RequestOutcome(plan.counts_of(start, end), one.dropped, one.warnings)
+        for start, end, one in spans
     ]
 
 

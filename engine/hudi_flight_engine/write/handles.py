@@ -21,7 +21,7 @@ from hudi_flight_engine.arrow.arrays import (
     take,
 )
 from hudi_flight_engine.commit.indexing.keys import Event
-from hudi_flight_engine.commit.transaction import Transaction
+from hudi_flight_engine.commit.inflight import InflightCommit
 from hudi_flight_engine.config.bloom import bloom_settings
 from hudi_flight_engine.config.table import MIB
 from hudi_flight_engine.errors import UnsupportedError
@@ -45,8 +45,8 @@ from hudi_flight_engine.schema.meta import (
 from hudi_flight_engine.schema.storing import for_storage
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.timeline.commits import WriteStat
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import WriteStat
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.write.plan import FileGroupEdit
 from hudi_flight_engine.write.target import WriteTarget
 
@@ -65,7 +65,7 @@ _COLUMNS = {
 
 
 def write_change_log(
-    target: WriteTarget, transaction: Transaction, edit: FileGroupEdit, outdated: pa.Table
+    target: WriteTarget, transaction: InflightCommit, edit: FileGroupEdit, outdated: pa.Table
 ) -> dict[str, int]:
     """`outdated` are the stored rows that the rewrite left out. Returns the path and size."""
     mode = target.config.text(_MODE, "DATA_BEFORE_AFTER").upper()
@@ -149,7 +149,7 @@ _BLOCK_BYTES = 24 * MIB
 @dataclass
 class WriteHandle:
     target: WriteTarget
-    transaction: Transaction
+    transaction: InflightCommit
     edit: FileGroupEdit
     number: int
     """Its place among the commit's edits, which keeps sequence numbers apart."""

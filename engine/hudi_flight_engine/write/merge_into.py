@@ -30,8 +30,8 @@ from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spill import RowPicker
 from hudi_flight_engine.runtime.spool import RowData, read_in_steps
 from hudi_flight_engine.schema.meta import PARTITION_PATH, RECORD_KEY, SEQUENCE_NUMBER
-from hudi_flight_engine.timeline.commits import Counts
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import RowCounts
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.write.batch import (
     KeyedBatch,
     check_ordering,
@@ -189,7 +189,7 @@ class Duplicates:
                 f'the rows with the record key "{verdicts.key_at(times_found != 1)}" '
                 f"cannot be told apart by {SEQUENCE_NUMBER}; upsert that key to leave one"
             )
-        return WritePlan("UPSERT", edits, Counts())
+        return WritePlan("UPSERT", edits, RowCounts())
 
     def sparing(self, edit: FileGroupEdit) -> FileGroupEdit:
         """The group's whole edit, made to leave the other rows of a key alone."""
@@ -216,7 +216,7 @@ class Duplicates:
 def plan_merge_into(target: WriteTarget, data: RowData) -> WritePlan:
     """`data` has the table's columns, the `IDENTITY` of a row of the snapshot, and an `ACTION`."""
     if not data.num_rows:
-        return WritePlan("UPSERT", (), Counts())
+        return WritePlan("UPSERT", (), RowCounts())
     check_mergeable(target.reader)
     duplicates = Duplicates(target)
     plans = (
@@ -326,7 +326,7 @@ def _refuse_repeats(verdicts: RowActions) -> None:
         raise CardinalityViolationError(verdicts.key_at(repeats))
 
 
-def _counts(actions: Indices) -> Counts:
+def _counts(actions: Indices) -> RowCounts:
     """A move is one update. That makes up for its delete, which may be in another share."""
     _, deletes, updates, moves, inserts = np.bincount(actions, minlength=len(RowAction)).tolist()
-    return Counts(inserts, updates + moves, deletes - moves)
+    return RowCounts(inserts, updates + moves, deletes - moves)

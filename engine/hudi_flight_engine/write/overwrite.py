@@ -24,8 +24,8 @@ from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.schema.conform import conform
 from hudi_flight_engine.schema.evolution import Fit
 from hudi_flight_engine.schema.meta import RECORD_KEY
-from hudi_flight_engine.timeline.commits import Counts
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import RowCounts
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.batch import KeyedBatch, refuse_collisions, require_columns
 from hudi_flight_engine.write.handles import outdated_by_key
@@ -112,7 +112,7 @@ def _plan_overwrite(target: WriteTarget, data: RowData, scope: _Scope, operation
         batch = batch.select_if(batch.is_row)
         may_meet = np.array([keys_move or not scope.folders.get(p) for p in batch.paths], np.bool_)
         edits = _removals(target, batch.select_if(may_meet[batch.path_codes]))
-        counts = Counts(inserts=len(batch.origins))
+        counts = RowCounts(inserts=len(batch.origins))
         return WritePlan("INSERT", edits, counts, new_rows=new_rows(target, batch))
 
     plan = plan_in_steps(target, Operation(operation, check, plan_rows), data)
@@ -135,7 +135,7 @@ def _plan_overwrite(target: WriteTarget, data: RowData, scope: _Scope, operation
         plan,
         operation=operation,
         edits=edits,
-        counts=Counts(plan.counts.inserts, 0, deletes),
+        counts=RowCounts(plan.counts.inserts, 0, deletes),
         replaced=replaced,
         reads=None if keys_move else set(scope.folders),
         by_row=any(edit.outdated for edit in edits),

@@ -8,8 +8,8 @@ import pyarrow as pa
 from hudi_flight_engine.arrow.arrays import Indices, Mask
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
-from hudi_flight_engine.timeline.commits import Counts
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import RowCounts
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 Place = tuple[str, int | None]
 """A partition, and the bucket in it if the table has buckets."""
@@ -70,7 +70,7 @@ class WritePlan:
     operation: str
     """Hudi's name for it."""
     edits: Sequence[FileGroupEdit]
-    counts: Counts
+    counts: RowCounts
     replaced: Sequence[FileSlice] | None = None
     """For an overwrite: the file groups that end."""
     reads: Set[str] | None = None
@@ -96,7 +96,7 @@ class WritePlan:
         new_rows = zip(self.new_rows, runtime.map(file.spill, self.new_rows.values()), strict=True)
         return replace(self, edits=edits, new_rows=dict(new_rows))
 
-    def counts_of(self, start: int, end: int) -> Counts:
+    def counts_of(self, start: int, end: int) -> RowCounts:
         """Those of some rows of the batch."""
         if self.effects is None:
             return self.counts
@@ -110,8 +110,8 @@ def repeated_key_warnings(num_repeats: int) -> tuple[str, ...]:
     return (f"{rows} the key of another row in the same input; one row is kept for each key",)
 
 
-def counts_of(effects: Indices) -> Counts:
-    return Counts(*effects.sum(0).tolist())
+def counts_of(effects: Indices) -> RowCounts:
+    return RowCounts(*effects.sum(0).tolist())
 
 
 def combine_plans(
@@ -120,7 +120,7 @@ def combine_plans(
     """Plans for different keys as one. Past a step's worth, their rows go to disk."""
     edits: dict[tuple[str, str], FileGroupEdit] = {}
     new_rows: dict[Place, RowSet] = {}
-    counts, size, repeats = Counts(), 0, 0
+    counts, size, repeats = RowCounts(), 0, 0
     reads: Set[str] | None = frozenset()
     file: SpillFile | None = None
     for plan in plans:
@@ -133,7 +133,7 @@ def combine_plans(
             edits[edit.group] = edits[edit.group] + edit if edit.group in edits else edit
         for place, rows in plan.new_rows.items():
             new_rows[place] = new_rows.get(place, RowSet()) + rows
-        counts = Counts(*map(sum, zip(counts, plan.counts, strict=True)))
+        counts = RowCounts(*map(sum, zip(counts, plan.counts, strict=True)))
         reads = None if reads is None or plan.reads is None else reads | plan.reads
     all_edits = list(edits.values())
     return WritePlan(operation, all_edits, counts, None, reads, new_rows, num_repeats=repeats)

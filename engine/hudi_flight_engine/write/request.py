@@ -14,7 +14,7 @@ from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError
 from hudi_flight_engine.runtime.spool import RowData, read_whole
 from hudi_flight_engine.schema.evolution import Fit
-from hudi_flight_engine.timeline.sequences import Sequences
+from hudi_flight_engine.timeline.history import Sequences
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.transaction import Derived
 from hudi_flight_engine.write import upsert

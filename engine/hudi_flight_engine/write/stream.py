@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import consolidate
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.result import WriteResult
+from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.runtime.spool import RowData, read_whole
 from hudi_flight_engine.write.by_batches import DependentBatchesError

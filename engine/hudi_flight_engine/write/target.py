@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import take, top_level_columns
+from hudi_flight_engine.commit.conflicts import PendingServices
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.pending import PendingServices
 from hudi_flight_engine.config.table import SCHEMA_STRATEGIES
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
@@ -20,9 +20,8 @@ from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.evolution import Fit, fit
 from hudi_flight_engine.schema.meta import FILE_NAME, PARTITION_PATH, RECORD_KEY
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.schemas import past_schemas
-from hudi_flight_engine.timeline.slices import FileSlice
-from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.snapshot import Snapshot, past_schemas
 
 _SAMPLE_ROWS = 100
 Result = TypeVar("Result")

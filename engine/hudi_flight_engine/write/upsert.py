@@ -14,7 +14,7 @@ from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.schema.meta import RECORD_KEY
-from hudi_flight_engine.timeline.commits import Counts
+from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.write.batch import (
     KeyedBatch,
     check_ordering,
@@ -66,7 +66,7 @@ def plan_insert(target: WriteTarget, batch: KeyedBatch) -> WritePlan:
     return WritePlan(
         "INSERT",
         (),
-        Counts(inserts=count),
+        RowCounts(inserts=count),
         reads=batch.partitions_read if depends else set(),
         new_rows=new_rows(target, batch),
         effects=np.broadcast_to(np.array([1, 0, 0]), (count, 3)),

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from hudi_flight.protocol.requests import TableSettings
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.calls.dropping import locked_for_drop
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
     NotFoundError,
     did_you_mean,
 )
+from hudi_flight_engine.services.drop import locked_for_drop
 from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_engine.write.request import Author, writing_as
 from hudi_flight_server.core.auth import ANONYMOUS, Caller, Role

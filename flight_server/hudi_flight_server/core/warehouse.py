@@ -12,7 +12,6 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.calls.dropping import in_order_of_removal, remove_locks
 from hudi_flight_engine.config.table import PROPERTIES_FILE
 from hudi_flight_engine.errors import (
     InvalidRequestError,
@@ -21,6 +20,7 @@ from hudi_flight_engine.errors import (
     UnsupportedError,
 )
 from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.services.drop import remove_locks, split_by_deletion_order
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.storage.remote import RemoteStorage
 
@@ -251,7 +251,7 @@ class StoreWarehouse(Warehouse):
         files = set(storage.paths_under(folder)) - {marker}
         if not is_unfinished():
             return
-        for paths in in_order_of_removal(files):
+        for paths in split_by_deletion_order(files):
             self._discard(name, paths, None if purge else trash)
         folders = storage.listing(folder).folders  # real directories outlast their files
         if not is_unfinished():

@@ -19,9 +19,9 @@ from hudi_flight.protocol.requests import (
     TableSettings,
 )
 from hudi_flight_engine import Runtime, Table, WriteResult
-from hudi_flight_engine.calls.rehearsal import rehearse
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, StorageError
 from hudi_flight_engine.runtime.spool import RowData
+from hudi_flight_engine.write.coordinator import dry_run_write
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
 from hudi_flight_engine.write.request import (
     Advance,
@@ -216,7 +216,7 @@ def check_first_rows(
     with _scratch_folder() as scratch:
         folder = Path(scratch, "table")
         new_table(folder, data.schema, settings, runtime)
-        rehearse(folder, rows, runtime)
+        dry_run_write(folder, rows, runtime)
 
 
 def _scratch_folder() -> TemporaryDirectory[str]:

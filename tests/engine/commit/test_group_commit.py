@@ -6,10 +6,10 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import WriteResult
-from hudi_flight_engine.commit import transaction
-from hudi_flight_engine.commit.decision import Decision
+from hudi_flight_engine.commit import inflight
+from hudi_flight_engine.commit.inflight import InflightCommit, OutcomeUnknownError
+from hudi_flight_engine.commit.intent import CommitIntent
 from hudi_flight_engine.commit.lock import TableLock
-from hudi_flight_engine.commit.transaction import OutcomeUnknownError, Transaction
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.write import committer, coordinator
 from hudi_flight_engine.write.request import Author, writing_as
@@ -156,9 +156,9 @@ def raise_once_for_a_group(monkeypatch, table, owner, name, error):
     [
         (committer, "write_edits"),
         (TableLock, "decide"),
-        (Decision, "carry_out"),
-        (transaction, "maintain_metadata"),
-        (Transaction, "close"),
+        (CommitIntent, "carry_out"),
+        (inflight, "maintain_metadata"),
+        (InflightCommit, "close"),
         (coordinator, "result_of"),
     ],
 )
@@ -179,6 +179,6 @@ def test_an_unexpected_exception_doubles_no_row(tmp_path, monkeypatch, owner, na
 
 def test_a_failure_of_upkeep_after_a_commit_does_not_fail_its_calls(tmp_path, monkeypatch):
     table = create(tmp_path)
-    raise_once_for_a_group(monkeypatch, table, transaction, "maintain_metadata", MemoryError())
+    raise_once_for_a_group(monkeypatch, table, inflight, "maintain_metadata", MemoryError())
     assert commits_of(four_appends(table)) == [0, 0, 0, 0]
     assert [row[0] for row in read(table)] == [1, 2, 3, 4]

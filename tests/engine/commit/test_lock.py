@@ -3,10 +3,10 @@ import json
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.commit.lock import LEASE_SECONDS
-from hudi_flight_engine.commit.lock_file import LOCK_FILE, epoch_ms
-from hudi_flight_engine.commit.spark_lock import SPARK_LOCK_FILE
+from hudi_flight_engine.commit.intent import LOCK_FILE
+from hudi_flight_engine.commit.lock import LEASE_SECONDS, SPARK_LOCK_FILE
 from hudi_flight_engine.errors import ConflictError, CorruptError, StorageError, UnsupportedError
+from hudi_flight_engine.timeline.times import epoch_ms
 from tests.engine.commit.servers import at_commit_point, at_publishing, create, once, pending
 from tests.simulation.store import Crash, Fault
 from tests.support.tables import read, rewrite, rows
@@ -84,7 +84,7 @@ def test_a_holder_that_renews_keeps_the_lock_past_a_lease(world):
     holder, order = create(world), []
 
     def hold():
-        with holder._context.lock.held(throughout=True):
+        with holder._context.lock.held(verify_on_exit=True):
             for _ in range(LEASE_SECONDS):
                 world.scheduler.sleep(3)
                 holder.describe()

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.commit import transaction
+from hudi_flight_engine.commit import inflight
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.timeline.archive import Archive
 from tests.engine.commit import servers
@@ -46,7 +46,7 @@ def test_it_is_found_in_the_archive_behind_commits_that_lack_it(tmp_path, monkey
     table.append(ROW, writer_id="w", sequence=4)
     ours = table.append(ROW, writer_id="w", sequence=5).requested_time
     with monkeypatch.context() as like_spark:
-        like_spark.setattr(transaction, "sequence_metadata", lambda _: {})
+        like_spark.setattr(inflight, "sequence_metadata", lambda _: {})
         for start in (0, 3):
             rewrite(table, 3, start)
             table.archive()

@@ -6,7 +6,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.metadata.lookup import proof
-from hudi_flight_engine.timeline.properties import load_config, store_config
+from hudi_flight_engine.timeline.table_properties import load_config, store_config
 from tests.engine.index.scene import create
 from tests.support.indexes import ALL_INDEXES, STATISTICS
 from tests.support.tables import PARTITIONED, counts, read, rows

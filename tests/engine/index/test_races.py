@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.commit.transaction import Transaction
+from hudi_flight_engine.commit.inflight import InflightCommit
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.read import index_access
 from hudi_flight_engine.write import committer
@@ -31,7 +31,7 @@ def before(monkeypatch, owner, name, work):
 
 def meanwhile(monkeypatch, work):
     """After the next write has made its files, and before it commits."""
-    before(monkeypatch, Transaction, "commit", work)
+    before(monkeypatch, InflightCommit, "commit", work)
 
 
 def before_files(monkeypatch, work):

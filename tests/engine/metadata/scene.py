@@ -11,10 +11,17 @@ from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.view import open_view, path_of
 from hudi_flight_engine.storage.local import LocalStorage
-from hudi_flight_engine.timeline.active import list_timeline
-from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT, Instant, State
-from hudi_flight_engine.timeline.properties import load_config, read_properties, store_config
-from hudi_flight_engine.timeline.publish import completion_of, publish, withdraw
+from hudi_flight_engine.timeline.instants import (
+    COMMIT,
+    DELTA_COMMIT,
+    Instant,
+    InstantState,
+    completed_instant,
+    delete_pending_instant,
+    list_timeline,
+    write_instant,
+)
+from hudi_flight_engine.timeline.table_properties import load_config, read_properties, store_config
 from hudi_flight_engine.timeline.times import format_time, next_time
 
 COMPACT_AFTER = "hoodie.metadata.compact.max.delta.commits"
@@ -110,8 +117,8 @@ class Scene:
         return files
 
     def begin(self, action=COMMIT):
-        pending = Instant(self._new_time(), action, State.REQUESTED)
-        publish(self.storage, load_config(self.storage), pending)
+        pending = Instant(self._new_time(), action, InstantState.REQUESTED)
+        write_instant(self.storage, load_config(self.storage), pending)
         return pending
 
     def record(self, pending, added, removed=None):
@@ -119,7 +126,7 @@ class Scene:
 
     def complete(self, pending, added=None, removed=None):
         config = load_config(self.storage)
-        publish(self.storage, config, completion_of(pending, self._new_time(), config))
+        write_instant(self.storage, config, completed_instant(pending, self._new_time(), config))
         for partition, sizes in copy.deepcopy(added or {}).items():
             self.model.setdefault(partition, {}).update(sizes)
         for partition, names in (removed or {}).items():
@@ -129,7 +136,7 @@ class Scene:
     def roll_back(self, pending):
         config = load_config(self.storage)
         self.metadata.undo(config, pending.requested)
-        withdraw(self.storage, config, pending)
+        delete_pending_instant(self.storage, config, pending)
 
     def maintain(self):
         self.metadata.maintain(*self.state(), self.now)
@@ -150,8 +157,10 @@ class Scene:
         view, pending = self.view(), self.begin()
         time = pending.requested
         self.add_log(time, frame_block(kind, {Header.INSTANT: time, **(header or {})}, content))
-        delta = completion_of(Instant(time, DELTA_COMMIT, State.INFLIGHT), time, view.config)
-        publish(self.folder, view.config, delta)
+        delta = completed_instant(
+            Instant(time, DELTA_COMMIT, InstantState.INFLIGHT), time, view.config
+        )
+        write_instant(self.folder, view.config, delta)
         self.complete(pending)
         return time
 
@@ -169,8 +178,8 @@ class Scene:
             old = list_timeline(storage, config)
             config = store_config(storage, config.properties | {"hoodie.table.version": "9"})
             for instant in old.commits.values():
-                moved = completion_of(instant, format_time(self.now()), config)
-                publish(storage, config, moved, storage.read(old.path(instant)))
+                moved = completed_instant(instant, format_time(self.now()), config)
+                write_instant(storage, config, moved, storage.read(old.path(instant)))
             storage.delete(f"{old.folder}/{name}" for name in old.names)
         self.version = 9
 

@@ -8,8 +8,13 @@ from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.archival import delete_old_slices
 from hudi_flight_engine.metadata.view import path_of
-from hudi_flight_engine.timeline.instants import COMMIT, LOG_COMPACTION, Instant, State
-from hudi_flight_engine.timeline.publish import publish
+from hudi_flight_engine.timeline.instants import (
+    COMMIT,
+    LOG_COMPACTION,
+    Instant,
+    InstantState,
+    write_instant,
+)
 from tests.engine.metadata.scene import COMPACT_AFTER, Crash, Scene
 
 
@@ -94,7 +99,9 @@ def test_version_6_finishes_a_compaction_that_logs_are_named_after(tmp_path):
     first = scene.commit()
     scene.commit()
     view = scene.view()
-    publish(scene.folder, view.config, Instant(f"{first}001", "compaction", State.REQUESTED))
+    write_instant(
+        scene.folder, view.config, Instant(f"{first}001", "compaction", InstantState.REQUESTED)
+    )
     moved = LogName(view.file_id, f"{first}001")
     scene.folder.create(path_of(moved), scene.last_log().read_bytes())
     view.delete(view.latest.logs[-1:])
@@ -109,7 +116,9 @@ def test_version_6_finishes_a_compaction_that_logs_are_named_after(tmp_path):
 
 def test_a_pending_log_compaction_is_removed(scene):
     time = scene.commit() + "005"
-    publish(scene.folder, scene.view().config, Instant(time, LOG_COMPACTION, State.REQUESTED))
+    write_instant(
+        scene.folder, scene.view().config, Instant(time, LOG_COMPACTION, InstantState.REQUESTED)
+    )
     scene.commit()
     assert not scene.view().timeline.pending
     assert scene.listed() == scene.model

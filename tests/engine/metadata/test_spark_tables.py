@@ -9,8 +9,8 @@ from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.schema import new_schema
 from hudi_flight_engine.metadata.view import open_view
 from hudi_flight_engine.storage.local import LocalStorage
-from hudi_flight_engine.timeline.active import list_timeline
-from hudi_flight_engine.timeline.properties import load_config, store_config
+from hudi_flight_engine.timeline.instants import list_timeline
+from hudi_flight_engine.timeline.table_properties import load_config, store_config
 from tests.engine.metadata.scene import COMPACT_AFTER
 from tests.support.foreign import unpack
 

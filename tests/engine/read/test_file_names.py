@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.commit import transaction
+from hudi_flight_engine.commit import inflight
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format import file_names
-from hudi_flight_engine.timeline import files
+from hudi_flight_engine.timeline import file_system_view
 from tests.support.tables import PARTITIONED, SHORT_TIMELINE, all_versions, create, read, rows
 
 ROWS = [(1, 1, "old", "a"), (2, 2, "new", "a"), (3, 3, "other", "b")]
@@ -37,13 +37,13 @@ def only(path, pattern):
 
 def with_token(monkeypatch, token):
     """Our own writer then names its base files as another would."""
-    begin = transaction.Transaction.begin
+    begin = inflight.InflightCommit.begin
 
     def beginning(self, request):
         self.token = token
         begin(self, request)
 
-    monkeypatch.setattr(transaction.Transaction, "begin", beginning)
+    monkeypatch.setattr(inflight.InflightCommit, "begin", beginning)
 
 
 @all_versions
@@ -124,7 +124,7 @@ def test_such_a_name_in_the_metadata_table_is_refused(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         with_token(patch, "x")
-        patch.setattr(files, "parse_file_name", parse_leniently)
+        patch.setattr(file_system_view, "parse_file_name", parse_leniently)
         table = create(tmp_path, properties=SHORT_TIMELINE | {"hoodie.metadata.enable": "true"})
         table.append(rows((1, 1, "v")))
         for number in range(4):

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.calls import maintainer
-from hudi_flight_engine.commit.transaction import Transaction
+from hudi_flight_engine.commit.inflight import InflightCommit
 from hudi_flight_engine.config.table import ADOPTED
 from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.services import scheduling
 from tests.fixtures.rows import trips
 from tests.support.foreign import unpack
 from tests.support.tables import (
@@ -101,8 +101,8 @@ def test_our_own_failed_write_is_rolled_back_all_the_same(tmp_path, monkeypatch)
     path = unpack("cdc_v9", tmp_path).path
     before, stored = files(path), read(Table.open(path))
     with monkeypatch.context() as patch:  # as if the server died with its files written
-        patch.setattr(Transaction, "commit", lambda *_, **__: None)
-        patch.setattr(Transaction, "close", lambda _: None)
+        patch.setattr(InflightCommit, "commit", lambda *_, **__: None)
+        patch.setattr(InflightCommit, "close", lambda _: None)
         Table.open(path).upsert(trips([0], 100))
     left = files(path) - before
     assert any(name.endswith(".inflight") for name in left)
@@ -169,13 +169,13 @@ def test_a_round_that_has_begun_cleans_nothing_once_the_table_is_taken_back(
 ):
     owner = create(tmp_path, type="cow", properties=EAGER)
     rewrite(owner, 4)
-    earliest_to_retain = maintainer.earliest_to_retain
+    earliest_to_retain = scheduling.earliest_to_retain
 
     def taken_back(*arguments):
         owner.adopt(undo=True)
         return earliest_to_retain(*arguments)
 
-    monkeypatch.setattr(maintainer, "earliest_to_retain", taken_back)
+    monkeypatch.setattr(scheduling, "earliest_to_retain", taken_back)
     table = Table.open(tmp_path / "t", runtime=runtime)
     rewrite(table, 1, start=4)
     table.await_compaction()

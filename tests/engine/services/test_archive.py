@@ -8,7 +8,7 @@ import pytest
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import HistoryExpiredError
 from hudi_flight_engine.storage.local import LocalStorage
-from hudi_flight_engine.timeline import archiving
+from hudi_flight_engine.timeline import archive
 from tests.support.tables import (
     SHORT_TIMELINE,
     both_types,
@@ -109,7 +109,7 @@ def test_archival_passes_a_savepoint_only_if_the_table_says_so(tmp_path, version
 
 
 def test_readers_survive_the_merging_of_history_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(archiving, "_FILES_TO_MERGE", 2)
+    monkeypatch.setattr(archive, "_FILES_TO_MERGE", 2)
     table = create(tmp_path, properties=SHORT_TIMELINE)
     times = rewrite(table, 3)
     table.archive()

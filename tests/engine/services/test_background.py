@@ -8,8 +8,9 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError
 from hudi_flight_engine.runtime.scheduler import Scheduler
-from hudi_flight_engine.services import backlog, compact
-from hudi_flight_engine.services.lease import LEASE_SECONDS, MaintenanceLease
+from hudi_flight_engine.services import compact
+from hudi_flight_engine.services.cluster import MOST_SMALL_GROUPS
+from hudi_flight_engine.services.scheduling import LEASE_SECONDS, MaintenanceLease
 from hudi_flight_engine.storage.local import LocalStorage
 from tests.support.tables import SHORT_TIMELINE, create, data_files, read, rewrite, rows
 
@@ -76,7 +77,7 @@ def test_inline_compaction_is_done_when_the_write_returns(tmp_path, runtime):
 
 @pytest.mark.parametrize(("properties", "left"), [({}, 5), ({DELTAS: "5"}, 0)])
 def test_cheap_logs_stay_unless_the_table_counts(tmp_path, runtime, monkeypatch, properties, left):
-    monkeypatch.setattr(backlog, "_TOLERABLE_SHARE", 1e6)
+    monkeypatch.setattr(compact, "_TOLERABLE_SHARE", 1e6)
     rewrite(create(tmp_path, properties=properties), 5)
     table = Table.open(tmp_path / "t", runtime=runtime)
     rewrite(table, 1, start=5)
@@ -92,19 +93,19 @@ def test_new_rows_start_no_more_groups_while_the_others_are_compacted(tmp_path):
     def insert(_plan):
         Table.open(tmp_path / "t").upsert(rows(*((id, 2, "v") for id in range(6))))
 
-    merged = compact.compact_chosen(table._context, backlog.slices_to_compact, insert)
+    merged = compact.compact_chosen(table._context, compact.slices_to_compact, insert)
     assert (merged.num_file_groups, len(table.file_slices())) == (4, 5)
     assert read(table) == [(id, 2, "v") for id in range(6)]
 
 
 def test_a_crowd_of_small_files_is_clustered(tmp_path, runtime):
     writer = create(tmp_path, properties={"hoodie.parquet.max.file.size": "1"})
-    writer.append(rows(*((id, 0, "v") for id in range(backlog.MOST_SMALL_GROUPS))))
+    writer.append(rows(*((id, 0, "v") for id in range(MOST_SMALL_GROUPS))))
     writer.alter(properties={"hoodie.parquet.max.file.size": None})
     table = Table.open(tmp_path / "t", runtime=runtime)
     table.append(rows((-1, 0, "v")))
     table.await_compaction()
-    assert (len(table.file_slices()), len(read(table))) == (1, backlog.MOST_SMALL_GROUPS + 1)
+    assert (len(table.file_slices()), len(read(table))) == (1, MOST_SMALL_GROUPS + 1)
 
 
 def test_groups_of_like_size_are_joined_once_updates_hit_them_all(tmp_path, runtime):

@@ -7,7 +7,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.services.verify import rows as row_check
+from hudi_flight_engine.services.verify import checks as row_check
 from tests.support import foreign
 from tests.support.server import trips
 

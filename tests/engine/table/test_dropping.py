@@ -8,8 +8,8 @@ from random import Random
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.calls.dropping import in_order_of_removal
 from hudi_flight_engine.errors import CorruptError, HistoryExpiredError, NotFoundError
+from hudi_flight_engine.services.drop import split_by_deletion_order
 from hudi_flight_engine.storage.local import LocalStorage
 from tests.support.tables import PARTITIONED, SHORT_TIMELINE, create, read, rows
 from tests.support.watching import eager
@@ -36,7 +36,7 @@ class Overtaken(LocalStorage):
     def _drop_partly(self):
         (self.folder / ".hoodie/hoodie.properties").unlink()
         files = sorted(str(file) for file in self.folder.rglob("*") if file.is_file())
-        first, rest = in_order_of_removal(files)
+        first, rest = split_by_deletion_order(files)
         share = self.random.choice([0.1, 0.5, 1])
         some = [file for file in rest if self.part in file and self.random.random() < share]
         for file in first + some if self.random.random() < 0.9 else first[::2]:

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.commit.transaction import Transaction
+from hudi_flight_engine.commit.inflight import InflightCommit
 from hudi_flight_engine.errors import (
     ConflictError,
     HistoryExpiredError,
@@ -49,8 +49,8 @@ def with_a_secret(folder, properties=None, **settings):
 def fail_to_commit(monkeypatch, write):
     """As a server that dies with its files written."""
     with monkeypatch.context() as patches:
-        patches.setattr(Transaction, "close", lambda _: None)
-        patches.setattr(Transaction, "commit", Mock(side_effect=SystemExit))
+        patches.setattr(InflightCommit, "close", lambda _: None)
+        patches.setattr(InflightCommit, "commit", Mock(side_effect=SystemExit))
         with pytest.raises(SystemExit):
             write()
 

@@ -10,8 +10,7 @@ import pytest
 
 from hudi_flight_engine.config.table import CREATED_HERE, TIMELINE_ZONE
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError
-from hudi_flight_engine.timeline.times import format_time, wall_time
-from hudi_flight_engine.timeline.zones import TimelineZone, ZoneFinder
+from hudi_flight_engine.timeline.times import TimelineZone, ZoneFinder, format_time, wall_time
 from tests.engine.commit.conftest import world
 from tests.engine.commit.servers import HOUR, create
 from tests.support.tables import SHORT_TIMELINE, all_versions, read, rewrite, rows
@@ -42,7 +41,7 @@ def dating_in(zone):
 
 
 def unsigned():
-    return patch("hudi_flight_engine.timeline.commits._COUNTS", "another.engine")
+    return patch("hudi_flight_engine.timeline.commit_metadata._COUNTS", "another.engine")
 
 
 def foreign_table(world, zone, *, properties=None, **settings):

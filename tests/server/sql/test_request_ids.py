@@ -6,7 +6,7 @@ from adbc_driver_flightsql import dbapi
 from typer.testing import CliRunner
 
 import hudi_flight
-from hudi_flight_engine.commit.transaction import OutcomeUnknownError
+from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_tools.cli import app
 from tests.support.sql import Sql, fails

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from hudi_flight_engine.commit.conflicts import OvertakenError
-from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.times import new_time, timeline_clock
+from hudi_flight_engine.commit.conflicts import RetryableConflictError
+from hudi_flight_engine.commit.context import TableContext, new_instant_time, timeline_clock
 from hudi_flight_engine.config.table import MIB, TableConfig
 from hudi_flight_engine.metadata import archival
 from hudi_flight_engine.metadata.compaction import (
@@ -58,7 +57,7 @@ def compact_metadata(context: TableContext, *, only_if_brief: bool = False) -> N
     lock = context.lock
     try:
         with lock.held() if context.current().config.version == 6 else nullcontext():
-            with lock.held(throughout=True):
+            with lock.held(verify_on_exit=True):
                 plan = _plan(context, context.current(), only_if_brief)
             if plan:
                 _carry_out(context, plan)
@@ -77,7 +76,7 @@ def _plan(context: TableContext, state: TableState, only_if_brief: bool) -> _Pla
     if config.version == 6:
         time, reserved = time_in_version_6(view, data), ""
     else:
-        time = reserved = new_time(context, state, after=view.timeline.greatest_time)
+        time = reserved = new_instant_time(context, state, after=view.timeline.greatest_time)
     if time is None:
         return None
     merges = plan_merges(view, data, indexes, time)
@@ -106,7 +105,7 @@ def _carry_out(context: TableContext, plan: _Plan) -> None:
                 # In version 6, another server's attempt has the same time and the same files.
                 if not (view and view.timeline.is_committed(plan.time)):
                     folder.delete(one.stat.path for one in merged)
-                raise OvertakenError("another writer changed the metadata table")
+                raise RetryableConflictError("another writer changed the metadata table")
             completion = completion_after(plan.time, view, timeline_clock(context, state))
             commit_compaction(view, state.timeline, plan.time, completion, merged, plan.extra)
         context.metadata.put_off_until = 0

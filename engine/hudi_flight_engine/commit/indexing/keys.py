@@ -29,7 +29,7 @@ from hudi_flight_engine.runtime.sorting import (
 )
 from hudi_flight_engine.runtime.spill import RowChunk, RowSet, SpillFile
 from hudi_flight_engine.schema.meta import RECORD_KEY
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 _PLACE_BITS = 28
 _PIECES_OF_A_RUN = 16

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.commit.indexing.keys import KeyEvents, settle
-from hudi_flight_engine.commit.pending import Group
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.format.avro_fields import decode_fields
 from hudi_flight_engine.metadata.index_files import LogContent, Logs, encode_index_log
@@ -21,6 +20,7 @@ from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.timeline.file_system_view import FileGroupId
 
 _SMALL_BYTES = 256 << 10
 _FEW_LOOK_UPS_BYTES = 4 << 10
@@ -40,7 +40,7 @@ class LocationWriter:
     has_new_keys: bool = False
     met_stale_entries: bool = False
 
-    def values(self, times: Mapping[Group, str] | None = None) -> Any:
+    def values(self, times: Mapping[FileGroupId, str] | None = None) -> Any:
         """For each place of the events."""
         utc = self.reader.config.utc_timeline
         encoded = [
@@ -100,7 +100,7 @@ class LocationWriter:
                     return
                 self.met_stale_entries = True
 
-    def _first_among(self, keys: Any, group: Group) -> str | None:
+    def _first_among(self, keys: Any, group: FileGroupId) -> str | None:
         for one in (one for one in self.reader.snapshot.slices(group[0]) if one.group == group):
             for rows in chain.from_iterable(open_slice(self.reader, one, [RECORD_KEY])):
                 if len(live := rows[RECORD_KEY].filter(pc.is_in(rows[RECORD_KEY], keys))):

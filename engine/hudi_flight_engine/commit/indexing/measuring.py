@@ -8,7 +8,7 @@ from hudi_flight_engine.arrow.arrays import column_at, top_level_columns
 from hudi_flight_engine.metadata.statistics.columns import Columns
 from hudi_flight_engine.metadata.statistics.ranges import Range, Ranges, joined, measure
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 File = tuple[str, str]
 """A partition and a name."""

@@ -4,8 +4,7 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.times import timeline_clock
+from hudi_flight_engine.commit.context import TableContext, timeline_clock
 from hudi_flight_engine.config.table import TableConfig
 from hudi_flight_engine.metadata.folder import ROOT
 from hudi_flight_engine.metadata.indexes import Indexes
@@ -14,11 +13,10 @@ from hudi_flight_engine.metadata.partitions import listed_indexes
 from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.timeline.files import list_folders
-from hudi_flight_engine.timeline.obsolete import obsolete_files
+from hudi_flight_engine.timeline.file_system_view import list_folders, list_without_orphans
+from hudi_flight_engine.timeline.retention import obsolete_files
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.strays import without_strays
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +46,9 @@ def with_metadata_table(context: TableContext, state: TableState) -> TableState:
     """Makes one if there is none."""
     if state.config.metadata_partitions:
         return state
-    listed = without_strays(context.storage, state.history, partial(list_folders, context.storage))
+    listed = list_without_orphans(
+        context.storage, state.history, partial(list_folders, context.storage)
+    )
     index = state.files_in(listed)  # with those that only time travel needs
     known = {file.path for name in index.partitions for file in index.of(name)}
     # A clean is completed before it deletes, and would not tell the new table.

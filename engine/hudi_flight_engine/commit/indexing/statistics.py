@@ -18,8 +18,8 @@ from hudi_flight_engine.metadata.statistics.records import (
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.timeline.commits import Commit
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 Records = dict[str, bytes | None]
 """By key. None removes it."""
@@ -82,7 +82,7 @@ class Restatement:
     runtime: Runtime
     reader: SnapshotReader
     """Of the table before the write, in the schema after it."""
-    commit: Commit
+    commit: CommitMetadata
     columns: Columns
     earlier_columns: Collection[str]
     schema: str

@@ -8,15 +8,13 @@ from functools import partial
 import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import AnyArray
-from hudi_flight_engine.commit.conflicts import OvertakenError
-from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.conflicts import RetryableConflictError
+from hudi_flight_engine.commit.context import TableContext, timeline_clock
 from hudi_flight_engine.commit.indexing import statistics
 from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents, add_slice_keys
 from hudi_flight_engine.commit.indexing.locations import LocationWriter, doubled_key_error
 from hudi_flight_engine.commit.indexing.measuring import File, made_safe, measure_rows
 from hudi_flight_engine.commit.indexing.statistics import Records, Restatement
-from hudi_flight_engine.commit.pending import Group
-from hudi_flight_engine.commit.times import timeline_clock
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.metadata.definitions import Definitions
@@ -35,10 +33,9 @@ from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.meta import RECORD_KEY
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.commits import Commit, WriteStat
-from hudi_flight_engine.timeline.files import DataFile
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
+from hudi_flight_engine.timeline.file_system_view import DataFile, FileGroupId, FileSlice
 from hudi_flight_engine.timeline.instants import Instant
-from hudi_flight_engine.timeline.slices import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 
@@ -87,11 +84,13 @@ class IndexUpdate:
             self._ranges[file] = joined([self._ranges.get(file, {}), ranges])
             yield rows
 
-    def note(self, keys: AnyArray, event: Event, group: Group) -> None:
+    def note(self, keys: AnyArray, event: Event, group: FileGroupId) -> None:
         if self.has_keys and (self.keys_leave or event is not Event.STAYED):
             self._events.add(keys, event, group)
 
-    def noted(self, tables: Iterable[pa.Table], event: Event, group: Group) -> Iterator[pa.Table]:
+    def noted(
+        self, tables: Iterable[pa.Table], event: Event, group: FileGroupId
+    ) -> Iterator[pa.Table]:
         for rows in tables:
             self.note(rows[RECORD_KEY], event, group)
             yield rows
@@ -101,7 +100,7 @@ class IndexUpdate:
         if self.has_keys:
             list(self._context.runtime.map(work, slices, self._state.storage, lambda one: one.size))
 
-    def encode(self, commit: Commit) -> None:
+    def encode(self, commit: CommitMetadata) -> None:
         """Once the files are written. This is the costly part, and needs no lock."""
         files = [(stat.partition, stat.name) for stat in commit.stats]
         columns = self._indexes.columns
@@ -111,17 +110,24 @@ class IndexUpdate:
             with self._reading_unlocked():
                 self._encode_keys(commit)
 
-    def check(self, now: TableState, commit: Commit) -> None:
+    def check(self, now: TableState, commit: CommitMetadata) -> None:
         """Under the lock, once it is known that no other writer changed the same rows."""
         if self._doubled is not None:
             raise doubled_key_error(self._doubled)
         if self._met_stale_entries and now.timeline.commits != self._state.timeline.commits:
-            raise OvertakenError("another writer may have moved keys that this write brings")
+            raise RetryableConflictError(
+                "another writer may have moved keys that this write brings"
+            )
         if commit.is_service and Snapshot(now).schema != self._reader.schema:
             self._measure_again(now, commit)
 
     def publish(
-        self, draft: Storage, now: TableState, commit: Commit, completion: Instant, view: View
+        self,
+        draft: Storage,
+        now: TableState,
+        commit: CommitMetadata,
+        completion: Instant,
+        view: View,
     ) -> list[WriteStat]:
         """Within the decision. Returns the logs for the metadata table's commit."""
         if self._indexes.columns and self._has_moved(view):
@@ -153,7 +159,7 @@ class IndexUpdate:
         except CorruptError as error:
             is_dropped = self._context.current().config != self._state.config
             if is_dropped or self._has_moved(self._view.relisted()):
-                raise OvertakenError("another writer changed the record index") from error
+                raise RetryableConflictError("another writer changed the record index") from error
             raise
 
     def _has_moved(self, view: View) -> bool:
@@ -162,7 +168,7 @@ class IndexUpdate:
     def _check_definitions(self, now: TableState) -> None:
         """Spark, or a build, may have chosen other columns."""
         if Definitions.load(now.storage, now.config) != self._indexes.definitions:
-            raise OvertakenError("another writer changed what the statistics cover")
+            raise RetryableConflictError("another writer changed what the statistics cover")
 
     def _stored(self, view: View) -> View:
         """A draft would read whole files."""
@@ -171,7 +177,7 @@ class IndexUpdate:
     def _stored_keys(self, number: int) -> Parts:
         return self._keys.parts([self._keys.groups[number]])[0]
 
-    def _encode_keys(self, commit: Commit) -> None:
+    def _encode_keys(self, commit: CommitMetadata) -> None:
         config, runtime = self._state.config, self._context.runtime
         is_table_wide = config.global_keys or not config.partition_by
         was_looked_up = is_table_wide and commit.operation == "UPSERT" and commit.is_by_key
@@ -183,7 +189,7 @@ class IndexUpdate:
         self._doubled = writer.doubled if needs_check else None
         self._met_stale_entries = writer.met_stale_entries
 
-    def _measure_again(self, now: TableState, commit: Commit) -> None:
+    def _measure_again(self, now: TableState, commit: CommitMetadata) -> None:
         """A compaction may have written a schema that is no longer the table's."""
         snapshot, runtime = Snapshot(now), self._context.runtime
         self._indexes = Indexes.of(now.storage, now.config, snapshot.schema, snapshot.schema)
@@ -196,7 +202,7 @@ class IndexUpdate:
         ranges = statistics.measure_slices(runtime, reader, slices, columns)
         self._file_records = statistics.file_records(ranges, columns, self._schema)
 
-    def _restatement(self, draft: Storage, now: TableState, commit: Commit) -> Restatement:
+    def _restatement(self, draft: Storage, now: TableState, commit: CommitMetadata) -> Restatement:
         runtime, snapshot, indexes = self._context.runtime, Snapshot(now), self._indexes
         earlier = indexes.columns
         if snapshot.schema != self._reader.schema:
@@ -210,7 +216,7 @@ class IndexUpdate:
     def _publish_keys(self, view: View) -> list[WriteStat]:
         groups, version = file_groups(view, RECORD_INDEX), view.config.version
         if len(groups) != self._events.num_groups:
-            raise OvertakenError("another writer built the record index anew")
+            raise RetryableConflictError("another writer built the record index anew")
         folder = self._view.folder
         return write_logs(folder, version, RECORD_INDEX, groups, self._time, self._key_logs)
 

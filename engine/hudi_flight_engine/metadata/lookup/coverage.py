@@ -12,10 +12,9 @@ from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.lookup.partition import IndexPartition
 from hudi_flight_engine.metadata.reading import is_behind
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.timeline.active import Timeline, read_instant
-from hudi_flight_engine.timeline.commits import Commit, commit_from_record
-from hudi_flight_engine.timeline.history import History
-from hudi_flight_engine.timeline.instants import DELTA_COMMIT, Instant
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, commit_from_record
+from hudi_flight_engine.timeline.history import TableHistory
+from hudi_flight_engine.timeline.instants import DELTA_COMMIT, ActiveTimeline, Instant, read_instant
 
 
 @dataclass(frozen=True)
@@ -23,14 +22,14 @@ class Logged:
     """A commit of the data table that the base files do not hold."""
 
     instant: str
-    commit: Commit
+    commit: CommitMetadata
     records: int
     """How many it put into the index."""
 
 
 @dataclass(frozen=True)
 class Coverage:
-    basis: Commit | None
+    basis: CommitMetadata | None
     """The metadata table's commit that the base files follow from, if there are any."""
     is_compacted: bool
     """Whether that is a compaction, and not the index's build."""
@@ -39,9 +38,9 @@ class Coverage:
 
 def coverage_of(
     index: IndexPartition,
-    history: History,
-    now: Timeline,
-    read: Callable[[Instant], Commit] | None = None,
+    history: TableHistory,
+    now: ActiveTimeline,
+    read: Callable[[Instant], CommitMetadata] | None = None,
 ) -> Coverage | None:
     """None if it lags behind `history`, or its base files are ahead of it.
 
@@ -73,7 +72,7 @@ def coverage_of(
     )
 
 
-def read_commit(index: IndexPartition, instant: Instant) -> Commit:
+def read_commit(index: IndexPartition, instant: Instant) -> CommitMetadata:
     """One of the metadata table's own."""
     timeline = index.view.timeline
     record = read_instant(index.view.folder, timeline, instant)
@@ -111,7 +110,7 @@ def _logged_test(index: IndexPartition, floor: Instant | None) -> Callable[[Inst
 
 
 def _logged(
-    history: History,
+    history: TableHistory,
     written: dict[str, int],
     is_logged: Callable[[Instant], bool],
     floor: Instant | None,
@@ -126,11 +125,11 @@ def _logged(
         yield Logged(instant.requested, history.commit(instant), written.get(instant.requested, 0))
 
 
-def _records(index: IndexPartition, commit: Commit) -> int:
+def _records(index: IndexPartition, commit: CommitMetadata) -> int:
     return sum(stat.num_writes for stat in commit.stats if stat.partition == index.name)
 
 
-def _check_present(index: IndexPartition, time: str, commit: Commit) -> None:
+def _check_present(index: IndexPartition, time: str, commit: CommitMetadata) -> None:
     """A lost file would otherwise hide its keys."""
     sizes = {file.path: file.size for group in index.groups for file in group.files}
     for stat in commit.stats:

@@ -7,7 +7,7 @@ from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_listed_name
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.metadata.view import View
-from hudi_flight_engine.timeline.files import AnyFile, BaseFile, DataFile, LogFile
+from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, DataFile, LogFile
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ from hudi_flight_engine.metadata.lookup.runs import (
 )
 from hudi_flight_engine.metadata.view import View
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.timeline.active import Timeline
-from hudi_flight_engine.timeline.files import AnyFile
+from hudi_flight_engine.timeline.file_system_view import AnyFile
+from hudi_flight_engine.timeline.instants import ActiveTimeline
 
 KEY = "key"
 
@@ -48,7 +48,7 @@ class IndexPartition:
     """
 
     def __init__(
-        self, view: View, data: Timeline, name: str, keep: Keep = lambda _, load: load()
+        self, view: View, data: ActiveTimeline, name: str, keep: Keep = lambda _, load: load()
     ) -> None:
         self.view = view
         self.name = name

@@ -11,8 +11,8 @@ from hudi_flight_engine.metadata.keys import RECORD_INDEX
 from hudi_flight_engine.metadata.lookup.coverage import Coverage, Logged, coverage_of
 from hudi_flight_engine.metadata.lookup.partition import IndexPartition
 from hudi_flight_engine.metadata.view import View
-from hudi_flight_engine.timeline.commits import Commit
-from hudi_flight_engine.timeline.history import History
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.history import TableHistory
 
 TRUSTED = "hoodie.flight.record.index.trusted"
 
@@ -32,12 +32,12 @@ def unlisted_groups(config: TableConfig, coverage: Coverage) -> set[tuple[str, s
     return _groups(lacking) | (_groups(foreign) & _groups(compacted))
 
 
-def keys_follow_columns(config: TableConfig, coverage: Coverage, history: History) -> bool:
+def keys_follow_columns(config: TableConfig, coverage: Coverage, history: TableHistory) -> bool:
     """Whether every record key is what its row's key columns spell, which Spark does not keep."""
     return config.flag(TRUSTED) or _only_we_wrote(coverage, history)
 
 
-def compaction_extra(view: View, config: TableConfig, history: History) -> dict[str, str]:
+def compaction_extra(view: View, config: TableConfig, history: TableHistory) -> dict[str, str]:
     """For the commit of a compaction that is about to begin. Needs the table's lock."""
     if RECORD_INDEX not in config.metadata_partitions:
         return {}
@@ -61,7 +61,7 @@ def _is_vouched_for(coverage: Coverage) -> bool:
     return claim == "true" or (claim is None and not coverage.is_compacted)
 
 
-def _only_we_wrote(coverage: Coverage, history: History) -> bool:
+def _only_we_wrote(coverage: Coverage, history: TableHistory) -> bool:
     if coverage.basis and _SPELLED in coverage.basis.extra:
         return all(one.commit.is_ours or one.commit.is_service for one in coverage.logged)
     commits = list(map(history.commit, history.timeline.commits.values()))
@@ -79,17 +79,17 @@ def _keeps_distinct(config: TableConfig, logged: Logged) -> bool:
     return is_listed and (looked or not _new_rows(commit))
 
 
-def _is_safe_merge(config: TableConfig, commit: Commit) -> bool:
+def _is_safe_merge(config: TableConfig, commit: CommitMetadata) -> bool:
     """What Spark's logs do to a key may be settled only when they are read."""
     return commit.is_ours or commit.is_service or not config.merge_on_read
 
 
-def _new_rows(commit: Commit) -> int:
+def _new_rows(commit: CommitMetadata) -> int:
     """Those that came into a file group. A compaction counts the rows of logs among them."""
     if commit.operation in _COMPACTIONS:
         return 0
     return sum(stat.num_inserts for stat in commit.stats)
 
 
-def _groups(commits: list[Commit]) -> set[tuple[str, str]]:
+def _groups(commits: list[CommitMetadata]) -> set[tuple[str, str]]:
     return {group for commit in commits for group in commit.groups}

@@ -16,7 +16,7 @@ from hudi_flight_engine.format.log_blocks import BlockType, Header, LogBlock, Sl
 from hudi_flight_engine.metadata.folder import full_path
 from hudi_flight_engine.storage.base import ByteRange, Storage
 from hudi_flight_engine.storage.ranges import RangedFile
-from hudi_flight_engine.timeline.files import AnyFile
+from hudi_flight_engine.timeline.file_system_view import AnyFile
 
 _WHOLE_BYTES = 512 << 10
 _HEAD_BYTES = 16 << 10

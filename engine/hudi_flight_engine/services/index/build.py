@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from hudi_flight_engine.commit.conflicts import OvertakenError
-from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.conflicts import RetryableConflictError
+from hudi_flight_engine.commit.context import TableContext, new_instant_time, timeline_clock
 from hudi_flight_engine.commit.indexing.readiness import with_metadata_table, with_stale_dropped
-from hudi_flight_engine.commit.times import new_time, timeline_clock
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError
 from hudi_flight_engine.format.file_names import PARTITION_MARKER
 from hudi_flight_engine.metadata import wishes
@@ -53,7 +52,7 @@ def build(context: TableContext, names: Sequence[str], *, as_they_are: bool = Fa
     """Returns its time. `as_they_are` takes even repeated keys, and changes no definition."""
     memory = context.runtime.memory
     with memory.reserve_once(memory.working_bytes):
-        with context.lock.held(throughout=True):
+        with context.lock.held(verify_on_exit=True):
             plan = _plan(context, names, as_they_are)
         schema = record_schema(plan.view, plan.columns)
         files = IndexFiles(context, plan.snapshot, plan.sizes, plan.columns, schema, plan.time)
@@ -94,7 +93,7 @@ def _plan(context: TableContext, names: Sequence[str], as_they_are: bool) -> _Pl
     state = context.current()
     with context.deciding(state):
         view = context.metadata.settled(state.config, state.timeline, _open(context, state))
-    time = new_time(context, state, after=view.timeline.greatest_time)
+    time = new_instant_time(context, state, after=view.timeline.greatest_time)
     with context.deciding(state, reserve=time):
         snapshot, view = Snapshot(state), _open(context, state)
         sizes = {name: _num_groups(snapshot, view, name) for name in names}
@@ -112,20 +111,20 @@ def _num_groups(snapshot: Snapshot, view: View, index: str) -> int:
 def _open(context: TableContext, state: TableState) -> View:
     view = context.metadata.open(state.config)
     if view is None:
-        raise OvertakenError("another writer removed the metadata table")
+        raise RetryableConflictError("another writer removed the metadata table")
     for time in state.timeline.pending.keys() & view.timeline.commits.keys():
-        raise OvertakenError(f"the commit {time} is half done")
+        raise RetryableConflictError(f"the commit {time} is half done")
     return view
 
 
 def _caught_up(context: TableContext, plan: _Plan, files: IndexFiles, now: TableState) -> View:
     before, view = plan.snapshot.state, _open(context, now)
     if now.config != before.config or Snapshot(now).schema != plan.snapshot.schema:
-        raise OvertakenError("another writer changed the table's properties or schema")
+        raise RetryableConflictError("another writer changed the table's properties or schema")
     # Logs that came to the old index meanwhile would be lost with it.
     has_moved = view.timeline.names != plan.view.timeline.names
     if (has_moved and plan.is_anew) or view.timeline.start > plan.time:
-        raise OvertakenError("other writers went on while the indexes were being built")
+        raise RetryableConflictError("other writers went on while the indexes were being built")
     if now.timeline.commits != before.timeline.commits:
         files.catch_up(Snapshot(now))
     return view
@@ -141,7 +140,7 @@ def _publish(
     ours = {stat.path for stat in files.stats}
     present = {join_path(index, name) for index in plan.sizes for name in view.folder.names(index)}
     if not ours <= present:
-        raise OvertakenError("another writer removed the files of the index")
+        raise RetryableConflictError("another writer removed the files of the index")
     completion = completion_after(plan.time, view, timeline_clock(context, now))
     extra = {DISTINCT: str(files.doubled is None).lower()} if RECORD_INDEX in plan.sizes else {}
     markers = {join_path(index, PARTITION_MARKER) for index in plan.sizes}

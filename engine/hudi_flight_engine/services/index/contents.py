@@ -12,7 +12,6 @@ from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents, add_slice_
 from hudi_flight_engine.commit.indexing.locations import LocationWriter
 from hudi_flight_engine.commit.indexing.measuring import File
 from hudi_flight_engine.commit.indexing.statistics import Records
-from hudi_flight_engine.commit.pending import Group as DataGroup
 from hudi_flight_engine.format.file_names import BaseName
 from hudi_flight_engine.metadata.folder import MetadataFolder
 from hudi_flight_engine.metadata.index_files import (
@@ -30,9 +29,9 @@ from hudi_flight_engine.metadata.standing import Parts
 from hudi_flight_engine.metadata.statistics.columns import Columns
 from hudi_flight_engine.metadata.statistics.ranges import Ranges
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.timeline.commits import WriteStat
-from hudi_flight_engine.timeline.files import DataFile
-from hudi_flight_engine.timeline.slices import FileSlice
+from hudi_flight_engine.timeline.commit_metadata import WriteStat
+from hudi_flight_engine.timeline.file_system_view import DataFile, FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileGroupId as DataGroup
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 _PREFIXES = {

@@ -33,7 +33,7 @@ from hudi_flight_engine.metadata.view import open_view
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.sorting import key_column, mark_last_of_each_key, merge_sorted
-from hudi_flight_engine.services.verify.findings import MOST_OF_A_KIND, Finding, Report
+from hudi_flight_engine.services.verify.report import MOST_OF_A_KIND, Finding, ReportBuilder
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import StateLoader, TableState
@@ -42,7 +42,7 @@ _LOOKS = 5
 _Stored = Mapping[str, tuple[bytes, str]]
 
 
-def check_indexes(storage: Storage, runtime: Runtime, report: Report) -> None:
+def check_indexes(storage: Storage, runtime: Runtime, report: ReportBuilder) -> None:
     """They speak only for the latest snapshot, so the two must be seen at one moment."""
     loader = StateLoader(storage, list_files=lambda config, timeline: None)
     state = loader.current()
@@ -64,7 +64,7 @@ def check_indexes(storage: Storage, runtime: Runtime, report: Report) -> None:
 
 
 class _IndexCheck:
-    def __init__(self, state: TableState, runtime: Runtime, report: Report) -> None:
+    def __init__(self, state: TableState, runtime: Runtime, report: ReportBuilder) -> None:
         self._runtime, self._report = runtime, report
         self._snapshot = snapshot = Snapshot(state)
         has_any = bool(listed_indexes(state.config) and snapshot.all_slices())

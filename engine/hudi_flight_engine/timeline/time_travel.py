@@ -10,12 +10,12 @@ from itertools import takewhile
 
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.timeline.instants import Instant
-from hudi_flight_engine.timeline.snapshot import Horizon
+from hudi_flight_engine.timeline.snapshot import InstantRange
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.times import (
     BEGINNING,
     GREATEST_SKEW,
-    Moment,
+    TimeLike,
     format_time,
     is_instant_time,
     parse_time,
@@ -38,22 +38,28 @@ class TimeTravel:
         self._state = state
         self._now = now
 
-    def horizon(self, as_of: Moment) -> Horizon:
+    def instant_range(self, as_of: TimeLike) -> InstantRange:
         """The commits that a read `as_of` sees."""
         time = self._literal(as_of)
         named = self._commits_named(as_of)
         if any(commit.requested == time for commit in named):
-            return Horizon(requested=time)
+            return InstantRange(requested=time)
         # A commit that began before this one completed was no part of the table then.
-        return Horizon(completed=time) if named else Horizon(requested=self._corrected(as_of))
+        return (
+            InstantRange(completed=time)
+            if named
+            else InstantRange(requested=self._corrected(as_of))
+        )
 
-    def requested_time(self, as_of: Moment) -> str:
+    def requested_time(self, as_of: TimeLike) -> str:
         """For savepoints, which go by requested times alone."""
-        horizon = self.horizon(as_of)
-        named = (one for one in self._commits_named(as_of) if one.effective == horizon.completed)
-        return next((commit.requested for commit in named), horizon.requested)
+        instant_range = self.instant_range(as_of)
+        named = (
+            one for one in self._commits_named(as_of) if one.effective == instant_range.completed
+        )
+        return next((commit.requested for commit in named), instant_range.requested)
 
-    def start(self, given: Moment | None) -> str:
+    def start(self, given: TimeLike | None) -> str:
         """Where a window begins, in the order in which commits took effect."""
         if given is None:
             return BEGINNING
@@ -67,11 +73,11 @@ class TimeTravel:
         began = time in self._state.timeline.pending or self._completion(time) not in (None, time)
         return format_time(wall_time(time) - timedelta(milliseconds=1)) if began else time
 
-    def end(self, given: Moment) -> str:
+    def end(self, given: TimeLike) -> str:
         """Where a window ends, in the same order."""
         return self._completion(given) or self._corrected(given)
 
-    def _completion(self, given: Moment) -> str | None:
+    def _completion(self, given: TimeLike) -> str | None:
         time, state = self._literal(given), self._state
         if named := self._commits_named(given):
             return min(commit.effective for commit in named)
@@ -80,7 +86,7 @@ class TimeTravel:
             raise InvalidRequestError(f"a window cannot begin or end at {time}, which is pending")
         return None
 
-    def _commits_named(self, given: Moment) -> list[Instant]:
+    def _commits_named(self, given: TimeLike) -> list[Instant]:
         """Two at most, where Spark completed one commit and requested the next in a millisecond."""
         time = self._literal(given)
         if time == BEGINNING or not is_instant_time(given):
@@ -88,11 +94,11 @@ class TimeTravel:
         since = takewhile(lambda one: one.effective >= time, self._state.history.newest_first())
         return [one for one in since if time in (one.requested, one.effective)]
 
-    def _literal(self, given: Moment) -> str:
+    def _literal(self, given: TimeLike) -> str:
         zone = None if is_instant_time(given) else self._state.zone.likely
         return parse_time(given, zone, self._now)
 
-    def _corrected(self, given: Moment, *, is_start: bool = False) -> str:
+    def _corrected(self, given: TimeLike, *, is_start: bool = False) -> str:
         """The instant time that parts the commits made by a moment from the later ones."""
         state, time, now = self._state, self._literal(given), self._literal(self._now)
         dates = [commit.effective for commit in state.timeline.commits.values()]

@@ -80,17 +80,17 @@ def read_properties(storage: Storage) -> bytes | None:
 
 
 def store_config(storage: Storage, properties: Mapping[str, str]) -> TableConfig:
-    store_copy(storage, properties)
+    store_settings_copy(storage, properties)
     storage.replace(PROPERTIES_FILE, render_properties(properties))
     return TableConfig(properties)
 
 
-def store_copy(storage: Storage, properties: Mapping[str, str]) -> None:
-    if is_copy_stale(storage, properties):
+def store_settings_copy(storage: Storage, properties: Mapping[str, str]) -> None:
+    if is_settings_copy_stale(storage, properties):
         storage.replace(SETTINGS_COPY, render_properties(job_settings(properties)))
 
 
-def is_copy_stale(storage: Storage, properties: Mapping[str, str]) -> bool:
+def is_settings_copy_stale(storage: Storage, properties: Mapping[str, str]) -> bool:
     """A table that was neither made nor altered here needs none."""
     return CREATED_HERE in properties and _read_copy(storage) != job_settings(properties)
 

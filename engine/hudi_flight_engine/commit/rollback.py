@@ -1,23 +1,15 @@
-"""Rolling back the writes of writers that died: ours, and in an adopted table any other's."""
+"""The signs by which Hudi's writers know that a write is alive, and which files it made."""
 
 import logging
 from contextlib import suppress
 from datetime import timedelta
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.markers import (
-    DEAD_AFTER_SECONDS,
-    HEARTBEAT_FOLDER,
-    heartbeat_path,
-    marked_files,
-    marker_path,
-    own_write_path,
-)
-from hudi_flight_engine.format.file_names import MARKER_FOLDER, LogName, parse_file_name
+from hudi_flight_engine.format.file_names import MARKER_FOLDER, BaseName, LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import scan_blocks
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.timeline.files import list_folders
+from hudi_flight_engine.storage.base import Storage, join_path
+from hudi_flight_engine.timeline.file_system_view import has_failed, list_folders
 from hudi_flight_engine.timeline.instants import (
     CLUSTERING,
     REPLACE_COMMIT,
@@ -25,12 +17,50 @@ from hudi_flight_engine.timeline.instants import (
     ROLLBACK,
     WRITES,
     Instant,
-    State,
+    InstantState,
+    delete_pending_instant,
 )
-from hudi_flight_engine.timeline.plans import clustered_groups, is_ours
-from hudi_flight_engine.timeline.publish import withdraw
+from hudi_flight_engine.timeline.plans import clustered_groups, is_our_plan
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.strays import has_failed
+
+HEARTBEAT_FOLDER = ".hoodie/.heartbeat"
+HEARTBEAT_SECONDS = 30
+DEAD_AFTER_SECONDS = 120
+
+
+def heartbeat_path(instant: str) -> str:
+    return join_path(HEARTBEAT_FOLDER, instant)
+
+
+def own_write_path(instant: str) -> str:
+    """An empty file among a write's markers that shows the write to be this engine's.
+
+    It is written only in a table that is not adopted, where no other writer's are rolled back.
+    """
+    return f"{MARKER_FOLDER}/{instant}/hudi-flight"
+
+
+def marker_path(instant: str, partition: str, name: BaseName | LogName | str, version: int) -> str:
+    """Spark's rollback deletes only the files that have one."""
+    kind = "APPEND" if version == 6 and isinstance(name, LogName) else "CREATE"
+    return f"{MARKER_FOLDER}/{instant}/{join_path(partition, str(name))}.marker.{kind}"
+
+
+def marked_files(storage: Storage, instant: str) -> list[str]:
+    """The paths that any writer's markers name."""
+    root = join_path(MARKER_FOLDER, instant)
+    markers, waiting = [], [""]
+    while waiting:
+        folder = waiting.pop()
+        listing = storage.listing(join_path(root, folder).rstrip("/"))
+        waiting += [join_path(folder, name) for name in listing.folders]
+        for name in listing.files:
+            if not folder and name.removeprefix("MARKERS").isdigit():  # Spark's, a line each
+                markers += storage.read(join_path(root, name)).decode(errors="replace").splitlines()
+            else:
+                markers.append(join_path(folder, name))
+    return [marker.rpartition(".marker.")[0] for marker in markers if ".marker." in marker]
+
 
 _DEAD_AFTER = timedelta(seconds=DEAD_AFTER_SECONDS)
 _WITHOUT_HEARTBEAT = timedelta(hours=6)
@@ -80,7 +110,9 @@ def remove_leftovers(context: TableContext) -> None:
     ]
     if not over:
         return
-    with context.lock.held(throughout=True):  # or a stopped holder could still request one of them
+    with context.lock.held(
+        verify_on_exit=True
+    ):  # or a stopped holder could still request one of them
         state = context.current()
     for time in over:
         if time not in state.timeline.pending:
@@ -132,7 +164,7 @@ def _is_write(instant: Instant, state: TableState) -> bool:
     """Spark takes its own clusterings up again; ours are planned anew."""
     if instant.action in (REPLACE_COMMIT, CLUSTERING):  # version 6 has only the first
         request = state.history.request(instant)
-        return is_ours(request) or not clustered_groups(request)
+        return is_our_plan(request) or not clustered_groups(request)
     return instant.action in WRITES
 
 
@@ -146,11 +178,11 @@ def _roll_back(context: TableContext, time: str) -> None:
             return
         with context.deciding(state) as draft:
             # Without its inflight file the write can never commit, even if it was only paused.
-            draft.delete([state.timeline.path(instant.in_state(State.INFLIGHT))])
+            draft.delete([state.timeline.path(instant.in_state(InstantState.INFLIGHT))])
             context.metadata.undo(state.config, time)
 
     _remove_files(context, state, time, marked_files(storage, time) or _files_named(context, time))
-    withdraw(storage, state.config, instant)
+    delete_pending_instant(storage, state.config, instant)
     context.abandoned.discard(time)
     _log.warning("rolled back the failed write %s of %s", time, state.config.name)
 

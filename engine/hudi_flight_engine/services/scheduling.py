@@ -3,36 +3,45 @@
 A table that another engine made gets none until it is adopted.
 """
 
+import json
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
-from hudi_flight_engine.calls.clustering import cluster
-from hudi_flight_engine.calls.upkeep import Upkeep
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.indexing.compaction import compact_metadata
+from hudi_flight_engine.commit.rollback import has_live_heartbeat
 from hudi_flight_engine.config.maintenance import INLINE, Policy, Retention
 from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.errors import HudiError, NotFoundError, to_resource_error
-from hudi_flight_engine.runtime.scheduler import log_failures
-from hudi_flight_engine.services.archive import archive
-from hudi_flight_engine.services.backlog import (
+from hudi_flight_engine.errors import ConflictError, HudiError, NotFoundError, to_resource_error
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
+from hudi_flight_engine.services.archive import archive, is_archival_due
+from hudi_flight_engine.services.clean import clean, pending_cleans
+from hudi_flight_engine.services.cluster import (
     MOST_SMALL_GROUPS,
     busy_groups,
-    is_archival_due,
+    cluster,
     is_clustering_due,
+    join_busy_groups,
+)
+from hudi_flight_engine.services.compact import (
+    compact,
+    compact_chosen,
     is_compaction_due,
+    pending_compactions,
     slices_to_compact,
 )
-from hudi_flight_engine.services.clean import clean, pending_cleans
-from hudi_flight_engine.services.cluster import join_busy_groups
-from hudi_flight_engine.services.compact import compact_chosen
-from hudi_flight_engine.services.lease import MaintenanceLease
-from hudi_flight_engine.services.retention import earliest_to_retain
-from hudi_flight_engine.services.retry import with_retries
+from hudi_flight_engine.services.retry import run_service, with_retries
+from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.timeline.retention import earliest_to_retain
 from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.timeline.times import epoch_ms
+from hudi_flight_engine.write.compactor import CompactionResult
+from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
 
 _IDLE_SECONDS = 300
 """History expires by the clock, and other servers die, without any write to say so."""
@@ -50,8 +59,8 @@ _NEEDS_COMPACTING = (
 _log = logging.getLogger(__name__)
 
 
-class Maintainer:
-    def __init__(self, context: TableContext, upkeep: Upkeep) -> None:
+class TableServiceScheduler:
+    def __init__(self, context: TableContext, upkeep: FailedWriteCleaner) -> None:
         self._context = context
         self._upkeep = upkeep
         self._scheduler = context.runtime.scheduler
@@ -218,3 +227,143 @@ class Maintainer:
             self._cleaned_to = extent
         rest = (time.monotonic() - started) / _CLEANING_SHARE
         self._not_before["cleaning"] = time.monotonic() + min(max(1.0, rest), _IDLE_SECONDS)
+
+
+_POLL_SECONDS = 0.2
+
+
+class CompactionRequests:
+    def __init__(self, context: TableContext, maintainer: TableServiceScheduler) -> None:
+        self._context = context
+        self._maintainer = maintainer
+        self._changed = threading.Condition()
+        self._asked = 0
+        self._served = 0
+        self._planned: tuple[int, CompactionResult] = 0, CompactionResult()
+        """The last plan, and how many requests it answers."""
+        self._failure: Exception | None = None
+
+    def run(self, planned: Callable[[CompactionResult], None] = lambda _: None) -> CompactionResult:
+        finished: list[CompactionResult] = []
+        return run_service(self._context, lambda context: compact(context, finished, planned))
+
+    def start(self) -> CompactionResult:
+        """Returns the plan as soon as there is one."""
+        pending = pending_compactions(self._context.current())
+        with self._changed:
+            self._asked += 1
+            number = self._asked
+            self._context.runtime.scheduler.schedule(self._job)
+            if pending:
+                return pending[0]
+            self._wait_until(lambda: max(self._planned[0], self._served) >= number)
+            if self._planned[0] >= number:
+                return self._planned[1]
+            self._raise_failure()
+        return CompactionResult()
+
+    def wait(self) -> None:
+        """Until none is running or due here, nor running on another server."""
+        context = self._context
+        with self._changed:
+            number = self._asked
+            self._wait_until(lambda: self._served >= number)
+            self._raise_failure()
+        self._maintainer.catch_up()
+        for running in pending_compactions(context.current()):
+            time = running.requested_time or ""
+            while time in context.current().timeline.pending and has_live_heartbeat(context, time):
+                self._check_open()
+                context.runtime.sleep(_POLL_SECONDS)
+
+    def stop(self) -> None:
+        self._context.runtime.scheduler.cancel(self._job)
+        with self._changed:
+            self._served = self._asked
+            self._changed.notify_all()
+
+    def _job(self) -> None:
+        with self._changed:
+            number, self._failure = self._asked, None
+
+        def planned(plan: CompactionResult) -> None:
+            with self._changed:
+                self._planned = number, plan
+                self._changed.notify_all()
+
+        def work() -> None:
+            try:
+                self.run(planned)
+            except Exception as error:
+                self._failure = error
+                raise
+
+        self._maintainer.attempt("compaction", work)
+        with self._changed:
+            self._served = number
+            self._changed.notify_all()
+
+    def _wait_until(self, has_happened: Callable[[], bool]) -> None:
+        while not self._changed.wait_for(has_happened, _POLL_SECONDS):
+            self._check_open()
+
+    def _check_open(self) -> None:
+        if self._context.runtime.scheduler.is_closed:
+            raise ConflictError("background work has been stopped; try again elsewhere")
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+
+# TODO fold into a docstring (services.lease):
+# The lease by which one server at a time maintains a table.
+#
+# It only spares duplicate work: every service is safe beside another run of itself.
+
+
+LEASE_FILE = ".hoodie/.flight/maintenance.json"
+LEASE_SECONDS = 30
+_RENEW_SECONDS = 10
+
+
+class MaintenanceLease:
+    def __init__(self, storage: Storage, runtime: Runtime) -> None:
+        self._storage = storage
+        self._runtime = runtime
+        self._tag: str | None = None
+
+    @contextmanager
+    def attempt(self) -> Iterator[bool]:
+        """Whether it was free. It runs out soon after its holder dies."""
+        found = self._storage.load(LEASE_FILE)
+        is_ours = found is not None and found.tag == self._tag
+        if found and not is_ours and self._is_live(found.data):
+            yield False
+            return
+        self._tag = found.tag if found else None
+        if not self._write(LEASE_SECONDS):
+            self._tag = None
+            yield False
+            return
+        try:
+            with run_periodically(
+                _RENEW_SECONDS, lambda: self._write(LEASE_SECONDS), "renewing a lease"
+            ):
+                yield True
+        finally:
+            with log_failures("releasing the maintenance lease"):
+                self._write(0)
+
+    def _is_live(self, data: bytes) -> bool:
+        with suppress(KeyError, TypeError, ValueError):
+            return int(json.loads(data)["until"]) > epoch_ms(self._runtime.clock())
+        return False
+
+    def _write(self, seconds: int) -> bool:
+        until = epoch_ms(self._runtime.clock()) + 1000 * seconds if seconds else 0
+        data = json.dumps({"until": until, "nonce": self._runtime.new_uuid()}).encode()
+        tag = self._storage.swap(LEASE_FILE, data, self._tag)
+        self._tag = tag or self._tag
+        return tag is not None

@@ -7,7 +7,7 @@ from typing import Literal
 
 from hudi_flight_engine.errors import CorruptError
 
-Kind = Literal[
+FindingKind = Literal[
     "missing_file",
     "wrong_size",
     "unreadable",
@@ -23,7 +23,7 @@ MOST_OF_A_KIND = 100
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    kind: FindingKind
     message: str
     path: str | None = None
     """A file or a partition, relative to the table."""
@@ -48,7 +48,7 @@ class Verification:
         return cls(False, (Finding("unreadable", str(error)),), {"unreadable": 1})
 
 
-class Report:
+class ReportBuilder:
     """A verification under way."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Report:
             if self._totals[finding.kind] <= MOST_OF_A_KIND:
                 self._findings.append(finding)
 
-    def count_unlisted(self, kind: Kind, count: int) -> None:
+    def count_unlisted(self, kind: FindingKind, count: int) -> None:
         self._totals += {kind: count}
 
     def warn(self, message: str) -> None:

@@ -7,19 +7,27 @@ from functools import partial
 
 import pyarrow as pa
 
-from hudi_flight_engine.commit.conflicts import Footprint, OvertakenError, check_conflicts
-from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.conflicts import (
+    ReadWriteSet,
+    RetryableConflictError,
+    check_conflicts,
+)
+from hudi_flight_engine.commit.context import (
+    TableContext,
+    new_instant_time,
+    time_metadata,
+    timeline_clock,
+)
 from hudi_flight_engine.commit.indexing.compaction import maintain_metadata
 from hudi_flight_engine.commit.indexing.readiness import with_metadata_table, with_stale_dropped
 from hudi_flight_engine.commit.indexing.update import IndexUpdate
-from hudi_flight_engine.commit.markers import (
+from hudi_flight_engine.commit.rollback import (
     HEARTBEAT_SECONDS,
     heartbeat_path,
     marked_files,
     marker_path,
     own_write_path,
 )
-from hudi_flight_engine.commit.times import new_time, time_metadata, timeline_clock
 from hudi_flight_engine.errors import HudiError, StorageError
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, BaseName, LogName
 from hudi_flight_engine.metadata.indexes import Indexes
@@ -29,16 +37,21 @@ from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
 from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.timeline.commits import Commit, encode_commit
-from hudi_flight_engine.timeline.instants import COMPACTION, Instant, State
-from hudi_flight_engine.timeline.publish import completion_of, publish, withdraw
-from hudi_flight_engine.timeline.schemas import save_schema_history
-from hudi_flight_engine.timeline.sequences import (
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, encode_commit
+from hudi_flight_engine.timeline.history import (
     note_first_sequence,
     sequence_metadata,
     would_be_hidden,
 )
-from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.timeline.instants import (
+    COMPACTION,
+    Instant,
+    InstantState,
+    completed_instant,
+    delete_pending_instant,
+    write_instant,
+)
+from hudi_flight_engine.timeline.snapshot import Snapshot, save_schema_history
 from hudi_flight_engine.timeline.state import TableState
 
 
@@ -53,24 +66,28 @@ class OutcomeUnknownError(StorageError):
         self.__cause__ = cause
 
 
-class Transaction:
+class InflightCommit:
     """Made by `transaction`, which undoes it unless `commit` succeeds."""
 
     def __init__(
-        self, context: TableContext, state: TableState, instant: Instant, footprint: Footprint
+        self,
+        context: TableContext,
+        state: TableState,
+        instant: Instant,
+        read_write_set: ReadWriteSet,
     ) -> None:
         self.time = instant.requested
         self.indexes: IndexUpdate | None = None
         """To be told of every row and key that is written, if the table has any."""
         self.token = "0-0-0"
         """Part of the names of its base files."""
-        if footprint.is_compaction:  # which several servers may attempt at once
+        if read_write_set.is_compaction:  # which several servers may attempt at once
             self.token = f"0-0-{int(context.runtime.new_uuid()[:7], 16)}"
         self._context = context
         self._storage = context.storage
         self._state = state
         self._instant = instant
-        self._footprint = footprint
+        self._footprint = read_write_set
         self._written: list[str] = []
         self._markers: list[str] = []
         self._signs_of_life = [heartbeat_path(self.time)]
@@ -85,7 +102,9 @@ class Transaction:
         if request is not None:
             _request(self._context, self._state, self._instant, request)
         with suppress(FileExistsError):
-            publish(self._storage, self._state.config, self._instant.in_state(State.INFLIGHT))
+            write_instant(
+                self._storage, self._state.config, self._instant.in_state(InstantState.INFLIGHT)
+            )
 
     def beat(self) -> None:
         for path in self._signs_of_life:
@@ -112,7 +131,7 @@ class Transaction:
 
     def commit(
         self,
-        commit: Commit,
+        commit: CommitMetadata,
         schema: TableSchema,
         *,
         check: Callable[[], None] = lambda: None,
@@ -125,20 +144,22 @@ class Transaction:
             self.indexes.encode(commit)
             if self.indexes.has_looked_up:
                 self._footprint = replace(self._footprint, partitions=None)
-        with context.lock.held(), context.lock.doubting_damage():
+        with context.lock.held(), context.lock.checking_lease_on_damage():
             now = context.current()
             check_conflicts(self._state, now, self._footprint)
-            if now.timeline.pending.get(self.time) != self._instant.in_state(State.INFLIGHT):
-                raise OvertakenError("another writer finished or rolled back this work")
+            if now.timeline.pending.get(self.time) != self._instant.in_state(InstantState.INFLIGHT):
+                raise RetryableConflictError("another writer finished or rolled back this work")
             check()
             if self.indexes:
                 self.indexes.check(now, commit)
             # Alone among commits, a compaction may follow a change of schema that it has not seen.
             history = (Snapshot(now).schema if commit.is_service else schema).history_json
-            completion = completion_of(self._instant, new_time(context, now), now.config)
+            completion = completed_instant(
+                self._instant, new_instant_time(context, now), now.config
+            )
             extra |= time_metadata(context, now, completion.effective)
             if self._footprint.sequences and would_be_hidden(now.history, completion):
-                raise OvertakenError("a commit that began later has completed first")
+                raise RetryableConflictError("a commit that began later has completed first")
             sequences = {**now.sequences, **self._footprint.sequences}
             commit = replace(commit, extra=extra | sequence_metadata(sequences))
             self._decide(now, completion, commit, history, superseded)
@@ -161,7 +182,7 @@ class Transaction:
                 context.loader.forget_failed(self.time)
                 if self._footprint.is_compaction:
                     return  # its plan stays, since writers have begun to rely on it
-                withdraw(storage, self._state.config, self._instant)
+                delete_pending_instant(storage, self._state.config, self._instant)
             storage.delete([*self._markers, *self._signs_of_life])
             # The markers of another attempt at a compaction are all that leads to its files.
             if storage.is_local and not marked_files(storage, self.time):
@@ -172,7 +193,7 @@ class Transaction:
         self,
         now: TableState,
         completion: Instant,
-        commit: Commit,
+        commit: CommitMetadata,
         schema_history: str | None,
         superseded: tuple[str, ...],
     ) -> None:
@@ -189,7 +210,7 @@ class Transaction:
                 context.metadata.record(config, now.timeline, self.time, files, {}, clock, indexed)
                 if self._footprint.sequences and not now.sequences:
                     note_first_sequence(draft)
-                publish(draft, config, completion, encode_commit(commit, config.version))
+                write_instant(draft, config, completion, encode_commit(commit, config.version))
                 self._may_be_decided = True
         except Exception:
             if not self._may_be_decided:
@@ -210,7 +231,7 @@ class Transaction:
                     self._context.metadata.undo(state.config, self.time)
             self._may_be_decided = False
 
-    def _was_carried_out(self, commit: Commit) -> bool:
+    def _was_carried_out(self, commit: CommitMetadata) -> bool:
         try:
             self._context.lock.regain()
             history = self._context.current().history
@@ -222,31 +243,31 @@ class Transaction:
 
 
 @contextmanager
-def transaction(
+def begin_commit(
     context: TableContext,
     planned: TableState,
     work: str | Instant,
-    footprint: Footprint,
+    read_write_set: ReadWriteSet,
     schema: TableSchema,
     request: bytes = b"",
-) -> Iterator[Transaction]:
+) -> Iterator[InflightCommit]:
     """`work` is the action of a new instant, or a pending service. Its files have the `schema`."""
     with ExitStack() as running:
-        with context.lock.held(throughout=True), context.lock.doubting_damage():
+        with context.lock.held(verify_on_exit=True), context.lock.checking_lease_on_damage():
             state = context.current()
-            check_conflicts(planned, state, footprint)
+            check_conflicts(planned, state, read_write_set)
             if isinstance(work, str):
-                instant = Instant(new_time(context, state), work, State.REQUESTED)
+                instant = Instant(new_instant_time(context, state), work, InstantState.REQUESTED)
             elif work.requested in state.timeline.pending:
                 instant = work
             else:
-                raise OvertakenError("another writer finished this work")
+                raise RetryableConflictError("another writer finished this work")
             with context.deciding(state, reserve=instant.requested):
-                new_schema = schema if footprint.changes_schema else None
+                new_schema = schema if read_write_set.changes_schema else None
                 state, indexes = with_stale_dropped(context, state, new_schema)
                 if state.config.flag(ENABLE):
                     state = with_metadata_table(context, state)
-            opened = Transaction(context, state, instant, footprint)
+            opened = InflightCommit(context, state, instant, read_write_set)
             running.callback(opened.close)
             context.abandoned.discard(opened.time)
             begin = partial(opened.begin, request if isinstance(work, str) else None)
@@ -258,19 +279,19 @@ def transaction(
 def _request(context: TableContext, state: TableState, instant: Instant, content: bytes) -> None:
     if instant.action == COMPACTION:  # other writers act on a plan, so it must not come late
         with context.deciding(state) as draft:
-            publish(draft, state.config, instant, content)
+            write_instant(draft, state.config, instant, content)
     else:
         with suppress(FileExistsError):  # the time is ours, so the request was sent twice
-            publish(context.storage, state.config, instant, content)
+            write_instant(context.storage, state.config, instant, content)
 
 
-def _count(commit: Commit) -> None:
+def _count(commit: CommitMetadata) -> None:
     COMMITS.add("service" if commit.is_service else "write")
     for change, rows in zip(("insert", "update", "delete"), commit.counts, strict=True):
         CHANGED_ROWS.add(change, rows)
 
 
-def _files(commit: Commit) -> dict[str, dict[str, int]]:
+def _files(commit: CommitMetadata) -> dict[str, dict[str, int]]:
     files: dict[str, dict[str, int]] = {}
     for stat in commit.stats:
         sizes = files.setdefault(stat.partition, {})

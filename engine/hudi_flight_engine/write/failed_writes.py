@@ -4,15 +4,15 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.recovery import is_dead, remove_leftovers, roll_back_dead_writes
-from hudi_flight_engine.commit.requests import RequestLog
+from hudi_flight_engine.commit.idempotency import RequestLog
+from hudi_flight_engine.commit.rollback import is_dead, remove_leftovers, roll_back_dead_writes
 from hudi_flight_engine.runtime.scheduler import log_failures
 from hudi_flight_engine.runtime.threads import concurrent_pair
-from hudi_flight_engine.services.compact import finish_pending
 from hudi_flight_engine.timeline.instants import COMPACTION, Instant
-from hudi_flight_engine.timeline.plans import is_ours
-from hudi_flight_engine.timeline.properties import is_copy_stale
+from hudi_flight_engine.timeline.plans import is_our_plan
 from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.timeline.table_properties import is_settings_copy_stale
+from hudi_flight_engine.write.compactor import finish_pending_compactions
 from hudi_flight_engine.write.definition import repair_settings
 from hudi_flight_engine.write.staged_files import StagedFiles
 
@@ -20,7 +20,7 @@ _PENDING_INTERVAL = timedelta(seconds=10)
 _SWEEP_INTERVAL = timedelta(minutes=5)
 
 
-class Upkeep:
+class FailedWriteCleaner:
     def __init__(self, context: TableContext, requests: RequestLog) -> None:
         self._context = context
         self._requests = requests
@@ -34,13 +34,13 @@ class Upkeep:
                 roll_back_dead_writes(context, state)
                 pending = state.timeline.pending.values()
                 if interrupted := [one for one in pending if self._was_interrupted(one, state)]:
-                    finish_pending(context, among=interrupted)
+                    finish_pending_compactions(context, among=interrupted)
             state = context.current()
             context.abandoned.intersection_update(state.timeline.pending)
         with log_failures("repairing the table's settings"):
             lacks_copy = False
             if self._is_due(_SWEEP_INTERVAL, now):
-                compare = partial(is_copy_stale, context.storage, state.config.properties)
+                compare = partial(is_settings_copy_stale, context.storage, state.config.properties)
                 _, lacks_copy = concurrent_pair(context.storage, partial(self._sweep, now), compare)
             if lacks_copy or context.loader.configs.relies_on_copy:
                 repair_settings(context)
@@ -64,7 +64,7 @@ class Upkeep:
         return (
             instant.action == COMPACTION
             and is_dead(self._context, state, instant)
-            and is_ours(state.history.request(instant))
+            and is_our_plan(state.history.request(instant))
         )
 
     def _is_due(self, interval: timedelta, now: datetime) -> bool:

@@ -1,4 +1,4 @@
-"""The results of recent requests by id, so that a retry on any server changes nothing."""
+"""What a write reports."""
 
 import hashlib
 import json
@@ -6,21 +6,51 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import takewhile
 from typing import NamedTuple
 
-from hudi_flight_engine.commit.conflicts import Footprint, check_conflicts
+from hudi_flight_engine.commit.conflicts import ReadWriteSet, check_conflicts
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.result import WriteResult, result_of
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.commits import Request
+from hudi_flight_engine.timeline.commit_metadata import RequestOutcome, RequestRecord
 from hudi_flight_engine.timeline.instants import Instant
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.zones import UNKNOWN_ZONE
+from hudi_flight_engine.timeline.times import UNKNOWN_ZONE
+
+
+@dataclass(frozen=True)
+class WriteResult:
+    """The times are None if nothing changed, so that no commit was made."""
+
+    requested_time: str | None = None
+    completion_time: str | None = None
+    """Table version 6 records none, and orders commits by the requested time, given again here."""
+    num_inserts: int = 0
+    num_updates: int = 0
+    num_deletes: int = 0
+    dropped_columns: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    duplicate: bool = False
+    """The request was carried out before, and this is its result of then."""
+
+
+def build_write_result(
+    commit: Instant | None, outcome: RequestOutcome, *, duplicate: bool = False
+) -> WriteResult:
+    return WriteResult(
+        commit.requested if commit else None,
+        commit.effective if commit else None,
+        *outcome.counts,
+        outcome.dropped_columns,
+        outcome.warnings,
+        duplicate,
+    )
+
 
 _REMEMBERED_FOR = timedelta(hours=2)
 """An hour is promised; the rest allows for clocks that disagree."""
@@ -77,7 +107,7 @@ class RequestLog:
         commit = state.history.commit(instant) if instant else None
         if commit is None or request_id not in commit.requests:
             return None
-        result = result_of(instant, commit.requests[request_id], duplicate=True)
+        result = build_write_result(instant, commit.requests[request_id], duplicate=True)
         return EarlierRequest(request_id, commit.fingerprint(request_id), result)
 
     def changed_nothing(self, request_id: str) -> EarlierRequest | None:
@@ -117,16 +147,16 @@ class RequestLog:
             self._commits.popitem(last=False)
 
 
-def note_no_change(
+def record_no_op_requests(
     context: TableContext,
     planned: TableState,
-    footprint: Footprint,
-    requests: Mapping[str, Request],
+    read_write_set: ReadWriteSet,
+    requests: Mapping[str, RequestRecord],
 ) -> None:
     """Like a commit, so that a repeat which is running at the same time cannot change rows."""
     with context.lock.held():
         now = context.current()
-        check_conflicts(planned, now, footprint)
+        check_conflicts(planned, now, read_write_set)
         with context.deciding(now) as draft:
             for request_id, request in requests.items():
                 draft.create(_marker_path(request_id), request.fingerprint.encode())

@@ -32,7 +32,7 @@ _BY_KEY = (
 )
 
 
-class Counts(NamedTuple):
+class RowCounts(NamedTuple):
     inserts: int = 0
     updates: int = 0
     deletes: int = 0
@@ -41,19 +41,19 @@ class Counts(NamedTuple):
         return f"{self.inserts},{self.updates},{self.deletes}"
 
 
-class Outcome(NamedTuple):
+class RequestOutcome(NamedTuple):
     """What one call did."""
 
-    counts: Counts
+    counts: RowCounts
     dropped_columns: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
-class Request(NamedTuple):
+class RequestRecord(NamedTuple):
     """A call with a request id, as its commit records it."""
 
     fingerprint: str
-    outcome: Outcome
+    outcome: RequestOutcome
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class WriteStat:
 
 
 @dataclass(frozen=True)
-class Commit:
+class CommitMetadata:
     operation: str
     stats: Sequence[WriteStat] = ()
     extra: Mapping[str, str] = field(default_factory=dict)
@@ -115,10 +115,10 @@ class Commit:
         return _FIRST in self.extra
 
     @cached_property
-    def requests(self) -> dict[str, Outcome]:
+    def requests(self) -> dict[str, RequestOutcome]:
         """The calls that it served, for those that had an id."""
         return {
-            request_id: Outcome(Counts(*counts), tuple(dropped), tuple(warnings))
+            request_id: RequestOutcome(RowCounts(*counts), tuple(dropped), tuple(warnings))
             for request_id, (counts, dropped, warnings) in json.loads(
                 self.extra.get(_REQUESTS, "{}")
             ).items()
@@ -130,20 +130,20 @@ class Commit:
         return dict(zip(self.requests, recorded, strict=False)).get(request_id, "")
 
     @property
-    def counts(self) -> Counts:
+    def counts(self) -> RowCounts:
         """Ours are recorded, since files alone cannot tell a moved row from a deleted one."""
         if exact := re.fullmatch(r"(\d+),(\d+),(\d+)", self.extra.get(_COUNTS, "")):
-            return Counts(*map(int, exact.groups()))
+            return RowCounts(*map(int, exact.groups()))
         stats = () if self.is_service else self.stats
-        return Counts(
+        return RowCounts(
             sum(stat.num_inserts for stat in stats),
             sum(stat.num_updates for stat in stats),
             sum(stat.num_deletes for stat in stats),
         )
 
 
-def own_metadata(
-    counts: Counts, message: str | None, requests: Mapping[str, Request], *, is_first: bool
+def build_extra_metadata(
+    counts: RowCounts, message: str | None, requests: Mapping[str, RequestRecord], *, is_first: bool
 ) -> dict[str, str]:
     outcomes = {request_id: request.outcome for request_id, request in requests.items()}
     entries = {
@@ -156,9 +156,9 @@ def own_metadata(
     return {key: value for key, value in entries.items() if value}
 
 
-def commit_from_record(record: Record, path: str) -> Commit:
+def commit_from_record(record: Record, path: str) -> CommitMetadata:
     try:
-        return Commit(
+        return CommitMetadata(
             operation=record.get("operationType") or "UNKNOWN",
             stats=tuple(
                 _stat_from_record(partition, stat)
@@ -173,7 +173,7 @@ def commit_from_record(record: Record, path: str) -> Commit:
         raise CorruptError(f"{path} is not a commit's metadata") from error
 
 
-def encode_commit(commit: Commit, table_version: int) -> bytes:
+def encode_commit(commit: CommitMetadata, table_version: int) -> bytes:
     stats: dict[str, list[Record]] = {}
     for stat in commit.stats:
         stats.setdefault(stat.partition, []).append(_stat_to_record(stat))

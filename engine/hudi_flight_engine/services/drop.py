@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.lock_file import LOCK_FILE
-from hudi_flight_engine.commit.spark_lock import SPARK_LOCK_FILE
+from hudi_flight_engine.commit.intent import LOCK_FILE
+from hudi_flight_engine.commit.lock import SPARK_LOCK_FILE
 from hudi_flight_engine.errors import CorruptError, StorageError, UnsupportedError
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.instants import State, parse_instant
+from hudi_flight_engine.timeline.instants import InstantState, parse_instant
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def remove_locks(storage: Storage) -> None:
         storage.delete_folder(f"{LOCK_FILE}.d")
 
 
-def in_order_of_removal(paths: Iterable[str]) -> tuple[list[str], list[str]]:
+def split_by_deletion_order(paths: Iterable[str]) -> tuple[list[str], list[str]]:
     """The files of a table that has lost its properties, as those to delete first and the rest.
 
     A reader may have seen the properties just before. It knows a timeline that is being taken
@@ -49,5 +49,5 @@ def in_order_of_removal(paths: Iterable[str]) -> tuple[list[str], list[str]]:
     rest: list[str] = []
     for path in paths:
         instant = parse_instant(path.rpartition("/")[2])
-        (first if instant and instant.state is not State.COMPLETED else rest).append(path)
+        (first if instant and instant.state is not InstantState.COMPLETED else rest).append(path)
     return first, rest

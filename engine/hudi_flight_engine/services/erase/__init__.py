@@ -1,1 +1,0 @@
-"""Erasure: deleting rows, and every stored version of them."""

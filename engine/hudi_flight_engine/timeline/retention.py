@@ -1,0 +1,117 @@
+"""Which history must stay readable."""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime, timedelta
+from itertools import dropwhile, islice
+
+from hudi_flight_engine.config.maintenance import Retention
+from hudi_flight_engine.format.file_names import parse_change_log_name
+from hudi_flight_engine.storage.base import join_path
+from hudi_flight_engine.timeline.file_system_view import (
+    AnyFile,
+    FileGroup,
+    FileListing,
+    FileSystemView,
+    superseded_files,
+)
+from hudi_flight_engine.timeline.history import TableHistory
+from hudi_flight_engine.timeline.instants import CLEAN, SAVEPOINT, Instant, InstantState
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
+from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.timeline.time_travel import recorded_moment
+
+
+def earliest_to_retain(state: TableState, retention: Retention, now: datetime) -> Instant | None:
+    """None if all of history must stay."""
+    since = now - timedelta(hours=retention.hours)
+    limit = state.zone.safe_time(since)
+    # Unfinished work reads the table as it was when it began.
+    pending = [time for time, one in state.timeline.pending.items() if one.action != CLEAN]
+
+    def is_recent(commit: Instant) -> bool:
+        if commit.effective > limit:
+            return True
+        # On a local timeline it may have been dated early, while the zone was unknown.
+        made = None if state.config.utc_timeline else recorded_moment(state, commit)
+        return made is not None and made > since
+
+    def is_too_new(commit: Instant) -> bool:
+        is_awaited = any(commit.effective > time for time in pending)
+        return is_awaited or (retention.hours > 0 and is_recent(commit))
+
+    older = islice(state.history.newest_first(), retention.commits - 1, None)
+    return next(dropwhile(is_too_new, older), None)
+
+
+def obsolete_files(
+    state: TableState, listed: FileListing, earliest: Instant
+) -> dict[str, list[str]]:
+    """The listed names that no savepoint needs, nor any snapshot that sees `earliest`.
+
+    A file that no known commit supersedes is never among them.
+    """
+    history, index = state.history, state.files_in(listed)
+    instant_range = InstantRange(earliest.requested, earliest.effective)
+    saved = savepointed_paths(state, index)
+
+    def is_settled(time: str) -> bool:
+        commit = history.find_commit(time) if time <= earliest.requested else None
+        return commit is not None and instant_range.includes(commit)
+
+    found = {}
+    for partition, sizes in listed.items():
+        names = {
+            str(file.name)
+            for group in index.partitions.get(partition, {}).values()
+            for file in _obsolete(group, sizes, is_settled, history)
+        }
+        for name in sizes:
+            changes = parse_change_log_name(name)
+            if changes and changes.instant < earliest.requested and is_settled(changes.instant):
+                names.add(name)
+        if free := [
+            n for n in sorted(names & sizes.keys()) if join_path(partition, n) not in saved
+        ]:
+            found[partition] = free
+    return found
+
+
+def savepointed_paths(state: TableState, index: FileSystemView) -> set[str]:
+    """What the savepoints name, and what our reads of them need: Spark may leave logs out."""
+    paths: set[str] = set()
+    for savepoint in state.timeline.of_action(SAVEPOINT):
+        paths.update(
+            snapshot_paths(index, Snapshot(state, InstantRange(requested=savepoint.requested)))
+        )
+        record = (
+            state.history.record(savepoint) if savepoint.state is InstantState.COMPLETED else {}
+        )
+        for partition, saved in (record.get("partitionMetadata") or {}).items():
+            paths.update(join_path(partition, name) for name in saved["savepointDataFile"])
+    return paths
+
+
+def snapshot_paths(index: FileSystemView, snapshot: Snapshot) -> Iterator[str]:
+    for groups in index.partitions.values():
+        for group in groups.values():
+            if one := snapshot.slice_of(group):
+                yield from (file.path for file in one.files)
+                # Once its commit is archived, only a version 6 log itself tells that it is later.
+                logs = group.logs.values()
+                yield from (log.path for log in logs if log.name.instant == one.base_instant)
+
+
+def _obsolete(
+    group: FileGroup,
+    sizes: Mapping[str, int],
+    is_settled: Callable[[str], bool],
+    history: TableHistory,
+) -> list[AnyFile]:
+    if any(map(is_settled, group.replaced_by)):
+        return group.files
+    if len(group.files) > 1:
+        for base in sorted(group.bases.values(), key=lambda one: one.name.order, reverse=True):
+            # If a base file is lost or cut short, what it superseded is all that is left.
+            if sizes.get(str(base.name), 0) >= max(1, base.size) and is_settled(base.name.instant):
+                return superseded_files(group, base, history)
+    return []
