@@ -3,7 +3,6 @@
 What is named here, and `hudi_flight_engine.errors`, is public. The other modules are not.
 """
 
-from hudi_flight_engine.calls.indexing import IndexResult
 from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
@@ -13,6 +12,7 @@ from hudi_flight_engine.services.archive import ArchiveResult
 from hudi_flight_engine.services.clean import CleanResult
 from hudi_flight_engine.services.cluster import ClusteringResult
 from hudi_flight_engine.services.erase import EraseResult
+from hudi_flight_engine.services.index import IndexResult
 from hudi_flight_engine.services.savepoint import SavepointResult
 from hudi_flight_engine.services.verify import Finding, Verification
 from hudi_flight_engine.table import Table

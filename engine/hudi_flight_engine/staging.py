@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import EarlierRequest, WriteResult
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
@@ -19,8 +19,8 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.runtime.scheduler import log_failures
 from hudi_flight_engine.runtime.spool import Spool, read_in_steps
-from hudi_flight_engine.schema.conform import cast_losslessly, conform
-from hudi_flight_engine.schema.meta import IS_DELETED
+from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
+from hudi_flight_engine.schema.columns import IS_DELETED
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -142,7 +142,7 @@ def _conformed(rows: WriteRows, schema: TableSchema, data: pa.Table) -> pa.Table
         keeps_its_fields = rows.partial and pa.types.is_struct(values.type)
         if name in schema.arrow.names and not keeps_its_fields:
             stored = [name] if rows.operation == "delete" else []
-            values = conform(data, schema, [name], stored=stored)[name]
+            values = coerce_rows(data, schema, [name], stored=stored)[name]
         elif name == IS_DELETED:
             values = cast_losslessly(values, pa.bool_(), name)
         elif not keeps_its_fields:

@@ -6,13 +6,12 @@ from typing import Unpack
 
 import pyarrow as pa
 
-from hudi_flight_engine.calls.indexing import IndexResult, follow_properties, index
 from hudi_flight_engine.cdc.changes import open_scan
 from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import WriteResult
-from hudi_flight_engine.config.settings import Layout
-from hudi_flight_engine.config.table import ADOPTED
+from hudi_flight_engine.config.property_rules import TableDefinition
+from hudi_flight_engine.config.table_config import ADOPTED
 from hudi_flight_engine.read import description
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
 from hudi_flight_engine.read.plan import Filter, ReadRequest, plan_read
@@ -24,6 +23,7 @@ from hudi_flight_engine.services.archive import ArchiveResult, archive
 from hudi_flight_engine.services.clean import CleanResult, clean
 from hudi_flight_engine.services.cluster import ClusteringResult, cluster
 from hudi_flight_engine.services.erase import EraseResult, ErasureSearch, dry_run_erase, erase
+from hudi_flight_engine.services.index import IndexResult, apply_index_properties, update_indexes
 from hudi_flight_engine.services.restore import restore
 from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.services.savepoint import SavepointResult, remove_savepoint, savepoint
@@ -105,7 +105,7 @@ class Table:
         runtime: Runtime | None = None,
     ) -> "Table":
         """Make a table, named after its folder."""
-        layout = Layout(
+        layout = TableDefinition(
             folder_name(location),
             type,
             table_version,
@@ -116,7 +116,7 @@ class Table:
         )
         table = cls(_storage(location, storage_options, runtime), runtime)
         create_table(table._context, layout, schema, properties or {})
-        follow_properties(table._context, properties or {})
+        apply_index_properties(table._context, properties or {})
         return table
 
     def scan(
@@ -319,7 +319,9 @@ class Table:
 
         With no argument, it builds the statistics and any record index that the table has.
         """
-        return index(self._context, None if build is None else _listed(build), _listed(drop))
+        return update_indexes(
+            self._context, None if build is None else _listed(build), _listed(drop)
+        )
 
     def clean(
         self,
@@ -360,7 +362,7 @@ class Table:
         """Change columns and properties without rewriting any file. Returns warnings."""
         change = Alteration(add, _listed(drop), rename, retype, move, properties or {})
         warnings = with_retries(self._context, partial(alter_table, self._context, change))
-        follow_properties(self._context, change.properties)
+        apply_index_properties(self._context, change.properties)
         return warnings
 
     def describe(self) -> Description:

@@ -7,7 +7,7 @@ from typing import Protocol
 from hudi_flight_engine.read.plan import pin_whole
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spool import RowData
-from hudi_flight_engine.schema.evolution import Fit
+from hudi_flight_engine.schema.evolution import ReconciledSchema
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.merge_into import ACTION, plan_merge_into
 from hudi_flight_engine.write.plan import WritePlan
@@ -15,7 +15,7 @@ from hudi_flight_engine.write.target import WriteTarget, reconcile_write_schema
 
 
 class Write(Protocol):
-    def fit(self, snapshot: Snapshot) -> Fit: ...
+    def fit(self, snapshot: Snapshot) -> ReconciledSchema: ...
 
     def __call__(self, target: WriteTarget) -> WritePlan: ...
 
@@ -30,9 +30,9 @@ class MergeInto:
 
     data: RowData
 
-    def fit(self, snapshot: Snapshot) -> Fit:
+    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
         if not self.data.num_rows:
-            return Fit(snapshot.schema)
+            return ReconciledSchema(snapshot.schema)
         columns = self.data.schema.remove(self.data.schema.get_field_index(ACTION))
         return reconcile_write_schema(snapshot, columns, None, False)
 
@@ -50,7 +50,7 @@ class Derived:
         self._derive = derive
         self._runtime = runtime
 
-    def fit(self, snapshot: Snapshot) -> Fit:
+    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
         """The first step of an attempt."""
         part = pin_whole(snapshot, snapshot.checkpoint, self._runtime.clock())
         with self._runtime.memory.under_reservation():

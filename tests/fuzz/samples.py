@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from hudi_flight.protocol import requests
 from hudi_flight.protocol.codec import JsonMessage
-from hudi_flight_engine.config.properties import parse_properties, render_properties
+from hudi_flight_engine.config.properties_file import parse_properties, render_properties
 from hudi_flight_engine.expr.functions import _FUNCTIONS
-from hudi_flight_engine.schema.sql_types import parse_type
+from hudi_flight_engine.schema.column_types import parse_type
 from tests.support.foreign import ARCHIVES
 
 MESSAGES = {

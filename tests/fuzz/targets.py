@@ -15,9 +15,9 @@ import pyarrow as pa
 from hudi_flight.errors import HudiFlightError
 from hudi_flight.protocol.requests import ReadRequest, RecordsRequest
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.config.maintenance import check_maintainable
-from hudi_flight_engine.config.properties import parse_properties, render_properties
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.properties_file import parse_properties, render_properties
+from hudi_flight_engine.config.service_policy import check_service_properties
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.expr import parse_assignments, parse_filter
 from hudi_flight_engine.format.file_names import LogName
@@ -26,7 +26,7 @@ from hudi_flight_engine.format.log_blocks import BlockType
 from hudi_flight_engine.read.decoder import FileDecoder
 from hudi_flight_engine.read.table_cache import TableCache
 from hudi_flight_engine.runtime.memory import MemoryBudget
-from hudi_flight_engine.schema.sql_types import parse_type, type_name
+from hudi_flight_engine.schema.column_types import parse_type, type_name
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.file_system_view import DataFile
 from hudi_flight_engine.timeline.times import parse_time
@@ -104,7 +104,7 @@ def _properties(data):
     config.check_readable()
     assert config.merging
     config.check_writable()
-    check_maintainable(config)
+    check_service_properties(config)
 
 
 def _log_file(data):

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
 from tests.fuzz.targets import TARGETS
 

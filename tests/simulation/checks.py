@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from hudi_flight_engine.format.file_names import parse_file_name
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.schema.meta import COMMIT_TIME, META_COLUMNS
+from hudi_flight_engine.schema.columns import COMMIT_TIME, META_COLUMNS
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.commit_metadata import MESSAGE
 from hudi_flight_engine.timeline.instants import SAVEPOINT, parse_instant

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from hudi_flight_engine.config.settings import Layout
+from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.errors import ConflictError, HistoryExpiredError, StorageError
 from hudi_flight_engine.timeline.instants import parse_instant
 from hudi_flight_engine.write.definition import create_table
@@ -157,7 +157,7 @@ def _beginning(shape):
     with World(random.Random("beginning").random()).running() as world:
         table = world.server()
         key = ["id", "p"] if shape.has_indexes else ["id"]  # a record index has each key once
-        layout = Layout("t", shape.type, shape.version, key, ["p"], ["ts"], False)
+        layout = TableDefinition("t", shape.type, shape.version, key, ["p"], ["ts"], False)
         create_table(table._context, layout, SCHEMA, properties)
         if shape.has_indexes:
             table.alter(properties=ALL_INDEXES)

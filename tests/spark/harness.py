@@ -15,7 +15,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.config.properties import parse_properties
+from hudi_flight_engine.config.properties_file import parse_properties
 from tests.spark.process import HUDI_DEFAULTS, SparkError, WorkerProcess
 
 __all__ = ["RELEASES", "Spark", "SparkError", "layout", "table_properties"]

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.commit.inflight import InflightCommit
-from hudi_flight_engine.config.settings import job_settings
+from hudi_flight_engine.config.property_rules import job_settings
 from hudi_flight_engine.write import committer as write_commit
 from tests.spark.harness import SparkError, table_properties
 from tests.spark.sharing import Shared, trips

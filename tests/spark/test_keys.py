@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from hudi_flight_engine.config.table import CREATED_HERE, TableConfig
+from hudi_flight_engine.config.table_config import CREATED_HERE, TableConfig
 from hudi_flight_engine.keygen import Buckets, KeyGenerator, bucket_of_file, generator_properties
 from tests.spark.harness import WRITE, layout, table_properties
 

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from tests.spark.harness import table_properties
 from tests.spark.sharing import NO_METADATA, Shared, listed, trips
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.metadata.lookup import runs
+from hudi_flight_engine.metadata import reader
 from tests.support.indexes import ALL_INDEXES
 from tests.support.server import serving
 from tests.support.sql import connected
@@ -58,8 +58,8 @@ def test_a_query_fetches_that_file_and_a_sample(cold):
 
 
 def test_an_upsert_fetches_parts_of_the_index_and_the_file_of_its_key(cold, warehouse, monkeypatch):
-    monkeypatch.setattr(runs, "_WHOLE_BYTES", 0)
-    monkeypatch.setattr(runs, "_TAIL_BYTES", 12 << 10)
+    monkeypatch.setattr(reader, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(reader, "_TAIL_BYTES", 12 << 10)
     monkeypatch.setattr("hudi_flight_engine.storage.ranges._GAP_BYTES", 0)
     proxy, wire = cold
     results, row = [], pa.table({"id": [20_007], "ts": [99], "p": [7]})

@@ -59,7 +59,7 @@ from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
 from hudi_flight_engine.timeline.instants import RESTORE, InstantState
 from hudi_flight_engine.timeline.snapshot import Snapshot

@@ -19,13 +19,19 @@ from hudi_flight_engine.arrow.arrays import (
     rebatch,
     to_mask,
 )
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.read.key_index import KeyRun
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.sorting import Shuffle
-from hudi_flight_engine.schema.columns import Kind
-from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
-from hudi_flight_engine.schema.nested import child_arrays, decoded, is_bytes, kind_of
+from hudi_flight_engine.schema.columns import (
+    RECORD_KEY,
+    SEQUENCE_NUMBER,
+    NodeKind,
+    child_arrays,
+    decoded,
+    is_bytes,
+    node_kind,
+)
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 FileGroupId = tuple[str, str]
@@ -164,13 +170,13 @@ def _delimited(values: Any) -> Any:
 
 
 def _content(values: Any) -> Any:
-    kind = kind_of(values.type)
-    if kind is Kind.LEAF:
+    kind = node_kind(values.type)
+    if kind is NodeKind.LEAF:
         if pa.types.is_timestamp(values.type):
             values = values.cast(pa.int64())
         return (values if is_bytes(values.type) else values.cast(pa.large_string())).cast(_BYTES)
     items = _joined(child_arrays(values).values())
-    if kind is Kind.STRUCT:
+    if kind is NodeKind.STRUCT:
         return items
     lengths = np.diff(values.offsets.to_numpy()) * np.asarray(values.is_valid())
     offsets: Any = pa.array(np.r_[0, np.cumsum(lengths)])

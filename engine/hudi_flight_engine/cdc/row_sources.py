@@ -30,7 +30,7 @@ from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.read.scan import Piece
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet
-from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
+from hudi_flight_engine.schema.columns import RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 DECODED_GROWTH = 8

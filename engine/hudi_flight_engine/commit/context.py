@@ -9,7 +9,7 @@ from functools import partial
 from hudi_flight_engine.cdc.feed import TableWatcher
 from hudi_flight_engine.commit.intent import BufferedStorage, CommitIntent
 from hudi_flight_engine.commit.lock import TableLock
-from hudi_flight_engine.config.table import TIMELINE_ZONE
+from hudi_flight_engine.config.table_config import TIMELINE_ZONE
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.read.table_cache import forget_outdated

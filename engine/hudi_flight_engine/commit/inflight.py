@@ -18,9 +18,12 @@ from hudi_flight_engine.commit.context import (
     time_metadata,
     timeline_clock,
 )
-from hudi_flight_engine.commit.indexing.compaction import maintain_metadata
-from hudi_flight_engine.commit.indexing.readiness import with_metadata_table, with_stale_dropped
-from hudi_flight_engine.commit.indexing.update import IndexUpdate
+from hudi_flight_engine.commit.index_update import IndexUpdate
+from hudi_flight_engine.commit.metadata_maintenance import (
+    drop_unmaintained_indexes,
+    ensure_metadata_table,
+    maintain_metadata,
+)
 from hudi_flight_engine.commit.rollback import (
     HEARTBEAT_SECONDS,
     heartbeat_path,
@@ -30,8 +33,7 @@ from hudi_flight_engine.commit.rollback import (
 )
 from hudi_flight_engine.errors import HudiError, StorageError
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, BaseName, LogName
-from hudi_flight_engine.metadata.indexes import Indexes
-from hudi_flight_engine.metadata.wishes import ENABLE
+from hudi_flight_engine.metadata.indexes import METADATA_ENABLED, MaintainedIndexes
 from hudi_flight_engine.runtime.counters import CHANGED_ROWS, COMMITS
 from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
 from hudi_flight_engine.runtime.threads import concurrent_pair
@@ -110,7 +112,7 @@ class InflightCommit:
         for path in self._signs_of_life:
             self._storage.touch(path)
 
-    def open_indexes(self, indexes: Indexes, schema: TableSchema) -> None:
+    def open_indexes(self, indexes: MaintainedIndexes, schema: TableSchema) -> None:
         context, state = self._context, self._state
         if indexes.names and (view := context.metadata.open_stored(state.config)):
             is_outdated = self._footprint.is_compaction and schema != Snapshot(state).schema
@@ -264,9 +266,9 @@ def begin_commit(
                 raise RetryableConflictError("another writer finished this work")
             with context.deciding(state, reserve=instant.requested):
                 new_schema = schema if read_write_set.changes_schema else None
-                state, indexes = with_stale_dropped(context, state, new_schema)
-                if state.config.flag(ENABLE):
-                    state = with_metadata_table(context, state)
+                state, indexes = drop_unmaintained_indexes(context, state, new_schema)
+                if state.config.flag(METADATA_ENABLED):
+                    state = ensure_metadata_table(context, state)
             opened = InflightCommit(context, state, instant, read_write_set)
             running.callback(opened.close)
             context.abandoned.discard(opened.time)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from hudi_flight_engine.config.table import PROPERTIES_FILE
+from hudi_flight_engine.config.table_config import PROPERTIES_FILE
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import (

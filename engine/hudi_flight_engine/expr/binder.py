@@ -29,7 +29,7 @@ from hudi_flight_engine.expr.conditions import (
 from hudi_flight_engine.expr.functions import apply_function
 from hudi_flight_engine.expr.tree import NULL, Expression, NumberLiteral, find_column, literal
 from hudi_flight_engine.expr.types import pc
-from hudi_flight_engine.schema.sql_types import parse_type
+from hudi_flight_engine.schema.column_types import parse_type
 
 TOO_DEEP = "the expression is nested too deeply"
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute
 
 from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.schema.column_types import type_name
 from hudi_flight_engine.schema.lossless import cast_decimal
-from hudi_flight_engine.schema.sql_types import type_name
 
 Values: TypeAlias = "pa.Array[Any]"
 

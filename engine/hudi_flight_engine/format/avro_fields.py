@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import Indices
 from hudi_flight_engine.arrow.binary import binary_from_ranges, value_offsets
-from hudi_flight_engine.schema.nested import nulls
+from hudi_flight_engine.schema.columns import nulls
 
 Fields = dict[str, "pa.Array[Any]"]
 

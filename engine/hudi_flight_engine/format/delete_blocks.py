@@ -15,7 +15,7 @@ from hudi_flight_engine.arrow.binary import concat_values, join_binary
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format import avro_writer
 from hudi_flight_engine.format.avro_reader import decode_records
-from hudi_flight_engine.schema.nested import nulls
+from hudi_flight_engine.schema.columns import nulls
 
 _VERSION = 3
 

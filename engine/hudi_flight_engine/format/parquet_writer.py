@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from hudi_flight_engine.arrow.arrays import count_rows_within, min_max, split_by_bytes
 from hudi_flight_engine.format.bloom import BloomBuilder
-from hudi_flight_engine.schema.meta import RECORD_KEY, SEQUENCE_NUMBER
+from hudi_flight_engine.schema.columns import RECORD_KEY, SEQUENCE_NUMBER
 
 _LOCAL_GROUP_ROWS = 1 << 14
 """A read by key decodes a whole row group. On a disk, small ones cost a scan nothing."""

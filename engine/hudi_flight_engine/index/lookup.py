@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import Indices, Mask, take
-from hudi_flight_engine.metadata.keys import COLUMN_STATS, RECORD_INDEX
+from hudi_flight_engine.metadata.partitions import COLUMN_STATS, RECORD_INDEX
 from hudi_flight_engine.read.decoder import LogCounts
 from hudi_flight_engine.read.key_index import KeyRun, base_runs, is_light, log_runs
 from hudi_flight_engine.read.merger import (

@@ -8,11 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.keygen.columns import Codes, Column, Values, bytes_of, replaced
-from hudi_flight_engine.keygen.java_hash import Hashes, string_hashes
-from hudi_flight_engine.keygen.record_keys import EMPTY, NULL
+from hudi_flight_engine.keygen.java_text import (
+    Codes,
+    Column,
+    Hashes,
+    Values,
+    raw_bytes,
+    replace_where,
+    string_hashes,
+)
+from hudi_flight_engine.keygen.record_keys import EMPTY_PLACEHOLDER, NULL_PLACEHOLDER
 
 _COUNT = "hoodie.bucket.index.num.buckets"
 _FIELDS = "hoodie.bucket.index.hash.field"
@@ -79,7 +86,7 @@ class Buckets:
 
     def _irregular(self, keys: Values) -> list[int]:
         """The rare rows with both separators in their values, which Hudi may cut elsewhere."""
-        data = np.frombuffer(bytes_of(keys)[0], np.uint8)
+        data = np.frombuffer(raw_bytes(keys)[0], np.uint8)
         commas = len(self.key) - 1
         if np.count_nonzero(data == ord(",")) == commas * len(keys):
             return []
@@ -109,4 +116,6 @@ def _without_words(values: Values) -> Values:
     """Null and the empty string both hash to zero."""
     if not pc.any(pc.starts_with(values, "__")).as_py():
         return values
-    return replaced(values, pc.is_in(values, pa.array([NULL, EMPTY])), "")
+    return replace_where(
+        values, pc.is_in(values, pa.array([NULL_PLACEHOLDER, EMPTY_PLACEHOLDER])), ""
+    )

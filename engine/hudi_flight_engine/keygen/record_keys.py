@@ -9,21 +9,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import column_at, type_at
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.keygen.columns import Column, bytes_of, replaced
-from hudi_flight_engine.keygen.kinds import Kind, kind_of
-from hudi_flight_engine.keygen.text import Moments, field_text, is_instant
+from hudi_flight_engine.keygen.generator_types import GeneratorType, generator_type
+from hudi_flight_engine.keygen.java_text import (
+    Column,
+    TimestampStyle,
+    field_text,
+    is_zoned_timestamp,
+    raw_bytes,
+    replace_where,
+)
 
-NULL = "__null__"
-EMPTY = "__empty__"
+NULL_PLACEHOLDER = "__null__"
+EMPTY_PLACEHOLDER = "__empty__"
 
 
 @dataclass(frozen=True)
-class KeyForm:
+class KeyFormat:
     fields: tuple[str, ...]
     named: bool
-    moments: Moments = Moments.MICROS
+    moments: TimestampStyle = TimestampStyle.MICROS
 
     def spell(self, rows: pa.Table, strict: bool) -> Column:
         texts = [field_text(rows, name, self.moments) for name in self.fields]
@@ -38,13 +44,13 @@ class KeyForm:
         return keys
 
     def ambiguous(self, rows: pa.Table) -> "Column | None":
-        if self.moments is Moments.JDBC:
+        if self.moments is TimestampStyle.JDBC:
             # This form drops microseconds, so any key may stand for several moments.
             return pa.chunked_array([pa.repeat(True, len(rows))]) if len(rows) else None
         if not self.named:
             return None
         separators = [re.escape(f",{name}:") for name in self.fields[1:]]
-        pattern = "|".join([f"^(|{NULL}|{EMPTY})$", *separators])
+        pattern = "|".join([f"^(|{NULL_PLACEHOLDER}|{EMPTY_PLACEHOLDER})$", *separators])
         masks: list[Any] = [
             pc.match_substring_regex(column, pattern).fill_null(True)
             for column in (column_at(rows, name) for name in self.fields)
@@ -67,17 +73,17 @@ class KeyForm:
                 raise InvalidRequestError(f"the key ({names}) is empty in row {row}")
 
 
-def key_forms(config: TableConfig, schema: pa.Schema) -> list[KeyForm]:
+def possible_key_formats(config: TableConfig, schema: pa.Schema) -> list[KeyFormat]:
     """Every form that Hudi may have given this table's keys, the usual one first."""
     named = [len(config.key) > 1]
-    if len(config.key) == 1 and kind_of(config) is Kind.COMPLEX:
+    if len(config.key) == 1 and generator_type(config) is GeneratorType.COMPLEX:
         # Hudi 0.14.1 to 1.0.2 leave the field's name out. Later releases put it in, and
         # by default refuse to write such a table until it is at version 9.
         named = [True, False] if config.version >= 9 else [False, True]
-    moments = [Moments.MICROS]
-    if any(is_instant(type_at(schema, name) or pa.null()) for name in config.key):
-        moments.append(Moments.JDBC)
-    return [KeyForm(config.key, naming, form) for naming in named for form in moments]
+    moments = [TimestampStyle.MICROS]
+    if any(is_zoned_timestamp(type_at(schema, name) or pa.null()) for name in config.key):
+        moments.append(TimestampStyle.JDBC)
+    return [KeyFormat(config.key, naming, form) for naming in named for form in moments]
 
 
 def _has_empty(text: Column) -> bool:
@@ -85,17 +91,17 @@ def _has_empty(text: Column) -> bool:
 
 
 def _or_null_word(text: Column) -> Column:
-    return replaced(text, text.is_null(), NULL) if text.null_count else text
+    return replace_where(text, text.is_null(), NULL_PLACEHOLDER) if text.null_count else text
 
 
 def _or_empty_word(text: Column) -> Column:
     if not _has_empty(text):
         return text
-    return replaced(text, pc.equal(text, pa.scalar("")), EMPTY)
+    return replace_where(text, pc.equal(text, pa.scalar("")), EMPTY_PLACEHOLDER)
 
 
 def _may_be_ambiguous(text: Column) -> bool:
     """A scan of the raw bytes, many times quicker than the pattern that it usually spares."""
     if text.null_count or _has_empty(text) or pc.any(pc.starts_with(text, "__")).as_py():
         return True
-    return any(b"," in bytes(bytes_of(chunk)[0]) for chunk in text.chunks)
+    return any(b"," in bytes(raw_bytes(chunk)[0]) for chunk in text.chunks)

@@ -3,6 +3,6 @@
 Once a table has one, Spark no longer lists folders and misses any commit that it lacks.
 """
 
-from hudi_flight_engine.metadata.table import MetadataTable
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 
 __all__ = ["MetadataTable"]

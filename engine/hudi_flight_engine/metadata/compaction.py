@@ -1,16 +1,41 @@
-"""Compacting the metadata table, so that a reader opens few files."""
+"""Compacting and cleaning the metadata table."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from hudi_flight_engine.arrow.arrays import Indices
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
-from hudi_flight_engine.metadata.contents import encode_base
-from hudi_flight_engine.metadata.deltas import remove_delta
-from hudi_flight_engine.metadata.instants import complete
-from hudi_flight_engine.metadata.merging import Compacted, plan_merges
-from hudi_flight_engine.metadata.reading import read_slice
-from hudi_flight_engine.metadata.view import FILES, Slice, View, path_of
+from hudi_flight_engine.format.hfile.writer import MOVABLE_BLOCKS, HFileWriter
+from hudi_flight_engine.metadata.files_partition import encode_files_base
+from hudi_flight_engine.metadata.partitions import FILES
+from hudi_flight_engine.metadata.payload import binary_layout
+from hudi_flight_engine.metadata.reader import (
+    DeletedKeys,
+    IndexParts,
+    IndexReader,
+    RecordRun,
+    live_entries,
+    widest_schema,
+)
+from hudi_flight_engine.metadata.view import (
+    FilesSlice,
+    MetadataFileGroup,
+    MetadataView,
+    path_in_files,
+    read_files_slice,
+)
+from hudi_flight_engine.metadata.writer import (
+    add_entries,
+    complete_instant,
+    remove_delta_commit,
+    write_index_base,
+)
+from hudi_flight_engine.runtime.sorting import count_keys_before
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
 from hudi_flight_engine.timeline.instants import (
@@ -27,26 +52,146 @@ from hudi_flight_engine.timeline.instants import (
 from hudi_flight_engine.timeline.plans import CompactionOperation, encode_compaction_plan
 from hudi_flight_engine.timeline.times import format_time
 
+# TODO fold into a docstring (metadata.merging):
+# Merging a file group of an index into a new base file, in bounded memory.
+#
+# The blocks of the old one that no log touches are copied as they are, so a few new keys cost
+# little more than the copying.
+
+
+_FEW_CHANGES = 20_000
+_COPIED_AT_ONCE = 256
+
+
+class CompactedGroup(NamedTuple):
+    step: CompactionOperation
+    stat: WriteStat
+
+
+@dataclass(frozen=True)
+class IndexCompaction:
+    index: IndexReader
+    group: MetadataFileGroup
+    """With only the logs to merge."""
+    time: str
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.group.files)
+
+    def run(self) -> CompactedGroup:
+        index, group = self.index, self.group
+        (parts,) = index.parts([group])
+        schema = widest_schema(parts, index.view.schema)
+        place = index.name, group.file_id
+        stat = write_index_base(
+            index.view.folder, place, self.time, schema, lambda to: self._fill(parts, schema, to)
+        )
+        step = CompactionOperation(
+            *place,
+            group.files[0].name.instant,
+            str(group.base.name) if group.base else None,
+            tuple(str(log.name) for log in group.logs),
+            sum(log.size for log in group.logs),
+        )
+        return CompactedGroup(step, replace(stat, previous=step.base_instant))
+
+    def _fill(self, parts: IndexParts, schema: str, writer: HFileWriter) -> None:
+        base = parts[0] if self.group.base else None
+        touched = _touched_blocks(base, parts[1:], schema) if isinstance(base, RecordRun) else None
+        if touched is None or not isinstance(base, RecordRun):
+            add_entries(live_entries(self.index.name, parts, schema), writer)
+            return
+        untouched = deque(_stretches(np.setdiff1d(np.arange(len(base.index.blocks)), touched)))
+        for entries in live_entries(self.index.name, parts, schema, {0: touched}):
+            rest = entries
+            while untouched:
+                cut = count_keys_before(rest, base.index.first_keys[untouched[0][0]])
+                if cut == rest.num_rows:
+                    break
+                add_entries([rest.slice(0, cut)], writer)
+                _copy(base, untouched.popleft(), writer)
+                rest = rest.slice(cut)
+            add_entries([rest], writer)
+        decoded = sum(len(cells.keys) for cells in base.batches(touched))
+        writer.num_entries += base.index.num_entries - decoded
+
+
+def plan_index_compactions(
+    view: MetadataView, data: ActiveTimeline, indexes: Iterable[str], time: str
+) -> list[IndexCompaction]:
+    """One for each file group that has logs from before the time, even if none of them counts."""
+    merges = []
+    for index in (IndexReader(view, data, name) for name in indexes):
+        for group in index.groups:
+            logs = tuple(log for log in group.logs if view.joins_at(log.name.instant) < time)
+            if logs:
+                merges.append(IndexCompaction(index, replace(group, logs=logs), time))
+    return merges
+
+
+def _touched_blocks(base: RecordRun, logs: IndexParts, schema: str) -> list[int] | None:
+    """None for all. The writer learns the first and last key from entries, so those count too."""
+    index = base.index
+    if MOVABLE_BLOCKS not in index.info or binary_layout(base.schema) != binary_layout(schema):
+        return None
+    if not index.blocks:
+        return None
+    ends = {0, len(index.blocks) - 1}
+    touched, room = set(ends), _FEW_CHANGES
+    for part in logs:
+        batches: Any = (
+            [part.keys()] if isinstance(part, DeletedKeys) else (c.keys for c in part.batches())
+        )
+        for keys in batches:
+            if (room := room - len(keys)) < 0:
+                return None
+            blocks = index.blocks_with(keys.to_pylist())
+            if isinstance(part, DeletedKeys) and not ends.isdisjoint(blocks):
+                return None  # that block might be left with no entry
+            touched.update(blocks)
+    return sorted(touched)
+
+
+def _stretches(numbers: Indices) -> Iterator[list[int]]:
+    for stretch in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1):
+        if len(stretch):
+            yield stretch.tolist()
+
+
+def _copy(base: RecordRun, numbers: Sequence[int], writer: HFileWriter) -> None:
+    for start in range(0, len(numbers), _COPIED_AT_ONCE):
+        some = numbers[start : start + _COPIED_AT_ONCE]
+        for number, block in zip(some, base.stored(some), strict=True):
+            writer.copy(base.index.blocks[number].first_key, block)
+
+
 _VERSION_6_SUFFIX = "001"
 
 
-def deltas_since_compaction(view: View) -> list[str]:
+def deltas_since_compaction(view: MetadataView) -> list[str]:
     commits = view.timeline.commits
     start = max((time for time in commits if commits[time].action != DELTA_COMMIT), default="")
     return [time for time in commits if time != start and view.joins_at(time) >= start]
 
 
-def compact(view: View, data: ActiveTimeline, due_after: int, completion_time: str) -> None:
+def compact_files_partition(
+    view: MetadataView, data: ActiveTimeline, due_after: int, completion_time: str
+) -> None:
     """Compact a table with no indexes, if Hudi's rules leave a time that covers enough."""
-    time = time_in_version_6(view, data) if view.config.version == 6 else _time(view, data)
+    time = (
+        compaction_time_in_version_6(view, data)
+        if view.config.version == 6
+        else _compaction_time(view, data)
+    )
     if time is None or time <= view.latest.base_instant:
         return
     covered = sum(view.joins_at(delta) < time for delta in deltas_since_compaction(view))
     if covered >= due_after and _files_before(view, time).logs:
-        commit_compaction(view, data, time, completion_time)
+        commit_metadata_compaction(view, data, time, completion_time)
 
 
-def time_in_version_6(view: View, data: ActiveTimeline) -> str | None:
+def compaction_time_in_version_6(view: MetadataView, data: ActiveTimeline) -> str | None:
     """A compaction there stands for every data instant before it, so none may be pending.
 
     Hudi 0.15 derives the same time, and fails if it finds a compaction with a later one.
@@ -57,18 +202,18 @@ def time_in_version_6(view: View, data: ActiveTimeline) -> str | None:
     return last + _VERSION_6_SUFFIX
 
 
-def commit_compaction(
-    view: View,
+def commit_metadata_compaction(
+    view: MetadataView,
     data: ActiveTimeline,
     time: str,
     completion_time: str,
-    indexes: Sequence[Compacted] = (),
+    indexes: Sequence[CompactedGroup] = (),
     extra: Mapping[str, str] | None = None,
 ) -> None:
     """Hudi takes a compaction to cover every partition, so the indexes must be merged already."""
     files = _files_before(view, time)
     # Merge before planning, so that damage leaves no plan behind that nobody can finish.
-    records = read_slice(view, data, files, before=time)
+    records = read_files_slice(view, data, files, before=time)
     step = _step(view, files)
     requested = Instant(time, COMPACTION, InstantState.REQUESTED)
     if time not in view.timeline.pending:
@@ -76,15 +221,17 @@ def commit_compaction(
         write_instant(view.folder, view.config, requested, plan)
 
     name = BaseName(step.file_id, time, extension="hfile")
-    content = encode_base(records, view.schema)
+    content = encode_files_base(records, view.schema)
     view.folder.touch(instant_path(view.config, requested.in_state(InstantState.INFLIGHT)))
-    view.folder.replace(path_of(name), content)
+    view.folder.replace(path_in_files(name), content)
     stat = WriteStat(FILES, step.file_id, str(name), len(content), step.base_instant, len(records))
     commit = CommitMetadata("COMPACT", [stat, *(one.stat for one in indexes)], extra or {})
-    complete(view.folder, view.config, requested, completion_time, commit, view.schema)
+    complete_instant(view.folder, view.config, requested, completion_time, commit, view.schema)
 
 
-def settle(view: View, data: ActiveTimeline, indexes: Sequence[str], direct: Storage) -> View:
+def resolve_pending_compactions(
+    view: MetadataView, data: ActiveTimeline, indexes: Sequence[str], direct: Storage
+) -> MetadataView:
     """Leave no compaction pending. Their plans may name partitions that are about to go."""
     for late in view.late_plans:  # which Spark would carry out again
         delete_pending_instant(view.folder, view.config, late.in_state(InstantState.REQUESTED))
@@ -94,7 +241,7 @@ def settle(view: View, data: ActiveTimeline, indexes: Sequence[str], direct: Sto
                 view, data, pending.in_state(InstantState.REQUESTED), indexes, direct
             )
         elif Instant(time, LOG_COMPACTION, InstantState.REQUESTED).file_name in view.timeline.names:
-            remove_delta(view, time, indexes)
+            remove_delta_commit(view, time, indexes)
         else:
             continue
         view = view.relisted()
@@ -102,7 +249,11 @@ def settle(view: View, data: ActiveTimeline, indexes: Sequence[str], direct: Sto
 
 
 def _settle_compaction(
-    view: View, data: ActiveTimeline, requested: Instant, indexes: Sequence[str], direct: Storage
+    view: MetadataView,
+    data: ActiveTimeline,
+    requested: Instant,
+    indexes: Sequence[str],
+    direct: Storage,
 ) -> None:
     """Drop it, unless later logs are named after it, as they may be in version 6."""
     time = requested.requested
@@ -116,23 +267,23 @@ def _settle_compaction(
     has_logs = any(isinstance(name, LogName) for name in named_after_it.values())
     if has_logs:
         stored = replace(view, folder=direct)
-        merged = [one.run() for one in plan_merges(stored, data, indexes, time)]
+        merged = [one.run() for one in plan_index_compactions(stored, data, indexes, time)]
     ours = {one.stat.path for one in merged}
     bases = (path for path, name in named_after_it.items() if isinstance(name, BaseName))
     view.folder.delete(path for path in bases if path not in ours)
     view.folder.delete_folder(f".hoodie/.temp/{time}")
     if has_logs:
-        commit_compaction(view, data, time, "", merged)
+        commit_metadata_compaction(view, data, time, "", merged)
     else:
         delete_pending_instant(view.folder, view.config, requested)
 
 
-def _files_before(view: View, time: str) -> Slice:
+def _files_before(view: MetadataView, time: str) -> FilesSlice:
     base, logs = view.latest
-    return Slice(base, [log for log in logs if _ended_before(view, log, time)])
+    return FilesSlice(base, [log for log in logs if _ended_before(view, log, time)])
 
 
-def _step(view: View, files: Slice) -> CompactionOperation:
+def _step(view: MetadataView, files: FilesSlice) -> CompactionOperation:
     sizes = view.folder.listing(FILES).files
     logs = tuple(map(str, files.logs))
     return CompactionOperation(
@@ -145,14 +296,14 @@ def _step(view: View, files: Slice) -> CompactionOperation:
     )
 
 
-def _ended_before(view: View, log: LogName, time: str) -> bool:
+def _ended_before(view: MetadataView, log: LogName, time: str) -> bool:
     writer = view.writer_of(log)
     if not writer:
         return log.instant < time
     return view.timeline.is_committed(writer) and view.joins_at(writer) < time
 
 
-def _time(view: View, data: ActiveTimeline) -> str | None:
+def _compaction_time(view: MetadataView, data: ActiveTimeline) -> str | None:
     """The data table's last completion time: no later instant of either table can start at it.
 
     A pending instant that the metadata table has completed may yet be rolled back, and so must
@@ -168,3 +319,38 @@ def _time(view: View, data: ActiveTimeline) -> str | None:
 def _just_before(time: str) -> str:
     moment = datetime.strptime(time[:17].ljust(17, "0"), "%Y%m%d%H%M%S%f")
     return format_time(moment - timedelta(milliseconds=1))
+
+
+def last_compaction(view: MetadataView) -> str:
+    """Hudi 0.15 loses the files of data instants that are archived before one covers them."""
+    commits = view.timeline.commits
+    return max((time for time in commits if commits[time].action != DELTA_COMMIT), default="")
+
+
+def metadata_commits_to_archive(view: MetadataView, data: ActiveTimeline) -> list[Instant]:
+    """Those that the data table has archived too, and that a compaction covers."""
+    timeline = view.timeline
+    limit = min(data.start, last_compaction(view), *data.pending)
+    limit = min([limit, *(time for time in timeline.pending if time > timeline.start)])
+    commits = list(timeline.commits.values())
+    count = next((n for n, one in enumerate(commits) if view.joins_at(one.requested) >= limit), 0)
+    return commits[: max(0, count - 1)]
+
+
+def delete_old_slices(view: MetadataView, indexes: Iterable[str]) -> None:
+    """The slice before the latest stays, for the reads that are under way."""
+    for partition in (FILES, *indexes):
+        groups: dict[str, list[BaseName | LogName]] = {}
+        for name in filter(None, map(parse_file_name, view.folder.names(partition))):
+            groups.setdefault(name.file_id, []).append(name)
+        old = (name for names in groups.values() for name in _old_files(view, names))
+        view.folder.delete(join_path(partition, str(name)) for name in old)
+
+
+def _old_files(view: MetadataView, names: list[BaseName | LogName]) -> Iterator[BaseName | LogName]:
+    bases = (name.instant for name in names if isinstance(name, BaseName))
+    complete = sorted(set(filter(view.timeline.is_committed, bases)))
+    for name in names if len(complete) > 1 else ():
+        # A write that began long ago may have completed since the view was listed.
+        if view.timeline.is_committed(name.instant) and view.joins_at(name.instant) < complete[-2]:
+            yield name

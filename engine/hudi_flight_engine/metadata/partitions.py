@@ -1,22 +1,50 @@
-"""Which partitions the metadata table has: making `files`, and dropping those we cannot keep up."""
+"""Which partitions the metadata table has."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from hudi_flight_engine.config.properties import render_properties
-from hudi_flight_engine.config.table import TableConfig
-from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.file_names import PARTITION_MARKER, BaseName
-from hudi_flight_engine.metadata.contents import encode_base
-from hudi_flight_engine.metadata.instants import begin_delta_commit, complete
-from hudi_flight_engine.metadata.keys import COLUMN_STATS, PARTITION_STATS, RECORD_INDEX
-from hudi_flight_engine.metadata.listings import changes_of
-from hudi_flight_engine.metadata.schema import new_schema
-from hudi_flight_engine.metadata.view import BUILD_SUFFIX, FILE_ID, FILES, path_of
-from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
-from hudi_flight_engine.timeline.instants import INDEXING, ActiveTimeline, InstantState
+import numpy as np
+import pyarrow as pa
+
+from hudi_flight_engine.arrow.arrays import AnyArray, Indices
+from hudi_flight_engine.config.table_config import TableConfig
+from hudi_flight_engine.errors import CorruptError, UnsupportedError
+from hudi_flight_engine.keygen.java_text import string_hashes
+from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.timeline.instants import INDEXING, ActiveTimeline
 from hudi_flight_engine.timeline.table_properties import store_config
-from hudi_flight_engine.timeline.times import BEGINNING
+
+# TODO fold into a docstring (metadata.keys):
+# The keys of the metadata table's indexes, and the file group that holds each.
+#
+# A key of `record_index` is the record key itself.
+
+
+COLUMN_STATS = "column_stats"
+PARTITION_STATS = "partition_stats"
+RECORD_INDEX = "record_index"
+
+_STEP_ROWS = 8192
+
+
+def file_group_numbers(keys: AnyArray, groups: int) -> Indices:
+    """For each key, string or binary, its place among a partition's sorted file ids."""
+    chunks: Any = keys.chunks if isinstance(keys, pa.ChunkedArray) else [keys]
+    hashes = [
+        string_hashes(chunk.slice(start, _STEP_ROWS).cast(pa.binary()))
+        for chunk in chunks
+        for start in range(0, len(chunk), _STEP_ROWS)
+    ]
+    signed = np.concatenate([np.empty(0, np.uint32), *hashes]).view(np.int32)
+    numbers: Indices = np.abs(signed.astype(np.int64)) % groups
+    return numbers
+
+
+FILES = "files"
+"""The one partition of the metadata table that we read and maintain."""
+
 
 DROP_INDEXES = "hoodie.flight.metadata.drop.indexes"
 
@@ -57,7 +85,9 @@ def check_droppable(config: TableConfig, data: ActiveTimeline, kept: Iterable[st
         )
 
 
-def list_partitions(storage: Storage, config: TableConfig, names: Iterable[str]) -> TableConfig:
+def store_partition_list(
+    storage: Storage, config: TableConfig, names: Iterable[str]
+) -> TableConfig:
     listed = ",".join(sorted(set(names)))
     return store_config(storage, {**config.properties, _LISTED: listed, _BEING_BUILT: ""})
 
@@ -67,78 +97,75 @@ def unknown_folders(present: Iterable[str]) -> list[str]:
     return [name for name in present if name[0] != "." and name not in (FILES, *INDEXES)]
 
 
-def create(
-    folder: Storage,
-    data_config: TableConfig,
-    data: ActiveTimeline,
-    files: Mapping[str, Mapping[str, int]],
-    completion_time: str,
-) -> None:
-    """Make the table anew. Nobody reads it until the data table lists it."""
-    schema = new_schema(data_config.version)
-    records = changes_of(files, {})
-    content = encode_base(records, schema)
-    name = BaseName(FILE_ID, _first_instant(data_config, data), extension="hfile")
-
-    folder.delete_folder("")
-    config = store_config(folder, _properties(data_config))
-    pending = begin_delta_commit(folder, config, name.instant)
-    mark_partition(folder, FILES, name.instant)
-    folder.replace(path_of(name), content)
-    count = len(records)
-    stat = WriteStat(FILES, FILE_ID, str(name), len(content), num_writes=count, num_inserts=count)
-    complete(
-        folder, config, pending, completion_time, CommitMetadata("BULK_INSERT", [stat]), schema
-    )
-
-
-def mark_partition(folder: Storage, partition: str, time: str) -> None:
-    marker = {"commitTime": time, "partitionDepth": "1"}
-    folder.replace(join_path(partition, PARTITION_MARKER), render_properties(marker))
-
-
 def _describe(partition: str) -> str:
     kinds = (kind for prefix, kind in _INDEX_KINDS.items() if partition.startswith(prefix))
     return f'the {next(kinds, "metadata")} index "{partition}"'
 
 
-def _first_instant(config: TableConfig, data: ActiveTimeline) -> str:
-    if config.version > 6:
-        return BEGINNING
-    completed = (one.requested for one in data.instants if one.state is InstantState.COMPLETED)
-    return max(completed, default="0" * 14) + BUILD_SUFFIX
+DEFINITIONS_PATH = "hoodie.table.index.defs.path"
+_USUAL_PATH = ".hoodie/.index_defs/index.json"
+_ALL = "indexDefinitions"
 
 
-def _properties(data_config: TableConfig) -> dict[str, str]:
-    version = str(data_config.version)
-    properties = {
-        "hoodie.table.name": f"{data_config.name}_metadata",
-        "hoodie.table.type": "MERGE_ON_READ",
-        "hoodie.table.version": version,
-        "hoodie.table.base.file.format": "HFILE",
-        "hoodie.table.recordkey.fields": "key",
-        "hoodie.table.timeline.timezone": "UTC" if data_config.utc_timeline else "LOCAL",
-        "hoodie.populate.meta.fields": "false",
-        "hoodie.datasource.write.drop.partition.columns": "false",
-        "hoodie.compaction.payload.class": "org.apache.hudi.metadata.HoodieMetadataPayload",
-    }
-    if data_config.version == 6:
-        properties |= {
-            "hoodie.timeline.layout.version": "1",
-            "hoodie.archivelog.folder": "archived",
-            "hoodie.table.keygenerator.class": (
-                "org.apache.hudi.metadata.HoodieTableMetadataKeyGenerator"
-            ),
+@dataclass(frozen=True)
+class IndexDefinitions:
+    path: str
+    entries: Mapping[str, Any]
+    table_version: int
+
+    @classmethod
+    def load(cls, storage: Storage, config: TableConfig) -> "IndexDefinitions":
+        path = config.text(DEFINITIONS_PATH, _USUAL_PATH)
+        try:
+            stored = json.loads(storage.read(path))[_ALL] if config.text(DEFINITIONS_PATH) else {}
+            entries = {name: dict(entry) for name, entry in stored.items()}
+        except FileNotFoundError:
+            entries = {}
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CorruptError(f"{path} does not hold the definitions of indexes") from error
+        return cls(path, entries, config.version)
+
+    @property
+    def columns(self) -> Sequence[str] | None:
+        """Those that have statistics, if Hudi has noted them."""
+        return self.entries.get(COLUMN_STATS, {}).get("sourceFields") or None
+
+    def version_of(self, index: str) -> str:
+        usual = "V2" if self.table_version > 8 and index != RECORD_INDEX else "V1"
+        if index == PARTITION_STATS and index not in self.entries:
+            return self.version_of(COLUMN_STATS)
+        return str(self.entries[index].get("version") or "V1") if index in self.entries else usual
+
+    @property
+    def records_are_partitioned(self) -> bool:
+        """Whether the record index has file groups of its own for each partition of the data."""
+        options = self.entries.get(RECORD_INDEX, {}).get("indexOptions") or {}
+        return str(options.get("isPartitioned")).lower() == "true"
+
+    def with_columns(self, columns: Sequence[str]) -> "IndexDefinitions":
+        entry = self._entry(COLUMN_STATS, COLUMN_STATS, {}) | {"sourceFields": list(columns)}
+        return self._with({**self.entries, COLUMN_STATS: entry})
+
+    def with_record_index(self) -> "IndexDefinitions":
+        entry = self._entry(RECORD_INDEX, "", {"isPartitioned": "false"})
+        return self._with({**self.entries, RECORD_INDEX: entry})
+
+    def without(self, *indexes: str) -> "IndexDefinitions":
+        return self._with({name: one for name, one in self.entries.items() if name not in indexes})
+
+    def store(self, storage: Storage) -> None:
+        storage.replace(self.path, json.dumps({_ALL: self.entries}, indent=2).encode())
+
+    def _entry(self, index: str, function: str, options: dict[str, str]) -> dict[str, Any]:
+        new = {
+            "indexName": index,
+            "indexType": index,
+            "indexFunction": function,
+            "sourceFields": [],
+            "indexOptions": options,
         }
-    else:
-        properties |= {
-            "hoodie.table.initial.version": version,
-            "hoodie.timeline.layout.version": "2",
-            "hoodie.timeline.path": "timeline",
-            "hoodie.timeline.history.path": "history",
-            "hoodie.archivelog.folder": "history",
-            "hoodie.table.keygenerator.type": "HOODIE_TABLE_METADATA",
-            "hoodie.record.merge.mode": "CUSTOM",
-            "hoodie.record.merge.strategy.id": "00000000-0000-0000-0000-000000000000",
-        }
-    return properties | {"hoodie.table.checksum": TableConfig(properties).checksum}
+        version = {"version": self.version_of(index)} if self.table_version > 8 else {}
+        return dict(self.entries.get(index) or new | version)
+
+    def _with(self, entries: Mapping[str, Any]) -> "IndexDefinitions":
+        return IndexDefinitions(self.path, entries, self.table_version)

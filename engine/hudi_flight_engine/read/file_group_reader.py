@@ -17,7 +17,7 @@ from hudi_flight_engine.arrow.arrays import (
     split_by_bytes,
     take,
 )
-from hudi_flight_engine.config.table import PROPERTIES_FILE
+from hudi_flight_engine.config.table_config import PROPERTIES_FILE
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.read.decoder import LogFileBlock
@@ -39,7 +39,7 @@ from hudi_flight_engine.read.merger import (
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
-from hudi_flight_engine.schema.nested import nulls
+from hudi_flight_engine.schema.columns import nulls
 from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 
 _POSITION = "position"

@@ -22,25 +22,27 @@ from hudi_flight_engine.arrow.arrays import (
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.expr.ranges import ColumnPath
 from hudi_flight_engine.format.file_names import LogName
-from hudi_flight_engine.metadata import keys
-from hudi_flight_engine.metadata.folder import MetadataFolder
-from hudi_flight_engine.metadata.lookup.coverage import Coverage, coverage_of, read_commit
-from hudi_flight_engine.metadata.lookup.partition import KEY, IndexPartition
-from hudi_flight_engine.metadata.lookup.statistics import (
+from hudi_flight_engine.metadata import partitions
+from hudi_flight_engine.metadata.column_stats import (
     COUNT,
     HAS_NULL,
     HAS_VALUE,
     HIGH,
     IS_TIGHT,
     LOW,
-    file_bounds,
+    column_prefix,
+    column_stats_keys,
+    decode_file_bounds,
+    partition_stats_key,
     unknown_bounds,
 )
-from hudi_flight_engine.metadata.view import View, open_view
+from hudi_flight_engine.metadata.coverage import IndexCoverage, find_coverage, read_metadata_commit
+from hudi_flight_engine.metadata.reader import KEY, IndexReader
+from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, open_view
 from hudi_flight_engine.read.decoder import LogCounts
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
-from hudi_flight_engine.schema.meta import META_COLUMNS
+from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
 from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile
@@ -58,7 +60,7 @@ _BYTES_FOR_AN_OPENING = 1 << 20
 class _Memo:
     """What a table's calls share. Threads may race for it, and at worst repeat some work."""
 
-    opened: tuple[object, View | None] = None, None
+    opened: tuple[object, MetadataView | None] = None, None
     """The metadata table, and the state of the data table that it was listed after."""
     spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By partition: what asking the indexes for keys has cost so far."""
@@ -94,7 +96,7 @@ def pays(reader: SnapshotReader, cold: Sequence[BaseFile], extra_cost: int = 0) 
 
 
 def consult(
-    reader: SnapshotReader, name: str, ask: Callable[[IndexPartition], Answer | None]
+    reader: SnapshotReader, name: str, ask: Callable[[IndexReader], Answer | None]
 ) -> Answer | None:
     """None if the index is absent, damaged or changing under us. The files then answer instead."""
     state = reader.snapshot.state
@@ -102,25 +104,25 @@ def consult(
         return None
     try:
         view = _view(reader)
-        return ask(IndexPartition(view, state.timeline, name, reader.cache.get)) if view else None
+        return ask(IndexReader(view, state.timeline, name, reader.cache.get)) if view else None
     except (CorruptError, UnsupportedError):
         _memo(reader).opened = None, None
         return None
 
 
 def covered(
-    reader: SnapshotReader, index: IndexPartition, fetch: Callable[[], Answer]
-) -> tuple[Coverage, Answer] | None:
+    reader: SnapshotReader, index: IndexReader, fetch: Callable[[], Answer]
+) -> tuple[IndexCoverage, Answer] | None:
     """What `fetch` finds in an index that changes with the table, if that is up to date."""
     state = reader.snapshot.state
 
     def read(instant: Instant) -> CommitMetadata:
         key = "metadata commit", instant
-        return reader.cache.get(key, lambda: _Read(read_commit(index, instant))).commit
+        return reader.cache.get(key, lambda: _Read(read_metadata_commit(index, instant))).commit
 
-    def check() -> Coverage | None:
+    def check() -> IndexCoverage | None:
         now = list_timeline(state.storage, state.config, state.timeline)
-        return coverage_of(index, state.history, now, read)
+        return find_coverage(index, state.history, now, read)
 
     if not reader.snapshot.is_latest:
         return None
@@ -128,13 +130,13 @@ def covered(
     return (coverage, answer) if coverage else None
 
 
-def remember_metadata_view(reader: SnapshotReader, view: View | None) -> None:
+def remember_metadata_view(reader: SnapshotReader, view: MetadataView | None) -> None:
     """One that was listed after the reader's state, to spare `consult` opening it again."""
     state = reader.snapshot.state
     _memo(reader).opened = (state.timeline, state.config), view
 
 
-def _view(reader: SnapshotReader) -> View | None:
+def _view(reader: SnapshotReader) -> MetadataView | None:
     state = reader.snapshot.state
     listed_after, view = _memo(reader).opened
     if listed_after != (state.timeline, state.config):
@@ -180,16 +182,16 @@ class IndexedColumn:
     def known(self) -> pa.Table:
         return self._reader.cache.latest(self._key, partial(self._unknown, []))
 
-    def learn(self, index: IndexPartition, partitions: Sequence[str]) -> None:
+    def learn(self, index: IndexReader, partitions: Sequence[str]) -> None:
         reader = self._reader
         slices = [one for path in partitions for one in reader.snapshot.slices(path)]
         files = [file for one in slices for file in one.files]
-        prefixes = [keys.partition_stats_key(self.name, path) for path in partitions]
+        prefixes = [partition_stats_key(self.name, path) for path in partitions]
         if len(prefixes) > _MOST_PREFIXES:
-            prefixes = [keys.column_prefix(self.name)]
+            prefixes = [column_prefix(self.name)]
         records, is_overtaken = concurrent_pair(
             index.view.folder,
-            partial(index.under, prefixes, partial(file_bounds, self.kind)),
+            partial(index.under, prefixes, partial(decode_file_bounds, self.kind)),
             partial(_may_have_later_names, reader.snapshot.state, index),
         )
         if is_overtaken:
@@ -201,9 +203,7 @@ class IndexedColumn:
         reader.cache.replace(self._key, pa.concat_tables([others, learned]).combine_chunks())
 
     def _of_files(self, records: pa.Table, files: list[AnyFile]) -> pa.Table:
-        wanted = keys.column_stats_keys(
-            self.name, [(one.partition, str(one.name)) for one in files]
-        )
+        wanted = column_stats_keys(self.name, [(one.partition, str(one.name)) for one in files])
         newest_first = records.take(np.arange(records.num_rows)[::-1])
         places = positions_in(wanted.cast(pa.large_binary()), newest_first[KEY])
         found = _rows_at(newest_first, places)
@@ -249,11 +249,11 @@ def bounds_of(
         if len(numbers) >= FEW_FILES
     ]
 
-    def learn(index: IndexPartition) -> None:
+    def learn(index: IndexReader) -> None:
         concurrent_map(index.view.folder, lambda task: task[0].learn(index, task[1]), tasks)
 
     if tasks:
-        consult(reader, keys.COLUMN_STATS, learn)
+        consult(reader, partitions.COLUMN_STATS, learn)
     logs = LogCounts(reader.snapshot.state.history)
     has_rows = np.array([not logs.only_deletes(file) for file in files], np.bool_)
     return {one.path: _aligned(one, paths, has_rows) for one in columns}
@@ -279,7 +279,7 @@ def _rows_at(rows: pa.Table, places: Indices) -> pa.Table:
     return rows.take(indices)
 
 
-def _may_have_later_names(state: TableState, index: IndexPartition) -> bool:
+def _may_have_later_names(state: TableState, index: IndexReader) -> bool:
     """Whether the index may have seen a change of schema that came after this state."""
     end = state.timeline.greatest_time
     if index.view.timeline.greatest_time <= end:

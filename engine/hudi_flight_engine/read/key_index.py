@@ -26,12 +26,12 @@ from hudi_flight_engine.arrow.hashing import Hashes, hash_strings
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.format.bloom import KeyHashes
-from hudi_flight_engine.keygen.record_keys import KeyForm, key_forms
+from hudi_flight_engine.keygen.record_keys import KeyFormat, possible_key_formats
 from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, LogFileBlock
 from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, FileSlice
 
 Pairs = tuple[Indices, Indices]
@@ -326,7 +326,7 @@ class KeyFilter:
 
     predicate: Predicate
     keys: KeyRun
-    forms: tuple[KeyForm, ...] = ()
+    forms: tuple[KeyFormat, ...] = ()
     """How they were spelled from the key columns, unless the filter names the record key."""
 
     @classmethod
@@ -337,7 +337,7 @@ class KeyFilter:
             return cls(predicate, KeyRun.from_keys(keys.unique()))
         if (rows := _named_rows(predicate, reader)) is not None:
             with suppress(HudiError):  # a generator or a type that we cannot spell
-                forms = tuple(key_forms(reader.config, reader.schema.arrow))
+                forms = tuple(possible_key_formats(reader.config, reader.schema.arrow))
                 spelled = [chunk for form in forms for chunk in form.spell(rows, False).chunks]
                 distinct = pa.chunked_array(spelled, pa.string()).unique()
                 return cls(predicate, KeyRun.from_keys(distinct), forms)

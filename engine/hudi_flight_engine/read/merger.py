@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hudi_flight_engine.arrow.arrays import AnyArray, Indices, Mask, group_positions, take, to_mask
-from hudi_flight_engine.config.merging import Fill, MergeRules
+from hudi_flight_engine.config.table_config import MergeRules, PartialUpdateMode
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.table_schema import TableSchema
 
@@ -219,7 +219,7 @@ def find_missing_values(rows: pa.Table, rules: MergeRules, schema: TableSchema) 
     lacking = {}
     for name in schema.arrow.names if rules.fill else ():
         column = rows[name]
-        if rules.fill is Fill.DEFAULTS:
+        if rules.fill is PartialUpdateMode.DEFAULTS:
             default = schema.default_of(name)
             found = pc.equal(column, default) if default.is_valid else column.is_null()
         elif pa.types.is_string(column.type) or pa.types.is_binary(column.type):

@@ -12,7 +12,7 @@ from hudi_flight_engine.read.plan import pin_shares, pin_whole, share_out
 from hudi_flight_engine.read.pruning import slices_that_may_match
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.schema.meta import META_COLUMNS
+from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 Item = TypeVar("Item")

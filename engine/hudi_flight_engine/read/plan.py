@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
 from hudi_flight_engine.expr import Predicate, parse_filter
 from hudi_flight_engine.format.file_names import LogName
-from hudi_flight_engine.metadata.keys import RECORD_INDEX
+from hudi_flight_engine.metadata.partitions import RECORD_INDEX
 from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.key_index import KeyFilter
 from hudi_flight_engine.read.merger import KEY
@@ -22,7 +22,7 @@ from hudi_flight_engine.read.pruning import groups_holding, partition_test, slic
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.schema.meta import COMMIT_TIME, META_COLUMNS
+from hudi_flight_engine.schema.columns import COMMIT_TIME, META_COLUMNS
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
 from hudi_flight_engine.timeline.file_system_view import AnyFile, FileSlice
 from hudi_flight_engine.timeline.history import TableHistory

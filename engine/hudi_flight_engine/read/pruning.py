@@ -22,23 +22,24 @@ from hudi_flight_engine.arrow.arrays import (
 from hudi_flight_engine.expr import ColumnRange, Predicate
 from hudi_flight_engine.expr.ranges import ColumnPath, Ranges
 from hudi_flight_engine.keygen import partition_ranges
-from hudi_flight_engine.metadata.keys import (
-    COLUMN_STATS,
-    PARTITION_STATS,
-    RECORD_INDEX,
-    partition_stats_key,
-)
-from hudi_flight_engine.metadata.lookup.coverage import Coverage
-from hudi_flight_engine.metadata.lookup.locations import FILE_ID, PARTITION, locations
-from hudi_flight_engine.metadata.lookup.partition import KEY, IndexPartition
-from hudi_flight_engine.metadata.lookup.proof import keys_follow_columns, unlisted_groups
-from hudi_flight_engine.metadata.lookup.statistics import (
+from hudi_flight_engine.metadata.column_stats import (
     COUNT,
     HAS_NULL,
     HAS_VALUE,
     HIGH,
     LOW,
-    partition_bounds,
+    partition_stats_key,
+)
+from hudi_flight_engine.metadata.coverage import IndexCoverage
+from hudi_flight_engine.metadata.partition_stats import decode_partition_bounds
+from hudi_flight_engine.metadata.partitions import COLUMN_STATS, PARTITION_STATS, RECORD_INDEX
+from hudi_flight_engine.metadata.reader import KEY, IndexReader
+from hudi_flight_engine.metadata.record_index import (
+    FILE_ID,
+    PARTITION,
+    decode_locations,
+    keys_match_columns,
+    unindexed_file_groups,
 )
 from hudi_flight_engine.read.index_access import (
     FEW_FILES,
@@ -51,7 +52,7 @@ from hudi_flight_engine.read.index_access import (
 from hudi_flight_engine.read.key_index import is_indexed
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.schema.meta import PARTITION_PATH, RECORD_KEY
+from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.history import TableHistory
 
@@ -140,16 +141,16 @@ def groups_holding(
 
 
 def _ask_record_index(
-    reader: SnapshotReader, keys: AnyArray, by_columns: bool, index: IndexPartition
+    reader: SnapshotReader, keys: AnyArray, by_columns: bool, index: IndexReader
 ) -> Groups | None:
-    found = covered(reader, index, partial(index.with_keys, keys, locations))
+    found = covered(reader, index, partial(index.with_keys, keys, decode_locations))
     if found is None:
         return None
     coverage, records = found
-    unlisted = unlisted_groups(reader.config, coverage)
+    unlisted = unindexed_file_groups(reader.config, coverage)
     history = reader.snapshot.state.history
     if unlisted is None or (
-        by_columns and not keys_follow_columns(reader.config, coverage, history)
+        by_columns and not keys_match_columns(reader.config, coverage, history)
     ):
         return None
     parts: Any = records[PARTITION], records[FILE_ID], "/"
@@ -178,7 +179,7 @@ def _ask_partition_stats(
     predicate: Predicate,
     columns: list[IndexedColumn],
     paths: list[str],
-    index: IndexPartition,
+    index: IndexReader,
 ) -> set[str] | None:
     wanted = [(RECORD_KEY, pa.string()), *((one.name, one.kind) for one in columns)]
     fetch = partial(
@@ -199,7 +200,7 @@ def _ask_partition_stats(
     return {paths[n] for n, known in ranges.items() if not predicate.may_match(known)} - stale
 
 
-def _in_doubt(coverage: Coverage, history: TableHistory) -> set[str]:
+def _in_doubt(coverage: IndexCoverage, history: TableHistory) -> set[str]:
     """Spark loses the values of a write that a later one overtook."""
     commits = [one.commit for one in coverage.logged if not one.records]
     earliest_end = "9"
@@ -212,11 +213,11 @@ def _in_doubt(coverage: Coverage, history: TableHistory) -> set[str]:
 
 
 def _records(
-    index: IndexPartition, paths: list[str], column: str, kind: pa.DataType
+    index: IndexReader, paths: list[str], column: str, kind: pa.DataType
 ) -> dict[int, tuple[int, ColumnRange]]:
     """By the number of the path: the sum of the counts of all versions, and their joint range."""
     keys = pa.array([partition_stats_key(column, path) for path in paths], pa.large_binary())
-    records = index.with_keys(keys, partial(partition_bounds, kind))
+    records = index.with_keys(keys, partial(decode_partition_bounds, kind))
     counts, hulls = np.asarray(records[COUNT]), MergedBounds(records)
     return {
         number: (int(counts[rows].sum()), replace(hulls.of(rows), has_null=True))

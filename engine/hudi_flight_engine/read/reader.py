@@ -20,7 +20,7 @@ from hudi_flight_engine.arrow.arrays import (
     type_at,
     with_column,
 )
-from hudi_flight_engine.config.merging import MergeRules
+from hudi_flight_engine.config.table_config import MergeRules
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.keygen import KeyGenerator, partition_values
@@ -29,7 +29,7 @@ from hudi_flight_engine.read.merger import VersionKind, versions_table
 from hudi_flight_engine.read.table_cache import TableCache
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.memory import MemoryBudget
-from hudi_flight_engine.schema.meta import IS_DELETED, META_FIELDS, RECORD_KEY
+from hudi_flight_engine.schema.columns import IS_DELETED, META_FIELDS, RECORD_KEY
 from hudi_flight_engine.schema.projection import Projection, plan_projection
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice

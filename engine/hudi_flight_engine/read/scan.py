@@ -16,7 +16,7 @@ from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.plan import CommitWindow, ScanPlan, pin_shares, share_out
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.schema.meta import COMMIT_TIME
+from hudi_flight_engine.schema.columns import COMMIT_TIME
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState

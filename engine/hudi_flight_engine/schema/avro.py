@@ -9,8 +9,16 @@ from typing import Any
 import pyarrow as pa
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.schema.columns import ELEMENT, MAP_KEY, VALUE, Column, Kind, Path, dotted
-from hudi_flight_engine.schema.sql_types import MAX_PRECISION
+from hudi_flight_engine.schema.column_types import MAX_PRECISION
+from hudi_flight_engine.schema.columns import (
+    ELEMENT,
+    MAP_KEY,
+    VALUE,
+    ColumnPath,
+    NodeKind,
+    SchemaNode,
+    dotted,
+)
 
 _PRIMITIVES: dict[str, pa.DataType] = {
     "null": pa.null(),
@@ -42,31 +50,31 @@ def compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def table_record(table_name: str, columns: tuple[Column, ...]) -> Column:
+def table_record(table_name: str, columns: tuple[SchemaNode, ...]) -> SchemaNode:
     """The row of a new table."""
     name = re.sub(r"^[0-9]|[^A-Za-z0-9_]", "__", table_name)
     header = {"type": "record", "name": f"{name}_record", "namespace": f"hoodie.{name}"}
-    return Column("", Kind.STRUCT, columns, optional=False, avro_type=compact_json(header))
+    return SchemaNode("", NodeKind.STRUCT, columns, optional=False, avro_type=compact_json(header))
 
 
-def parse_avro(text: str) -> Column:
-    row = _Reader().column((), json.loads(text), namespace="")
-    if row.kind is not Kind.STRUCT:
+def parse_avro(text: str) -> SchemaNode:
+    row = _AvroParser().column((), json.loads(text), namespace="")
+    if row.kind is not NodeKind.STRUCT:
         raise ValueError("a table's schema must be a record")
     return row
 
 
-def print_avro(row: Column) -> str:
-    return compact_json(_Writer().type(row, namespace=""))
+def format_avro(row: SchemaNode) -> str:
+    return compact_json(_AvroPrinter().type(row, namespace=""))
 
 
-def with_usual_names(column: Column) -> Column:
+def with_default_avro_names(column: SchemaNode) -> SchemaNode:
     """Lets structs and decimals take their Avro names from a new field name, as Spark expects."""
-    is_usual = column.kind is Kind.STRUCT or (
+    is_usual = column.kind is NodeKind.STRUCT or (
         pa.types.is_decimal(column.leaf)
         and fixed_size(column) == decimal_size(column.leaf.precision)
     )
-    children = tuple(map(with_usual_names, column.children))
+    children = tuple(map(with_default_avro_names, column.children))
     return replace(column, children=children, avro_type=None if is_usual else column.avro_type)
 
 
@@ -75,27 +83,27 @@ def decimal_size(precision: int) -> int:
     return int(10**precision - 1).bit_length() // 8 + 1
 
 
-def fixed_size(column: Column) -> int | None:
+def fixed_size(column: SchemaNode) -> int | None:
     """The bytes that a decimal column takes, or None if they vary."""
     avro = json.loads(column.avro_type) if column.avro_type else _leaf_avro(column, "")
     size: int | None = avro.get("size")
     return size
 
 
-def default_value(column: Column) -> "pa.Scalar[Any]":
+def default_value(column: SchemaNode) -> "pa.Scalar[Any]":
     default = json.loads(column.avro_attributes or "{}").get("default")
     return pa.scalar(_python_value(default, column), column.type)
 
 
-def _python_value(value: Any, column: Column) -> Any:
+def _python_value(value: Any, column: SchemaNode) -> Any:
     """Decodes Avro's JSON form of a value."""
     if value is None:
         return None
-    if column.kind is Kind.STRUCT:
+    if column.kind is NodeKind.STRUCT:
         return {c.name: _python_value(value.get(c.name), c) for c in column.children}
-    if column.kind is Kind.LIST:
+    if column.kind is NodeKind.LIST:
         return [_python_value(item, column.children[0]) for item in value]
-    if column.kind is Kind.MAP:
+    if column.kind is NodeKind.MAP:
         return [(key, _python_value(item, column.children[1])) for key, item in value.items()]
     if pa.types.is_decimal(column.leaf):
         unscaled = int.from_bytes(value.encode("latin-1"), signed=True)
@@ -107,11 +115,11 @@ def _python_value(value: Any, column: Column) -> Any:
     return value * 1000 if getattr(column.leaf, "unit", None) == "ms" else value
 
 
-class _Reader:
+class _AvroParser:
     def __init__(self) -> None:
-        self._defined: dict[str, Column] = {}
+        self._defined: dict[str, SchemaNode] = {}
 
-    def column(self, path: Path, avro: Any, namespace: str) -> Column:
+    def column(self, path: ColumnPath, avro: Any, namespace: str) -> SchemaNode:
         branches = avro if isinstance(avro, list) else [avro]
         types = [branch for branch in branches if branch != "null"] or ["null"]
         if len(types) > 1:
@@ -119,16 +127,16 @@ class _Reader:
         column = self._type(path, types[0], namespace)
         return replace(column, name=path[-1] if path else "", optional="null" in branches)
 
-    def _type(self, path: Path, avro: Any, namespace: str) -> Column:
+    def _type(self, path: ColumnPath, avro: Any, namespace: str) -> SchemaNode:
         kind = avro if isinstance(avro, str) else avro["type"]
         if isinstance(avro, dict) and avro.get("logicalType") in _UNSUPPORTED_LOGICAL:
             raise _unsupported(path, f"the type {avro['logicalType']}")
         if kind == "array":
             element = self.column((*path, ELEMENT), avro["items"], namespace)
-            return Column("", Kind.LIST, (element,))
+            return SchemaNode("", NodeKind.LIST, (element,))
         if kind == "map":
             value = self.column((*path, VALUE), avro["values"], namespace)
-            return Column("", Kind.MAP, (MAP_KEY, value))
+            return SchemaNode("", NodeKind.MAP, (MAP_KEY, value))
         if kind in ("record", "enum", "fixed") and isinstance(avro, dict):
             return self._define(path, avro, namespace)
         if kind in _PRIMITIVES:
@@ -138,43 +146,43 @@ class _Reader:
             raise _unsupported(path, f'the recursive or undefined type "{kind}"')
         return known
 
-    def _define(self, path: Path, avro: dict[str, Any], namespace: str) -> Column:
+    def _define(self, path: ColumnPath, avro: dict[str, Any], namespace: str) -> SchemaNode:
         full_name = _full_name(avro["name"], avro.get("namespace", namespace))
         own_namespace, _, name = full_name.rpartition(".")
         avro = avro | {"name": name, "namespace": own_namespace}
         if avro["type"] == "record":
             fields = [self._field(path, field, own_namespace) for field in avro.pop("fields")]
-            column = Column("", Kind.STRUCT, tuple(fields), avro_type=compact_json(avro))
+            column = SchemaNode("", NodeKind.STRUCT, tuple(fields), avro_type=compact_json(avro))
         else:
             column = _leaf(avro)
         self._defined[full_name] = column
         return column
 
-    def _field(self, parent: Path, field: dict[str, Any], namespace: str) -> Column:
+    def _field(self, parent: ColumnPath, field: dict[str, Any], namespace: str) -> SchemaNode:
         column = self.column((*parent, field["name"]), field["type"], namespace)
         attributes = {key: value for key, value in field.items() if key not in ("name", "type")}
         return replace(column, avro_attributes=compact_json(attributes))
 
 
-class _Writer:
+class _AvroPrinter:
     def __init__(self) -> None:
-        self._defined: dict[str, Column] = {}
+        self._defined: dict[str, SchemaNode] = {}
 
-    def type(self, column: Column, namespace: str, field: str = "") -> Any:
+    def type(self, column: SchemaNode, namespace: str, field: str = "") -> Any:
         """`namespace` is the full name of the record that holds `field`."""
-        if column.kind is Kind.LIST:
+        if column.kind is NodeKind.LIST:
             return {"type": "array", "items": self._union(column.children[0], namespace, field)}
-        if column.kind is Kind.MAP:
+        if column.kind is NodeKind.MAP:
             return {"type": "map", "values": self._union(column.children[1], namespace, field)}
         if column.avro_type:
             avro = json.loads(column.avro_type)
-        elif column.kind is Kind.STRUCT:
+        elif column.kind is NodeKind.STRUCT:
             avro = {"type": "record", "name": field, "namespace": namespace}
         else:
             avro = _leaf_avro(column, f"{namespace}.{field}")
         return self._named(column, avro) if isinstance(avro, dict) and "name" in avro else avro
 
-    def _named(self, column: Column, avro: dict[str, Any]) -> Any:
+    def _named(self, column: SchemaNode, avro: dict[str, Any]) -> Any:
         """Avro defines a name once: the same type refers back, and another takes a new name."""
         full_name = _full_name(avro["name"], avro["namespace"])
         if (earlier := self._defined.get(full_name)) is not None:
@@ -182,11 +190,11 @@ class _Writer:
                 return full_name
             return self._named(column, avro | {"name": avro["name"] + "_"})
         self._defined[full_name] = column
-        if column.kind is Kind.STRUCT:
+        if column.kind is NodeKind.STRUCT:
             return avro | {"fields": [self._field(child, full_name) for child in column.children]}
         return avro
 
-    def _field(self, column: Column, namespace: str) -> dict[str, Any]:
+    def _field(self, column: SchemaNode, namespace: str) -> dict[str, Any]:
         attributes: dict[str, Any] = {"default": None} if column.optional else {}
         if column.avro_attributes:
             attributes = json.loads(column.avro_attributes)
@@ -195,12 +203,12 @@ class _Writer:
             avro.reverse()  # A union's default must be of its first branch.
         return {"name": column.name, "type": avro, **attributes}
 
-    def _union(self, column: Column, namespace: str, field: str) -> Any:
+    def _union(self, column: SchemaNode, namespace: str, field: str) -> Any:
         avro = self.type(column, namespace, field)
         return ["null", avro] if column.optional and avro != "null" else avro
 
 
-def _leaf(avro: dict[str, Any]) -> Column:
+def _leaf(avro: dict[str, Any]) -> SchemaNode:
     base, logical = avro["type"], avro.get("logicalType", "")
     leaf: pa.DataType
     if logical == "decimal" and base in ("fixed", "bytes"):
@@ -214,10 +222,10 @@ def _leaf(avro: dict[str, Any]) -> Column:
         leaf = _LOGICAL.get((base, logical), _PRIMITIVES[base])
     is_usual = _AVRO_OF.get(leaf) == (base if len(avro) == 1 else avro)
     avro_type = None if is_usual else compact_json(avro)
-    return Column("", leaf=leaf, avro_type=avro_type, symbols=tuple(avro.get("symbols", ())))
+    return SchemaNode("", leaf=leaf, avro_type=avro_type, symbols=tuple(avro.get("symbols", ())))
 
 
-def _leaf_avro(column: Column, namespace: str) -> Any:
+def _leaf_avro(column: SchemaNode, namespace: str) -> Any:
     leaf = column.leaf
     fixed = {"type": "fixed", "name": "fixed", "namespace": namespace}
     if pa.types.is_decimal(leaf):
@@ -232,5 +240,5 @@ def _full_name(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace and "." not in name else name
 
 
-def _unsupported(path: Path, what: str) -> UnsupportedError:
+def _unsupported(path: ColumnPath, what: str) -> UnsupportedError:
     return UnsupportedError(f'column "{dotted(path)}" has {what}, which is not supported')

@@ -1,14 +1,29 @@
-"""A schema as a tree: the one form that Arrow, Avro and Hudi's column ids convert to and from."""
+"""The columns of a table as a tree, Hudi's meta columns, and nested Arrow data taken apart."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Any, TypeAlias, cast
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hudi_flight_engine.runtime.cache import cached_property
 
-Path = tuple[str, ...]
+COMMIT_TIME = "_hoodie_commit_time"
+SEQUENCE_NUMBER = "_hoodie_commit_seqno"
+RECORD_KEY = "_hoodie_record_key"
+PARTITION_PATH = "_hoodie_partition_path"
+FILE_NAME = "_hoodie_file_name"
+META_COLUMNS = (COMMIT_TIME, SEQUENCE_NUMBER, RECORD_KEY, PARTITION_PATH, FILE_NAME)
+META_FIELDS = tuple(pa.field(name, pa.string()) for name in META_COLUMNS)
+
+IS_DELETED = "_hoodie_is_deleted"
+"""An ordinary boolean column; where it is true, the row is a delete."""
+
+
+ColumnPath = tuple[str, ...]
 
 ELEMENT = "element"
 KEY = "key"
@@ -17,7 +32,7 @@ VALUE = "value"
 _NO_TYPE = pa.null()
 
 
-class Kind(Enum):
+class NodeKind(Enum):
     LEAF = "leaf"
     STRUCT = "struct"
     LIST = "list"
@@ -25,12 +40,12 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Column:
+class SchemaNode:
     """A column, a struct field, a list's element, a map's key or value, or the whole row."""
 
     name: str
-    kind: Kind = Kind.LEAF
-    children: tuple["Column", ...] = ()
+    kind: NodeKind = NodeKind.LEAF
+    children: tuple["SchemaNode", ...] = ()
     leaf: pa.DataType = _NO_TYPE
     """A leaf's type as files hold it."""
     optional: bool = True
@@ -46,7 +61,7 @@ class Column:
     @cached_property
     def type(self) -> pa.DataType:
         """The canonical type. It is nullable throughout, since an old file may lack any field."""
-        if self.kind is Kind.LEAF:
+        if self.kind is NodeKind.LEAF:
             return _canonical(self.leaf)
         return self._nest([child.field for child in self.children])
 
@@ -58,15 +73,15 @@ class Column:
     def storage_field(self) -> "pa.Field[pa.DataType]":
         """The field that makes a Parquet file agree with the Avro schema."""
         children = [child.storage_field for child in self.children]
-        stored = self.leaf if self.kind is Kind.LEAF else self._nest(children)
+        stored = self.leaf if self.kind is NodeKind.LEAF else self._nest(children)
         return pa.field(self.name, stored, nullable=self.optional)
 
     @cached_property
     def is_restricted(self) -> bool:
         """Whether the Avro schema allows fewer values than the canonical type does."""
-        if self.kind is Kind.LEAF:
+        if self.kind is NodeKind.LEAF:
             return not self.optional or bool(self.symbols) or self.leaf != self.type
-        inner = self.children[1:] if self.kind is Kind.MAP else self.children
+        inner = self.children[1:] if self.kind is NodeKind.MAP else self.children
         return not self.optional or any(child.is_restricted for child in inner)
 
     @cached_property
@@ -76,31 +91,31 @@ class Column:
         return is_time or any(child.has_times for child in self.children)
 
     @cached_property
-    def by_name(self) -> dict[str, "Column"]:
+    def by_name(self) -> dict[str, "SchemaNode"]:
         return {child.name: child for child in self.children}
 
-    def with_children(self, children: Iterable["Column"]) -> "Column":
+    def with_children(self, children: Iterable["SchemaNode"]) -> "SchemaNode":
         return replace(self, children=tuple(children))
 
-    def walk(self, path: Path = ()) -> Iterator[tuple[Path, "Column"]]:
+    def walk(self, path: ColumnPath = ()) -> Iterator[tuple[ColumnPath, "SchemaNode"]]:
         """Every column below this one, parents first."""
         for child in self.children:
             yield (*path, child.name), child
             yield from child.walk((*path, child.name))
 
     def _nest(self, fields: "list[pa.Field[pa.DataType]]") -> pa.DataType:
-        if self.kind is Kind.STRUCT:
+        if self.kind is NodeKind.STRUCT:
             return pa.struct(fields)
-        if self.kind is Kind.LIST:
+        if self.kind is NodeKind.LIST:
             return pa.list_(fields[0])
         map_type: pa.DataType = pa.map_(pa.string(), fields[1])  # type: ignore[call-overload]
         return map_type
 
 
-MAP_KEY = Column(KEY, leaf=pa.string(), optional=False)
+MAP_KEY = SchemaNode(KEY, leaf=pa.string(), optional=False)
 
 
-def dotted(path: Path) -> str:
+def dotted(path: ColumnPath) -> str:
     return ".".join(path)
 
 
@@ -112,3 +127,121 @@ def _canonical(stored: pa.DataType) -> pa.DataType:
     if pa.types.is_fixed_size_binary(stored):
         return pa.binary()
     return stored
+
+
+Array: TypeAlias = "pa.Array[Any]"
+Chunked: TypeAlias = "pa.ChunkedArray[Any]"
+
+LIST_TYPES = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+
+
+def decoded_type(data_type: pa.DataType) -> pa.DataType:
+    """The type of the values behind a dictionary, a run-end encoding or an extension."""
+    if isinstance(data_type, pa.DictionaryType | pa.RunEndEncodedType):
+        return decoded_type(data_type.value_type)
+    if isinstance(data_type, pa.Bool8Type):
+        return pa.bool_()
+    if isinstance(data_type, pa.BaseExtensionType):
+        return decoded_type(data_type.storage_type)
+    return data_type
+
+
+def decoded(values: Array) -> Array:
+    """The values behind an encoding. Text comes out large, since it may pass 2 GB."""
+    if isinstance(values, pa.DictionaryArray):
+        return _enlarged(decoded(values.dictionary)).take(values.indices)
+    if isinstance(values, pa.RunEndEncodedArray):
+        rows = np.arange(values.offset, values.offset + len(values))
+        runs = np.searchsorted(values.run_ends.to_numpy(), rows, side="right")
+        return _enlarged(decoded(values.values)).take(runs)
+    if isinstance(values, pa.ExtensionArray):
+        storage = decoded(values.storage)
+        return storage.cast(pa.bool_()) if isinstance(values.type, pa.Bool8Type) else storage
+    return values
+
+
+def is_text(data_type: pa.DataType) -> bool:
+    return data_type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(data_type: pa.DataType) -> bool:
+    variable = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return data_type in variable or pa.types.is_fixed_size_binary(data_type)
+
+
+def node_kind(data_type: pa.DataType) -> NodeKind:
+    data_type = decoded_type(data_type)
+    if isinstance(data_type, pa.StructType):
+        return NodeKind.STRUCT
+    if isinstance(data_type, pa.MapType):
+        return NodeKind.MAP
+    return NodeKind.LIST if isinstance(data_type, LIST_TYPES) else NodeKind.LEAF
+
+
+def child_types(data_type: pa.DataType) -> list[tuple[str, pa.DataType]]:
+    """The children, with those of lists and maps under their canonical names."""
+    data_type = decoded_type(data_type)
+    if isinstance(data_type, pa.StructType):
+        return [(field.name, field.type) for field in data_type]
+    if isinstance(data_type, pa.MapType):
+        return [(KEY, data_type.key_type), (VALUE, data_type.item_type)]
+    return [(ELEMENT, data_type.value_type)] if isinstance(data_type, LIST_TYPES) else []
+
+
+def child_arrays(values: Array) -> dict[str, Array]:
+    """The children by canonical name, less whatever a null or a slice of the parent hides."""
+    if isinstance(values, pa.StructArray):
+        return dict(zip(values.type.names, values.flatten(), strict=True))
+    items = cast("pa.ListArray[Any]", _as_list(values)).flatten()
+    if isinstance(values, pa.MapArray):
+        return dict(zip((KEY, VALUE), cast("pa.StructArray", items).flatten(), strict=True))
+    return {ELEMENT: items}
+
+
+def reassemble(original: Array, children: Sequence[Array], to: pa.DataType) -> Array:
+    """An array shaped like `original`, given new versions of its `child_arrays`."""
+    validity = original.is_valid().buffers()[1] if original.null_count else None
+    buffers: list[Any] = [validity]
+    if not isinstance(to, pa.StructType):
+        lengths = pc.call_function("list_value_length", [_as_list(original)]).fill_null(0)
+        offsets = np.zeros(len(original) + 1, np.int32)
+        np.cumsum(lengths.to_numpy(), out=offsets[1:])
+        buffers.append(pa.py_buffer(offsets.data))
+    if isinstance(to, pa.MapType):
+        children = [pa.StructArray.from_arrays(children, fields=[to.key_field, to.item_field])]
+    return pa.Array.from_buffers(to, len(original), buffers, children=list(children))
+
+
+def nulls(count: int, data_type: pa.DataType) -> Array:
+    """`pa.nulls`, whose stubs take no type that is only known at run time."""
+    result: Array = pa.nulls(count, cast(Any, data_type))
+    return result
+
+
+def chunked(chunks: Sequence[Array], data_type: pa.DataType) -> Chunked:
+    """`pa.chunked_array`, for the same reason."""
+    result: Chunked = pa.chunked_array(chunks, cast(Any, data_type))
+    return result
+
+
+def _as_list(values: Array) -> Array:
+    """List kernels do not take maps."""
+    if isinstance(values, pa.MapArray):
+        entries = pa.list_(values.type.field(0))
+        buffers: list[Any] = values.buffers()[:2]
+        return pa.Array.from_buffers(
+            entries, len(values), buffers, offset=values.offset, children=[values.values]
+        )
+    return values
+
+
+def _enlarged(values: Array) -> Array:
+    if is_text(values.type):
+        return values.cast(pa.large_string())
+    return values.cast(pa.large_binary()) if is_bytes(values.type) else values

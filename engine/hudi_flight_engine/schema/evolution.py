@@ -1,20 +1,43 @@
-"""Decides what a write's schema does to the table's: the `enforce` and `merge` strategies."""
+"""Schema evolution: how a write or an explicit change gives a table a new schema."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import pyarrow as pa
 
-from hudi_flight_engine.errors import SchemaMismatchError, did_you_mean
-from hudi_flight_engine.schema.alter import ON_READ_FORBIDDEN
-from hudi_flight_engine.schema.columns import Column, Kind, Path, dotted
-from hudi_flight_engine.schema.conform import type_mismatch
-from hudi_flight_engine.schema.meta import IS_DELETED, META_COLUMNS
-from hudi_flight_engine.schema.nested import child_types, kind_of
-from hudi_flight_engine.schema.new_columns import check_distinct, new_column, stored_type
-from hudi_flight_engine.schema.promotion import Change, classify, retyped_leaf, safe_decimal
-from hudi_flight_engine.schema.sql_types import type_name
-from hudi_flight_engine.schema.table_schema import Past, TableSchema
+from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
+from hudi_flight_engine.schema.avro import with_default_avro_names
+from hudi_flight_engine.schema.coercion import type_mismatch
+from hudi_flight_engine.schema.column_types import (
+    check_column_name,
+    check_distinct_names,
+    new_column,
+    stored_type,
+    type_name,
+)
+from hudi_flight_engine.schema.columns import (
+    IS_DELETED,
+    KEY,
+    META_COLUMNS,
+    ColumnPath,
+    NodeKind,
+    SchemaNode,
+    child_arrays,
+    child_types,
+    dotted,
+    node_kind,
+)
+from hudi_flight_engine.schema.promotion import (
+    TypeChange,
+    can_fail,
+    can_round,
+    classify_change,
+    retyped_leaf,
+    safe_decimal,
+    would_round,
+)
+from hudi_flight_engine.schema.table_schema import PastSchemas, TableSchema
 
 _WIDER: dict[tuple[pa.DataType, pa.DataType], pa.DataType] = {
     (pa.int32(), pa.int64()): pa.int64(),
@@ -26,13 +49,13 @@ _WIDER: dict[tuple[pa.DataType, pa.DataType], pa.DataType] = {
 
 
 @dataclass(frozen=True)
-class Fit:
+class ReconciledSchema:
     schema: TableSchema
     dropped: tuple[str, ...] = ()
     """The dotted names of the unknown columns that `conform` will leave out."""
 
 
-def fit(
+def evolve_schema(
     schema: TableSchema,
     incoming: pa.Schema,
     *,
@@ -40,25 +63,25 @@ def fit(
     drop_unknown: bool,
     protected: Collection[str],
     allow_on_read: bool,
-    past: Past = tuple,
-) -> Fit:
+    past: PastSchemas = tuple,
+) -> ReconciledSchema:
     """The schema to write `incoming` under.
 
     Whether a leaf of another type fits depends on its values, so `conform` has the last word.
     """
     ignored = {*META_COLUMNS, IS_DELETED} - schema.row.by_name.keys()
     sent = pa.struct([column for column in incoming if column.name not in ignored])
-    fitter = _Fitter(merge, drop_unknown, protected, allow_on_read)
+    fitter = _Reconciler(merge, drop_unknown, protected, allow_on_read)
     row = fitter.fit(schema.row, sent, ())
     dropped = tuple(fitter.dropped)
     if fitter.needs_ids and not schema.on_read:
         schema = schema.with_ids(past)
         row = fitter.fit(schema.row, sent, ())
-    return Fit(schema.changed_to(row), dropped)
+    return ReconciledSchema(schema.changed_to(row), dropped)
 
 
 @dataclass
-class _Fitter:
+class _Reconciler:
     merge: bool
     drop_unknown: bool
     protected: Collection[str]
@@ -66,11 +89,11 @@ class _Fitter:
     dropped: list[str] = field(default_factory=list)
     needs_ids: bool = False
 
-    def fit(self, column: Column, sent: pa.DataType, path: Path) -> Column:
+    def fit(self, column: SchemaNode, sent: pa.DataType, path: ColumnPath) -> SchemaNode:
         if sent == column.type:
             return column
-        kind = kind_of(sent)
-        if kind is Kind.LEAF:
+        kind = node_kind(sent)
+        if kind is NodeKind.LEAF:
             may_widen = self.merge and dotted(path) not in self.protected
             return self._widen(column, sent, path) if may_widen else column
         if kind is not column.kind:
@@ -78,8 +101,8 @@ class _Fitter:
         return self._fit_children(column, child_types(sent), path)
 
     def _fit_children(
-        self, parent: Column, sent: list[tuple[str, pa.DataType]], path: Path
-    ) -> Column:
+        self, parent: SchemaNode, sent: list[tuple[str, pa.DataType]], path: ColumnPath
+    ) -> SchemaNode:
         children = dict(parent.by_name)
         seen: set[str] = set()
         for name, data_type in sent:
@@ -90,7 +113,7 @@ class _Fitter:
             if name in children:
                 children[name] = self.fit(children[name], data_type, child_path)
             elif self.merge:
-                check_distinct(path, [*children, name])
+                check_distinct_names(path, [*children, name])
                 children[name] = new_column(child_path, data_type)
             elif self.drop_unknown:
                 self.dropped.append(dotted(child_path))
@@ -98,21 +121,21 @@ class _Fitter:
                 raise _unknown(child_path, parent)
         return parent.with_children(children.values())
 
-    def _widen(self, column: Column, sent: pa.DataType, path: Path) -> Column:
+    def _widen(self, column: SchemaNode, sent: pa.DataType, path: ColumnPath) -> SchemaNode:
         wider = _wider(column, stored_type(sent))
         if wider is None:
             return column
-        change = classify(column, wider)
-        if change is Change.ON_READ and not self.allow_on_read:
+        change = classify_change(column, wider)
+        if change is TypeChange.ON_READ and not self.allow_on_read:
             raise SchemaMismatchError(
                 f'widening column "{dotted(path)}" from {type_name(column.type)} '
-                f"to {type_name(wider)} {ON_READ_FORBIDDEN}"
+                f"to {type_name(wider)} {_ON_READ_FORBIDDEN}"
             )
-        self.needs_ids |= change is Change.ON_READ
+        self.needs_ids |= change is TypeChange.ON_READ
         return retyped_leaf(column, wider)
 
 
-def _wider(column: Column, sent: pa.DataType | None) -> pa.DataType | None:
+def _wider(column: SchemaNode, sent: pa.DataType | None) -> pa.DataType | None:
     """A type that holds every value of both."""
     stored = column.leaf
     if sent is None:
@@ -125,9 +148,272 @@ def _wider(column: Column, sent: pa.DataType | None) -> pa.DataType | None:
     return _WIDER.get((stored, sent))
 
 
-def _unknown(path: Path, parent: Column) -> SchemaMismatchError:
+def _unknown(path: ColumnPath, parent: SchemaNode) -> SchemaMismatchError:
     hint = did_you_mean(path[-1], parent.by_name) or "."
     return SchemaMismatchError(
         f'the table has no column "{dotted(path)}"{hint} To add it, set schema_strategy to '
         '"merge"; to leave it out, set drop_unknown_columns'
     )
+
+
+_ON_READ_FORBIDDEN = (
+    "needs schema-on-read, which the table's hoodie.schema.on.read.enable=false forbids"
+)
+
+
+def alter_schema(
+    schema: TableSchema,
+    *,
+    add: Mapping[str, pa.DataType] | None = None,
+    drop: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    retype: Mapping[str, pa.DataType] | None = None,
+    move: Mapping[str, str | None] | None = None,
+    protected: Collection[str],
+    allow_on_read: bool,
+    past: PastSchemas = tuple,
+) -> TableSchema:
+    """The schema after one change.
+
+    `drop`, `retype` and `rename` name columns as they were; `add` and `move` as they become.
+    """
+
+    def edit(before: TableSchema) -> _Editor:
+        editor = _Editor(before, before.row, protected)
+        for name in drop:
+            editor.drop(name)
+        for name, data_type in (retype or {}).items():
+            editor.retype(name, data_type)
+        editor.rename(rename or {})
+        for name, data_type in (add or {}).items():
+            editor.add(name, data_type)
+        for name, after in (move or {}).items():
+            editor.move(name, after)
+        editor.check_structs()
+        return editor
+
+    editor = edit(schema)
+    if editor.needs_ids and not allow_on_read:
+        raise InvalidRequestError(f"{editor.needs_ids} {_ON_READ_FORBIDDEN}")
+    if editor.needs_ids and not schema.on_read:
+        schema = schema.with_ids(past)
+        editor = edit(schema)
+    return schema.changed_to(editor.row)
+
+
+def columns_to_verify(before: TableSchema, after: TableSchema) -> tuple[str, ...]:
+    """The top-level columns of `after` whose stored values may not fit their new type.
+
+    Read them under `after` before committing it, or one bad value makes the table unreadable.
+    """
+    if after.on_read:
+        before = before.with_ids()
+    old = {c.id if after.on_read else path: c.type for path, c in before.row.walk()}
+    risky = [
+        path[0]
+        for path, column in after.row.walk()
+        if column.kind is NodeKind.LEAF
+        and can_fail(old.get(column.id if after.on_read else path, column.type), column.type)
+    ]
+    return tuple(dict.fromkeys(risky))
+
+
+def rounding_changes(before: TableSchema, after: TableSchema) -> dict[ColumnPath, pa.DataType]:
+    """The leaves of `before` whose new type may round a stored value, with that type."""
+    if after.on_read:
+        before = before.with_ids()
+    new = {c.id if after.on_read else path: c.type for path, c in after.row.walk()}
+    return {
+        path: to
+        for path, column in before.row.walk()
+        if can_round(column.type, to := new.get(column.id if after.on_read else path, column.type))
+        and to != column.type
+    }
+
+
+def refuse_rounding(rows: pa.Table, changes: Mapping[ColumnPath, pa.DataType]) -> None:
+    """`rows` have the types from before the changes."""
+    for path, to in changes.items():
+        for chunk in rows[path[0]].chunks:
+            values = reduce(lambda parent, name: child_arrays(parent)[name], path[1:], chunk)
+            if would_round(values, to):
+                raise SchemaMismatchError(
+                    f'column "{dotted(path)}" has a value that would change as {type_name(to)}; '
+                    "round it with an update first"
+                )
+
+
+@dataclass
+class _Editor:
+    before: TableSchema
+    row: SchemaNode
+    protected: Collection[str]
+    needs_ids: str = ""
+    """A change that needs schema-on-read, in words."""
+
+    def drop(self, name: str) -> None:
+        path = self._find_field(name)
+        self._check_unprotected(path, "dropped")
+        self._edit(path[:-1], lambda parent: parent.with_children(_without(parent, path[-1])))
+        self.needs_ids = f'dropping column "{name}"'
+
+    def retype(self, name: str, data_type: pa.DataType) -> None:
+        path = self._find(name)
+        self._edit(path, lambda column: self._retyped(column, new_column(path, data_type), path))
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """All at once, so that two columns can swap names."""
+        renames: dict[ColumnPath, str] = {}
+        for old, new in names.items():
+            path, bare = self._find_field(old), _sibling_name(old, new)
+            if bare == path[-1]:
+                continue
+            self._check_unprotected(path, "renamed")
+            check_column_name((*path[:-1], bare))
+            if (*path[:-1], bare) == (IS_DELETED,):
+                raise InvalidRequestError(f'no column can be renamed to "{IS_DELETED}"')
+            renames[path] = bare
+            self.needs_ids = f'renaming column "{old}"'
+        self.row = _renamed(self.row, (), renames)
+
+    def add(self, name: str, data_type: pa.DataType) -> None:
+        parent_name, _, bare = name.rpartition(".")
+        path = self._find(parent_name) if parent_name else ()
+        while (parent := self._at(path)).kind is not NodeKind.STRUCT:
+            if parent.kind is NodeKind.LEAF:
+                raise InvalidRequestError(f'cannot add "{name}": "{parent_name}" is not a struct')
+            path = (*path, parent.children[-1].name)
+        if bare in parent.by_name:
+            raise InvalidRequestError(f'column "{name}" exists already')
+        column = new_column((*path, bare), data_type)
+        self._edit(path, lambda struct: struct.with_children([*struct.children, column]))
+
+    def move(self, name: str, after: str | None) -> None:
+        path = self._find_field(name)
+        siblings = _without(self._at(path[:-1]), path[-1])
+        names = [sibling.name for sibling in siblings]
+        anchor = None if after is None else _sibling_name(name, after)
+        if anchor is not None and anchor not in names:
+            raise InvalidRequestError(
+                f'cannot move "{name}" after "{after}", which is not another column beside it'
+                + did_you_mean(anchor, names)
+            )
+        siblings.insert(0 if anchor is None else names.index(anchor) + 1, self._at(path))
+        self._edit(path[:-1], lambda parent: parent.with_children(siblings))
+
+    def check_structs(self) -> None:
+        for path, column in [((), self.row), *self.row.walk()]:
+            if column.kind is NodeKind.STRUCT and not column.children:
+                owner = f'"{dotted(path)}"' if path else "the table"
+                raise InvalidRequestError(f"cannot drop every column of {owner}")
+            check_distinct_names(path, (child.name for child in column.children))
+
+    def _retyped(self, column: SchemaNode, wanted: SchemaNode, path: ColumnPath) -> SchemaNode:
+        if column.type == wanted.type:
+            return column
+        change = (
+            f'column "{dotted(path)}" from {type_name(column.type)} to {type_name(wanted.type)}'
+        )
+        if column.kind is not wanted.kind or list(column.by_name) != list(wanted.by_name):
+            raise SchemaMismatchError(f"Hudi cannot change {change}")
+        if column.kind is not NodeKind.LEAF:
+            return column.with_children(
+                self._retyped(child, wanted.by_name[child.name], (*path, child.name))
+                for child in column.children
+            )
+        self._check_unprotected(path, "retyped")
+        verdict = classify_change(column, wanted.type)
+        is_map_key = self._at(path[:-1]).kind is NodeKind.MAP and column.name == KEY
+        if verdict is TypeChange.REFUSED or is_map_key:
+            raise SchemaMismatchError(f"Hudi cannot change {change}{_hint(column, wanted.type)}")
+        self._check_earlier_types(column, wanted.type, change)
+        if verdict is TypeChange.ON_READ:
+            self.needs_ids = f"changing {change}"
+        return retyped_leaf(column, wanted.type)
+
+    def _check_earlier_types(self, column: SchemaNode, to: pa.DataType, change: str) -> None:
+        """Hudi converts straight from a file's type, so each earlier type must lead to `to`."""
+        versions = self.before.history.versions if self.before.history else ()
+        earlier = (c for v in versions for _, c in v.row.walk() if c.id == column.id)
+        for old in earlier:
+            if old.type not in (to, column.type) and classify_change(old, to) is TypeChange.REFUSED:
+                raise SchemaMismatchError(
+                    f"Hudi cannot change {change}, since older files may hold it as "
+                    f"{type_name(old.type)}; add a new column instead"
+                )
+
+    def _check_unprotected(self, path: ColumnPath, verb: str) -> None:
+        name = dotted(path)
+        if any(f"{column}.".startswith(f"{name}.") for column in self.protected):
+            raise InvalidRequestError(
+                f'column "{name}" cannot be {verb}: the key, partitions or ordering depend on it'
+            )
+
+    def _find(self, name: str) -> ColumnPath:
+        """Resolves a dotted name, in which `element` and `value` may be left out."""
+        if name in META_COLUMNS:
+            raise InvalidRequestError(f'the meta column "{name}" cannot be changed')
+        column, path = self.row, list[str]()
+        for part in name.split("."):
+            while column.kind in (NodeKind.LIST, NodeKind.MAP) and part not in column.by_name:
+                column = column.children[-1]
+                path.append(column.name)
+            if part not in column.by_name:
+                known = (dotted(known_path) for known_path, _ in self.row.walk())
+                raise InvalidRequestError(f'no column "{name}"{did_you_mean(name, known)}')
+            column = column.by_name[part]
+            path.append(part)
+        return tuple(path)
+
+    def _find_field(self, name: str) -> ColumnPath:
+        path = self._find(name)
+        if self._at(path[:-1]).kind is not NodeKind.STRUCT:
+            raise InvalidRequestError(f'"{name}" is part of a list or map, and can only be retyped')
+        return path
+
+    def _at(self, path: ColumnPath) -> SchemaNode:
+        column = self.row
+        for name in path:
+            column = column.by_name[name]
+        return column
+
+    def _edit(self, path: ColumnPath, change: Callable[[SchemaNode], SchemaNode]) -> None:
+        self.row = _edited(self.row, path, change)
+
+
+def _hint(column: SchemaNode, wanted: pa.DataType) -> str:
+    """Names the nearest decimal that the column can become."""
+    old = column.leaf
+    if not (pa.types.is_decimal(old) and pa.types.is_decimal(wanted)) or wanted.scale < old.scale:
+        return ""
+    precision = max(wanted.precision, old.precision - old.scale + wanted.scale)
+    nearest = safe_decimal(column, precision, wanted.scale)
+    return f"; the nearest it can is {type_name(nearest)}" if nearest else ""
+
+
+def _edited(
+    column: SchemaNode, path: ColumnPath, change: Callable[[SchemaNode], SchemaNode]
+) -> SchemaNode:
+    if not path:
+        return change(column)
+    return column.with_children(
+        _edited(child, path[1:], change) if child.name == path[0] else child
+        for child in column.children
+    )
+
+
+def _renamed(column: SchemaNode, path: ColumnPath, renames: Mapping[ColumnPath, str]) -> SchemaNode:
+    column = column.with_children(_renamed(c, (*path, c.name), renames) for c in column.children)
+    return (
+        with_default_avro_names(replace(column, name=renames[path])) if path in renames else column
+    )
+
+
+def _without(parent: SchemaNode, name: str) -> list[SchemaNode]:
+    return [child for child in parent.children if child.name != name]
+
+
+def _sibling_name(name: str, sibling: str) -> str:
+    """A sibling of `a.b` may be given as `c` or as `a.c`."""
+    parent, dot, _ = name.rpartition(".")
+    return sibling.removeprefix(parent + dot)

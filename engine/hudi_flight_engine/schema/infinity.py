@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hudi_flight_engine.schema.nested import Array, Chunked
+from hudi_flight_engine.schema.columns import Array, Chunked
 
 _FIRST_DAY, _DAY_AFTER_LAST = -719_162, 2_932_897
 _TICKS_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
@@ -99,7 +99,7 @@ def infinity_codes(data_type: pa.DataType) -> tuple[tuple[int, ...], tuple[int, 
     return (-(2**63), 1 - 2**63, *jdbc[0]), (2**63 - 1, *jdbc[1])
 
 
-def coded_keys(keys: Chunked) -> Iterator[Chunked]:
+def keys_with_infinity_codes(keys: Chunked) -> Iterator[Chunked]:
     """Record keys as they would be spelled with each system's codes for infinite timestamps."""
     kind = pa.timestamp("us")
     (least, duckdbs, jdbcs), (most, jdbcs_most) = infinity_codes(kind)

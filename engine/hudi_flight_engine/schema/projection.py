@@ -7,35 +7,38 @@ from functools import lru_cache
 import pyarrow as pa
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
-from hudi_flight_engine.schema.columns import Column, Kind, Path, dotted
-from hudi_flight_engine.schema.history import History, Version
-from hudi_flight_engine.schema.infinity import replace_infinities
-from hudi_flight_engine.schema.nested import (
+from hudi_flight_engine.schema.column_types import type_name
+from hudi_flight_engine.schema.columns import (
     Array,
     Chunked,
+    ColumnPath,
+    NodeKind,
+    SchemaNode,
     child_arrays,
     child_types,
     chunked,
     decoded,
     decoded_type,
-    kind_of,
+    dotted,
+    node_kind,
     nulls,
     reassemble,
 )
-from hudi_flight_engine.schema.promotion import is_mislabelled, keeps_order, promote
-from hudi_flight_engine.schema.sql_types import type_name
-from hudi_flight_engine.schema.table_schema import META, TableSchema
+from hudi_flight_engine.schema.infinity import replace_infinities
+from hudi_flight_engine.schema.internal_schema import InternalSchema, InternalSchemaHistory
+from hudi_flight_engine.schema.promotion import is_mislabelled, preserves_order, promote
+from hudi_flight_engine.schema.table_schema import META_NODES, TableSchema
 
 
 @dataclass(frozen=True)
-class _Source:
+class _ColumnSource:
     """Where a file holds one of the table's columns."""
 
-    column: Column
-    path: Path
+    column: SchemaNode
+    path: ColumnPath
     file_name: str
     file_type: pa.DataType
-    children: Mapping[str, "_Source"]
+    children: Mapping[str, "_ColumnSource"]
     """By the table's names, less the fields that the file lacks."""
     same_type_suffices: bool
     """False if equal types can hide a difference, as when a field was dropped and added again."""
@@ -50,7 +53,7 @@ class _Source:
 
     def convert(self, values: Array) -> Array:
         values, column = decoded(values), self.column
-        if column.kind is Kind.LEAF or pa.types.is_null(values.type):
+        if column.kind is NodeKind.LEAF or pa.types.is_null(values.type):
             return self._promote(values)
         parts = child_arrays(values)
         children = [
@@ -78,7 +81,7 @@ class Projection:
     """The file's top-level columns to read."""
     present: frozenset[str]
     """Those of the wanted columns that the file has."""
-    _sources: Mapping[str, _Source]
+    _sources: Mapping[str, _ColumnSource]
 
     def apply(self, rows: pa.Table) -> pa.Table:
         """The wanted columns, from rows that have at least `file_columns`."""
@@ -92,16 +95,16 @@ class Projection:
         ]
         return pa.Table.from_arrays(columns, schema=self.schema)
 
-    def statistics_path(self, path: Path) -> Path | None:
+    def statistics_path(self, path: ColumnPath) -> ColumnPath | None:
         """The file's path for a wanted column or struct field, if its bounds can be trusted."""
         sources, file_path = self._sources, []
         for depth, name in enumerate(path, start=1):
             source = sources.get(name)
-            kind = Kind.LEAF if depth == len(path) else Kind.STRUCT
+            kind = NodeKind.LEAF if depth == len(path) else NodeKind.STRUCT
             if source is None or source.column.kind is not kind:
                 return None
             file_path.append(source.file_name)
-            if kind is Kind.LEAF and keeps_order(source.file_type, source.column):
+            if kind is NodeKind.LEAF and preserves_order(source.file_type, source.column):
                 return tuple(file_path)
             sources = source.children
         return None
@@ -119,9 +122,9 @@ def plan_projection(
 
 @lru_cache(maxsize=1024)
 def _plan(
-    schema: TableSchema, file_key: bytes, version: Version | None, names: tuple[str, ...]
+    schema: TableSchema, file_key: bytes, version: InternalSchema | None, names: tuple[str, ...]
 ) -> Projection:
-    known = META | schema.row.by_name
+    known = META_NODES | schema.row.by_name
     for name in names:
         if name not in known:
             raise InvalidRequestError(f'no column "{name}"{did_you_mean(name, known)}')
@@ -139,18 +142,20 @@ def _plan(
     )
 
 
-def _version_of_file(history: History, in_force: Version, file_row: pa.DataType) -> Version:
+def _version_of_file(
+    history: InternalSchemaHistory, in_force: InternalSchema, file_row: pa.DataType
+) -> InternalSchema:
     """The version in force at the file's instant, unless the file's names rule that out.
 
     A compaction keeps the instant of its plan, but Spark runs it under the newest schema.
     """
-    paths = {path for path in _paths(file_row, ()) if path[0] not in META}
+    paths = {path for path in _paths(file_row, ()) if path[0] not in META_NODES}
     later = [version for version in reversed(history.versions) if version.id > in_force.id]
     earlier = [version for version in history.versions if version.id < in_force.id]
     return next((v for v in (in_force, *later, *earlier) if paths <= v.paths), in_force)
 
 
-def _paths(data_type: pa.DataType, parent: Path) -> list[Path]:
+def _paths(data_type: pa.DataType, parent: ColumnPath) -> list[ColumnPath]:
     return [
         path
         for name, child in child_types(data_type)
@@ -159,8 +164,8 @@ def _paths(data_type: pa.DataType, parent: Path) -> list[Path]:
 
 
 def _match_children(
-    parent: Column, path: Path, file_type: pa.DataType, written: Column | None
-) -> dict[str, _Source]:
+    parent: SchemaNode, path: ColumnPath, file_type: pa.DataType, written: SchemaNode | None
+) -> dict[str, _ColumnSource]:
     """`written` is `parent` as it was when the file was written, if columns match by id."""
     in_file = dict(child_types(file_type))
     by_id = {column.id: column for column in written.children} if written else {}
@@ -178,10 +183,14 @@ def _match_children(
 
 
 def _match(
-    column: Column, path: Path, file_name: str, file_type: pa.DataType, written: Column | None
-) -> _Source:
+    column: SchemaNode,
+    path: ColumnPath,
+    file_name: str,
+    file_type: pa.DataType,
+    written: SchemaNode | None,
+) -> _ColumnSource:
     file_type = decoded_type(file_type)
-    if kind_of(file_type) is not column.kind and not pa.types.is_null(file_type):
+    if node_kind(file_type) is not column.kind and not pa.types.is_null(file_type):
         raise _unreadable(path, file_type, column)
     children = _match_children(column, path, file_type, written)
     same_type_suffices = (
@@ -189,11 +198,11 @@ def _match(
         and len(children) == len(column.children)
         and all(c.same_type_suffices and c.file_name == name for name, c in children.items())
     )
-    return _Source(column, path, file_name, file_type, children, same_type_suffices)
+    return _ColumnSource(column, path, file_name, file_type, children, same_type_suffices)
 
 
 def _unreadable(
-    path: Path, file_type: pa.DataType, column: Column, detail: str = ""
+    path: ColumnPath, file_type: pa.DataType, column: SchemaNode, detail: str = ""
 ) -> SchemaMismatchError:
     return SchemaMismatchError(
         f'column "{dotted(path)}" is stored as {type_name(file_type)}, '

@@ -8,46 +8,48 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.schema.avro import compact_json, decimal_size, fixed_size
-from hudi_flight_engine.schema.columns import Column
-from hudi_flight_engine.schema.java_numbers import float_text, float_to_double, text_to_decimal
-from hudi_flight_engine.schema.lossless import cast_leaf
-from hudi_flight_engine.schema.nested import Array, is_bytes, is_text, nulls
-from hudi_flight_engine.schema.new_columns import stored_type
-from hudi_flight_engine.schema.sql_types import MAX_PRECISION
+from hudi_flight_engine.schema.column_types import MAX_PRECISION, stored_type
+from hudi_flight_engine.schema.columns import Array, SchemaNode, is_bytes, is_text, nulls
+from hudi_flight_engine.schema.lossless import (
+    cast_leaf,
+    float_text,
+    float_to_double,
+    text_to_decimal,
+)
 
 _NUMBERS = (pa.int32(), pa.int64(), pa.float32(), pa.float64())
 """Each may become any later one."""
 _PRINTABLE = (pa.types.is_integer, pa.types.is_decimal, pa.types.is_date, is_text, is_bytes)
 
 
-class Change(Enum):
+class TypeChange(Enum):
     BY_NAME = "any table can make it"
     ON_READ = "it needs schema-on-read"
     REFUSED = "Hudi cannot make it"
 
 
-def classify(column: Column, to: pa.DataType) -> Change:
+def classify_change(column: SchemaNode, to: pa.DataType) -> TypeChange:
     """What it takes to give a leaf a different type."""
     old = column.leaf
     if pa.types.is_decimal(old) and pa.types.is_decimal(to):
         if not _keeps_digits(old, to) or safe_decimal(column, to.precision, to.scale) != to:
-            return Change.REFUSED
+            return TypeChange.REFUSED
         same_size = fixed_size(column) == decimal_size(to.precision)
-        return Change.BY_NAME if same_size else Change.ON_READ
+        return TypeChange.BY_NAME if same_size else TypeChange.ON_READ
     if old in _NUMBERS and to in (*_NUMBERS[_NUMBERS.index(old) :], pa.string()):
-        return Change.BY_NAME
+        return TypeChange.BY_NAME
     if {old, to} == {pa.string(), pa.binary()}:
-        return Change.BY_NAME
+        return TypeChange.BY_NAME
     if pa.types.is_decimal(to):
         allowed = old in (*_NUMBERS, pa.string())
     elif to == pa.string():
         allowed = old == pa.date32() or pa.types.is_decimal(old)
     else:
         allowed = (old, to) == (pa.string(), pa.date32())
-    return Change.ON_READ if allowed else Change.REFUSED
+    return TypeChange.ON_READ if allowed else TypeChange.REFUSED
 
 
-def safe_decimal(column: Column, precision: int, scale: int) -> pa.DataType | None:
+def safe_decimal(column: SchemaNode, precision: int, scale: int) -> pa.DataType | None:
     """The narrowest decimal of this scale, from `precision` up, that a decimal column can become.
 
     Hudi rescales stored values only when their size changes: given one more digit of scale in
@@ -59,7 +61,7 @@ def safe_decimal(column: Column, precision: int, scale: int) -> pa.DataType | No
     return next((pa.decimal128(digits, scale) for digits in wide_enough), None)
 
 
-def retyped_leaf(column: Column, to: pa.DataType) -> Column:
+def retyped_leaf(column: SchemaNode, to: pa.DataType) -> SchemaNode:
     """The column with a new type. Its default goes, unless it is valid for that type too."""
     attributes = json.loads(column.avro_attributes or "{}")
     if not (column.leaf in _NUMBERS and to in _NUMBERS and "default" in attributes):
@@ -85,7 +87,7 @@ def can_round(old: pa.DataType, to: pa.DataType) -> bool:
     return pa.types.is_integer(old) and pa.types.is_floating(to) and not is_exact
 
 
-def rounds(values: Array, to: pa.DataType) -> bool:
+def would_round(values: Array, to: pa.DataType) -> bool:
     """Whether a change that `can_round` does so to any of these values."""
     try:
         if values.type != pa.string():
@@ -100,7 +102,7 @@ def rounds(values: Array, to: pa.DataType) -> bool:
         return True
 
 
-def keeps_order(old: pa.DataType, column: Column) -> bool:
+def preserves_order(old: pa.DataType, column: SchemaNode) -> bool:
     """Whether a plain cast of a file's bounds still bounds its promoted values."""
     to, stored = column.type, stored_type(old)
     if pa.types.is_timestamp(old) and pa.types.is_timestamp(to):
@@ -112,7 +114,7 @@ def keeps_order(old: pa.DataType, column: Column) -> bool:
     return stored == to
 
 
-def promote(values: Array, column: Column) -> Array:
+def promote(values: Array, column: SchemaNode) -> Array:
     """A file's values in a leaf's type.
 
     Raises ArrowNotImplementedError if no change leads there, and ArrowInvalid for a bad value.
@@ -162,7 +164,7 @@ def _by_way_of_text(values: Array, to: pa.DataType) -> Array:
     raise pa.ArrowNotImplementedError
 
 
-def is_mislabelled(old: pa.DataType, column: Column) -> bool:
+def is_mislabelled(old: pa.DataType, column: SchemaNode) -> bool:
     """Old Hudi releases wrote milliseconds under the label of microseconds, and local timestamps
     under no label. Hudi's readers trust the table's schema over the file's."""
     stored = column.leaf

@@ -9,13 +9,17 @@ import pyarrow as pa
 
 from hudi_flight_engine.errors import ConflictError, CorruptError, HudiError, SchemaMismatchError
 from hudi_flight_engine.runtime.cache import cached_property
-from hudi_flight_engine.schema.avro import default_value, parse_avro, print_avro, table_record
-from hudi_flight_engine.schema.columns import Column
-from hudi_flight_engine.schema.history import UNSTAMPED, History, with_ids, with_known_ids
-from hudi_flight_engine.schema.meta import META_COLUMNS
-from hudi_flight_engine.schema.new_columns import check_distinct, new_column
+from hudi_flight_engine.schema.avro import default_value, format_avro, parse_avro, table_record
+from hudi_flight_engine.schema.column_types import check_distinct_names, new_column
+from hudi_flight_engine.schema.columns import META_COLUMNS, SchemaNode
+from hudi_flight_engine.schema.internal_schema import (
+    UNSTAMPED,
+    InternalSchemaHistory,
+    copy_ids,
+    copy_known_ids,
+)
 
-META = {name: Column(name, leaf=pa.string()) for name in META_COLUMNS}
+META_NODES = {name: SchemaNode(name, leaf=pa.string()) for name in META_COLUMNS}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,8 +28,8 @@ class TableSchema:
 
     avro: str
     """Avro JSON with no meta columns."""
-    row: Column
-    history: History | None = None
+    row: SchemaNode
+    history: InternalSchemaHistory | None = None
 
     @staticmethod
     def from_avro(
@@ -40,12 +44,12 @@ class TableSchema:
     @staticmethod
     def from_arrow(schema: pa.Schema, table_name: str) -> "TableSchema":
         """The schema of a new table that stores rows of `schema`."""
-        fields = [field for field in schema if field.name not in META]
+        fields = [field for field in schema if field.name not in META_NODES]
         if not fields:
             raise SchemaMismatchError("a table needs at least one column")
-        check_distinct((), (field.name for field in fields))
+        check_distinct_names((), (field.name for field in fields))
         columns = tuple(new_column((field.name,), field.type) for field in fields)
-        return TableSchema.from_avro(print_avro(table_record(table_name, columns)))
+        return TableSchema.from_avro(format_avro(table_record(table_name, columns)))
 
     @cached_property
     def arrow(self) -> pa.Schema:
@@ -59,7 +63,7 @@ class TableSchema:
 
     @cached_property
     def avro_with_meta(self) -> str:
-        return print_avro(self.row.with_children([*META.values(), *self.row.children]))
+        return format_avro(self.row.with_children([*META_NODES.values(), *self.row.children]))
 
     @property
     def on_read(self) -> bool:
@@ -93,34 +97,36 @@ class TableSchema:
         if not added:
             return self
         row = self.row.with_children([*self.row.children, *added])
-        return TableSchema(print_avro(row), row, self.history)
+        return TableSchema(format_avro(row), row, self.history)
 
-    def with_ids(self, past: "Past" = tuple) -> "TableSchema":
+    def with_ids(self, past: "PastSchemas" = tuple) -> "TableSchema":
         """The same columns with schema-on-read on."""
         if self.history is not None:
             return self
-        history = History.begin(self.row, [(instant, then.row) for instant, then in past()])
-        return TableSchema(self.avro, with_ids(self.row, history.current.row), history)
+        history = InternalSchemaHistory.begin(
+            self.row, [(instant, then.row) for instant, then in past()]
+        )
+        return TableSchema(self.avro, copy_ids(self.row, history.current.row), history)
 
-    def changed_to(self, row: Column) -> "TableSchema":
+    def changed_to(self, row: SchemaNode) -> "TableSchema":
         """The schema that follows this one. `row` is an edited `self.row`."""
         if row == self.row:
             return self
         if self.history is None:
-            return TableSchema.from_avro(print_avro(row))
+            return TableSchema.from_avro(format_avro(row))
         history = self.history.extended(row)
-        avro = print_avro(row)
-        return TableSchema(avro, with_ids(parse_avro(avro), history.current.row), history)
+        avro = format_avro(row)
+        return TableSchema(avro, copy_ids(parse_avro(avro), history.current.row), history)
 
     def followed_by(self, later: "TableSchema", instant: str) -> "TableSchema":
         """`later`, which a commit recorded without ids, with the ids of its namesakes here."""
         if later.arrow == self.arrow:
             return self
-        return self.changed_to(with_known_ids(later.row, self.row)).stamped(instant)
+        return self.changed_to(copy_known_ids(later.row, self.row)).stamped(instant)
 
     def default_of(self, column: str) -> "pa.Scalar[Any]":
         """A column's Avro default, or null if it has none."""
-        return default_value(META.get(column) or self.row.by_name[column])
+        return default_value(META_NODES.get(column) or self.row.by_name[column])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TableSchema) and self._identity == other._identity
@@ -142,15 +148,15 @@ class TableSchema:
             raise HudiError("a schema change must be stamped before it is committed")
 
 
-Past = Callable[[], Iterable[tuple[str, TableSchema]]]
+PastSchemas = Callable[[], Iterable[tuple[str, TableSchema]]]
 """Gives each commit's requested time and schema, oldest first. Called only to turn on ids."""
 
 
 @lru_cache(maxsize=256)
 def _parse(avro: str, latest_schema: str | None, history_json: str | None) -> TableSchema:
     written = parse_avro(avro)
-    row = written.with_children(c for c in written.children if c.name not in META)
-    history = History.parse(latest_schema, history_json) if latest_schema else None
+    row = written.with_children(c for c in written.children if c.name not in META_NODES)
+    history = InternalSchemaHistory.parse(latest_schema, history_json) if latest_schema else None
     if history is not None:
-        row = with_ids(row, history.current.row)
-    return TableSchema(avro if row.type == written.type else print_avro(row), row, history)
+        row = copy_ids(row, history.current.row)
+    return TableSchema(avro if row.type == written.type else format_avro(row), row, history)

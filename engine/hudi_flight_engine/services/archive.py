@@ -10,13 +10,12 @@ from itertools import accumulate
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.rollback import marked_files, remove_leftovers
-from hudi_flight_engine.config.maintenance import Policy
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.service_policy import ServicePolicy
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, parse_file_name
-from hudi_flight_engine.metadata import archival
-from hudi_flight_engine.metadata.folder import MetadataFolder
-from hudi_flight_engine.metadata.partitions import listed_indexes
-from hudi_flight_engine.metadata.view import FILES, View, open_view
+from hudi_flight_engine.metadata import compaction
+from hudi_flight_engine.metadata.partitions import FILES, listed_indexes
+from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, open_view
 from hudi_flight_engine.services.clean import check_no_restore
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.archive import Archive, copy_to_archive, unfinished_files
@@ -91,8 +90,8 @@ def _delete_completed(
                 storage.delete([timeline.path(instant)])  # one by one, to leave no gap
 
 
-def _choose(state: TableState, view: View | None) -> tuple[list[Instant], str | None]:
-    timeline, policy = state.timeline, Policy.of(state.config)
+def _choose(state: TableState, view: MetadataView | None) -> tuple[list[Instant], str | None]:
+    timeline, policy = state.timeline, ServicePolicy.of(state.config)
     commits = [one for time, one in timeline.commits.items() if time not in timeline.savepoints]
     wanted = max(0, len(commits) - policy.min_commits)
     count, blocked_by = min(wanted, _MOST_AT_ONCE), None
@@ -105,7 +104,10 @@ def _choose(state: TableState, view: View | None) -> tuple[list[Instant], str | 
 
 
 def _barriers(
-    state: TableState, view: View | None, policy: Policy, candidates: Sequence[Instant]
+    state: TableState,
+    view: MetadataView | None,
+    policy: ServicePolicy,
+    candidates: Sequence[Instant],
 ) -> Iterator[tuple[str, str]]:
     """Times that must stay on the active timeline, and why."""
     timeline = state.timeline
@@ -117,7 +119,7 @@ def _barriers(
     if not policy.archives_beyond_savepoint:
         yield from ((time, f"the savepoint {time}") for time in timeline.savepoints)
     if view:
-        yield archival.last_compaction(view), "the metadata table awaits a compaction"
+        yield compaction.last_compaction(view), "the metadata table awaits a compaction"
     if schemas := [time for time in _saved_schemas(state).values() if time in timeline.commits]:
         yield max(schemas), f"Spark finds the column ids through the commit {max(schemas)}"
     for commit in candidates:
@@ -185,19 +187,19 @@ def _delete_old_schemas(state: TableState) -> None:
         state.storage.delete(join_path(SCHEMA_FOLDER, name) for name in old)
 
 
-def _metadata_view(state: TableState) -> View | None:
+def _metadata_view(state: TableState) -> MetadataView | None:
     in_use = FILES in state.config.metadata_partitions
     return open_view(MetadataFolder(state.storage), None) if in_use else None
 
 
-def _archive_metadata_table(context: TableContext, view: View) -> None:
+def _archive_metadata_table(context: TableContext, view: MetadataView) -> None:
     _delete_stale_files(view.folder, view.config)
-    archival.delete_old_slices(view, listed_indexes(context.current().config))
-    if commits := archival.commits_to_archive(view, context.current().timeline):
+    compaction.delete_old_slices(view, listed_indexes(context.current().config))
+    if commits := compaction.metadata_commits_to_archive(view, context.current().timeline):
         _move(context, Archive(view.folder, view.config), view.timeline, commits)
 
 
 def is_archival_due(snapshot: Snapshot) -> bool:
-    policy, timeline = Policy.of(snapshot.config), snapshot.state.timeline
+    policy, timeline = ServicePolicy.of(snapshot.config), snapshot.state.timeline
     unsaved = timeline.commits.keys() - timeline.savepoints
     return policy.archives and len(unsaved) > policy.max_commits

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext, new_instant_time, timeline_clock
-from hudi_flight_engine.commit.indexing.readiness import with_stale_dropped
-from hudi_flight_engine.commit.indexing.statistics import removal_of_files
-from hudi_flight_engine.commit.indexing.update import write_file_records
-from hudi_flight_engine.config.maintenance import Retention
+from hudi_flight_engine.commit.index_update import write_column_stats
+from hudi_flight_engine.commit.metadata_maintenance import drop_unmaintained_indexes
+from hudi_flight_engine.config.service_policy import Retention
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.format.file_names import parse_change_log_name, parse_file_name
+from hudi_flight_engine.metadata.column_stats import column_stats_deletes
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.file_system_view import list_folders
 from hudi_flight_engine.timeline.instants import (
@@ -140,7 +140,7 @@ def _finish(context: TableContext, instant: Instant) -> int:
 def _complete(context: TableContext, state: TableState, pending: Instant, plan: CleanPlan) -> None:
     time, clock = pending.requested, timeline_clock(context, state)
     with context.deciding(state, reserve=time) as draft:
-        state, indexes = with_stale_dropped(context, state)
+        state, indexes = drop_unmaintained_indexes(context, state)
         config = state.config
         for stage in (InstantState.REQUESTED, InstantState.INFLIGHT):
             if pending.in_state(stage).file_name not in state.timeline.names:
@@ -148,7 +148,7 @@ def _complete(context: TableContext, state: TableState, pending: Instant, plan: 
                     draft, config, pending.in_state(stage), plan.encode_request(draft.uri)
                 )
         files = [(partition, name) for partition, names in plan.files.items() for name in names]
-        removal = removal_of_files(files, indexes.columns)
+        removal = column_stats_deletes(files, indexes.columns)
         context.metadata.record(
             config,
             state.timeline,
@@ -156,7 +156,7 @@ def _complete(context: TableContext, state: TableState, pending: Instant, plan: 
             {},
             plan.files,
             clock,
-            lambda view: write_file_records(context, view, time, removal, view.schema),
+            lambda view: write_column_stats(context, view, time, removal, view.schema),
         )
         completion = completed_instant(
             pending, new_instant_time(context, state, after=time), config

@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from hudi_flight_engine.commit.conflicts import ReadWriteSet
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.indexing.keys import Event
 from hudi_flight_engine.commit.inflight import InflightCommit, begin_commit
-from hudi_flight_engine.config.maintenance import Policy
-from hudi_flight_engine.config.table import MIB
+from hudi_flight_engine.config.service_policy import ServicePolicy
+from hudi_flight_engine.config.table_config import MIB
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.file_names import BaseName
+from hudi_flight_engine.metadata.record_index import KeyEvent
 from hudi_flight_engine.read.file_group_reader import check_mergeable, read_slice
 from hudi_flight_engine.runtime.sorting import check_sortable, external_sort
 from hudi_flight_engine.services.retry import with_retries
@@ -174,7 +174,7 @@ def _write(
         tables = external_sort(tables, sort_by, target.runtime.memory.step_bytes)
     if indexes := opened.indexes:
         tables = indexes.measured((partition, str(name)), constants, tables)
-        tables = indexes.noted(tables, Event.CAME, (partition, name.file_id))
+        tables = indexes.noted(tables, KeyEvent.CAME, (partition, name.file_id))
     with opened.output(partition, name) as file:
         count = write_parquet_rows(target, file, constants, tables)
         size = file.tell()
@@ -195,7 +195,7 @@ def busy_groups(snapshot: Snapshot) -> list[list[FileSlice]]:
     rewrites a row just a few times.
     """
     config = snapshot.config
-    if not (Policy.of(config).clusters and config.small_file_bytes):
+    if not (ServicePolicy.of(config).clusters and config.small_file_bytes):
         return []
     tiers: dict[tuple[str, int], list[FileSlice]] = {}
     for one in snapshot.all_slices():
@@ -213,7 +213,7 @@ def is_clustering_due(snapshot: Snapshot) -> bool:
         sum(one.size < config.small_file_bytes for one in snapshot.slices(partition))
         for partition in snapshot.partitions()
     )
-    is_crowded = Policy.of(config).clusters and max(counts, default=0) >= MOST_SMALL_GROUPS
+    is_crowded = ServicePolicy.of(config).clusters and max(counts, default=0) >= MOST_SMALL_GROUPS
     return is_crowded and not is_bucketed(snapshot.state)
 
 

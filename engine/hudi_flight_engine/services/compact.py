@@ -6,7 +6,7 @@ from itertools import islice
 
 from hudi_flight_engine.commit.conflicts import PendingServices
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.config.maintenance import Policy
+from hudi_flight_engine.config.service_policy import ServicePolicy
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.instants import COMMIT, COMPACTION, DELTA_COMMIT
 from hudi_flight_engine.timeline.plans import compaction_operations
@@ -90,7 +90,7 @@ def is_compaction_due(snapshot: Snapshot) -> bool:
 
 
 def _due_slices(snapshot: Snapshot) -> Iterator[FileSlice]:
-    policy = Policy.of(snapshot.config)
+    policy = ServicePolicy.of(snapshot.config)
     if not policy.compacts or _delta_commits(snapshot, policy) < policy.delta_commits:
         return
     pending = PendingServices(snapshot.state)
@@ -102,7 +102,7 @@ def _due_slices(snapshot: Snapshot) -> Iterator[FileSlice]:
         yield from _sparing_one(due, free, snapshot.config.small_file_bytes)
 
 
-def _delta_commits(snapshot: Snapshot, policy: Policy) -> int:
+def _delta_commits(snapshot: Snapshot, policy: ServicePolicy) -> int:
     """Since the last compaction was planned, counted only as far as it matters."""
     commits = snapshot.state.history.newest_first()
     recent = list(islice(commits, 2 * policy.delta_commits))

@@ -21,12 +21,11 @@ from hudi_flight_engine.arrow.arrays import (
     top_level_columns,
     with_column,
 )
-from hudi_flight_engine.calls.indexing import purge_indexes
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.commit.rollback import is_dead, may_roll_back, roll_back_dead_writes
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import (
     ConflictError,
     CorruptError,
@@ -41,16 +40,17 @@ from hudi_flight_engine.format.avro_reader import decode_data_block
 from hudi_flight_engine.format.base_files import open_parquet
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import BlockType, Header, read_blocks
-from hudi_flight_engine.metadata.indexes import Indexes
+from hudi_flight_engine.metadata.indexes import MaintainedIndexes
 from hudi_flight_engine.metadata.partitions import other_partitions
 from hudi_flight_engine.read.decoder import LogFileBlock, MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.plan import Filter, list_matching_slices
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.schema.projection import plan_projection
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.clean import clean
+from hudi_flight_engine.services.index import rebuild_indexes
 from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
@@ -397,7 +397,7 @@ class Erasure:
         deletes = sum(target.runtime.map(partial(_count, target, doomed), rewritten))
         # Indexes cannot be searched. A commit drops those that will not be built anew.
         config, schema = target.config, target.schema
-        kept = Indexes.of(target.context.storage, config, schema, schema).names
+        kept = MaintainedIndexes.of(target.context.storage, config, schema, schema).names
         is_needed = bool(self.committed or other_partitions(config, kept))
         return WritePlan("DELETE", edits, RowCounts(deletes=deletes), even_if_empty=is_needed)
 
@@ -476,7 +476,7 @@ def erase(
         for transaction, part in parts:
             StagedFiles(context.storage).remove_part(transaction, part)
         run_service(context, partial(erasure.remove_files, commit=written.requested_time))
-        purge_indexes(context)
+        rebuild_indexes(context)
     return _result(written, erasure, parts)
 
 

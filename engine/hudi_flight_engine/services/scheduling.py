@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.indexing.compaction import compact_metadata
+from hudi_flight_engine.commit.metadata_maintenance import compact_metadata
 from hudi_flight_engine.commit.rollback import has_live_heartbeat
-from hudi_flight_engine.config.maintenance import INLINE, Policy, Retention
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.service_policy import INLINE_COMPACTION, Retention, ServicePolicy
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import ConflictError, HudiError, NotFoundError, to_resource_error
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
@@ -85,7 +85,7 @@ class TableServiceScheduler:
 
         They are logged too, once, since a SQL statement or a stream has no result to hold them.
         """
-        if self.start() and config.flag(INLINE):
+        if self.start() and config.flag(INLINE_COMPACTION):
             self.attempt("compaction", self._compact)
         state = None if config.is_adopted else self._context.loader.last_seen
         warnings = self.warnings(Snapshot(state)) if state else ()
@@ -186,7 +186,7 @@ class TableServiceScheduler:
             due["clustering"] = partial(cluster, context, least_groups=MOST_SMALL_GROUPS)
         if context.metadata.awaits_compaction:
             due["compacting the indexes"] = partial(self._run, compact_metadata)
-        if Policy.of(snapshot.config).cleans:
+        if ServicePolicy.of(snapshot.config).cleans:
             due["cleaning"] = self._clean
         if is_archival_due(snapshot):
             due["archival"] = partial(self._run, archive)

@@ -12,7 +12,7 @@ import fastavro
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import as_corrupt
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block, scan_blocks

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.timeline_records import Record
 from hudi_flight_engine.runtime.cache import cached_property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache, partial
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.timeline_records import Record, decode_record
 from hudi_flight_engine.runtime.cache import cached_property

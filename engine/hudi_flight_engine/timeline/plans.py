@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hudi_flight_engine.config.table import MIB
+from hudi_flight_engine.config.table_config import MIB
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.format.timeline_records import Record
 from hudi_flight_engine.storage.base import join_path

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 from itertools import dropwhile, islice
 
-from hudi_flight_engine.config.maintenance import Retention
+from hudi_flight_engine.config.service_policy import Retention
 from hudi_flight_engine.format.file_names import parse_change_log_name
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.file_system_view import (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 
-from hudi_flight_engine.config.properties import parse_properties, render_properties
-from hudi_flight_engine.config.settings import job_settings
-from hudi_flight_engine.config.table import CREATED_HERE, PROPERTIES_FILE, TableConfig
+from hudi_flight_engine.config.properties_file import parse_properties, render_properties
+from hudi_flight_engine.config.property_rules import job_settings
+from hudi_flight_engine.config.table_config import CREATED_HERE, PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.errors import NotFoundError
 from hudi_flight_engine.storage.base import Storage
 

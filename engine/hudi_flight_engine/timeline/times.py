@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
-from hudi_flight_engine.config.table import CREATED_HERE, TableConfig
+from hudi_flight_engine.config.table_config import CREATED_HERE, TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.history import TableHistory

@@ -24,7 +24,7 @@ from hudi_flight_engine.arrow.arrays import (
     with_column,
 )
 from hudi_flight_engine.arrow.hashing import factorize_strings
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.index.lookup import (
     KeyLocations,
@@ -44,10 +44,9 @@ from hudi_flight_engine.read.merger import (
     find_missing_values,
 )
 from hudi_flight_engine.read.reader import marked_as_deleted
-from hudi_flight_engine.schema.conform import cast_losslessly, conform
-from hudi_flight_engine.schema.infinity import coded_keys, tick_range
-from hudi_flight_engine.schema.meta import COMMIT_TIME, IS_DELETED, RECORD_KEY
-from hudi_flight_engine.schema.nested import Chunked
+from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
+from hudi_flight_engine.schema.columns import COMMIT_TIME, IS_DELETED, RECORD_KEY, Chunked
+from hudi_flight_engine.schema.infinity import keys_with_infinity_codes, tick_range
 from hudi_flight_engine.write.target import WriteTarget
 
 
@@ -93,7 +92,7 @@ class KeyedBatch:
             return self
         ends, keys = self.select_if(is_end), self.rows[RECORD_KEY]
         spellings, choices = list(keys.chunks), np.arange(len(keys))
-        for number, coded in enumerate(coded_keys(ends.rows[RECORD_KEY])):
+        for number, coded in enumerate(keys_with_infinity_codes(ends.rows[RECORD_KEY])):
             probe = ends._with_keys(coded)
             live = np.flatnonzero(
                 KeyLocations(probe.look_up(target), probe.versions).row_live_counts
@@ -200,7 +199,7 @@ def conform_rows(
     """Every column of the table. Given `columns`, the others are null, even if required."""
     arrow = target.schema.arrow
     names = None if columns is None else list(columns)
-    known = conform(consolidate(sent), target.schema, names, stored=stored)
+    known = coerce_rows(consolidate(sent), target.schema, names, stored=stored)
     filled = [
         known[field.name] if field.name in known.column_names else pa.nulls(len(sent), field.type)
         for field in arrow

@@ -17,8 +17,8 @@ from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.read.plan import Filter, list_matching_slices, prune_slices
 from hudi_flight_engine.read.reader import marked_as_deleted
 from hudi_flight_engine.runtime.spill import RowSet
-from hudi_flight_engine.schema.conform import conform
-from hudi_flight_engine.schema.meta import META_COLUMNS, RECORD_KEY
+from hudi_flight_engine.schema.coercion import coerce_rows
+from hudi_flight_engine.schema.columns import META_COLUMNS, RECORD_KEY
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.write.batch import check_ordering
@@ -53,7 +53,7 @@ def plan_update(
 
     def plan(current: FileSlice, old: pa.Table) -> WritePlan:
         columns = [*target.schema.arrow.names, RECORD_KEY]
-        rows = conform(assignments.apply(old), target.schema, columns, stored=kept)
+        rows = coerce_rows(assignments.apply(old), target.schema, columns, stored=kept)
         check_ordering(target, rows)
         if marked_as_deleted(rows, rules).any():
             raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hudi_flight_engine.commit.conflicts import ReadWriteSet, RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.inflight import InflightCommit, begin_commit
-from hudi_flight_engine.config.table import MIB
+from hudi_flight_engine.config.table_config import MIB
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.format.file_names import PARTITION_MARKER

@@ -18,7 +18,7 @@ from hudi_flight_engine.commit.idempotency import (
     record_no_op_requests,
 )
 from hudi_flight_engine.commit.inflight import OutcomeUnknownError
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.read.index_access import remember_metadata_view
 from hudi_flight_engine.runtime.runtime import Runtime

@@ -10,20 +10,20 @@ from hudi_flight_engine.arrow.arrays import type_at
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.lock import LeaseLostError, check_clock_for_new_table
-from hudi_flight_engine.config.properties import render_properties
-from hudi_flight_engine.config.settings import (
-    Layout,
+from hudi_flight_engine.config.properties_file import render_properties
+from hudi_flight_engine.config.property_rules import (
+    TableDefinition,
     changed_config,
     multi_writer_properties,
     new_config,
 )
-from hudi_flight_engine.config.table import CREATED_HERE, PROPERTIES_FILE, TableConfig
+from hudi_flight_engine.config.table_config import CREATED_HERE, PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, did_you_mean
-from hudi_flight_engine.keygen import Buckets, check_layout, generator_properties
-from hudi_flight_engine.metadata.wishes import check_wanted
+from hudi_flight_engine.keygen import Buckets, check_key_columns, generator_properties
+from hudi_flight_engine.metadata.indexes import check_requested_indexes
 from hudi_flight_engine.read.file_group_reader import open_slice
-from hudi_flight_engine.schema.alter import (
-    alter,
+from hudi_flight_engine.schema.evolution import (
+    alter_schema,
     columns_to_verify,
     refuse_rounding,
     rounding_changes,
@@ -56,7 +56,7 @@ def alter_table(context: TableContext, change: Alteration, snapshot: Snapshot) -
     """Returns warnings."""
     config = changed_config(snapshot.config, change.properties)
     Buckets.for_table(config)
-    schema = alter(
+    schema = alter_schema(
         snapshot.schema,
         add=change.add,
         drop=change.drop,
@@ -67,7 +67,7 @@ def alter_table(context: TableContext, change: Alteration, snapshot: Snapshot) -
         allow_on_read=config.allows_schema_on_read,
         past=lambda: past_schemas(snapshot.state),
     )
-    check_wanted(config, schema, change.properties)
+    check_requested_indexes(config, schema, change.properties)
     target = WriteTarget(context, snapshot, schema)
     if target.changes_schema:
         _refuse_rounding(target)
@@ -128,7 +128,10 @@ def _try_conversions(target: WriteTarget) -> None:
 
 
 def create_table(
-    context: TableContext, layout: Layout, columns: pa.Schema, properties: Mapping[str, str]
+    context: TableContext,
+    layout: TableDefinition,
+    columns: pa.Schema,
+    properties: Mapping[str, str],
 ) -> None:
     context.runtime.limits.check_schema(columns)
     schema = TableSchema.from_arrow(columns, layout.name)
@@ -142,10 +145,10 @@ def create_table(
         **(multi_writer_properties(properties) if context.storage.is_local else {}),
     }
     config = new_config(layout, defaults, properties)
-    check_layout(config, schema.arrow)
+    check_key_columns(config, schema.arrow)
     _check_ordering(config, schema.arrow)
     Buckets.for_table(config)
-    check_wanted(config, schema, properties)
+    check_requested_indexes(config, schema, properties)
 
     storage = context.storage
     storage.check_safe_to_write()

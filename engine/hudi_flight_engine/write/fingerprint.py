@@ -17,7 +17,7 @@ import xxhash
 from hudi_flight_engine.arrow.arrays import consolidate
 from hudi_flight_engine.runtime.spill import CHUNK_BYTES
 from hudi_flight_engine.runtime.spool import RowData, read_in_steps
-from hudi_flight_engine.schema.nested import LIST_TYPES
+from hudi_flight_engine.schema.columns import LIST_TYPES
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hudi_flight_engine.config.table import MIB
+from hudi_flight_engine.config.table_config import MIB
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.runtime.spool import read_whole
 from hudi_flight_engine.timeline.commit_metadata import RequestOutcome

@@ -20,10 +20,8 @@ from hudi_flight_engine.arrow.arrays import (
     repeat_value,
     take,
 )
-from hudi_flight_engine.commit.indexing.keys import Event
 from hudi_flight_engine.commit.inflight import InflightCommit
-from hudi_flight_engine.config.bloom import bloom_settings
-from hudi_flight_engine.config.table import MIB
+from hudi_flight_engine.config.table_config import MIB, bloom_settings
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.avro_writer import encode_data_block
 from hudi_flight_engine.format.bloom import BloomBuilder
@@ -31,18 +29,19 @@ from hudi_flight_engine.format.delete_blocks import encode_deletes
 from hudi_flight_engine.format.file_names import BaseName, LogName, log_token
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block
 from hudi_flight_engine.format.parquet_writer import ParquetOptions, write_parquet
+from hudi_flight_engine.metadata.record_index import KeyEvent
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.key_index import KeyRun
 from hudi_flight_engine.read.merger import KEY, select_ordering
 from hudi_flight_engine.runtime.cache import cached_property
-from hudi_flight_engine.schema.meta import (
+from hudi_flight_engine.schema.coercion import to_storage_types
+from hudi_flight_engine.schema.columns import (
     COMMIT_TIME,
     FILE_NAME,
     META_FIELDS,
     PARTITION_PATH,
     RECORD_KEY,
 )
-from hudi_flight_engine.schema.storing import for_storage
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.commit_metadata import WriteStat
@@ -109,7 +108,7 @@ def _changes(schema: TableSchema, edit: FileGroupEdit, outdated: pa.Table, time:
         kind = pa.struct(list(schema.storage_schema))
         if rows is None or count == 0:
             return pa.nulls(count, kind)
-        return for_storage(rows.select(schema.arrow.names), schema).to_struct_array()
+        return to_storage_types(rows.select(schema.arrow.names), schema).to_struct_array()
 
     def part(op: str, rows: pa.Table, before: pa.Table | None, after: pa.Table | None) -> pa.Table:
         count = rows.num_rows
@@ -160,7 +159,7 @@ class WriteHandle:
         current = self.edit.current
         if self.transaction.indexes:
             for removals in self.edit.removals:
-                self._note(removals[KEY], Event.LEFT)
+                self._note(removals[KEY], KeyEvent.LEFT)
         return self._log(current) if current and not self.edit.rewrite else self._base_file()
 
     def _base_file(self) -> WriteStat:
@@ -231,7 +230,7 @@ class WriteHandle:
             for name, value in constants.items():
                 rows = rows.append_column(name, repeat_value(value, rows.num_rows))
             rows = rows.select(self.target.reader.full_schema.names)
-            records = encode_data_block(for_storage(rows, schema), schema.avro_with_meta)
+            records = encode_data_block(to_storage_types(rows, schema), schema.avro_with_meta)
             return frame_block(BlockType.AVRO, header, records)
         content = pa.BufferOutputStream()
         write_parquet_rows(self.target, content, constants, [rows])
@@ -251,8 +250,8 @@ class WriteHandle:
             if self._captures_changes and outdated.any():
                 self._outdated.append(filter_rows(rows, outdated))
             if self.edit.outdated and self.transaction.indexes:
-                self._note(rows[RECORD_KEY].filter(pa.array(outdated)), Event.LEFT)
-                self._note(rows[RECORD_KEY].filter(pa.array(~outdated)), Event.STAYED)
+                self._note(rows[RECORD_KEY].filter(pa.array(outdated)), KeyEvent.LEFT)
+                self._note(rows[RECORD_KEY].filter(pa.array(~outdated)), KeyEvent.STAYED)
             yield filter_rows(rows.select(written), ~outdated)
 
     def _new_rows(self) -> Iterator[pa.Table]:
@@ -263,7 +262,7 @@ class WriteHandle:
             sequence = pc.binary_replace_slice(numbers, 0, 0, f"{time}_{self.number}_")
             # In a table with no key, a row is known by where it was first written.
             keys = sequence if rows[RECORD_KEY].null_count else rows[RECORD_KEY]
-            self._note(keys, Event.STAYED if first < len(self.edit.updates) else Event.CAME)
+            self._note(keys, KeyEvent.STAYED if first < len(self.edit.updates) else KeyEvent.CAME)
             meta = [sequence, keys]
             if self._keeps_rows:
                 meta.insert(0, repeat_value(pa.scalar(time, pa.string()), count))
@@ -276,7 +275,7 @@ class WriteHandle:
         constants = self._constants(str(name) if isinstance(name, BaseName) else name.file_id)
         return indexes.measured((partition, str(name)), constants, tables) if indexes else tables
 
-    def _note(self, keys: AnyArray, event: Event) -> None:
+    def _note(self, keys: AnyArray, event: KeyEvent) -> None:
         if self.transaction.indexes:
             self.transaction.indexes.note(keys, event, self.edit.group)
 
@@ -321,7 +320,7 @@ def write_parquet_rows(
     schema = pa.schema([*META_FIELDS, *target.schema.storage_schema])
     shape = ParquetOptions(schema, target.config.codec, constants, target.context.storage.is_local)
     bloom = bloom_settings(target.config) if constants[FILE_NAME].endswith(".parquet") else None
-    stored = (for_storage(rows, target.schema) for rows in tables)
+    stored = (to_storage_types(rows, target.schema) for rows in tables)
     return write_parquet(sink, shape, stored, bloom and BloomBuilder(*bloom))
 
 

@@ -29,7 +29,7 @@ from hudi_flight_engine.read.merger import KEY, VersionKind
 from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spill import RowPicker
 from hudi_flight_engine.runtime.spool import RowData, read_in_steps
-from hudi_flight_engine.schema.meta import PARTITION_PATH, RECORD_KEY, SEQUENCE_NUMBER
+from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.write.batch import (

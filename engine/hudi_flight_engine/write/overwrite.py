@@ -16,14 +16,14 @@ import pyarrow as pa
 from hudi_flight_engine.arrow.arrays import Mask, filter_rows, group_positions, top_level_columns
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.index.lookup import KeyLocations
-from hudi_flight_engine.keygen import bucket_of_file, sole_values
+from hudi_flight_engine.keygen import bucket_of_file, constant_partition_values
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
 from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.runtime.spill import RowPicker, RowSet
 from hudi_flight_engine.runtime.spool import RowData
-from hudi_flight_engine.schema.conform import conform
-from hudi_flight_engine.schema.evolution import Fit
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.coercion import coerce_rows
+from hudi_flight_engine.schema.columns import RECORD_KEY
+from hudi_flight_engine.schema.evolution import ReconciledSchema
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -44,14 +44,14 @@ class StaticOverwrite:
     partition: pa.Table
     """One row, with some or all of the partition columns. The data has the same values."""
 
-    def fit(self, snapshot: Snapshot) -> Fit:
+    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
         fit = reconcile_write_schema(snapshot, self.data.schema, None, False)
         if self.data.num_rows:
             require_columns(self.data.schema, snapshot.config.partition_by, "partition")
         return fit
 
     def __call__(self, target: WriteTarget) -> WritePlan:
-        values = conform(self.partition, target.schema, self.partition.column_names)
+        values = coerce_rows(self.partition, target.schema, self.partition.column_names)
         scope = _Scope(target, values.column_names)
         is_whole_path = len(scope.columns) == len(target.config.partition_by)
         paths = target.keys.partition_paths(values)[0] if is_whole_path else None
@@ -86,7 +86,9 @@ class _Scope:
             if not (self.columns and target.snapshot.slices(path)):
                 self.folders[path] = True
                 continue
-            values = sole_values(target.config, target.schema.arrow, path, self.columns)
+            values = constant_partition_values(
+                target.config, target.schema.arrow, path, self.columns
+            )
             if values is None or self.contains(values).all():
                 self.folders[path] = values is not None
 

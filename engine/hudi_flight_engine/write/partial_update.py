@@ -16,8 +16,8 @@ from hudi_flight_engine.read.merger import (
     VersionKind,
     find_missing_values,
 )
-from hudi_flight_engine.schema.conform import conform
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.coercion import coerce_rows
+from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.write.batch import KeyedBatch, check_ordering, current_rows
 from hudi_flight_engine.write.target import WriteTarget
 
@@ -39,7 +39,7 @@ def keep_unsent_values(
     # A new key has nothing to keep, so may still lack what the table requires.
     written = take(rows, np.flatnonzero(is_row))
     check_ordering(target, written, batch.origins[is_row])
-    conform(written, target.schema, stored=written.column_names)
+    coerce_rows(written, target.schema, stored=written.column_names)
     return _with_rows(target, batch, rows)
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hudi_flight_engine.arrow.arrays import Indices, Mask, consolidate, group_positions, take
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.index.lookup import KeyLocations
 from hudi_flight_engine.keygen import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.merger import NONE
 from hudi_flight_engine.runtime.spill import RowPicker, RowSet
-from hudi_flight_engine.schema.meta import FILE_NAME, RECORD_KEY
+from hudi_flight_engine.schema.columns import FILE_NAME, RECORD_KEY
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.batch import KeyedBatch

@@ -14,7 +14,7 @@ from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.read.merger import KIND
 from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spool import RowData, read_in_steps, read_whole
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.write.batch import KeyedBatch, refuse_collisions
 from hudi_flight_engine.write.plan import WritePlan, combine_plans
 from hudi_flight_engine.write.target import WriteTarget

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypedDict
 
 import pyarrow as pa
 
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError
 from hudi_flight_engine.runtime.spool import RowData, read_whole
-from hudi_flight_engine.schema.evolution import Fit
+from hudi_flight_engine.schema.evolution import ReconciledSchema
 from hudi_flight_engine.timeline.history import Sequences
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.transaction import Derived
@@ -185,7 +185,7 @@ class WriteRows:
         if self.partial and self.operation != "upsert":
             raise InvalidRequestError("only an upsert can be partial")
 
-    def fit(self, snapshot: Snapshot) -> Fit:
+    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
         strategy = "enforce" if self.operation == "delete" else self.schema_strategy
         fit = reconcile_write_schema(
             snapshot, self.data.schema, strategy, self.drop_unknown_columns
@@ -266,10 +266,10 @@ class WriteRequest:
             4 * min(step, self.plan.data.nbytes) if isinstance(self.plan, WriteRows) else 2 * step
         )
 
-    def fit(self, snapshot: Snapshot) -> Fit:
+    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
         if isinstance(self.plan, WriteRows | Derived):
             return self.plan.fit(snapshot)
-        return Fit(snapshot.schema)
+        return ReconciledSchema(snapshot.schema)
 
 
 def rows_call(operation: str, data: RowData, partial: bool, options: WriteOptions) -> WriteRequest:

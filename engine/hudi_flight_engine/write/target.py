@@ -11,14 +11,14 @@ import pyarrow as pa
 from hudi_flight_engine.arrow.arrays import take, top_level_columns
 from hudi_flight_engine.commit.conflicts import PendingServices
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.config.table import SCHEMA_STRATEGIES
+from hudi_flight_engine.config.table_config import SCHEMA_STRATEGIES
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
-from hudi_flight_engine.schema.evolution import Fit, fit
-from hudi_flight_engine.schema.meta import FILE_NAME, PARTITION_PATH, RECORD_KEY
+from hudi_flight_engine.schema.columns import FILE_NAME, PARTITION_PATH, RECORD_KEY
+from hudi_flight_engine.schema.evolution import ReconciledSchema, evolve_schema
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot, past_schemas
@@ -93,13 +93,13 @@ class _NoRowsError(Exception):
 
 def reconcile_write_schema(
     snapshot: Snapshot, sent: pa.Schema, strategy: str | None, drop_unknown: bool
-) -> Fit:
+) -> ReconciledSchema:
     config = snapshot.config
     if strategy not in (None, *SCHEMA_STRATEGIES):
         raise InvalidRequestError(f'schema_strategy is "enforce" or "merge", not "{strategy}"')
     if strategy == "merge" and drop_unknown:
         raise InvalidRequestError('drop_unknown_columns goes with the schema strategy "enforce"')
-    return fit(
+    return evolve_schema(
         snapshot.schema,
         sent,
         merge=not drop_unknown and (strategy or config.schema_strategy) == "merge",

@@ -13,7 +13,7 @@ from hudi_flight_engine.keygen import Buckets
 from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.runtime.spool import RowData
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.write.batch import (
     KeyedBatch,

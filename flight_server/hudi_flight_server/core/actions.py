@@ -35,7 +35,7 @@ from hudi_flight.protocol.requests import (
 )
 from hudi_flight_engine import Table, Verification
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, did_you_mean
-from hudi_flight_engine.schema.sql_types import parse_type, type_name
+from hudi_flight_engine.schema.column_types import parse_type, type_name
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
 from hudi_flight_engine.write.request import RequestOptions
 from hudi_flight_server.core import export_action

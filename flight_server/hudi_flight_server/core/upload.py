@@ -14,7 +14,7 @@ from hudi_flight.protocol.requests import PutMetadata
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.schema.nested import is_text
+from hudi_flight_engine.schema.columns import is_text
 from hudi_flight_server.core.watchdog import Watchdog
 from hudi_flight_server.flight.middleware import Call
 from hudi_flight_server.process import release_free_memory

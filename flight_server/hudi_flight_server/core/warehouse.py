@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.config.table import PROPERTIES_FILE
+from hudi_flight_engine.config.table_config import PROPERTIES_FILE
 from hudi_flight_engine.errors import (
     InvalidRequestError,
     NotFoundError,

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from hudi_flight_engine.schema.sql_types import MAX_PRECISION, type_name
+from hudi_flight_engine.schema.column_types import MAX_PRECISION, type_name
 from hudi_flight_server.flight.sql_messages import ProtoMessage
 
 

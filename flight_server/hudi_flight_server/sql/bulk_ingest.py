@@ -16,7 +16,7 @@ from hudi_flight_engine.errors import (
     UnsupportedError,
 )
 from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.schema.sql_types import type_name
+from hudi_flight_engine.schema.column_types import type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.upload import Upload
 from hudi_flight_server.core.write import (

@@ -12,8 +12,8 @@ from hudi_flight.protocol.requests import (
     DropTableRequest,
     TableSettings,
 )
-from hudi_flight_engine.config.settings import Layout, chosen_properties
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.property_rules import TableDefinition, non_default_properties
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
@@ -22,7 +22,7 @@ from hudi_flight_engine.errors import (
     did_you_mean,
 )
 from hudi_flight_engine.read.description import Description
-from hudi_flight_engine.schema.sql_types import type_name
+from hudi_flight_engine.schema.column_types import type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.write import was_created_by
 from hudi_flight_server.sql.dml.target import spelling, table_name
@@ -121,10 +121,10 @@ def create_statement(name: str, table: Description) -> str:
         settings["primaryKey"] = ",".join(table.key)
     if table.ordering:
         settings["ordering"] = ",".join(table.ordering)
-    layout = Layout(
+    layout = TableDefinition(
         name, table.type, table.table_version, table.key, table.partition_by, table.ordering, False
     )
-    settings |= chosen_properties(layout, table.properties)
+    settings |= non_default_properties(layout, table.properties)
     pairs = [f"{_text(setting)} = {_text(value)}" for setting, value in settings.items()]
     partitions = ", ".join(map(_quoted, table.partition_by))
     lines = [

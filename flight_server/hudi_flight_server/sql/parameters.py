@@ -8,9 +8,9 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
-from hudi_flight_engine.schema.conform import cast_losslessly
+from hudi_flight_engine.schema.coercion import cast_losslessly
+from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_engine.schema.infinity import replace_infinities
-from hudi_flight_engine.schema.meta import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.resolver import is_cte_reference

@@ -12,8 +12,8 @@ from hudi_flight_engine import Runtime, Scan
 from hudi_flight_engine.read.outline import parts, stored_bytes, stored_row_bytes
 from hudi_flight_engine.runtime.cache import Cache
 from hudi_flight_engine.runtime.memory import MemoryBudget
+from hudi_flight_engine.schema.columns import decoded_type
 from hudi_flight_engine.schema.infinity import replace_infinities
-from hudi_flight_engine.schema.nested import decoded_type
 from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewritten
 from hudi_flight_server.sql.pushdown import Feeds, Open, TableSource

@@ -1,7 +1,7 @@
 """Servers over a simulated store. Rows are `(id, ts, v)`."""
 
 from hudi_flight_engine.commit.intent import LOCK_FILE
-from hudi_flight_engine.config.settings import Layout
+from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.write.definition import create_table
 from tests.support.tables import SCHEMA
 
@@ -10,7 +10,7 @@ HOUR = 3600
 
 def create(world, *, type="mor", version=9, properties=None):
     table = world.server()
-    layout = Layout("t", type, version, ["id"], [], ["ts"], False)
+    layout = TableDefinition("t", type, version, ["id"], [], ["ts"], False)
     create_table(table._context, layout, SCHEMA, properties or {})
     return table
 

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.config.table import PROPERTIES_FILE
+from hudi_flight_engine.config.table_config import PROPERTIES_FILE
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from tests.engine.commit.servers import create, once
 from tests.simulation.store import Fault

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from hudi_flight_engine.config.properties import parse_properties, render_properties
+from hudi_flight_engine.config.properties_file import parse_properties, render_properties
 from hudi_flight_engine.errors import CorruptError
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.format.avro_writer import encode_data_block
-from hudi_flight_engine.schema.storing import for_storage
+from hudi_flight_engine.schema.coercion import to_storage_types
 from hudi_flight_engine.schema.table_schema import TableSchema
 
 
@@ -71,7 +71,7 @@ def test_rows_come_back_from_any_slices_of_a_table(seed):
         {name: random.choice(values) for name, (_, values) in FIELDS.items()}
         for _ in range(random.choice([0, 1, 3, 40]))
     ]
-    stored = for_storage(pa.Table.from_pylist(rows, schema.arrow), schema)
+    stored = to_storage_types(pa.Table.from_pylist(rows, schema.arrow), schema)
     cut = random.randint(0, len(rows))
     swapped = pa.concat_tables([stored[cut:], stored[:cut]])
     assert list(decoded(encode_data_block(swapped, schema.avro))) == rows[cut:] + rows[:cut]

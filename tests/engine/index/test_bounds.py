@@ -8,11 +8,14 @@ from random import Random
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.metadata.schema import new_schema
-from hudi_flight_engine.metadata.statistics.forms import form_of
-from hudi_flight_engine.metadata.statistics.ranges import Range, measure, widened
-from hudi_flight_engine.metadata.statistics.records import combine, decode_range, encode_range
-from hudi_flight_engine.metadata.values import decode_value, encode_value
+from hudi_flight_engine.metadata.column_stats import decode_range, encode_range, merge_stats_records
+from hudi_flight_engine.metadata.payload import decode_payload, encode_payload, new_payload_schema
+from hudi_flight_engine.metadata.value_ranges import (
+    ValueRange,
+    bound_encoding,
+    measure_range,
+    widen_range,
+)
 from hudi_flight_engine.runtime.sorting import merge_sorted, sort_by_key
 
 LETTERS = ["a", "b", "\x00", "é", "\ud7ff", "\ue000", "\uffee", "😀", "\U0010ffff", "x" * 63]
@@ -29,7 +32,7 @@ def test_text_bounds_hold_after_java_has_merged_them():
             ["".join(random.choices(LETTERS, k=random.randrange(4))) for _ in range(2)]
             for _ in range(2)
         ]
-        ranges = [widened(measure(pa.array(values))) for values in files]
+        ranges = [widen_range(measure_range(pa.array(values))) for values in files]
         low = min((one.low for one in ranges), key=in_java)
         high = max((one.high for one in ranges), key=in_java)
         assert all(low <= value <= high for values in files for value in values)
@@ -37,12 +40,12 @@ def test_text_bounds_hold_after_java_has_merged_them():
 
 
 def test_nan_is_the_greatest_number_and_nulls_are_counted():
-    low, high, count, nulls = measure(pa.array([math.nan, None, 0.0, 2.0]))
+    low, high, count, nulls = measure_range(pa.array([math.nan, None, 0.0, 2.0]))
     assert (low, math.isnan(high), count, nulls) == (0.0, True, 4, 1)
-    assert math.isnan(measure(pa.array([math.nan])).low)
-    assert measure(pa.nulls(2, pa.int64())) == Range(None, None, 2, 2)
-    assert not Range(0.0, 1e300, 1).covers(measure(pa.array([math.nan])))
-    low, high, *_ = widened(measure(pa.array([math.nan], pa.float32())))
+    assert math.isnan(measure_range(pa.array([math.nan])).low)
+    assert measure_range(pa.nulls(2, pa.int64())) == ValueRange(None, None, 2, 2)
+    assert not ValueRange(0.0, 1e300, 1).covers(measure_range(pa.array([math.nan])))
+    low, high, *_ = widen_range(measure_range(pa.array([math.nan], pa.float32())))
     assert pa.scalar(low, pa.float32()).as_py() == low < high == math.inf
 
 
@@ -60,21 +63,25 @@ def test_nan_is_the_greatest_number_and_nulls_are_counted():
 )
 def test_each_type_is_stored_as_hudi_stores_it(kind, value, version, wrapper, held):
     read_as = pa.timestamp("us", "UTC") if pa.types.is_timestamp(kind) else kind
-    schema, form, found = new_schema(9), form_of(kind, version), measure(pa.array([value], read_as))
+    schema, form, found = (
+        new_payload_schema(9),
+        bound_encoding(kind, version),
+        measure_range(pa.array([value], read_as)),
+    )
     encoded = encode_range(schema, 3, "file", "c", form, found)
-    name, bound = decode_value(encoded, schema)["ColumnStatsMetadata"]["minValue"]
+    name, bound = decode_payload(encoded, schema)["ColumnStatsMetadata"]["minValue"]
     assert (name.rpartition(".")[2], bound["value"]) == (f"{wrapper}Wrapper", held)
     assert decode_range(encoded, schema, form, is_merged=False) == found
 
 
 def test_records_that_are_not_tight_add_up():
-    schema, form = new_schema(9), form_of(pa.decimal128(9, 0), "V2")
-    older, newer = (encode_range(schema, 3, "f", "c", form, Range(n, n, 1)) for n in (-300, 5))
-    assert combine(older, newer, schema) == newer
-    record = decode_value(newer, schema)
+    schema, form = new_payload_schema(9), bound_encoding(pa.decimal128(9, 0), "V2")
+    older, newer = (encode_range(schema, 3, "f", "c", form, ValueRange(n, n, 1)) for n in (-300, 5))
+    assert merge_stats_records(older, newer, schema) == newer
+    record = decode_payload(newer, schema)
     record["ColumnStatsMetadata"]["isTightBound"] = False
-    summed = combine(older, encode_value(record, schema), schema)
-    assert decode_range(summed, schema, form, is_merged=True) == Range(-300, 5, 2)
+    summed = merge_stats_records(older, encode_payload(record, schema), schema)
+    assert decode_range(summed, schema, form, is_merged=True) == ValueRange(-300, 5, 2)
 
 
 def test_runs_merge_by_their_bytes_and_keep_the_order_of_ties():

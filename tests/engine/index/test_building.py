@@ -4,7 +4,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.services.index.contents import IndexFiles
+from hudi_flight_engine.services.index import IndexBuilder
 from tests.engine.index.scene import indexed, placed
 from tests.support.indexes import RECORD_INDEX, STATISTICS, assert_sound, partitions_of, stored
 from tests.support.tables import read
@@ -49,7 +49,7 @@ def test_properties_build_and_drop_them_too(tmp_path):
 @pytest.mark.parametrize("version", [6, 9])
 def test_what_others_commit_during_a_build_is_in_it(tmp_path, monkeypatch, version, is_anew):
     table = filled(tmp_path, RECORD_INDEX if is_anew else TWO_GROUPS, table_version=version)
-    write_bases, attempts = IndexFiles.write_bases, []
+    write_bases, attempts = IndexBuilder.write_bases, []
 
     def interrupted(files):
         write_bases(files)
@@ -59,7 +59,7 @@ def test_what_others_commit_during_a_build_is_in_it(tmp_path, monkeypatch, versi
             other.upsert(placed((1, 5, "moved", "y"), (9, 5, "new", "z")))
             other.delete_where("id = 3")
 
-    monkeypatch.setattr(IndexFiles, "write_bases", interrupted)
+    monkeypatch.setattr(IndexBuilder, "write_bases", interrupted)
     table.index(["column_stats", "record_index"])
     assert len(attempts) == 1 + is_anew
     assert_sound(table)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.metadata.lookup import proof
+from hudi_flight_engine.metadata import record_index
 from hudi_flight_engine.timeline.table_properties import load_config, store_config
 from tests.engine.index.scene import create
 from tests.support.indexes import ALL_INDEXES, STATISTICS
@@ -96,14 +96,14 @@ def test_a_commit_that_ignored_the_indexes_is_not_missed(path):
 
 def test_a_compaction_that_vouches_for_nothing_ends_the_use_of_the_index(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(proof, "_keeps_distinct", lambda *_: False)
+        patch.setattr(record_index, "_keeps_keys_distinct", lambda *_: False)
         for ts in range(6, 9):
             Table.open(path).upsert(row(530, ts))
     for opened in (FILES, 1):
         table = ColdTable(path)
         assert len(read(table, filter="id = 525")) == 1
         assert len(table.groups_read()) == opened
-        table.alter(properties={proof.TRUSTED: "true"})
+        table.alter(properties={record_index.TRUSTED: "true"})
 
 
 def test_ranges_of_keys_serve_where_there_is_no_record_index(tmp_path):

@@ -82,7 +82,7 @@ def test_a_write_measures_the_columns_that_a_build_took_on_meanwhile(tmp_path, m
     table = indexed(tmp_path, STATISTICS | {COLUMN_LIST: "id"})
     table.append(placed((1, 1, "a", "x")))
     with monkeypatch.context() as unbuilt:
-        unbuilt.setattr("hudi_flight_engine.calls.indexing._build", lambda *_: None)
+        unbuilt.setattr("hudi_flight_engine.services.index._build", lambda *_: None)
         table.alter(properties={COLUMN_LIST: "id,ts"})
     meanwhile(monkeypatch, Table.open(tmp_path / "t").index)
     table.append(placed((3, 9, "a", "x")))

@@ -11,7 +11,7 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.format.bloom import BloomFilter, KeyHashes
-from hudi_flight_engine.metadata.merging import Merge
+from hudi_flight_engine.metadata.compaction import IndexCompaction
 from tests.engine.index.scene import indexed, placed
 from tests.support.foreign import unpack
 from tests.support.indexes import (
@@ -183,8 +183,8 @@ def test_a_compaction_in_version_6_has_the_time_that_spark_would_give_it(tmp_pat
 
 
 def test_a_long_compaction_is_left_to_maintenance_and_runs_beside_writers(tmp_path, monkeypatch):
-    monkeypatch.setattr("hudi_flight_engine.commit.indexing.compaction._BRIEF_BYTES", 0)
-    run, writes = Merge.run, iter([placed((9, 1, "z", "x"))])
+    monkeypatch.setattr("hudi_flight_engine.commit.metadata_maintenance._BRIEF_BYTES", 0)
+    run, writes = IndexCompaction.run, iter([placed((9, 1, "z", "x"))])
 
     def interrupted(merge):
         for data in writes:
@@ -195,7 +195,7 @@ def test_a_long_compaction_is_left_to_maintenance_and_runs_beside_writers(tmp_pa
         table = indexed(tmp_path, ALL_INDEXES | SHORT_TIMELINE, runtime=runtime)
         other = Table.open(tmp_path / "t", runtime=others)
         other.stop_maintenance()
-        monkeypatch.setattr(Merge, "run", interrupted)
+        monkeypatch.setattr(IndexCompaction, "run", interrupted)
         table.upsert(placed((1, 1, "a", "x")))
         table._writer.maintainer.catch_up()
         assert table.describe().last_error is None

@@ -1,6 +1,6 @@
 """Key generators for made-up tables."""
 
-from hudi_flight_engine.config.table import CREATED_HERE, TableConfig
+from hudi_flight_engine.config.table_config import CREATED_HERE, TableConfig
 from hudi_flight_engine.keygen import KeyGenerator
 
 OURS = {CREATED_HERE: "true"}

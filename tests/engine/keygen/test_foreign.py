@@ -2,8 +2,8 @@
 
 import pytest
 
-from hudi_flight_engine.config.properties import parse_properties
-from hudi_flight_engine.config.table import PROPERTIES_FILE, TableConfig
+from hudi_flight_engine.config.properties_file import parse_properties
+from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.keygen import Buckets, KeyGenerator, bucket_of_file, partition_values
 from tests.support.foreign import NAMES, unpack
 

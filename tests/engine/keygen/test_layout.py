@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.keygen import check_layout, generator_properties
+from hudi_flight_engine.keygen import check_key_columns, generator_properties
 from tests.engine.keygen.tables import config
 
 SCHEMA = pa.schema(
@@ -29,7 +29,7 @@ DAYS = {"hoodie.keygen.timebased.output.dateformat": "yyyy/MM/dd"}
     ],
 )
 def test_accepted_layouts(table):
-    assert check_layout(table, SCHEMA) is None
+    assert check_key_columns(table, SCHEMA) is None
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_accepted_layouts(table):
 )
 def test_refused_layouts(table, message):
     with pytest.raises(InvalidRequestError, match=message):
-        check_layout(table, SCHEMA)
+        check_key_columns(table, SCHEMA)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,12 @@
 import copy
 from datetime import UTC, datetime, timedelta
 
-from hudi_flight_engine.config.properties import parse_properties
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.properties_file import parse_properties
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.format.log_blocks import Header, frame_block
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.metadata.folder import MetadataFolder
-from hudi_flight_engine.metadata.view import open_view, path_of
+from hudi_flight_engine.metadata.view import MetadataFolder, open_view, path_in_files
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.instants import (
     COMMIT,
@@ -169,7 +168,7 @@ class Scene:
         name = LogName(view.file_id, time)
         if self.version == 6:
             name = LogName(view.file_id, view.latest.base_instant, len(view.latest.logs) + 1)
-        self.folder.create(path_of(name), content)
+        self.folder.create(path_in_files(name), content)
 
     def upgrade(self):
         """From version 6 to 9, as Spark does it: completion times come from the files' ages."""

@@ -6,8 +6,8 @@ import pytest
 
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.metadata.archival import delete_old_slices
-from hudi_flight_engine.metadata.view import path_of
+from hudi_flight_engine.metadata.compaction import delete_old_slices
+from hudi_flight_engine.metadata.view import path_in_files
 from hudi_flight_engine.timeline.instants import (
     COMMIT,
     LOG_COMPACTION,
@@ -103,7 +103,7 @@ def test_version_6_finishes_a_compaction_that_logs_are_named_after(tmp_path):
         scene.folder, view.config, Instant(f"{first}001", "compaction", InstantState.REQUESTED)
     )
     moved = LogName(view.file_id, f"{first}001")
-    scene.folder.create(path_of(moved), scene.last_log().read_bytes())
+    scene.folder.create(path_in_files(moved), scene.last_log().read_bytes())
     view.delete(view.latest.logs[-1:])
     assert scene.listed() == scene.model
 

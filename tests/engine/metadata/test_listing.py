@@ -7,8 +7,12 @@ from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.format.hfile import write_hfile
 from hudi_flight_engine.format.log_blocks import BlockType, Header
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.metadata.contents import encode_log, encode_rollback
-from hudi_flight_engine.metadata.listings import changes_of, encode_records
+from hudi_flight_engine.metadata.files_partition import (
+    encode_files_log,
+    encode_listings,
+    encode_rollback_block,
+    listing_changes,
+)
 from tests.engine.metadata.scene import Scene
 
 
@@ -18,7 +22,7 @@ def cold_listing(scene):
 
 def block_of(scene, added, removed):
     schema = scene.view().schema
-    content = write_hfile(encode_records(changes_of(added, removed), schema), {})
+    content = write_hfile(encode_listings(listing_changes(added, removed), schema), {})
     return content, {Header.SCHEMA: schema}
 
 
@@ -77,7 +81,9 @@ def test_undo_cancels_a_block_that_spark_appended_to_an_earlier_log(tmp_path):
     scene = Scene(tmp_path, 6)
     scene.commit({"p": {"kept": 1}})
     pending, log = scene.begin(), scene.last_log()
-    lost = encode_log(pending.requested, changes_of({"p": {"lost": 1}}, {}), scene.view().schema)
+    lost = encode_files_log(
+        pending.requested, listing_changes({"p": {"lost": 1}}, {}), scene.view().schema
+    )
     log.write_bytes(log.read_bytes() + lost)
 
     scene.record(pending, {"p": {"again": 1}})
@@ -89,8 +95,10 @@ def test_undo_cancels_a_block_that_spark_appended_to_an_earlier_log(tmp_path):
 def test_a_rollback_block_cancels_only_the_blocks_before_it(tmp_path):
     scene = Scene(tmp_path, 6)
     time = scene.commit({"p": {"first": 1}})
-    scene.add_log(time, encode_rollback(time))
-    scene.add_log(time, encode_log(time, changes_of({"p": {"again": 1}}, {}), scene.view().schema))
+    scene.add_log(time, encode_rollback_block(time))
+    scene.add_log(
+        time, encode_files_log(time, listing_changes({"p": {"again": 1}}, {}), scene.view().schema)
+    )
     assert scene.listed() == {"p": {"again": 1}}
 
 
@@ -141,7 +149,7 @@ def test_a_caller_may_change_the_listing(scene):
 def test_the_torn_log_of_a_failed_write_is_ignored(scene, kept_bytes):
     scene.commit()
     time = scene.begin().requested
-    scene.add_log(time, encode_log(time, {}, scene.view().schema)[:kept_bytes])
+    scene.add_log(time, encode_files_log(time, {}, scene.view().schema)[:kept_bytes])
     scene.commit()
     assert scene.listed() == scene.model
 

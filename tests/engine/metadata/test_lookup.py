@@ -10,25 +10,30 @@ import pytest
 from hudi_flight_engine import Table
 from hudi_flight_engine.format.hfile import write_hfile
 from hudi_flight_engine.format.hfile.reader import HFileIndex
-from hudi_flight_engine.metadata import keys
-from hudi_flight_engine.metadata.folder import MetadataFolder
-from hudi_flight_engine.metadata.lookup.locations import locations
-from hudi_flight_engine.metadata.lookup.partition import IndexPartition
-from hudi_flight_engine.metadata.lookup.statistics import file_bounds, partition_bounds
-from hudi_flight_engine.metadata.view import open_view
+from hudi_flight_engine.metadata import partitions
+from hudi_flight_engine.metadata.column_stats import (
+    column_prefix,
+    column_stats_keys,
+    decode_file_bounds,
+    partition_stats_key,
+)
+from hudi_flight_engine.metadata.partition_stats import decode_partition_bounds
+from hudi_flight_engine.metadata.reader import IndexReader
+from hudi_flight_engine.metadata.record_index import decode_locations
+from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from tests.support.foreign import unpack
 
 
 def index_of(path, name):
     state = Table.open(path)._context.current()
-    return IndexPartition(open_view(MetadataFolder(state.storage), None), state.timeline, name)
+    return IndexReader(open_view(MetadataFolder(state.storage), None), state.timeline, name)
 
 
 def test_groups_follow_javas_hash():
     # The first hashes to the least integer, whose absolute value Java cannot hold.
-    found = keys.group_numbers(pa.array(["polygenelubricants", "a", "😀", ""]), 10)
+    found = partitions.file_group_numbers(pa.array(["polygenelubricants", "a", "😀", ""]), 10)
     assert found.tolist() == [2**31 % 10, 97 % 10, (0xD83D * 31 + 0xDE00) % 10, 0]
-    assert keys.column_prefix("ts") == "oyTjviKHuhI="
+    assert column_prefix("ts") == "oyTjviKHuhI="
 
 
 def test_the_record_index_places_every_row(tmp_path):
@@ -44,22 +49,22 @@ def test_the_record_index_places_every_row(tmp_path):
     def places(records):
         return {one["key"]: (one["partition"], one["file_id"]) for one in records.to_pylist()}
 
-    index = index_of(table.path, keys.RECORD_INDEX)
-    assert places(index.merged(index.groups[0], locations)) == expected
-    assert places(index.with_keys(pa.array(["3", "x"]), locations)) == {b"3": expected[b"3"]}
+    index = index_of(table.path, partitions.RECORD_INDEX)
+    assert places(index.merged(index.groups[0], decode_locations)) == expected
+    assert places(index.with_keys(pa.array(["3", "x"]), decode_locations)) == {b"3": expected[b"3"]}
 
 
 @pytest.mark.parametrize("name", ["all_types_v8", "all_types_v9"])
 def test_statistics_bound_their_files(name, tmp_path):
     table = unpack(name, tmp_path)
-    index = index_of(table.path, keys.COLUMN_STATS)
+    index = index_of(table.path, partitions.COLUMN_STATS)
     bounded = set()
     for field in Table.open(table.path).scan().schema:
         if pa.types.is_nested(field.type):
             continue
-        records = index.under([keys.column_prefix(field.name)], partial(file_bounds, field.type))
+        records = index.under([column_prefix(field.name)], partial(decode_file_bounds, field.type))
         for path in table.path.glob("[!.]*/*.parquet"):
-            (key,) = keys.column_stats_keys(field.name, [(path.parent.name, path.name)])
+            (key,) = column_stats_keys(field.name, [(path.parent.name, path.name)])
             found = records.filter(pc.equal(records["key"], key.cast(pa.large_binary())))
             if found.num_rows and found["low"][0].is_valid:
                 values = pq.ParquetFile(path).read([field.name]).column(0).cast(field.type)
@@ -74,10 +79,10 @@ def test_statistics_bound_their_files(name, tmp_path):
 
 def test_partition_statistics_are_found_by_key(tmp_path):
     table = unpack("record_index_v9", tmp_path)
-    wanted = pa.array([keys.partition_stats_key("id", "oslo")])
+    wanted = pa.array([partition_stats_key("id", "oslo")])
     kind = table.snapshot["id"].type
-    index = index_of(table.path, keys.PARTITION_STATS)
-    found = index.with_keys(wanted, partial(partition_bounds, kind))
+    index = index_of(table.path, partitions.PARTITION_STATS)
+    found = index.with_keys(wanted, partial(decode_partition_bounds, kind))
     assert (pc.min(found["low"]).as_py(), pc.max(found["high"]).as_py()) == (1, 7)
 
 

@@ -5,9 +5,8 @@ import pytest
 
 from hudi_flight_engine.format.file_names import PARTITION_MARKER
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.metadata.folder import MetadataFolder
-from hudi_flight_engine.metadata.schema import new_schema
-from hudi_flight_engine.metadata.view import open_view
+from hudi_flight_engine.metadata.payload import new_payload_schema
+from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.instants import list_timeline
 from hudi_flight_engine.timeline.table_properties import load_config, store_config
@@ -57,4 +56,4 @@ def test_the_listing_equals_the_folders_before_and_after_we_compact(tmp_path, ve
 def test_a_new_table_gets_the_schema_that_spark_gives_it(tmp_path, version):
     _, storage, _, _ = open_table(f"all_types_v{version}", tmp_path)
     sparks = open_view(MetadataFolder(storage), None).schema
-    assert json.loads(new_schema(version)) == without_docs(sparks)
+    assert json.loads(new_payload_schema(version)) == without_docs(sparks)

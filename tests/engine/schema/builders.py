@@ -4,9 +4,9 @@ import json
 
 import pyarrow as pa
 
-from hudi_flight_engine.schema.alter import alter
+from hudi_flight_engine.schema.column_types import parse_type, type_name
+from hudi_flight_engine.schema.evolution import alter_schema
 from hudi_flight_engine.schema.projection import plan_projection
-from hudi_flight_engine.schema.sql_types import parse_type, type_name
 from hudi_flight_engine.schema.table_schema import TableSchema
 
 
@@ -41,7 +41,7 @@ def altered(schema, instant="100", **changes):
     for kind in changes.keys() & {"add", "retype"}:
         changes[kind] = {name: parse_type(text) for name, text in changes[kind].items()}
     settings = {"protected": (), "allow_on_read": True} | changes
-    return committed(alter(schema, **settings), instant)
+    return committed(alter_schema(schema, **settings), instant)
 
 
 def read(schema, file, written_at="1", columns=None):

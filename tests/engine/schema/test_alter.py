@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.schema.alter import columns_to_verify
+from hudi_flight_engine.schema.evolution import columns_to_verify
 from tests.engine.schema.builders import altered, spelled, table_schema
 
 

@@ -9,9 +9,8 @@ import pytest
 
 from hudi_flight_engine.errors import SchemaMismatchError
 from hudi_flight_engine.schema import lossless
-from hudi_flight_engine.schema.conform import cast_losslessly, conform
-from hudi_flight_engine.schema.sql_types import parse_type
-from hudi_flight_engine.schema.storing import for_storage
+from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows, to_storage_types
+from hudi_flight_engine.schema.column_types import parse_type
 from tests.engine.schema.builders import foreign, read, table_schema
 
 LONG_AGO = datetime(1900, 1, 1, tzinfo=UTC)
@@ -79,7 +78,7 @@ def test_lossless_casts_are_made(value, sent, stored):
 def test_a_value_that_would_change_is_refused_by_row(value, sent, stored):
     values = pa.chunked_array([[None, None], [None, value, value]], sent)
     with pytest.raises(SchemaMismatchError, match=r'row 3: column "v'):
-        conform(pa.table({"v": values}), table_schema(f"v {stored}"))
+        coerce_rows(pa.table({"v": values}), table_schema(f"v {stored}"))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ def test_a_value_that_would_change_is_refused_by_row(value, sent, stored):
 )
 def test_another_kind_of_value_is_refused(value, message):
     with pytest.raises(SchemaMismatchError, match=message):
-        conform(pa.table({"v": [value]}), table_schema("v int"))
+        coerce_rows(pa.table({"v": [value]}), table_schema("v int"))
 
 
 def test_a_timestamp_with_no_zone_is_taken_as_utc():
@@ -99,11 +98,11 @@ def test_a_timestamp_with_no_zone_is_taken_as_utc():
 def test_columns_and_fields_match_by_name():
     schema = table_schema("a int, b string, s struct<x int, y int>")
     rows = pa.table({"s": [{"extra": 0, "y": 2}, None], "extra": [0, 0], "a": [1, 2]})
-    assert conform(rows, schema).to_pylist() == [
+    assert coerce_rows(rows, schema).to_pylist() == [
         {"a": 1, "b": None, "s": {"x": None, "y": 2}},
         {"a": 2, "b": None, "s": None},
     ]
-    assert conform(rows, schema, ["s", "a"]).column_names == ["s", "a"]
+    assert coerce_rows(rows, schema, ["s", "a"]).column_names == ["s", "a"]
 
 
 def test_a_lone_cast_drops_no_field():
@@ -120,7 +119,7 @@ def test_encodings_are_undone_chunk_by_chunk():
     categories = [pa.array(list(letters)).dictionary_encode() for letters in ("abc", "de")]
     runs = pc.run_end_encode(pa.array(list("xxyyyz"))).slice(1)
     rows = pa.table({"c": pa.chunked_array(categories), "r": runs})
-    result = conform(rows, table_schema("c string, r string"))
+    result = coerce_rows(rows, table_schema("c string, r string"))
     assert result.to_pydict() == {"c": list("abcde"), "r": list("xyyyz")}
 
 
@@ -135,7 +134,7 @@ def test_encodings_are_undone_chunk_by_chunk():
 )
 def test_more_text_than_offsets_can_address_is_split(monkeypatch, value, sent, stored):
     monkeypatch.setattr(lossless, "MAX_CHUNK_BYTES", 10)
-    result = conform(pa.table({"v": pa.array([value] * 8, sent)}), table_schema(f"v {stored}"))
+    result = coerce_rows(pa.table({"v": pa.array([value] * 8, sent)}), table_schema(f"v {stored}"))
     assert result["v"].to_pylist() == [value] * 8
     assert result["v"].num_chunks == 4
 
@@ -169,15 +168,15 @@ def strict():
 )
 def test_a_foreign_schema_keeps_its_rules(strict, columns, message):
     with pytest.raises(SchemaMismatchError, match=message):
-        conform(pa.table(columns), strict)
+        coerce_rows(pa.table(columns), strict)
 
 
 def test_rows_round_trip_through_a_foreign_schemas_types(strict):
     value = {"at": LONG_AGO, "inner": {"x": 1}, "tags": [("k", ["v"])]}
     sent = [{"id": 1}, {"id": 2, "suit": "clubs", "pair": b"ab", "s": value}, {"id": 3}]
-    rows = conform(pa.Table.from_pylist(sent, strict.arrow), strict)
+    rows = coerce_rows(pa.Table.from_pylist(sent, strict.arrow), strict)
     file = io.BytesIO()
-    pq.write_table(for_storage(rows, strict), file)
+    pq.write_table(to_storage_types(rows, strict), file)
     stored = pq.read_table(file)
     assert stored.schema == strict.storage_schema
     assert read(strict, stored) == rows
@@ -185,4 +184,4 @@ def test_rows_round_trip_through_a_foreign_schemas_types(strict):
 
 def test_a_null_is_never_stored_in_a_required_field(strict):
     with pytest.raises(SchemaMismatchError, match='"id" is required'):
-        for_storage(pa.Table.from_pylist([{}], strict.arrow), strict)
+        to_storage_types(pa.Table.from_pylist([{}], strict.arrow), strict)

@@ -1,13 +1,13 @@
 import pytest
 
 from hudi_flight_engine.errors import SchemaMismatchError
-from hudi_flight_engine.schema.evolution import fit
+from hudi_flight_engine.schema.evolution import evolve_schema
 from tests.engine.schema.builders import arrow, spelled, table_schema
 
 
 def fitted(schema, sent, **settings):
     defaults = {"merge": True, "drop_unknown": False, "protected": (), "allow_on_read": True}
-    return fit(schema, arrow(sent), **(defaults | settings))
+    return evolve_schema(schema, arrow(sent), **(defaults | settings))
 
 
 @pytest.mark.parametrize("merge", [False, True])

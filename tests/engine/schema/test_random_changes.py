@@ -6,7 +6,7 @@ from itertools import count
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.schema.conform import conform
+from hudi_flight_engine.schema.coercion import coerce_rows
 from tests.engine.schema.builders import altered, read, table_schema
 
 NAMES = "abcde"
@@ -75,7 +75,7 @@ def test_every_file_reads_right_after_every_change(seed):
     for step in range(10, 22):
         instant = f"{step}0"
         files.append(
-            (instant, conform(pa.Table.from_pylist([model.write()], schema.arrow), schema))
+            (instant, coerce_rows(pa.Table.from_pylist([model.write()], schema.arrow), schema))
         )
         commits.append((instant, schema))
         schema = altered(schema, f"{step}5", past=past, **model.change())

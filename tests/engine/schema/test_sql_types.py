@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.schema.sql_types import parse_type, type_name
+from hudi_flight_engine.schema.column_types import parse_type, type_name
 
 
 @pytest.mark.parametrize(

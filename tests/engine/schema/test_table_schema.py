@@ -13,8 +13,8 @@ from hudi_flight_engine.errors import (
     SchemaMismatchError,
     UnsupportedError,
 )
-from hudi_flight_engine.schema.alter import alter
-from hudi_flight_engine.schema.meta import META_COLUMNS
+from hudi_flight_engine.schema.columns import META_COLUMNS
+from hudi_flight_engine.schema.evolution import alter_schema
 from hudi_flight_engine.schema.table_schema import TableSchema
 from tests.engine.schema.builders import altered, arrow, committed, foreign, spelled, table_schema
 
@@ -154,7 +154,7 @@ def test_only_missing_columns_are_appended():
 
 def test_a_change_by_id_is_dated_by_its_commit():
     before = altered(table_schema("a int, b int, c int"), "100", drop=["c"])
-    pending = alter(before, drop=["b"], protected=(), allow_on_read=True)
+    pending = alter_schema(before, drop=["b"], protected=(), allow_on_read=True)
     with pytest.raises(HudiError, match="stamped"):
         pending.commit_metadata()
     with pytest.raises(ConflictError):

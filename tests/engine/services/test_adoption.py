@@ -8,7 +8,7 @@ import pytest
 
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.commit.inflight import InflightCommit
-from hudi_flight_engine.config.table import ADOPTED
+from hudi_flight_engine.config.table_config import ADOPTED
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.services import scheduling
 from tests.fixtures.rows import trips

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.config.properties import parse_properties, render_properties
-from hudi_flight_engine.config.settings import Layout, chosen_properties
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.properties_file import parse_properties, render_properties
+from hudi_flight_engine.config.property_rules import TableDefinition, non_default_properties
+from hudi_flight_engine.config.table_config import TableConfig
 from tests.support.foreign import unpack
 from tests.support.tables import PARTITIONED, all_versions, create, read, rewrite, rows
 
@@ -54,8 +54,8 @@ def test_a_new_table_tells_spark_to_lock_unless_its_creator_chose(tmp_path, give
 )
 def test_a_tables_definition_names_only_the_settings_that_its_creator_chose(tmp_path, given):
     create(tmp_path, properties=given)
-    layout = Layout("t", "mor", 9, ["id"], [], ["ts"], False)
-    chosen = chosen_properties(layout, stored(tmp_path / "t"))
+    layout = TableDefinition("t", "mor", 9, ["id"], [], ["ts"], False)
+    chosen = non_default_properties(layout, stored(tmp_path / "t"))
     assert {name: chosen[name] for name in (MODE, LOCK, STATISTICS) if name in chosen} == given
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.config.settings import Layout
+from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError, StorageError
 from hudi_flight_engine.timeline.times import wall_time
 from hudi_flight_engine.write.definition import create_table
@@ -163,7 +163,7 @@ def test_a_server_far_from_the_clock_of_storage_reads_and_changes_nothing(world,
 
 
 def test_a_server_far_from_the_clock_of_storage_makes_no_table(world):
-    layout = Layout("t", "mor", 9, ["id"], [], ["ts"], False)
+    layout = TableDefinition("t", "mor", 9, ["id"], [], ["ts"], False)
     with pytest.raises(StorageError, match="nothing is written until they agree"):
         create_table(world.server(skew=600)._context, layout, SCHEMA, {})
     assert not world.store.files

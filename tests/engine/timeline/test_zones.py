@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from hudi_flight_engine.config.table import CREATED_HERE, TIMELINE_ZONE
+from hudi_flight_engine.config.table_config import CREATED_HERE, TIMELINE_ZONE
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError
 from hudi_flight_engine.timeline.times import TimelineZone, ZoneFinder, format_time, wall_time
 from tests.engine.commit.conftest import world

@@ -7,7 +7,7 @@ from sqlglot import exp
 from typer.testing import CliRunner
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.schema.sql_types import parse_type
+from hudi_flight_engine.schema.column_types import parse_type
 from hudi_flight_tools.cli import app
 from hudi_flight_tools.cli.ddl import location_in
 from tests.support.foreign import unpack

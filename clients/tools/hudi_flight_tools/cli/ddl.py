@@ -7,14 +7,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from hudi_flight import Description
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.keygen import partition_ranges
-from hudi_flight_engine.keygen.paths import DEFAULT_PARTITION
-from hudi_flight_engine.schema.columns import Kind
-from hudi_flight_engine.schema.meta import META_FIELDS
-from hudi_flight_engine.schema.nested import child_types, kind_of
-from hudi_flight_engine.schema.sql_types import type_name
+from hudi_flight_engine.keygen.partition_paths import DEFAULT_PARTITION
+from hudi_flight_engine.schema.column_types import type_name
+from hudi_flight_engine.schema.columns import META_FIELDS, NodeKind, child_types, node_kind
 from hudi_flight_server.core.warehouse import is_object_store, local_folder
 
 _SERDE = "org.apache.hadoop.hive.ql.io.parquet.serde.ParquetHiveSerDe"
@@ -137,12 +135,12 @@ def _partition_value(text: str) -> str:
 
 def _type(data_type: pa.DataType) -> str:
     children = [(name, _type(child)) for name, child in child_types(data_type)]
-    match kind_of(data_type):
-        case Kind.STRUCT:
+    match node_kind(data_type):
+        case NodeKind.STRUCT:
             return f"struct<{','.join(f'{_identifier(name)}:{text}' for name, text in children)}>"
-        case Kind.LIST:
+        case NodeKind.LIST:
             return f"array<{children[0][1]}>"
-        case Kind.MAP:
+        case NodeKind.MAP:
             return f"map<{children[0][1]},{children[1][1]}>"
     if pa.types.is_timestamp(data_type):
         return "timestamp"

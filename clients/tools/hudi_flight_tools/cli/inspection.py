@@ -59,7 +59,7 @@ def describe(
 
 
 def print_description(found: "Description", as_json: bool) -> None:
-    from hudi_flight_engine.schema.sql_types import type_name
+    from hudi_flight_engine.schema.column_types import type_name
 
     columns = [{"name": field.name, "type": type_name(field.type)} for field in found.schema]
     if as_json:

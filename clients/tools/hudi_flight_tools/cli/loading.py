@@ -11,7 +11,7 @@ import typer
 
 from hudi_flight import NotFoundError
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_engine.schema.sql_types import parse_type, type_name
+from hudi_flight_engine.schema.column_types import parse_type, type_name
 from hudi_flight_tools.cli.options import ConnectionOptions
 from hudi_flight_tools.cli.terminal import escape_unprintable, json_line
 from hudi_flight_tools.ingest.options import FileOptions, LoadOptions

@@ -49,7 +49,7 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Make an empty table. To make one from files, see load."""
-    from hudi_flight_engine.schema.sql_types import parse_columns
+    from hudi_flight_engine.schema.column_types import parse_columns
 
     columns, settings = parse_columns(schema), parse_key_values(properties, "--property")
     with place.connect(creates=True) as connection:

@@ -18,8 +18,7 @@ from hudi_flight_engine.arrow.arrays import (
     to_mask,
     top_level_columns,
 )
-from hudi_flight_engine.schema.meta import IS_DELETED
-from hudi_flight_engine.schema.nested import Array, child_arrays, child_types, nulls
+from hudi_flight_engine.schema.columns import IS_DELETED, Array, child_arrays, child_types, nulls
 from hudi_flight_tools.ingest.decoding.changes import Changes, common_type, widened
 from hudi_flight_tools.ingest.decoding.messages import TargetLayout
 

@@ -23,15 +23,15 @@ from hudi_flight_engine.format.file_names import (
 )
 from hudi_flight_engine.format.log_blocks import BlockType, scan_blocks
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.metadata.folder import MetadataFolder
-from hudi_flight_engine.metadata.view import FILES, open_view
+from hudi_flight_engine.metadata.partitions import FILES
+from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.read.decoder import MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice, read_slice
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.schema.meta import RECORD_KEY
+from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.services.verify.indexes import check_indexes
 from hudi_flight_engine.services.verify.report import (
     MOST_OF_A_KIND,

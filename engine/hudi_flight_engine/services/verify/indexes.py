@@ -8,28 +8,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import single_chunk
-from hudi_flight_engine.commit.indexing.keys import Event, KeyEvents, add_slice_keys, places_of
-from hudi_flight_engine.commit.indexing.measuring import File, measure_slice
-from hudi_flight_engine.commit.indexing.statistics import by_partition
+from hudi_flight_engine.commit.index_update import add_slice_keys, measure_slice
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.format.avro_fields import decode_fields
-from hudi_flight_engine.metadata.folder import MetadataFolder
-from hudi_flight_engine.metadata.indexes import Indexes
-from hudi_flight_engine.metadata.keys import (
+from hudi_flight_engine.metadata.column_stats import (
+    PartitionAndName,
+    StatsColumns,
+    column_stats_keys,
+    decode_range,
+    partition_stats_key,
+)
+from hudi_flight_engine.metadata.indexes import MaintainedIndexes
+from hudi_flight_engine.metadata.partition_stats import ranges_by_partition
+from hudi_flight_engine.metadata.partitions import (
     COLUMN_STATS,
     PARTITION_STATS,
     RECORD_INDEX,
-    column_stats_keys,
-    partition_stats_key,
+    listed_indexes,
+    other_partitions,
 )
-from hudi_flight_engine.metadata.lookup.locations import FILE_ID, PARTITION, locations
-from hudi_flight_engine.metadata.lookup.partition import IndexPartition
-from hudi_flight_engine.metadata.partitions import listed_indexes, other_partitions
-from hudi_flight_engine.metadata.standing import standing, widest_schema
-from hudi_flight_engine.metadata.statistics.columns import Columns
-from hudi_flight_engine.metadata.statistics.ranges import Range, Ranges, is_hard_for_hudi
-from hudi_flight_engine.metadata.statistics.records import decode_range
-from hudi_flight_engine.metadata.view import open_view
+from hudi_flight_engine.metadata.reader import IndexReader, live_entries, widest_schema
+from hudi_flight_engine.metadata.record_index import (
+    FILE_ID,
+    PARTITION,
+    KeyEvent,
+    KeyEvents,
+    decode_locations,
+    location_numbers,
+)
+from hudi_flight_engine.metadata.value_ranges import ValueRange, ValueRanges, is_hard_for_hudi
+from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.sorting import key_column, mark_last_of_each_key, merge_sorted
@@ -69,11 +77,13 @@ class _IndexCheck:
         self._snapshot = snapshot = Snapshot(state)
         has_any = bool(listed_indexes(state.config) and snapshot.all_slices())
         view = open_view(MetadataFolder(state.storage), None) if has_any else None
-        self._kept = Indexes()
-        self._indexes: dict[str, IndexPartition] = {}
+        self._kept = MaintainedIndexes()
+        self._indexes: dict[str, IndexReader] = {}
         if view:
-            self._kept = Indexes.of(state.storage, state.config, snapshot.schema, snapshot.schema)
-            self._indexes = {n: IndexPartition(view, state.timeline, n) for n in self._kept.names}
+            self._kept = MaintainedIndexes.of(
+                state.storage, state.config, snapshot.schema, snapshot.schema
+            )
+            self._indexes = {n: IndexReader(view, state.timeline, n) for n in self._kept.names}
 
     def run(self) -> None:
         if not self._snapshot.all_slices():
@@ -88,10 +98,12 @@ class _IndexCheck:
             if RECORD_INDEX in self._indexes:
                 self._check_locations(reader, self._indexes[RECORD_INDEX])
 
-    def _check_statistics(self, reader: SnapshotReader, columns: Columns) -> None:
+    def _check_statistics(self, reader: SnapshotReader, columns: StatsColumns) -> None:
         work = partial(measure_slice, reader, columns=columns, as_stored=True)
         measured = self._runtime.map(work, self._snapshot.all_slices())
-        truth: dict[File, Ranges] = {file: one for some in measured for file, one in some.items()}
+        truth: dict[PartitionAndName, ValueRanges] = {
+            file: one for some in measured for file, one in some.items()
+        }
         stored = _records(self._indexes[COLUMN_STATS])
         keys = {column: column_stats_keys(column, truth).to_pylist() for column in columns}
         for number, (file, ranges) in enumerate(truth.items()):
@@ -101,16 +113,20 @@ class _IndexCheck:
                 self._compare(COLUMN_STATS, join_path(*file), own, ranges)
         if PARTITION_STATS in self._indexes:
             stored = _records(self._indexes[PARTITION_STATS])
-            for partition, ranges in by_partition(truth).items():
+            for partition, ranges in ranges_by_partition(truth).items():
                 own = {name: stored.get(partition_stats_key(name, partition)) for name in columns}
                 self._compare(PARTITION_STATS, partition, own, ranges)
 
     def _compare(
-        self, index: str, path: str, stored: Mapping[str, tuple[bytes, str] | None], truth: Ranges
+        self,
+        index: str,
+        path: str,
+        stored: Mapping[str, tuple[bytes, str] | None],
+        truth: ValueRanges,
     ) -> None:
         for column, exact in truth.items():
             record, form = stored[column], self._kept.columns[column]
-            found = decode_range(*record, form, is_merged=True) if record else Range(nulls=1)
+            found = decode_range(*record, form, is_merged=True) if record else ValueRange(nulls=1)
             message = f'{index} leaves out values that the column "{column}" has in {path}'
             if found is None:
                 self._report.warn(f'{index} holds "{column}" in a form that was not checked')
@@ -120,9 +136,9 @@ class _IndexCheck:
                 else:
                     self._report.add([Finding("metadata_table", message, path)])
 
-    def _check_locations(self, reader: SnapshotReader, index: IndexPartition) -> None:
+    def _check_locations(self, reader: SnapshotReader, index: IndexReader) -> None:
         events = KeyEvents(lambda: len(index.groups), self._runtime.memory.step_bytes)
-        work = partial(add_slice_keys, events, reader, event=Event.CAME)
+        work = partial(add_slice_keys, events, reader, event=KeyEvent.CAME)
         list(self._runtime.map(work, self._snapshot.all_slices()))
         places = pa.array([join_path(*group) for group in events.places], pa.string())
         for number in range(len(index.groups)):
@@ -134,7 +150,7 @@ class _IndexCheck:
         codes, ends = np.asarray(both.column(1)), np.flatnonzero(mark_last_of_each_key(both))
         counts = np.diff(ends, prepend=-1)
         is_row, has_entry = codes >= 0, codes[ends] < 0
-        is_meant = is_row & (places_of(codes) == np.repeat(-2 - codes[ends], counts))
+        is_meant = is_row & (location_numbers(codes) == np.repeat(-2 - codes[ends], counts))
         rows, meant = (
             np.add.reduceat(one, ends - counts + 1, dtype=int) for one in (is_row, is_meant)
         )
@@ -156,13 +172,15 @@ class _IndexCheck:
             self._report.warn(f"{RECORD_INDEX} shows only one place of keys that have several")
 
 
-def _standing(index: IndexPartition, number: int) -> Iterator[tuple[pa.Table, str]]:
+def _standing(index: IndexReader, number: int) -> Iterator[tuple[pa.Table, str]]:
     (parts,) = index.parts([index.groups[number]])
     schema = widest_schema(parts, index.view.schema)
-    return ((entries, schema) for entries in standing(index.name, parts, schema) if len(entries))
+    return (
+        (entries, schema) for entries in live_entries(index.name, parts, schema) if len(entries)
+    )
 
 
-def _records(index: IndexPartition) -> _Stored:
+def _records(index: IndexReader) -> _Stored:
     return {
         key.decode(): (value, schema)
         for number in range(len(index.groups))
@@ -171,12 +189,14 @@ def _records(index: IndexPartition) -> _Stored:
     }
 
 
-def _entries(index: IndexPartition, number: int, places: pa.StringArray) -> Iterator[pa.Table]:
+def _entries(index: IndexReader, number: int, places: pa.StringArray) -> Iterator[pa.Table]:
     """As events, with the code -2 less the place; -1 for a file group that the table lacks."""
     for entries, schema in _standing(index, number):
         values = single_chunk(entries.column(1)).dictionary_encode()
         try:
-            found = locations(decode_fields(values.dictionary, schema), len(values.dictionary))
+            found = decode_locations(
+                decode_fields(values.dictionary, schema), len(values.dictionary)
+            )
         except ValueError as error:
             raise CorruptError(f"{RECORD_INDEX} holds a damaged record") from error
         groups = zip(found[PARTITION].to_pylist(), found[FILE_ID].to_pylist(), strict=True)

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import Indices, dictionary_encode
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
-from hudi_flight_engine.keygen.paths import DEFAULT_PARTITION, escape
-from hudi_flight_engine.schema.sql_types import type_name
+from hudi_flight_engine.keygen.partition_paths import DEFAULT_PARTITION, escape_folder_name
+from hudi_flight_engine.schema.column_types import type_name
 from hudi_flight_server.core.export.text import is_number, is_text, to_text
 
 PARTITION_TYPES = b"hudi.flight.partition_types"
@@ -74,7 +74,7 @@ def partition_value_texts(values: "pa.Array[Any]") -> list[str | None]:
 
 def _levels(name: str, values: "pa.Array[Any]") -> list[tuple[str, str]]:
     """Each value's folder, and its mark. Spark refuses a folder that ends with `=`."""
-    label = escape(name)
+    label = escape_folder_name(name)
     mark = f"{EMPTY_MARK.format(label)}."
     levels = [
         (f"{label}={_escaped(text)}", mark * (text == "")) for text in partition_value_texts(values)
@@ -89,4 +89,4 @@ def _levels(name: str, values: "pa.Array[Any]") -> list[tuple[str, str]]:
 def _escaped(text: str | None) -> str:
     if text == DEFAULT_PARTITION:
         return text.replace("_", "%5F", 1)
-    return escape(text) if text else DEFAULT_PARTITION
+    return escape_folder_name(text) if text else DEFAULT_PARTITION

@@ -14,7 +14,7 @@ from sqlglot import exp
 from hudi_flight_engine.arrow.arrays import Mask, column_at, to_mask, top_level_columns
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
 from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.schema.conform import conform
+from hudi_flight_engine.schema.coercion import coerce_rows
 from hudi_flight_engine.transaction import MergeInto
 from hudi_flight_engine.write.batch import require_columns
 from hudi_flight_engine.write.merge_into import (
@@ -290,12 +290,12 @@ class Evaluation:
             # It upserts, so a null in place of the column would double or move a stored key.
             require_columns(sent.schema, config.partition_by, "partition")
         kept = set(sent.column_names) - {one.path[0] for one in clause.assignments}
-        rows = conform(
+        rows = coerce_rows(
             sent, self._fitted, None if clause.action in _WITH_VALUES else (), stored=kept
         )
         if clause.action is RowAction.UPDATE and (placing := self._placing(clause)):
             old = sent.select([_BEFORE + name for name in placing]).rename_columns(placing)
-            old = conform(old, self._fitted, placing, stored=placing)
+            old = coerce_rows(old, self._fitted, placing, stored=placing)
             actions[self._moved(old, rows)] = RowAction.MOVE
         passed = (*IDENTITY, *self._change.numbers)
         known = {name: rows[name] for name in rows.column_names}

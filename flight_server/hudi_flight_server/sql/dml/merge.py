@@ -8,7 +8,7 @@ from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
 from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.schema.meta import IS_DELETED, META_COLUMNS
+from hudi_flight_engine.schema.columns import IS_DELETED, META_COLUMNS
 from hudi_flight_engine.write.merge_into import RowAction
 from hudi_flight_server.sql.dml.evaluation import (
     Branch,

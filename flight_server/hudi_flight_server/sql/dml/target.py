@@ -10,7 +10,7 @@ from sqlglot import exp
 from hudi_flight_engine import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
 from hudi_flight_engine.read.outline import snapshot_of
-from hudi_flight_engine.schema.meta import META_COLUMNS
+from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.transaction import Write
 from hudi_flight_engine.write.target import reconcile_write_schema

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hudi_flight_engine.schema.sql_types import parse_type
+from hudi_flight_engine.schema.column_types import parse_type
 from hudi_flight_tools.ingest.errors import LoadError
 
 RECORDS = [

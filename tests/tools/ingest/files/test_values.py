@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.schema.sql_types import parse_type, type_name
+from hudi_flight_engine.schema.column_types import parse_type, type_name
 from hudi_flight_tools.ingest.errors import LoadError
 
 

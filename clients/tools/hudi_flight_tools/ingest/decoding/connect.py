@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import Indices, group_positions, to_mask
 from hudi_flight_engine.expr import types
+from hudi_flight_engine.schema.column_types import type_name
+from hudi_flight_engine.schema.columns import Array, child_arrays, nulls
 from hudi_flight_engine.schema.infinity import cast_times, parse_infinities
 from hudi_flight_engine.schema.lossless import cast_leaf
-from hudi_flight_engine.schema.nested import Array, child_arrays, nulls
-from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_tools.ingest.decoding.json_parser import trimmed
 from hudi_flight_tools.ingest.errors import BadMessageError, IngestError
 

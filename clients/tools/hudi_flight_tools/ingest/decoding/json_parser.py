@@ -15,8 +15,7 @@ import pyarrow.json
 from hudi_flight.protocol.codec import JsonNumber
 from hudi_flight_engine.arrow.arrays import Mask, to_mask
 from hudi_flight_engine.errors import SchemaMismatchError
-from hudi_flight_engine.schema.columns import VALUE
-from hudi_flight_engine.schema.nested import Array, child_arrays, child_types, reassemble
+from hudi_flight_engine.schema.columns import VALUE, Array, child_arrays, child_types, reassemble
 from hudi_flight_server.records import records_to_table
 from hudi_flight_tools.ingest.errors import BadMessageError
 

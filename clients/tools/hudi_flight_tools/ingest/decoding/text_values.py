@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import Mask, to_mask
-from hudi_flight_engine.schema.conform import cast_losslessly
+from hudi_flight_engine.schema.coercion import cast_losslessly
+from hudi_flight_engine.schema.column_types import type_name
+from hudi_flight_engine.schema.columns import Array, child_arrays, nulls
 from hudi_flight_engine.schema.infinity import cast_times, parse_infinities
-from hudi_flight_engine.schema.nested import Array, child_arrays, nulls
-from hudi_flight_engine.schema.sql_types import type_name
 from hudi_flight_tools.ingest.decoding.ambiguity import Context
 from hudi_flight_tools.ingest.decoding.connect import from_base64
 from hudi_flight_tools.ingest.decoding.json_parser import parse_objects

@@ -11,10 +11,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.schema.conform import cast_losslessly
-from hudi_flight_engine.schema.nested import Array, child_types, decoded, is_text, nulls
-from hudi_flight_engine.schema.new_columns import new_column
-from hudi_flight_engine.schema.sql_types import type_name
+from hudi_flight_engine.schema.coercion import cast_losslessly
+from hudi_flight_engine.schema.column_types import new_column, type_name
+from hudi_flight_engine.schema.columns import Array, child_types, decoded, is_text, nulls
 from hudi_flight_tools.ingest.decoding.ambiguity import Context, Doubt, Fork, Forks
 from hudi_flight_tools.ingest.decoding.changes import common_type
 from hudi_flight_tools.ingest.decoding.json_types import Slot, typed

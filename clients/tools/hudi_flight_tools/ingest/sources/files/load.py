@@ -11,16 +11,16 @@ from hudi_flight import Connection, Description, WriteResult
 from hudi_flight.errors import NotFoundError
 from hudi_flight.protocol.requests import PutRequest, TableSettings
 from hudi_flight_engine.arrow.hashing import factorize_strings
-from hudi_flight_engine.config.settings import Layout, new_config
-from hudi_flight_engine.config.table import TableConfig
+from hudi_flight_engine.config.property_rules import TableDefinition, new_config
+from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.keygen import check_layout, generator_properties
-from hudi_flight_engine.keygen.paths import path_forms
-from hudi_flight_engine.keygen.record_keys import key_forms
+from hudi_flight_engine.keygen import check_key_columns, generator_properties
+from hudi_flight_engine.keygen.partition_paths import possible_path_formats
+from hudi_flight_engine.keygen.record_keys import possible_key_formats
 from hudi_flight_engine.runtime.sorting import Shuffle
-from hudi_flight_engine.schema.conform import conform
-from hudi_flight_engine.schema.evolution import fit
-from hudi_flight_engine.schema.meta import IS_DELETED
+from hudi_flight_engine.schema.coercion import coerce_rows
+from hudi_flight_engine.schema.columns import IS_DELETED
+from hudi_flight_engine.schema.evolution import evolve_schema
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.write.plan import repeated_key_warnings
 from hudi_flight_engine.write.precombine import shift_row_number
@@ -45,8 +45,8 @@ class Repeats:
     """The keys wait on disk. Every form that a table may give them tells the same ones apart."""
 
     def __init__(self, config: TableConfig, schema: pa.Schema, input_bytes: int) -> None:
-        self._keys = key_forms(config, schema)[0]
-        self._paths = [] if config.global_keys else path_forms(config, schema)[:1]
+        self._keys = possible_key_formats(config, schema)[0]
+        self._paths = [] if config.global_keys else possible_path_formats(config, schema)[:1]
         self._shuffle = Shuffle(input_bytes, _SHARE_BYTES)
         self._num_rows = 0
 
@@ -206,9 +206,11 @@ def _config(table: Description | None, request: PutRequest, schema: pa.Schema) -
         return TableConfig(table.properties)
     new = request.create or TableSettings()
     version, key, partition_by = new.table_version, new.key, new.partition_by
-    layout = Layout("table", new.type, version, key, partition_by, new.ordering, new.global_keys)
+    layout = TableDefinition(
+        "table", new.type, version, key, partition_by, new.ordering, new.global_keys
+    )
     config = new_config(layout, generator_properties(key, partition_by, version), {})
-    check_layout(config, TableSchema.from_arrow(schema, "table").arrow)
+    check_key_columns(config, TableSchema.from_arrow(schema, "table").arrow)
     return config
 
 
@@ -223,7 +225,7 @@ def _rehearse(
     first: list[pa.RecordBatch] = []
     try:
         stored = TableSchema.from_arrow(pa.schema(rules.types.items()) or schema, "table")
-        fitted = fit(
+        fitted = evolve_schema(
             stored,
             schema,
             merge=rules.merges,
@@ -233,7 +235,7 @@ def _rehearse(
         )
         repeats = Repeats(keyed, fitted.schema.arrow, input_bytes) if keyed else None
         for batch in batches:
-            rows = conform(pa.Table.from_batches([batch]), fitted.schema)
+            rows = coerce_rows(pa.Table.from_batches([batch]), fitted.schema)
             if repeats:
                 repeats.add(rows)
             if not first or not first[0].num_rows:

@@ -1,1 +1,0 @@
-"""The statistics that `column_stats` and `partition_stats` hold, as a writer needs them."""

@@ -1,1 +1,0 @@
-"""Building the indexes of the metadata table for a table that has rows, and dropping them."""
