@@ -148,7 +148,7 @@ def test_the_token_is_in_no_plan_and_no_event_log(spark, pair, table, name, even
 
 
 def test_the_examples_run(spark, tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/spark.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/spark.md").read_text()
     examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     with Server(tmp_path / "warehouse") as server, hudi_flight.connect(server.url) as db:
         examples = examples.replace("grpc://127.0.0.1:8815", server.url)

@@ -17,17 +17,6 @@ from tests.support.docs import PAGES, ROOT, blocks
 from tests.support.server import COMMAND, serve_process
 
 URL = "grpc://127.0.0.1:8815"
-PRINTED = {
-    "python-client.md": 'did you mean "trips"?',
-    "protocol.md": "fare: [[27]]",
-    "undoing.md": "out of reach",
-    "indexes.md": "partition_stats",
-    "streaming.md": "4 10 rows",
-    "changes.md": "copy: [(1, 12.0), (3, 5.0)]",
-    "sql.md": "[('sf', 30.0)]",
-    "engine.md": "[19]",
-    "README.md": "fare: [[12]]",
-}
 QUOTED = re.compile(r"""'[^']*'|"[^"$`]*\"""")
 
 
@@ -42,12 +31,14 @@ def test_the_snippets_run(page, tmp_path, capsys, monkeypatch):
     if "<!-- page tested by: " in text or not own:
         return
     monkeypatch.chdir(tmp_path)
-    printed, names = "", {}
+    output, names = "", {}
     with Server(tmp_path / "served", export_roots={"exports": tmp_path / "exports"}) as server:
         monkeypatch.setenv("HUDI_FLIGHT_URL", server.url)
         for block in own:
             source = block.text.replace(URL, server.url)
-            if "file" in block.notes:
+            if "output" in block.notes:
+                assert source in output
+            elif "file" in block.notes:
                 Path(block.notes["file"]).write_text(source)
             elif block.language == "python":
                 exec(source, names)
@@ -55,8 +46,30 @@ def test_the_snippets_run(page, tmp_path, capsys, monkeypatch):
                 print(run_shell(source))
             output = capsys.readouterr().out
             assert block.notes.get("prints", "") in output
-            printed += output
-    assert PRINTED.get(page, "") in printed
+
+
+@pytest.mark.parametrize(
+    "path", [*PAGES.values(), ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name
+)
+def test_the_links_lead_somewhere(path):
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / file if file else path
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_links_every_page():
+    readme = (ROOT / "README.md").read_text()
+    pages = [path.relative_to(ROOT) for path in (ROOT / "docs").rglob("*.md")]
+    assert [page for page in pages if f"({page})" not in readme] == []
+    assert len(PAGES) == len(pages) + 1, "two pages have one name, so one is not tested"
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}
 
 
 def run_shell(source):

@@ -1,4 +1,4 @@
-"""The examples in `clients/`, run by the commands of docs/languages.md against a real server."""
+"""The examples in `clients/`, run by the commands of docs/how-to/languages.md against a real server."""
 
 import re
 import subprocess
@@ -13,7 +13,7 @@ __all__ = ["warehouse", "wire"]
 pytestmark = pytest.mark.languages
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/languages.md").read_text()
+PAGE = (ROOT / "docs/how-to/languages.md").read_text()
 COMMANDS = dict(re.findall(r"```sh\ncd clients/(\w+)\n(.*?)```", PAGE, re.DOTALL))
 OUTPUT = """\
 inserted 1, updated 1

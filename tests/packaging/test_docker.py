@@ -1,4 +1,4 @@
-"""The steps in docker/, run without Docker. They cover the commands in docs/operating.md."""
+"""The steps in docker/, run without Docker. They cover the commands in docs/how-to/operating.md."""
 
 import json
 import os

@@ -110,6 +110,6 @@ def test_the_help_of_serve_does_not_load_arrow():
 
 
 def test_every_setting_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
     flags = [flag_name(setting) for setting in fields(Settings)[1:]]
     assert [flag for flag in flags if f"`{flag}" not in page] == []

@@ -79,7 +79,7 @@ def test_a_refused_create_leaves_no_table(sql, warehouse, name, definition, code
 
 
 def test_the_example_in_the_docs(sql):
-    page = (Path(__file__).parents[3] / "docs/sql.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/sql.md").read_text()
     example = re.search(r"## Changing tables\s+```sql(.*?);\s*```", page, re.DOTALL)[1]
     assert [sql.update(statement) for statement in example.split(";")] == [0, 2, 2]
     assert sql.rows("SELECT fare FROM trips ORDER BY id") == [(12,), (20,), (30,)]
