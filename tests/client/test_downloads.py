@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("small_endpoints")
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "_FIRST_DELAY_SECONDS", 0.01)
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,7 @@ class Download:
                     yield from chain(first, rest)
                 return
             except HudiFlightError as error:
-                if restarts == self._retries.count or not is_retryable(error):
+                if restarts == self._retries.max_retries or not is_retryable(error):
                     raise
             yield None
 
@@ -64,7 +64,7 @@ class Download:
                         raise _cannot_resume()
                 else:
                     seen = given
-                    if self._retries.count:
+                    if self._retries.max_retries:
                         given.add(batch)
                     yield batch
         if seen.batches < given.batches:

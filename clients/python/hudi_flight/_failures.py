@@ -11,6 +11,7 @@ from hudi_flight.errors import HudiFlightError, TransportError
 
 FAILURES = (pa.ArrowException, flight.FlightError, OSError)
 
+_BROKEN = (flight.FlightUnavailableError, flight.FlightCancelledError, flight.FlightInternalError)
 _ERRORS = {error.code: error for error in HudiFlightError.__subclasses__()}
 _CODED = re.compile(r"(?:Flight [\w ]+, with message: )?\[([a-z_]+)\] (.*)", re.DOTALL)
 _LIBRARY_SUFFIX = re.compile(r"\. (?:Detail|gRPC client debug context|Client context): ")
@@ -24,7 +25,9 @@ def typed_errors(url: str) -> Iterator[None]:
         text = _LIBRARY_SUFFIX.split(str(error.args[0] if error.args else error))[0]
         if coded := coded_error(text):
             raise coded from None
-        raise TransportError(f"the call to {url} failed: {text}") from error
+        failure = TransportError(f"the call to {url} failed: {text}")
+        failure._is_transient = isinstance(error, _BROKEN)
+        raise failure from error
 
 
 def coded_error(text: str) -> HudiFlightError | None:

@@ -165,7 +165,11 @@ class Transport:
     def _retries_of(self, request: TableRequest) -> RetryPolicy:
         """Sequences never go back, so an `advance` that came too late stays too late."""
         is_conditional = isinstance(request, RowChangeRequest) and request.advance
-        return replace(self._retries, final=(ConflictError,)) if is_conditional else self._retries
+        return (
+            replace(self._retries, never_retry=(ConflictError,))
+            if is_conditional
+            else self._retries
+        )
 
     def _downloads_of(self, tickets: Sequence[flight.Ticket]) -> list[Download]:
         return [Download(partial(self._reader, one), self.stream_retries) for one in tickets]

@@ -1,15 +1,19 @@
-"""What a call can fail with: one class for each error code of the protocol."""
+"""The errors that a call can raise: one class for each error code of the protocol."""
 
 from typing import ClassVar
 
 
 class HudiFlightError(Exception):
-    """The root. `retryable` says that the same call may yet work."""
+    """The base class of every error that the client raises.
+
+    `code` is the protocol's error code, and `retryable` says whether the same call may succeed if
+    it is made again. After a failed write, `request_id` is that write's id. Repeat the write with
+    it, and it takes effect at most once.
+    """
 
     code: ClassVar[str] = "internal"
     retryable: ClassVar[bool] = False
     request_id: str | None = None
-    """That of a failed write. Repeated with this id, the write takes effect at most once."""
 
 
 class InvalidRequestError(HudiFlightError):
@@ -104,3 +108,5 @@ class TransportError(HudiFlightError):
 
     code = "transport"
     retryable = True
+    _is_transient = True
+    """False if the client's own retries cannot help, as after a timeout."""
