@@ -67,11 +67,8 @@ def test_it_catches_a_missing_conflict_check_and_the_seed_repeats_that(monkeypat
 
 
 def test_it_catches_a_missing_fence(monkeypatch):
-    def decide_without_swapping(lock, decision, floor=""):
-        if decision:
-            decision.carry_out(lock._storage, lambda: None)
-
-    monkeypatch.setattr(TableLock, "decide", decide_without_swapping)
+    monkeypatch.setattr(TableLock, "log_intent", lambda *_: None)
+    monkeypatch.setattr(TableLock, "_check_lease", lambda _: None)
     with pytest.raises(AssertionError):
         sweep("update", Shape("cow", 9, False), Fault.PAUSE, first=6)
 

@@ -47,10 +47,10 @@ class World:
             "runtime.runtime.ThreadPoolExecutor": InlineExecutor,
             "runtime.threads.ThreadPoolExecutor": InlineExecutor,
             "commit.lock.run_periodically": self._ticking,
-            "commit.transaction.run_periodically": self._ticking,
+            "commit.inflight.run_periodically": self._ticking,
         }
         if not brief_writes:
-            replacements["write.commit._BRIEF_BYTES"] = 0
+            replacements["write.committer._SMALL_WRITE_BYTES"] = 0
         with ExitStack() as patches:
             patches.enter_context(patch("functools.cached_property.__get__", _get_without_lock))
             for name, value in replacements.items():

@@ -40,9 +40,9 @@ class TableContext:
         """A forked child is another writer, with a lock owner of its own."""
         storage = self.storage
         self.lock = TableLock(storage, self.runtime, lambda: self.current().timeline)
-        self._draft = BufferedStorage(storage)
-        self.metadata = MetadataTable(self._draft, storage)
-        """For use within `deciding`."""
+        self._buffer = BufferedStorage(storage)
+        self.metadata = MetadataTable(self._buffer, storage)
+        """For use within `buffering`."""
         self.compacting = threading.Lock()
         self.clustering = threading.Lock()
         self.abandoned: set[str] = set()
@@ -52,24 +52,40 @@ class TableContext:
         return self.loader.current()
 
     @contextmanager
-    def deciding(self, state: TableState, reserve: str = "") -> Iterator[Storage]:
-        """What the block writes is one decision. Needs the lock, and a state read under it.
+    def buffering(self) -> Iterator[BufferedStorage]:
+        """Collect changes to files, those made through `metadata` included. Needs the lock.
 
-        No other writer will be given the instant time `reserve`, or an earlier one.
+        Nothing is stored until the block calls `commit_buffered`, or `log_intent` and `apply`.
+        Leaving the block discards whatever is still in the buffer.
         """
+        is_stored = False
         try:
-            try:
-                with self.lock.checking_lease_on_damage():
-                    yield self._draft
-                steps = self._draft.steps()
-            finally:
-                self._draft.clear()
-            if steps or reserve:
-                self.lock.decide(CommitIntent.on(state.timeline, steps) if steps else None, reserve)
-        except BaseException:
-            # It may have read the draft's files, whose names another writer gives other contents.
-            self.metadata.forget()
-            raise
+            with self.lock.checking_lease_on_damage():
+                yield self._buffer
+            is_stored = not self._buffer.operations()
+        finally:
+            self._buffer.clear()
+            if not is_stored:
+                # It may have cached buffered files, whose names another writer will use again.
+                self.metadata.forget()
+
+    def commit_buffered(self, state: TableState, reserve: str = "") -> None:
+        """Store the buffered changes atomically: `log_intent`, and then `apply`."""
+        if intent := self.log_intent(state, reserve):
+            self.lock.apply(intent)
+
+    def log_intent(self, state: TableState, reserve: str = "") -> CommitIntent | None:
+        """Move the buffered changes into the lock file. Returns None if there are none.
+
+        `state` must have been read under the lock. No other writer will be given the instant
+        time `reserve`, or an earlier one.
+        """
+        operations = self._buffer.operations()
+        self._buffer.clear()
+        intent = CommitIntent.on(state.timeline, operations) if operations else None
+        if intent or reserve:
+            self.lock.log_intent(intent, reserve)
+        return intent
 
 
 _WIDEST_ZONE_GAP = timedelta(hours=26)

@@ -157,9 +157,10 @@ def record_no_op_requests(
     with context.lock.held():
         now = context.current()
         check_conflicts(planned, now, read_write_set)
-        with context.deciding(now) as draft:
+        with context.buffering() as buffer:
             for request_id, request in requests.items():
-                draft.create(_marker_path(request_id), request.fingerprint.encode())
+                buffer.create(_marker_path(request_id), request.fingerprint.encode())
+            context.commit_buffered(now)
 
 
 def _marker_path(request_id: str) -> str:

@@ -201,19 +201,21 @@ class InflightCommit:
     ) -> None:
         context, config = self._context, now.config
         try:
-            with context.deciding(now) as draft:
-                draft.delete(superseded)
+            with context.buffering() as buffer:
+                buffer.delete(superseded)
                 if schema_history:  # first, as it warns readers that the statistics may change
-                    save_schema_history(draft, completion, schema_history)
+                    save_schema_history(buffer, completion, schema_history)
                 files, clock = _files(commit), timeline_clock(context, now)
                 indexed = None
                 if self.indexes:
-                    indexed = partial(self.indexes.publish, draft, now, commit, completion)
+                    indexed = partial(self.indexes.publish, buffer, now, commit, completion)
                 context.metadata.record(config, now.timeline, self.time, files, {}, clock, indexed)
                 if self._footprint.sequences and not now.sequences:
-                    note_first_sequence(draft)
-                write_instant(draft, config, completion, encode_commit(commit, config.version))
+                    note_first_sequence(buffer)
+                write_instant(buffer, config, completion, encode_commit(commit, config.version))
                 self._may_be_decided = True
+                if intent := context.log_intent(now):
+                    context.lock.apply(intent)
         except Exception:
             if not self._may_be_decided:
                 raise
@@ -229,8 +231,9 @@ class InflightCommit:
         with log_failures(f"tidying up after {self.time}"):
             state = self._context.current()
             if not state.history.find_commit(self.time):
-                with self._context.deciding(state):
+                with self._context.buffering():
                     self._context.metadata.undo(state.config, self.time)
+                    self._context.commit_buffered(state)
             self._may_be_decided = False
 
     def _was_carried_out(self, commit: CommitMetadata) -> bool:
@@ -264,11 +267,12 @@ def begin_commit(
                 instant = work
             else:
                 raise RetryableConflictError("another writer finished this work")
-            with context.deciding(state, reserve=instant.requested):
+            with context.buffering():
                 new_schema = schema if read_write_set.changes_schema else None
                 state, indexes = drop_unmaintained_indexes(context, state, new_schema)
                 if state.config.flag(METADATA_ENABLED):
                     state = ensure_metadata_table(context, state)
+                context.commit_buffered(state, reserve=instant.requested)
             opened = InflightCommit(context, state, instant, read_write_set)
             running.callback(opened.close)
             context.abandoned.discard(opened.time)
@@ -280,8 +284,9 @@ def begin_commit(
 
 def _request(context: TableContext, state: TableState, instant: Instant, content: bytes) -> None:
     if instant.action == COMPACTION:  # other writers act on a plan, so it must not come late
-        with context.deciding(state) as draft:
-            write_instant(draft, state.config, instant, content)
+        with context.buffering() as buffer:
+            write_instant(buffer, state.config, instant, content)
+            context.commit_buffered(state)
     else:
         with suppress(FileExistsError):  # the time is ours, so the request was sent twice
             write_instant(context.storage, state.config, instant, content)

@@ -91,7 +91,7 @@ class CommitIntent:
         active = (one for one in _milestones(timeline) if one.requested >= timeline.start)
         return {instant.file_name for instant in active} <= set(self.basis)
 
-    def carry_out(self, storage: Storage, check_lease: Callable[[], None]) -> None:
+    def apply(self, storage: Storage, check_lease: Callable[[], None]) -> None:
         for verb, steps in groupby(self.steps, key=lambda step: step.verb):
             if verb is FileAction.DELETE:
                 check_lease()
@@ -147,7 +147,7 @@ class BufferedStorage:
     def clear(self) -> None:
         self._steps, self._files = [], {}
 
-    def steps(self) -> list[FileOperation]:
+    def operations(self) -> list[FileOperation]:
         """Only what lasts, so that no step taken late can undo one that follows it."""
         last = {step.path: step for step in self._steps}
         return [

@@ -169,13 +169,14 @@ class TableLock:
             with self.held():
                 pass
 
-    def decide(self, decision: CommitIntent | None, floor: str = "") -> None:
+    def log_intent(self, decision: CommitIntent | None, floor: str = "") -> None:
         """The point of no return. After any error, `regain` to learn the outcome."""
         if not self._write(self._deadline(), decision.encode() if decision else "", floor):
             raise LeaseLostError
-        if decision:
-            decision.carry_out(self._storage, self._check_lease)
-            self._forget_decision()
+
+    def apply(self, intent: CommitIntent) -> None:
+        intent.apply(self._storage, self._check_lease)
+        self._forget_decision()
 
     @contextmanager
     def checking_lease_on_damage(self) -> Iterator[None]:
@@ -213,7 +214,7 @@ class TableLock:
         if self._claim.decision:
             decision = CommitIntent.parse(self._claim.decision)
             if decision.is_due(self._timeline()):
-                decision.carry_out(self._storage, self._check_lease)
+                decision.apply(self._storage, self._check_lease)
             self._forget_decision()
 
     def _forget_decision(self) -> None:

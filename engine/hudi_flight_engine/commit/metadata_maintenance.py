@@ -110,8 +110,9 @@ def maintain_metadata(context: TableContext, state: TableState) -> None:
     """After a commit, under its lock. A long compaction is left to background maintenance."""
     metadata = context.metadata
     if not listed_indexes(state.config):
-        with context.deciding(state):
+        with context.buffering():
             metadata.maintain(state.config, state.timeline, timeline_clock(context, state))
+            context.commit_buffered(state)
         return
     has_background = context.runtime.maintenance and state.config.is_adopted
     put_off_until = 0 if state.config.text(COMPACT_AFTER) else metadata.put_off_until
@@ -156,10 +157,12 @@ def _plan(context: TableContext, state: TableState, only_if_brief: bool) -> _Com
     if only_if_brief and size > _BRIEF_BYTES:
         metadata.awaits_compaction = True
         return None
-    with context.deciding(state, reserve=reserved):
-        return _CompactionPlan(
+    with context.buffering():
+        plan = _CompactionPlan(
             config, view, time, merges, record_index_completeness(view, config, state.history)
         )
+        context.commit_buffered(state, reserve=reserved)
+    return plan
 
 
 def _carry_out(context: TableContext, plan: _CompactionPlan) -> None:
@@ -169,7 +172,7 @@ def _carry_out(context: TableContext, plan: _CompactionPlan) -> None:
     )
     with context.lock.held():
         state = context.current()
-        with context.deciding(state):
+        with context.buffering():
             view = context.metadata.open(state.config)
             if view is None or state.config != plan.config or not _still_holds(plan, view):
                 # In version 6, another server's attempt has the same time and the same files.
@@ -180,6 +183,7 @@ def _carry_out(context: TableContext, plan: _CompactionPlan) -> None:
             commit_metadata_compaction(
                 view, state.timeline, plan.time, completion, merged, plan.extra
             )
+            context.commit_buffered(state)
         context.metadata.put_off_until = 0
     if plan.config.is_adopted:
         compaction.delete_old_slices(plan.view.relisted(), listed_indexes(plan.config))

@@ -176,10 +176,11 @@ def _roll_back(context: TableContext, time: str) -> None:
         instant = state.timeline.pending.get(time)
         if instant is None or not is_dead(context, state, instant):
             return
-        with context.deciding(state) as draft:
+        with context.buffering() as buffer:
             # Without its inflight file the write can never commit, even if it was only paused.
-            draft.delete([state.timeline.path(instant.in_state(InstantState.INFLIGHT))])
+            buffer.delete([state.timeline.path(instant.in_state(InstantState.INFLIGHT))])
             context.metadata.undo(state.config, time)
+            context.commit_buffered(state)
 
     _remove_files(context, state, time, marked_files(storage, time) or _files_named(context, time))
     delete_pending_instant(storage, state.config, instant)

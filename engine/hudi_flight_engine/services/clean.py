@@ -139,13 +139,13 @@ def _finish(context: TableContext, instant: Instant) -> int:
 
 def _complete(context: TableContext, state: TableState, pending: Instant, plan: CleanPlan) -> None:
     time, clock = pending.requested, timeline_clock(context, state)
-    with context.deciding(state, reserve=time) as draft:
+    with context.buffering() as buffer:
         state, indexes = drop_unmaintained_indexes(context, state)
         config = state.config
         for stage in (InstantState.REQUESTED, InstantState.INFLIGHT):
             if pending.in_state(stage).file_name not in state.timeline.names:
                 write_instant(
-                    draft, config, pending.in_state(stage), plan.encode_request(draft.uri)
+                    buffer, config, pending.in_state(stage), plan.encode_request(buffer.uri)
                 )
         files = [(partition, name) for partition, names in plan.files.items() for name in names]
         removal = column_stats_deletes(files, indexes.columns)
@@ -161,7 +161,8 @@ def _complete(context: TableContext, state: TableState, pending: Instant, plan: 
         completion = completed_instant(
             pending, new_instant_time(context, state, after=time), config
         )
-        write_instant(draft, config, completion, plan.encode_result(time))
+        write_instant(buffer, config, completion, plan.encode_result(time))
+        context.commit_buffered(state, reserve=time)
 
 
 def _is_data(name: str) -> bool:

@@ -268,7 +268,7 @@ def _build_once(context: TableContext, names: Sequence[str], *, as_they_are: boo
             files.write_bases()
             with context.lock.held():
                 now = context.current()
-                with context.deciding(now) as draft:
+                with context.buffering() as buffer:
                     view = _caught_up(context, plan, files, now)
                     if files.doubled is not None and not as_they_are:
                         raise InvalidRequestError(
@@ -277,8 +277,9 @@ def _build_once(context: TableContext, names: Sequence[str], *, as_they_are: boo
                         )
                     _publish(context, plan, files, view, now)
                     if not as_they_are:
-                        _define(draft, plan, now)
+                        _define(buffer, plan, now)
                     is_decided = True
+                    context.commit_buffered(now)
         finally:
             if not is_decided:
                 MetadataFolder(context.storage).delete(stat.path for stat in files.stats)
@@ -294,16 +295,19 @@ def _plan(context: TableContext, names: Sequence[str], as_they_are: bool) -> _Pl
         if not as_they_are and (is_chosen or COLUMN_STATS not in state.config.metadata_partitions):
             definitions = definitions.without(COLUMN_STATS, PARTITION_STATS)
         columns = choose_stats_columns(state.config, definitions, schema, schema)
-    with context.deciding(state):
+    with context.buffering():
         ensure_metadata_table(context, drop_unmaintained_indexes(context, state)[0])
+        context.commit_buffered(state)
 
     state = context.current()
-    with context.deciding(state):
+    with context.buffering():
         view = context.metadata.settled(state.config, state.timeline, _open(context, state))
+        context.commit_buffered(state)
     time = new_instant_time(context, state, after=view.timeline.greatest_time)
-    with context.deciding(state, reserve=time):
+    with context.buffering():
         snapshot, view = Snapshot(state), _open(context, state)
         sizes = {name: _num_groups(snapshot, view, name) for name in names}
+        context.commit_buffered(state, reserve=time)
     return _Plan(snapshot, view, time, sizes, definitions, columns)
 
 
@@ -392,11 +396,12 @@ def _drop_indexes(context: TableContext, names: Collection[str]) -> None:
         definitions = IndexDefinitions.load(state.storage, state.config)
         switches = indexes.index_properties(state.config, listed, on=False)
         config = replace(state.config, properties={**state.config.properties, **switches})
-        with context.deciding(state) as draft:
+        with context.buffering() as buffer:
             if listed:
                 context.metadata.drop(config, state.timeline, listed)
             if not definitions.entries.keys().isdisjoint(listed):
-                definitions.without(*listed).store(draft)
+                definitions.without(*listed).store(buffer)
+            context.commit_buffered(state)
 
 
 def _remove_unlisted(context: TableContext) -> None:
@@ -406,9 +411,10 @@ def _remove_unlisted(context: TableContext) -> None:
         return
     with context.lock.held():
         state = context.current()
-        with context.deciding(state) as draft:
+        with context.buffering() as buffer:
             for name in sorted(set(INDEXES) - set(other_partitions(state.config))):
-                MetadataFolder(draft).delete_folder(name)
+                MetadataFolder(buffer).delete_folder(name)
+            context.commit_buffered(state)
 
 
 @dataclass(frozen=True)

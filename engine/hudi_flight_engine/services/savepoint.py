@@ -38,9 +38,10 @@ def savepoint(
         if not any(one.requested == time and one.state is InstantState.COMPLETED for one in saved):
             content = _encode(context, state, time, message)
             completion = completed_instant(inflight, new_instant_time(context, state), state.config)
-            with context.deciding(state) as draft:
-                write_instant(draft, state.config, inflight)
-                write_instant(draft, state.config, completion, content)
+            with context.buffering() as buffer:
+                write_instant(buffer, state.config, inflight)
+                write_instant(buffer, state.config, completion, content)
+                context.commit_buffered(state)
     return SavepointResult(time, tuple(sorted(state.timeline.savepoints | {time})))
 
 
@@ -58,8 +59,9 @@ def remove_savepoint(context: TableContext, as_of: TimeLike) -> SavepointResult:
             move_to_archive(context, state, [timeline.commits[time]])
             state = context.current()
         own = [one for one in timeline.of_action(SAVEPOINT) if one.requested == time]
-        with context.deciding(state) as draft:
-            draft.delete(map(timeline.path, [own[0].in_state(InstantState.INFLIGHT), *own]))
+        with context.buffering() as buffer:
+            buffer.delete(map(timeline.path, [own[0].in_state(InstantState.INFLIGHT), *own]))
+            context.commit_buffered(state)
     return SavepointResult(time, tuple(sorted(timeline.savepoints - {time})))
 
 

@@ -83,8 +83,9 @@ def _change_properties(context: TableContext, changes: Mapping[str, str | None])
         while True:  # not for the caller to repeat, since the columns have changed already
             try:
                 state = context.current()
-                with context.deciding(state) as draft:
-                    store_config(draft, changed_config(state.config, changes).properties)
+                with context.buffering() as buffer:
+                    store_config(buffer, changed_config(state.config, changes).properties)
+                    context.commit_buffered(state)
                 return
             except LeaseLostError:
                 context.lock.regain()
@@ -95,9 +96,10 @@ def repair_settings(context: TableContext) -> None:
     configs = context.loader.configs
     with context.lock.held():
         state = context.current()
-        with context.deciding(state) as draft:
+        with context.buffering() as buffer:
             store = store_config if configs.relies_on_copy else store_settings_copy
-            store(draft, state.config.properties)
+            store(buffer, state.config.properties)
+            context.commit_buffered(state)
 
 
 def _refuse_rounding(target: WriteTarget) -> None:

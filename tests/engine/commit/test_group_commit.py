@@ -154,12 +154,12 @@ def raise_once_for_a_group(monkeypatch, table, owner, name, error):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (committer, "write_edits"),
-        (TableLock, "decide"),
-        (CommitIntent, "carry_out"),
+        (committer, "write_file_groups"),
+        (TableLock, "log_intent"),
+        (CommitIntent, "apply"),
         (inflight, "maintain_metadata"),
         (InflightCommit, "close"),
-        (coordinator, "result_of"),
+        (coordinator, "build_write_result"),
     ],
 )
 @pytest.mark.parametrize("error", [MemoryError(), KeyboardInterrupt()], ids=repr)

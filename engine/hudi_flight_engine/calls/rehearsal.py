@@ -1,1 +1,0 @@
-"""Finding out whether a table would take some rows, without writing them."""
