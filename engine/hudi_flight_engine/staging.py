@@ -27,7 +27,7 @@ from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.plan import WritePlan
 from hudi_flight_engine.write.precombine import numbered
-from hudi_flight_engine.write.request import CommitOptions, WriteRequest, WriteRows
+from hudi_flight_engine.write.request import Author, CommitOptions, WriteRequest, WriteRows
 from hudi_flight_engine.write.staged_files import StagedFiles
 from hudi_flight_engine.write.target import WriteTarget
 
@@ -67,12 +67,14 @@ class StagedTransactions:
         self._files.remove_part(transaction, part)
         raise _not_open(transaction)
 
-    def commit(self, transaction: str, parts: Sequence[str], options: CommitOptions) -> WriteResult:
+    def commit(
+        self, transaction: str, parts: Sequence[str], options: CommitOptions, author: Author
+    ) -> WriteResult:
         if len(set(parts)) < len(parts):
             raise InvalidRequestError("parts names a part twice")
         check = partial(self._check_open, transaction)
         options = {**options, "request_id": _request_id(transaction)}
-        call = WriteRequest.of(_plan_nothing, options, "commit", parts)
+        call = WriteRequest.of(_plan_nothing, author, options, "commit", parts)
         try:
             check()
             with ExitStack() as spools:

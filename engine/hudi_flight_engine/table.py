@@ -1,6 +1,7 @@
 """The front door: one Hudi table."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from functools import cache, partial
 from typing import Unpack
 
@@ -41,7 +42,9 @@ from hudi_flight_engine.write.compactor import CompactionResult
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.definition import Alteration, alter_table, create_table
 from hudi_flight_engine.write.request import (
+    ANONYMOUS_AUTHOR,
     Advance,
+    Author,
     CommitOptions,
     RequestOptions,
     SchemaOptions,
@@ -65,12 +68,8 @@ class Table:
     def __init__(self, storage: Storage, runtime: Runtime | None = None) -> None:
         """Use `open` or `create`."""
         self._context = TableContext(storage, runtime or _default_runtime())
-        init_per_process(self._start)
-
-    def _start(self) -> None:
-        self._writer = WriteCoordinator(self._context)
-        self._staging = StagedTransactions(self._context, self._writer)
-        self._compactions = CompactionRequests(self._context, self._writer.maintainer)
+        self._writers = _Writers(self._context)
+        self._author = ANONYMOUS_AUTHOR
 
     @classmethod
     def open(
@@ -103,8 +102,9 @@ class Table:
         properties: Mapping[str, str] | None = None,
         storage_options: Mapping[str, str] | None = None,
         runtime: Runtime | None = None,
+        author: Author = ANONYMOUS_AUTHOR,
     ) -> "Table":
-        """Make a table, named after its folder."""
+        """Make a table, named after its folder. `author` is that of its first commit only."""
         layout = TableDefinition(
             folder_name(location),
             type,
@@ -115,9 +115,15 @@ class Table:
             global_keys,
         )
         table = cls(_storage(location, storage_options, runtime), runtime)
-        create_table(table._context, layout, schema, properties or {})
+        create_table(table._context, layout, schema, properties or {}, author.name)
         apply_index_properties(table._context, properties or {})
         return table
+
+    def on_behalf_of(self, author: Author) -> "Table":
+        """The same table, with all its warm state, as a handle whose writes are this author's."""
+        handle = copy(self)
+        handle._author = author
+        return handle
 
     def scan(
         self,
@@ -173,8 +179,8 @@ class Table:
     def delete(self, data: RowSource, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete by the rows' keys. If they have an ordering value, a newer row stays."""
         with spool_stream(data, self._context.runtime.memory) as rows:
-            return self._writer.write(
-                WriteRequest.of(WriteRows("delete", rows), options, "delete", rows)
+            return self._writers.coordinator.write(
+                WriteRequest.of(WriteRows("delete", rows), self._author, options, "delete", rows)
             )
 
     def delete_keys(
@@ -182,18 +188,24 @@ class Table:
     ) -> WriteResult:
         """Delete by record key and partition path, as the meta columns spell them."""
         plan = partial(plan_delete_keys, keys=keys)
-        return self._writer.write(WriteRequest.of(plan, options, "delete_keys", keys))
+        return self._writers.coordinator.write(
+            WriteRequest.of(plan, self._author, options, "delete_keys", keys)
+        )
 
     def delete_where(self, filter: Filter, **options: Unpack[CommitOptions]) -> WriteResult:
         plan = partial(plan_delete_where, condition=filter)
-        return self._writer.write(WriteRequest.of(plan, options, "delete_where", filter))
+        return self._writers.coordinator.write(
+            WriteRequest.of(plan, self._author, options, "delete_where", filter)
+        )
 
     def update(
         self, set: Mapping[str, str], filter: Filter | None = None, **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Give columns the values of SQL expressions, in the rows that match."""
         plan = partial(plan_update, values=set, condition=filter)
-        return self._writer.write(WriteRequest.of(plan, options, "update", set, filter))
+        return self._writers.coordinator.write(
+            WriteRequest.of(plan, self._author, options, "update", set, filter)
+        )
 
     def write_derived(
         self,
@@ -208,8 +220,8 @@ class Table:
         With a `request_id`, the `fingerprint` must differ between any two different requests.
         """
         plan = Derived(derive, needed_bytes, self._context.runtime)
-        return self._writer.write(
-            WriteRequest.of(plan, {"request_id": request_id}, "derive", fingerprint)
+        return self._writers.coordinator.write(
+            WriteRequest.of(plan, self._author, {"request_id": request_id}, "derive", fingerprint)
         )
 
     def write_batches(
@@ -228,13 +240,17 @@ class Table:
         They share a commit where they can. Each commit is made when its result is asked for.
         """
         rows = WriteRows(operation, data, partial, **options)
-        return BatchWrite(self._context, self._writer, rows, writer_id, message).run(batches)
+        return BatchWrite(
+            self._context, self._writers.coordinator, rows, writer_id, message, self._author
+        ).run(batches)
 
     def restore(
         self, as_of: TimeLike, *, dry_run: bool = False, **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Make the rows what they were at that time, with one new commit. History stays."""
-        return restore(self._context, self._writer, as_of, dry_run, options)
+        return restore(
+            self._context, self._writers.coordinator, as_of, dry_run, options, self._author
+        )
 
     def erase(
         self,
@@ -249,11 +265,13 @@ class Table:
         search = ErasureSearch(filter, keys, context.runtime.clock())
         if dry_run:
             return dry_run_erase(context, search)
-        return erase(context, self._writer, search, options, (filter, keys))
+        return erase(
+            context, self._writers.coordinator, search, options, (filter, keys), self._author
+        )
 
     def begin(self, transaction: str | None = None) -> str:
         """Open a staged transaction, and return its id."""
-        return self._staging.begin(transaction)
+        return self._writers.staging.begin(transaction)
 
     def stage(
         self,
@@ -266,7 +284,9 @@ class Table:
     ) -> str:
         """Store rows for a later `commit`, from any process, and return the part's id."""
         with spool_stream(data, self._context.runtime.memory) as rows:
-            return self._staging.stage(transaction, WriteRows(operation, rows, partial, **options))
+            return self._writers.staging.stage(
+                transaction, WriteRows(operation, rows, partial, **options)
+            )
 
     def commit(
         self,
@@ -282,29 +302,29 @@ class Table:
         options = CommitOptions(
             message=message, writer_id=writer_id, sequence=sequence, advance=advance
         )
-        return self._staging.commit(transaction, _listed(parts), options)
+        return self._writers.staging.commit(transaction, _listed(parts), options, self._author)
 
     def abort(self, transaction: str) -> None:
-        self._staging.abort(transaction)
+        self._writers.staging.abort(transaction)
 
     def compact(self, *, wait: bool = True) -> CompactionResult:
         """Merge all logs into base files. Without `wait`, returns once that is planned."""
-        return self._compactions.run() if wait else self._compactions.start()
+        return self._writers.compactions.run() if wait else self._writers.compactions.start()
 
     def await_compaction(self) -> None:
         """Wait until none is running. Raises the error of one that was not waited for."""
-        self._compactions.wait()
+        self._writers.compactions.wait()
 
     def adopt(self, *, undo: bool = False) -> None:
         """Let background services work on a table that another engine made, or stop them."""
         self.alter(properties={ADOPTED: "false" if undo else "true"})
         if not undo:
-            self._writer.maintainer.start()
+            self._writers.coordinator.maintainer.start()
 
     def stop_maintenance(self) -> None:
         """Wait for this object's background work, and start no more, as before a drop."""
-        self._writer.maintainer.stop()
-        self._compactions.stop()
+        self._writers.coordinator.maintainer.stop()
+        self._writers.compactions.stop()
 
     def verify(self) -> Verification:
         """Read the whole table, and report damage and duplicate keys. Nothing is changed."""
@@ -361,19 +381,26 @@ class Table:
     ) -> tuple[str, ...]:
         """Change columns and properties without rewriting any file. Returns warnings."""
         change = Alteration(add, _listed(drop), rename, retype, move, properties or {})
-        warnings = with_retries(self._context, partial(alter_table, self._context, change))
+        warnings = with_retries(
+            self._context, partial(alter_table, self._context, change, self._author.name)
+        )
         apply_index_properties(self._context, change.properties)
         return warnings
 
     def describe(self) -> Description:
-        snapshot, maintainer = Snapshot(self._context.current()), self._writer.maintainer
+        snapshot, maintainer = (
+            Snapshot(self._context.current()),
+            self._writers.coordinator.maintainer,
+        )
         return description.describe(snapshot, maintainer.last_error, maintainer.warnings(snapshot))
 
     def backlog(self) -> dict[str, int]:
         """As in `describe`, but as of this object's last call, and so with no look at storage."""
         state = self._context.loader.last_seen
         found = description.backlog(Snapshot(state)) if state else {}
-        return found | {"failing_tables": int(self._writer.maintainer.last_error is not None)}
+        return found | {
+            "failing_tables": int(self._writers.coordinator.maintainer.last_error is not None)
+        }
 
     def timeline(
         self, *, archived: bool = False, pending: bool = False, limit: int | None = None
@@ -402,7 +429,22 @@ class Table:
         self, operation: str, data: RowSource, partial: bool, options: WriteOptions
     ) -> WriteResult:
         with spool_stream(data, self._context.runtime.memory) as rows:
-            return self._writer.write(rows_call(operation, rows, partial, options))
+            return self._writers.coordinator.write(
+                rows_call(self._author, operation, rows, partial, options)
+            )
+
+
+class _Writers:
+    """What writes to one table in this process. A forked child gets its own."""
+
+    def __init__(self, context: TableContext) -> None:
+        self._context = context
+        init_per_process(self._start)
+
+    def _start(self) -> None:
+        self.coordinator = WriteCoordinator(self._context)
+        self.staging = StagedTransactions(self._context, self.coordinator)
+        self.compactions = CompactionRequests(self._context, self.coordinator.maintainer)
 
 
 @cache

@@ -75,7 +75,8 @@ class DropsAcrossServers:
 
     @pytest.mark.parametrize("is_made_again", [False, True])
     @pytest.mark.parametrize(
-        "moment", [(committer, "write_edits"), (WriteHandle, "write"), (InflightCommit, "commit")]
+        "moment",
+        [(committer, "write_file_groups"), (WriteHandle, "write"), (InflightCommit, "commit")],
     )
     def test_a_large_write_that_is_overtaken(
         self, wire, other, place, monkeypatch, moment, is_made_again

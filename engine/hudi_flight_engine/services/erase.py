@@ -71,7 +71,7 @@ from hudi_flight_engine.write.committer import CompactionPendingError
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
-from hudi_flight_engine.write.request import RequestOptions, WriteRequest
+from hudi_flight_engine.write.request import Author, RequestOptions, ServiceChange, WriteRequest
 from hudi_flight_engine.write.staged_files import StagedFiles
 from hudi_flight_engine.write.target import WriteTarget
 
@@ -449,28 +449,39 @@ class EraseResult(WriteResult):
     """The earliest time that can still be read; None if no history has expired."""
 
 
+class _EraseChange(ServiceChange):
+    """The commit of an erasure. `erasure` is what its last attempt found."""
+
+    erasure: Erasure
+
+    def __init__(self, search: ErasureSearch) -> None:
+        self._search = search
+
+    def plan(self, target: WriteTarget) -> WritePlan:
+        self.erasure = Erasure.prepare(target, self._search)
+        return self.erasure.plan()
+
+
 def erase(
     context: TableContext,
     writer: WriteCoordinator,
     search: ErasureSearch,
     options: RequestOptions,
     arguments: object,
+    author: Author,
 ) -> EraseResult:
     """`arguments` are the filter or the keys, as they were given."""
-    attempts: list[Erasure] = []
-
-    def plan(target: WriteTarget) -> WritePlan:
-        attempts.append(Erasure.prepare(target, search))
-        return attempts[-1].plan()
-
-    call = WriteRequest(plan, **options, fingerprint=compute_fingerprint("erase", arguments))
+    change = _EraseChange(search)
+    call = WriteRequest(
+        change, **options, fingerprint=compute_fingerprint("erase", arguments), author=author
+    )
     with context.clustering, ExitStack() as afterwards:
         afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
         run_service(context, partial(_search_ahead, search))
         written = writer.write(call)
         # The write may have loaded the table anew.
         afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
-        erasure = _prepare(context, search) if written.duplicate else attempts[-1]
+        erasure = _prepare(context, search) if written.duplicate else change.erasure
         # First, since the data files are what tells the rows' keys to a second run.
         parts = _staged_holders(erasure)
         for transaction, part in parts:

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -45,7 +44,7 @@ from hudi_flight_engine.timeline.times import TimeLike
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.partitioner import verified_buckets
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, combine_plans
-from hudi_flight_engine.write.request import CommitOptions, WriteRequest
+from hudi_flight_engine.write.request import Author, CommitOptions, ServiceChange, WriteRequest
 from hudi_flight_engine.write.target import WriteTarget
 
 _PLACE = "place"
@@ -237,16 +236,25 @@ def _bucket_of(reader: SnapshotReader, one: FileSlice, buckets: Buckets) -> int:
     return found.pop()
 
 
+@dataclass(frozen=True)
+class _RestoreChange(ServiceChange):
+    as_of: TimeLike
+
+    def plan(self, target: WriteTarget) -> WritePlan:
+        return plan_restore(target, self.as_of)
+
+
 def restore(
     context: TableContext,
     writer: WriteCoordinator,
     as_of: TimeLike,
     dry_run: bool,
     options: CommitOptions,
+    author: Author,
 ) -> WriteResult:
     def count(snapshot: Snapshot) -> WriteResult:
         counts = count_restore(WriteTarget(context, snapshot, snapshot.schema), as_of)
         return WriteResult(None, None, *counts)
 
-    call = WriteRequest.of(partial(plan_restore, as_of=as_of), options, "restore", as_of)
+    call = WriteRequest.of(_RestoreChange(as_of), author, options, "restore", as_of)
     return with_retries(context, count, may_hold_lock=False) if dry_run else writer.write(call)

@@ -26,7 +26,6 @@ from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT, REPLACE_C
 from hudi_flight_engine.write.handles import WriteHandle
 from hudi_flight_engine.write.partitioner import with_new_rows_placed
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
-from hudi_flight_engine.write.request import Author, current_author
 from hudi_flight_engine.write.target import WriteTarget
 
 _SMALL_WRITE_BYTES = 16 * MIB
@@ -42,7 +41,7 @@ class CommitInfo:
     requests: Mapping[str, RequestRecord] = field(default_factory=dict)
     check: Callable[[], None] = lambda: None
     sequences: Sequences = field(default_factory=dict)
-    authors: Sequence[Author] = field(default_factory=lambda: [current_author()])
+    users: Sequence[str | None] = ()
 
 
 class CompactionPendingError(RetryableConflictError):
@@ -73,7 +72,7 @@ def commit_plan(target: WriteTarget, plan: WritePlan, occasion: CommitInfo) -> I
     extra = build_extra_metadata(
         plan.counts, occasion.message, occasion.requests, is_first=is_first
     )
-    if names := {author.name for author in occasion.authors if author.name}:
+    if names := set(filter(None, occasion.users)):
         extra[USER] = ",".join(sorted(names))
     if plan.by_row:
         extra[BY_ROW] = "true"

@@ -222,7 +222,7 @@ class WriteCoordinator:
             if call.request_id
         }
         sequences = {name: new for call in calls for name, new in call.progress.sequences.items()}
-        authors = [call.author for call in calls]
+        authors = [call.author.name for call in calls]
         occasion = CommitInfo(calls[0].message, requests, group.before_commit, sequences, authors)
         commit = commit_plan(target, plan, occasion)
         self._config = target.config

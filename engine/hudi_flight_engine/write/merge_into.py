@@ -173,8 +173,8 @@ class Duplicates:
         )
         times_found = np.zeros(len(wanted), np.int64)
         found = batch.look_up(self._target)
-        for place, versions in group_positions(found.slice_numbers):
-            current = found.slices[place]
+        for number, versions in group_positions(found.slice_numbers):
+            current = found.slices[number]
             stored = self._with_keys(current, take(found.versions, versions)[KEY])
             positions = positions_in(row_ids(stored), wanted)
             if not len(hits := positions[positions >= 0]):

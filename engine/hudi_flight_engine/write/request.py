@@ -1,12 +1,11 @@
 """A write as it was asked for."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 import pyarrow as pa
 
@@ -25,33 +24,35 @@ from hudi_flight_engine.write.overwrite import plan_overwrite
 from hudi_flight_engine.write.plan import WritePlan
 from hudi_flight_engine.write.target import WriteTarget, reconcile_write_schema
 
-# TODO fold into a docstring (commit.author):
-# On whose behalf a write is made.
-#
-# It is set around a call, and not passed to it, so that no way of writing can leave it out.
 
+class Author:
+    """On whose behalf a write is made. A server subclasses it; this one is anonymous."""
 
-class Author(NamedTuple):
     name: str | None = None
-    check_may_alter: Callable[[], None] = lambda: None
-    """Raises if their rows may not change the schema of a table that enforces it."""
+    """Recorded in the commit, and shown by the timeline."""
+
+    def check_may_alter(self) -> None:
+        """Raise if this author's rows may not change the schema of a table that enforces it."""
+
+    def check_cancelled(self) -> None:
+        """Raise if the author no longer wants the write.
+
+        It is asked only while the write waits in the table's queue, and on any thread.
+        """
 
 
-_NOBODY = Author()
-_current: ContextVar[Author] = ContextVar("author")
+ANONYMOUS_AUTHOR = Author()
 
 
-def current_author() -> Author:
-    return _current.get(_NOBODY)
+class ServiceChange(ABC):
+    """A change that a table service plans by itself, as a restore and an erasure do."""
 
+    @abstractmethod
+    def plan(self, target: WriteTarget) -> WritePlan:
+        """Decide what to write. It is called once in each attempt."""
 
-@contextmanager
-def writing_as(author: Author) -> Iterator[None]:
-    before = _current.set(author)
-    try:
-        yield
-    finally:
-        _current.reset(before)
+    def __call__(self, target: WriteTarget) -> WritePlan:
+        return self.plan(target)
 
 
 Advance = Mapping[str, tuple[int | None, int]]
@@ -234,13 +235,13 @@ class WriteRequest:
     check: Callable[[], None] | None = None
     """Runs under the table's lock, just before the commit."""
     progress: SequenceUpdate = field(default_factory=SequenceUpdate)
-    author: Author = field(default_factory=current_author)
-    """Taken on the caller's thread, since another may commit the call."""
+    author: Author = ANONYMOUS_AUTHOR
 
     @classmethod
     def of(
         cls,
         plan: WriteRows | Callable[[WriteTarget], WritePlan],
+        author: Author,
         options: CommitOptions,
         *arguments: object,
     ) -> "WriteRequest":
@@ -252,7 +253,9 @@ class WriteRequest:
         request_id = options.get("request_id")
         sequences = progress.writer_id, progress.sequence, advance
         fingerprint = compute_fingerprint(*arguments, *sequences) if request_id else ""
-        return cls(plan, options.get("message"), request_id, fingerprint, progress=progress)
+        return cls(
+            plan, options.get("message"), request_id, fingerprint, progress=progress, author=author
+        )
 
     def __post_init__(self) -> None:
         if self.request_id is not None and not 0 < len(self.request_id) <= _LONGEST_REQUEST_ID:
@@ -272,9 +275,11 @@ class WriteRequest:
         return ReconciledSchema(snapshot.schema)
 
 
-def rows_call(operation: str, data: RowData, partial: bool, options: WriteOptions) -> WriteRequest:
+def rows_call(
+    author: Author, operation: str, data: RowData, partial: bool, options: WriteOptions
+) -> WriteRequest:
     rest = options.copy()
     strategy, drop = rest.pop("schema_strategy", None), rest.pop("drop_unknown_columns", False)
     rows = WriteRows(operation, data, partial, strategy, drop)
     content = rest.pop("fingerprint", None) or data
-    return WriteRequest.of(rows, rest, operation, content, partial, strategy, drop)
+    return WriteRequest.of(rows, author, rest, operation, content, partial, strategy, drop)

@@ -16,6 +16,7 @@ from hudi_flight_engine.write.by_batches import DependentBatchesError
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.precombine import find_row_number, shift_row_number
 from hudi_flight_engine.write.request import (
+    Author,
     SequenceMovedError,
     SequenceUpdate,
     WriteRequest,
@@ -50,6 +51,7 @@ class BatchWrite:
     rows: WriteRows
     writer_id: str | None
     message: str | None
+    author: Author
 
     def run(self, sizes: Sequence[tuple[int, int | None]]) -> Iterator[StreamResult]:
         """Takes each batch's number of rows and sequence."""
@@ -101,7 +103,9 @@ class BatchWrite:
         if self.writer_id is not None and last is not None:
             progress = SequenceUpdate(advance={self.writer_id: (stored, last)})
         try:
-            return self.writer.write(WriteRequest(rows, self.message, progress=progress))
+            return self.writer.write(
+                WriteRequest(rows, self.message, progress=progress, author=self.author)
+            )
         except (InvalidRequestError, SchemaMismatchError) as error:
             raise type(error)(_naming_batch(str(error), batches)) from error
 

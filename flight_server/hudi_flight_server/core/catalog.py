@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from hudi_flight.protocol.requests import TableSettings
 from hudi_flight_engine import Runtime, Table
+from hudi_flight_engine.write.request import ANONYMOUS_AUTHOR, Author
 
 
 class ReadWriteLock:
@@ -51,6 +52,7 @@ def new_table(
     settings: TableSettings,
     runtime: Runtime,
     storage_options: Mapping[str, str] | None = None,
+    author: Author = ANONYMOUS_AUTHOR,
 ) -> Table:
     return Table.create(
         folder,
@@ -64,4 +66,5 @@ def new_table(
         properties=settings.properties,
         storage_options=storage_options,
         runtime=runtime,
+        author=author,
     )

@@ -1,8 +1,7 @@
 """Sessions."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from threading import Lock
 from typing import Self
 from weakref import WeakValueDictionary
@@ -19,7 +18,7 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.services.drop import locked_for_drop
 from hudi_flight_engine.storage.locations import open_storage
-from hudi_flight_engine.write.request import Author, writing_as
+from hudi_flight_engine.write.request import Author
 from hudi_flight_server.core.auth import ANONYMOUS, Caller, Role
 from hudi_flight_server.core.catalog import ReadWriteLock, new_table
 from hudi_flight_server.core.warehouse import (
@@ -101,15 +100,18 @@ class Session:
         return table in self._open.copy().values()
 
     @contextmanager
-    def changing(self, name: str) -> Iterator[Table]:
-        """The table, for writing. It is not dropped meanwhile."""
+    def changing(self, name: str, check: Callable[[], None] | None = None) -> Iterator[Table]:
+        """The table, for this user's writes. It is not dropped meanwhile.
+
+        A write that waits for its turn gives up if the client leaves, or if `check` raises.
+        """
         self.require(Role.WRITE, name)
-        with self._gate(name).shared(), self._as_author(name):
-            yield self.table(name)
+        with self._gate(name).shared():
+            yield self.table(name).on_behalf_of(_SessionAuthor(self, name, check))
 
     def create(self, name: str, schema: pa.Schema, settings: TableSettings) -> None:
         self.require(Role.ADMIN, name, " to create it")
-        with self._gate(name).alone(), self._layout_lock, self._as_author(name):
+        with self._gate(name).alone(), self._layout_lock:
             if name in self._mounts or self.exists(name):
                 raise AlreadyExistsError(f'there is a table "{name}" already')
             try:
@@ -118,7 +120,9 @@ class Session:
                 if self.exists(name):  # another server was quicker, and has written to it
                     raise AlreadyExistsError(f'there is a table "{name}" already') from None
                 raise
-            self._open[folder] = new_table(folder, schema, settings, self.runtime, self._options)
+            author = _SessionAuthor(self, name)
+            table = new_table(folder, schema, settings, self.runtime, self._options, author)
+            self._open[folder] = table
 
     def drop(self, name: str, *, purge: bool) -> None:
         self.require(Role.ADMIN, name)
@@ -138,10 +142,6 @@ class Session:
         for name in self._used:
             if not self._find(name):
                 raise NotFoundError(f'the table "{name}" was dropped') from None
-
-    def _as_author(self, name: str) -> AbstractContextManager[None]:
-        check = partial(self.caller.require, Role.ADMIN, name, " to change its schema")
-        return writing_as(Author(self.caller.name, check))
 
     def _remove(self, name: str, *, purge: bool) -> None:
         has_ended = self._warehouse.is_half_removed(name) and not self._find(name)
@@ -194,3 +194,31 @@ class Session:
             return DiskWarehouse(location)
         single_writer = self.runtime.single_writer
         return StoreWarehouse(location, self._options, single_writer=single_writer)
+
+
+class _SessionAuthor(Author):
+    """A session's user, as the author of writes to one table."""
+
+    def __init__(
+        self, session: Session, table: str, check: Callable[[], None] | None = None
+    ) -> None:
+        self.name = session.caller.name
+        self._session = session
+        self._table = table
+        self._check = check
+
+    def check_may_alter(self) -> None:
+        self._session.caller.require(Role.ADMIN, self._table, " to change its schema")
+
+    def check_cancelled(self) -> None:
+        if self._check:
+            self._check()
+        if self._session.is_cancelled():
+            raise CancelledError("the write was cancelled while it waited; nothing was written")
+
+
+class CancelledError(InvalidRequestError):
+    """The client cancelled the statement, or left.
+
+    It does not travel as gRPC's CANCELLED, which pyarrow turns into a KeyboardInterrupt.
+    """

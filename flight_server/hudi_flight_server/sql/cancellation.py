@@ -4,16 +4,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from hudi_flight_engine.errors import HudiError, InvalidRequestError, TooLargeError
+from hudi_flight_engine.errors import HudiError, TooLargeError
 from hudi_flight_engine.runtime.scheduler import run_periodically
-
-
-class CancelledError(InvalidRequestError):
-    """The client cancelled the statement, or left.
-
-    It does not travel as gRPC's CANCELLED, which pyarrow turns into a KeyboardInterrupt.
-    """
-
+from hudi_flight_server.core.session import CancelledError
 
 _POLL_SECONDS = 0.05
 

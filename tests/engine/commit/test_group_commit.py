@@ -12,13 +12,13 @@ from hudi_flight_engine.commit.intent import CommitIntent
 from hudi_flight_engine.commit.lock import TableLock
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.write import committer, coordinator
-from hudi_flight_engine.write.request import Author, writing_as
+from hudi_flight_engine.write.request import Author
 from tests.support.tables import both_types, counts, create, read, rows
 
 
 def together(table, *calls):
     """The results or errors of calls that all wait in the queue, in this order."""
-    queue, has_queued = table._writer._queue, threading.Semaphore(0)
+    queue, has_queued = table._writers.coordinator._queue, threading.Semaphore(0)
 
     class Places(type(queue._places)):
         def append(self, place):
@@ -63,8 +63,9 @@ def test_a_shared_commit_names_all_its_users(tmp_path):
     table = create(tmp_path)
 
     def upsert_as(user, id):
-        with writing_as(Author(user)):
-            return table.upsert(rows((id, 1, "a")))
+        author = Author()
+        author.name = user
+        return table.on_behalf_of(author).upsert(rows((id, 1, "a")))
 
     users = ["loader", "etl", "loader", None]
     results = together(table, *(partial(upsert_as, one, id) for id, one in enumerate(users, 1)))
@@ -143,7 +144,7 @@ def raise_once_for_a_group(monkeypatch, table, owner, name, error):
 
     def failing(*arguments, **options):
         result = real(*arguments, **options)
-        if errors and len(table._writer._queue._places) == 4:
+        if errors and len(table._writers.coordinator._queue._places) == 4:
             raise errors.pop()
         return result
 
