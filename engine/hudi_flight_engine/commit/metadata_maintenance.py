@@ -20,7 +20,7 @@ from hudi_flight_engine.metadata.compaction import (
 )
 from hudi_flight_engine.metadata.indexes import MaintainedIndexes
 from hudi_flight_engine.metadata.metadata_table import COMPACT_AFTER, compaction_interval
-from hudi_flight_engine.metadata.partitions import COLUMN_STATS, listed_indexes, other_partitions
+from hudi_flight_engine.metadata.partitions import COLUMN_STATS, declared_indexes, supported_indexes
 from hudi_flight_engine.metadata.record_index import record_index_completeness
 from hudi_flight_engine.metadata.view import (
     METADATA_FOLDER,
@@ -47,7 +47,7 @@ def drop_unmaintained_indexes(
     """Also gives the indexes that are left. `schema` is for a commit that changes the table's."""
     indexes, storage = MaintainedIndexes(), state.storage
     present: list[str] = []
-    if listed_indexes(state.config):
+    if supported_indexes(state.config):
         before = Snapshot(state).schema
         defined = partial(MaintainedIndexes.of, storage, state.config, before, schema or before)
         indexes, present = concurrent_pair(
@@ -61,7 +61,7 @@ def drop_unmaintained_indexes(
     config = context.metadata.prepare(state.config, state.timeline, indexes.names, present)
     if indexes.obstacle:
         _log.warning("dropping the statistics of %s, given %s", config.name, indexes.obstacle)
-    return _under(state, config), indexes if listed_indexes(config) else MaintainedIndexes()
+    return _under(state, config), indexes if supported_indexes(config) else MaintainedIndexes()
 
 
 def ensure_metadata_table(context: TableContext, state: TableState) -> TableState:
@@ -109,7 +109,7 @@ class _CompactionPlan:
 def maintain_metadata(context: TableContext, state: TableState) -> None:
     """After a commit, under its lock. A long compaction is left to background maintenance."""
     metadata = context.metadata
-    if not listed_indexes(state.config):
+    if not supported_indexes(state.config):
         with context.buffering():
             metadata.maintain(state.config, state.timeline, timeline_clock(context, state))
             context.commit_buffered(state)
@@ -136,8 +136,8 @@ def compact_metadata(context: TableContext, *, only_if_brief: bool = False) -> N
 
 def _plan(context: TableContext, state: TableState, only_if_brief: bool) -> _CompactionPlan | None:
     config, data, metadata = state.config, state.timeline, context.metadata
-    view, indexes = open_view(MetadataFolder(context.storage), None), listed_indexes(config)
-    if view is None or other_partitions(config, indexes):
+    view, indexes = open_view(MetadataFolder(context.storage), None), supported_indexes(config)
+    if view is None or declared_indexes(config, indexes):
         return None
     # What may yet be rolled back must stay out of base files. To Hudi 0.15, they cover all before.
     if any(config.version == 6 or time in view.timeline.commits for time in data.pending):
@@ -186,7 +186,7 @@ def _carry_out(context: TableContext, plan: _CompactionPlan) -> None:
             context.commit_buffered(state)
         context.metadata.put_off_until = 0
     if plan.config.is_adopted:
-        compaction.delete_old_slices(plan.view.relisted(), listed_indexes(plan.config))
+        compaction.delete_old_slices(plan.view.relisted(), supported_indexes(plan.config))
 
 
 def _still_holds(plan: _CompactionPlan, view: MetadataView) -> bool:

@@ -17,7 +17,7 @@ from hudi_flight_engine.metadata.partitions import (
     PARTITION_STATS,
     RECORD_INDEX,
     IndexDefinitions,
-    listed_indexes,
+    supported_indexes,
 )
 from hudi_flight_engine.metadata.payload import new_payload_schema
 from hudi_flight_engine.metadata.view import MetadataView
@@ -40,7 +40,7 @@ class MaintainedIndexes:
         cls, storage: Storage, config: TableConfig, before: TableSchema, after: TableSchema
     ) -> "MaintainedIndexes":
         """For a commit that takes the table from one schema to another, or to the same."""
-        listed = listed_indexes(config)
+        listed = supported_indexes(config)
         if not listed:
             return cls()
         definitions = IndexDefinitions.load(storage, config)

@@ -80,7 +80,7 @@ class MetadataTable:
         if FILES not in config.metadata_partitions:
             return config
         partitions.check_droppable(config, timeline, kept)
-        others = partitions.other_partitions(config, kept)
+        others = partitions.declared_indexes(config, kept)
         present = present or self._folder.names("")
         if not others and FILES in present and not partitions.unknown_folders(present):
             return config
@@ -93,7 +93,7 @@ class MetadataTable:
         view = self.open(config)
         if view is None:
             return partitions.store_partition_list(self._storage, config, [])
-        if not set(names).isdisjoint(partitions.other_partitions(config)):
+        if not set(names).isdisjoint(partitions.declared_indexes(config)):
             left = [name for name in config.metadata_partitions if name not in names]
             config = partitions.store_partition_list(self._storage, config, left)
         self.settled(config, timeline, view)
@@ -115,8 +115,8 @@ class MetadataTable:
         view = self.open(config)
         if view is None:
             return
-        kept = partitions.listed_indexes(config) if write_indexes else []
-        if added_since := partitions.other_partitions(config, kept):
+        kept = partitions.supported_indexes(config) if write_indexes else []
+        if added_since := partitions.declared_indexes(config, kept):
             raise ConflictError(f"another writer added {added_since[0]} to the metadata table")
         changes = listing_changes(added, removed)
         view = self.settled(config, timeline, view).listed_ahead([FILES, *kept])
@@ -132,7 +132,7 @@ class MetadataTable:
     def undo(self, config: TableConfig, instant: str) -> None:
         """Forget an instant that never completed, before it leaves the data table's timeline."""
         if view := self.open(config):
-            remove_delta_commit(view, instant, partitions.listed_indexes(config))
+            remove_delta_commit(view, instant, partitions.supported_indexes(config))
 
     def initialize(
         self,
@@ -157,7 +157,7 @@ class MetadataTable:
             return
         view = self.open(config)
         # Hudi takes a compaction to cover every partition, and this one covers only `files`.
-        if view is None or partitions.other_partitions(config):
+        if view is None or partitions.declared_indexes(config):
             return
         view = self.settled(config, timeline, view)
         if len(compaction.deltas_since_compaction(view)) >= compaction_interval(config):
@@ -182,7 +182,7 @@ class MetadataTable:
         self, config: TableConfig, timeline: ActiveTimeline, view: MetadataView
     ) -> MetadataView:
         return compaction.resolve_pending_compactions(
-            view, timeline, partitions.listed_indexes(config), self._direct
+            view, timeline, partitions.supported_indexes(config), self._direct
         )
 
     def _open(self, config: TableConfig, folder: Storage) -> MetadataView | None:

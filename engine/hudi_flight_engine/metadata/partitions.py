@@ -60,13 +60,13 @@ _INDEX_KINDS = {
 }
 
 
-def listed_indexes(config: TableConfig) -> list[str]:
+def supported_indexes(config: TableConfig) -> list[str]:
     """Those that are complete, and of a kind that we can keep up."""
     listed = set(config.names(_LISTED)) - set(config.names(_BEING_BUILT))
     return [name for name in INDEXES if name in listed and FILES in listed]
 
 
-def other_partitions(config: TableConfig, kept: Iterable[str] = ()) -> list[str]:
+def declared_indexes(config: TableConfig, kept: Iterable[str] = ()) -> list[str]:
     return sorted({*config.names(_LISTED), *config.names(_BEING_BUILT)} - {FILES, *kept})
 
 
@@ -77,7 +77,7 @@ def check_droppable(config: TableConfig, data: ActiveTimeline, kept: Iterable[st
             raise UnsupportedError(
                 f"writing while an index is being built (the indexing instant {instant.requested})"
             )
-    indexes = [name for name in other_partitions(config, kept) if name not in _STATISTICS]
+    indexes = [name for name in declared_indexes(config, kept) if name not in _STATISTICS]
     if indexes and not config.flag(DROP_INDEXES):
         raise UnsupportedError(
             f"writing would leave {', '.join(map(_describe, indexes))} stale; set the table "

@@ -14,7 +14,7 @@ from hudi_flight_engine.config.service_policy import ServicePolicy
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, parse_file_name
 from hudi_flight_engine.metadata import compaction
-from hudi_flight_engine.metadata.partitions import FILES, listed_indexes
+from hudi_flight_engine.metadata.partitions import FILES, supported_indexes
 from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, open_view
 from hudi_flight_engine.services.clean import check_no_restore
 from hudi_flight_engine.storage.base import Storage, join_path
@@ -194,7 +194,7 @@ def _metadata_view(state: TableState) -> MetadataView | None:
 
 def _archive_metadata_table(context: TableContext, view: MetadataView) -> None:
     _delete_stale_files(view.folder, view.config)
-    compaction.delete_old_slices(view, listed_indexes(context.current().config))
+    compaction.delete_old_slices(view, supported_indexes(context.current().config))
     if commits := compaction.metadata_commits_to_archive(view, context.current().timeline):
         _move(context, Archive(view.folder, view.config), view.timeline, commits)
 

@@ -41,7 +41,7 @@ from hudi_flight_engine.format.base_files import open_parquet
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import BlockType, Header, read_blocks
 from hudi_flight_engine.metadata.indexes import MaintainedIndexes
-from hudi_flight_engine.metadata.partitions import other_partitions
+from hudi_flight_engine.metadata.partitions import declared_indexes
 from hudi_flight_engine.read.decoder import LogFileBlock, MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.plan import Filter, list_matching_slices
@@ -398,7 +398,7 @@ class Erasure:
         # Indexes cannot be searched. A commit drops those that will not be built anew.
         config, schema = target.config, target.schema
         kept = MaintainedIndexes.of(target.context.storage, config, schema, schema).names
-        is_needed = bool(self.committed or other_partitions(config, kept))
+        is_needed = bool(self.committed or declared_indexes(config, kept))
         return WritePlan("DELETE", edits, RowCounts(deletes=deletes), even_if_empty=is_needed)
 
     def remove_files(self, context: TableContext, commit: str | None) -> None:

@@ -44,9 +44,9 @@ from hudi_flight_engine.metadata.partitions import (
     PARTITION_STATS,
     RECORD_INDEX,
     IndexDefinitions,
-    listed_indexes,
-    other_partitions,
+    declared_indexes,
     store_partition_list,
+    supported_indexes,
 )
 from hudi_flight_engine.metadata.payload import EncodedRecords
 from hudi_flight_engine.metadata.reader import IndexParts, RecordRun, read_index_file
@@ -392,7 +392,7 @@ def _drop_indexes(context: TableContext, names: Collection[str]) -> None:
     """Their definitions and properties go too, or Spark would build them again."""
     with context.lock.held():
         state = context.current()
-        listed = [name for name in other_partitions(state.config) if name in names]
+        listed = [name for name in declared_indexes(state.config) if name in names]
         definitions = IndexDefinitions.load(state.storage, state.config)
         switches = indexes.index_properties(state.config, listed, on=False)
         config = replace(state.config, properties={**state.config.properties, **switches})
@@ -412,7 +412,7 @@ def _remove_unlisted(context: TableContext) -> None:
     with context.lock.held():
         state = context.current()
         with context.buffering() as buffer:
-            for name in sorted(set(INDEXES) - set(other_partitions(state.config))):
+            for name in sorted(set(INDEXES) - set(declared_indexes(state.config))):
                 MetadataFolder(buffer).delete_folder(name)
             context.commit_buffered(state)
 
@@ -429,9 +429,9 @@ def update_indexes(
     context: TableContext, wanted: Sequence[str] | None, unwanted: Sequence[str]
 ) -> IndexResult:
     config = context.current().config
-    present = other_partitions(config)
+    present = declared_indexes(config)
     if wanted is None:
-        wanted = [] if unwanted else [COLUMN_STATS, *listed_indexes(config)]
+        wanted = [] if unwanted else [COLUMN_STATS, *supported_indexes(config)]
     _check(config, wanted, unwanted)
     gone = {*unwanted, *([PARTITION_STATS] if COLUMN_STATS in unwanted else [])}
     if gone.intersection(wanted):
@@ -443,7 +443,7 @@ def update_indexes(
     if built:
         _build(context, built)
     return IndexResult(
-        tuple(built), tuple(dropped), tuple(other_partitions(context.current().config))
+        tuple(built), tuple(dropped), tuple(declared_indexes(context.current().config))
     )
 
 
@@ -457,7 +457,7 @@ def apply_index_properties(context: TableContext, changed: Collection[str]) -> N
 def rebuild_indexes(context: TableContext) -> None:
     """Old files hold erased keys, and bounds outlive their rows, so all is built anew."""
     run_service(context, _remove_unlisted)
-    if names := listed_indexes(context.current().config):
+    if names := supported_indexes(context.current().config):
         _build(context, names, as_they_are=True)
 
 
@@ -470,7 +470,7 @@ def _build(context: TableContext, names: Sequence[str], *, as_they_are: bool = F
 
 
 def _check(config: TableConfig, wanted: Sequence[str], unwanted: Sequence[str]) -> None:
-    known = sorted({*INDEXES, *other_partitions(config)})
+    known = sorted({*INDEXES, *declared_indexes(config)})
     for name in (*wanted, *unwanted):
         if name not in known:
             hint = did_you_mean(name, known) or f"; there are {', '.join(known)}"

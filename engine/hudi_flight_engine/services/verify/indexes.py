@@ -24,8 +24,8 @@ from hudi_flight_engine.metadata.partitions import (
     COLUMN_STATS,
     PARTITION_STATS,
     RECORD_INDEX,
-    listed_indexes,
-    other_partitions,
+    declared_indexes,
+    supported_indexes,
 )
 from hudi_flight_engine.metadata.reader import IndexReader, live_entries, widest_schema
 from hudi_flight_engine.metadata.record_index import (
@@ -55,12 +55,12 @@ def check_indexes(storage: Storage, runtime: Runtime, report: ReportBuilder) -> 
     loader = StateLoader(storage, list_files=lambda config, timeline: None)
     state = loader.current()
     try:
-        for _ in range(_LOOKS if other_partitions(state.config) else 0):
+        for _ in range(_LOOKS if declared_indexes(state.config) else 0):
             check, before, state = _IndexCheck(state, runtime, report), state, loader.current()
             if (state.config, state.timeline.names) == (before.config, before.timeline.names):
                 check.run()
                 return
-        if other_partitions(state.config):
+        if declared_indexes(state.config):
             report.warn("the indexes were not checked, since the table kept changing")
     except UnsupportedError as error:
         report.warn(f"the indexes were not checked, for lack of support: {error}")
@@ -75,7 +75,7 @@ class _IndexCheck:
     def __init__(self, state: TableState, runtime: Runtime, report: ReportBuilder) -> None:
         self._runtime, self._report = runtime, report
         self._snapshot = snapshot = Snapshot(state)
-        has_any = bool(listed_indexes(state.config) and snapshot.all_slices())
+        has_any = bool(supported_indexes(state.config) and snapshot.all_slices())
         view = open_view(MetadataFolder(state.storage), None) if has_any else None
         self._kept = MaintainedIndexes()
         self._indexes: dict[str, IndexReader] = {}
@@ -88,7 +88,7 @@ class _IndexCheck:
     def run(self) -> None:
         if not self._snapshot.all_slices():
             return
-        for name in other_partitions(self._snapshot.config, self._indexes):
+        for name in declared_indexes(self._snapshot.config, self._indexes):
             self._report.warn(f'the index "{name}" was not checked')
         memory = self._runtime.memory
         reader = SnapshotReader(self._snapshot, memory)
