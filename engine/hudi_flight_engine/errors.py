@@ -7,15 +7,18 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import ClassVar
 
-# What no content of a file can cause. A decoder's own `OSError` has no number.
-_MACHINE_ERRNOS = {
+# Failures that no content of a file can cause. A decoder's own `OSError` has no number.
+_RESOURCE_ERRNOS = {
     *(errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT),
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.EIO, errno.ESTALE),
 }
 
 
 class HudiError(Exception):
-    """The root. Messages name files relative to the table, so they are safe to pass on."""
+    """The base class of the engine's errors.
+
+    Messages name files relative to the table, so they are safe to pass on to a client.
+    """
 
     code: ClassVar[str] = "internal"
 
@@ -87,22 +90,22 @@ class CorruptError(HudiError):
 
 
 def to_resource_error(error: BaseException) -> HudiError | None:
-    """The coded error for a lack of memory, files, space or permission, if `error` is one."""
+    """Return the coded error for a lack of memory, files, space or permission, or else None."""
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return BusyError("the machine ran out of memory; try again")
-    if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
+    if isinstance(error, OSError) and error.errno in _RESOURCE_ERRNOS:
         return StorageError(f"the operating system refused: {describe_os_error(error)}")
     return None
 
 
 def describe_os_error(error: OSError) -> str:
-    """The cause, without the absolute path that `OSError` carries."""
+    """Return the cause, without the absolute path that `OSError` carries."""
     return os.strerror(error.errno) if error.errno else "input/output error"
 
 
 @contextmanager
 def as_corrupt(message: str, *kinds: type[Exception]) -> Iterator[None]:
-    """Report what a decoder raises as damage, unless the machine failed it.
+    """Turn the errors that a decoder raises into `CorruptError`, unless the machine is at fault.
 
     Repairs and `erase` act on `CorruptError`, so a healthy file must never cause one.
     """
@@ -116,7 +119,10 @@ def as_corrupt(message: str, *kinds: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def using_temporary_directory() -> Iterator[None]:
-    """A file that is missing there must not be taken for one of the table's."""
+    """Turn an `OSError` in the temporary directory into a `StorageError` that says so.
+
+    Otherwise, a file that is missing there would be taken for one of the table's.
+    """
     try:
         yield
     except OSError as error:
@@ -126,7 +132,7 @@ def using_temporary_directory() -> Iterator[None]:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A message suffix that suggests the nearest known name, or nothing."""
+    """Return a suffix for a message that suggests the nearest known name, if any is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = get_close_matches(name.lower(), by_lower_case, n=1)
     return f'; did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import threading
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from datetime import UTC, datetime, timedelta
 
 _START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -60,16 +60,11 @@ class Scheduler:
         turn.release()
 
 
-class InlineExecutor(Executor):
-    """In place of a thread pool, whose order no seed decides."""
-
-    def __init__(self, *_, **__):
-        super().__init__()
-
-    def submit(self, work, /, *arguments):
-        future = Future()
-        try:
-            future.set_result(work(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-        return future
+def submit_inline(_executor, work, /, *arguments):
+    """Run a task on the calling thread, since no seed decides the order of an executor's."""
+    future = Future()
+    try:
+        future.set_result(work(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
+    return future

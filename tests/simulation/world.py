@@ -10,7 +10,7 @@ from unittest.mock import patch
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.commit.intent import LOCK_FILE
 from hudi_flight_engine.runtime.scheduler import log_failures
-from tests.simulation.scheduler import InlineExecutor, Scheduler
+from tests.simulation.scheduler import Scheduler, submit_inline
 from tests.simulation.store import Connection, Fault, Store
 
 _REQUEST_SECONDS = 0.0001
@@ -44,8 +44,7 @@ class World:
     def running(self, *, brief_writes=True):
         """With `brief_writes` off, small writes let go of the lock as large ones do."""
         replacements = {
-            "runtime.runtime.ThreadPoolExecutor": InlineExecutor,
-            "runtime.threads.ThreadPoolExecutor": InlineExecutor,
+            "runtime.threads.BoundedExecutor.submit": submit_inline,
             "commit.lock.run_periodically": self._ticking,
             "commit.inflight.run_periodically": self._ticking,
         }

@@ -15,7 +15,7 @@ def test_spark_reads_an_export(spark, tmp_path):
         )
         with ExportJob(request, ExportDestination(str(folder), "", {})) as job:
             job.add(ROWS.to_batches()[0])
-            job.settle("now")
+            job.commit("now")
         spark.sql(
             "CREATE OR REPLACE TEMPORARY VIEW exported (id BIGINT, note STRING, part STRING) "
             f"USING {format} OPTIONS (path '{folder}', header 'true')"

@@ -1,5 +1,7 @@
 """Operations on Arrow data that pyarrow lacks, or does badly on large chunked tables."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -22,7 +24,10 @@ _FEW_CODES = 16
 
 
 def take(rows: pa.Table, indices: Indices) -> pa.Table:
-    """As `Table.take`, which first joins all chunks: slow for a few rows, and capped at 2 GiB."""
+    """Return the rows at these positions.
+
+    `Table.take` first joins all chunks, which is slow for a few rows and fails above 2 GiB.
+    """
     if len(indices) == 0:
         return rows.slice(0, 0)
     if np.all(indices[1:] >= indices[:-1]):
@@ -34,129 +39,12 @@ def take(rows: pa.Table, indices: Indices) -> pa.Table:
     pieces = []
     step = count_rows_within(rows, _SAFE_BYTES)
     for start in range(0, len(indices), step):
-        ascending, places = np.unique(indices[start : start + step], return_inverse=True)
+        ascending, positions = np.unique(indices[start : start + step], return_inverse=True)
         taken = _take_ascending(batches, ascending)
         # The rows asked for may be far larger than the average that set the step.
         is_too_large = taken.nbytes > 2 * _SAFE_BYTES
-        pieces.append(take(taken, places) if is_too_large else taken.take(places))
+        pieces.append(take(taken, positions) if is_too_large else taken.take(positions))
     return pa.concat_tables(pieces)
-
-
-def consolidate(rows: pa.Table, ways: int = 1) -> pa.Table:
-    """The same rows in chunks that are large enough to work on, even when dealt so many ways."""
-    least = max(_SMALL_CHUNK_BYTES, _SMALL_ARRAY_BYTES * rows.num_columns * ways)
-    chunks = max((column.num_chunks for column in rows.columns), default=0)
-    if chunks <= 1 or rows.nbytes // chunks >= min(least, _SAFE_BYTES // 2):
-        return rows
-    pieces = [piece.combine_chunks() for piece in split_by_bytes(rows, _SAFE_BYTES)]
-    return pa.concat_tables(pieces) if pieces else rows
-
-
-def split_by_bytes(rows: pa.Table, most_bytes: int) -> Iterator[pa.Table]:
-    """Slices of equal length that average at most this size."""
-    step = count_rows_within(rows, most_bytes)
-    return (rows.slice(start, step) for start in range(0, rows.num_rows, step))
-
-
-def rebatch(tables: Iterable[pa.Table], most_bytes: int) -> Iterator[pa.Table]:
-    """The same rows, with small tables joined and large ones cut, each near this size."""
-    waiting: list[pa.Table] = []
-    size = 0
-    for piece in (piece for table in tables for piece in split_by_bytes(table, most_bytes)):
-        piece_bytes = piece.nbytes
-        if waiting and size + piece_bytes > most_bytes:
-            yield pa.concat_tables(waiting)
-            waiting, size = [], 0
-        waiting.append(piece)
-        size += piece_bytes
-    if waiting:
-        yield pa.concat_tables(waiting)
-
-
-def filter_rows(rows: pa.Table, wanted: Mask) -> pa.Table:
-    return rows if wanted.all() else rows.filter(pa.array(wanted))
-
-
-def count_rows_within(rows: pa.Table, most_bytes: int) -> int:
-    if rows.get_total_buffer_size() <= most_bytes:  # never less than `nbytes`, and much quicker
-        return max(1, rows.num_rows)
-    pieces = max(1, -(-rows.nbytes // most_bytes))
-    return max(1, -(-rows.num_rows // pieces))
-
-
-def column_at(rows: pa.Table, dotted: str) -> "pa.ChunkedArray[Any]":
-    """A column, or a field of a struct in it."""
-    name, *fields = dotted.split(".")
-    return pc.struct_field(rows[name], fields) if fields else rows[name]
-
-
-def top_level_columns(*dotted: str) -> list[str]:
-    """The columns that hold these columns or fields, each once."""
-    return list(dict.fromkeys(name.split(".")[0] for name in dotted))
-
-
-def type_at(schema: pa.Schema, dotted: str) -> pa.DataType | None:
-    kind: pa.DataType = pa.struct(list(schema))
-    for name in dotted.split("."):
-        if not isinstance(kind, pa.StructType) or kind.get_field_index(name) < 0:
-            return None
-        kind = kind.field(name).type
-    return kind
-
-
-def with_column(rows: pa.Table, name: str, values: AnyArray) -> pa.Table:
-    """Replace the values of a column."""
-    position = rows.schema.get_field_index(name)
-    return rows.set_column(position, rows.schema.field(position), values)
-
-
-def to_mask(values: AnyArray) -> Mask:
-    """Null is false."""
-    return np.asarray(pc.fill_null(values, pa.scalar(False)), dtype=np.bool_)
-
-
-def min_max(values: AnyArray) -> tuple[Any, Any]:
-    """The least and the greatest value."""
-    found: Any = pc.min_max(values)
-    return found["min"].as_py(), found["max"].as_py()
-
-
-def repeat_value(value: Any, count: int) -> "pa.Array[Any]":
-    array: pa.Array[Any] = pa.repeat(value, count)
-    return array
-
-
-def dictionary_encode(values: "pa.ChunkedArray[Any]") -> tuple[Indices, "pa.Array[Any]"]:
-    """A number for each value, counting from 0, and the distinct values in that order."""
-    if len(values) == 0:
-        return np.empty(0, np.int64), pa.array([], values.type)
-    chunks: Any = pc.dictionary_encode(values, null_encoding="encode").chunks
-    codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
-    return codes.astype(np.int64), chunks[-1].dictionary
-
-
-def positions_in(values: AnyArray, wanted: AnyArray) -> Indices:
-    """Where each value is in `wanted`, or -1."""
-    found = pc.index_in(values, value_set=wanted)
-    return np.asarray(pc.fill_null(found, pa.scalar(-1, pa.int32())), dtype=np.int64)
-
-
-def group_positions(codes: Numbers) -> Iterator[tuple[int, Indices]]:
-    """Each code that occurs, with its positions in ascending order."""
-    if len(codes) == 0:
-        return
-    least, greatest = int(codes.min()), int(codes.max())
-    if greatest - least < _FEW_CODES:  # a pass for each needs less time and memory than a sort
-        found = ((code, np.flatnonzero(codes == code)) for code in range(least, greatest + 1))
-        yield from ((code, positions) for code, positions in found if len(positions))
-        return
-    if least >= 0 and greatest < 1 << 16:
-        codes = codes.astype(np.uint16)  # numpy sorts these in linear time
-    order = np.argsort(codes, kind="stable")
-    in_order = codes[order]
-    edges = np.flatnonzero(in_order[1:] != in_order[:-1]) + 1
-    for start, end in pairwise([0, *edges.tolist(), len(codes)]):
-        yield int(in_order[start]), order[start:end]
 
 
 def _take_ascending(batches: list[pa.RecordBatch], indices: Indices) -> pa.Table:
@@ -172,6 +60,129 @@ def _take_ascending(batches: list[pa.RecordBatch], indices: Indices) -> pa.Table
     return pa.Table.from_batches(taken)
 
 
-def single_chunk(column: "pa.ChunkedArray[Any]") -> Any:
-    """Without the copy that `combine_chunks` makes even of a single chunk."""
+def filter_rows(rows: pa.Table, wanted: Mask) -> pa.Table:
+    """Return the wanted rows, with no copy if that is all of them."""
+    return rows if wanted.all() else rows.filter(pa.array(wanted))
+
+
+def consolidate(rows: pa.Table, num_partitions: int = 1) -> pa.Table:
+    """Join chunks that are too small to work on efficiently.
+
+    `num_partitions` is into how many parts the caller will split each chunk.
+    """
+    least = max(_SMALL_CHUNK_BYTES, _SMALL_ARRAY_BYTES * rows.num_columns * num_partitions)
+    chunks = max((column.num_chunks for column in rows.columns), default=0)
+    if chunks <= 1 or rows.nbytes // chunks >= min(least, _SAFE_BYTES // 2):
+        return rows
+    pieces = [piece.combine_chunks() for piece in split_by_bytes(rows, _SAFE_BYTES)]
+    return pa.concat_tables(pieces) if pieces else rows
+
+
+def single_chunk(column: pa.ChunkedArray[Any]) -> Any:
+    """Return a column as one array. `combine_chunks` would copy even a single chunk."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def split_by_bytes(rows: pa.Table, max_bytes: int) -> Iterator[pa.Table]:
+    """Cut a table into slices of equal length that average at most this size."""
+    step = count_rows_within(rows, max_bytes)
+    return (rows.slice(start, step) for start in range(0, rows.num_rows, step))
+
+
+def rebatch(tables: Iterable[pa.Table], max_bytes: int) -> Iterator[pa.Table]:
+    """Join small tables and cut large ones, so that each comes near this size."""
+    waiting: list[pa.Table] = []
+    size = 0
+    for piece in (piece for table in tables for piece in split_by_bytes(table, max_bytes)):
+        piece_bytes = piece.nbytes
+        if waiting and size + piece_bytes > max_bytes:
+            yield pa.concat_tables(waiting)
+            waiting, size = [], 0
+        waiting.append(piece)
+        size += piece_bytes
+    if waiting:
+        yield pa.concat_tables(waiting)
+
+
+def count_rows_within(rows: pa.Table, max_bytes: int) -> int:
+    """Return how many rows go in each slice, if equal slices are to average at most this size."""
+    if rows.get_total_buffer_size() <= max_bytes:  # never less than `nbytes`, and much quicker
+        return max(1, rows.num_rows)
+    pieces = max(1, -(-rows.nbytes // max_bytes))
+    return max(1, -(-rows.num_rows // pieces))
+
+
+def column_at(rows: pa.Table, dotted: str) -> pa.ChunkedArray[Any]:
+    """Return a column, or by a path such as `a.b`, a field of a struct column."""
+    name, *fields = dotted.split(".")
+    return pc.struct_field(rows[name], fields) if fields else rows[name]
+
+
+def top_level_columns(*dotted: str) -> list[str]:
+    """Return the names of the columns that hold these columns or fields, each once."""
+    return list(dict.fromkeys(name.split(".")[0] for name in dotted))
+
+
+def type_at(schema: pa.Schema, dotted: str) -> pa.DataType | None:
+    """Return the type of a column or struct field, or None if there is no such path."""
+    kind: pa.DataType = pa.struct(list(schema))
+    for name in dotted.split("."):
+        if not isinstance(kind, pa.StructType) or kind.get_field_index(name) < 0:
+            return None
+        kind = kind.field(name).type
+    return kind
+
+
+def with_column(rows: pa.Table, name: str, values: AnyArray) -> pa.Table:
+    """Replace the values of a column."""
+    position = rows.schema.get_field_index(name)
+    return rows.set_column(position, rows.schema.field(position), values)
+
+
+def to_mask(values: AnyArray) -> Mask:
+    """Convert booleans to a numpy mask, in which null is false."""
+    return np.asarray(pc.fill_null(values, pa.scalar(False)), dtype=np.bool_)
+
+
+def min_max(values: AnyArray) -> tuple[Any, Any]:
+    """Return the least and the greatest value."""
+    found: Any = pc.min_max(values)
+    return found["min"].as_py(), found["max"].as_py()
+
+
+def repeat_value(value: Any, count: int) -> pa.Array[Any]:
+    array: pa.Array[Any] = pa.repeat(value, count)
+    return array
+
+
+def dictionary_encode(values: pa.ChunkedArray[Any]) -> tuple[Indices, pa.Array[Any]]:
+    """Return a code for each value, counting from 0, and the distinct values in that order."""
+    if len(values) == 0:
+        return np.empty(0, np.int64), pa.array([], values.type)
+    chunks: Any = pc.dictionary_encode(values, null_encoding="encode").chunks
+    codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+    return codes.astype(np.int64), chunks[-1].dictionary
+
+
+def positions_in(values: AnyArray, wanted: AnyArray) -> Indices:
+    """Return the position of each value in `wanted`, or -1 if it is not there."""
+    found = pc.index_in(values, value_set=wanted)
+    return np.asarray(pc.fill_null(found, pa.scalar(-1, pa.int32())), dtype=np.int64)
+
+
+def group_positions(codes: Numbers) -> Iterator[tuple[int, Indices]]:
+    """Yield each code that occurs, in ascending order, with its positions in ascending order."""
+    if len(codes) == 0:
+        return
+    least, greatest = int(codes.min()), int(codes.max())
+    if greatest - least < _FEW_CODES:  # a pass for each needs less time and memory than a sort
+        found = ((code, np.flatnonzero(codes == code)) for code in range(least, greatest + 1))
+        yield from ((code, positions) for code, positions in found if len(positions))
+        return
+    if least >= 0 and greatest < 1 << 16:
+        codes = codes.astype(np.uint16)  # numpy sorts these in linear time
+    order = np.argsort(codes, kind="stable")
+    in_order = codes[order]
+    edges = np.flatnonzero(in_order[1:] != in_order[:-1]) + 1
+    for start, end in pairwise([0, *edges.tolist(), len(codes)]):
+        yield int(in_order[start]), order[start:end]

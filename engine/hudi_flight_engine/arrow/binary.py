@@ -1,4 +1,4 @@
-"""Large binary arrays."""
+"""Building and taking apart large binary arrays, with no Python per value."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -12,7 +12,7 @@ from hudi_flight_engine.arrow.arrays import Indices
 
 
 def join_binary(parts: Sequence[Any]) -> pa.LargeBinaryArray:
-    """Value by value; plain bytes go into every value."""
+    """Concatenate arrays value by value. A part that is plain bytes goes into every value."""
     columns = [
         pa.scalar(part, pa.large_binary()) if isinstance(part, bytes) else part
         for part in (*parts, b"")
@@ -21,18 +21,20 @@ def join_binary(parts: Sequence[Any]) -> pa.LargeBinaryArray:
 
 
 def concat_values(values: pa.LargeBinaryArray) -> bytes:
+    """Return the bytes of all the values, end to end."""
     buffers: Any = values.buffers()
     offsets = value_offsets(values)
     return bytes(buffers[2][offsets[0] : offsets[-1]])
 
 
 def value_offsets(values: pa.LargeBinaryArray) -> Indices:
+    """Return where each value starts in the array's data buffer, and where the last one ends."""
     buffers: Any = values.buffers()
     return np.frombuffer(buffers[1], np.int64, len(values) + 1, 8 * values.offset)
 
 
 def binary_from_lengths(data: Any, lengths: Any) -> pa.LargeBinaryArray:
-    """Bytes cut into values of the given lengths."""
+    """Cut bytes into values of the given lengths, with no copy."""
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
     buffers: Any = [None, pa.py_buffer(offsets.data), pa.py_buffer(data)]
     return cast(
@@ -41,7 +43,7 @@ def binary_from_lengths(data: Any, lengths: Any) -> pa.LargeBinaryArray:
 
 
 def binary_from_ranges(data: NDArray[np.uint8], starts: Indices, ends: Indices) -> "pa.Array[Any]":
-    """Stretches of bytes, in ascending order and apart, as a large binary array."""
+    """Copy ranges of bytes into an array. They must be in ascending order and not overlap."""
     if len(starts) == 0:
         return pa.array([], pa.large_binary())
     offsets = np.column_stack([starts, ends]).ravel()

@@ -3,7 +3,7 @@
 import re
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -16,9 +16,7 @@ from hudi_flight_engine.arrow.arrays import (
     AnyArray,
     Indices,
     group_positions,
-    rebatch,
     single_chunk,
-    split_by_bytes,
 )
 from hudi_flight_engine.arrow.binary import binary_from_lengths
 from hudi_flight_engine.config.table_config import TableConfig
@@ -30,10 +28,9 @@ from hudi_flight_engine.metadata.payload import encode_payload, make_entries
 from hudi_flight_engine.metadata.reader import IndexReader
 from hudi_flight_engine.metadata.view import MetadataView
 from hudi_flight_engine.runtime.sorting import (
+    external_sort_by_key,
     key_column,
     mark_last_of_each_key,
-    merge_sorted,
-    sort_by_key,
 )
 from hudi_flight_engine.runtime.spill import RowChunk, RowSet, SpillFile
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
@@ -196,7 +193,6 @@ def _groups(commits: list[CommitMetadata]) -> set[tuple[str, str]]:
 
 
 _PLACE_BITS = 28
-_PIECES_OF_A_RUN = 16
 
 
 class KeyEvent(IntEnum):
@@ -263,12 +259,7 @@ class KeyEvents:
     def share(self, number: int) -> Iterator[pa.Table]:
         """Keys and codes, sorted. A piece has all the events of its keys."""
         parts = RowSet(tuple(self._shares.get(number, ())))
-        if parts.nbytes <= self._run_bytes:
-            return iter([sort_by_key(pa.concat_tables(parts))] if parts.parts else [])
-        file, piece_bytes = SpillFile(), self._run_bytes // _PIECES_OF_A_RUN + 1
-        runs = map(sort_by_key, rebatch(parts, self._run_bytes))
-        spilled = [RowSet(tuple(map(file.put, split_by_bytes(run, piece_bytes)))) for run in runs]
-        return _at_least(merge_sorted(spilled), self._run_bytes // 2)
+        return external_sort_by_key(parts, self._run_bytes)
 
 
 def resolve_key_events(events: pa.Table, locations: Any) -> ResolvedKeys:
@@ -299,16 +290,3 @@ def resolve_key_events(events: pa.Table, locations: Any) -> ResolvedKeys:
 def location_numbers(codes: Any) -> Indices:
     places: Indices = np.asarray(codes) & (1 << _PLACE_BITS) - 1
     return places
-
-
-def _at_least(pieces: Iterable[pa.Table], least_bytes: int) -> Iterator[pa.Table]:
-    """Pieces are joined, and never cut."""
-    waiting, size = [], 0
-    for piece in pieces:
-        waiting.append(piece)
-        size += piece.nbytes
-        if size >= least_bytes:
-            yield pa.concat_tables(waiting).combine_chunks()
-            waiting, size = [], 0
-    if waiting:
-        yield pa.concat_tables(waiting).combine_chunks()

@@ -51,7 +51,8 @@ class TableCache:
         use: Callable[[pa.Table], Value],
     ) -> Value:
         """As `get`, but on disk if memory is short."""
-        return self._memory.cached((self._incarnation, key), size, load, use, self._family(of))
+        key = self._incarnation, key
+        return self._memory.choose_cache(key, size).get(key, load, self._family(of), use)
 
     def has(self, key: Hashable) -> bool:
         return self._memory.is_cached((self._incarnation, key))

@@ -1,4 +1,4 @@
-"""What this process has done since it started, for whoever monitors it."""
+"""Counts of what this process has done since it started, which the server reports as metrics."""
 
 import threading
 from collections import Counter
@@ -7,13 +7,13 @@ from hudi_flight_engine.runtime.forking import init_per_process
 
 
 class CounterSet:
-    """Counts by name. The names are the code's own, so there are only a few."""
+    """Thread-safe counters by name. The names come from the code, so there are only a few."""
 
     def __init__(self, *names: str) -> None:
         self._names = names
-        init_per_process(self._start)
+        init_per_process(self._reset)
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self._counts = Counter(dict.fromkeys(self._names, 0))
         self._lock = threading.Lock()
 

@@ -1,6 +1,8 @@
-"""Working on in the child of a `fork`, which has its parent's memory but only one of its threads.
+"""Keeping the engine usable in the child of a `fork`.
 
-There, a pool waits for workers that do not exist, and a lock may be held for ever.
+The child has its parent's memory but only one of its threads. There, a pool would wait for
+workers that do not exist, and a lock may be held for ever. So each object that has threads or
+locks creates them in a method that it passes to `init_per_process`.
 """
 
 import ctypes
@@ -12,18 +14,19 @@ from weakref import WeakKeyDictionary
 
 from hudi_flight_engine.errors import InvalidRequestError
 
-_starts: WeakKeyDictionary[object, Callable[[Any], None]] = WeakKeyDictionary()
-"""Oldest first, so that a runtime is ready before its tables."""
+_initializers: WeakKeyDictionary[object, Callable[[Any], None]] = WeakKeyDictionary()
+"""One for each object. The oldest comes first, so that a runtime is ready before its tables."""
 
 
-def init_per_process(start: Callable[[], None]) -> None:
+def init_per_process(initialize: Callable[[], None]) -> None:
     """Call this bound method now, and again in every forked child while its object lives."""
-    start()
-    method = cast(MethodType, start)
-    _starts[method.__self__] = method.__func__
+    initialize()
+    method = cast(MethodType, initialize)
+    _initializers[method.__self__] = method.__func__
 
 
 def check_same_process(process_id: int) -> None:
+    """Refuse to go on with a read that another process began, since its threads are gone."""
     if process_id != os.getpid():
         raise InvalidRequestError(
             "this read was under way when the process forked; begin it again in the child"
@@ -31,13 +34,16 @@ def check_same_process(process_id: int) -> None:
 
 
 def never_free(inherited: Any) -> None:
-    """Its finalizers would act on sockets that the parent still uses, even as the child exits."""
+    """Leak an object, so that its finalizers never run, not even when the child exits.
+
+    They would act on sockets or pipes that the parent still uses.
+    """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
-def _start_again() -> None:
-    for owner, start in list(_starts.items()):
-        start(owner)
+def _initialize_child() -> None:
+    for owner, initialize in list(_initializers.items()):
+        initialize(owner)
 
 
-os.register_at_fork(after_in_child=_start_again)
+os.register_at_fork(after_in_child=_initialize_child)

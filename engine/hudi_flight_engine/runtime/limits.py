@@ -1,4 +1,4 @@
-"""Bounds on what a write may add to a table. What is there already stays readable."""
+"""Limits on what a write may add to a table. What is there already stays readable."""
 
 from collections.abc import Collection, Container
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from hudi_flight_engine.errors import TooLargeError
 
 @dataclass(frozen=True)
 class Limits:
-    """A library has none. A server gives its own, so the messages name its flags."""
+    """The most columns, levels of nesting and new partitions that a write may bring.
+
+    The library sets none. A server gives its own, which is why the messages name its flags.
+    """
 
     columns: float = inf
     nesting: float = inf
@@ -25,6 +28,7 @@ class Limits:
             )
 
     def check_schema(self, schema: pa.Schema) -> None:
+        """Refuse a schema that is too wide or too deep. Nested fields count as columns."""
         self.check_columns(count := len(schema))
         level, depth = schema.types, 0
         while level := [inner for kind in level for inner in _inner_types(kind)]:

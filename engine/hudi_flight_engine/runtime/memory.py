@@ -1,60 +1,62 @@
-"""One budget for caches, reads, uploads and writes.
+"""The memory budget, which caches, reads, uploads and writes all share.
 
-Work is cut into steps of a fixed share of it, and reserves what its steps need before it starts.
-The cache lives on what is not reserved.
+Work is cut into steps of a fixed share of the budget, and reserves what its steps need before it
+starts. The cache lives on what is not reserved.
 """
+
+from __future__ import annotations
 
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
-
 from hudi_flight_engine.errors import BusyError, InvalidRequestError
-from hudi_flight_engine.runtime.cache import Cache, Value
+from hudi_flight_engine.runtime.cache import Cache, DiskCache
 from hudi_flight_engine.runtime.forking import init_per_process
-from hudi_flight_engine.runtime.spill import SpillFile
 
-_STEPS = 16
-_LARGEST_STEP = 512 << 20
+_STEPS_PER_BUDGET = 16
+_MAX_STEP_BYTES = 512 << 20
 _BYTES_PER_WORKER = 96 << 20
-_PATIENCE_SECONDS = 30.0
-_MOST_MAPPED_FILES = 256
+_TIMEOUT_SECONDS = 30.0
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class MemoryBudget:
+    """Accounts for `limit` bytes. It allocates nothing: callers declare what they will use."""
+
     def __init__(
-        self, limit: int, workers: int = 1, timeout_seconds: float = _PATIENCE_SECONDS
+        self, limit: int, workers: int = 1, timeout_seconds: float = _TIMEOUT_SECONDS
     ) -> None:
-        if limit < _STEPS:
+        if limit < _STEPS_PER_BUDGET:
             raise InvalidRequestError(f"a memory limit of {limit} bytes is too small")
         self.limit = limit
-        self.step_bytes = min(limit // _STEPS, _LARGEST_STEP)
-        """The most rows, in bytes, that are worked on as one."""
+        self.step_bytes = min(limit // _STEPS_PER_BUDGET, _MAX_STEP_BYTES)
+        """The size of the most rows that are worked on in one piece."""
         self.working_bytes = min(3 * self.step_bytes, workers * _BYTES_PER_WORKER)
-        """What the threads hold while they read or write files for one call."""
+        """What the workers hold while they read or write files for one call."""
         self.cache = Cache(limit // 2)
-        self._mapped = Cache(_MOST_MAPPED_FILES * _Mapped.nbytes)
-        self._patience = timeout_seconds
-        init_per_process(self._start)
+        self._disk_cache = DiskCache()
+        self._timeout_seconds = timeout_seconds
+        init_per_process(self._reset)
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self.reserved_bytes = 0
-        self._held = 0
+        self._held_bytes = 0
         self._waiting: deque[object] = deque()
         self._changed = threading.Condition()
-        self._this_thread = threading.local()
+        self._this_thread = _ThreadState()
         self.cache.resize(self.limit // 2)
 
     @contextmanager
     def reserve(self, size: int) -> Iterator[None]:
-        """Wait in turn until this much is free."""
-        if getattr(self._this_thread, "is_prepaid", False):
+        """Hold this many bytes during the block, after waiting in turn until they are free.
+
+        Raises `BusyError` if the wait takes too long.
+        """
+        if self._this_thread.is_under_reservation:
             yield
             return
         size, ticket = min(size, self.limit * 3 // 4), object()
@@ -65,9 +67,9 @@ class MemoryBudget:
         with self._changed:
             self._waiting.append(ticket)
             try:
-                if not self._changed.wait_for(is_granted, self._patience):
+                if not self._changed.wait_for(is_granted, self._timeout_seconds):
                     raise BusyError("other calls hold all the memory that is allowed; try again")
-                self._add(size)
+                self._add_reserved(size)
             finally:
                 self._waiting.remove(ticket)
                 self._changed.notify_all()
@@ -77,12 +79,12 @@ class MemoryBudget:
         finally:
             if process_id == os.getpid():  # a forked child starts with nothing reserved
                 with self._changed:
-                    self._add(-size)
+                    self._add_reserved(-size)
 
     @contextmanager
     def reserve_once(self, size: int) -> Iterator[None]:
-        """As `reserved`, unless this thread is inside one: waiting twice could deadlock."""
-        if getattr(self._this_thread, "has_reserved", False):
+        """Like `reserve`, but a nested call reserves nothing: waiting twice could deadlock."""
+        if self._this_thread.has_reserved:
             yield
             return
         with self.reserve(size):
@@ -94,75 +96,66 @@ class MemoryBudget:
 
     @contextmanager
     def under_reservation(self) -> Iterator[None]:
-        """For work that another thread has reserved for. This one reserves nothing meanwhile."""
-        before = getattr(self._this_thread, "is_prepaid", False)
-        self._this_thread.is_prepaid = True
+        """Make this thread reserve nothing, because its work has been reserved for elsewhere."""
+        before = self._this_thread.is_under_reservation
+        self._this_thread.is_under_reservation = True
         try:
             yield
         finally:
-            self._this_thread.is_prepaid = before
+            self._this_thread.is_under_reservation = before
 
     def try_hold(self, size: int) -> bool:
-        """For uploads, which spill rather than wait. They leave room to be written in."""
+        """Take this many bytes until `release`, if they are free now.
+
+        This is for uploads, which spill rather than wait. Together they get a quarter of the
+        budget at most, so that there is room left to write them.
+        """
         with self._changed:
-            if self._held + size > self.limit // 4 or self.reserved_bytes + size > self.limit:
+            if self._held_bytes + size > self.limit // 4 or self.reserved_bytes + size > self.limit:
                 return False
-            self._held += size
-            self._add(size)
+            self._held_bytes += size
+            self._add_reserved(size)
             return True
 
     def release(self, size: int) -> None:
+        """Give back bytes that `try_hold` took."""
         with self._changed:
-            self._held -= size
-            self._add(-size)
+            self._held_bytes -= size
+            self._add_reserved(-size)
 
-    def cached(
-        self,
-        key: Hashable,
-        size: int,
-        load: Callable[[], pa.Table],
-        use: Callable[[pa.Table], Value],
-        family: Hashable = None,
-    ) -> Value:
-        """A table of about this size, in the cache while that has room, and else on disk."""
-        fits = size < self.step_bytes // _STEPS or self.cache.has_room(size)
-        if key in self.cache or (fits and key not in self._mapped):
-            return self.cache.get(key, lambda: use(load()), family)
-        return use(self._mapped.get(key, lambda: _Mapped.of(load()), family).file.mapped())
+    def choose_cache(self, key: Hashable, size: int) -> Cache | DiskCache:
+        """Return the cache for a table of about this size: in memory while there is room."""
+        fits = size < self.step_bytes // _STEPS_PER_BUDGET or self.cache.has_room(size)
+        if key in self.cache or (fits and key not in self._disk_cache):
+            return self.cache
+        return self._disk_cache
 
     def is_cached(self, key: Hashable) -> bool:
-        return key in self.cache or key in self._mapped
+        return key in self.cache or key in self._disk_cache
 
     def evict_owner(self, owner: object) -> None:
-        """Let go of what is cached for one table, in memory and on disk."""
+        """Drop what is cached for one table, in memory and on disk."""
         self.cache.evict_owner(owner)
-        self._mapped.evict_owner(owner)
+        self._disk_cache.evict_owner(owner)
 
     def evict_family(self, family: Hashable) -> None:
+        """Drop a family of cache entries, in memory and on disk."""
         self.cache.evict_family(family)
-        self._mapped.evict_family(family)
+        self._disk_cache.evict_family(family)
 
-    def _add(self, size: int) -> None:
+    def _add_reserved(self, size: int) -> None:
         self.reserved_bytes += size
         self.cache.resize(min(self.limit // 2, self.limit - self.reserved_bytes))
         self._changed.notify_all()
 
 
-@dataclass(frozen=True)
-class _Mapped:
-    file: SpillFile
-    nbytes = 1 << 20
-    """The same for all, since it is the open files that are limited."""
-
-    @classmethod
-    def of(cls, rows: pa.Table) -> "_Mapped":
-        file = SpillFile()
-        file.put(rows)
-        return cls(file)
+class _ThreadState(threading.local):
+    has_reserved = False
+    is_under_reservation = False
 
 
 def default_memory_limit() -> int:
-    """Half of the machine's memory, or of the container's."""
+    """Return half of the machine's memory, or of the container's."""
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
@@ -170,5 +163,6 @@ def default_memory_limit() -> int:
     return min(sizes) // 2
 
 
-def max_workers(limit: int) -> int:
-    return max(2, limit // (2 * _BYTES_PER_WORKER))
+def max_workers(memory_limit: int) -> int:
+    """Return how many workers a budget of this size can keep supplied."""
+    return max(2, memory_limit // (2 * _BYTES_PER_WORKER))

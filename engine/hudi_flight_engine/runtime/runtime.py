@@ -1,4 +1,6 @@
-"""What the tables of one process share: threads, memory, the clock and randomness."""
+"""The `Runtime`: the threads, memory, clock and randomness that tables work with."""
+
+from __future__ import annotations
 
 import os
 import random
@@ -6,7 +8,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 from contextlib import closing
 from datetime import UTC, datetime
 from itertools import chain
@@ -16,22 +18,23 @@ from hudi_flight_engine.runtime.forking import check_same_process, init_per_proc
 from hudi_flight_engine.runtime.limits import Limits
 from hudi_flight_engine.runtime.memory import MemoryBudget, default_memory_limit, max_workers
 from hudi_flight_engine.runtime.scheduler import Scheduler
-from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.runtime.threads import BoundedExecutor, LocalOrRemote, stop_idle_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _CLOSE_TIMEOUT_SECONDS = 3
-_REMOTE_THREADS = 64
-_REMOTE_ITEMS = 32
-_REMOTE_BYTES = 32 << 20
+_MAX_REMOTE_TASKS = 64
+_REMOTE_READ_AHEAD_ITEMS = 32
+_REMOTE_READ_AHEAD_BYTES = 32 << 20
 """How far one call runs ahead on an object store, in items and in bytes as stored."""
 
 
 class Runtime:
-    """Resources for any number of tables.
+    """The resources that any number of tables share.
 
-    Work on the threads never waits for other work on them, nor for a consumer.
+    `workers` is how many files are decoded or encoded at a time, and `memory_limit` is the budget
+    in bytes for caches and calls. Tests replace the `clock`, `randomness` and `sleep`.
     """
 
     def __init__(
@@ -47,27 +50,26 @@ class Runtime:
         limits: Limits | None = None,
     ) -> None:
         limit = default_memory_limit() if memory_limit is None else memory_limit
-        self.workers = workers or min(_usable_cores(), max_workers(limit))
+        self.workers = workers or min(_count_usable_cores(), max_workers(limit))
         self.memory = MemoryBudget(limit, self.workers)
         self.clock = clock
         self.sleep = sleep
         self.single_writer = single_writer
-        """That no other process writes these tables, so a store need not honour conditions."""
+        """Whether this process is the only writer, so that a store need not honour conditions."""
         self.maintenance = maintenance
-        """That tables which are written are also compacted, cleaned and archived."""
+        """Whether tables that are written are also compacted, cleaned and archived."""
         self.limits = limits or Limits()
         self.scheduler = Scheduler()
+        # Work on a disk keeps a core busy. Work on an object store mostly waits.
+        self._local_executor = BoundedExecutor(self.workers, "worker")
+        self._remote_executor = BoundedExecutor(max(_MAX_REMOTE_TASKS, self.workers), "remote")
         self._randomness = randomness or random.SystemRandom()
         self._process_id = os.getpid()
-        init_per_process(self._start)
+        init_per_process(self._reseed_in_child)
 
-    def _start(self) -> None:
+    def _reseed_in_child(self) -> None:
         if self._process_id != os.getpid():  # a seeded source would repeat the parent's ids
             self._randomness = random.SystemRandom()
-        self._pool = ThreadPoolExecutor(self.workers, thread_name_prefix="hudi-worker")
-        self._remote_pool = ThreadPoolExecutor(
-            max(_REMOTE_THREADS, self.workers), thread_name_prefix="hudi-remote"
-        )
 
     def __enter__(self) -> Self:
         return self
@@ -76,11 +78,12 @@ class Runtime:
         self.close()
 
     def close(self) -> None:
-        """A service that takes long is cut short, and taken up again by the next writer."""
+        """Stop all background work. A long service is cut short, and the next writer resumes it."""
         self.scheduler.close(_CLOSE_TIMEOUT_SECONDS)
-        self._pool.shutdown(cancel_futures=True)
-        self._remote_pool.shutdown(cancel_futures=True)
+        self._local_executor.shutdown(cancel_futures=True)
+        self._remote_executor.shutdown(cancel_futures=True)
         self.scheduler.close()
+        stop_idle_threads()
 
     def new_uuid(self) -> str:
         return str(uuid.UUID(int=self._randomness.getrandbits(128), version=4))
@@ -89,23 +92,26 @@ class Runtime:
         self,
         work: Callable[[Item], Result],
         items: Iterable[Item],
-        on: Storage | None = None,
+        on: LocalOrRemote | None = None,
         size: Callable[[Item], int] = lambda _: 0,
         *,
         inline: bool = False,
         background: bool = False,
     ) -> Generator[Result, None, None]:
-        """Results in order, worked out a little ahead. Once it ends, no work is left running.
+        """Yield `work(item)` for each item in order, computed in parallel a little ahead.
 
-        Work `on` an object store mostly waits, so it runs as far ahead as the `size` of the
-        items, in bytes, allows. `here` keeps it on the calling thread, and `gently` leaves half
-        of the threads to others.
+        `on` is the storage that the work uses. On an object store the work runs as far ahead as
+        the `size` of the items, in bytes, allows. `inline` keeps it on the calling thread, and
+        `background` leaves half of the workers to others.
+
+        The workers are few, so `work` must never wait for other work on them, nor for a consumer.
+        Once the generator has ended or is closed, no work is left running.
         """
         if inline:
             yield from map(work, items)
             return
-        least = max(1, self.workers // 2) if background else self.workers + 1
-        ahead: _Ahead[Item, Result] = self._ahead(least, on, size)
+        min_items = max(1, self.workers // 2) if background else self.workers + 1
+        ahead: _ReadAhead[Item, Result] = self._read_ahead(min_items, on, size)
         waiting = iter(items)
         with closing(ahead):
             while ahead.fill(work, waiting):
@@ -114,48 +120,52 @@ class Runtime:
     def interleave(
         self,
         sources: Iterable[Iterator[Item]],
-        on: Storage | None = None,
+        on: LocalOrRemote | None = None,
         size: Callable[[Iterator[Item]], int] = lambda _: 0,
         *,
         inline: bool = False,
     ) -> Generator[Item, None, None]:
-        """The items of several sources, in turns. Each source runs one item ahead."""
+        """Yield the items of several sources in turns, while each source runs one item ahead.
+
+        The other arguments are those of `map`.
+        """
         if inline:
             yield from chain.from_iterable(sources)
             return
-        ahead: _Ahead[Iterator[Item], Item | None] = self._ahead(3 * self.workers, on, size)
+        ahead: _ReadAhead[Iterator[Item], Item | None]
+        ahead = self._read_ahead(3 * self.workers, on, size)
         waiting = iter(sources)
         with closing(ahead):
-            while ahead.fill(_step, waiting):
+            while ahead.fill(_next_or_none, waiting):
                 source, item = ahead.take()
                 if item is not None:
-                    ahead.start(_step, source)
+                    ahead.start(_next_or_none, source)
                     yield item
 
-    def _ahead(
-        self, least: int, on: Storage | None, size: Callable[[Item], int]
-    ) -> "_Ahead[Item, Result]":
+    def _read_ahead(
+        self, min_items: int, on: LocalOrRemote | None, size: Callable[[Item], int]
+    ) -> _ReadAhead[Item, Result]:
         if on is None or on.is_local:
-            return _Ahead(self._pool, least, least, lambda _: 0)
-        return _Ahead(self._remote_pool, least, _REMOTE_ITEMS, size)
+            return _ReadAhead(self._local_executor, min_items, min_items, lambda _: 0)
+        return _ReadAhead(self._remote_executor, min_items, _REMOTE_READ_AHEAD_ITEMS, size)
 
 
-class _Ahead(Generic[Item, Result]):
-    """Work under way: `least` items whatever their size, and up to `most` small ones."""
+class _ReadAhead(Generic[Item, Result]):
+    """The work that one call has under way: `min_items` of any size, or up to `max_items` small."""
 
     def __init__(
-        self, pool: ThreadPoolExecutor, least: int, most: int, size: Callable[[Item], int]
+        self, executor: Executor, min_items: int, max_items: int, size: Callable[[Item], int]
     ) -> None:
-        self._pool = pool
-        self._least = least
-        self._most = most
+        self._executor = executor
+        self._min_items = min_items
+        self._max_items = max_items
         self._size = size
         self._running: deque[tuple[Item, Future[Result], int]] = deque()
         self._bytes = 0
         self._process_id = os.getpid()
 
     def fill(self, work: Callable[[Item], Result], waiting: Iterator[Item]) -> bool:
-        """Start what there is room for. Returns whether anything is under way."""
+        """Start as many items as there is room for. Returns whether any are under way."""
         check_same_process(self._process_id)
         if self._has_room():
             for item in waiting:
@@ -166,28 +176,31 @@ class _Ahead(Generic[Item, Result]):
 
     def start(self, work: Callable[[Item], Result], item: Item) -> None:
         size = self._size(item)
-        self._running.append((item, self._pool.submit(work, item), size))
+        self._running.append((item, self._executor.submit(work, item), size))
         self._bytes += size
 
     def take(self) -> tuple[Item, Result]:
+        """Wait for the oldest item, and return it with its result."""
         item, future, size = self._running.popleft()
         self._bytes -= size
         return item, future.result()
 
     def close(self) -> None:
+        """Cancel the work that has not started, and wait for the rest."""
         if self._process_id == os.getpid():
             wait([future for _, future, _ in self._running if not future.cancel()])
 
     def _has_room(self) -> bool:
         count = len(self._running)
-        return count < self._least or (count < self._most and self._bytes < _REMOTE_BYTES)
+        is_small = self._bytes < _REMOTE_READ_AHEAD_BYTES
+        return count < self._min_items or (count < self._max_items and is_small)
 
 
-def _step(source: Iterator[Item]) -> Item | None:
+def _next_or_none(source: Iterator[Item]) -> Item | None:
     return next(source, None)
 
 
-def _usable_cores() -> int:
+def _count_usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

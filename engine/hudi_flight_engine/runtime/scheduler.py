@@ -1,64 +1,67 @@
-"""Background jobs."""
+"""Work that runs in the background: jobs that are due at some time, and periodic tasks."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.runtime.forking import init_per_process
+from hudi_flight_engine.runtime.threads import start_task
 
 Job = Callable[[], None]
 
-_THREADS = 4
+_MAX_RUNNING_JOBS = 4
 
 _log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """A job never runs twice at once. No thread is started before there is a job for it."""
+    """Runs background jobs, such as a table's maintenance, when they are due.
+
+    Only a few jobs run at a time, and no job runs twice at once. The scheduler takes no thread
+    before it has a job for it.
+    """
 
     def __init__(self) -> None:
         self.is_closed = False
-        init_per_process(self._start)
+        init_per_process(self._reset)
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self._changed = threading.Condition()
         self._due: dict[Job, float] = {}
         self._running: set[Job] = set()
-        self._threads: list[threading.Thread] = []
+        self._workers: list[Future[None]] = []
 
     def schedule(self, job: Job, seconds: float = 0) -> None:
-        """Run it after this long, or earlier if it is due earlier already."""
+        """Run the job after this long, unless it is already due earlier."""
         due = time.monotonic() + seconds
         with self._changed:
             if self.is_closed or self._due.get(job, due + 1) <= due:
                 return
-            if len(self._threads) < min(_THREADS, len({job, *self._running, *self._due})):
-                thread = threading.Thread(target=self._work, name="hudi-service", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            if len(self._workers) < min(_MAX_RUNNING_JOBS, len({job, *self._running, *self._due})):
+                self._workers.append(start_task(self._work, "service"))
             self._due[job] = due
             self._changed.notify_all()
 
     def cancel(self, job: Job) -> None:
-        """When it returns, the job is neither running nor due."""
+        """Take the job off the schedule, and wait for it if it is running."""
         with self._changed:
             self._due.pop(job, None)
             while job in self._running:
                 self._changed.wait()
-                self._due.pop(job, None)
+                self._due.pop(job, None)  # it may have scheduled itself again
 
-    def close(self, patience_seconds: float | None = None) -> None:
+    def close(self, timeout_seconds: float | None = None) -> None:
         """Start no more jobs, and wait for those that are running."""
         with self._changed:
             self.is_closed = True
             self._due.clear()
             self._changed.notify_all()
-            has_ended = self._changed.wait_for(lambda: not self._running, patience_seconds)
-        for thread in self._threads if has_ended else ():
-            thread.join()
+        wait(self._workers, timeout_seconds)
 
     def _work(self) -> None:
         while job := self._take():
@@ -72,6 +75,7 @@ class Scheduler:
                     self._changed.notify_all()
 
     def _take(self) -> Job | None:
+        """Wait until a job is due, and mark it as running. None means that we are closed."""
         with self._changed:
             while not self.is_closed:
                 waiting = self._due.keys() - self._running
@@ -86,29 +90,35 @@ class Scheduler:
 
 
 @contextmanager
-def run_periodically(seconds: float, tick: Callable[[], object], purpose: str) -> Iterator[None]:
+def run_periodically(seconds: float, task: Callable[[], object], purpose: str) -> Iterator[None]:
+    """Call `task` at this interval while the block runs, for example to renew a lease.
+
+    It does not go through a `Scheduler`, where it could wait behind a compaction or a slow store
+    until the lease expires. A failure is logged under `purpose`, and the calls go on. No call is
+    running once the block has ended.
+    """
     stopped = threading.Event()
 
-    def run() -> None:
+    def repeat() -> None:
         while not stopped.wait(seconds):
             with log_failures(purpose):
-                tick()
+                task()
 
-    thread = threading.Thread(target=run, name="hudi-ticker", daemon=True)
-    thread.start()
+    process_id, repeating = os.getpid(), start_task(repeat, "periodic")
     try:
         yield
     finally:
         stopped.set()
-        thread.join()
+        if process_id == os.getpid():  # a forked child does not have the thread
+            wait([repeating])
 
 
 @contextmanager
-def log_failures(work: str) -> Iterator[None]:
-    """For work whose failure must not hide the outcome of a write."""
+def log_failures(purpose: str) -> Iterator[None]:
+    """Log and swallow errors, for side work whose failure must not hide the outcome of a write."""
     try:
         yield
     except (HudiError, OSError) as error:
-        _log.warning("%s failed: %s", work, error)
+        _log.warning("%s failed: %s", purpose, error)
     except Exception:
-        _log.exception("%s failed", work)
+        _log.exception("%s failed", purpose)

@@ -1,4 +1,11 @@
-"""Rows whose number and size are known, and which are copied or read only when wanted."""
+"""Moving rows to the temporary directory when they do not fit in memory.
+
+A `SpillFile` stores tables, and hands back a `RowChunk` for each. A `RowSet` is a sequence of
+chunks, whether they are on disk or in memory. `SpilledPartitions` groups rows on disk by a
+number, which is how the engine shuffles and sorts, and how an export gathers its partitions.
+"""
+
+from __future__ import annotations
 
 import mmap
 import os
@@ -8,20 +15,24 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import Indices, take
+from hudi_flight_engine.arrow.arrays import Indices, Numbers, group_positions, split_by_bytes, take
 from hudi_flight_engine.errors import using_temporary_directory
 
 CHUNK_BYTES = 16 << 20
-_PICKED_BYTES = 4 << 20
-"""So few stay in the processor's cache while they are encoded."""
+"""The usual limit on the size of one chunk."""
+_PICKED_CHUNK_BYTES = 4 << 20
+"""So few rows stay in the processor's cache while they are encoded."""
 
 
 @dataclass(frozen=True)
 class RowChunk:
+    """Rows whose number and size are known, and which are read or copied only by `load`."""
+
     num_rows: int
     nbytes: int
     load: Callable[[], pa.Table]
@@ -29,14 +40,16 @@ class RowChunk:
 
 @dataclass(frozen=True)
 class RowSet:
+    """A sequence of chunks. Iterating over it loads one at a time."""
+
     parts: tuple[RowChunk, ...] = ()
 
     @classmethod
-    def from_table(cls, rows: pa.Table) -> "RowSet":
+    def from_table(cls, rows: pa.Table) -> RowSet:
         return cls((RowChunk(rows.num_rows, rows.nbytes, lambda: rows),) if rows.num_rows else ())
 
     @classmethod
-    def concat(cls, sets: Iterable["RowSet"]) -> "RowSet":
+    def concat(cls, sets: Iterable[RowSet]) -> RowSet:
         return cls(tuple(part for one in sets for part in one.parts))
 
     @property
@@ -49,35 +62,37 @@ class RowSet:
     def __iter__(self) -> Iterator[pa.Table]:
         return (part.load() for part in self.parts)
 
-    def __add__(self, other: "RowSet") -> "RowSet":
+    def __add__(self, other: RowSet) -> RowSet:
         return RowSet(self.parts + other.parts)
 
     def to_table(self, schema: pa.Schema) -> pa.Table:
+        """Load all the rows. `schema` is for the result if there are none."""
         return pa.concat_tables(self) if self.parts else schema.empty_table()
 
-    def split(self, most_bytes: int) -> list["RowSet"]:
-        """Few runs of parts, of about equal size. Only a single part may be over the limit."""
+    def split(self, max_bytes: int) -> list[RowSet]:
+        """Split into few sets of about equal size. Only a single chunk may exceed `max_bytes`."""
         largest = max((part.nbytes for part in self.parts), default=0)
-        even = max(1, most_bytes - largest)  # a run may take a whole part beyond its share
-        count = 1 if self.nbytes <= most_bytes else -(-self.nbytes // even)
-        runs: dict[int, list[RowChunk]] = {}
-        before, total = 0, max(1, self.nbytes)
+        even = max(1, max_bytes - largest)  # a set may take a whole chunk beyond its share
+        total = max(1, self.nbytes)
+        count = 1 if self.nbytes <= max_bytes else -(-total // even)
+        sets: dict[int, list[RowChunk]] = {}
+        before = 0
         for part in self.parts:
-            runs.setdefault(before * count // total, []).append(part)
+            sets.setdefault(before * count // total, []).append(part)
             before += part.nbytes
-        return [RowSet(tuple(run)) for run in runs.values()]
+        return [RowSet(tuple(parts)) for parts in sets.values()]
 
 
 class RowPicker:
-    """Chooses rows of one table without copying them yet."""
+    """Selects rows of one table by position, as a `RowSet` that copies them only when loaded."""
 
-    def __init__(self, rows: pa.Table, part_bytes: int = _PICKED_BYTES) -> None:
+    def __init__(self, rows: pa.Table, chunk_bytes: int = _PICKED_CHUNK_BYTES) -> None:
         self._rows = rows
         self._row_bytes = max(1.0, rows.nbytes / max(1, rows.num_rows))
-        self._part_rows = max(1, int(min(part_bytes, _PICKED_BYTES) / self._row_bytes))
+        self._chunk_rows = max(1, int(min(chunk_bytes, _PICKED_CHUNK_BYTES) / self._row_bytes))
 
     def __call__(self, indices: Indices) -> RowSet:
-        count = -(-len(indices) // self._part_rows)
+        count = -(-len(indices) // self._chunk_rows)
         return RowSet(
             tuple(
                 RowChunk(len(own), int(len(own) * self._row_bytes), partial(take, self._rows, own))
@@ -87,7 +102,10 @@ class RowPicker:
 
 
 class SpillFile:
-    """It lasts as long as any part of it is referred to."""
+    """A temporary file of tables, which lasts as long as it or any of its chunks is referred to.
+
+    It has no name, so not even a crash leaves it behind. Several threads may use it at once.
+    """
 
     def __init__(self) -> None:
         with using_temporary_directory(), tempfile.TemporaryFile(prefix="hudi-flight-") as file:
@@ -97,7 +115,8 @@ class SpillFile:
         self._lock = threading.Lock()
 
     def put(self, rows: pa.Table) -> RowChunk:
-        data = memoryview(_serialized(rows))
+        """Append a table, and return the chunk that reads it back."""
+        data = memoryview(serialize_table(rows))
         with self._lock:
             start = self.nbytes
             self.nbytes += len(data)
@@ -107,11 +126,12 @@ class SpillFile:
                 written += os.pwrite(self._descriptor, data[written:], start + written)
         return RowChunk(rows.num_rows, rows.nbytes, partial(self._read, start, len(data)))
 
-    def spill(self, rows: RowSet) -> RowSet:
-        return RowSet(tuple(map(self.put, rows)))
+    def spill(self, tables: Iterable[pa.Table]) -> RowSet:
+        """Append each table as a chunk."""
+        return RowSet(tuple(map(self.put, tables)))
 
-    def mapped(self) -> pa.Table:
-        """The first part. Only the pages in use take memory, and only while the table is held."""
+    def memory_map(self) -> pa.Table:
+        """Map the first table. Only the pages in use take memory, and only while it is held."""
         with using_temporary_directory():
             mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         return pa.ipc.open_stream(pa.py_buffer(mapping)).read_all()
@@ -125,14 +145,94 @@ class SpillFile:
         return pa.ipc.open_stream(data).read_all()
 
 
-def _serialized(rows: pa.Table) -> pa.Buffer:
-    """Measured first, since a buffer that grows is copied again and again."""
+class SpilledPartitions:
+    """Rows on disk, each in a numbered partition, to be read back one partition at a time.
+
+    Each `add` writes a run: its rows in the order of their partitions. Reading goes through all
+    the runs side by side. The rows of a partition keep the order in which they were added.
+
+    By default, each partition of a run is a chunk of its own. For thousands of small partitions,
+    give `chunk_bytes`: neighbours then share chunks of that size, and reading holds one chunk of
+    each run in memory.
+    """
+
+    def __init__(self, chunk_bytes: int | None = None) -> None:
+        self._chunk_bytes = chunk_bytes
+        self._file: SpillFile | None = None
+        self._runs: list[_Run] = []
+
+    @property
+    def num_runs(self) -> int:
+        return len(self._runs)
+
+    def add(self, rows: pa.Table, numbers: Numbers, *, in_memory: bool = False) -> None:
+        """Put each row in the partition that `numbers` gives. A negative one leaves it out.
+
+        `in_memory` spares the disk, for the last rows before reading starts.
+        """
+        pieces = self._order_by_partition(rows, numbers)
+        if in_memory:
+            chunks = RowSet.concat(map(RowSet.from_table, pieces))
+        else:
+            self._file = self._file or SpillFile()
+            chunks = self._file.spill(pieces)
+        counts = np.bincount(numbers[numbers >= 0].astype(np.int64, copy=False))
+        self._runs.append(_Run(chunks, counts.astype(np.int32)))
+
+    def __iter__(self) -> Iterator[tuple[int, Iterator[pa.Table]]]:
+        """Yield each partition that has rows, in ascending order: its number, and its rows.
+
+        As with `itertools.groupby`, read all of one before asking for the next.
+        """
+        readers = [_RunReader(run) for run in self._runs]
+        has_rows = np.zeros(max((len(run.counts) for run in self._runs), default=0), np.bool_)
+        for run in self._runs:
+            has_rows[: len(run.counts)] |= run.counts > 0
+        for number in np.flatnonzero(has_rows).tolist():
+            yield number, chain.from_iterable([reader.read(number) for reader in readers])
+
+    def _order_by_partition(self, rows: pa.Table, numbers: Numbers) -> Iterator[pa.Table]:
+        if self._chunk_bytes is None:
+            return (take(rows, own) for number, own in group_positions(numbers) if number >= 0)
+        order = np.argsort(numbers, kind="stable")[np.count_nonzero(numbers < 0) :]
+        return split_by_bytes(take(rows, order), self._chunk_bytes)
+
+
+@dataclass(frozen=True)
+class _Run:
+    chunks: RowSet
+    counts: Numbers
+    """How many of the rows each partition has."""
+
+
+class _RunReader:
+    """Reads the partitions of a run in ascending order, loading each chunk once."""
+
+    def __init__(self, run: _Run) -> None:
+        self._chunks = iter(run.chunks)
+        self._counts = run.counts
+        self._unread: pa.Table | None = None
+
+    def read(self, number: int) -> Iterator[pa.Table]:
+        count = int(self._counts[number]) if number < len(self._counts) else 0
+        while count:
+            rows = self._unread or next(self._chunks)
+            # Not an empty slice, which would keep the whole chunk in memory.
+            self._unread = rows.slice(count) if count < rows.num_rows else None
+            rows = rows.slice(0, count)
+            count -= rows.num_rows
+            yield rows
+
+
+def serialize_table(rows: pa.Table) -> pa.Buffer:
+    """Return the table as an Arrow IPC stream."""
 
     def write(sink: pa.NativeFile) -> int:
         with pa.ipc.new_stream(sink, rows.schema) as writer:
             writer.write_table(rows)
         return sink.tell()
 
+    # It is measured first, since a buffer that grows is copied again and again.
     data = pa.allocate_buffer(write(pa.MockOutputStream()))
     write(pa.FixedSizeBufferWriter(data))
     return data

@@ -1,4 +1,4 @@
-"""Incoming rows of any size: in memory while the budget allows, and then on disk."""
+"""Holding the incoming rows of a write, however many there are."""
 
 import threading
 from collections.abc import Iterator
@@ -13,15 +13,18 @@ from hudi_flight_engine.runtime.spill import CHUNK_BYTES, RowChunk, RowSet, Spil
 
 
 class Spool:
-    """Close it to give its memory back. Any thread may."""
+    """A buffer of rows, in memory while the budget allows and on disk after that.
+
+    Close it to give its memory back. Any thread may do so.
+    """
 
     def __init__(self, schema: pa.Schema, memory: MemoryBudget) -> None:
         self.schema = schema
         self.num_rows = 0
         self.nbytes = 0
         self._memory = memory
-        self._parts: list[RowChunk] | None = []
-        self._held = 0
+        self._chunks: list[RowChunk] | None = []
+        self._held_bytes = 0
         self._file: SpillFile | None = None
         self._lock = threading.Lock()
 
@@ -34,39 +37,44 @@ class Spool:
     def add(self, rows: pa.Table) -> None:
         size = rows.nbytes
         with self._lock:
-            parts = self._open_parts()
+            chunks = self._require_chunks()
             self.num_rows += rows.num_rows
             self.nbytes += size
             if self.nbytes <= self._memory.step_bytes and self._memory.try_hold(size):
-                self._held += size
-                parts += RowSet.from_table(rows).parts
+                self._held_bytes += size
+                chunks += RowSet.from_table(rows).parts
             else:
                 self._file = self._file or SpillFile()
-                parts += map(
+                chunks += map(
                     self._file.put, split_by_bytes(rows, min(CHUNK_BYTES, self._memory.step_bytes))
                 )
 
     def close(self) -> None:
         with self._lock:
-            self._memory.release(self._held)
-            self._parts, self._held, self._file = None, 0, None
+            self._memory.release(self._held_bytes)
+            self._chunks, self._held_bytes, self._file = None, 0, None
 
     def tables(self) -> Iterator[pa.Table]:
-        return iter(RowSet(tuple(self._open_parts())))
+        return iter(RowSet(tuple(self._require_chunks())))
 
-    def _open_parts(self) -> list[RowChunk]:
-        if self._parts is None:
+    def _require_chunks(self) -> list[RowChunk]:
+        if self._chunks is None:
             raise ValueError("the spool is closed")
-        return self._parts
+        return self._chunks
 
 
 RowData = pa.Table | Spool
+"""Rows that can be read more than once."""
 RowSource = RowData | pa.RecordBatchReader
+"""The rows that a write accepts."""
 
 
 @contextmanager
 def spool_stream(source: RowSource, memory: MemoryBudget) -> Iterator[RowData]:
-    """A stream is read to its end first, since a write may have to go over its rows again."""
+    """Make the rows readable more than once, since a write may have to go over them again.
+
+    A stream is read to its end into a spool, which lasts until the block ends.
+    """
     if not isinstance(source, pa.RecordBatchReader):
         yield source
         return
@@ -77,13 +85,17 @@ def spool_stream(source: RowSource, memory: MemoryBudget) -> Iterator[RowData]:
 
 
 def read_whole(data: RowData) -> pa.Table:
+    """Load all the rows as one table."""
     if isinstance(data, pa.Table):
         return data
     return pa.concat_tables([data.schema.empty_table(), *data.tables()])
 
 
 def read_in_steps(data: RowData, step: int) -> Iterator[pa.Table]:
-    """At least one table, so that even no rows show their columns."""
+    """Load the rows in tables of about `step` bytes.
+
+    There is always at least one table, so that even no rows show their columns.
+    """
     if data.nbytes <= step:
         return iter([read_whole(data)])
     return rebatch([data] if isinstance(data, pa.Table) else data.tables(), step)

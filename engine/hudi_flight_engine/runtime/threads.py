@@ -1,38 +1,214 @@
-"""Threads."""
+"""The engine's threads, and the ways to run work on them.
 
+One pool owns the threads of the process. It never makes a task wait: a task gets an idle thread,
+or else a new one. So tasks may wait for each other without a deadlock, and a slow task, such as
+the renewal of one table's lease, delays no other. Work that must be limited goes through a
+`BoundedExecutor`, which is a queue in front of that pool and has no threads of its own.
+
+Each task names its kind of work, and an idle thread is reused only for the same kind. The
+allocator keeps freed memory for each thread, so the work that needs much should stay on a few.
+"""
+
+from __future__ import annotations
+
+import atexit
+import queue
+import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.runtime.forking import init_per_process
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Other = TypeVar("Other")
 
 _MAX_CONCURRENT_REQUESTS = 32
+_IDLE_SECONDS = 60
+"""A thread ends when it has had no task for this long."""
+
+
+class LocalOrRemote(Protocol):
+    """All that this package needs to know of a `Storage`."""
+
+    @property
+    def is_local(self) -> bool: ...
+
+
+def start_task(work: Callable[[], Result], kind: str) -> Future[Result]:
+    """Run `work` at once on a thread named `hudi-KIND`. It does not keep the process alive."""
+    return _pool.start(work, kind)
 
 
 def concurrent_map(
-    storage: Storage, request: Callable[[Item], Result], items: Iterable[Item]
+    storage: LocalOrRemote, request: Callable[[Item], Result], items: Iterable[Item]
 ) -> list[Result]:
-    """Results in order, for small requests. A disk serves them in turn.
+    """Make a small storage request for each item, and return the results in order.
 
-    The threads are the call's own, so work on the runtime's threads may use this too.
+    On an object store the requests overlap. A disk serves them in turn. Any thread may call this,
+    also from within another such call.
     """
     waiting = list(items)
     if storage.is_local or len(waiting) < 2:
         return list(map(request, waiting))
-    with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS, thread_name_prefix="hudi-request") as pool:
-        return list(pool.map(request, waiting))
+    with BoundedExecutor(_MAX_CONCURRENT_REQUESTS, "request") as executor:
+        return list(executor.map(request, waiting))
 
 
 def concurrent_pair(
-    storage: Storage, first: Callable[[], Result], second: Callable[[], Other]
+    storage: LocalOrRemote, first: Callable[[], Result], second: Callable[[], Other]
 ) -> tuple[Result, Other]:
-    """As `at_once`. The first runs on the calling thread, and so has the locks that it holds."""
+    """Call two functions that make storage requests, at the same time on an object store.
+
+    `first` runs on the calling thread, and so has the locks that this thread holds.
+    """
     if storage.is_local:
         return first(), second()
-    with ThreadPoolExecutor(1, thread_name_prefix="hudi-request") as pool:
-        other = pool.submit(second)
+    with BoundedExecutor(1, "request") as executor:
+        other = executor.submit(second)
         return first(), other.result()
+
+
+class BoundedExecutor(Executor):
+    """A queue of tasks, of which at most `max_workers` run at a time on the shared threads.
+
+    A task must not wait for another task of the same executor, which may be queued behind it.
+    """
+
+    def __init__(self, max_workers: int, kind: str) -> None:
+        self._kind = kind
+        self._max_workers = max_workers
+        init_per_process(self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: deque[_Task] = deque()
+        self._num_workers = 0
+        self._workers: list[Future[None]] = []
+        self._is_shut_down = False
+
+    def submit(self, work: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        task = _Task(partial(work, *args, **kwargs), Future())
+        with self._lock:
+            if self._is_shut_down:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            if self._num_workers < self._max_workers:
+                # First, so that nothing is left queued if no thread can be started.
+                started = start_task(self._work, self._kind)
+                self._workers = [started, *(one for one in self._workers if not one.done())]
+                self._num_workers += 1
+                _busy_executors.add(self)
+            self._queue.append(task)
+        return task.future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._lock:
+            self._is_shut_down = True
+            for task in self._queue if cancel_futures else ():
+                task.future.cancel()
+        for worker in self._workers if wait else ():
+            worker.result()
+
+    def _work(self) -> None:
+        while task := self._take():
+            if task.future.set_running_or_notify_cancel():
+                try:
+                    task.future.set_result(task.work())
+                except BaseException as error:
+                    task.future.set_exception(error)
+
+    def _take(self) -> _Task | None:
+        """Return the next task, or else count the calling worker as ended."""
+        with self._lock:
+            if self._queue:
+                return self._queue.popleft()
+            self._num_workers -= 1
+            if not self._num_workers:
+                _busy_executors.discard(self)
+            return None
+
+
+def stop_idle_threads() -> None:
+    """End the threads that have no task. The pool starts new ones when it needs them."""
+    _pool.stop_idle()
+
+
+@atexit.register
+def finish_queued_work() -> None:
+    """Wait for the executors that are at work, and shut them down.
+
+    This runs at exit, when the read-ahead of an abandoned scan may still be decoding. A thread
+    that Python stops inside Arrow aborts the process.
+    """
+    for executor in list(_busy_executors):
+        executor.shutdown()
+
+
+class _Task(NamedTuple):
+    work: Callable[[], Any]
+    future: Future[Any]
+
+
+_Inbox = queue.SimpleQueue[_Task | None]
+"""Where one thread gets its tasks."""
+
+
+class _ThreadPool:
+    """As many threads as there are tasks. A thread whose task has ended is kept for the next."""
+
+    def __init__(self) -> None:
+        init_per_process(self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: dict[str, dict[_Inbox, threading.Thread]] = defaultdict(dict)
+
+    def start(self, work: Callable[[], Result], kind: str) -> Future[Result]:
+        with self._lock:
+            # The thread that worked last goes first, so that surplus ones stay idle and end.
+            inbox = self._idle[kind].popitem()[0] if self._idle[kind] else None
+        if inbox is None:
+            inbox = queue.SimpleQueue()
+            threading.Thread(
+                target=self._serve, args=[inbox, kind], name=f"hudi-{kind}", daemon=True
+            ).start()
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()
+        inbox.put(_Task(work, future))
+        return future
+
+    def stop_idle(self) -> None:
+        with self._lock:
+            idle = [pair for threads in self._idle.values() for pair in threads.items()]
+            self._idle.clear()
+        for inbox, thread in idle:
+            inbox.put(None)
+            thread.join()
+
+    def _serve(self, inbox: _Inbox, kind: str) -> None:
+        while task := self._receive(inbox, kind):
+            try:
+                report = partial(task.future.set_result, task.work())
+            except BaseException as error:
+                report = partial(task.future.set_exception, error)
+            # Idle first, so that whoever waits for the task can reuse or stop this thread.
+            with self._lock:
+                self._idle[kind][inbox] = threading.current_thread()
+            report()
+            del task, report  # an idle thread must keep no rows alive
+
+    def _receive(self, inbox: _Inbox, kind: str) -> _Task | None:
+        """Wait for the next task. None means that the thread is to end."""
+        try:
+            return inbox.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            with self._lock:
+                is_unclaimed = self._idle[kind].pop(inbox, None) is not None
+            return None if is_unclaimed else inbox.get()
+
+
+_pool = _ThreadPool()
+_busy_executors: set[BoundedExecutor] = set()

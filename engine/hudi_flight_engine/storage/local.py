@@ -6,7 +6,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from os.path import dirname
@@ -15,6 +15,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from hudi_flight_engine.errors import StorageError
+from hudi_flight_engine.runtime.threads import start_task
 from hudi_flight_engine.storage.base import (
     ByteRange,
     FolderListing,
@@ -191,13 +192,13 @@ def _syncing_meanwhile(path: str) -> Iterator[None]:
         while not written.wait(_SYNC_SECONDS):
             _sync(path)
 
-    with ThreadPoolExecutor(1, thread_name_prefix="hudi-sync") as thread:
-        syncing = thread.submit(keep_syncing)
-        try:
-            yield
-        finally:
-            written.set()
-    syncing.result()  # the system reports a failure only once
+    syncing = start_task(keep_syncing, "sync")
+    try:
+        yield
+    finally:
+        written.set()
+        wait([syncing])
+    syncing.result()  # the system reports a failure only once, so the last `fsync` would pass
 
 
 def _sync(path: str) -> None:

@@ -85,7 +85,7 @@ def new_rows(
     codes = batch.path_codes if rows is None else batch.path_codes[rows]
     if len(codes) == 0:
         return {}
-    source = consolidate(batch.rows, ways=len(batch.paths))
+    source = consolidate(batch.rows, num_partitions=len(batch.paths))
     pick, buckets = RowPicker(source, target.config.max_file_bytes // 8), verified_buckets(target)
     placed: dict[Place, RowSet] = {}
     for code, members in group_positions(codes):

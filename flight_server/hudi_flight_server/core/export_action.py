@@ -28,7 +28,7 @@ def export(catalog: Session, request: ExportRequest) -> dict[str, Any]:
         with closing(_while_wanted(catalog, request, scan)) as batches:
             for batch in batches:
                 job.add(batch)
-        return asdict(job.settle((scan.schema.metadata or {})[b"hudi.checkpoint"].decode()))
+        return asdict(job.commit((scan.schema.metadata or {})[b"hudi.checkpoint"].decode()))
 
 
 def follow(

@@ -32,8 +32,10 @@ def load(folder, runtime, type):
 @both_types
 def test_one_row_touches_and_indexes_one_file_group(tmp_path, runtime, type, monkeypatch):
     table = load(tmp_path, runtime, type)
-    before, indexed, keep = set(table.file_slices()), [], runtime.memory.cached
-    monkeypatch.setattr(runtime.memory, "cached", lambda *run: indexed.append(run) or keep(*run))
+    before, indexed, keep = set(table.file_slices()), [], runtime.memory.choose_cache
+    monkeypatch.setattr(
+        runtime.memory, "choose_cache", lambda *run: indexed.append(run) or keep(*run)
+    )
 
     assert counts(table.upsert(ordered_rows(7777, 1, ts=2))) == (0, 1, 0)
     assert table.upsert(ordered_rows(0, 1)[:0]).requested_time is None

@@ -40,7 +40,7 @@ def run_export(
             with closing(table.follow(**rest)) as feed:
                 _follow(job, feed, scan.checkpoint, tell)
         else:
-            tell(job.settle(scan.checkpoint))
+            tell(job.commit(scan.checkpoint))
 
 
 def _follow(job: ExportJob, feed: Iterator[Increment], checkpoint: str, tell: Tell) -> None:
@@ -70,7 +70,7 @@ def _write(
             for batch in increment.rows.to_batches():
                 job.add(batch)
             checkpoint = increment.checkpoint
-    tell(job.settle(checkpoint))
+    tell(job.commit(checkpoint))
 
 
 def _interrupt(*, unless: threading.Event) -> None:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from hudi_flight_engine.errors import HudiError, UnsupportedError
 from hudi_flight_engine.runtime.counters import STORE_REQUESTS
 from hudi_flight_engine.runtime.forking import init_per_process, never_free
+from hudi_flight_engine.runtime.threads import finish_queued_work, start_task
 from hudi_flight_engine.storage.clouds.address import BucketAddress
 from hudi_flight_engine.storage.clouds.driver import (
     MOST_REQUESTS,
@@ -69,13 +70,14 @@ class StoreConnection:
         with self._starting:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
-                threading.Thread(target=loop.run_forever, name="hudi-store", daemon=True).start()
+                start_task(loop.run_forever, "store")
                 atexit.register(self._close_at_exit)
                 self._loop = loop
             return self._loop
 
     def _close_at_exit(self) -> None:
         if self._loop:  # a forked child inherits this call, but may have no loop
+            finish_queued_work()  # or it would open the session again
             self.run(self._close())
 
     async def request(self, send: Callable[[Driver], Awaitable[Result]]) -> Result:

@@ -1,4 +1,6 @@
-"""The folder that an export writes to. A file shows there whole, or not at all."""
+"""The folder that an export writes to, and the checks on where that may be."""
+
+from __future__ import annotations
 
 import mmap
 import os
@@ -7,25 +9,33 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import HudiError, InvalidRequestError, StorageError
+from hudi_flight_engine.runtime.threads import BoundedExecutor
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.storage.clouds.address import parse_uri
 from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_server.core.warehouse import is_object_store, local_folder
 
-_AT_ONCE = 8
-_LONGEST_PATH_BYTES = 900
-"""Object stores allow 1,024 for the root and this."""
+_MAX_CONCURRENT_UPLOADS = 8
+_MAX_PATH_BYTES = 900
+"""Object stores allow 1,024 bytes for the root and this path together."""
+
+
+_TABLE_MARKERS = (".hoodie", ".hoodie_partition_metadata", ".hoodie_partition_metadata.parquet")
+"""One of these is in a table's folder, and in a partition that a link has put elsewhere."""
 
 
 class ExportDestination:
-    """A folder under `root`, which no file may leave. None is put in a `reserved` folder."""
+    """A folder under `root`, in which a file appears whole or not at all.
+
+    No file may leave the root, or be put in a table or in one of the `reserved` folders.
+    """
 
     def __init__(
         self,
@@ -35,112 +45,109 @@ class ExportDestination:
         reserved: Sequence[str] = (),
     ) -> None:
         _check_length(folder)
-        self._bounds = DestinationGuard(root, storage_options, reserved)
-        self._bounds.check(folder)
-        self._bounds.forget()
-        self._storage = open_storage(self._bounds.root, storage_options)
+        self._guard = _DestinationGuard(root, storage_options, reserved)
+        self._guard.check(folder)
+        self._guard.clear_cache()
+        self._storage = open_storage(self._guard.root, storage_options)
         self._folder = folder
-        self._pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="export")
-        self._sending: deque[Future[None]] = deque()
-        self._unsettled: list[str] = []
+        self._executor = BoundedExecutor(_MAX_CONCURRENT_UPLOADS, "export")
+        self._uploads: deque[Future[None]] = deque()
+        self._uncommitted: list[str] = []
         self._last_tick = 0
 
     def publish(self, file: IO[bytes], partition: str, extension: str) -> None:
-        """Takes the finished file over, and sends it in the background."""
+        """Take over a finished file, and upload it in the background."""
         try:
-            while self._sending and (self._sending[0].done() or len(self._sending) >= _AT_ONCE):
-                self._sending[0].result()
-                self._sending.popleft()
+            while self._uploads and (
+                self._uploads[0].done() or len(self._uploads) >= _MAX_CONCURRENT_UPLOADS
+            ):
+                self._uploads[0].result()
+                self._uploads.popleft()
             name = f"{partition}{self._next_id()}{extension}"
             _check_length(join_path(self._folder, name))
         except BaseException:
             file.close()
             raise
-        self._unsettled.append(name)
-        self._sending.append(self._pool.submit(self._send, file, join_path(self._folder, name)))
+        self._uncommitted.append(name)
+        self._uploads.append(
+            self._executor.submit(self._upload, file, join_path(self._folder, name))
+        )
 
-    def settle(self) -> list[str]:
-        """The files published since the last time. From now on they stay."""
-        for sending in self._sending:
-            sending.result()
-        self._sending.clear()
-        self._bounds.forget()
-        names, self._unsettled = self._unsettled, []
+    def commit(self) -> list[str]:
+        """Wait for the files published since the last commit, and return their names.
+
+        `close` no longer deletes them.
+        """
+        for upload in self._uploads:
+            upload.result()
+        self._uploads.clear()
+        self._guard.clear_cache()
+        names, self._uncommitted = self._uncommitted, []
         return sorted(names)
 
     def close(self) -> None:
-        """Takes back what was not settled, since part of the rows would pass for all of them."""
-        wait(self._sending)
-        self._pool.shutdown()
+        """Delete the files that were not committed, since part of the rows would pass for all."""
+        self._executor.shutdown()
         with suppress(HudiError, OSError):  # the failure that led here is the one to report
-            self._storage.delete(join_path(self._folder, name) for name in self._unsettled)
+            self._storage.delete(join_path(self._folder, name) for name in self._uncommitted)
 
-    def _send(self, file: IO[bytes], path: str) -> None:
+    def _upload(self, file: IO[bytes], path: str) -> None:
         with file:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        self._bounds.check(path.rpartition("/")[0])
+        self._guard.check(path.rpartition("/")[0])
         try:
             self._storage.replace(path, data)
         except OSError as error:  # its text would show where the root is
             raise StorageError(f"cannot write {path}: {error.strerror}") from error
 
     def _next_id(self) -> uuid.UUID:
-        """A UUIDv7 whose time has 4,096 ticks a millisecond, and never repeats or goes back."""
+        """Make a UUIDv7 whose time has 4,096 ticks a millisecond, and only ever goes up."""
         self._last_tick = max(self._last_tick + 1, time.time_ns() * 4096 // 1_000_000)
         milliseconds, fraction = divmod(self._last_tick, 4096)
         bits = milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | secrets.randbits(62)
         return uuid.UUID(int=bits)
 
 
-def _check_length(path: str) -> None:
-    if len(path.encode()) > _LONGEST_PATH_BYTES:
-        raise InvalidRequestError(f"a path is longer than {_LONGEST_PATH_BYTES} bytes")
-
-
-_HUDI_NAMES = (".hoodie", ".hoodie_partition_metadata", ".hoodie_partition_metadata.parquet")
-"""One of these is in a table's folder, and in a partition that a link has put elsewhere."""
-
-
-class DestinationGuard:
-    """The checks on the folders of one export. Their errors name no path of the server.
+class _DestinationGuard:
+    """Keeps an export under its root and out of tables. Its errors name no path of the server.
 
     Hudi finds a table's files by listing its folders, so a file put there could change its rows.
     """
 
     def __init__(self, root: str, options: Mapping[str, str], reserved: Sequence[str]) -> None:
         """`reserved` are the warehouse and the mounted tables. Other tables are looked for."""
-        self.root = _resolved(root)
+        self.root = _resolve(root)
         self._options = options
-        self._reserved = list(map(_resolved, reserved))
-        self._free: set[str] = set()
+        self._reserved = list(map(_resolve, reserved))
+        self._known_not_tables: set[str] = set()
 
     def check(self, folder: str) -> None:
-        """`folder` is relative to the root."""
+        """Refuse a folder, given relative to the root, that the export may not write to."""
         target = f"{self.root}/{folder}".removesuffix("/") or "/"
         target = target if is_object_store(self.root) else os.path.realpath(target)
         if not self._contains(self.root, target):
             raise InvalidRequestError(f'a link leads "{folder}" out of the folder of the export')
         is_reserved = any(self._contains(place, target) for place in self._reserved)
-        would_pass_for_table = any(name in _HUDI_NAMES for name in target.lower().split("/"))
-        if is_reserved or would_pass_for_table or any(map(self._is_table, _lineage(target))):
+        has_hudi_name = any(name in _TABLE_MARKERS for name in target.lower().split("/"))
+        if is_reserved or has_hudi_name or any(map(self._is_table, _ancestors(target))):
             raise InvalidRequestError(
                 f'"{folder or "."}" lies in a table or a warehouse; export to another folder'
             )
 
-    def forget(self) -> None:
-        """A folder that has no files of the export may yet become a table."""
-        self._free.clear()
+    def clear_cache(self) -> None:
+        """Check all folders anew from now on: one with no exported files may yet become a table."""
+        self._known_not_tables.clear()
 
     def _is_table(self, location: str) -> bool:
         if not is_object_store(location):
-            return any(os.path.lexists(f"{location}/{name}") for name in _HUDI_NAMES)
-        if location in self._free:
+            return any(os.path.lexists(f"{location}/{name}") for name in _TABLE_MARKERS)
+        if location in self._known_not_tables:
             return False
         # Credentials may allow only writing, or only under the root. No table is served there.
         with suppress(StorageError):
             if Table.exists(location, storage_options=self._options):
                 return True
-        self._free.add(location)
+        self._known_not_tables.add(location)
         return False
 
     def _contains(self, outer: str, inner: str) -> bool:
@@ -155,12 +162,17 @@ class DestinationGuard:
         return is_same and PurePosixPath(below).is_relative_to(above)
 
 
-def _resolved(location: str) -> str:
+def _check_length(path: str) -> None:
+    if len(path.encode()) > _MAX_PATH_BYTES:
+        raise InvalidRequestError(f"a path is longer than {_MAX_PATH_BYTES} bytes")
+
+
+def _resolve(location: str) -> str:
     return location.rstrip("/") if is_object_store(location) else str(local_folder(location))
 
 
-def _lineage(location: str) -> list[str]:
-    """A folder and those above it, the outermost first."""
+def _ancestors(location: str) -> list[str]:
+    """Return a folder and those above it, the outermost first."""
     parts = location.split("/")
     first = 3 if is_object_store(location) else 1
     return ["/".join(parts[:count]) for count in range(first, len(parts) + 1)]

@@ -1,4 +1,4 @@
-"""The folder of each row, spelled as Hive does."""
+"""Hive-style partitioning of an export: which folder each row goes to, such as `city=Oslo/`."""
 
 import json
 from collections.abc import Sequence
@@ -19,10 +19,11 @@ PARTITION_TYPES = b"hudi.flight.partition_types"
 EMPTY_MARK = "empty-{}"
 """In a file's name: the column is an empty text, though its folder is that of a null."""
 
-_LONGEST_NAME_BYTES = 255
+_MAX_NAME_BYTES = 255
 
 
 def check_partition_by(schema: pa.Schema, names: Sequence[str]) -> None:
+    """Refuse columns that an export cannot be partitioned by."""
     for name in names:
         if name not in schema.names:
             advice = did_you_mean(name, schema.names)
@@ -38,32 +39,32 @@ def check_partition_by(schema: pa.Schema, names: Sequence[str]) -> None:
 
 
 def drop_partition_columns(rows: pa.Table, names: Sequence[str]) -> pa.Table:
-    """The rows as their files hold them."""
+    """Return the rows as their files hold them, with the partition columns' types as metadata."""
     types = {name: type_name(rows.schema.field(name).type) for name in names}
     metadata = {PARTITION_TYPES: json.dumps(types).encode()} if names else None
     return rows.drop_columns(list(names)).replace_schema_metadata(metadata)
 
 
 def partition_folders(rows: pa.Table, names: Sequence[str]) -> tuple[list[str], Indices]:
-    """What the paths of files start with, and the place among them of each row's.
+    """Return the distinct path prefixes of the rows' files, and for each row the index of its own.
 
-    That is a folder with a slash at its end, and then the marks of empty texts.
+    A prefix is a folder with a slash at its end, followed by an `EMPTY_MARK` for each empty text.
     """
-    starts, places = [("", "")], np.zeros(rows.num_rows, np.int64)
+    prefixes, row_codes = [("", "")], np.zeros(rows.num_rows, np.int64)
     for name in names:
         codes, values = dictionary_encode(rows[name])
-        levels = _levels(name, values)
-        places, pairs = dictionary_encode(pa.chunked_array([places * len(levels) + codes]))
+        levels = _name_levels(name, values)
+        row_codes, pairs = dictionary_encode(pa.chunked_array([row_codes * len(levels) + codes]))
         parents, children = np.divmod(pairs.to_numpy(), len(levels))
-        starts = [
-            (f"{starts[up][0]}{levels[own][0]}/", starts[up][1] + levels[own][1])
+        prefixes = [
+            (f"{prefixes[up][0]}{levels[own][0]}/", prefixes[up][1] + levels[own][1])
             for up, own in zip(parents, children, strict=True)
         ]
-    return list(map("".join, starts)), places
+    return list(map("".join, prefixes)), row_codes
 
 
 def partition_value_texts(values: "pa.Array[Any]") -> list[str | None]:
-    """Before they are escaped."""
+    """Return partition values as they are written in folder names, before escaping."""
     text = to_text(values)
     if pa.types.is_timestamp(values.type):
         short = pc.replace_substring_regex(text, r"(?:\.0+|(\.\d*[1-9])0*)?Z?$", r"\1")
@@ -72,21 +73,25 @@ def partition_value_texts(values: "pa.Array[Any]") -> list[str | None]:
     return texts
 
 
-def _levels(name: str, values: "pa.Array[Any]") -> list[tuple[str, str]]:
-    """Each value's folder, and its mark. Spark refuses a folder that ends with `=`."""
+def _name_levels(name: str, values: "pa.Array[Any]") -> list[tuple[str, str]]:
+    """Return each value's folder name, and its `EMPTY_MARK` if it needs one.
+
+    Spark refuses a folder name that ends with `=`, so an empty text shares the folder of null.
+    """
     label = escape_folder_name(name)
     mark = f"{EMPTY_MARK.format(label)}."
     levels = [
-        (f"{label}={_escaped(text)}", mark * (text == "")) for text in partition_value_texts(values)
+        (f"{label}={_escape_value(text)}", mark * (text == ""))
+        for text in partition_value_texts(values)
     ]
-    if any(len(folder.encode()) > _LONGEST_NAME_BYTES for folder, _ in levels):
+    if any(len(folder.encode()) > _MAX_NAME_BYTES for folder, _ in levels):
         raise InvalidRequestError(
-            f'a value of "{name}" is too long for the {_LONGEST_NAME_BYTES} bytes of a folder name'
+            f'a value of "{name}" is too long for the {_MAX_NAME_BYTES} bytes of a folder name'
         )
     return levels
 
 
-def _escaped(text: str | None) -> str:
+def _escape_value(text: str | None) -> str:
     if text == DEFAULT_PARTITION:
         return text.replace("_", "%5F", 1)
     return escape_folder_name(text) if text else DEFAULT_PARTITION

@@ -1,16 +1,16 @@
 """One export: rows and checkpoints go in, and files come out."""
 
+from __future__ import annotations
+
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 import pyarrow as pa
 
 from hudi_flight.protocol.requests import ExportRequest
-from hudi_flight_engine.errors import InvalidRequestError, StorageError
+from hudi_flight_engine.errors import InvalidRequestError, using_temporary_directory
 from hudi_flight_server import settings
 from hudi_flight_server.core.export.destination import ExportDestination
 from hudi_flight_server.core.export.hive import check_partition_by
@@ -20,11 +20,19 @@ from hudi_flight_server.settings import SettingError
 BUFFER_BYTES = 64 << 20
 
 ExportStep = pa.RecordBatch | str
-"""Rows, or the checkpoint after them. While nothing happens, the last checkpoint repeats."""
+"""What a continuous export is fed: rows, or the checkpoint after them.
+
+While nothing happens, the last checkpoint repeats.
+"""
+
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
 class ExportReport:
+    """The files that an export has finished since its last report."""
+
     files: list[str]
     num_rows: int
     num_bytes: int
@@ -33,7 +41,10 @@ class ExportReport:
 
 
 class ExportJob:
-    """When it is left, files that no report has named are taken back."""
+    """Writes the rows of a read as files, once or continuously.
+
+    Use it as a context manager. On exit, it deletes the files that no report has named.
+    """
 
     def __init__(
         self,
@@ -44,9 +55,9 @@ class ExportJob:
         self.timeout = _parse_timeout(request.timeout)
         self._max_size = _parse_max_size(request.max_size)
         self._partition_by, self._destination = request.partition_by, destination
-        self._format = FileFormat.of(request)
+        self._format = FileFormat.from_request(request)
         self._files = OpenFiles(destination, self._format, self._max_size)
-        self._dealer = PartitionedWriter(self._files, request.partition_by, buffer_bytes)
+        self._writer = PartitionedWriter(self._files, request.partition_by, buffer_bytes)
         self._schema = pa.schema([])
         self._num_rows = 0
         self._waiting_since = 0.0
@@ -59,10 +70,10 @@ class ExportJob:
         self._destination.close()
 
     def expect(self, schema: pa.Schema) -> None:
-        """A file has one schema, so another starts new files."""
+        """Declare the schema of the rows to come. They go to new files."""
         check_partition_by(schema, self._partition_by)
-        with _scratch_failures():
-            self._dealer.deal(is_last=True)
+        with using_temporary_directory():
+            self._writer.finish()
         self._schema = schema
 
     def add(self, batch: pa.RecordBatch) -> None:
@@ -73,14 +84,14 @@ class ExportJob:
         if not self._num_rows:
             self._waiting_since = time.monotonic()
         self._num_rows += batch.num_rows
-        with _scratch_failures():
-            self._dealer.add(batch)
+        with using_temporary_directory():
+            self._writer.add(batch)
 
-    def settle(self, checkpoint: str) -> ExportReport:
-        """Finishes the files of all rows so far, which end at this checkpoint."""
-        with _scratch_failures():
-            self._dealer.deal(is_last=True)
-        files = self._destination.settle()
+    def commit(self, checkpoint: str) -> ExportReport:
+        """Finish the files of all the rows so far, which end at this checkpoint, and keep them."""
+        with using_temporary_directory():
+            self._writer.finish()
+        files = self._destination.commit()
         csv = self._format.csv
         report = ExportReport(
             files, self._num_rows, self._files.num_bytes, checkpoint, csv.num_escaped
@@ -89,27 +100,19 @@ class ExportJob:
         return report
 
     def follow(self, step: ExportStep) -> ExportReport | None:
-        """Settles at the first checkpoint after rows have waited for the timeout."""
+        """Take the next step of a continuous export.
+
+        It commits, and returns a report, at the first checkpoint after rows have waited for the
+        timeout.
+        """
         if not isinstance(step, str):
             self.add(step)
         elif self._num_rows and time.monotonic() >= self._waiting_since + self.timeout:
-            return self.settle(step)
-        elif self._dealer.buffered_bytes >= self._max_size:
-            with _scratch_failures():
-                self._dealer.deal()
+            return self.commit(step)
+        elif self._writer.buffered_bytes >= self._max_size:
+            with using_temporary_directory():
+                self._writer.flush()
         return None
-
-
-@contextmanager
-def _scratch_failures() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reason = error.strerror or "input/output error"
-        raise StorageError(f"cannot use the temporary directory: {reason}") from error
-
-
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def _parse_max_size(max_size: int | str) -> int:

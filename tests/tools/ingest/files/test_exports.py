@@ -46,7 +46,7 @@ def export(rows, **options):
         ExportRequest(table="", to="", **options), ExportDestination("out", "", {})
     ) as job:
         job.add(rows.to_batches()[0])
-        job.settle("now")
+        job.commit("now")
 
 
 def as_csv(rows, **options):

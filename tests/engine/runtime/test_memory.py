@@ -63,6 +63,7 @@ def test_what_the_cache_has_no_room_for_is_built_once_and_kept_on_disk():
         return built[-1]
 
     for _ in range(3):
-        assert memory.cached("index", 2 * MIB, build, lambda table: table) == built[0]
+        cache = memory.choose_cache("index", 2 * MIB)
+        assert cache.get("index", build, None, lambda table: table) == built[0]
     assert len(built) == 1
     assert memory.cache.nbytes == 0

@@ -50,7 +50,7 @@ def export(folder, rows, **options):
     with job_in(folder, **options) as job:
         for batch in rows.to_batches(1000):
             job.add(batch)
-        return job.settle("now")
+        return job.commit("now")
 
 
 def files_in(folder):
@@ -130,7 +130,7 @@ def test_files_are_cut_at_max_size_and_named_in_order(tmp_path, format, codec):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_spilling_keeps_every_row_in_its_order(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr(writer, "_MOST_RUNS", 5)
+    monkeypatch.setattr(writer, "_MAX_RUNS", 5)
     rng = np.random.default_rng(seed)
     ids = np.arange(20_000)
     parts = np.where(rng.random(len(ids)) < seed / 4, ids // 700, rng.integers(0, 30, len(ids)))
@@ -156,7 +156,7 @@ def test_many_partitions_take_little_memory_and_few_handles(tmp_path, count):
             job.add(pa.record_batch({"id": pa.repeat(1, size), "part": np.arange(size) % count}))
             peak = max(peak, pa.total_allocated_bytes() - memory)
         with ThreadPoolExecutor(1) as pool:
-            settling = pool.submit(job.settle, "now")
+            settling = pool.submit(job.commit, "now")
             while not settling.done():
                 assert handles() < most_handles
                 peak = max(peak, pa.total_allocated_bytes() - memory)
