@@ -11,17 +11,17 @@ import pyarrow as pa
 import pytest
 
 import hudi_flight
-from hudi_flight import _parallel, retries
+from hudi_flight import _download, retries
 from hudi_flight_engine.errors import CorruptError, StorageError
 from hudi_flight_server.core import read
 
 COUNT = 60_000
-PATIENCE = 120
+TIMEOUT_SECONDS = 120
 pytestmark = pytest.mark.usefixtures("small_endpoints")
 
 
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
+def short_delays(monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_DELAY_SECONDS", 0.01)
 
 
@@ -54,7 +54,7 @@ def is_complete(batches):
 def join_downloads():
     for thread in threading.enumerate():
         if thread.name == "hudi-download":
-            thread.join(PATIENCE)
+            thread.join(TIMEOUT_SECONDS)
             assert not thread.is_alive()
 
 
@@ -66,7 +66,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_endpoints_are_read_at_once(numbers, serve, form):
-    meeting = threading.Barrier(2, timeout=PATIENCE)
+    meeting = threading.Barrier(2, timeout=TIMEOUT_SECONDS)
     serve(lambda _, batches: [meeting.wait(), batches][1])
     assert is_complete(FORMS[form](numbers.scan()))
 
@@ -74,11 +74,11 @@ def test_endpoints_are_read_at_once(numbers, serve, form):
 def test_a_slow_reader_holds_few_batches_and_may_cancel(numbers, asked):
     batches = numbers.scan(batch_size=100).to_batches()
     next(batches)
-    (merge,) = (one for one in _parallel._running if not one._is_closed)
-    deadline = time.monotonic() + PATIENCE
-    while merge._has_room() and time.monotonic() < deadline:
+    (pool,) = (one for one in _download._running_pools if not one._is_closed)
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while pool._has_room() and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert len(merge._waiting) == 8
+    assert len(pool._queue) == 8
     batches.close()
     join_downloads()
     assert len(asked) <= 4  # of six endpoints
@@ -93,7 +93,7 @@ def test_small_batches_are_aligned_for_arrows_kernels(numbers):
 def cutting_forwarder(url, cuts):
     """Forwards to the server, and hangs up once as many bytes as each of `cuts` came back."""
 
-    def pump(source, target, allowed):
+    def forward(source, target, allowed):
         with suppress(OSError):
             while allowed > 0 and (data := source.recv(min(allowed, 1 << 16))):
                 target.sendall(data)
@@ -109,7 +109,7 @@ def cutting_forwarder(url, cuts):
                 sockets.extend([client, server])
                 allowed = cuts.pop(0) if cuts else 1 << 60
                 for arguments in ((client, server, 1 << 60), (server, client, allowed)):
-                    threading.Thread(target=pump, args=arguments, daemon=True).start()
+                    threading.Thread(target=forward, args=arguments, daemon=True).start()
 
     listener = socket.create_server(("127.0.0.1", 0))
     sockets = [listener]
@@ -183,7 +183,7 @@ def test_a_read_that_stalls_times_out_and_is_cancelled(wire, numbers, serve):
 
     def change(_, batches):
         yield from batches[:2]
-        released.wait(PATIENCE)
+        released.wait(TIMEOUT_SECONDS)
 
     serve(change)
     with hudi_flight.connect(wire.url) as db:

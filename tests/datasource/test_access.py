@@ -3,7 +3,7 @@
 import pytest
 
 import hudi_flight
-from hudi_flight.spark._types import to_spark
+from hudi_flight.spark._types import to_spark_schema
 from hudi_flight_server.server import Server
 from tests.datasource.scene import TRIPS, run_tasks, source
 from tests.server.flight.test_tls import pem
@@ -34,4 +34,4 @@ def test_a_job_needs_only_the_right_to_write_over_mutual_tls(pair, table, name, 
         assert run_tasks(reader, reader.partitions()) == [*TRIPS, new]
 
         with pytest.raises(hudi_flight.DeniedError):
-            source(pair, f"{name}_new", **options).writer(to_spark(trips().schema), False)
+            source(pair, f"{name}_new", **options).writer(to_spark_schema(trips().schema), False)

@@ -6,7 +6,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import DoubleType, FloatType, StructType
 
 import hudi_flight
-from hudi_flight.spark._types import to_spark
+from hudi_flight.spark._types import to_spark_schema
 from tests.datasource.scene import TOKEN, TRIPS, dead_url, run_tasks, source, stored
 from tests.support.foreign import unpack
 from tests.support.server import trips, tuples
@@ -84,7 +84,7 @@ def test_tables_from_hudi_come_with_exactly_sparks_types(pair, db, fixture):
 def test_a_type_that_spark_lacks_is_refused_by_column(kind):
     schema = pa.schema({"trip": pa.struct({"stops": pa.list_(kind)})})
     with pytest.raises(hudi_flight.UnsupportedError, match=r'"trip\.stops" .* "columns"'):
-        to_spark(schema)
+        to_spark_schema(schema)
 
 
 def test_a_dead_server_is_passed_over(pair, table, name):

@@ -10,16 +10,16 @@ from pyspark.sql import types
 
 import hudi_flight
 from hudi_flight.spark import _batch
-from hudi_flight.spark._types import to_spark
+from hudi_flight.spark._types import to_spark_schema
 from tests.datasource.scene import TRIPS, dead_url, source, stored
 from tests.support.server import trips
 
-SCHEMA = to_spark(trips().schema)
+SCHEMA = to_spark_schema(trips().schema)
 NEW, CHANGED = (5, "sf", 1, 50.0), (1, "sf", 2, 11.0)
 
 
 def write(pair, name, *tasks, overwrite=False, **options):
-    schema = to_spark(tasks[0].schema) if tasks else SCHEMA
+    schema = to_spark_schema(tasks[0].schema) if tasks else SCHEMA
     writer = source(pair, name, **options).writer(schema, overwrite)
     writer.commit([writer.write(iter(rows.to_batches())) for rows in tasks])
 

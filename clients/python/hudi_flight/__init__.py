@@ -4,6 +4,12 @@
 ...     trips = db.create_table("trips", frame, key="id", partition_by="city", ordering="ts")
 ...     trips.upsert(changes).num_updates
 ...     trips.scan(filter="fare > 10").to_pandas()
+
+`connect` returns a `Connection`, which gives you a `Table`. A table is written with methods such as
+`upsert`, and read through a `Scan`. Every error is a `HudiFlightError`.
+
+To read the source, start with `_table`, which builds the requests, and go on to `_transport`, which
+sends them. The client needs only pyarrow.
 """
 
 from hudi_flight._connection import Connection, connect

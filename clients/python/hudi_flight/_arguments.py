@@ -1,4 +1,4 @@
-"""Arguments."""
+"""The types of the arguments that callers pass, and their conversion for the protocol."""
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,14 +11,18 @@ from hudi_flight.protocol import requests
 from hudi_flight.protocol.requests import ExportFormat, ExportRequest, Query
 
 Names = str | Sequence[str]
+"""One name, or several."""
 Time = str | int | datetime | date | Instant | WriteResult
 """A time, or the commit of a history entry or of a write."""
 Filter = str | Sequence[Sequence[Any]]
+"""A SQL condition, or a list of `(column, operator, value)` that must all hold."""
 Advance = Mapping[str, tuple[int | None, int]]
 """For each writer, the sequence that it must have now, or None for none, and its new one."""
 
 
 class RequestOptions(TypedDict, total=False):
+    """The keywords of every call that changes rows."""
+
     message: str | None
     """Free text for the table's history."""
     request_id: str | None
@@ -26,6 +30,8 @@ class RequestOptions(TypedDict, total=False):
 
 
 class CommitOptions(RequestOptions, total=False):
+    """The keywords of a call that makes an ordinary commit."""
+
     writer_id: str | None
     sequence: int | None
     """A write at or below its writer's last committed sequence is skipped, however late."""
@@ -34,11 +40,47 @@ class CommitOptions(RequestOptions, total=False):
 
 
 class WriteOptions(CommitOptions, total=False):
+    """The keywords of a write that brings its own rows."""
+
     schema_strategy: requests.SchemaStrategy | None
     drop_unknown_columns: bool
 
 
+class ExportOptions(TypedDict, total=False):
+    """The keywords of `Table.export` and `Table.follow_export`."""
+
+    format: ExportFormat
+    partition_by: Names
+    compression: str | None
+    max_size: int | str
+    escape_formulas: bool
+    query: Query
+    start: Time | None
+    columns: Names | None
+    filter: Filter | None
+    meta_fields: bool
+
+
+def check_keywords(options: Mapping[str, Any], allowed: type) -> None:
+    """Refuse a keyword that the `TypedDict` lacks, as Python would for a plain signature."""
+    for name in options.keys() - allowed.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}")
+
+
+def build_export_request(options: ExportOptions, **fields: Any) -> ExportRequest:
+    check_keywords(options, ExportOptions)
+    columns = options.get("columns")
+    converted = {
+        "partition_by": to_names(options.get("partition_by", ())),
+        "start": to_time(options.get("start")),
+        "columns": None if columns is None else to_names(columns),
+        "filter": to_filter(options.get("filter")),
+    }
+    return ExportRequest(**{**fields, **options, **converted})
+
+
 def to_id(given: str | None) -> str:
+    """Return the id that was given, or a new random one."""
     return str(uuid.uuid4()) if given is None else given
 
 
@@ -46,7 +88,7 @@ def to_keys(keys: Iterable[tuple[str, str | None]]) -> list[requests.RecordKeySp
     return [requests.RecordKeySpec(record_key=key, partition_path=path) for key, path in keys]
 
 
-def to_moves(advance: Advance | None) -> dict[str, requests.SequenceAdvance] | None:
+def to_advances(advance: Advance | None) -> dict[str, requests.SequenceAdvance] | None:
     if not advance:
         return None
     return {
@@ -60,6 +102,7 @@ def to_names(names: Names) -> list[str]:
 
 
 def to_time(time: Time | None) -> requests.Time | None:
+    """Convert a time. A history entry or the result of a write stands for its commit."""
     if isinstance(time, Instant | WriteResult):
         if time.completion_time is None:
             raise InvalidRequestError(f"there is no completed commit to go to in {time}")
@@ -75,29 +118,3 @@ def to_filter(filter: Filter | None) -> requests.Filter | None:
     if not all(isinstance(term, list | tuple) for term in filter):
         raise InvalidRequestError("a filter is SQL text or a list of (column, operator, value)")
     return [list(term) for term in filter]
-
-
-class ExportOptions(TypedDict, total=False):
-    format: ExportFormat
-    partition_by: Names
-    compression: str | None
-    max_size: int | str
-    escape_formulas: bool
-    query: Query
-    start: Time | None
-    columns: Names | None
-    filter: Filter | None
-    meta_fields: bool
-
-
-def export_request(options: ExportOptions, **fields: Any) -> ExportRequest:
-    for name in options.keys() - ExportOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {name!r}")
-    columns = options.get("columns")
-    converted = {
-        "partition_by": to_names(options.get("partition_by", ())),
-        "start": to_time(options.get("start")),
-        "columns": None if columns is None else to_names(columns),
-        "filter": to_filter(options.get("filter")),
-    }
-    return ExportRequest(**{**fields, **options, **converted})

@@ -1,4 +1,6 @@
-"""Connections."""
+"""`connect`, and the `Connection` that it returns: to a server, or to an embedded one."""
+
+from __future__ import annotations
 
 import atexit
 import importlib
@@ -7,20 +9,26 @@ import re
 import secrets
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
-from typing import Self
+from typing import Protocol, Self
 
 import pyarrow as pa
 
-from hudi_flight import _display
-from hudi_flight._address import Address, Pem
 from hudi_flight._arguments import Names, to_id, to_names
-from hudi_flight._data import Data, to_rows
-from hudi_flight._failures import error_of
-from hudi_flight._forks import check_not_inherited, grpc_users, is_inherited
+from hudi_flight._data import Data, convert_data
+from hudi_flight._display import html_table
+from hudi_flight._download import stream_batches
 from hudi_flight._table import Table
-from hudi_flight._transport import Transport
+from hudi_flight._transport import (
+    Pem,
+    ServerAddress,
+    Transport,
+    check_not_forked,
+    create_error,
+    is_forked,
+    track_grpc_object,
+)
 from hudi_flight.errors import (
     AlreadyExistsError,
     HudiFlightError,
@@ -28,9 +36,19 @@ from hudi_flight.errors import (
     UnsupportedError,
 )
 from hudi_flight.protocol import requests
-from hudi_flight.protocol.flight_sql import takes_request_id
+from hudi_flight.protocol.flight_sql import needs_request_id
 from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight.retries import RetryPolicy
+
+# The client's only link to the server's package. It is loaded by name, and only for a warehouse,
+# since the client is also installed alone.
+_EMBEDDED_SERVER_MODULE = "hudi_flight_server.embedded"
+_SERVER_URL = re.compile(r"grpc(\+\w+)?://")
+_MISTYPED_URL = re.compile(r"|(?:[\w.-]+|\[[\w:]+\]):\d+|(?:https?|grpc[+\w]*):.*", re.IGNORECASE)
+_SECRETS_IN_URI = re.compile(r"(?<=://)[^/@]*:[^@]*@|\?.*")
+
+_embedded_connections: set[Connection] = set()
+"""The open connections that own a server, to be closed if the program ends first."""
 
 
 def connect(
@@ -45,51 +63,62 @@ def connect(
     timeout: float | None = None,
     retries: int = 6,
     progress: bool | None = None,
-) -> "Connection":
-    """Connect to a server's `grpc://` or `grpc+tls://` URL, or open a warehouse.
+) -> Connection:
+    """Connect to a server, or open a warehouse with no server of its own.
 
-    A folder or a store's URI starts a server in this process, which closes with the connection;
-    `storage_options` go to its file system, and `maintenance` runs its background services.
-    `tls_ca` is the authority to trust in place of the system's, and `tls_cert` and `tls_key`
-    identify the client: each is a PEM file or its contents.
-
-    A call that fails for a passing reason is tried up to `retries` more times, where that is
-    safe. `timeout` is the most seconds that a call may take, with its retries, or that a read may
-    wait for its next rows. Long transfers show `progress`: by default in terminals and notebooks.
+    Args:
+        target: A server's `grpc://HOST:PORT` or `grpc+tls://HOST:PORT`. A folder or an object
+            store's URI starts a server inside this process, which stops with the connection.
+        token: The login, which is sent with every call.
+        tls_ca: The certificate authority to trust in place of the system's.
+        tls_cert: The client's own certificate, for a server that asks for one.
+        tls_key: Its private key. Each of the three is a PEM file, or the contents of one.
+        storage_options: For a warehouse, the options of its file system.
+        maintenance: For a warehouse, whether compaction and cleaning run in the background.
+        timeout: The most seconds that a call may take with its retries, or that a read may wait
+            for its next rows.
+        retries: How many more times to try a call after a temporary failure, where that is safe.
+        progress: Whether long transfers show a bar. By default, in terminals and notebooks.
     """
     if retries < 0 or (timeout is not None and not 0 < timeout <= threading.TIMEOUT_MAX):
         raise InvalidRequestError("`retries` is 0 or more, and `timeout` is None or above 0")
     policy = RetryPolicy(retries, timeout)
-    if isinstance(target, str) and is_server(target):
+    if isinstance(target, str) and _SERVER_URL.match(target):
         if storage_options or not maintenance:
             raise InvalidRequestError(
                 "`storage_options` and `maintenance` are for a warehouse; a server has its own"
             )
-        address = Address(target, token, tls_ca, tls_cert, tls_key)
+        address = ServerAddress(target, token, tls_ca, tls_cert, tls_key)
         return Connection(Transport(address, policy, progress))
+    if isinstance(target, str) and _MISTYPED_URL.fullmatch(target):  # or it would become a folder
+        raise InvalidRequestError(
+            "the target is neither a URL like grpc://HOST:PORT, nor a folder or a store's URI"
+        )
     if (token, tls_ca, tls_cert, tls_key) != (None,) * 4:
         raise InvalidRequestError("a token and certificates are for a server, not a warehouse")
-    address, stop = _start_embedded_server(os.fspath(target), storage_options or {}, maintenance)
-    return Connection(Transport(address, policy, progress), stop)
+    address, server = _start_embedded_server(os.fspath(target), storage_options or {}, maintenance)
+    return Connection(Transport(address, policy, progress), server)
 
 
 class Connection:
-    """Made by `connect`. Threads may share one."""
+    """A connection to a server, through which tables are created, opened and dropped.
 
-    def __init__(self, transport: Transport, stop_server: Callable[[], None] | None = None) -> None:
+    `connect` makes one. Threads may share it, but a forked process cannot use it. Close it when
+    you are done, or use it in a `with` block.
+    """
+
+    def __init__(self, transport: Transport, server: _RunningServer | None = None) -> None:
         self._transport = transport
-        self._stop_server = stop_server
-        if stop_server:
-            unclosed.add(self.close)
+        self._server = server
+        if server is not None:
+            _embedded_connections.add(self)
 
     def __repr__(self) -> str:
         return f"Connection({self._transport.url!r})"
 
     def _repr_html_(self) -> str | None:
         try:
-            return _display.html_table(
-                repr(self), ["table"], ([name] for name in self.table_names())
-            )
+            return html_table(repr(self), ["table"], ([name] for name in self.table_names()))
         except HudiFlightError:
             return None
 
@@ -101,35 +130,37 @@ class Connection:
 
     def close(self) -> None:
         """Cancel the reads that are still open, and stop the embedded server if there is one."""
-        if is_inherited():  # it is the parent's to close
+        if is_forked():  # the connection belongs to the parent process
             return
         self._transport.close()
-        stop_server, self._stop_server = self._stop_server, None
-        if stop_server:
-            unclosed.discard(self.close)
-            stop_server()
+        server, self._server = self._server, None
+        if server is not None:
+            _embedded_connections.discard(self)
+            server.close()
 
     def table_names(self) -> list[str]:
-        """The name of every table, sorted."""
-        return self._transport.table_names()
+        """Return the name of every table, sorted."""
+        return self._transport.list_tables()
 
     def table(self, name: str) -> Table:
-        """The table of that name, which must exist."""
+        """Return the table of that name. Raises `NotFoundError` if there is none."""
         table = Table(self._transport, name)
         table.describe()
         return table
 
     def sql(self, text: str, *, request_id: str | None = None) -> pa.RecordBatchReader:
-        """Run one statement. A query's rows arrive as they are read; a change gives a count.
+        """Run one SQL statement, and return a reader of its result.
 
-        A write gets a request id unless it is given one, so it is retried and counts once.
+        A query's rows arrive as you read them. A statement that changes a table has finished when
+        this returns, and its result is the `count` of rows that it changed. Such a write gets a
+        new `request_id` unless you give one, so it takes effect once even if it is retried.
         """
-        info = self._transport.sql(
-            text, to_id(request_id) if takes_request_id(text) else request_id
-        )
-        # In turn, since a query's rows may have an order.
-        batches = (batch for one in info.endpoints for batch in self._transport.read(one.ticket))
-        return pa.RecordBatchReader.from_batches(info.schema, batches)
+        if needs_request_id(text):
+            request_id = to_id(request_id)
+        schema, tickets = self._transport.run_sql(text, request_id)
+        # One ticket after another, since a query's rows may have an order.
+        batches = (batch for one in tickets for batch in stream_batches(self._transport, [one]))
+        return pa.RecordBatchReader.from_batches(schema, batches)
 
     def create_table(
         self,
@@ -146,9 +177,21 @@ class Connection:
         if_not_exists: bool = False,
         request_id: str | None = None,
     ) -> Table:
-        """Make a table: empty from a schema, or holding the data, with one row for each key.
+        """Create a table, and return it.
 
-        With `if_not_exists`, a table that is there already is returned as it is.
+        Args:
+            name: Such as `trips` or `sales.trips`.
+            data: A `pyarrow.Schema` for an empty table, or its first rows. Of rows that share a
+                key, one is kept.
+            key: The column or columns that identify a row. Upserts need a key.
+            partition_by: The columns whose values divide the table into folders.
+            ordering: The columns whose larger value wins between two versions of a row.
+            type: `mor` (merge-on-read) writes faster; `cow` (copy-on-write) reads faster.
+            global_keys: Whether a key is unique in the whole table, and not only in a partition.
+            table_version: Hudi's format version: 6, 8 or 9.
+            properties: Further `hoodie.*` table properties.
+            if_not_exists: Return a table that already exists as it is, and do not write the data.
+            request_id: Makes it safe to repeat this call.
         """
         settings = requests.TableSettings(
             type=type,
@@ -168,9 +211,9 @@ class Connection:
         return Table(self._transport, name)
 
     def drop_table(self, name: str, *, purge: bool = False) -> None:
-        """Move a table to the warehouse's trash or, with `purge`, delete its files."""
+        """Move a table to the warehouse's trash or, with `purge`, delete its files for good."""
         request = requests.DropTableRequest(table=name, purge=purge)
-        self._transport.act("drop_table", request, repeatable=False)
+        self._transport.run_action("drop_table", request, repeatable=False)
 
     def _create(
         self, name: str, data: Data | pa.Schema, settings: requests.TableSettings, request_id: str
@@ -179,47 +222,30 @@ class Connection:
             create = requests.CreateTableRequest(
                 table=name, schema=encode_schema(data), request_id=request_id, **vars(settings)
             )
-            self._transport.act("create_table", create)
-        else:
-            operation: requests.Operation = "upsert" if settings.key else "append"
-            put = requests.PutRequest(
-                table=name, operation=operation, create=settings, request_id=request_id
-            )
-            # The caller gets a table, and so no result in which to see these.
-            for warning in self._transport.write(put, to_rows(data)).get("warnings", ()):
-                warnings.warn(warning, stacklevel=3)
-
-
-# The client's one way to the server's package. It is loaded by name, and only for a warehouse,
-# since the client is also installed alone.
-_SERVER_MODULE = "hudi_flight_server.embedded"
-_NEARLY_A_URL = re.compile(r"|(?:[\w.-]+|\[[\w:]+\]):\d+|(?:https?|grpc[+\w]*):.*", re.IGNORECASE)
-_SECRETS = re.compile(r"(?<=://)[^/@]*:[^@]*@|\?.*")
-
-unclosed: set[Callable[[], None]] = set()
-"""How to close each connection that has a server, if the program ends first."""
-
-
-def is_server(target: str) -> bool:
-    """False for a warehouse. A mistyped URL must not quietly become a new, empty folder."""
-    if re.match(r"grpc(\+\w+)?://", target):
-        return True
-    if _NEARLY_A_URL.fullmatch(target):
-        raise InvalidRequestError(
-            "the target is neither a URL like grpc://HOST:PORT, nor a folder or a store's URI"
+            self._transport.run_action("create_table", create)
+            return
+        operation: requests.Operation = "upsert" if settings.key else "append"
+        put = requests.PutRequest(
+            table=name, operation=operation, create=settings, request_id=request_id
         )
-    return False
+        # The caller gets a table, and no result in which to see the warnings.
+        for warning in self._transport.write(put, convert_data(data)).get("warnings", ()):
+            warnings.warn(warning, stacklevel=3)
+
+
+class _RunningServer(Protocol):
+    def close(self) -> None: ...
 
 
 def _start_embedded_server(
     warehouse: str, storage_options: Mapping[str, str], maintenance: bool
-) -> tuple[Address, Callable[[], None]]:
-    """The new server's address, and a function that stops it."""
-    check_not_inherited()
+) -> tuple[ServerAddress, _RunningServer]:
+    """Start a server for a warehouse inside this process, on a loopback port."""
+    check_not_forked()
     try:
-        module = importlib.import_module(_SERVER_MODULE)
+        module = importlib.import_module(_EMBEDDED_SERVER_MODULE)
     except ModuleNotFoundError as error:
-        if error.name != _SERVER_MODULE.partition(".")[0]:
+        if error.name != _EMBEDDED_SERVER_MODULE.partition(".")[0]:
             raise
         raise UnsupportedError(
             "opening a folder or a store needs the server, and only the client is installed: "
@@ -229,23 +255,24 @@ def _start_embedded_server(
     try:
         server = module.serve(os.path.expanduser(warehouse), storage_options, maintenance, token)
     except module.StartError as error:
-        raise error_of(error.code, str(error)) from None
-    grpc_users.add(server)
-    _close_at_exit()
-    return Address(server.url, token, warehouse=_SECRETS.sub("", warehouse)), server.close
+        raise create_error(error.code, str(error)) from None
+    track_grpc_object(server)
+    _register_exit_hook()
+    return ServerAddress(server.url, token, warehouse=_SECRETS_IN_URI.sub("", warehouse)), server
 
 
 @cache
-def _close_at_exit() -> None:
-    """Thread pools stop before `atexit` runs, which would fail whatever the server is doing.
+def _register_exit_hook() -> None:
+    """Arrange, once, for embedded servers to be closed when the program ends.
 
-    Their own hook runs in reverse, so what is added to it after them comes before them.
+    `atexit` is too late: thread pools stop before it runs, which would fail whatever a server is
+    doing. The pools' own hooks run in reverse order, so one that is added after them runs first.
     """
     owner = os.getpid()
 
     def close_all() -> None:
         if os.getpid() == owner:  # a forked worker has none of the server's threads to wait for
-            for close in unclosed.copy():
-                close()
+            for connection in _embedded_connections.copy():
+                connection.close()
 
     getattr(threading, "_register_atexit", atexit.register)(close_all)

@@ -1,4 +1,8 @@
-"""Turns the rows that callers pass into Arrow."""
+"""Converts the rows that callers pass, such as frames and dicts, to Arrow.
+
+Arrow picks one type for a column of Python objects, and silently alters some values that do not fit
+it. Much of this module detects those cases, and refuses them.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,13 +20,13 @@ from hudi_flight.protocol.requests import PutRequest
 
 
 class ArrowStream(Protocol):
-    """An Arrow table, batch or reader, a pandas or Polars frame, a scan, and the like."""
+    """Anything with Arrow's stream interface: a table, a reader, a data frame or a scan."""
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
 class LazyFrame(Protocol):
-    """That of Polars, named without importing Polars."""
+    """A lazy frame of Polars, described without importing Polars."""
 
     def collect_schema(self) -> Any: ...
 
@@ -34,16 +38,23 @@ Data = (
     | Iterable[Mapping[str, Any]]
     | Iterable[pa.RecordBatch]
 )
+"""Whatever a write accepts as rows."""
 Rows = pa.Table | pa.RecordBatchReader
 
-_CheckGaps = Callable[[list[str]], None]
+_MissingKeyCheck = Callable[[list[str]], None]
 _UNCONVERTIBLE = (ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
-def rows_to_put(data: Data, request: PutRequest, describe: Callable[[], Description]) -> Rows:
-    """The rows of a write. A key that some dicts lack is refused where a null would do harm."""
+def convert_data_for_write(
+    data: Data, request: PutRequest, describe: Callable[[], Description]
+) -> Rows:
+    """Convert the rows of a write to an existing table.
 
-    def check_gaps(names: list[str]) -> None:
+    A key that only some dicts have becomes null in the others. That is refused where a null would
+    do harm: in a partial upsert, and in a partition column. `describe` is called only in that case.
+    """
+
+    def check_missing_keys(names: list[str]) -> None:
         if request.partial:
             raise InvalidRequestError(
                 "the rows of a partial upsert must all have the same columns, "
@@ -54,51 +65,52 @@ def rows_to_put(data: Data, request: PutRequest, describe: Callable[[], Descript
         table = describe()
         needs_partition = request.operation != "delete" or not table.global_keys
         for name in table.partition_by if needs_partition else ():
-            if any(f"{name}.".startswith(f"{gap}.") for gap in names):
+            if any(f"{name}.".startswith(f"{one}.") for one in names):
                 raise InvalidRequestError(f'some rows lack the partition column "{name}"')
 
-    return to_rows(data, check_gaps)
+    return convert_data(data, check_missing_keys)
 
 
-def to_rows(data: Data, check_gaps: _CheckGaps = lambda names: None) -> Rows:
-    """A table if the rows are in memory, and so can be sent again. A stream stays a stream."""
+def convert_data(data: Data, check_missing_keys: _MissingKeyCheck = lambda names: None) -> Rows:
+    """Return a table for rows that are in memory, and so can be sent again; else a reader."""
     source: Any = data
     if isinstance(source, Rows):
         return source
     if isinstance(source, pa.RecordBatch):
         return pa.Table.from_batches([source])
-    if _is(source, "polars", "LazyFrame"):
+    if _is_instance(source, "polars", "LazyFrame"):
         source = source.collect()
-    if _is(source, "polars", "DataFrame"):
+    if _is_instance(source, "polars", "DataFrame"):
         table: pa.Table = source.to_arrow()  # its stream has views, which cannot be cut small
         return table
     if not hasattr(source, "__arrow_c_stream__") and not isinstance(source, Mapping):
-        source = _unpacked(source)
+        source = _from_iterable(source)
         if isinstance(source, Rows):
             return source
     try:
-        if _is(source, "pandas", "DataFrame"):
+        if _is_instance(source, "pandas", "DataFrame"):
             return _from_pandas(source)
         if isinstance(source, Mapping):
-            return pa.table({name: _column(name, values) for name, values in source.items()})
+            return pa.table({name: _to_column(name, values) for name, values in source.items()})
         if isinstance(source, list):
-            return _from_dicts(source, check_gaps)
+            return _from_dicts(source, check_missing_keys)
         return pa.RecordBatchReader.from_stream(source)
     except _UNCONVERTIBLE as error:
         raise InvalidRequestError(f"the data cannot be turned into Arrow: {error}") from error
 
 
-def _is(value: object, module: str, name: str) -> bool:
-    """A library's object can only exist if the caller has imported the library."""
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Test for a class of an optional library, without importing the library."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _unpacked(items: object) -> Rows | list[Mapping[str, Any]]:
+def _from_iterable(items: object) -> Rows | list[Mapping[str, Any]]:
+    """Turn record batches into Arrow rows, and dicts into a list. The first item decides."""
     if isinstance(items, Iterable) and not isinstance(items, str | bytes):
         rest = iter(items)
         first = list(islice(rest, 1))
         if first and isinstance(first[0], pa.RecordBatch):
-            batches = _checked(first[0].schema, chain(first, rest))
+            batches = _check_batches(first[0].schema, chain(first, rest))
             reader = pa.RecordBatchReader.from_batches(first[0].schema, batches)
             return reader.read_all() if isinstance(items, Sequence) else reader
         if all(isinstance(row, Mapping) for row in first):
@@ -106,7 +118,7 @@ def _unpacked(items: object) -> Rows | list[Mapping[str, Any]]:
     raise TypeError(f"expected a data frame, Arrow data or dicts, not {type(items).__name__}")
 
 
-def _checked(schema: pa.Schema, batches: Iterable[object]) -> Iterator[pa.RecordBatch]:
+def _check_batches(schema: pa.Schema, batches: Iterable[object]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         if not isinstance(batch, pa.RecordBatch) or not batch.schema.equals(schema):
             raise InvalidRequestError("the data must all be record batches of one schema")
@@ -114,10 +126,14 @@ def _checked(schema: pa.Schema, batches: Iterable[object]) -> Iterator[pa.Record
 
 
 def _from_pandas(frame: Any) -> pa.Table:
-    """A named index is data; an unnamed one only numbers the rows."""
+    """Convert a pandas frame. A named index becomes a column; an unnamed one is dropped."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
-    maps = {name: kind for name, column in frame.items() if (kind := _map_type(column)) is not None}
+    maps = {
+        name: kind
+        for name, column in frame.items()
+        if (kind := _infer_map_type(column)) is not None
+    }
     rows = pa.Table.from_pandas(frame.assign(**dict.fromkeys(maps)), preserve_index=False)
     for name, kind in maps.items():
         entries = pa.array(frame[name], kind, from_pandas=True)
@@ -128,8 +144,8 @@ def _from_pandas(frame: Any) -> pa.Table:
     return rows
 
 
-def _map_type(column: Any) -> pa.DataType | None:
-    """`to_pandas` turns a map into a list of pairs, which Arrow would not take for a map again."""
+def _infer_map_type(column: Any) -> pa.DataType | None:
+    """Recognise a map, which `to_pandas` made into lists of pairs that Arrow would refuse."""
     if column.dtype != object:
         return None
     filled = (one for one in column if one is not None and (not isinstance(one, list) or one))
@@ -142,19 +158,23 @@ def _map_type(column: Any) -> pa.DataType | None:
     return None
 
 
-def _from_dicts(rows: Sequence[Mapping[str, Any]], check_gaps: _CheckGaps) -> pa.Table:
-    """Unlike `Table.from_pylist`, this keeps the columns that the first row lacks."""
+def _from_dicts(
+    rows: Sequence[Mapping[str, Any]], check_missing_keys: _MissingKeyCheck
+) -> pa.Table:
+    """Convert dicts. Unlike `Table.from_pylist`, keep the columns that the first row lacks."""
     if not all(isinstance(row, Mapping) for row in rows):
         raise TypeError("some rows are dicts, and some are not")
     names = dict.fromkeys(name for row in rows for name in row)
-    table = pa.table({name: _column(name, [row.get(name) for row in rows]) for name in names})
-    if gaps := list(_gaps(rows, table.schema)):
-        check_gaps(gaps)
+    table = pa.table({name: _to_column(name, [row.get(name) for row in rows]) for name in names})
+    if missing := list(_find_missing_keys(rows, table.schema)):
+        check_missing_keys(missing)
     return table
 
 
-def _gaps(rows: Sequence[Mapping[str, Any]], fields: Any, parent: str = "") -> Iterator[str]:
-    """The dotted names of the columns and struct fields that only some of the dicts have."""
+def _find_missing_keys(
+    rows: Sequence[Mapping[str, Any]], fields: Any, parent: str = ""
+) -> Iterator[str]:
+    """Yield the dotted names of the columns and struct fields that only some dicts have."""
     is_ragged = min(map(len, rows), default=0) < len(fields)
     for field in fields:
         name = field.name
@@ -162,10 +182,10 @@ def _gaps(rows: Sequence[Mapping[str, Any]], fields: Any, parent: str = "") -> I
             yield parent + name
         if pa.types.is_struct(field.type):
             inner = [one for row in rows if isinstance(one := row.get(name), Mapping)]
-            yield from _gaps(inner, field.type, f"{parent}{name}.")
+            yield from _find_missing_keys(inner, field.type, f"{parent}{name}.")
 
 
-def _column(name: str, values: Any) -> Any:
+def _to_column(name: str, values: Any) -> Any:
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
         raise TypeError(f"{name!r} is not a list of values; for one row, pass a list of one dict")
     is_list = isinstance(values, list | tuple)
@@ -180,7 +200,7 @@ def _column(name: str, values: Any) -> Any:
 
 
 def _check_unchanged(name: object, values: Iterable[Any], column: Any) -> None:
-    """Arrow picks one type for Python objects, and bends some that do not have it, at any depth."""
+    """Raise if converting these Python objects to `column` altered any, at any depth."""
     kind = column.type
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return
@@ -201,12 +221,12 @@ def _check_unchanged(name: object, values: Iterable[Any], column: Any) -> None:
     elif pa.types.is_list(kind):
         if any(str(getattr(one, "dtype", "object")) == "object" for one in present):
             _check_unchanged(name, list(chain.from_iterable(present)), column.flatten())
-    elif mixture := _mixture(present, kind):
-        raise ValueError(f"column {name!r} has {mixture}")
+    elif mixed := _describe_mixed_values(present, kind):
+        raise ValueError(f"column {name!r} has {mixed}")
 
 
-def _mixture(values: list[Any], kind: Any) -> str | None:
-    """What a leaf of this type would change about these values, in words."""
+def _describe_mixed_values(values: list[Any], kind: Any) -> str | None:
+    """Say which mix of values a column of this type would alter, or return None."""
     classes = set(map(type, values))
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         has_booleans = any(one.__name__ in ("bool", "bool_") for one in classes)  # or NumPy's
@@ -222,14 +242,14 @@ def _mixture(values: list[Any], kind: Any) -> str | None:
         return "both dates and datetimes" if True in are_times else None
     if are_times == {True} and 0 < countOf(map(attrgetter("tzinfo"), values), None) < len(values):
         return "datetimes both with and without a time zone"
-    may_have_more = kind.unit != "ns" and classes != {datetime}
-    if may_have_more and any(getattr(one, "nanosecond", 0) for one in values):
+    may_have_nanoseconds = kind.unit != "ns" and classes != {datetime}
+    if may_have_nanoseconds and any(getattr(one, "nanosecond", 0) for one in values):
         return "a timestamp with digits below a microsecond"
     return None
 
 
 def _from_objects(values: Sequence[Any]) -> Any:
-    """Dicts made from a frame hold pandas' `NA`, `NaT`, NaN among text, and nanoseconds."""
+    """Convert a list, which may hold pandas' `NA`, `NaT`, NaN among text, or nanoseconds."""
     try:
         column = pa.array(values)
         if not pa.types.is_temporal(column.type):

@@ -1,4 +1,4 @@
-"""What calls return. Times are Hudi instants, `yyyyMMddHHmmssSSS`."""
+"""The values that calls return. Their times are Hudi instants: `yyyyMMddHHmmssSSS`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -6,41 +6,56 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
-from hudi_flight import _display
+from hudi_flight._display import html_fields, html_table
 from hudi_flight.protocol.ipc import decode_schema
+
+_MAX_ROWS_SHOWN = 50
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Result:
+    """A reply of the server, as a frozen object that notebooks show as a table."""
+
     @classmethod
     def _from_json(cls, reply: Mapping[str, Any]) -> Self:
-        """Fields that a newer server added are left out."""
+        """Build one from a reply. Fields that a newer server added are left out."""
         known = {field.name: reply[field.name] for field in fields(cls) if field.name in reply}
-        return cls(**{name: _frozen(value) for name, value in known.items()})
+        return cls(**{name: _freeze(value) for name, value in known.items()})
 
     def _repr_html_(self) -> str:
-        return _display.html_fields(type(self).__name__, vars(self))
+        return html_fields(type(self).__name__, vars(self))
+
+
+def _freeze(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 _Entry = TypeVar("_Entry", bound=_Result)
-_MOST_SHOWN = 50
 
 
-class Listing(list[_Entry]):
-    """A list that notebooks show as a table."""
+class ResultList(list[_Entry]):
+    """A list of results that notebooks show as a table."""
 
     def _repr_html_(self) -> str | None:
         if not self:
             return None
-        shown = list(enumerate(self))[-_MOST_SHOWN:]
+        shown = list(enumerate(self))[-_MAX_ROWS_SHOWN:]
         title = f"The last {len(shown)} of {len(self)}" if len(shown) < len(self) else ""
         rows = ([index, *vars(entry).values()] for index, entry in shown)
-        return _display.html_table(title, ["", *vars(self[0])], rows)
+        return html_table(title, ["", *vars(self[0])], rows)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WriteResult(_Result):
-    """One write's commit. The times are None if nothing changed."""
+    """The commit that a write made, and how many rows it inserted, updated and deleted.
+
+    Attributes:
+        requested_time: When the commit began, which identifies it. None if nothing changed.
+        completion_time: When the commit became visible. None if nothing changed.
+        dropped_columns: The columns that `drop_unknown_columns` left out.
+        warnings: What the caller should know about the write.
+        duplicate: Whether this write had been made before. The result is then the first one.
+    """
 
     requested_time: str | None
     completion_time: str | None
@@ -50,72 +65,67 @@ class WriteResult(_Result):
     dropped_columns: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     duplicate: bool = False
-    """The write had been made before, and this is its result of then."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EraseResult(WriteResult):
-    """An erasure's commit. `warnings` say what was out of reach."""
+    """The commit that `Table.erase` made. `warnings` names the copies that it could not reach.
+
+    Attributes:
+        num_files: How many files held a version of the rows.
+        earliest_retained: The earliest time at which the table can still be read.
+    """
 
     num_files: int
-    """Those that held a version of the rows."""
     earliest_retained: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class CompactionResult(_Result):
-    """What a compaction merged. The time is None if there was nothing to do."""
+@dataclass(frozen=True)
+class Increment:
+    """The changes of one commit, or of several in a row, as `Table.follow` yields them.
 
-    requested_time: str | None
-    num_file_groups: int
-    num_log_files: int
+    Attributes:
+        rows: The changed rows. There may be none.
+        checkpoint: Follow from here to get what comes after these rows.
+    """
 
-
-@dataclass(frozen=True, kw_only=True)
-class ClusteringResult(_Result):
-    """How many file groups became how many files. The time is None if there was nothing to do."""
-
-    requested_time: str | None
-    num_file_groups: int
-    num_files_written: int
+    rows: pa.Table
+    checkpoint: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexResult(_Result):
-    """The indexes that were built and dropped, and all that the table has now."""
+class ExportResult(_Result):
+    """The files that an export wrote, and their size.
 
-    built: list[str]
-    dropped: list[str]
-    indexes: list[str]
+    Attributes:
+        files: Their paths, relative to the export's folder.
+        checkpoint: The point in the timeline at which their rows end.
+        num_escaped: How many CSV cells got an apostrophe, so that no spreadsheet runs them.
+    """
 
-
-@dataclass(frozen=True, kw_only=True)
-class CleanResult(_Result):
-    """`earliest_retained` is the earliest usable time, or None if no history has expired."""
-
-    num_files_deleted: int
-    earliest_retained: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ArchiveResult(_Result):
-    """`blocked_by` says why more commits than the table asks for are still active."""
-
-    num_instants: int
-    blocked_by: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class SavepointResult(_Result):
-    """The time of the commit that was saved or released, and of all that are saved now."""
-
-    requested_time: str
-    savepoints: tuple[str, ...]
+    files: tuple[str, ...]
+    num_rows: int
+    num_bytes: int
+    checkpoint: str
+    num_escaped: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Description(_Result):
-    """A table's settings and its current schema."""
+    """A table's settings, its current schema, and the state of its maintenance.
+
+    Attributes:
+        type: `mor` for merge-on-read, or `cow` for copy-on-write.
+        key_scope: Where a key is unique: `table` or `partition`. None if there is no key.
+        properties: The `hoodie.*` table properties.
+        checkpoint: The `start` from which to read or follow only later commits.
+        earliest_retained: The earliest time that can be read, or None if no history has expired.
+        savepoints: The times whose snapshots are kept from cleaning.
+        backlog: The counts of `log_files`, `active_instants` and `pending_instants`.
+        last_error: The last failure of a background service on this server, until it succeeds.
+        writers: Each writer's last committed sequence.
+        adopted: Whether servers maintain the table by themselves, as they do one made here.
+    """
 
     table: str
     type: str
@@ -125,7 +135,6 @@ class Description(_Result):
     ordering: tuple[str, ...]
     global_keys: bool
     key_scope: str | None = None
-    """Where a key is unique: `table` or `partition`. None if there is no key."""
     schema: pa.Schema
     properties: Mapping[str, str]
     checkpoint: str
@@ -134,9 +143,7 @@ class Description(_Result):
     backlog: Mapping[str, int]
     last_error: str | None
     writers: Mapping[str, int]
-    """Each writer's last committed sequence."""
     adopted: bool = True
-    """Whether servers maintain it by themselves, as they do a table that was made here."""
     warnings: tuple[str, ...] = ()
 
     @classmethod
@@ -152,12 +159,21 @@ class Description(_Result):
         title = f"{self.table}: {self.type}, table version {self.table_version}"
         if self.key_scope == "partition":
             title += ", keys unique within each partition"
-        return _display.html_table(title, ["column", "type", "role"], columns)
+        return html_table(title, ["column", "type", "role"], columns)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Instant(_Result):
-    """One entry of a table's timeline."""
+    """One entry of a table's timeline: a commit, or a run of a service such as compaction.
+
+    Attributes:
+        requested_time: When it began, which identifies it.
+        completion_time: When it became visible. None if it is unfinished.
+        action: Hudi's name for its kind, such as `commit`, `deltacommit` or `clean`.
+        operation: The kind of write, if it is one.
+        message: The text that the writer gave for the history.
+        user: Who made it, if the server has logins.
+    """
 
     requested_time: str
     completion_time: str | None
@@ -173,7 +189,7 @@ class Instant(_Result):
 
 @dataclass(frozen=True, kw_only=True)
 class FileSlice(_Result):
-    """The files of one file group at one time, relative to the table's folder."""
+    """The base file and log files of one file group, with paths relative to the table."""
 
     partition_path: str
     file_id: str
@@ -182,8 +198,72 @@ class FileSlice(_Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CompactionResult(_Result):
+    """What `Table.compact` merged. `requested_time` is None if there was nothing to do."""
+
+    requested_time: str | None
+    num_file_groups: int
+    num_log_files: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusteringResult(_Result):
+    """What `Table.cluster` rewrote. `requested_time` is None if there was nothing to do."""
+
+    requested_time: str | None
+    num_file_groups: int
+    num_files_written: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexResult(_Result):
+    """The indexes that `Table.index` built and dropped, and all that the table has now."""
+
+    built: list[str]
+    dropped: list[str]
+    indexes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CleanResult(_Result):
+    """What `Table.clean` deleted.
+
+    Attributes:
+        earliest_retained: The earliest time that can be read, or None if no history has expired.
+    """
+
+    num_files_deleted: int
+    earliest_retained: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchiveResult(_Result):
+    """How many instants `Table.archive` moved off the active timeline.
+
+    Attributes:
+        blocked_by: Why more commits are still active than the table asks for, if any are.
+    """
+
+    num_instants: int
+    blocked_by: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavepointResult(_Result):
+    """The outcome of adding or removing a savepoint.
+
+    Attributes:
+        requested_time: The commit whose savepoint was added or removed.
+        savepoints: The times of all the savepoints that the table has now.
+    """
+
+    requested_time: str
+    savepoints: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding(_Result):
-    """One thing that is wrong with a table. The path is relative to its folder."""
+    """One problem that `Table.verify` found. Its `path` is relative to the table's folder."""
 
     kind: str
     message: str
@@ -193,7 +273,15 @@ class Finding(_Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Verification(_Result):
-    """The first findings of each kind, and how many there are of each in all."""
+    """The outcome of `Table.verify`.
+
+    Attributes:
+        ok: Whether nothing is wrong.
+        findings: The first few problems of each kind.
+        totals: How many problems there are of each kind.
+        num_files: How many files were checked.
+        num_rows: How many rows were checked.
+    """
 
     ok: bool
     findings: tuple[Finding, ...]
@@ -206,28 +294,3 @@ class Verification(_Result):
     def _from_json(cls, reply: Mapping[str, Any]) -> Self:
         findings = [Finding._from_json(finding) for finding in reply["findings"]]
         return super()._from_json({**reply, "findings": findings})
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportResult(_Result):
-    """The files are relative to the export's folder. Their rows end at `checkpoint`."""
-
-    files: tuple[str, ...]
-    num_rows: int
-    num_bytes: int
-    checkpoint: str
-    num_escaped: int = 0
-    """The cells of CSV that got an apostrophe, so that no spreadsheet runs them."""
-
-
-@dataclass(frozen=True)
-class Increment:
-    """All the rows of one commit, or of several in a row. There may be none."""
-
-    rows: pa.Table
-    checkpoint: str
-    """Follow from here to get what comes after these rows."""

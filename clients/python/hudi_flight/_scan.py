@@ -1,4 +1,4 @@
-"""Scans."""
+"""Reading a table: a `Scan` of one snapshot, and following its commits as they come."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import pyarrow as pa
-from pyarrow import flight
 
-from hudi_flight import _display
 from hudi_flight._data import ArrowStream
+from hudi_flight._display import html_table
+from hudi_flight._download import download_all, stream_batches
 from hudi_flight._engines.pushdown import PinnedScan
 from hudi_flight._results import Increment
-from hudi_flight._transport import Transport
+from hudi_flight._transport import ReadEndpoints, Transport
 from hudi_flight.errors import HudiFlightError, SchemaMismatchError, TransportError
+from hudi_flight.protocol.ipc import read_checkpoint
 from hudi_flight.protocol.requests import ReadRequest
 from hudi_flight.retries import backoff_delays, is_retryable
 
@@ -31,16 +32,24 @@ if TYPE_CHECKING:
     import polars
 
 _PREVIEW_ROWS = 10
+_LARGEST_EXACT_FLOAT = 2**53
+_SILENCE_SECONDS = 30.0
+"""A follower that gets no heartbeat for this long takes its connection to be dead."""
 
 
 class Scan:
-    """Some rows of a table. Its first use pins a snapshot, which every later use sees too."""
+    """A read of a table, which `Table.scan` and `Table.changes` return.
+
+    Nothing is sent until it is used. The first use pins a snapshot, and every later use sees the
+    same rows, in no set order. Get them with one of the `to_*` methods, or pass the scan to any
+    library that takes an Arrow stream.
+    """
 
     def __init__(self, transport: Transport, request: ReadRequest) -> None:
         self._transport = transport
         self._request = request
-        self._pinned: flight.FlightInfo | None = None
-        self._pinning = Lock()
+        self._endpoints: ReadEndpoints | None = None
+        self._pin_lock = Lock()
 
     def __repr__(self) -> str:
         given = {
@@ -52,69 +61,82 @@ class Scan:
         return f"Scan({self._request.table!r}{arguments})"
 
     def _repr_html_(self) -> str | None:
-        """A few rows. Looking at a scan does not pin it."""
+        """Show the first few rows in a notebook. Looking at a scan does not pin it."""
         limit = self._request.limit
         limit = _PREVIEW_ROWS if limit is None else min(limit, _PREVIEW_ROWS)
-        pinned = (
-            self if self._pinned else Scan(self._transport, replace(self._request, limit=limit))
-        )
+        is_pinned = self._endpoints is not None
+        shown = self if is_pinned else Scan(self._transport, replace(self._request, limit=limit))
         try:
-            batches = list(pinned._source().batches(limit=limit))
+            batches = list(shown._for_pushdown().batches(limit=limit))
             rows = [row.values() for batch in batches for row in batch.to_pylist()]
         except (HudiFlightError, OverflowError):  # the latter for a date beyond Python's
             return None
         title = f"{self!r}: {'the first ' if len(rows) == _PREVIEW_ROWS else ''}{len(rows)} rows"
-        return _display.html_table(
-            title, [f"{one.name}: {one.type}" for one in pinned.schema], rows
-        )
+        return html_table(title, [f"{one.name}: {one.type}" for one in shown.schema], rows)
 
     @property
     def schema(self) -> pa.Schema:
-        return self._plan.schema
+        """The Arrow schema of the rows. Asking for it pins the snapshot."""
+        return self._pin().schema
 
     @property
     def checkpoint(self) -> str:
-        """Pass this as the next incremental scan's `start` to miss no commit and repeat none."""
-        return (self.schema.metadata or {})[b"hudi.checkpoint"].decode()
+        """Where this scan ends. As the next incremental scan's `start`, it misses no commit."""
+        return read_checkpoint(self.schema)
 
     def to_arrow(self) -> pa.Table:
-        """All the rows, in memory."""
-        batches = self._transport.read_all(self._tickets(), f"Reading {self._request.table}")
-        return pa.Table.from_batches(batches, self.schema)
+        """Read all the rows into a `pyarrow.Table`."""
+        schema, tickets = self._pin()
+        batches = download_all(self._transport, tickets, f"Reading {self._request.table}")
+        return pa.Table.from_batches(batches, schema)
+
+    def to_batches(self) -> Generator[pa.RecordBatch, None, None]:
+        """Yield record batches as they arrive. Closing the generator cancels the read."""
+        yield from stream_batches(self._transport, self._pin().tickets)
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        """Give the batches to another library, through Arrow's stream interface."""
+        reader: ArrowStream = pa.RecordBatchReader.from_batches(self.schema, self.to_batches())
+        return reader.__arrow_c_stream__(requested_schema)
 
     def to_pandas(self, **options: Any) -> pandas.DataFrame:
-        """All the rows, as a pandas frame. The options are those of `pyarrow.Table.to_pandas`.
+        """Read all the rows into a pandas frame, with the options of `pyarrow.Table.to_pandas`.
 
         Integers with nulls become floats, or Python objects if a float would round one.
         """
-        _library("pandas")
-        from hudi_flight._engines import for_pandas
-
-        return for_pandas.to_frame(self.to_arrow(), options)
+        _import_optional("pandas")
+        rows = self.to_arrow()
+        if any(map(_would_round_in_pandas, rows.columns)):
+            options = {"integer_object_nulls": True, **options}
+        return rows.to_pandas(**options)
 
     @overload
     def to_polars(self, *, lazy: Literal[False] = False) -> polars.DataFrame: ...
     @overload
     def to_polars(self, *, lazy: Literal[True]) -> polars.LazyFrame: ...
     def to_polars(self, *, lazy: bool = False) -> polars.DataFrame | polars.LazyFrame:
-        """A Polars frame. A lazy one fetches only the columns and rows that its query needs."""
-        _library("polars")
-        from hudi_flight._engines import for_polars
+        """Return the rows as a Polars frame.
 
-        return for_polars.lazy(self._source()) if lazy else for_polars.eager(self.to_arrow())
+        A `lazy` frame fetches only the columns and rows that its query needs.
+        """
+        _import_optional("polars")
+        from hudi_flight._engines.for_polars import to_eager_frame, to_lazy_frame
+
+        return to_lazy_frame(self._for_pushdown()) if lazy else to_eager_frame(self.to_arrow())
 
     def to_duckdb(
         self, name: str, connection: duckdb.DuckDBPyConnection | None = None
     ) -> duckdb.DuckDBPyConnection:
-        """Register the scan in a DuckDB connection, by default a new one, and return that.
+        """Register the scan as a table of a DuckDB connection, and return the connection.
 
-        Each query fetches only the columns and rows that it needs.
+        By default the connection is a new one. Each query fetches only the columns and rows that
+        it needs.
         """
-        library = _library("duckdb")
-        from hudi_flight._engines import for_duckdb
+        library = _import_optional("duckdb")
+        from hudi_flight._engines.for_duckdb import to_duckdb_table
 
         connection = library.connect() if connection is None else connection
-        connection.register(name, for_duckdb.registrable(self._source(), connection))
+        connection.register(name, to_duckdb_table(self._for_pushdown(), connection))
         return connection
 
     def to_datafusion(
@@ -124,101 +146,81 @@ class Scan:
         *,
         partitions: int | None = None,
     ) -> datafusion.SessionContext:
-        """Register the scan in a DataFusion context, by default a new one, and return that.
+        """Register the scan as a table of a DataFusion context, and return the context.
 
-        Each query fetches only the columns and rows that it needs. The scan's endpoints are dealt
-        out to the `partitions`: by default one for each, up to the number of processors.
+        By default the context is a new one. Each query fetches only the columns and rows that it
+        needs. The scan's endpoints are divided among `partitions` parallel readers: by default one
+        for each endpoint, up to the number of processors.
         """
-        library = _library("datafusion")
-        from hudi_flight._engines import for_datafusion
+        library = _import_optional("datafusion")
+        from hudi_flight._engines.for_datafusion import to_datafusion_table
 
         context = library.SessionContext() if context is None else context
-        table = for_datafusion.registrable(self._source(), partitions, context)
-        context.register_table(name, table)
+        context.register_table(name, to_datafusion_table(self._for_pushdown(), partitions, context))
         return context
 
-    def to_batches(self) -> Generator[pa.RecordBatch, None, None]:
-        """The rows as they arrive. Closing the generator cancels the read."""
-        yield from self._transport.read(*self._tickets())
+    def _pin(self) -> ReadEndpoints:
+        """Plan the read on first use. Its tickets name the snapshot from then on."""
+        with self._pin_lock:
+            if self._endpoints is None:
+                self._endpoints = self._transport.plan_read(self._request)
+            return self._endpoints
 
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
-        reader: ArrowStream = pa.RecordBatchReader.from_batches(self.schema, self.to_batches())
-        return reader.__arrow_c_stream__(requested_schema)
-
-    @property
-    def _plan(self) -> flight.FlightInfo:
-        with self._pinning:
-            if self._pinned is None:
-                self._pinned = self._transport.plan(self._request)
-            return self._pinned
-
-    def _tickets(self) -> list[flight.Ticket]:
-        return [endpoint.ticket for endpoint in self._plan.endpoints]
-
-    def _source(self) -> PinnedScan:
-        parts = [ReadRequest.decode(ticket.ticket) for ticket in self._tickets()]
-        return PinnedScan(self._transport, self.schema.remove_metadata(), parts)
+    def _for_pushdown(self) -> PinnedScan:
+        schema, tickets = self._pin()
+        parts = [ReadRequest.decode(ticket) for ticket in tickets]
+        return PinnedScan(self._transport, schema.remove_metadata(), parts)
 
 
-def _library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        error.add_note(f"The client does not install {name}; run: pip install {name}")
-        raise
+class ChangeFollower:
+    """Follows a table's commits, and reconnects after a lost connection or a change of schema."""
 
-
-_SILENCE_SECONDS = 30.0
-"""With no heartbeat for this long, the connection is taken to be dead."""
-
-
-class Follower:
     def __init__(
         self, transport: Transport, request: ReadRequest, reconnect_timeout: float
     ) -> None:
         self._transport = transport
         self._request = request
         self._reconnect_timeout = reconnect_timeout
-        self._silence = _SILENCE_SECONDS
+        self._max_silence = _SILENCE_SECONDS
         self._schema: pa.Schema | None = None
-        self._has_spoken = False
-        """Whether a checkpoint came over the latest connection."""
+        self._call_got_checkpoint = False
 
     def increments(self) -> Generator[Increment, None, None]:
-        self._transport.plan(self._request)  # a wrong address or request fails as any call does
-        waits, lost_at = backoff_delays(), None
+        """Yield each commit's rows exactly once, for as long as the caller reads."""
+        self._transport.plan_read(self._request)  # a wrong address or request fails at once
+        delays, lost_at = backoff_delays(), None
         while True:
             schema = self._schema
             try:
-                yield from self._stream()
+                yield from self._follow_one_call()
             except SchemaMismatchError:
-                if not self._has_spoken and self._schema == schema:
-                    raise  # following again did not help, so a file cannot be read
+                # The server ends the call when the schema changes, and a new call has the new one.
+                if not self._call_got_checkpoint and self._schema == schema:
+                    raise  # a new call did not help, so a file cannot be read
             except HudiFlightError as error:
-                if self._has_spoken or lost_at is None:
-                    waits, lost_at = backoff_delays(), time.monotonic()
+                if self._call_got_checkpoint or lost_at is None:
+                    delays, lost_at = backoff_delays(), time.monotonic()
+                is_out_of_time = time.monotonic() >= lost_at + self._reconnect_timeout
                 if isinstance(error.__cause__, TimeoutError):
-                    self._silence *= 2  # or a large window could never be worked out in time
-                elif (
-                    not is_retryable(error) or time.monotonic() >= lost_at + self._reconnect_timeout
-                ):
+                    self._max_silence *= 2  # or the server could never prepare a large window
+                elif is_out_of_time or not is_retryable(error):
                     raise
-                time.sleep(next(waits))
+                time.sleep(next(delays))
 
-    def _stream(self) -> Generator[Increment, None, None]:
-        """Rows are held back until their checkpoint, so those of a broken commit never show."""
-        self._has_spoken = False
+    def _follow_one_call(self) -> Generator[Increment, None, None]:
+        """Hold rows back until their checkpoint, so that part of a commit is never yielded."""
+        self._call_got_checkpoint = False
         batches = []
-        with closing(self._transport.listen(self._request, self._silence)) as messages:
+        with closing(self._transport.follow(self._request, self._max_silence)) as messages:
             for batch, metadata in messages:
                 self._schema = batch.schema
                 if not metadata:
                     batches.append(batch)
                     continue
-                self._has_spoken = True
+                self._call_got_checkpoint = True
                 checkpoint = json.loads(metadata)["checkpoint"]
-                # A heartbeat repeats the last checkpoint, or the start that the schema spells.
-                if checkpoint not in (self._request.start, _start_of(batch.schema)):
+                # A heartbeat repeats the last checkpoint, or else the one in the schema.
+                if checkpoint not in (self._request.start, read_checkpoint(batch.schema)):
                     self._request = replace(self._request, start=checkpoint, resume=True)
                     rows = pa.Table.from_batches(batches, batch.schema).replace_schema_metadata()
                     batches = []
@@ -226,5 +228,27 @@ class Follower:
         raise TransportError(f"{self._transport.url} ended the stream")
 
 
-def _start_of(schema: pa.Schema) -> str:
-    return (schema.metadata or {})[b"hudi.checkpoint"].decode()
+def _import_optional(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        error.add_note(f"The client does not install {name}; run: pip install {name}")
+        raise
+
+
+def _would_round_in_pandas(values: pa.ChunkedArray[Any]) -> bool:
+    """Whether, at any depth, there are nulls among integers that are too large for a float."""
+    import pyarrow.compute as pc  # slow to load
+
+    kind = values.type
+    if pa.types.is_map(kind):
+        kind = pa.list_(pa.struct([kind.key_field, kind.item_field]))
+        values = values.cast(kind)
+    if pa.types.is_list(kind):
+        return _would_round_in_pandas(pc.call_function("list_flatten", [values]))
+    if pa.types.is_struct(kind):
+        return any(map(_would_round_in_pandas, values.flatten()))
+    if kind != pa.int64() or not values.null_count:
+        return False
+    ends = pc.min(values).as_py(), pc.max(values).as_py()
+    return any(abs(end or 0) > _LARGEST_EXACT_FLOAT for end in ends)

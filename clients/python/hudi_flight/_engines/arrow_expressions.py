@@ -1,6 +1,7 @@
-"""Reads a `pyarrow.compute.Expression`, which has no interface for that but its pickled form.
+"""Parses a `pyarrow.compute.Expression`, the form in which DuckDB and DataFusion give filters.
 
-That is an Arrow file: one row holds the constants, and the schema's metadata spells the tree.
+An expression cannot be inspected, except through its pickled form. That is an Arrow file, in which
+one row holds the constants and the schema's metadata lists the nodes of the tree.
 """
 
 import re
@@ -11,21 +12,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight._engines.pushdown import CallNode, ColumnNode, Node
+from hudi_flight._engines.pushdown import CallNode, ColumnNode, FilterNode
 
 _ENTRY = re.compile(r"(\w+): '(.*)'")
 
 
-def parse_arrow_expression(expression: Any) -> Node:
-    """None if any of it is in an unknown form."""
+def parse_arrow_expression(expression: Any) -> FilterNode:
+    """Return the expression as a tree, or None if any of it is in an unknown format."""
     if isinstance(expression, pa.Scalar):  # what DataFusion passes for a constant filter
         return expression
-    return _parse(expression) if is_form_known() else None
+    return _parse(expression) if is_format_known() else None
 
 
 @cache
-def is_form_known() -> bool:
-    """Whether this pyarrow spells a sample, with every kind of entry, as expected."""
+def is_format_known() -> bool:
+    """Whether this pyarrow serialises a sample, with every kind of node, as we expect."""
     a, b = pc.field("a"), pc.field("b", "c")
     less = CallNode("less", (ColumnNode(("a",)), pa.scalar(1)))
     listed = CallNode("is_in", (ColumnNode(("b", "c")), pa.array([2])))
@@ -34,17 +35,17 @@ def is_form_known() -> bool:
     return bool(_parse((a < 1) & b.isin([2]) | ~a.is_null()) == expected)
 
 
-def _parse(expression: Any) -> Node:
+def _parse(expression: Any) -> FilterNode:
     try:
         _, (serialized,) = expression.__reduce__()
         constants = pa.ipc.open_file(serialized).get_batch(0)
-        return _tree(_entries(constants.schema), constants)
+        return _build_tree(_read_metadata_entries(constants.schema), constants)
     except (ValueError, TypeError, LookupError, AttributeError, StopIteration, pa.ArrowException):
         return None
 
 
-def _entries(schema: pa.Schema) -> Iterator[tuple[str, str]]:
-    """Keys repeat, so the dict of `schema.metadata` has lost most of them."""
+def _read_metadata_entries(schema: pa.Schema) -> Iterator[tuple[str, str]]:
+    """Yield a schema's metadata in order. Keys repeat, so its dict has lost most of them."""
     text = schema.to_string(truncate_metadata=False).rpartition("-- schema metadata --\n")[2]
     matches = [_ENTRY.fullmatch(line) for line in text.split("\n")]
     if not all(matches):
@@ -52,8 +53,8 @@ def _entries(schema: pa.Schema) -> Iterator[tuple[str, str]]:
     return ((match[1], match[2]) for match in matches if match)
 
 
-def _tree(entries: Iterator[tuple[str, str]], constants: pa.RecordBatch) -> Node:
-    levels: list[list[Node]] = [[]]
+def _build_tree(entries: Iterator[tuple[str, str]], constants: pa.RecordBatch) -> FilterNode:
+    levels: list[list[FilterNode]] = [[]]
     for key, value in entries:
         match key:
             case "call":
@@ -68,15 +69,15 @@ def _tree(entries: Iterator[tuple[str, str]], constants: pa.RecordBatch) -> Node
             case "literal":
                 levels[-1].append(constants.column(int(value))[0])
             case "options":
-                levels[-1].extend(_options(constants.column(int(value))[0]))
+                levels[-1].extend(_options_as_arguments(constants.column(int(value))[0]))
             case _:
                 raise ValueError(key)
     ((root,),) = levels
     return root
 
 
-def _options(options: Any) -> list[Node]:
-    """As further arguments. Unknown options make a call that nothing is concluded from."""
+def _options_as_arguments(options: Any) -> list[FilterNode]:
+    """Turn a call's options into arguments. Unknown options make the call untranslatable."""
     if "value_set" in options.keys():  # noqa: SIM118  # a scalar's `in` tests something else
         return [options["value_set"].values]
     is_plain = options.as_py() == {"nan_is_null": False, "_type_name": b"NullOptions"}

@@ -1,4 +1,4 @@
-"""A scan as a Polars frame. A lazy one is an IO source, which Polars trusts to filter."""
+"""A scan as a Polars frame, eager or lazy."""
 
 import json
 from collections.abc import Iterator
@@ -10,9 +10,9 @@ import polars
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from hudi_flight._engines.pushdown import CallNode, ColumnNode, Node, PinnedScan
+from hudi_flight._engines.pushdown import CallNode, ColumnNode, FilterNode, PinnedScan
 
-_KNOWN_RELEASE = "2."
+_TESTED_RELEASE = "2."
 _OPERATORS = {
     "Eq": "equal",
     "NotEq": "not_equal",
@@ -26,13 +26,13 @@ _OPERATORS = {
     "LogicalOr": "or_kleene",
 }
 _TESTS = {"Not": "invert", "IsNull": "is_null", "IsNotNull": "is_valid"}
-_ENDS = {
+_INCLUDED_ENDS = {
     "Both": (True, True),
     "Left": (True, False),
     "Right": (False, True),
     "None": (False, False),
 }
-_UNEXPECTED = (
+_PARSE_ERRORS = (
     polars.exceptions.PolarsError,
     pa.ArrowException,
     ArithmeticError,
@@ -52,58 +52,63 @@ _TYPES: dict[str, pa.DataType] = {
 }
 
 
-def eager(rows: pa.Table | pa.RecordBatch) -> polars.DataFrame:
+def to_eager_frame(rows: pa.Table | pa.RecordBatch) -> polars.DataFrame:
     return polars.DataFrame(polars.from_arrow(rows, rechunk=False))
 
 
-def lazy(source: PinnedScan) -> polars.LazyFrame:
-    def frames(
+def to_lazy_frame(scan: PinnedScan) -> polars.LazyFrame:
+    """Return a frame whose queries read from the scan. Polars trusts us to apply their filters."""
+
+    def read_frames(
         columns: list[str] | None, predicate: polars.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[polars.DataFrame]:
-        names = source.schema.names if columns is None else columns
-        tested = [] if predicate is None else predicate.meta.root_names()
-        needed = [*names, *tested] or source.schema.names[:1]
-        with closing(source.batches(needed, _parse(predicate), limit)) as batches:
-            for frame in map(eager, batches):
-                kept = frame if predicate is None else frame.filter(predicate)
-                yield kept.drop(set(needed) - set(names))
+        names = scan.schema.names if columns is None else columns
+        filter_columns = [] if predicate is None else predicate.meta.root_names()
+        needed = [*names, *filter_columns] or scan.schema.names[:1]
+        with closing(scan.batches(needed, _parse_predicate(predicate), limit)) as batches:
+            for frame in map(to_eager_frame, batches):
+                matching = frame if predicate is None else frame.filter(predicate)
+                yield matching.drop(set(needed) - set(names))
 
-    return register_io_source(frames, schema=eager(source.schema.empty_table()).schema)
+    return register_io_source(read_frames, schema=to_eager_frame(scan.schema.empty_table()).schema)
 
 
-def _parse(predicate: polars.Expr | None) -> Node:
-    """Polars does not promise this form, so anything unexpected is left for it to evaluate."""
-    if predicate is None or not polars.__version__.startswith(_KNOWN_RELEASE):
+def _parse_predicate(predicate: polars.Expr | None) -> FilterNode:
+    """Return a Polars filter as a tree, by way of its JSON form.
+
+    Polars does not promise that form, so anything unexpected is simply not pushed down.
+    """
+    if predicate is None or not polars.__version__.startswith(_TESTED_RELEASE):
         return None
     try:
-        return _node(json.loads(predicate.meta.serialize(format="json")))
-    except _UNEXPECTED:
+        return _parse_node(json.loads(predicate.meta.serialize(format="json")))
+    except _PARSE_ERRORS:
         return None
 
 
-def _node(tree: Any) -> Node:
+def _parse_node(tree: Any) -> FilterNode:
     match tree:
         case {"Column": str(name)}:
             return ColumnNode((name,))
         case {"Literal": {"Scalar": scalar}}:
-            return _constant(scalar)
+            return _parse_constant(scalar)
         case {"BinaryExpr": {"left": left, "op": str(name), "right": right}} if name in _OPERATORS:
-            return CallNode(_OPERATORS[name], (_node(left), _node(right)))
+            return CallNode(_OPERATORS[name], (_parse_node(left), _parse_node(right)))
         case {"Function": {"input": list(inputs), "function": function}}:
-            return _function(function, tuple(map(_node, inputs)))
+            return _parse_function(function, tuple(map(_parse_node, inputs)))
     return None
 
 
-def _function(function: Any, arguments: tuple[Node, ...]) -> Node:
+def _parse_function(function: Any, arguments: tuple[FilterNode, ...]) -> FilterNode:
     match function, arguments:
         case {"Boolean": str(name)}, (_,) if name in _TESTS:
             return CallNode(_TESTS[name], arguments)
         case {"Boolean": {"IsIn": _}}, (_, pa.Array()):
             return CallNode("is_in", arguments)
         case {"Boolean": {"IsBetween": {"closed": str(closed)}}}, (value, low, high):
-            if closed not in _ENDS:
+            if closed not in _INCLUDED_ENDS:
                 return None
-            low_is_in, high_is_in = _ENDS[closed]
+            low_is_in, high_is_in = _INCLUDED_ENDS[closed]
             above = CallNode("greater_equal" if low_is_in else "greater", (value, low))
             below = CallNode("less_equal" if high_is_in else "less", (value, high))
             return CallNode("and_kleene", (above, below))
@@ -114,7 +119,7 @@ def _function(function: Any, arguments: tuple[Node, ...]) -> Node:
     return None
 
 
-def _constant(scalar: Any) -> Node:
+def _parse_constant(scalar: Any) -> FilterNode:
     match scalar:
         case {"Datetime": [int(micros), "Microseconds", None | {"inner": "UTC"} as zone]}:
             return pa.scalar(micros, pa.timestamp("us", zone and "UTC"))

@@ -1,4 +1,9 @@
-"""Pushdown."""
+"""Pushes the columns, filter and limit of an engine's query down to the server.
+
+The filter becomes SQL that may keep rows that the engine would drop, but never the reverse, and the
+whole filter is applied again to what arrives. So any part that is not understood, or on which
+engines differ, can simply be left out.
+"""
 
 from __future__ import annotations
 
@@ -11,35 +16,55 @@ from decimal import Decimal
 from typing import Any, TypeAlias
 
 import pyarrow as pa
-from pyarrow import flight
 
-from hudi_flight._download import Batches
+from hudi_flight._download import BatchGenerator, stream_batches
 from hudi_flight._transport import Transport
 from hudi_flight.protocol.requests import Filter, ReadRequest
 
 ALL_ROWS = 2**61
 """A limit that drops nothing, and that every engine accepts."""
 
+_MAX_DEPTH = 8  # levels of AND and OR
+_MAX_SQL_LENGTH = 100_000
+_OPERATORS = {
+    "equal": "=",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+}
+_OPPOSITES = {"=": "!=", "!=": "=", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+_MIRRORS = str.maketrans("<>", "><")
+_EPOCH = datetime(1970, 1, 1)
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+_BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+
 
 @dataclass(frozen=True)
 class PinnedScan:
+    """A scan of one snapshot, which each of an engine's queries can narrow."""
+
     transport: Transport
     schema: pa.Schema
     parts: Sequence[ReadRequest]
-    """What the tickets of the scan's endpoints say."""
+    """The tickets of the scan's endpoints, decoded."""
 
     def batches(
-        self, columns: Iterable[str] | None = None, condition: Node = None, limit: int | None = None
-    ) -> Batches:
-        """Rows that the condition rules out may be missing, but the caller must still apply it.
+        self,
+        columns: Iterable[str] | None = None,
+        condition: FilterNode = None,
+        limit: int | None = None,
+    ) -> BatchGenerator:
+        """Yield these columns, without some of the rows that the condition rules out.
 
-        The limit counts rows before the condition.
+        The caller must still apply the condition. The limit counts rows before the condition.
         """
         names = self.schema.names if columns is None else list(dict.fromkeys(columns))
-        sql = to_sql(condition, self.schema) if limit is None else None
-        requests = [self._narrowed(part, names, sql, limit) for part in self.parts]
-        tickets = [flight.Ticket(request.encode()) for request in requests]
-        with closing(self.transport.read(*tickets)) as batches:
+        sql = _to_sql(condition, self.schema) if limit is None else None
+        requests = [self._narrow_request(part, names, sql, limit) for part in self.parts]
+        tickets = [request.encode() for request in requests]
+        with closing(stream_batches(self.transport, tickets)) as batches:
             for batch in batches:
                 if limit is not None and limit <= batch.num_rows:
                     yield batch.slice(0, limit).select(names)
@@ -47,7 +72,7 @@ class PinnedScan:
                 limit = None if limit is None else limit - batch.num_rows
                 yield batch.select(names)
 
-    def _narrowed(
+    def _narrow_request(
         self, part: ReadRequest, names: list[str], sql: str | None, limit: int | None
     ) -> ReadRequest:
         is_changes = part.query == "changes"
@@ -59,15 +84,13 @@ class PinnedScan:
         return replace(part, columns=columns, meta_fields=False, limit=min(limits, default=None))
 
 
-# TODO fold into a docstring (_engines.conditions):
-# An engine's filter as a tree, and the SQL by which the server can drop rows for it.
-#
-# The SQL may keep rows that the filter drops, but never the reverse, and the filter is always
-# applied again to what arrives. So whatever engines differ on, or is not understood, is left out.
+# An engine's filter, as a tree
 
 
 @dataclass(frozen=True)
 class ColumnNode:
+    """A column, or a struct field within one."""
+
     path: tuple[str, ...]
 
 
@@ -76,36 +99,15 @@ class CallNode:
     """A function, named as in `pyarrow.compute`. The last argument of `is_in` is an array."""
 
     name: str
-    arguments: tuple[Node, ...]
+    arguments: tuple[FilterNode, ...]
 
 
-Node: TypeAlias = "ColumnNode | CallNode | pa.Scalar[Any] | pa.Array[Any] | None"
-"""None is something that was not understood."""
-
-_OPERATORS = {
-    "equal": "=",
-    "not_equal": "!=",
-    "less": "<",
-    "less_equal": "<=",
-    "greater": ">",
-    "greater_equal": ">=",
-}
-_OPPOSITES = {"=": "!=", "!=": "=", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
-_MIRRORS = str.maketrans("<>", "><")
-_DEEPEST = 8
-_LONGEST_SQL = 100_000
+FilterNode: TypeAlias = "ColumnNode | CallNode | pa.Scalar[Any] | pa.Array[Any] | None"
+"""A part of an engine's filter. None stands for one that was not understood."""
 
 
-def to_sql(condition: Node, schema: pa.Schema) -> str | None:
-    """True for at least the rows that the condition is true for. None for all rows."""
-    try:
-        sql = _Translator(schema).where(condition, True, _DEEPEST)
-    except RecursionError:
-        return None
-    return sql if sql and len(sql) <= _LONGEST_SQL else None
-
-
-def columns_of(node: Node) -> Iterator[str]:
+def list_columns(node: FilterNode) -> Iterator[str]:
+    """Yield the top-level columns that a filter reads."""
     pending = [node]
     while pending:
         node = pending.pop()
@@ -115,8 +117,8 @@ def columns_of(node: Node) -> Iterator[str]:
             pending.extend(node.arguments)
 
 
-def operands(name: str, node: Node) -> Iterator[Node]:
-    """The terms of a chain of AND, or of OR."""
+def list_terms(name: str, node: FilterNode) -> Iterator[FilterNode]:
+    """Yield the terms of a chain of calls to one function, such as AND."""
     pending = [node]
     while pending:
         node = pending.pop()
@@ -126,36 +128,52 @@ def operands(name: str, node: Node) -> Iterator[Node]:
             yield node
 
 
+# From the tree to SQL
+
+
+def _to_sql(condition: FilterNode, schema: pa.Schema) -> str | None:
+    """Return SQL that matches at least the rows that the condition does, or None for all rows."""
+    try:
+        sql = _SqlTranslator(schema).translate(condition, True, _MAX_DEPTH)
+    except RecursionError:
+        return None
+    return sql if sql and len(sql) <= _MAX_SQL_LENGTH else None
+
+
 @dataclass(frozen=True)
-class _Translator:
+class _SqlTranslator:
+    """Translates the nodes of a filter. A result of None means that every row must be kept."""
+
     schema: pa.Schema
 
-    def where(self, node: Node, outcome: bool, depth: int) -> str | None:
-        """Covers the rows for which the node has this outcome."""
+    def translate(self, node: FilterNode, outcome: bool, depth: int) -> str | None:
+        """Return SQL that matches at least the rows for which the node has this outcome."""
         match node:
             case CallNode("invert", (operand,)):
-                return self.where(operand, not outcome, depth)
+                return self.translate(operand, not outcome, depth)
             case CallNode("and_kleene" | "or_kleene" as name) if depth:
-                terms = [self.where(one, outcome, depth - 1) for one in operands(name, node)]
-                return _all(terms) if (name == "and_kleene") == outcome else _any(terms)
+                terms = [self.translate(one, outcome, depth - 1) for one in list_terms(name, node)]
+                return _and_sql(terms) if (name == "and_kleene") == outcome else _or_sql(terms)
             case CallNode("if_else", (_, then, pa.Scalar(is_valid=False))):
-                return self.where(then, outcome, depth)
+                return self.translate(then, outcome, depth)
             case ColumnNode():
-                return self._test("equal", node, pa.scalar(True), outcome)
+                return self._translate_test("equal", node, pa.scalar(True), outcome)
             case CallNode(name, (ColumnNode() as column,)):
-                return self._test(name, column, None, outcome)
+                return self._translate_test(name, column, None, outcome)
             case CallNode(name, (ColumnNode() as column, other)):
-                return self._test(name, column, other, outcome)
+                return self._translate_test(name, column, other, outcome)
             case CallNode(name, (pa.Scalar() as value, ColumnNode() as column)) if (
                 name in _OPERATORS
             ):
                 mirrored = _OPERATORS[name].translate(_MIRRORS)
                 name = next(key for key, sign in _OPERATORS.items() if sign == mirrored)
-                return self._test(name, column, value, outcome)
+                return self._translate_test(name, column, value, outcome)
         return None
 
-    def _test(self, name: str, column: ColumnNode, other: Node, outcome: bool) -> str | None:
-        kind = self._type_of(column)
+    def _translate_test(
+        self, name: str, column: ColumnNode, other: FilterNode, outcome: bool
+    ) -> str | None:
+        kind = self._find_type(column)
         if kind is None:
             return None
         target, negation = _column_sql(column.path), "" if outcome else "NOT "
@@ -164,7 +182,7 @@ class _Translator:
         if name == "not_equal" and isinstance(other, ColumnNode) and other == column:
             return f"{negation}isnan({target})" if pa.types.is_floating(kind) else None
         if name == "is_in" and isinstance(other, pa.Array):
-            return _membership(target, kind, other, outcome)
+            return _membership_sql(target, kind, other, outcome)
         if not isinstance(other, pa.Scalar) or not (value := _constant_sql(other, kind)):
             return None
         if name == "starts_with" and outcome:
@@ -173,10 +191,10 @@ class _Translator:
             return None
         operator = _OPERATORS[name] if outcome else _OPPOSITES[_OPERATORS[name]]
         if pa.types.is_floating(kind):
-            return _float_comparison(target, operator, value)
+            return _float_comparison_sql(target, operator, value)
         return f"{target} {operator} {value}"
 
-    def _type_of(self, column: ColumnNode) -> pa.DataType | None:
+    def _find_type(self, column: ColumnNode) -> pa.DataType | None:
         kind: pa.DataType = pa.struct(list(self.schema))
         for name in column.path:
             if not isinstance(kind, pa.StructType) or kind.get_field_index(name) < 0:
@@ -185,81 +203,65 @@ class _Translator:
         return kind
 
 
-def _float_comparison(target: str, operator: str, value: str) -> str | None:
-    """Some engines put -0.0 below 0.0, or a NaN below every number."""
+def _float_comparison_sql(target: str, operator: str, value: str) -> str | None:
+    """Compare loosely, since some engines put -0.0 below 0.0, or NaN below every number."""
     if float(value) == 0:
         if operator == "!=":
             return None
         operator = {"<": "<=", ">": ">="}.get(operator, operator)
     test = f"{target} {operator} {value}"
-    return _any([test, f"isnan({target})"]) if operator.startswith("<") else test
+    return _or_sql([test, f"isnan({target})"]) if operator.startswith("<") else test
 
 
-def _membership(
+def _membership_sql(
     target: str, kind: pa.DataType, members: pa.Array[Any], outcome: bool
 ) -> str | None:
-    """Engines differ on whether null is a member, and on which zeros are."""
-    if len(members) > _LONGEST_SQL // 10 or (pa.types.is_floating(kind) and not outcome):
+    """Translate IN loosely, since engines differ on whether null and each zero are members."""
+    if len(members) > _MAX_SQL_LENGTH // 10 or (pa.types.is_floating(kind) and not outcome):
         return None
     values = [_constant_sql(member, kind) for member in members if member.is_valid]
     if not values or None in values:
         return None
     test = f"{target} {'' if outcome else 'NOT '}IN ({', '.join(map(str, values))})"
-    return test if outcome and not members.null_count else _any([test, f"{target} IS NULL"])
+    return test if outcome and not members.null_count else _or_sql([test, f"{target} IS NULL"])
 
 
-def _all(terms: Iterable[str | None]) -> str | None:
+def _and_sql(terms: Iterable[str | None]) -> str | None:
     return " AND ".join(filter(None, terms)) or None
 
 
-def _any(terms: list[str | None]) -> str | None:
+def _or_sql(terms: list[str | None]) -> str | None:
     return None if None in terms else f"({' OR '.join(map(str, terms))})"
 
 
-_EPOCH = datetime(1970, 1, 1)
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
-_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
-
-
 def _column_sql(path: Sequence[str]) -> str:
-    return ".".join(_quoted(part, '"') for part in path)
+    return ".".join(_quote(part, '"') for part in path)
 
 
 def _constant_sql(value: pa.Scalar[Any], column: pa.DataType) -> str | None:
-    """None unless comparing it with such a column takes no rounding, and so no engine's rules."""
+    """Return a literal, or None if comparing it with the column takes rounding."""
     kind = value.type
     if not value.is_valid:
         return None
     if _is_exact(kind) and _is_exact(column):
         return format(Decimal(value.as_py()), "f")
-    if kind in _TEXT and column in _TEXT:
-        return _quoted(value.as_py(), "'")
-    if kind in _BYTES and column in _BYTES:
+    if kind in _TEXT_TYPES and column in _TEXT_TYPES:
+        return _quote(value.as_py(), "'")
+    if kind in _BINARY_TYPES and column in _BINARY_TYPES:
         return f"X'{value.as_py().hex()}'"
     if kind != column:
         return None
     if pa.types.is_floating(kind):
         text = repr(number := float(value.as_py()))
         return (text if "e" in text else f"{text}e0") if math.isfinite(number) else None
-    return str(value.as_py()).upper() if kind == pa.bool_() else _moment(value)
-
-
-def _combine_filters(own: Filter | None, pushed: str) -> Filter:
-    """A scan's own filter, narrowed. It stays as it is if it has no exact form in SQL."""
-    if not own:
-        return pushed
-    terms = [own] if isinstance(own, str) else [_term(*term) for term in own]
-    if None in terms or (isinstance(own, str) and ";" in own):  # which may end the text
-        return own
-    # The line break ends a comment.
-    return " AND ".join(f"({term}\n)" for term in [*terms, pushed])
+    return str(value.as_py()).upper() if kind == pa.bool_() else _time_sql(value)
 
 
 def _is_exact(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_decimal128(kind)
 
 
-def _moment(value: pa.Scalar[Any]) -> str | None:
+def _time_sql(value: pa.Scalar[Any]) -> str | None:
     try:
         if value.type == pa.date32():
             day: date = value.as_py()
@@ -272,9 +274,27 @@ def _moment(value: pa.Scalar[Any]) -> str | None:
     return None
 
 
-def _term(column: str, operator: str, value: object) -> str | None:
-    """Of a list filter that the server has accepted."""
-    values = [_json_value(one) for one in (value if isinstance(value, list) else [value])]
+def _quote(text: str, quote: str) -> str:
+    return quote + text.replace(quote, 2 * quote) + quote
+
+
+# The scan's own filter
+
+
+def _combine_filters(own: Filter | None, pushed: str) -> Filter:
+    """Add a pushed filter to the scan's own, unless that has no exact form in SQL."""
+    if not own:
+        return pushed
+    terms = [own] if isinstance(own, str) else [_term_sql(*term) for term in own]
+    if None in terms or (isinstance(own, str) and ";" in own):  # which may end the text
+        return own
+    # The line break ends a comment.
+    return " AND ".join(f"({term}\n)" for term in [*terms, pushed])
+
+
+def _term_sql(column: str, operator: str, value: object) -> str | None:
+    """Translate one term of a list filter that the server has already accepted."""
+    values = [_json_value_sql(one) for one in (value if isinstance(value, list) else [value])]
     if not values or None in values:
         return None
     listed = ", ".join(map(str, values))
@@ -282,15 +302,11 @@ def _term(column: str, operator: str, value: object) -> str | None:
     return f"{_column_sql(column.split('.'))} {operator} {operand}"
 
 
-def _json_value(value: object) -> str | None:
+def _json_value_sql(value: object) -> str | None:
     if isinstance(value, str):
-        return _quoted(value, "'")
+        return _quote(value, "'")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return format(Decimal(str(value)), "f")
     return None
-
-
-def _quoted(text: str, quote: str) -> str:
-    return quote + text.replace(quote, 2 * quote) + quote

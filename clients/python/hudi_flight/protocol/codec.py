@@ -1,4 +1,8 @@
-"""JSON messages to dataclasses and back. A dataclass's type hints are its grammar."""
+"""Converts requests between JSON and dataclasses.
+
+A dataclass's type hints say what its JSON may hold. Decoding checks every value against them, and
+its errors name the field that is wrong.
+"""
 
 import dataclasses
 import json
@@ -34,20 +38,23 @@ _JSON_KINDS: dict[type, str] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JsonMessage:
-    """A JSON object with known fields. A field that is null counts as left out.
+    """The base class of a message: a JSON object with known fields.
 
-    One whose name is a keyword of Python has an underscore after it here.
+    A field that is null counts as left out. A field whose name is a Python keyword has an
+    underscore after it in the dataclass.
     """
 
     RESERVED: ClassVar[tuple[str, ...]] = ()
-    """Fields of the protocol that are not served. Ignoring one would break its promise."""
+    """Fields that this request refuses. Ignoring one would break the promise that it makes."""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        message: Self = _convert(_parse(raw), cls, "")
+        """Parse and check a message. Raises `InvalidRequestError` if it is malformed."""
+        message: Self = _convert(_parse_json(raw), cls, "")
         return message
 
     def encode(self) -> bytes:
+        """Return the message as JSON, without the fields that have their default."""
         try:
             return json.dumps(self, default=_to_json).encode()
         except TypeError as error:
@@ -66,7 +73,7 @@ def _to_json(value: object) -> object:
         kind: type = type(value)
         return {
             name: getattr(value, field.name)
-            for name, field in _fields(kind).items()
+            for name, field in _wire_fields(kind).items()
             if getattr(value, field.name) is not field.default
         }
     if isinstance(value, date):
@@ -78,9 +85,11 @@ def _to_json(value: object) -> object:
     raise TypeError(f"a request cannot hold a value of type {type(value).__name__}")
 
 
-def _parse(raw: bytes) -> object:
+def _parse_json(raw: bytes) -> object:
     try:
-        value = json.loads(raw.decode(), parse_float=JsonNumber, object_pairs_hook=_unique_fields)
+        value = json.loads(
+            raw.decode(), parse_float=JsonNumber, object_pairs_hook=_require_unique_fields
+        )
         if b"\\ud" in raw.lower():  # JSON can spell half a character, which Arrow cannot hold
             json.dumps(value, ensure_ascii=False).encode()
     except ValueError as error:
@@ -90,7 +99,7 @@ def _parse(raw: bytes) -> object:
     return value
 
 
-def _unique_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _require_unique_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields: dict[str, object] = {}
     for name, value in pairs:
         if name in fields:
@@ -100,15 +109,15 @@ def _unique_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _convert(value: Any, hint: Any, path: str) -> Any:
-    """The value as the type that `hint` names; `path` says where in the message it lies."""
+    """Convert a JSON value to the type that `hint` names. `path` locates it, for errors."""
     if hint is Any:
         return value
-    choices = _choices(hint)
+    choices = _list_choices(hint)
     kind = float if isinstance(value, float) else type(value)  # to `isinstance`, a bool is an int
     for choice in choices:
         if value in choice.literals if choice.literals else kind is choice.json_type:
             return _convert_contents(value, choice, path) if kind in (list, dict) else value
-    expected = " or ".join(_describe(one) for one in choices if one.hint is not NoneType)
+    expected = " or ".join(_describe_choice(one) for one in choices if one.hint is not NoneType)
     subject = f'"{path}"' if path else "the request"
     raise InvalidRequestError(f"{subject} must be {expected}, not {json.dumps(value)[:80]}")
 
@@ -126,18 +135,20 @@ def _convert_contents(value: Any, choice: "_Choice", path: str) -> Any:
 
 
 def _convert_message(given: Mapping[str, Any], kind: Any, prefix: str) -> Any:
-    hints = _hints(kind)
+    hints = _type_hints(kind)
     values = {}
     for name, value in given.items():
         if name in kind.RESERVED:
             if value is not None and value is not False:
                 raise UnsupportedError(f'this server does not support the field "{name}"')
         elif name not in hints:
-            raise InvalidRequestError(f'unknown field "{prefix}{name}"; {_advice(name, hints)}')
+            raise InvalidRequestError(
+                f'unknown field "{prefix}{name}"; {_suggest_field(name, hints)}'
+            )
         elif value is not None:
             values[name] = _convert(value, hints[name], prefix + name)
     arguments = {}
-    for name, field in _fields(kind).items():
+    for name, field in _wire_fields(kind).items():
         if name in values:
             arguments[field.name] = values[name]
         elif field.default is field.default_factory is dataclasses.MISSING:
@@ -146,14 +157,14 @@ def _convert_message(given: Mapping[str, Any], kind: Any, prefix: str) -> Any:
 
 
 @cache
-def _hints(kind: Any) -> dict[str, Any]:
+def _type_hints(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind)
-    return {name: hints[field.name] for name, field in _fields(kind).items()}
+    return {name: hints[field.name] for name, field in _wire_fields(kind).items()}
 
 
 @cache
-def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
-    """By their names on the wire."""
+def _wire_fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    """Return a dataclass's fields, by their names on the wire."""
     return {field.name.removesuffix("_"): field for field in dataclasses.fields(kind)}
 
 
@@ -168,10 +179,10 @@ class _Choice(NamedTuple):
 
 
 @cache
-def _choices(hint: Any) -> tuple[_Choice, ...]:
+def _list_choices(hint: Any) -> tuple[_Choice, ...]:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
-        return tuple(choice for member in arguments for choice in _choices(member))
+        return tuple(choice for member in arguments for choice in _list_choices(member))
     if origin is Literal:
         return (_Choice(hint, None, literals=arguments),)
     if origin:
@@ -179,12 +190,12 @@ def _choices(hint: Any) -> tuple[_Choice, ...]:
     return (_Choice(hint, dict if dataclasses.is_dataclass(hint) else hint),)
 
 
-def _describe(choice: _Choice) -> str:
+def _describe_choice(choice: _Choice) -> str:
     if choice.literals:
         return "one of " + ", ".join(map(json.dumps, choice.literals))
     return _JSON_KINDS[choice.json_type]
 
 
-def _advice(name: str, known: Iterable[str]) -> str:
+def _suggest_field(name: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(name.lower(), list(known), n=1)
     return f'did you mean "{nearest[0]}"?' if nearest else f"the fields are {', '.join(known)}"

@@ -1,4 +1,4 @@
-"""Arrow batches and schemas on the wire."""
+"""Arrow data on the wire: batches that fit in a gRPC message, and schemas inside JSON."""
 
 import base64
 from collections.abc import Iterable, Iterator
@@ -21,23 +21,23 @@ _VIEW_TESTS = (
 
 
 def split_batch(batch: pa.RecordBatch, max_rows: int | None = None) -> Iterator[pa.RecordBatch]:
-    """Slices of the batch, none empty, each under 2 MiB unless a single row is larger."""
-    for piece in _slices(batch, max_rows or batch.num_rows or 1):
-        yield from _cut_by_bytes(piece)
+    """Yield non-empty slices of a batch, each under 2 MiB unless a single row is larger."""
+    for piece in _slice_by_rows(batch, max_rows or batch.num_rows or 1):
+        yield from _split_by_bytes(piece)
 
 
-def _cut_by_bytes(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+def _split_by_bytes(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     size = pa.ipc.get_record_batch_size(batch)
-    if size <= _MAX_MESSAGE_BYTES or batch.num_rows == 1 or _is_mostly_shared(batch):
+    if size <= _MAX_MESSAGE_BYTES or batch.num_rows == 1 or _is_mostly_view_data(batch):
         yield batch
         return
     count = -(-size // _TARGET_BYTES)
-    for piece in _slices(batch, -(-batch.num_rows // count)):
-        yield from _cut_by_bytes(piece)  # rows differ in size, so a piece may still be too large
+    for piece in _slice_by_rows(batch, -(-batch.num_rows // count)):
+        yield from _split_by_bytes(piece)  # rows differ in size, so a piece may still be too large
 
 
-def _is_mostly_shared(batch: pa.RecordBatch) -> bool:
-    """View arrays send all their text with every slice, so cutting would only repeat it."""
+def _is_mostly_view_data(batch: pa.RecordBatch) -> bool:
+    """Whether slicing would not help: a view array sends all its text with every slice."""
     views = batch.select([n for n, field in enumerate(batch.schema) if _has_views(field.type)])
     ends = views.slice(0, 1), views.slice(batch.num_rows - 1)
     return min(map(pa.ipc.get_record_batch_size, ends)) > _TARGET_BYTES // 2
@@ -49,11 +49,12 @@ def _has_views(kind: pa.DataType) -> bool:
     return any(_has_views(kind.field(n).type) for n in range(kind.num_fields))
 
 
-def _slices(batch: pa.RecordBatch, rows: int) -> Iterator[pa.RecordBatch]:
+def _slice_by_rows(batch: pa.RecordBatch, rows: int) -> Iterator[pa.RecordBatch]:
     return (batch.slice(offset, rows) for offset in range(0, batch.num_rows, rows))
 
 
 def encode_schema(schema: pa.Schema) -> str:
+    """Encode a schema for a JSON message, as base64 of its IPC form."""
     return base64.b64encode(schema.serialize().to_pybytes()).decode()
 
 
@@ -67,10 +68,15 @@ def decode_schema(text: str) -> pa.Schema:
 
 
 def check_utf8_names(fields: "Iterable[pa.Field[Any]]") -> None:
-    """Arrow's own validation lets a name through that is not UTF-8."""
+    """Refuse a field name that is not UTF-8, which Arrow's own validation lets through."""
     for field in fields:
         try:
             _ = field.name
         except UnicodeDecodeError as error:
             raise InvalidRequestError(f"the column name {error.object!r} is not UTF-8") from None
         check_utf8_names(field.type.field(index) for index in range(field.type.num_fields))
+
+
+def read_checkpoint(schema: pa.Schema) -> str:
+    """Return the checkpoint that the server puts in the metadata of a read's schema."""
+    return (schema.metadata or {})[b"hudi.checkpoint"].decode()

@@ -1,4 +1,8 @@
-"""Every request of the protocol, field for field as it is on the wire."""
+"""Every request of the protocol, as a dataclass with the fields that it has on the wire.
+
+Rules that involve only the request itself are checked here, and so by the client and the server
+alike.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -21,11 +25,15 @@ _LONGEST_REQUEST_ID = 256
 
 @dataclass(frozen=True, kw_only=True)
 class TableRequest(JsonMessage):
+    """A request about one table. It is the whole body of actions such as `describe`."""
+
     table: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadRequest(TableRequest):
+    """A read: the command of GetFlightInfo, and also the ticket of DoGet."""
+
     query: Query = "snapshot"
     as_of: Time | None = None
     start: Time | None = None
@@ -39,7 +47,7 @@ class ReadRequest(TableRequest):
     follow: bool = False
     resume: bool = False
     part: str | None = None
-    """In an endpoint's ticket: the pinned snapshot, and this endpoint's share of it."""
+    """In an endpoint's ticket: the pinned snapshot, and which of its files this endpoint reads."""
 
     def __post_init__(self) -> None:
         _check_count("limit", self.limit, least=0)
@@ -53,6 +61,8 @@ class ReadRequest(TableRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportRequest(ReadRequest):
+    """The body of `export`: a read, and how to write it as files."""
+
     to: str
     partition_by: list[str] = field(default_factory=list)
     format: ExportFormat = "parquet"
@@ -64,6 +74,8 @@ class ExportRequest(ReadRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class TableSettings(JsonMessage):
+    """The settings of a new table."""
+
     type: TableType = "mor"
     key: list[str] = field(default_factory=list)
     partition_by: list[str] = field(default_factory=list)
@@ -76,6 +88,8 @@ class TableSettings(JsonMessage):
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSpec(JsonMessage):
+    """A column's name and SQL type."""
+
     name: str
     type: str
 
@@ -93,19 +107,23 @@ class IdempotentRequest(TableRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class AdminRequest(TableRequest):
-    """A change of which no record is kept by request."""
+    """A change that takes no request id, because the table keeps no record of one for it."""
 
     RESERVED = ("request_id",)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CreateTableRequest(IdempotentRequest, TableSettings):
+    """The body of `create_table`. The schema is a list of columns, or base64 of Arrow IPC."""
+
     schema: list[ColumnSpec] | str
     if_not_exists: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class AlterTableRequest(AdminRequest):
+    """The body of `alter_table`."""
+
     add: list[ColumnSpec] = field(default_factory=list)
     drop: list[str] = field(default_factory=list)
     rename: dict[str, str] = field(default_factory=dict)
@@ -116,32 +134,44 @@ class AlterTableRequest(AdminRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class DropTableRequest(AdminRequest):
+    """The body of `drop_table`."""
+
     purge: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdoptRequest(AdminRequest):
+    """The body of `adopt`."""
+
     undo: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompactRequest(AdminRequest):
+    """The body of `compact`."""
+
     wait: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterRequest(AdminRequest):
+    """The body of `cluster`."""
+
     sort_by: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class IndexRequest(AdminRequest):
+    """The body of `index`."""
+
     build: list[str] | None = None
     drop: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CleanRequest(AdminRequest):
+    """The body of `clean`."""
+
     retain_commits: int | None = None
     retain_hours: int | float | None = None
     dry_run: bool = False
@@ -152,6 +182,8 @@ class CleanRequest(AdminRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class SavepointRequest(AdminRequest):
+    """The body of `savepoint`."""
+
     as_of: Time | None = None
     message: str | None = None
     remove: bool = False
@@ -163,7 +195,7 @@ class SavepointRequest(AdminRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceAdvance(JsonMessage):
-    """Of one writer's sequence. It comes from None if the writer has none yet."""
+    """A conditional move of one writer's sequence. `from_` is None if it has none yet."""
 
     from_: int | None = None
     to: int
@@ -171,7 +203,7 @@ class SequenceAdvance(JsonMessage):
 
 @dataclass(frozen=True, kw_only=True)
 class RowChangeRequest(IdempotentRequest):
-    """A request that commits rows."""
+    """A request that changes rows in one commit."""
 
     message: str | None = None
     writer_id: str | None = None
@@ -190,6 +222,8 @@ class RowUploadRequest(RowChangeRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class StreamSettings(JsonMessage):
+    """When an upload that stays open makes its commits."""
+
     commit_interval_ms: int = 1000
     commit_rows: int = 1_000_000
 
@@ -200,6 +234,8 @@ class StreamSettings(JsonMessage):
 
 @dataclass(frozen=True, kw_only=True)
 class PutRequest(RowUploadRequest):
+    """The command of DoPut: one write, one part of a staged transaction, or a stream."""
+
     operation: Operation
     rows: int | None = None
     create: TableSettings | None = None
@@ -235,17 +271,23 @@ class PutMetadata(JsonMessage):
 
 @dataclass(frozen=True, kw_only=True)
 class RecordsRequest(RowUploadRequest):
+    """The body of an action that writes rows given as JSON objects."""
+
     records: list[dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordKeySpec(JsonMessage):
+    """A row, named by its record key and partition path."""
+
     record_key: str
     partition_path: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeleteRequest(RowChangeRequest):
+    """The body of `delete`, which picks rows by a filter or by their keys."""
+
     filter: Filter | None = None
     keys: list[RecordKeySpec] | None = None
 
@@ -258,6 +300,8 @@ class DeleteRequest(RowChangeRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class EraseRequest(DeleteRequest):
+    """The body of `erase`."""
+
     RESERVED = ("writer_id", "sequence", "advance")
 
     dry_run: bool = False
@@ -265,6 +309,8 @@ class EraseRequest(DeleteRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateRequest(RowChangeRequest):
+    """The body of `update`."""
+
     set: dict[str, str]
     filter: Filter | None = None
 
@@ -275,18 +321,22 @@ class UpdateRequest(RowChangeRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class RestoreRequest(RowChangeRequest):
+    """The body of `restore`."""
+
     as_of: Time
     dry_run: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class BeginRequest(TableRequest):
+    """The body of `begin`, which opens a staged transaction."""
+
     transaction: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommitRequest(RowChangeRequest):
-    """The transaction's id already makes a repeat a duplicate, whatever its `request_id`."""
+    """The body of `commit`. The transaction's id makes a repeat safe, whatever its request id."""
 
     transaction: str
     parts: list[str]
@@ -294,11 +344,15 @@ class CommitRequest(RowChangeRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class AbortRequest(TableRequest):
+    """The body of `abort`, which throws a staged transaction away."""
+
     transaction: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class TimelineRequest(TableRequest):
+    """The body of `timeline`."""
+
     archived: bool = False
     pending: bool = False
     limit: int | None = None
@@ -321,6 +375,6 @@ def _check_count(name: str, value: int | None, *, least: int) -> None:
 
 
 def _check_not_blank(filter: Filter | None) -> None:
-    """A filter that a program built from nothing must not change the whole table."""
+    """Refuse an empty filter. A program that built one by mistake must not change every row."""
     if filter in ("", []):
         raise InvalidRequestError('"filter" is empty; to match every row, say "true"')

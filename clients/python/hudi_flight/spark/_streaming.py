@@ -1,4 +1,4 @@
-"""Structured Streaming."""
+"""The source and the sink for Structured Streaming. They need PySpark 4.3 or newer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,39 +9,54 @@ from pyspark.sql.datasource import DataSourceStreamArrowWriter, DataSourceStream
 from pyspark.sql.streaming.datasource import ReadLimit, SupportsTriggerAvailableNow
 
 from hudi_flight.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
-from hudi_flight.spark._batch import Endpoint, EndpointReader, Parts, StagedWrite
+from hudi_flight.protocol.ipc import read_checkpoint
+from hudi_flight.spark._batch import (
+    EndpointPartition,
+    EndpointReader,
+    SparkTransaction,
+    StagedParts,
+)
 
 Offset = dict[str, str]
 """`{"checkpoint": …}`, the time of a commit; or at first `{"start": …}`, which is any time."""
 
+_QUERY_ID_PROPERTY = "sql.streaming.queryId"
 
-class StreamReader(EndpointReader, DataSourceStreamReader, SupportsTriggerAvailableNow):
+
+class SparkStreamReader(EndpointReader, DataSourceStreamReader, SupportsTriggerAvailableNow):
+    """The source. An offset is a checkpoint, and a micro-batch is the commits between two."""
+
     _stop_at: str | None = None
 
     def initialOffset(self) -> Offset:
-        # The checkpoint of a feed that has not begun is its start, spelled as checkpoints are.
+        # Planning to follow makes the server turn any form of `start` into a checkpoint.
         schema = self._servers.plan(replace(self._request, follow=True)).schema
-        return {"start": (schema.metadata or {})[b"hudi.checkpoint"].decode()}
+        return {"start": read_checkpoint(schema)}
 
     def prepareForTriggerAvailableNow(self) -> None:
-        self._stop_at = self._latest()
+        self._stop_at = self._latest_checkpoint()
 
     def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
-        latest = self._stop_at or self._latest()
-        if latest < _time(start):
+        latest = self._stop_at or self._latest_checkpoint()
+        if latest < _offset_time(start):
             self._check_history(start)
-        return {"checkpoint": latest} if latest > _time(start) else start
+        return {"checkpoint": latest} if latest > _offset_time(start) else start
 
-    def partitions(self, start: Offset, end: Offset) -> list[Endpoint]:
+    def partitions(self, start: Offset, end: Offset) -> list[EndpointPartition]:
         if start == end:
             return []
         self._check_history(start)
-        plan = self._servers.plan(replace(self._request, start=_time(start), end=_time(end)))
+        plan = self._servers.plan(
+            replace(self._request, start=_offset_time(start), end=_offset_time(end))
+        )
         self._check_columns(set(plan.schema.names))
-        return self._endpoints(plan)
+        return self._to_partitions(plan)
 
     def _check_columns(self, sent: set[str]) -> None:
-        """A batch that runs again after a restart may be older than the stream's schema."""
+        """Refuse a micro-batch whose columns cannot be read with the stream's schema.
+
+        They may differ harmlessly: a batch that runs again after a restart may predate a change.
+        """
         own = set(self._schema.fieldNames())
         if sent == own:
             return
@@ -57,66 +72,66 @@ class StreamReader(EndpointReader, DataSourceStreamReader, SupportsTriggerAvaila
                 "run the query once with the table's schema of that time"
             )
 
-    def _latest(self) -> str:
+    def _latest_checkpoint(self) -> str:
         return self._servers.describe(self._request.table).checkpoint
 
     def _check_history(self, offset: Offset) -> None:
-        """Refuses a checkpoint of another table, or of one that was dropped or rolled back."""
+        """Refuse a checkpoint of another table, or of one that was dropped or rolled back."""
         if "checkpoint" in offset:
             self._servers.plan(
-                replace(self._request, start=_time(offset), follow=True, resume=True)
+                replace(self._request, start=_offset_time(offset), follow=True, resume=True)
             )
 
 
-def _time(offset: Offset) -> str:
+def _offset_time(offset: Offset) -> str:
     (time,) = offset.values()
     return time
 
 
-_QUERY_ID = "sql.streaming.queryId"
-
-
 @dataclass
-class BatchParts(Parts):
+class MicroBatchParts(StagedParts):
+    """A task's parts, with the transaction and the query that they belong to."""
+
     transaction: str
     query_id: str
-    """It is kept in the checkpoint. So when batch ids begin again, it is another writer's."""
+    """Spark keeps this in its checkpoint, so a query whose batch ids restart is a new writer."""
 
 
-class StreamWriter(DataSourceStreamArrowWriter):
-    """For each micro-batch, Spark makes one for the tasks, and another to commit or abort.
+class SparkStreamWriter(DataSourceStreamArrowWriter):
+    """The sink. A micro-batch is one commit, whose writer sequence is the batch's id.
 
+    For each micro-batch, Spark makes one writer for the tasks, and another to commit or abort.
     Nothing says which is which, so both begin a transaction, and the second discards its own.
     """
 
-    def __init__(self, write: StagedWrite) -> None:
+    def __init__(self, write: SparkTransaction) -> None:
         self._write = write
 
-    def write(self, iterator: Iterator[pa.RecordBatch]) -> BatchParts:
+    def write(self, iterator: Iterator[pa.RecordBatch]) -> MicroBatchParts:
         task = TaskContext.get()
-        if not (query_id := task and task.getLocalProperty(_QUERY_ID)):
+        if not (query_id := task and task.getLocalProperty(_QUERY_ID_PROPERTY)):
             raise UnsupportedError("this Spark does not tell its tasks the streaming query's id")
-        return BatchParts(self._write.stage(iterator), self._write.transaction, query_id)
+        return MicroBatchParts(self._write.stage(iterator), self._write.transaction, query_id)
 
-    def commit(self, messages: list[BatchParts], batchId: int) -> None:
+    def commit(self, messages: list[MicroBatchParts], batchId: int) -> None:
         self._write.abort()
         first = messages[0]  # Spark runs a task even for a batch with no partitions
         write = replace(self._write, transaction=first.transaction)
         if write.operation != "overwrite_table" and not any(one.names for one in messages):
             write.abort()  # recording the sequence would take an empty commit
             return
-        writer = f"{write.target.commit.get('writer_id', 'spark')}/{first.query_id}"
+        writer = f"{write.options.commit.get('writer_id', 'spark')}/{first.query_id}"
         if write.commit(messages, writer_id=writer, sequence=batchId).duplicate:
-            self._check_is_last(writer, batchId)
+            self._check_is_last_batch(writer, batchId)
 
-    def abort(self, messages: list[BatchParts | None], batchId: int) -> None:
+    def abort(self, messages: list[MicroBatchParts | None], batchId: int) -> None:
         self._write.abort()
         for transaction in {message.transaction for message in messages if message}:
             replace(self._write, transaction=transaction).abort()
 
-    def _check_is_last(self, writer: str, batch_id: int) -> None:
-        """Spark runs only its last batch again. An earlier id may be that of other rows."""
-        table = self._write.target.table
+    def _check_is_last_batch(self, writer: str, batch_id: int) -> None:
+        """Refuse a duplicate of an earlier batch. Spark only ever repeats its last one."""
+        table = self._write.options.table
         last = self._write.servers.describe(table).writers[writer]
         if last > batch_id:
             raise InvalidRequestError(
