@@ -4,8 +4,7 @@ import os
 import signal
 import time
 
-from hudi_flight_engine.commit.intent import LOCK_FILE
-from hudi_flight_engine.commit.lock import LockRecord
+from hudi_flight_engine.commit.lock import LOCK_FILE, LockRecord
 
 _PATIENCE_SECONDS = 100
 

@@ -156,7 +156,7 @@ def _needed(state):
     # A slice keeps every log that is named after it, as in version 6.
     bases = {(one.file_id, one.base_instant) for one in slices}
     index = state.files_with_archive
-    files = (file for partition in index.partitions for file in index.of(partition))
+    files = (file for partition in index.partitions for file in index.in_partition(partition))
     logs = {file.path for file in files if (file.name.file_id, file.name.instant) in bases}
     return logs | {file.path for one in slices for file in one.files} | set(_saved_by_name(state))
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 from unittest.mock import patch
 
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.commit.intent import LOCK_FILE
+from hudi_flight_engine.commit.lock import LOCK_FILE
 from hudi_flight_engine.runtime.scheduler import log_failures
 from tests.simulation.scheduler import Scheduler, submit_inline
 from tests.simulation.store import Connection, Fault, Store

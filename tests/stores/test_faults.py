@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import pytest
 
 from hudi_flight_engine import Runtime
-from hudi_flight_engine.commit.intent import LOCK_FILE
+from hudi_flight_engine.commit.lock import LOCK_FILE
 from hudi_flight_engine.errors import StorageError, UnsupportedError
 from hudi_flight_engine.storage.clouds import connection
 from tests.support.proxy import Reply, s3_error

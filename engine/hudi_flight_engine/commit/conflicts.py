@@ -1,4 +1,6 @@
-"""What another writer may have done that a commit must not pass over."""
+"""Optimistic concurrency control: whether work that was planned without the lock still holds."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
@@ -23,28 +25,30 @@ from hudi_flight_engine.timeline.state import TableState
 
 
 class RetryableConflictError(ConflictError):
-    """The table changed under the work, which can simply be done again."""
+    """The table changed under some work, which can simply be planned and done again."""
 
 
 @dataclass(frozen=True)
 class ReadWriteSet:
-    """What some work rests on."""
+    """What a write or service read and writes, and so what no other commit may have changed."""
 
     groups: Set[FileGroupId] = frozenset()
-    """The file groups that it writes or ends."""
+    """The file groups that it writes or replaces."""
     partitions: Set[str] | None = frozenset()
-    """Those whose rows it looked at, or in which it found a key to be new. None is all."""
+    """The partitions whose rows it read, or in which it found a key to be new. None means all."""
     requests: Set[str] = frozenset()
+    """The ids of the requests that it serves."""
     changes_schema: bool = False
     is_compaction: bool = False
     sequences: Sequences = field(default_factory=dict)
-    """The writers whose sequences it rests on, with those that it gives them."""
+    """The writers whose sequences it depends on, each with the sequence that it gives them."""
 
-    def read(self, partition: str) -> bool:
+    def has_read(self, partition: str) -> bool:
         return self.partitions is None or partition in self.partitions
 
 
-def check_conflicts(planned: TableState, now: TableState, read_write_set: ReadWriteSet) -> None:
+def check_conflicts(planned: TableState, now: TableState, ours: ReadWriteSet) -> None:
+    """Raise `RetryableConflictError` if what happened since `planned` invalidates our work."""
     if now.config != planned.config:
         raise RetryableConflictError("another writer changed the table's properties")
     before, after = planned.timeline, now.timeline
@@ -55,29 +59,26 @@ def check_conflicts(planned: TableState, now: TableState, read_write_set: ReadWr
     if any(map(after.is_archived, [max(before.commits, default=after.start), *before.pending])):
         raise RetryableConflictError("the timeline was archived past the start of this write")
 
-    for writer in read_write_set.sequences:
+    for writer in ours.sequences:
         if now.sequences.get(writer) != planned.sequences.get(writer):
             raise RetryableConflictError(f'another call moved the sequence of "{writer}"')
 
-    new = [commit for time, commit in after.commits.items() if time not in before.commits]
-    for instant in new:
-        foreseen = before.pending.get(instant.requested)
-        if foreseen and foreseen.action == COMPACTION:
-            continue  # the work was planned around it
-        if _overlaps(read_write_set, now.history.commit(instant)):
+    new_commits = [one for time, one in after.commits.items() if time not in before.commits]
+    for instant in new_commits:
+        was_pending = before.pending.get(instant.requested)
+        if was_pending and was_pending.action == COMPACTION:
+            continue  # our work was planned around it
+        if _overlaps(ours, now.history.commit(instant)):
             raise RetryableConflictError(
                 f"another writer changed the same rows at {instant.requested}"
             )
-    if (
-        new
-        and not read_write_set.is_compaction
-        and Snapshot(now).schema != Snapshot(planned).schema
-    ):
+    if new_commits and not ours.is_compaction and Snapshot(now).schema != Snapshot(planned).schema:
         raise RetryableConflictError("another writer changed the schema")
-    _check_new_services(planned, now, read_write_set)
+    _check_new_services(planned, now, ours)
 
 
 def _overlaps(ours: ReadWriteSet, theirs: CommitMetadata) -> bool:
+    """Whether another commit touched a file group that we write, or changed rows that we read."""
     if ours.changes_schema or not ours.requests.isdisjoint(theirs.requests):
         return True
     touched = [
@@ -86,15 +87,15 @@ def _overlaps(ours: ReadWriteSet, theirs: CommitMetadata) -> bool:
         # Logs that come after a compaction's plan are applied to its result.
         if not (ours.is_compaction and isinstance(parse_file_name(stat.name), LogName))
     ]
-    touched += [
-        (partition, one) for partition, ids in (theirs.replaced or {}).items() for one in ids
-    ]
+    for partition, file_ids in (theirs.replaced or {}).items():
+        touched += [(partition, file_id) for file_id in file_ids]
     if not ours.groups.isdisjoint(touched):
         return True
-    return not theirs.is_service and any(ours.read(partition) for partition, _ in touched)
+    return not theirs.is_service and any(ours.has_read(partition) for partition, _ in touched)
 
 
-def _check_new_services(planned: TableState, now: TableState, read_write_set: ReadWriteSet) -> None:
+def _check_new_services(planned: TableState, now: TableState, ours: ReadWriteSet) -> None:
+    """Raise if a service that our plan did not allow for was scheduled meanwhile."""
     begun = [
         instant
         for time, instant in now.timeline.pending.items()
@@ -105,15 +106,12 @@ def _check_new_services(planned: TableState, now: TableState, read_write_set: Re
             raise RetryableConflictError(
                 f"another writer began the {instant.action} {instant.requested}"
             )
-    if read_write_set.is_compaction:
-        return
-    claims = PendingServices(now, begun).claims
-    if any(map(claims, read_write_set.groups)):
+    if not ours.is_compaction and any(map(PendingServices(now, begun).claims, ours.groups)):
         raise RetryableConflictError("another writer began to compact or cluster the same rows")
 
 
 class PendingServices:
-    """The file groups that unfinished services have claimed."""
+    """The file groups that pending compactions and clusterings have claimed, with their times."""
 
     def __init__(self, state: TableState, among: Iterable[Instant] | None = None) -> None:
         self.compactions: dict[FileGroupId, str] = {}
@@ -121,16 +119,17 @@ class PendingServices:
         for instant in state.timeline.pending.values() if among is None else among:
             time = instant.requested
             if instant.action == COMPACTION:
-                steps = compaction_operations(state.history.request(instant))
-                self.compactions |= {(step.partition, step.file_id): time for step in steps}
+                operations = compaction_operations(state.history.request(instant))
+                self.compactions |= {(one.partition, one.file_id): time for one in operations}
             elif instant.action in (CLUSTERING, REPLACE_COMMIT):
                 request = state.history.request(instant)
-                if not is_our_plan(request):  # ours gives way to any write
+                if not is_our_plan(request):  # a clustering of ours gives way to any write
                     self.clusterings |= dict.fromkeys(clustered_groups(request), time)
             elif instant.action == RESTORE:
                 raise ConflictError(f"the restore {time} is pending; finish it in Spark first")
 
     def claims(self, group: FileGroupId) -> bool:
+        """Whether a pending service will rewrite this file group."""
         return group in self.compactions or group in self.clusterings
 
     def check_not_clustering(self, group: FileGroupId) -> None:

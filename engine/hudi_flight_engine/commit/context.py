@@ -1,4 +1,4 @@
-"""What an open table holds between requests."""
+"""`TableContext`, which every write and service is given, and the choice of new instant times."""
 
 import threading
 from collections.abc import Iterator
@@ -19,44 +19,50 @@ from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.state import StateLoader, TableState
 from hudi_flight_engine.timeline.time_travel import MADE_AT
 from hudi_flight_engine.timeline.times import (
-    GREATEST_SKEW,
+    MAX_CLOCK_SKEW,
     Clock,
     format_time,
     next_time,
     wall_time,
 )
 
+_WIDEST_ZONE_GAP = timedelta(hours=26)
+_NEGLIGIBLE_DRIFT = timedelta(seconds=1)
+
 
 class TableContext:
+    """What an open table keeps between requests: its storage, its cached state and its lock."""
+
     def __init__(self, storage: Storage, runtime: Runtime) -> None:
         self.storage = storage
         self.runtime = runtime
         forget = partial(forget_outdated, runtime.memory)
         self.loader = StateLoader(storage, MetadataTable(storage).list_files, forget)
         self.watcher = TableWatcher(self.current, storage.is_local)
-        init_per_process(self._start)
+        init_per_process(self._init_writer_state)
 
-    def _start(self) -> None:
-        """A forked child is another writer, with a lock owner of its own."""
+    def _init_writer_state(self) -> None:
+        """This runs again in a forked child, which is another writer, with a lock of its own."""
         storage = self.storage
         self.lock = TableLock(storage, self.runtime, lambda: self.current().timeline)
         self._buffer = BufferedStorage(storage)
         self.metadata = MetadataTable(self._buffer, storage)
-        """For use within `buffering`."""
-        self.compacting = threading.Lock()
-        self.clustering = threading.Lock()
-        self.abandoned: set[str] = set()
-        """Instants of ours that failed and could not be tidied up at the time."""
+        """It writes to the buffer, so change it only within `buffering`."""
+        self.compaction_mutex = threading.Lock()
+        self.clustering_mutex = threading.Lock()
+        self.abandoned_instants: set[str] = set()
+        """The times of our own writes that failed and could not be rolled back at once."""
 
     def current(self) -> TableState:
+        """Read the table's state, with all that any writer has committed by now."""
         return self.loader.current()
 
     @contextmanager
     def buffering(self) -> Iterator[BufferedStorage]:
         """Collect changes to files, those made through `metadata` included. Needs the lock.
 
-        Nothing is stored until the block calls `commit_buffered`, or `log_intent` and `apply`.
-        Leaving the block discards whatever is still in the buffer.
+        Nothing is stored until the block calls `commit_buffered`, or `log_intent` and then
+        `lock.apply`. Leaving the block discards whatever is still in the buffer.
         """
         is_stored = False
         try:
@@ -70,7 +76,7 @@ class TableContext:
                 self.metadata.forget()
 
     def commit_buffered(self, state: TableState, reserve: str = "") -> None:
-        """Store the buffered changes atomically: `log_intent`, and then `apply`."""
+        """Store the buffered changes atomically: `log_intent`, and then `lock.apply`."""
         if intent := self.log_intent(state, reserve):
             self.lock.apply(intent)
 
@@ -82,42 +88,38 @@ class TableContext:
         """
         operations = self._buffer.operations()
         self._buffer.clear()
-        intent = CommitIntent.on(state.timeline, operations) if operations else None
+        intent = CommitIntent.based_on(state.timeline, operations) if operations else None
         if intent or reserve:
             self.lock.log_intent(intent, reserve)
         return intent
 
 
-_WIDEST_ZONE_GAP = timedelta(hours=26)
-_NEGLIGIBLE = timedelta(seconds=1)
-
-
 def new_instant_time(context: TableContext, state: TableState, after: str = "") -> str:
-    """Above every time that the table has used. Needs the lock."""
-    above = max(state.timeline.greatest_time, context.lock.floor, after)
-    _check_not_ahead(context, state, above)
-    state.zone_finder.keep()
+    """Choose a time later than `after` and than any that the table has used. Needs the lock."""
+    above = max(state.timeline.greatest_time, context.lock.reserved_time, after)
+    _check_not_in_future(context, state, above)
+    state.zone_finder.save_observation()
     return next_time(above, timeline_clock(context, state), context.runtime.sleep)
 
 
 def timeline_clock(context: TableContext, state: TableState) -> Clock:
-    """What every instant of ours is dated by, the metadata table's included."""
+    """Return the clock that dates every instant of ours, the metadata table's included."""
     return state.zone.safe_clock(context.runtime.clock)
 
 
-def time_metadata(context: TableContext, state: TableState, completion: str) -> dict[str, str]:
-    """For a commit that could not be dated with the present time: when it was really made."""
+def true_time_metadata(context: TableContext, state: TableState, completion: str) -> dict[str, str]:
+    """Build the extra metadata that says when a commit was made, if its instant time does not."""
     now = context.runtime.clock()
-    is_true = abs(wall_time(completion) - state.zone.wall_time(now)) <= _NEGLIGIBLE
-    return {} if is_true else {MADE_AT: now.isoformat()}
+    is_accurate = abs(wall_time(completion) - state.zone.wall_time(now)) <= _NEGLIGIBLE_DRIFT
+    return {} if is_accurate else {MADE_AT: now.isoformat()}
 
 
-def _check_not_ahead(context: TableContext, state: TableState, above: str) -> None:
-    """A commit must follow the last instant, so after one in the future it is in the future too."""
+def _check_not_in_future(context: TableContext, state: TableState, last_time: str) -> None:
+    """Refuse to follow an instant from the future, which would put our commit there too."""
     config, latest = state.config, state.zone.latest_wall_time(context.runtime.clock())
-    if above <= format_time(latest + GREATEST_SKEW):
+    if last_time <= format_time(latest + MAX_CLOCK_SKEW):
         return
-    lead = wall_time(above) - latest
+    lead = wall_time(last_time) - latest
     if not config.utc_timeline and lead <= _WIDEST_ZONE_GAP:
         remedy = f"if that engine is now in another time zone, set {TIMELINE_ZONE}"
     elif not config.is_adopted:
@@ -125,6 +127,6 @@ def _check_not_ahead(context: TableContext, state: TableState, above: str) -> No
     else:
         return
     raise ConflictError(
-        f"the table's last instant, {above}, is {lead // timedelta(minutes=1)} minutes in the "
+        f"the table's last instant, {last_time}, is {lead // timedelta(minutes=1)} minutes in the "
         f"future, so a commit now could hide another engine's next one; wait, or {remedy}"
     )

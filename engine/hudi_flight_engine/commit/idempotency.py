@@ -1,4 +1,9 @@
-"""What a write reports."""
+"""The result of a write, and the log that gives that result again when the write is retried.
+
+A request that has an id is carried out once, whichever servers it is sent to. Each commit lists
+the ids that it served. A request that changed nothing, and so made no commit, leaves a marker
+file instead.
+"""
 
 import hashlib
 import json
@@ -22,10 +27,14 @@ from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.times import UNKNOWN_ZONE
 
+_REMEMBERED_FOR = timedelta(hours=2)
+"""An hour is promised; the rest allows for clocks that disagree."""
+_NO_OP_FOLDER = ".hoodie/.flight/requests"
+
 
 @dataclass(frozen=True)
 class WriteResult:
-    """The times are None if nothing changed, so that no commit was made."""
+    """What a write did. The times are None if nothing changed, so that no commit was made."""
 
     requested_time: str | None = None
     completion_time: str | None = None
@@ -36,7 +45,7 @@ class WriteResult:
     dropped_columns: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     duplicate: bool = False
-    """The request was carried out before, and this is its result of then."""
+    """Whether the request had been carried out before, so that this is its earlier result."""
 
 
 def build_write_result(
@@ -52,21 +61,16 @@ def build_write_result(
     )
 
 
-_REMEMBERED_FOR = timedelta(hours=2)
-"""An hour is promised; the rest allows for clocks that disagree."""
-_MARKER_FOLDER = ".hoodie/.flight/requests"
-
-
 class EarlierRequest(NamedTuple):
-    """A request that was carried out under some id."""
+    """A request that has already been carried out."""
 
     request_id: str
     fingerprint: str
-    """Empty if its record has none."""
+    """A hash of what it asked for; empty if none was recorded."""
     result: WriteResult
 
     def repeated_by(self, fingerprint: str) -> WriteResult:
-        """The answer to a request with the same id, which is refused unless it asks the same."""
+        """Answer a new request with the same id. It is refused unless it asks for the same."""
         if self.fingerprint in ("", fingerprint):
             return self.result
         time = self.result.requested_time
@@ -78,30 +82,32 @@ class EarlierRequest(NamedTuple):
 
 
 class RequestLog:
-    """A commit lists its requests. One that made no commit leaves a marker file instead."""
+    """Finds a table's recent requests by their ids. Threads share it."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._commits: OrderedDict[int, Instant] = OrderedDict()
-        """By the hash of a request's id. Ids and results are too many to hold."""
+        """The commit of each request, by the hash of its id. The ids are too many to hold."""
         self._state: TableState | None = None
         self._checkpoint = ""
         """Every commit up to this time has been read."""
         self._marker_times: dict[str, datetime | None] = {}
-        """As of the last sweep, so that storage is asked about each marker only once."""
+        """When each marker was written, as of the last sweep, so that storage is asked once."""
         self._lock = threading.Lock()
 
     def find(self, request_id: str, state: TableState, now: datetime) -> EarlierRequest | None:
+        """Find the request that had this id, whether or not it made a commit."""
         return self.committed(request_id, state, now) or self.changed_nothing(request_id)
 
     def committed(self, request_id: str, state: TableState, now: datetime) -> EarlierRequest | None:
+        """Find the request that had this id among the recent commits."""
         with self._lock:
             if state is not self._state:
                 # What is known of a local timeline's zone may have changed since a commit.
                 zone = state.zone if state.config.utc_timeline else UNKNOWN_ZONE
                 since = zone.safe_time(now - _REMEMBERED_FOR)
-                self._catch_up(state, since)
-                self._forget_before(since)
+                self._read_new_commits(state, since)
+                self._forget_commits_before(since)
             known = self._commits.get(hash(request_id))
         instant = state.history.find_commit(known.requested) if known else None
         commit = state.history.commit(instant) if instant else None
@@ -111,28 +117,30 @@ class RequestLog:
         return EarlierRequest(request_id, commit.fingerprint(request_id), result)
 
     def changed_nothing(self, request_id: str) -> EarlierRequest | None:
+        """Find the request that had this id among those that made no commit."""
         with suppress(FileNotFoundError):
-            fingerprint = self._storage.read(_marker_path(request_id)).decode(errors="replace")
+            fingerprint = self._storage.read(_no_op_path(request_id)).decode(errors="replace")
             return EarlierRequest(request_id, fingerprint, WriteResult(duplicate=True))
         return None
 
-    def forget_old(self, now: datetime) -> None:
-        """Delete every marker whose request need not be remembered any more."""
+    def delete_expired_markers(self, now: datetime) -> None:
+        """Delete the marker of every request that need not be remembered any more."""
         storage, known = self._storage, self._marker_times
 
-        def is_old(time: datetime | None) -> bool:
+        def is_expired(time: datetime | None) -> bool:
             return time is not None and time < now - _REMEMBERED_FOR
 
-        def time_of(path: str) -> datetime | None:
+        def read_time(path: str) -> datetime | None:
             # An old one is looked at again, since its id may have been forgotten and used anew.
             time = known.get(path)
-            return storage.modified(path) if time is None or is_old(time) else time
+            return storage.modified(path) if time is None or is_expired(time) else time
 
-        paths = [join_path(_MARKER_FOLDER, name) for name in storage.names(_MARKER_FOLDER)]
-        self._marker_times = dict(zip(paths, concurrent_map(storage, time_of, paths), strict=True))
-        storage.delete([path for path, time in self._marker_times.items() if is_old(time)])
+        paths = [join_path(_NO_OP_FOLDER, name) for name in storage.names(_NO_OP_FOLDER)]
+        times = concurrent_map(storage, read_time, paths)
+        self._marker_times = dict(zip(paths, times, strict=True))
+        storage.delete([path for path, time in self._marker_times.items() if is_expired(time)])
 
-    def _catch_up(self, state: TableState, since: str) -> None:
+    def _read_new_commits(self, state: TableState, since: str) -> None:
         if not self._state or self._state.incarnation is not state.incarnation:
             self._commits, self._checkpoint = OrderedDict(), ""
         after = max(since, self._checkpoint)
@@ -142,7 +150,7 @@ class RequestLog:
                 self._commits[hash(request_id)] = instant
         self._state, self._checkpoint = state, Snapshot(state).checkpoint
 
-    def _forget_before(self, since: str) -> None:
+    def _forget_commits_before(self, since: str) -> None:
         while self._commits and next(iter(self._commits.values())).effective < since:
             self._commits.popitem(last=False)
 
@@ -153,17 +161,20 @@ def record_no_op_requests(
     read_write_set: ReadWriteSet,
     requests: Mapping[str, RequestRecord],
 ) -> None:
-    """Like a commit, so that a repeat which is running at the same time cannot change rows."""
+    """Write the markers of requests that changed nothing.
+
+    They are validated and fenced like a commit, so that a retry which is running at the same time
+    cannot go on to change rows.
+    """
     with context.lock.held():
         now = context.current()
         check_conflicts(planned, now, read_write_set)
         with context.buffering() as buffer:
             for request_id, request in requests.items():
-                buffer.create(_marker_path(request_id), request.fingerprint.encode())
+                buffer.create(_no_op_path(request_id), request.fingerprint.encode())
             context.commit_buffered(now)
 
 
-def _marker_path(request_id: str) -> str:
-    return join_path(
-        _MARKER_FOLDER, hashlib.sha256(json.dumps(request_id).encode()).hexdigest()[:32]
-    )
+def _no_op_path(request_id: str) -> str:
+    name = hashlib.sha256(json.dumps(request_id).encode()).hexdigest()[:32]
+    return join_path(_NO_OP_FOLDER, name)

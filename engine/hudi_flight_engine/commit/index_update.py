@@ -149,7 +149,9 @@ class _StatsRefresh:
         if not (self._changed or dropped):
             return {}
         before, index = self.reader.snapshot.schema, self.reader.snapshot.state.files
-        files = [(name, str(one.name)) for name in index.partitions for one in index.of(name)]
+        files = [
+            (name, str(one.name)) for name in index.partitions for one in index.in_partition(name)
+        ]
         retyped = [name for name in self._changed if has_column(before, name)]
         if retyped and "isTightBound" not in self.schema:
             # Hudi 0.15 would merge records of two types. It skips no file that has none at all.

@@ -1,8 +1,14 @@
-"""Changes to files, recorded in the lock file so that any server can carry them out.
+"""The commit intent: a redo log of one commit, kept in the lock file.
 
-A holder may stop at any point and go on much later, when another has long finished its work.
-So a decision spells out every name and byte, and carrying it out again changes nothing.
+A commit changes several files: the completed instant, the metadata table, perhaps the properties.
+They are first written to a `BufferedStorage`, and its operations become a `CommitIntent`. Once
+that is in the lock file, any server can apply it.
+
+A holder may stall at any point and go on much later, when another has long finished its work. So
+an intent spells out every name and byte, and applying it again, however late, changes nothing.
 """
+
+from __future__ import annotations
 
 import base64
 import json
@@ -19,7 +25,6 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE
-from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import (
     ByteRange,
@@ -38,6 +43,8 @@ from hudi_flight_engine.timeline.instants import (
 
 
 class FileAction(StrEnum):
+    """What a `FileOperation` does. The values are stored in the lock file."""
+
     CREATE = "create"
     REPLACE = "replace"
     SWAP = "swap"
@@ -47,66 +54,80 @@ class FileAction(StrEnum):
 
 
 class FileOperation(NamedTuple):
-    verb: FileAction
+    """One change to one file or folder."""
+
+    action: FileAction
     path: str
     data: bytes = b""
     tag: str | None = None
-    """For a swap: that of the file which it replaces."""
+    """For a swap: the tag of the file that it replaces."""
 
 
 @dataclass(frozen=True)
 class CommitIntent:
+    """The file operations that make up one atomic change of a table, in order."""
+
     basis: Sequence[str]
-    """What the timeline had when it was made."""
-    steps: Sequence[FileOperation]
+    """The names of the timeline's `_milestones` when the intent was made."""
+    operations: Sequence[FileOperation]
 
     @classmethod
-    def on(cls, timeline: ActiveTimeline, steps: Sequence[FileOperation]) -> "CommitIntent":
-        return cls([instant.file_name for instant in _milestones(timeline)], steps)
+    def based_on(
+        cls, timeline: ActiveTimeline, operations: Sequence[FileOperation]
+    ) -> CommitIntent:
+        return cls([instant.file_name for instant in _milestones(timeline)], operations)
 
     @classmethod
-    def parse(cls, text: str) -> "CommitIntent":
+    def parse(cls, text: str) -> CommitIntent:
+        """The reverse of `encode`. Raises `ValueError` if the text is damaged."""
         try:
             content = BytesIO(zlib.decompress(base64.b64decode(text)))
-            basis, heads = json.loads(content.readline())
-            steps = [
-                FileOperation(FileAction(verb), path, content.read(n), tag)
-                for verb, path, n, tag in heads
+            basis, headers = json.loads(content.readline())
+            operations = [
+                FileOperation(FileAction(action), path, content.read(size), tag)
+                for action, path, size, tag in headers
             ]
-            return cls(list(map(str, basis)), steps)
-        except (TypeError, ValueError, zlib.error) as error:
-            raise damaged_lock_file() from error
+            return cls(list(map(str, basis)), operations)
+        except (TypeError, zlib.error) as error:
+            raise ValueError("not a commit intent") from error
 
     def encode(self) -> str:
-        heads = [(step.verb, step.path, len(step.data), step.tag) for step in self.steps]
-        first_line = json.dumps([self.basis, heads]).encode() + b"\n"
-        content = b"".join([first_line, *(step.data for step in self.steps)])
+        """Encode it as a line of JSON followed by the files' bytes, compressed, in base64."""
+        headers = [(one.action, one.path, len(one.data), one.tag) for one in self.operations]
+        first_line = json.dumps([self.basis, headers]).encode() + b"\n"
+        content = b"".join([first_line, *(one.data for one in self.operations)])
         return base64.b64encode(zlib.compress(content, 1)).decode()
 
-    def is_due(self, timeline: ActiveTimeline) -> bool:
-        """Once the timeline has moved on, it is done or void.
+    def is_applicable(self, timeline: ActiveTimeline) -> bool:
+        """Whether the timeline is still the one that the intent was made for.
 
-        Archival is no move: a stalled server may remove an old instant, or put it back, any time.
+        If it has moved on, the intent was applied, or else it is void: a writer that takes no
+        lock has committed or begun a rollback. Archival does not count as a move, since a stalled
+        server may remove an old instant, or put it back, at any time.
         """
         active = (one for one in _milestones(timeline) if one.requested >= timeline.start)
         return {instant.file_name for instant in active} <= set(self.basis)
 
     def apply(self, storage: Storage, check_lease: Callable[[], None]) -> None:
-        for verb, steps in groupby(self.steps, key=lambda step: step.verb):
-            if verb is FileAction.DELETE:
+        """Perform the operations in order. Runs of deletes and of touches go out together."""
+        for action, operations in groupby(self.operations, key=lambda one: one.action):
+            if action is FileAction.DELETE:
                 check_lease()
-                storage.delete([step.path for step in steps])
-            elif verb is FileAction.TOUCH:
+                storage.delete([one.path for one in operations])
+            elif action is FileAction.TOUCH:
                 check_lease()
-                concurrent_map(storage, storage.touch, [step.path for step in steps])
+                concurrent_map(storage, storage.touch, [one.path for one in operations])
             else:
-                for step in steps:
+                for operation in operations:
                     check_lease()
-                    _take(step, storage)
+                    _perform(operation, storage)
 
 
 def _milestones(timeline: ActiveTimeline) -> list[Instant]:
-    """Any commit adds one, and so does Spark, which may not lock, when it undoes something."""
+    """The instants that show a timeline to have moved on.
+
+    Every commit adds one. So does Spark, which may take no lock, when it begins to undo something.
+    """
     return [
         instant
         for instant in timeline.instants
@@ -114,47 +135,44 @@ def _milestones(timeline: ActiveTimeline) -> list[Instant]:
     ]
 
 
-def _take(step: FileOperation, storage: Storage) -> None:
-    if step.verb is FileAction.CREATE:
+def _perform(operation: FileOperation, storage: Storage) -> None:
+    action, path, data, tag = operation
+    if action is FileAction.CREATE:
         with suppress(FileExistsError):
-            storage.create(step.path, step.data)
-    elif step.verb is FileAction.REPLACE:
-        storage.replace(step.path, step.data)
-    elif step.verb is FileAction.SWAP:
-        storage.swap(step.path, step.data, step.tag)
+            storage.create(path, data)
+    elif action is FileAction.REPLACE:
+        storage.replace(path, data)
+    elif action is FileAction.SWAP:
+        storage.swap(path, data, tag)
     else:
-        storage.delete_folder(step.path)
-
-
-LOCK_FILE = ".hoodie/.locks/table_lock.json"
-
-
-def damaged_lock_file() -> CorruptError:
-    return CorruptError(f"{LOCK_FILE} is damaged; delete it when no writer runs")
+        storage.delete_folder(path)
 
 
 class BufferedStorage:
-    """A `Storage`, for the one thread that holds the table's lock."""
+    """A `Storage` that only records what is written to it, and reads as if that had been stored.
+
+    It is for the one thread that holds the table's lock.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.is_local = storage.is_local
         self.uri = storage.uri
         self._storage = storage
-        self._steps: list[FileOperation] = []
+        self._operations: list[FileOperation] = []
         self._files: dict[str, bytes | None] = {}
-        """None for a file that was deleted."""
+        """The new contents of each changed path; None for a file that was deleted."""
 
     def clear(self) -> None:
-        self._steps, self._files = [], {}
+        self._operations, self._files = [], {}
 
     def operations(self) -> list[FileOperation]:
-        """Only what lasts, so that no step taken late can undo one that follows it."""
-        last = {step.path: step for step in self._steps}
+        """The last operation on each path, so that none that is applied late undoes a later one."""
+        last = {one.path: one for one in self._operations}
         return [
-            step
-            for step in self._steps
-            if last[step.path] is step
-            and not (step.verb is FileAction.DELETE_FOLDER and any(self._written_in(step.path)))
+            one
+            for one in self._operations
+            if last[one.path] is one
+            and not (one.action is FileAction.DELETE_FOLDER and any(self._written_under(one.path)))
         ]
 
     def names(self, folder: str) -> list[str]:
@@ -171,7 +189,7 @@ class BufferedStorage:
             if join_path(folder, name) not in self._files
         }
         folders = set(stored.folders)
-        for path, data in self._written_in(folder):
+        for path, data in self._written_under(folder):
             name, is_deeper, _ = path.partition("/")
             if is_deeper:
                 folders.add(name)
@@ -193,7 +211,7 @@ class BufferedStorage:
         return pa.BufferReader(self.read(path))
 
     def create(self, path: str, data: bytes, *, durable: bool = True) -> None:
-        """A file that turns out to be there already is taken to be this one."""
+        """Record a creation. If the file turns out to exist, it is taken to be this one."""
         self._write(FileAction.CREATE, path, data)
 
     def replace(self, path: str, data: bytes | memoryview) -> None:
@@ -214,7 +232,7 @@ class BufferedStorage:
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
             self._files[path] = None
-            self._steps.append(FileOperation(FileAction.DELETE, path))
+            self._operations.append(FileOperation(FileAction.DELETE, path))
 
     def delete_folder(self, folder: str) -> None:
         found = self.listing(folder)
@@ -222,9 +240,9 @@ class BufferedStorage:
         for name in found.folders:
             self.delete_folder(join_path(folder, name))
         if found.files or found.folders or self.is_local:
-            self._steps.append(FileOperation(FileAction.DELETE_FOLDER, folder))
+            self._operations.append(FileOperation(FileAction.DELETE_FOLDER, folder))
 
-    # The rest is about the store itself rather than the table's contents.
+    # These four are about the store itself rather than the table's contents, and go straight to it.
 
     def check_safe_to_write(self) -> None:
         self._storage.check_safe_to_write()
@@ -238,24 +256,27 @@ class BufferedStorage:
     def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
         return self._storage.swap(path, data, tag)
 
-    def _write(self, verb: FileAction, path: str, data: bytes) -> None:
-        # An earlier step for this path is left out, so the stored file may still be there.
-        self._steps.append(
-            FileOperation(FileAction.REPLACE if path in self._files else verb, path, data)
+    def _write(self, action: FileAction, path: str, data: bytes) -> None:
+        # An earlier operation on this path is left out, so the stored file may still be there.
+        self._operations.append(
+            FileOperation(FileAction.REPLACE if path in self._files else action, path, data)
         )
         self._files[path] = data
 
     def _swap_properties(self, data: bytes) -> None:
-        """The one file that changes, so a late step could undo a change. A disk cannot swap it."""
+        """Change the properties by compare-and-swap, which an object store can and a disk cannot.
+
+        They are the one file that changes, so a plain write that came late could undo a newer one.
+        """
         found = self._storage.load(PROPERTIES_FILE)
         tag = found.tag if found else None
         # Where tags follow from contents, the comment keeps an old tag from coming back.
         data = f"#follows {tag}\n".encode() + data
-        self._steps.append(FileOperation(FileAction.SWAP, PROPERTIES_FILE, data, tag))
+        self._operations.append(FileOperation(FileAction.SWAP, PROPERTIES_FILE, data, tag))
         self._files[PROPERTIES_FILE] = data
 
-    def _written_in(self, folder: str) -> Iterator[tuple[str, bytes]]:
-        """With paths relative to the folder."""
+    def _written_under(self, folder: str) -> Iterator[tuple[str, bytes]]:
+        """Yield the buffered files below a folder, with their paths relative to it."""
         prefix = join_path(folder, "")
         for path, data in self._files.items():
             if data is not None and path.startswith(prefix):

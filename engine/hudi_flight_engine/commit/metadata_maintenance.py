@@ -72,7 +72,7 @@ def ensure_metadata_table(context: TableContext, state: TableState) -> TableStat
         context.storage, state.history, partial(list_folders, context.storage)
     )
     index = state.files_in(listed)  # with those that only time travel needs
-    known = {file.path for name in index.partitions for file in index.of(name)}
+    known = {file.path for name in index.partitions for file in index.in_partition(name)}
     # A clean is completed before it deletes, and would not tell the new table.
     retained = state.history.earliest_retained
     if retained and (earliest := state.history.find_commit(retained)):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.rollback import marked_files, remove_leftovers
+from hudi_flight_engine.commit.rollback import list_marked_files, remove_leftovers
 from hudi_flight_engine.config.service_policy import ServicePolicy
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, parse_file_name
@@ -133,7 +133,7 @@ def _has_strays(state: TableState, time: str) -> bool:
     commit = state.timeline.commits.get(time)
     stats = state.history.commit(commit).stats if commit else ()
     named = {path for stat in stats for path in (stat.path, *stat.change_logs)}
-    unnamed = sorted(set(marked_files(state.storage, time)) - named)
+    unnamed = sorted(set(list_marked_files(state.storage, time)) - named)
     return any(map(state.storage.modified, unnamed))
 
 

@@ -101,7 +101,7 @@ class Clustering:
 def join_busy_groups(context: TableContext) -> None:
     """Under the lock, since the writes that make them busy would always get in first."""
     memory = context.runtime.memory
-    with context.clustering, memory.reserve_once(memory.working_bytes), context.lock.held():
+    with context.clustering_mutex, memory.reserve_once(memory.working_bytes), context.lock.held():
         snapshot = Snapshot(context.current())
         target = WriteTarget(context, snapshot, snapshot.schema)
         tiers = ({one.group for one in slices} for slices in busy_groups(snapshot))
@@ -221,7 +221,7 @@ def cluster(
     context: TableContext, sort_by: Sequence[str] = (), *, least_groups: int = 1
 ) -> ClusteringResult:
     clustering = Clustering(context, sort_by, least_groups=least_groups)
-    with context.clustering:
+    with context.clustering_mutex:
         while with_retries(context, clustering.step):
             pass
     return clustering.result

@@ -51,7 +51,7 @@ def compact_chosen(
     *,
     background: bool = False,
 ) -> CompactionResult | None:
-    with context.compacting, ExitStack() as running:
+    with context.compaction_mutex, ExitStack() as running:
         with context.lock.held(verify_on_exit=True):  # or a busy writer would always get in first
             snapshot = Snapshot(context.current())
             target = WriteTarget(context, snapshot, snapshot.schema)

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.intent import LOCK_FILE
-from hudi_flight_engine.commit.lock import SPARK_LOCK_FILE
+from hudi_flight_engine.commit.lock import LOCK_FILE, SPARK_LOCK_FILE
 from hudi_flight_engine.errors import CorruptError, StorageError, UnsupportedError
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage

@@ -373,7 +373,9 @@ class Erasure:
         findings = search.run(target, stored_files(listed))
 
         index = state.files_in(listed)
-        known = {file.path for partition in index.partitions for file in index.of(partition)}
+        known = {
+            file.path for partition in index.partitions for file in index.in_partition(partition)
+        }
         check_not_saved(state, index, {file.path for file in findings.holders})
         committed = [file for file in findings.holders if file.path in known]
         loose = [file for file in findings.holders if file.path not in known]
@@ -475,7 +477,7 @@ def erase(
     call = WriteRequest(
         change, **options, fingerprint=compute_fingerprint("erase", arguments), author=author
     )
-    with context.clustering, ExitStack() as afterwards:
+    with context.clustering_mutex, ExitStack() as afterwards:
         afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
         run_service(context, partial(_search_ahead, search))
         written = writer.write(call)

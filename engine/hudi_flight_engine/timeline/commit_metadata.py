@@ -110,6 +110,11 @@ class CommitMetadata:
         return {*((stat.partition, stat.file_id) for stat in self.stats), *ended}
 
     @property
+    def paths(self) -> set[str]:
+        """The data files and change logs that it wrote."""
+        return {path for stat in self.stats for path in (stat.path, *stat.change_logs)}
+
+    @property
     def is_first(self) -> bool:
         """Whether it is known that the table has no earlier commit."""
         return _FIRST in self.extra

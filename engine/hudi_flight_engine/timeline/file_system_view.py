@@ -99,7 +99,7 @@ class FileSystemView:
                     groups[name.file_id].add(name, size)
         return cls(partitions)
 
-    def of(self, partition: str) -> list[AnyFile]:
+    def in_partition(self, partition: str) -> list[AnyFile]:
         return [file for one in self.partitions.get(partition, {}).values() for file in one.files]
 
     def with_commits(self, commits: Iterable[tuple[str, CommitMetadata]]) -> "FileSystemView":

@@ -173,11 +173,11 @@ def sequence_metadata(sequences: Sequences) -> dict[str, str]:
     return {WRITERS: json.dumps(sequences, separators=(",", ":"))}
 
 
-def note_first_sequence(draft: Storage) -> None:
+def mark_sequences_in_use(draft: Storage) -> None:
     draft.create(_IN_USE, b"")
 
 
-def would_be_hidden(history: TableHistory, completion: Instant) -> bool:
+def would_hide_sequences(history: TableHistory, completion: Instant) -> bool:
     """Version 6 orders commits by their start, so the last to complete may not be the newest."""
     return any(
         other.effective > completion.effective and WRITERS in history.commit(other).extra

@@ -27,7 +27,7 @@ SAVEPOINT = "savepoint"
 INDEXING = "indexing"
 SCHEMA_COMMIT = "schemacommit"
 
-WRITES = (COMMIT, DELTA_COMMIT, REPLACE_COMMIT)
+COMMIT_ACTIONS = (COMMIT, DELTA_COMMIT, REPLACE_COMMIT)
 """The actions under which changes to files are completed."""
 
 _NAME = re.compile(r"(\d+)(?:_(\d+))?(?:\.([a-z]+))??(?:\.(requested|inflight))?")
@@ -49,7 +49,7 @@ class Instant:
 
     @property
     def is_commit(self) -> bool:
-        return self.state is InstantState.COMPLETED and self.action in WRITES
+        return self.state is InstantState.COMPLETED and self.action in COMMIT_ACTIONS
 
     @property
     def effective(self) -> str:

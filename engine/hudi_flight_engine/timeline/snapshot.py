@@ -22,10 +22,10 @@ from hudi_flight_engine.timeline.file_system_view import (
 from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.instants import (
     CLEAN,
+    COMMIT_ACTIONS,
     REPLACE_COMMIT,
     RESTORE,
     SCHEMA_COMMIT,
-    WRITES,
     Instant,
     InstantState,
     parse_instant,
@@ -161,7 +161,9 @@ class Snapshot:
         in_use = any(file.path == path for one in latest.all_slices() for file in one.files)
         instants = chain(self.state.timeline.instants, self._history.archive.newest_first())
         was_cleaned = any(instant.action in (CLEAN, RESTORE) for instant in instants)
-        is_known = any(file.path == path for file in self._files.of(path.rpartition("/")[0]))
+        is_known = any(
+            file.path == path for file in self._files.in_partition(path.rpartition("/")[0])
+        )
         if in_use or (is_known and not was_cleaned):
             return CorruptError(f"{path} is missing, though a completed commit wrote it")
         return self.expired()
@@ -229,7 +231,7 @@ class Snapshot:
 
     def _earliest_pending_write(self) -> str:
         for time, instant in self.state.timeline.pending.items():
-            if instant.action in WRITES and not self._is_clustering(instant):
+            if instant.action in COMMIT_ACTIONS and not self._is_clustering(instant):
                 return time
         return _END
 

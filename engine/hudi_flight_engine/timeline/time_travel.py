@@ -14,7 +14,7 @@ from hudi_flight_engine.timeline.snapshot import InstantRange
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.times import (
     BEGINNING,
-    GREATEST_SKEW,
+    MAX_CLOCK_SKEW,
     TimeLike,
     format_time,
     is_instant_time,
@@ -133,7 +133,7 @@ class TimeTravel:
             else:
                 undated, first_later = "", commit.effective
         # Nothing shows when the table was made, only that it is there now.
-        is_present = time >= self._literal(self._now - GREATEST_SKEW)
+        is_present = time >= self._literal(self._now - MAX_CLOCK_SKEW)
         return undated if undated and is_present else BEGINNING, first_later
 
     def _time_made(self, commit: Instant, held_back: bool) -> str | None:
@@ -146,6 +146,6 @@ class TimeTravel:
         if made is None and not is_ahead:
             return commit.effective
         made = made or state.storage.modified(state.timeline.path(commit))
-        if made is None or made > self._now + GREATEST_SKEW:
+        if made is None or made > self._now + MAX_CLOCK_SKEW:
             return None
         return self._literal(made)

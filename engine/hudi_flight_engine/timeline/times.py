@@ -20,7 +20,7 @@ TimeLike = str | int | datetime
 
 BEGINNING = "0" * 17
 
-GREATEST_SKEW = timedelta(minutes=5)
+MAX_CLOCK_SKEW = timedelta(minutes=5)
 """Clocks that differ by more than this are not both right."""
 
 _MILLISECOND = timedelta(milliseconds=1)
@@ -186,7 +186,7 @@ class ZoneFinder:
             last = self._last = foreign, self._work_out(config, history, foreign, writes[-2:])
         return last[1]
 
-    def keep(self) -> None:
+    def save_observation(self) -> None:
         """Note a new reading in the table. For a writer that holds the lock."""
         if reading := self._unnoted:
             self._storage.replace(_NOTE_FILE, reading.isoformat().encode())

@@ -40,7 +40,7 @@ def finish_pending_compactions(
     finished: list[CompactionResult] | None = None,
     among: Sequence[Instant] | None = None,
 ) -> None:
-    with context.compacting:
+    with context.compaction_mutex:
         for instant in context.current().timeline.of_action(COMPACTION):
             if among is None or instant in among:
                 result = _finish(context, instant)

@@ -1,48 +1,45 @@
 """Creating and altering a table."""
 
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+
+import pyarrow as pa
+
 from hudi_flight_engine.arrow.arrays import type_at
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.lock import LeaseLostError
-from hudi_flight_engine.commit.lock import check_clock_for_new_table
+from hudi_flight_engine.commit.lock import LeaseLostError, check_clock_for_new_table
 from hudi_flight_engine.config.properties_file import render_properties
-from hudi_flight_engine.config.property_rules import TableDefinition
-from hudi_flight_engine.config.property_rules import changed_config
-from hudi_flight_engine.config.property_rules import multi_writer_properties
-from hudi_flight_engine.config.property_rules import new_config
-from hudi_flight_engine.config.table_config import CREATED_HERE
-from hudi_flight_engine.config.table_config import PROPERTIES_FILE
-from hudi_flight_engine.config.table_config import TableConfig
-from hudi_flight_engine.errors import AlreadyExistsError
-from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.errors import did_you_mean
-from hudi_flight_engine.keygen import Buckets
-from hudi_flight_engine.keygen import check_key_columns
-from hudi_flight_engine.keygen import generator_properties
+from hudi_flight_engine.config.property_rules import (
+    TableDefinition,
+    changed_config,
+    multi_writer_properties,
+    new_config,
+)
+from hudi_flight_engine.config.table_config import CREATED_HERE, PROPERTIES_FILE, TableConfig
+from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, did_you_mean
+from hudi_flight_engine.keygen import Buckets, check_key_columns, generator_properties
 from hudi_flight_engine.metadata.indexes import check_requested_indexes
 from hudi_flight_engine.read.file_group_reader import open_slice
-from hudi_flight_engine.schema.evolution import alter_schema
-from hudi_flight_engine.schema.evolution import columns_to_verify
-from hudi_flight_engine.schema.evolution import refuse_rounding
-from hudi_flight_engine.schema.evolution import rounding_changes
+from hudi_flight_engine.schema.evolution import (
+    alter_schema,
+    columns_to_verify,
+    refuse_rounding,
+    rounding_changes,
+)
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
-from hudi_flight_engine.timeline.snapshot import CREATE_SCHEMA
-from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.timeline.snapshot import past_schemas
-from hudi_flight_engine.timeline.table_properties import read_properties
-from hudi_flight_engine.timeline.table_properties import store_config
-from hudi_flight_engine.timeline.table_properties import store_settings_copy
-from hudi_flight_engine.write.committer import CommitInfo
-from hudi_flight_engine.write.committer import commit_plan
+from hudi_flight_engine.timeline.snapshot import CREATE_SCHEMA, Snapshot, past_schemas
+from hudi_flight_engine.timeline.table_properties import (
+    read_properties,
+    store_config,
+    store_settings_copy,
+)
+from hudi_flight_engine.write.committer import CommitInfo, commit_plan
 from hudi_flight_engine.write.plan import WritePlan
 from hudi_flight_engine.write.target import WriteTarget
-import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ def _change_properties(context: TableContext, changes: Mapping[str, str | None])
                     context.commit_buffered(state)
                 return
             except LeaseLostError:
-                context.lock.regain()
+                context.lock.reacquire()
 
 
 def repair_settings(context: TableContext) -> None:

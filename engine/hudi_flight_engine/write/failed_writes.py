@@ -29,14 +29,16 @@ class FailedWriteCleaner:
     def run(self, state: TableState) -> TableState:
         """Returns the state afterwards. A failure here does not fail the write."""
         context, now = self._context, self._context.runtime.clock()
-        if state.timeline.pending and (context.abandoned or self._is_due(_PENDING_INTERVAL, now)):
+        if state.timeline.pending and (
+            context.abandoned_instants or self._is_due(_PENDING_INTERVAL, now)
+        ):
             with log_failures("recovering from a failed write"):
                 roll_back_dead_writes(context, state)
                 pending = state.timeline.pending.values()
                 if interrupted := [one for one in pending if self._was_interrupted(one, state)]:
                     finish_pending_compactions(context, among=interrupted)
             state = context.current()
-            context.abandoned.intersection_update(state.timeline.pending)
+            context.abandoned_instants.intersection_update(state.timeline.pending)
         with log_failures("repairing the table's settings"):
             lacks_copy = False
             if self._is_due(_SWEEP_INTERVAL, now):
@@ -57,7 +59,7 @@ class FailedWriteCleaner:
         self._context.lock.check_clock()
         storage = self._context.storage
         staged = partial(StagedFiles(storage).remove_expired, now)
-        concurrent_pair(storage, partial(self._requests.forget_old, now), staged)
+        concurrent_pair(storage, partial(self._requests.delete_expired_markers, now), staged)
 
     def _was_interrupted(self, instant: Instant, state: TableState) -> bool:
         """Spark's plans are left to Spark, unless they are in the way."""

@@ -1,6 +1,6 @@
 """Servers over a simulated store. Rows are `(id, ts, v)`."""
 
-from hudi_flight_engine.commit.intent import LOCK_FILE
+from hudi_flight_engine.commit.lock import LOCK_FILE
 from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.write.definition import create_table
 from tests.support.tables import SCHEMA

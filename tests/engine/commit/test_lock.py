@@ -3,8 +3,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.commit.intent import LOCK_FILE
-from hudi_flight_engine.commit.lock import LEASE_SECONDS, SPARK_LOCK_FILE
+from hudi_flight_engine.commit.lock import LEASE_SECONDS, LOCK_FILE, SPARK_LOCK_FILE
 from hudi_flight_engine.errors import ConflictError, CorruptError, StorageError, UnsupportedError
 from hudi_flight_engine.timeline.times import epoch_ms
 from tests.engine.commit.servers import at_commit_point, at_publishing, create, once, pending

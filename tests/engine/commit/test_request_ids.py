@@ -212,7 +212,7 @@ def test_a_transaction_is_not_committed_again_with_other_parts(world):
 def test_a_request_that_was_recorded_without_a_fingerprint_is_still_a_duplicate(world, monkeypatch):
     table = create(world)
     with monkeypatch.context() as patch:
-        patch.setattr("hudi_flight_engine.write.request.fingerprint_of", lambda *_: "")
+        patch.setattr("hudi_flight_engine.write.request.compute_fingerprint", lambda *_: "")
         table.append(rows(ROW), request_id="r")
         table.delete_where("id = 2", request_id="idle")
     assert world.server().append(rows(ROW), request_id="r").duplicate

@@ -229,4 +229,4 @@ def test_a_writer_keeps_up_without_listing_or_remembering_old_files(tmp_path, ty
         table.archive()
     assert "" not in listed
     assert len(data_files(tmp_path)) >= 12
-    assert len(table._context.current().files.of("")) <= 5
+    assert len(table._context.current().files.in_partition("")) <= 5

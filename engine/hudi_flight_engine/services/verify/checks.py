@@ -50,7 +50,7 @@ from hudi_flight_engine.timeline.instants import CLEAN, RESTORE, ROLLBACK, Insta
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import StateLoader, TableState
 from hudi_flight_engine.timeline.table_properties import check_not_dropped
-from hudi_flight_engine.timeline.times import GREATEST_SKEW, format_time
+from hudi_flight_engine.timeline.times import MAX_CLOCK_SKEW, format_time
 
 _REMOVERS = CLEAN, RESTORE, ROLLBACK
 
@@ -117,7 +117,11 @@ def _with_archive(state: TableState) -> TableState:
 
 
 def _files_by_path(state: TableState) -> dict[str, AnyFile]:
-    return {file.path: file for name in state.files.partitions for file in state.files.of(name)}
+    return {
+        file.path: file
+        for name in state.files.partitions
+        for file in state.files.in_partition(name)
+    }
 
 
 def _metadata_listing(state: TableState) -> FileListing | CorruptError | UnsupportedError | None:
@@ -267,7 +271,7 @@ def _name(path: str) -> BaseName | LogName | None:
 
 
 def future_commits(state: TableState, now: datetime) -> Iterator[Finding]:
-    latest = format_time(state.zone.latest_wall_time(now + GREATEST_SKEW))
+    latest = format_time(state.zone.latest_wall_time(now + MAX_CLOCK_SKEW))
     for commit in state.timeline.commits.values():
         if commit.effective > latest:
             yield Finding(
