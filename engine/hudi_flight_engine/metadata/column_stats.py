@@ -1,8 +1,18 @@
-"""The `column_stats` partition: the range of each column in each data file."""
+"""The `column_stats` partition: the range of each column in each data file.
+
+A scan uses it to skip files without opening them. A record's key is the hashes of the column, the
+partition and the file name, one after the other, so one prefix finds all of a column's records.
+`partition_stats` uses the same record type.
+
+The module has four parts: which columns have statistics; the keys; single records, for writers; and
+many records decoded at once, for scans.
+"""
+
+from __future__ import annotations
 
 import hashlib
 from base64 import b64encode
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,7 +27,12 @@ from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.avro_fields import Fields, get_field
 from hudi_flight_engine.format.timeline_records import Record
-from hudi_flight_engine.metadata.partitions import COLUMN_STATS, PARTITION_STATS, IndexDefinitions
+from hudi_flight_engine.metadata.partitions import (
+    COLUMN_STATS,
+    PARTITION_STATS,
+    ROOT_PARTITION,
+    IndexDefinitions,
+)
 from hudi_flight_engine.metadata.payload import (
     AVRO_NAMESPACE,
     EncodedRecords,
@@ -25,6 +40,10 @@ from hudi_flight_engine.metadata.payload import (
     encode_payload,
 )
 from hudi_flight_engine.metadata.value_ranges import (
+    DATE_ORDINAL,
+    DECIMAL_ORDINAL,
+    PLAIN_WRAPPERS,
+    TIMESTAMP_ORDINALS,
     BoundEncoding,
     ValueRange,
     ValueRanges,
@@ -38,69 +57,77 @@ from hudi_flight_engine.schema.columns import (
     RECORD_KEY,
     SchemaNode,
     dotted,
+    nulls,
 )
-from hudi_flight_engine.schema.columns import nulls as all_null
 from hudi_flight_engine.schema.table_schema import TableSchema
 
-# TODO fold into a docstring (metadata.statistics.columns):
-# Which columns have statistics.
-#
-# Spark takes a column that it expects in the index, but does not find for a file, to be null there.
-# So we write those that it expects now, and those that its next write would add.
-
-
 StatsColumns = dict[str, BoundEncoding]
-"""Dots reach into structs."""
+"""The columns that have statistics, and how each one's bounds are stored. Dots reach into structs.
+"""
+PartitionAndName = tuple[str, str]
+"""A data file: its partition path and its name."""
 
 STATS_COLUMN_LIST = "hoodie.metadata.index.column.stats.column.list"
 MAX_STATS_COLUMNS = "hoodie.metadata.index.column.stats.max.columns.to.index"
-_ALWAYS = COMMIT_TIME, PARTITION_PATH, RECORD_KEY
+
+LOW, HIGH, HAS_NULL, HAS_VALUE = "low", "high", "has_null", "has_value"
+"""The columns of decoded bounds. A null bound is unknown; the flags mean "may have"."""
+COUNT, IS_TIGHT = "count", "is_tight"
+
+_ALWAYS_INDEXED = COMMIT_TIME, PARTITION_PATH, RECORD_KEY
+_HASH_SEED = 0xFFFFFFFFDABADABA
+_COLUMN_STATS_TYPE = 3
+_STATS_FIELD = "ColumnStatsMetadata"
+_COUNT_FIELDS = "valueCount", "nullCount", "totalSize", "totalUncompressedSize"
+_UNTYPED = 0
+"""Stands for the type ordinal of a version 1 record, which has none."""
+_ZERO = pa.scalar(0)
+_FIRST_GREGORIAN_DAY = pa.scalar(-141_427)
+_SORTED_DIFFERENTLY = r"[\x{E000}-\x{10FFFF}]"
+"""Java and Arrow agree on how any string compares with one that has none of these."""
+_ARROW_WRITE_TOKEN = "_0-0-0_"
+"""Marks the name of a base file that Arrow's Parquet writer may have written."""
+
+
+# Which columns have statistics
 
 
 def choose_stats_columns(
     config: TableConfig, definitions: IndexDefinitions, before: TableSchema, after: TableSchema
 ) -> StatsColumns:
-    """For a commit that takes the table from one schema to another, or to the same."""
+    """Choose the columns for a commit that takes the table from one schema to another.
+
+    Spark takes a column that it expects in the index, but does not find for a file, to be null
+    there. So we write those that it expects now, and those that its next write would add. Raises
+    `UnsupportedError` if we could not keep the statistics true.
+    """
     version = definitions.version_of(COLUMN_STATS)
     if definitions.version_of(PARTITION_STATS) != version:
         raise UnsupportedError("statistics of files and of partitions in different versions")
     if config.merge_on_read and config.merging.fill:
         raise UnsupportedError("statistics of logs whose rows are filled in from older ones")
-    names = list(definitions.columns or _usual(config, before, version))
+    names = list(definitions.columns or _default_columns(config, before, version))
     names += config.names(STATS_COLUMN_LIST) if after != before else ()
     if after != before:
-        names += _renamed(names, before, after)
-        earlier = set(_usual(config, before, version))
-        names += [name for name in _usual(config, after, version) if name not in earlier]
-    return _forms(after, tuple(names), version)
+        names += _new_names(names, before, after)
+        earlier = set(_default_columns(config, before, version))
+        names += [name for name in _default_columns(config, after, version) if name not in earlier]
+    return _encodings(after, tuple(names), version)
 
 
-def changed_columns(columns: Iterable[str], before: TableSchema, after: TableSchema) -> list[str]:
-    """Those whose stored statistics, if there are any, no longer hold."""
-    before = before.with_ids() if after.on_read else before
-
-    def identity(schema: TableSchema, name: str) -> object:
-        column = _column(schema, name)  # a name may pass from one column to another
-        return column and (after.on_read and column.id, column.leaf)
-
-    return [name for name in columns if identity(before, name) != identity(after, name)]
-
-
-def has_column(schema: TableSchema, name: str) -> bool:
-    return _column(schema, name) is not None
-
-
-def _usual(config: TableConfig, schema: TableSchema, version: str) -> Sequence[str]:
+def _default_columns(config: TableConfig, schema: TableSchema, version: str) -> Sequence[str]:
+    """Return the columns that Spark indexes if the definitions name none."""
     if listed := config.names(STATS_COLUMN_LIST):
-        return [*_ALWAYS, *listed]
+        return [*_ALWAYS_INDEXED, *listed]
     fields = [field for field in schema.storage_schema if not pa.types.is_nested(field.type)]
     if config.version == 6:  # Hudi 0.15 expects every column
         return [*(field.name for field in (*META_FIELDS, *fields))]
     names = [field.name for field in fields if bound_encoding(field.type, version)]
-    return [*_ALWAYS, *names[: config.number(MAX_STATS_COLUMNS, 32)]]
+    return [*_ALWAYS_INDEXED, *names[: config.number(MAX_STATS_COLUMNS, 32)]]
 
 
-def _renamed(names: Sequence[str], before: TableSchema, after: TableSchema) -> list[str]:
+def _new_names(names: Sequence[str], before: TableSchema, after: TableSchema) -> list[str]:
+    """Return the names that these columns have after a change of schema."""
     if not after.on_read:
         return []
     ids = {one.id for path, one in before.with_ids().row.walk() if dotted(path) in names}
@@ -108,52 +135,65 @@ def _renamed(names: Sequence[str], before: TableSchema, after: TableSchema) -> l
 
 
 @lru_cache(maxsize=64)
-def _forms(schema: TableSchema, names: tuple[str, ...], version: str) -> StatsColumns:
+def _encodings(schema: TableSchema, names: tuple[str, ...], version: str) -> StatsColumns:
     stored = pa.schema([*META_FIELDS, *schema.storage_schema])
     columns = {}
     for name in names:
-        kind = type_at(stored, name)
-        if kind is None or pa.types.is_nested(kind):
+        data_type = type_at(stored, name)
+        if data_type is None or pa.types.is_nested(data_type):
             continue
-        if (form := bound_encoding(kind, version)) is None:
+        if (encoding := bound_encoding(data_type, version)) is None:
             raise UnsupportedError(
-                f'statistics of version {version} for the {kind} column "{name}"'
+                f'statistics of version {version} for the {data_type} column "{name}"'
             )
-        columns[name] = form
+        columns[name] = encoding
     return columns
 
 
-def _column(schema: TableSchema, name: str) -> SchemaNode | None:
+def changed_columns(columns: Iterable[str], before: TableSchema, after: TableSchema) -> list[str]:
+    """Return the columns whose stored statistics no longer hold after a change of schema."""
+    before = before.with_ids() if after.on_read else before
+
+    def identity(schema: TableSchema, name: str) -> object:
+        column = _find_node(schema, name)  # a name may pass from one column to another
+        return column and (after.on_read and column.id, column.leaf)
+
+    return [name for name in columns if identity(before, name) != identity(after, name)]
+
+
+def has_column(schema: TableSchema, name: str) -> bool:
+    return _find_node(schema, name) is not None
+
+
+def _find_node(schema: TableSchema, name: str) -> SchemaNode | None:
     column: SchemaNode | None = schema.row
     for part in name.split("."):
         column = column and column.by_name.get(part)
     return column
 
 
-_SEED = 0xFFFFFFFFDABADABA
-
-_ROOT_PARTITION = "."
+# Keys
 
 
 def column_prefix(column: str) -> str:
-    """What the keys of all statistics of a column begin with. Dots reach into structs."""
+    """Return what the keys of all statistics of a column begin with."""
     return _short_hash(column)
 
 
 def partition_stats_key(column: str, partition: str) -> str:
-    """Also what the keys of that column and partition begin with in `column_stats`."""
-    return _short_hash(column) + _short_hash(partition or _ROOT_PARTITION)
+    """Return a key of `partition_stats`, which is also a prefix of keys in `column_stats`."""
+    return _short_hash(column) + _short_hash(partition or ROOT_PARTITION)
 
 
 def column_stats_keys(column: str, files: Iterable[tuple[str, str]]) -> pa.StringArray:
-    """For files given as partition and name."""
+    """Return the key of a column's record for each of these files."""
     keys = [partition_stats_key(column, partition) + _long_hash(name) for partition, name in files]
     return pa.array(keys, pa.string())
 
 
 @lru_cache(maxsize=1 << 14)
 def _short_hash(text: str) -> str:
-    return b64encode(xxhash.xxh64_digest(text.encode(), _SEED)).decode()
+    return b64encode(xxhash.xxh64_digest(text.encode(), _HASH_SEED)).decode()
 
 
 @lru_cache(maxsize=1 << 14)
@@ -161,81 +201,129 @@ def _long_hash(text: str) -> str:
     return b64encode(hashlib.md5(text.encode(), usedforsecurity=False).digest()).decode()
 
 
-PartitionAndName = tuple[str, str]
-"""A partition and a name."""
+# Single records
 
 
 def measure_rows(
     rows: pa.Table, columns: Iterable[str], constants: Mapping[str, str]
 ) -> ValueRanges:
+    """Measure columns of some rows. `constants` gives those that are the same in every row."""
     count = rows.num_rows
+    if not count:
+        return {}
     return {
         name: ValueRange(constants[name], constants[name], count)
-        if name in constants and count
+        if name in constants
         else measure_range(column_at(rows, name))
-        for name in (columns if count else ())
+        for name in columns
     }
 
 
 def widen_file_ranges(
     exact: Mapping[PartitionAndName, ValueRanges], columns: StatsColumns
 ) -> dict[PartitionAndName, ValueRanges]:
+    """Give each file a range for every column, widened so that it is safe to store."""
     return {
-        file: {name: form.safe(ranges.get(name, ValueRange())) for name, form in columns.items()}
+        file: {
+            name: encoding.widen(ranges.get(name, ValueRange()))
+            for name, encoding in columns.items()
+        }
         for file, ranges in exact.items()
     }
 
 
-FILE_TYPE, PARTITION_TYPE = 3, 6
+def column_stats_records(
+    files: Mapping[PartitionAndName, ValueRanges], columns: StatsColumns, schema: str
+) -> EncodedRecords:
+    """Encode the widened ranges of these files, a record for each file and column."""
+    records: EncodedRecords = {}
+    for column, encoding in columns.items():
+        keys = column_stats_keys(column, files).to_pylist()
+        for key, ((_, name), ranges) in zip(keys, files.items(), strict=True):
+            records[str(key)] = encode_range(
+                schema, _COLUMN_STATS_TYPE, name, column, encoding, ranges[column]
+            )
+    return records
 
-_STATS_FIELD = "ColumnStatsMetadata"
-_SUMMED = "valueCount", "nullCount", "totalSize", "totalUncompressedSize"
+
+def column_stats_deletes(
+    files: Collection[PartitionAndName], columns: Iterable[str]
+) -> EncodedRecords:
+    """Return the deletes that remove these files' records for these columns."""
+    return {
+        str(key): None for column in columns for key in column_stats_keys(column, files).to_pylist()
+    }
 
 
 def encode_range(
-    schema: str, kind: int, name: str, column: str, form: BoundEncoding, found: ValueRange
+    schema: str,
+    record_type: int,
+    name: str,
+    column: str,
+    encoding: BoundEncoding,
+    value_range: ValueRange,
 ) -> bytes:
-    """`name` is that of the file or the partition. The record replaces any before it."""
+    """Encode one column's range in the file or partition called `name`.
+
+    The record is marked as tight, so it replaces any earlier one instead of being merged with it.
+    """
 
     def wrapped(bound: Any) -> Any:
-        return None if bound is None else (_branch(form.wrapper), {"value": form.stored(bound)})
+        return (
+            None
+            if bound is None
+            else (_wrapper_branch(encoding.wrapper), {"value": encoding.encode_bound(bound)})
+        )
 
     stats = {
         "fileName": name,
         "columnName": column,
-        "minValue": wrapped(found.low),
-        "maxValue": wrapped(found.high),
-        "valueCount": found.rows,
-        "nullCount": found.nulls,
+        "minValue": wrapped(value_range.low),
+        "maxValue": wrapped(value_range.high),
+        "valueCount": value_range.rows,
+        "nullCount": value_range.nulls,
         "totalSize": 0,
         "totalUncompressedSize": 0,
         "isDeleted": False,
         "isTightBound": True,
-        "valueType": _value_type(form),
+        "valueType": _value_type(encoding),
     }
-    return encode_payload({"type": kind, _STATS_FIELD: stats}, schema)
+    return encode_payload({"type": record_type, _STATS_FIELD: stats}, schema)
 
 
 def decode_range(
-    value: bytes, schema: str, form: BoundEncoding, *, is_merged: bool
+    value: bytes, schema: str, encoding: BoundEncoding, *, is_merged: bool
 ) -> ValueRange | None:
-    """None unless it is in this form, and says all: being tight, or merged with earlier ones."""
+    """Decode one record, or return None if it cannot be relied on.
+
+    It must have this encoding and be complete: either tight, or already merged with the earlier
+    records of its key (`is_merged`).
+    """
     stats = decode_payload(value, schema)[_STATS_FIELD]
     if not stats or stats["isDeleted"] or not (is_merged or stats.get("isTightBound")):
         return None
-    low, high, count, nulls = (stats[name] for name in ("minValue", "maxValue", *_SUMMED[:2]))
-    if count is None or nulls is None or min(count, nulls) < 0:
+    low, high, count, null_count = (
+        stats[name] for name in ("minValue", "maxValue", *_COUNT_FIELDS[:2])
+    )
+    if count is None or null_count is None or min(count, null_count) < 0:
         return None
     if low is None or high is None:
-        return ValueRange(None, None, count, nulls) if count == nulls else None
+        return ValueRange(None, None, count, null_count) if count == null_count else None
     branches = {one.replace("LocalDate", "Date") for one, _ in (low, high)}
-    if branches != {_branch(form.wrapper)} or stats.get("valueType") != _value_type(form):
+    if branches != {_wrapper_branch(encoding.wrapper)} or stats.get("valueType") != _value_type(
+        encoding
+    ):
         return None
-    return ValueRange(form.loaded(low[1]["value"]), form.loaded(high[1]["value"]), count, nulls)
+    return ValueRange(
+        encoding.decode_bound(low[1]["value"]),
+        encoding.decode_bound(high[1]["value"]),
+        count,
+        null_count,
+    )
 
 
 def merge_stats_records(older: bytes, newer: bytes, schema: str) -> bytes | None:
-    """As Hudi merges two records with one key. None if nothing is left, or nothing certain."""
+    """Merge two records of one key as Hudi does. None if the result is deleted or uncertain."""
     record = decode_payload(newer, schema)
     old, new = decode_payload(older, schema)[_STATS_FIELD], record[_STATS_FIELD]
     if new["isDeleted"]:
@@ -246,171 +334,142 @@ def merge_stats_records(older: bytes, newer: bytes, schema: str) -> bytes | None
     if len({branch for branch, _ in bounds}) > 1:
         return None
     is_decimal = (new.get("valueType") or {}).get("additionalInfo") is not None
-    is_decimal |= any(branch == _branch("Decimal") for branch, _ in bounds)
-    ranked = sorted(bounds, key=lambda bound: _rank(bound[1]["value"], is_decimal)) or [None]
-    merged = {name: (old[name] or 0) + (new[name] or 0) for name in _SUMMED}
+    is_decimal |= any(branch == _wrapper_branch("Decimal") for branch, _ in bounds)
+    ranked = sorted(bounds, key=lambda bound: _sort_key(bound[1]["value"], is_decimal)) or [None]
+    merged = {name: (old[name] or 0) + (new[name] or 0) for name in _COUNT_FIELDS}
     merged |= {"minValue": ranked[0], "maxValue": ranked[-1]}
     return encode_payload(record | {_STATS_FIELD: new | merged}, schema)
 
 
-def _rank(value: Any, is_decimal: bool) -> tuple[bool, Any]:
+def _sort_key(value: Any, is_decimal: bool) -> tuple[bool, Any]:
     is_nan = value != value
     return is_nan, int.from_bytes(value, signed=True) if is_decimal else value
 
 
-def _value_type(form: BoundEncoding) -> Record | None:
-    if form.ordinal is None:
+def _value_type(encoding: BoundEncoding) -> Record | None:
+    if encoding.ordinal is None:
         return None
-    return {"typeOrdinal": form.ordinal, "additionalInfo": form.detail}
+    return {"typeOrdinal": encoding.ordinal, "additionalInfo": encoding.type_info}
 
 
-def _branch(wrapper: str) -> str:
+def _wrapper_branch(wrapper: str) -> str:
     return f"{AVRO_NAMESPACE}.{wrapper}Wrapper"
 
 
-def column_stats_records(
-    files: Mapping[PartitionAndName, ValueRanges], columns: StatsColumns, schema: str
-) -> EncodedRecords:
-    records: EncodedRecords = {}
-    for column, form in columns.items():
-        keys = column_stats_keys(column, files).to_pylist()
-        for key, ((_, name), ranges) in zip(keys, files.items(), strict=True):
-            records[str(key)] = encode_range(schema, FILE_TYPE, name, column, form, ranges[column])
-    return records
+# Many records at once
 
 
-def column_stats_deletes(
-    files: Collection[PartitionAndName], columns: Iterable[str]
-) -> EncodedRecords:
-    return {
-        str(key): None for column in columns for key in column_stats_keys(column, files).to_pylist()
-    }
-
-
-# TODO fold into a docstring (metadata.lookup.statistics):
-# The records of `column_stats` and `partition_stats`, as far as they can be believed.
-#
-# Hudi copies most of them from Parquet footers, and does not notice where a footer has none: it
-# then takes the bounds for zero or leaves them out, and the values for nulls.
-
-
-LOW, HIGH, HAS_NULL, HAS_VALUE = "low", "high", "has_null", "has_value"
-COUNT, IS_TIGHT = "count", "is_tight"
-
-_Field = Callable[[str, pa.DataType], Any]
-
-_RECORD = "ColumnStatsMetadata"
-_UNTYPED, _DECIMAL, _DATE = 0, 10, 12
-_TIMESTAMPS = {("ms", True): 15, ("us", True): 16, ("ms", False): 18, ("us", False): 19}
-_READABLE_AS: dict[pa.DataType, list[tuple[int, str]]] = {
-    pa.bool_(): [(2, "Boolean")],
-    pa.int32(): [(3, "Int")],
-    pa.int64(): [(3, "Int"), (4, "Long")],
-    pa.float32(): [(5, "Float")],
-    pa.float64(): [(6, "Double")],
-    pa.string(): [(7, "String")],
-}
-"""By the column's type: Hudi's numbers for the types that can stand for it, and their wrappers."""
-_ZERO = pa.scalar(0)
-_FIRST_GREGORIAN_DAY = pa.scalar(-141_427)
-_ORDERED_OTHERWISE = r"[\x{E000}-\x{10FFFF}]"
-"""Java and Arrow agree on how any string compares with one that has none of these."""
-_ARROW_WRITTEN = "_0-0-0_"
-
-
-def decode_file_bounds(kind: pa.DataType, fields: Fields, count: int) -> pa.Table:
-    """A range for each record, in which a null bound is unknown, and how many values it covers."""
-    field = partial(_field, fields, count)
+def decode_file_bounds(data_type: pa.DataType, fields: Fields, count: int) -> pa.Table:
+    """Decode `count` records of `column_stats` as `decode_bounds` does, and add `IS_TIGHT`."""
+    field = partial(_stats_field, fields, count)
     is_tight = to_mask(field("isTightBound", pa.bool_()))
     is_from_values = is_tight | to_mask(pc.equal(field("totalSize", pa.int64()), _ZERO))
-    return decode_bounds(kind, field, is_from_values).append_column(IS_TIGHT, pa.array(is_tight))
+    bounds = decode_bounds(data_type, fields, is_from_values)
+    return bounds.append_column(IS_TIGHT, pa.array(is_tight))
 
 
-def unknown_bounds(kind: pa.DataType, count: int) -> pa.Table:
-    nothing, maybe = all_null(count, kind), np.ones(count, np.bool_)
-    return pa.table({LOW: nothing, HIGH: nothing, HAS_NULL: maybe, HAS_VALUE: maybe})
+def decode_bounds(data_type: pa.DataType, fields: Fields, is_from_values: Mask) -> pa.Table:
+    """Return `LOW`, `HIGH`, `HAS_NULL`, `HAS_VALUE` and `COUNT`, as far as each can be trusted.
 
+    Hudi copies most statistics from Parquet footers, and does not notice where a footer has none:
+    it then takes the bounds for zero or leaves them out, and the values for nulls.
+    `is_from_values` marks the records that were measured from the values instead.
+    """
+    count = len(is_from_values)
+    field = partial(_stats_field, fields, count)
+    value_counts = np.asarray(field("valueCount", pa.int64()).fill_null(0))
+    null_counts = np.asarray(field("nullCount", pa.int64()).fill_null(-1))
+    value_counts = np.where(to_mask(field("isDeleted", pa.bool_())), 0, value_counts)
+    low = _decode_bound(data_type, fields, count, "minValue")
+    high = _decode_bound(data_type, fields, count, "maxValue")
 
-def _field(fields: Fields, count: int, name: str, kind: pa.DataType) -> Any:
-    return get_field(fields, f"{_RECORD}.{name}", kind, count)
-
-
-def decode_bounds(kind: pa.DataType, field: _Field, is_from_values: Mask) -> pa.Table:
-    values = np.asarray(field("valueCount", pa.int64()).fill_null(0))
-    nulls = np.asarray(field("nullCount", pa.int64()).fill_null(-1))
-    values = np.where(to_mask(field("isDeleted", pa.bool_())), 0, values)
-    low, high = _bound(kind, field, "minValue"), _bound(kind, field, "maxValue")
-
-    is_sound = (nulls >= 0) & (nulls < values)
-    is_bounded = is_sound & to_mask(pc.less_equal(low, high))  # which NaN is not
-    is_bounded &= is_from_values | ~_may_lack_rows(field, low, high, nulls)
-    is_all_null = is_from_values & (values > 0) & (nulls == values)
+    has_values = (null_counts >= 0) & (null_counts < value_counts)
+    is_bounded = has_values & to_mask(pc.less_equal(low, high))  # which NaN is not
+    is_bounded &= is_from_values | ~_may_omit_row_groups(fields, low, high, null_counts)
+    is_all_null = is_from_values & (value_counts > 0) & (null_counts == value_counts)
     return pa.table(
         {
             LOW: pc.if_else(is_bounded, low, None),
             HIGH: pc.if_else(is_bounded, high, None),
-            HAS_NULL: ~is_sound | (nulls > 0),
+            HAS_NULL: ~has_values | (null_counts > 0),
             HAS_VALUE: ~is_all_null,
-            COUNT: values,
+            COUNT: value_counts,
         }
     )
 
 
-def _may_lack_rows(field: _Field, low: Any, high: Any, nulls: Any) -> Mask:
-    """Whether a row group may have had no bounds, for a NaN or a very long string."""
+def unknown_bounds(data_type: pa.DataType, count: int) -> pa.Table:
+    """Return `count` rows of bounds that rule nothing out."""
+    nothing, maybe = nulls(count, data_type), np.ones(count, np.bool_)
+    return pa.table({LOW: nothing, HIGH: nothing, HAS_NULL: maybe, HAS_VALUE: maybe})
+
+
+def _stats_field(fields: Fields, count: int, name: str, data_type: pa.DataType) -> Any:
+    return get_field(fields, f"{_STATS_FIELD}.{name}", data_type, count)
+
+
+def _may_omit_row_groups(fields: Fields, low: Any, high: Any, null_counts: Any) -> Mask:
+    """Whether a row group may have had no bounds in the footer, for a NaN or a very long string."""
     if pa.types.is_floating(low.type):
         return to_mask(pc.less_equal(low, _ZERO)) & to_mask(pc.greater_equal(high, _ZERO))
     if low.type == pa.string():
         # Arrow still counts the nulls of such a group, so that nothing gives it away.
-        by_arrow: Any = pc.match_substring(field("fileName", pa.string()), _ARROW_WRITTEN)
-        lacking: Mask = (nulls > 0) | to_mask(by_arrow)
-        return lacking
+        file_names = _stats_field(fields, len(low), "fileName", pa.string())
+        by_arrow: Any = pc.match_substring(file_names, _ARROW_WRITE_TOKEN)
+        may_omit: Mask = (null_counts > 0) | to_mask(by_arrow)
+        return may_omit
     return np.zeros(len(low), np.bool_)
 
 
-def _bound(kind: pa.DataType, field: _Field, end: str) -> Any:
-    """Null where the record is of another type, as after a column's type has changed."""
-    types = np.asarray(field("valueType.typeOrdinal", pa.int64()).fill_null(_UNTYPED))
+def _decode_bound(data_type: pa.DataType, fields: Fields, count: int, name: str) -> Any:
+    """Decode the minima or the maxima. Null where a record is of another type than the column."""
+    field = partial(_stats_field, fields, count)
+    ordinals = np.asarray(field("valueType.typeOrdinal", pa.int64()).fill_null(_UNTYPED))
 
-    def wrapped(wrapper: str, stored: pa.DataType, *typed_as: int) -> Any:
-        values = field(f"{end}.{wrapper}Wrapper.value", stored)
-        return pc.if_else(np.isin(types, typed_as), values, None)
+    def unwrap(wrapper: str, stored_as: pa.DataType, *accepted: int) -> Any:
+        values = field(f"{name}.{wrapper}Wrapper.value", stored_as)
+        return pc.if_else(np.isin(ordinals, accepted), values, None)
 
-    if kind == pa.string():
-        return _text(wrapped("String", pa.large_binary(), _UNTYPED, _READABLE_AS[kind][0][0]))
-    if kind in _READABLE_AS:
-        return pc.coalesce(
-            *(wrapped(name, kind, _UNTYPED, code) for code, name in _READABLE_AS[kind])
-        )
-    if kind == pa.date32():
-        old = pc.coalesce(*(wrapped(name, pa.int32(), _UNTYPED) for name in ("Date", "LocalDate")))
+    if data_type == pa.string():
+        wrapper, ordinal = PLAIN_WRAPPERS[data_type]
+        return _comparable_text(unwrap(wrapper, pa.large_binary(), _UNTYPED, ordinal))
+    if data_type in PLAIN_WRAPPERS and data_type != pa.binary():  # Java's bytes have signs
+        # A bigint column may have been an int when the record was written.
+        written = [pa.int32(), data_type] if data_type == pa.int64() else [data_type]
+        wrappers = (PLAIN_WRAPPERS[one] for one in written)
+        return pc.coalesce(*(unwrap(one, data_type, _UNTYPED, code) for one, code in wrappers))
+    if data_type == pa.date32():
+        old = pc.coalesce(*(unwrap(one, pa.int32(), _UNTYPED) for one in ("Date", "LocalDate")))
         old = pc.if_else(pc.greater(old, _FIRST_GREGORIAN_DAY), old, None)
-        return pc.coalesce(wrapped("Int", pa.int32(), _DATE), old).cast(kind)
+        return pc.coalesce(unwrap("Int", pa.int32(), DATE_ORDINAL), old).cast(data_type)
     # Before table version 9, records do not say their unit or scale, and Hudi has mixed them up.
-    if isinstance(kind, pa.TimestampType) and (code := _TIMESTAMPS.get((kind.unit, bool(kind.tz)))):
-        return wrapped("Long", pa.int64(), code).cast(kind)
-    if isinstance(kind, pa.Decimal128Type):
+    if isinstance(data_type, pa.TimestampType) and (
+        code := TIMESTAMP_ORDINALS.get((data_type.unit, bool(data_type.tz)))
+    ):
+        return unwrap("Long", pa.int64(), code).cast(data_type)
+    if isinstance(data_type, pa.Decimal128Type):
         precision_and_scale = field("valueType.additionalInfo", pa.string())
-        same_scale: Any = pc.ends_with(precision_and_scale, f",{kind.scale}")
-        stored = pc.if_else(same_scale, wrapped("Bytes", pa.large_binary(), _DECIMAL), None)
-        return _decimals(stored, kind)
-    return all_null(len(types), kind)
+        same_scale: Any = pc.ends_with(precision_and_scale, f",{data_type.scale}")
+        stored = pc.if_else(same_scale, unwrap("Bytes", pa.large_binary(), DECIMAL_ORDINAL), None)
+        return _decode_decimals(stored, data_type)
+    return nulls(count, data_type)
 
 
-def _text(stored: Any) -> Any:
+def _comparable_text(stored: Any) -> Any:
+    """Cast bounds to text, with null for those that Java and Arrow would sort differently."""
     text = stored.cast(pa.string())
-    return pc.if_else(pc.match_substring_regex(text, _ORDERED_OTHERWISE), None, text)
+    return pc.if_else(pc.match_substring_regex(text, _SORTED_DIFFERENTLY), None, text)
 
 
-def _decimals(stored: Any, kind: pa.DataType) -> Any:
-    """From big-endian bytes of any length."""
+def _decode_decimals(stored: Any, data_type: pa.DataType) -> Any:
+    """Decode decimals from big-endian bytes of any length."""
     offsets = value_offsets(stored)
     lengths = np.diff(offsets)
-    is_valid = to_mask(stored.is_valid()) & (lengths > 0) & (lengths <= kind.byte_width)
+    is_valid = to_mask(stored.is_valid()) & (lengths > 0) & (lengths <= data_type.byte_width)
     data = np.append(np.frombuffer(stored.buffers()[2] or b"", np.uint8), np.uint8(0))
-    back = np.arange(kind.byte_width)
+    back = np.arange(data_type.byte_width)
     signs = np.where(data[offsets[:-1]] > 0x7F, 0xFF, 0).astype(np.uint8)
     digits = data.take(offsets[1:, None] - 1 - back, mode="clip")
     digits = np.where(back < lengths[:, None], digits, signs[:, None])
     buffers: Any = [None, pa.py_buffer(digits.tobytes())]
-    return pc.if_else(is_valid, pa.Array.from_buffers(kind, len(stored), buffers), None)
+    return pc.if_else(is_valid, pa.Array.from_buffers(data_type, len(stored), buffers), None)

@@ -1,15 +1,19 @@
-"""Whether an index that changes with the table speaks for a given state of it.
+"""Whether an index is up to date for a given state of the data table.
 
-Its base files stand for the commits up to some point, and its logs for the later ones. Logs that
-are newer than the state do no harm, since readers heed every version of a record.
+The record index and the partition statistics change with every write, so a reader must check that
+they cover its snapshot. An index's base files stand for the commits up to some point, and its logs
+for the later ones. Logs that are newer than the snapshot do no harm, since readers take every
+version of a record into account. Base files that are newer do, since they hold only the last
+version.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.metadata.reader import IndexReader
-from hudi_flight_engine.metadata.view import lags_behind, metadata_path
+from hudi_flight_engine.metadata.view import MetadataView, lags_behind, metadata_path
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, commit_from_record
 from hudi_flight_engine.timeline.history import TableHistory
@@ -18,18 +22,20 @@ from hudi_flight_engine.timeline.instants import DELTA_COMMIT, ActiveTimeline, I
 
 @dataclass(frozen=True)
 class LoggedCommit:
-    """A commit of the data table that the base files do not hold."""
+    """A commit of the data table that the index's base files do not hold."""
 
     instant: str
     commit: CommitMetadata
     records: int
-    """How many it put into the index."""
+    """How many records it put into the index."""
 
 
 @dataclass(frozen=True)
 class IndexCoverage:
-    basis: CommitMetadata | None
-    """The metadata table's commit that the base files follow from, if there are any."""
+    """Which commits an index holds in its base files, and which in its logs."""
+
+    base_commit: CommitMetadata | None
+    """The metadata table's commit that wrote the base files, if there are any."""
     is_compacted: bool
     """Whether that is a compaction, and not the index's build."""
     logged: list[LoggedCommit]
@@ -41,40 +47,41 @@ def find_coverage(
     now: ActiveTimeline,
     read: Callable[[Instant], CommitMetadata] | None = None,
 ) -> IndexCoverage | None:
-    """None if it lags behind `history`, or its base files are ahead of it.
+    """Return the coverage, or None if the index lags behind `history` or its base files are ahead.
 
-    `now` is the data table's timeline, listed after the metadata table's.
+    `now` is the data table's timeline, listed after the metadata table's. `read` replaces
+    `read_metadata_commit`, so that the caller can cache it.
     """
     view, known = index.view, history.timeline
     if lags_behind(view, known) or not all(map(now.is_committed, known.commits)):
         return None
-    floor = _floor(index)
-    is_logged = _logged_test(index, floor)
+    base_instant = _find_base_instant(index)
+    is_logged = partial(_is_logged, view, base_instant)
     unknown = [commit for time, commit in now.commits.items() if not known.is_committed(time)]
     if not all(map(is_logged, unknown)) or not now.commits.keys() & known.commits.keys():
         return None
 
     deltas = [one for time, one in view.timeline.commits.items() if index.counts(time)]
-    wanted = [one for one in deltas if one == floor or is_logged(one)]
+    wanted = [one for one in deltas if one == base_instant or is_logged(one)]
     contents = concurrent_map(
         view.folder, read or (lambda one: read_metadata_commit(index, one)), wanted
     )
-    own = {one.requested: commit for one, commit in zip(wanted, contents, strict=True)}
-    for time, commit in own.items():
-        _check_present(index, time, commit)
-    if floor and floor.requested not in own:
+    mirrors = {one.requested: commit for one, commit in zip(wanted, contents, strict=True)}
+    for time, commit in mirrors.items():
+        _check_files_present(index, time, commit)
+    if base_instant and base_instant.requested not in mirrors:
         return None
 
-    written = {time: _records(index, commit) for time, commit in own.items()}
+    record_counts = {time: _count_records(index, commit) for time, commit in mirrors.items()}
     return IndexCoverage(
-        own[floor.requested] if floor else None,
-        floor is not None and floor.action != DELTA_COMMIT,
-        list(_logged(history, written, is_logged, floor)),
+        mirrors[base_instant.requested] if base_instant else None,
+        base_instant is not None and base_instant.action != DELTA_COMMIT,
+        list(_logged_commits(history, record_counts, is_logged, base_instant)),
     )
 
 
 def read_metadata_commit(index: IndexReader, instant: Instant) -> CommitMetadata:
-    """One of the metadata table's own."""
+    """Read a commit from the metadata table's own timeline."""
     timeline = index.view.timeline
     record = read_instant(index.view.folder, timeline, instant)
     if not record:
@@ -82,8 +89,8 @@ def read_metadata_commit(index: IndexReader, instant: Instant) -> CommitMetadata
     return commit_from_record(record, metadata_path(timeline.path(instant)))
 
 
-def _floor(index: IndexReader) -> Instant | None:
-    """The commit that the base files follow from: their build, or the newest compaction."""
+def _find_base_instant(index: IndexReader) -> Instant | None:
+    """Find the instant that the base files date from: their build, or the newest compaction."""
     commits = index.view.timeline.commits
     newest = max(group.base_instant for group in index.groups)
     built = commits.get(newest)
@@ -94,46 +101,44 @@ def _floor(index: IndexReader) -> Instant | None:
     return later[-1] if later else built
 
 
-def _logged_test(index: IndexReader, floor: Instant | None) -> Callable[[Instant], bool]:
-    view = index.view
-
-    def is_logged(commit: Instant) -> bool:
-        if floor is None:
-            return True
-        own = view.timeline.commits.get(commit.requested)
-        if floor.action == DELTA_COMMIT:
-            return (own or commit).effective > floor.effective
-        if own is None:  # archived from the metadata table, or yet to come
-            return commit.effective > floor.requested
-        return own != floor and view.joins_at(own.requested) >= floor.requested
-
-    return is_logged
+def _is_logged(view: MetadataView, base_instant: Instant | None, commit: Instant) -> bool:
+    """Whether a commit belongs in the index's logs, rather than in its base files."""
+    if base_instant is None:
+        return True
+    mirror = view.timeline.commits.get(commit.requested)
+    if base_instant.action == DELTA_COMMIT:
+        return (mirror or commit).effective > base_instant.effective
+    if mirror is None:  # archived from the metadata table, or yet to come
+        return commit.effective > base_instant.requested
+    return mirror != base_instant and view.slice_time(mirror.requested) >= base_instant.requested
 
 
-def _logged(
+def _logged_commits(
     history: TableHistory,
-    written: dict[str, int],
+    record_counts: dict[str, int],
     is_logged: Callable[[Instant], bool],
-    floor: Instant | None,
+    base_instant: Instant | None,
 ) -> Iterator[LoggedCommit]:
     timeline = history.timeline
     archived = [
         history.find_commit(time)
-        for time, records in written.items()
-        if records and timeline.is_archived(time) and not (floor and time == floor.requested)
+        for time, records in record_counts.items()
+        if records
+        and timeline.is_archived(time)
+        and not (base_instant and time == base_instant.requested)
     ]
     for instant in (*filter(None, archived), *filter(is_logged, timeline.commits.values())):
         yield LoggedCommit(
-            instant.requested, history.commit(instant), written.get(instant.requested, 0)
+            instant.requested, history.commit(instant), record_counts.get(instant.requested, 0)
         )
 
 
-def _records(index: IndexReader, commit: CommitMetadata) -> int:
+def _count_records(index: IndexReader, commit: CommitMetadata) -> int:
     return sum(stat.num_writes for stat in commit.stats if stat.partition == index.name)
 
 
-def _check_present(index: IndexReader, time: str, commit: CommitMetadata) -> None:
-    """A lost file would otherwise hide its keys."""
+def _check_files_present(index: IndexReader, time: str, commit: CommitMetadata) -> None:
+    """Check that the index has every file that a commit wrote. A lost one would hide keys."""
     sizes = {file.path: file.size for group in index.groups for file in group.files}
     for stat in commit.stats:
         if stat.partition == index.name and sizes.get(stat.path, -1) < stat.size:

@@ -1,15 +1,21 @@
-"""The `files` partition, which lists the files of the data table."""
+"""The `files` partition, which lists the files of the data table.
+
+It has a record for each partition of the data table, which maps file names to sizes, and one more
+of the same shape whose names are the partitions. We call such a record a *listing*.
+
+The partition is small, so its files are read whole and merged as dictionaries.
+`view.read_files_slice` decides which of them count.
+"""
+
+from __future__ import annotations
 
 import io
-import json
 import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
 import fastavro
-from fastavro.types import Schema
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError, as_corrupt
 from hudi_flight_engine.format.delete_blocks import decode_deletes
@@ -22,129 +28,89 @@ from hudi_flight_engine.format.log_blocks import (
     frame_block,
     scan_blocks,
 )
-from hudi_flight_engine.metadata.payload import BASE_META_BLOCKS, base_file_info
-
-# TODO fold into a docstring (metadata.listings):
-# The records of the `files` partition, and how they merge.
-#
-# There is a record for each partition of the data table, which maps file names to sizes, and one
-# more of the same shape whose names are the partitions.
-
+from hudi_flight_engine.metadata.partitions import ROOT_PARTITION
+from hudi_flight_engine.metadata.payload import (
+    BASE_META_BLOCKS,
+    base_file_info,
+    parse_payload_schema,
+)
 
 FileSizes = dict[str, dict[str, int]]
-"""Sizes by partition and file name."""
+"""The size of each data file, by partition and name."""
 
 ListingChanges = Mapping[str, Mapping[str, int | None] | None]
-"""By record key, the sizes of new names. None removes a name, or a whole record."""
+"""Changes to listings, by key: the sizes of new names. None removes a name, or a whole listing."""
 
 _ALL_PARTITIONS = "__all_partitions__"
-_ROOT_PARTITION = "."
 _PARTITION_LIST_TYPE, _FILE_LIST_TYPE = 1, 2
+_ROLLBACK_COMMAND = "0"
 
 
 def listing_changes(
     added: Mapping[str, Mapping[str, int]], removed: Mapping[str, Collection[str]]
 ) -> ListingChanges:
+    """Return the changes that add and remove these files, which are given by partition."""
     changes: dict[str, dict[str, int | None]] = {}
     for partition, sizes in added.items():
         # Spark refuses a record that lists an empty file, and such a file holds no rows.
-        changes[_key(partition)] = {
+        changes[_listing_key(partition)] = {
             name: size for name, size in sizes.items() if size and name != PARTITION_MARKER
         }
     partitions: dict[str, int | None] = dict.fromkeys(changes, 0)
     for partition, names in removed.items():
-        changes.setdefault(_key(partition), {}).update(dict.fromkeys(names))
+        changes.setdefault(_listing_key(partition), {}).update(dict.fromkeys(names))
     return changes | {_ALL_PARTITIONS: partitions}
 
 
+def _listing_key(partition: str) -> str:
+    if partition in (_ALL_PARTITIONS, ROOT_PARTITION):
+        raise UnsupportedError(f'the metadata table cannot list a partition named "{partition}"')
+    return partition or ROOT_PARTITION
+
+
 def merge_listings(history: Iterable[ListingChanges]) -> dict[str, dict[str, int]]:
-    """The records that are left after the changes, oldest first."""
+    """Apply changes, oldest first, and return the listings that are left."""
     records: dict[str, dict[str, int]] = {}
     for changes in history:
         for key, sizes in changes.items():
             if sizes is None:
                 records.pop(key, None)
             else:
-                _merge_record(records.setdefault(key, {}), sizes)
+                _merge_listing(records.setdefault(key, {}), sizes)
     return records
 
 
+def _merge_listing(record: dict[str, int], sizes: Mapping[str, int | None]) -> None:
+    for name, size in sizes.items():
+        if size is None:
+            record.pop(name, None)
+        elif size >= record.get(name, 0):  # files only grow, so the larger size is newer
+            record[name] = size
+
+
 def files_by_partition(records: Mapping[str, dict[str, int]]) -> FileSizes:
+    """Return the files of each partition that the list of partitions names."""
     return {
-        "" if key == _ROOT_PARTITION else key: records.get(key, {})
+        "" if key == ROOT_PARTITION else key: records.get(key, {})
         for key in records.get(_ALL_PARTITIONS, ())
     }
 
 
-def encode_listings(records: ListingChanges, schema: str) -> dict[bytes, bytes]:
-    """The entries of an HFile."""
-    return {key.encode(): _encode(key, sizes or {}, schema) for key, sizes in records.items()}
-
-
-def _decode_listings(
-    entries: Iterable[tuple[bytes, bytes]], schema: str, path: str
-) -> ListingChanges:
-    # fastavro has no error type of its own for damage.
-    with as_corrupt(f"{path} holds a record that is not a list of files", Exception):
-        return {key.decode(): _decode(value, schema) for key, value in entries}
-
-
-def _key(partition: str) -> str:
-    if partition in (_ALL_PARTITIONS, _ROOT_PARTITION):
-        raise UnsupportedError(f'the metadata table cannot list a partition named "{partition}"')
-    return partition or _ROOT_PARTITION
-
-
-def _merge_record(record: dict[str, int], sizes: Mapping[str, int | None]) -> None:
-    for name, size in sizes.items():
-        if size is None:
-            record.pop(name, None)
-        elif size >= record.get(name, 0):  # files only grow, whatever the order of the news
-            record[name] = size
-
-
-def _encode(key: str, sizes: Mapping[str, int | None], schema: str) -> bytes:
-    record = {
-        "key": "",  # the HFile holds it
-        "type": _PARTITION_LIST_TYPE if key == _ALL_PARTITIONS else _FILE_LIST_TYPE,
-        "filesystemMetadata": {
-            name: {"size": size or 0, "isDeleted": size is None} for name, size in sizes.items()
-        },
-    }
-    output = io.BytesIO()
-    fastavro.schemaless_writer(output, _parse_listing_schema(schema), record)
-    return output.getvalue()
-
-
-def _decode(value: bytes, schema: str) -> dict[str, int | None]:
-    record = fastavro.schemaless_reader(io.BytesIO(value), _parse_listing_schema(schema))
-    if not isinstance(record, dict) or record["type"] > _FILE_LIST_TYPE:
-        raise ValueError("a record of another partition")
-    files = record["filesystemMetadata"] or {}
-    return {name: None if file["isDeleted"] else file["size"] for name, file in files.items()}
-
-
-@lru_cache(maxsize=8)
-def _parse_listing_schema(schema: str) -> Schema:
-    return fastavro.parse_schema(json.loads(schema))
-
-
-_ROLLBACK_COMMAND = "0"
-
-
 class FilesBase(NamedTuple):
+    """A decoded base file of the `files` partition."""
+
     records: ListingChanges
     schema: str
 
 
 @dataclass(frozen=True)
 class FilesLogBlock:
-    """One log block."""
+    """A decoded log block of the `files` partition."""
 
     instant: str
     changes: ListingChanges = field(default_factory=dict)
     rolls_back: str = ""
-    """The instant whose earlier blocks this one cancels."""
+    """For a rollback block, the instant whose earlier blocks it cancels."""
     damage: str = ""
     """Why the block cannot be read. That matters only if its instant counts."""
 
@@ -167,6 +133,7 @@ def encode_files_log(instant: str, changes: ListingChanges, schema: str) -> byte
 
 
 def encode_rollback_block(instant: str) -> bytes:
+    """Encode a log block that cancels the earlier blocks of an instant, in any partition."""
     header = {
         Header.INSTANT: instant,
         Header.TARGET_INSTANT: instant,
@@ -176,24 +143,28 @@ def encode_rollback_block(instant: str) -> bytes:
 
 
 def decode_files_log(data: bytes, path: str, writer: str) -> Iterator[FilesLogBlock]:
-    """`writer` is the instant that wrote the file, if its name tells."""
+    """Decode a log. `writer` is the instant that wrote it, or empty if its name does not say.
+
+    A damaged block is reported in its `damage` and raises nothing, since a failed write may leave
+    one.
+    """
     instant = writer
     for block in scan_blocks(data):
-        # Damage that takes the header with it is laid to whoever wrote the block before.
+        # Damage that takes the header with it is blamed on the instant of the block before.
         instant = writer or block.instant or instant
         try:
-            yield _delta(instant, block, data[block.start : block.end], path)
+            yield _decode_block(instant, block, data[block.start : block.end], path)
         except CorruptError as error:
             yield FilesLogBlock(instant, damage=str(error))
 
 
-def _delta(instant: str, block: LogBlock, content: bytes, path: str) -> FilesLogBlock:
+def _decode_block(instant: str, block: LogBlock, content: bytes, path: str) -> FilesLogBlock:
     if block.type == BlockType.COMMAND and Header.TARGET_INSTANT in block.header:
         return FilesLogBlock(instant, rolls_back=block.header[Header.TARGET_INSTANT])
     if block.type not in (BlockType.HFILE, BlockType.DELETE):
         raise CorruptError(f"{path} is damaged or cut short at byte {block.start}")
     if Header.COMPACTED_INSTANTS in block.header:
-        # A log compaction only sums up blocks that stay in the slice beside it.
+        # A log compaction only repeats blocks that stay in the slice beside it.
         return FilesLogBlock(instant)
     if block.type == BlockType.DELETE:
         return FilesLogBlock(instant, dict.fromkeys(_deleted_keys(content, path)))
@@ -208,3 +179,39 @@ def _deleted_keys(content: bytes, path: str) -> list[str]:
         return [key for key in decode_deletes(content, path).keys.to_pylist() if key is not None]
     except (ValueError, struct.error) as error:
         raise CorruptError(f"{path} has a damaged delete block") from error
+
+
+def encode_listings(records: ListingChanges, schema: str) -> dict[bytes, bytes]:
+    """Encode listings as the entries of an HFile."""
+    return {
+        key.encode(): _encode_listing(key, sizes or {}, schema) for key, sizes in records.items()
+    }
+
+
+def _encode_listing(key: str, sizes: Mapping[str, int | None], schema: str) -> bytes:
+    record = {
+        "key": "",  # the HFile holds it
+        "type": _PARTITION_LIST_TYPE if key == _ALL_PARTITIONS else _FILE_LIST_TYPE,
+        "filesystemMetadata": {
+            name: {"size": size or 0, "isDeleted": size is None} for name, size in sizes.items()
+        },
+    }
+    output = io.BytesIO()
+    fastavro.schemaless_writer(output, parse_payload_schema(schema), record)
+    return output.getvalue()
+
+
+def _decode_listings(
+    entries: Iterable[tuple[bytes, bytes]], schema: str, path: str
+) -> ListingChanges:
+    # fastavro has no error type of its own for damage.
+    with as_corrupt(f"{path} holds a record that is not a list of files", Exception):
+        return {key.decode(): _decode_listing(value, schema) for key, value in entries}
+
+
+def _decode_listing(value: bytes, schema: str) -> dict[str, int | None]:
+    record = fastavro.schemaless_reader(io.BytesIO(value), parse_payload_schema(schema))
+    if not isinstance(record, dict) or record["type"] > _FILE_LIST_TYPE:
+        raise ValueError("a record of another partition")
+    files = record["filesystemMetadata"] or {}
+    return {name: None if file["isDeleted"] else file["size"] for name, file in files.items()}

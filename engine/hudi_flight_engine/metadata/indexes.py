@@ -1,4 +1,9 @@
-"""Which indexes a table asks for, and which of them a commit maintains."""
+"""Which indexes a table's properties ask for, and which of its indexes a commit maintains.
+
+The properties are Hudi's own, so Spark's writer builds and drops the same indexes that we do.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -25,52 +30,9 @@ from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage
 
-
-@dataclass(frozen=True)
-class MaintainedIndexes:
-    names: Sequence[str] = ()
-    columns: StatsColumns = field(default_factory=dict)
-    """Empty without statistics."""
-    definitions: IndexDefinitions | None = None
-    obstacle: str = ""
-    """Why the statistics that the table has are not among them."""
-
-    @classmethod
-    def of(
-        cls, storage: Storage, config: TableConfig, before: TableSchema, after: TableSchema
-    ) -> "MaintainedIndexes":
-        """For a commit that takes the table from one schema to another, or to the same."""
-        listed = supported_indexes(config)
-        if not listed:
-            return cls()
-        definitions = IndexDefinitions.load(storage, config)
-        names = [RECORD_INDEX] if RECORD_INDEX in listed else []
-        if definitions.records_are_partitioned or definitions.version_of(RECORD_INDEX) != "V1":
-            names = []
-        # Spark works out those of a partition from those of its files.
-        if COLUMN_STATS not in listed:
-            return cls(names, {}, definitions)
-        try:
-            columns = choose_stats_columns(config, definitions, before, after)
-        except UnsupportedError as error:
-            return cls(names, {}, definitions, str(error))
-        return cls(
-            [*(name for name in listed if name != RECORD_INDEX), *names], columns, definitions
-        )
-
-
-def choose_payload_schema(view: MetadataView, columns: StatsColumns) -> str:
-    """The table's own, unless that is from before an upgrade and lacks a field that we need."""
-    is_typed = any(form.ordinal for form in columns.values())
-    needed = "valueType" if is_typed else "isTightBound" if view.config.version > 6 else ""
-    if needed in view.schema:
-        return view.schema
-    return new_payload_schema(9 if is_typed else view.config.version)
-
-
 METADATA_ENABLED = "hoodie.metadata.enable"
 
-_SWITCHES = {
+_ENABLING_PROPERTIES = {
     COLUMN_STATS: ["hoodie.metadata.index.column.stats.enable"],
     PARTITION_STATS: ["hoodie.metadata.index.partition.stats.enable"],
     RECORD_INDEX: [
@@ -78,21 +40,69 @@ _SWITCHES = {
         "hoodie.metadata.global.record.level.index.enable",
     ],
 }
-_PARTITIONED_RECORDS = "hoodie.metadata.record.level.index.enable"
+"""The properties that turn each index on. We set the first, and the others if the table has them.
+"""
+_PARTITIONED_RECORD_INDEX = "hoodie.metadata.record.level.index.enable"
 _KEYS_PER_GROUP = 10_000_000
 
 
+@dataclass(frozen=True)
+class MaintainedIndexes:
+    """The indexes that a commit updates. It must drop the table's others, or be refused."""
+
+    names: Sequence[str] = ()
+    columns: StatsColumns = field(default_factory=dict)
+    """The columns whose statistics it writes. Empty if it writes none."""
+    definitions: IndexDefinitions | None = None
+    unsupported_reason: str = ""
+    """Why the table's statistics cannot be maintained, if they cannot."""
+
+    @classmethod
+    def of(
+        cls, storage: Storage, config: TableConfig, before: TableSchema, after: TableSchema
+    ) -> MaintainedIndexes:
+        """Find them for a commit that takes the table from one schema to another, or the same."""
+        present = supported_indexes(config)
+        if not present:
+            return cls()
+        definitions = IndexDefinitions.load(storage, config)
+        names = [RECORD_INDEX] if RECORD_INDEX in present else []
+        if definitions.records_are_partitioned or definitions.version_of(RECORD_INDEX) != "V1":
+            names = []
+        # Partition statistics cannot stand alone, since Spark derives them from those of files.
+        if COLUMN_STATS not in present:
+            return cls(names, {}, definitions)
+        try:
+            columns = choose_stats_columns(config, definitions, before, after)
+        except UnsupportedError as error:
+            return cls(names, {}, definitions, str(error))
+        return cls(
+            [*(name for name in present if name != RECORD_INDEX), *names], columns, definitions
+        )
+
+
+def choose_payload_schema(view: MetadataView, columns: StatsColumns) -> str:
+    """Return the table's payload schema, unless it predates a field that we need to write."""
+    is_typed = any(encoding.ordinal for encoding in columns.values())
+    needed = "valueType" if is_typed else "isTightBound" if view.config.version > 6 else ""
+    if needed in view.schema:
+        return view.schema
+    return new_payload_schema(9 if is_typed else view.config.version)
+
+
 def requested_indexes(config: TableConfig, changed: Collection[str]) -> tuple[list[str], list[str]]:
-    """The indexes to build and to drop, now that these properties have been given."""
-    listed = config.metadata_partitions
-    stated = [
-        name for name in _SWITCHES if not {METADATA_ENABLED, *_SWITCHES[name]}.isdisjoint(changed)
+    """Return the indexes to build and to drop, now that the `changed` properties are set."""
+    present = config.metadata_partitions
+    affected = [
+        name
+        for name in _ENABLING_PROPERTIES
+        if not {METADATA_ENABLED, *_ENABLING_PROPERTIES[name]}.isdisjoint(changed)
     ]
-    values = {name: _switch(config, name) for name in stated}
-    build = [name for name in stated if values[name] and name not in listed]
-    if COLUMN_STATS in listed and not {STATS_COLUMN_LIST, MAX_STATS_COLUMNS}.isdisjoint(changed):
+    values = {name: _is_enabled(config, name) for name in affected}
+    build = [name for name in affected if values[name] and name not in present]
+    if COLUMN_STATS in present and not {STATS_COLUMN_LIST, MAX_STATS_COLUMNS}.isdisjoint(changed):
         build.append(COLUMN_STATS)
-    drop = [name for name in stated if values[name] is False and name in listed]
+    drop = [name for name in affected if values[name] is False and name in present]
     if not supports_partition_stats(config) and PARTITION_STATS in build:
         build[build.index(PARTITION_STATS)] = COLUMN_STATS
     build = [name for name in with_related_indexes(config, build) if name not in drop]
@@ -102,9 +112,9 @@ def requested_indexes(config: TableConfig, changed: Collection[str]) -> tuple[li
 def check_requested_indexes(
     config: TableConfig, schema: TableSchema, changed: Collection[str]
 ) -> None:
-    """Before the properties are stored."""
-    if _PARTITIONED_RECORDS in changed and config.flag(_PARTITIONED_RECORDS):
-        raise UnsupportedError(f"a record index for each partition ({_PARTITIONED_RECORDS})")
+    """Refuse properties that ask for an index we cannot build. Call it before storing them."""
+    if _PARTITIONED_RECORD_INDEX in changed and config.flag(_PARTITIONED_RECORD_INDEX):
+        raise UnsupportedError(f"a record index for each partition ({_PARTITIONED_RECORD_INDEX})")
     for name in config.names(STATS_COLUMN_LIST) if STATS_COLUMN_LIST in changed else ():
         if name not in META_COLUMNS and type_at(schema.arrow, name) is None:
             hint = did_you_mean(name, schema.arrow.names)
@@ -116,14 +126,16 @@ def check_requested_indexes(
 
 
 def with_related_indexes(config: TableConfig, names: Collection[str]) -> list[str]:
-    """Statistics of partitions follow from those of files, so the two are built together."""
+    """Add the indexes that are built together with these: both kinds of statistics."""
     wanted = set(names)
     if wanted & {COLUMN_STATS, PARTITION_STATS}:
         wanted.add(COLUMN_STATS)
-        # Dropping the statistics switches both off, which is no word against either.
-        is_declined = [_switch(config, name) is False for name in (COLUMN_STATS, PARTITION_STATS)]
-        is_usual = supports_partition_stats(config) and is_declined != [False, True]
-        if is_usual or PARTITION_STATS in config.metadata_partitions:
+        # Dropping the statistics turns both off, which does not mean that one is unwanted.
+        is_disabled = [
+            _is_enabled(config, name) is False for name in (COLUMN_STATS, PARTITION_STATS)
+        ]
+        by_default = supports_partition_stats(config) and is_disabled != [False, True]
+        if by_default or PARTITION_STATS in config.metadata_partitions:
             wanted.add(PARTITION_STATS)
     return sorted(wanted)
 
@@ -132,18 +144,24 @@ def supports_partition_stats(config: TableConfig) -> bool:
     return config.version > 6 and bool(config.partition_by)
 
 
-def index_properties(config: TableConfig, names: Iterable[str], *, on: bool) -> dict[str, str]:
-    """Without them, Spark's next write would drop an index, or build one again."""
+def index_properties(config: TableConfig, indexes: Iterable[str], *, on: bool) -> dict[str, str]:
+    """Return the properties that turn these indexes on or off.
+
+    Without them, Spark's next write would drop an index that we built, or rebuild one we dropped.
+    """
     return {
-        switch: str(on).lower()
-        for name in names
-        for number, switch in enumerate(_SWITCHES.get(name, ()))
-        if number == 0 or switch in config.properties
+        name: str(on).lower()
+        for index in indexes
+        for position, name in enumerate(_ENABLING_PROPERTIES.get(index, ()))
+        if position == 0 or name in config.properties
     }
 
 
 def choose_file_group_count(config: TableConfig, index: str, rows: int) -> int:
-    """For a new index. It cannot change later, so there is room for the table to double."""
+    """Choose the number of file groups for a new index.
+
+    It cannot change later, so a record index gets room for the table to double.
+    """
     if index != RECORD_INDEX:
         name = f"hoodie.metadata.index.{index.replace('_', '.')}.file.group.count"
         return min(9999, max(1, config.number(name, 2 if index == COLUMN_STATS else 1)))
@@ -157,6 +175,7 @@ def choose_file_group_count(config: TableConfig, index: str, rows: int) -> int:
     return max(1, min(wanted, bound("max", 9999), 9999))
 
 
-def _switch(config: TableConfig, index: str) -> bool | None:
-    values = [config.flag(name) for name in _SWITCHES[index] if config.text(name)]
+def _is_enabled(config: TableConfig, index: str) -> bool | None:
+    """Whether the properties turn an index on. None if they do not mention it."""
+    values = [config.flag(name) for name in _ENABLING_PROPERTIES[index] if config.text(name)]
     return any(values) if values else None

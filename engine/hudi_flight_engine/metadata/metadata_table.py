@@ -1,17 +1,33 @@
-"""The metadata table, as reads and commits use it."""
+"""The metadata table, as reads and commits of the data table use it.
+
+A read calls `list_files`. A write calls `prepare` before it begins, `begin_instant` and
+`record_instant` as it commits, and `maintain` afterwards.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import ConflictError, CorruptError
-from hudi_flight_engine.metadata import compaction, partitions
+from hudi_flight_engine.metadata.compaction import (
+    compact_files_partition,
+    deltas_since_compaction,
+    resolve_pending_compactions,
+)
 from hudi_flight_engine.metadata.files_partition import (
     FileSizes,
+    ListingChanges,
     files_by_partition,
     listing_changes,
 )
-from hudi_flight_engine.metadata.partitions import FILES
+from hudi_flight_engine.metadata.partitions import (
+    FILES,
+    check_droppable,
+    declared_indexes,
+    store_partition_list,
+    supported_indexes,
+    unknown_folders,
+)
 from hudi_flight_engine.metadata.view import (
     MetadataFolder,
     MetadataView,
@@ -35,27 +51,28 @@ _READ_RETRIES = 2
 
 
 class MetadataTable:
-    """Long-lived and thread-safe. Only `list_files` and `open_stored` need no lock.
+    """The metadata table of one data table. It is long-lived and thread-safe.
 
-    `config` and `timeline` are always the data table's. Without a metadata table in use, the
-    methods that maintain one do nothing.
+    `config` and `timeline` are always the data table's. Every method but `list_files` and
+    `open_stored` needs the table's lock. If the table has no metadata table, those that maintain
+    one do nothing.
     """
 
     def __init__(self, storage: Storage, direct: Storage | None = None) -> None:
-        """Where `storage` is the draft of a decision, `direct` takes files too large for one."""
+        """If `storage` buffers a commit's changes, `direct` takes the files too large for that."""
+        self.deltas_since_compaction: int | None = None
+        """As `record_instant` last counted them, to spare `maintain` a listing."""
+        self.postponed_until = 0
+        """How many deltacommits a costly compaction of the indexes is waiting for."""
+        self.awaits_compaction = False
+        """Whether such a compaction is due, and was left to background maintenance."""
         self._storage = storage
         self._folder = MetadataFolder(storage)
-        self._direct = MetadataFolder(direct or storage)
+        self._direct_folder = MetadataFolder(direct or storage)
         self._last_view: MetadataView | None = None
-        self.known_deltas: int | None = None
-        """Deltacommits since the last compaction, from `record`, to spare `maintain` a listing."""
-        self.put_off_until = 0
-        """How many of them a costly compaction of the indexes was last found to need."""
-        self.awaits_compaction = False
-        """That such a compaction is due, and was left to background maintenance."""
 
     def list_files(self, config: TableConfig, timeline: ActiveTimeline) -> FileSizes | None:
-        """None if the folders must be listed instead.
+        """Return the data table's files, or None if its folders must be listed instead.
 
         As a listing would, it may show files of commits that are newer than `timeline`.
         """
@@ -66,40 +83,96 @@ class MetadataTable:
             self._last_view = None
         return self._list_files(config, timeline)
 
+    def open(self, config: TableConfig) -> MetadataView | None:
+        """Return a view that includes buffered changes, or None if there is no metadata table."""
+        return self._open(config, self._folder)
+
+    def open_stored(self, config: TableConfig) -> MetadataView | None:
+        """Return a view of only what is stored, without buffered changes."""
+        return self._open(config, self._direct_folder)
+
+    def initialize(
+        self,
+        config: TableConfig,
+        timeline: ActiveTimeline,
+        files: Mapping[str, Mapping[str, int]],
+        now: Clock,
+    ) -> TableConfig:
+        """Give the table a metadata table that lists `files`, in place of any that it has."""
+        check_droppable(config, timeline)
+        if config.metadata_partitions:
+            config = store_partition_list(self._storage, config, [])
+        completion_time = next_time(timeline.greatest_time, now)
+        create_metadata_table(self._folder, config, timeline, files, completion_time)
+        self._last_view = None
+        return store_partition_list(self._storage, config, [FILES])
+
     def prepare(
         self,
         config: TableConfig,
         timeline: ActiveTimeline,
-        kept: Sequence[str] = (),
-        present: Sequence[str] = (),
+        maintained: Sequence[str] = (),
+        folders: Sequence[str] = (),
     ) -> TableConfig:
-        """Before a write that keeps these indexes up: drop the others, or refuse.
+        """Before a write, drop the indexes that it will not maintain, or refuse the write.
 
-        `present` is what its folder holds, if the caller has listed that.
+        `folders` are those of the metadata table, if the caller has listed them already.
         """
         if FILES not in config.metadata_partitions:
             return config
-        partitions.check_droppable(config, timeline, kept)
-        others = partitions.declared_indexes(config, kept)
-        present = present or self._folder.names("")
-        if not others and FILES in present and not partitions.unknown_folders(present):
+        check_droppable(config, timeline, maintained)
+        folders = folders or self._folder.names("")
+        unwanted = [*declared_indexes(config, excluding=maintained), *unknown_folders(folders)]
+        if not unwanted and FILES in folders:
             return config
-        return self.drop(config, timeline, [*others, *partitions.unknown_folders(present)])
+        return self.drop(config, timeline, unwanted)
 
     def drop(
         self, config: TableConfig, timeline: ActiveTimeline, names: Collection[str]
     ) -> TableConfig:
-        """Unlist partitions, and delete them."""
+        """Remove partitions from the table's properties, and then delete their files."""
         view = self.open(config)
         if view is None:
-            return partitions.store_partition_list(self._storage, config, [])
-        if not set(names).isdisjoint(partitions.declared_indexes(config)):
-            left = [name for name in config.metadata_partitions if name not in names]
-            config = partitions.store_partition_list(self._storage, config, left)
-        self.settled(config, timeline, view)
+            return store_partition_list(self._storage, config, [])
+        if not set(names).isdisjoint(declared_indexes(config)):
+            remaining = [name for name in config.metadata_partitions if name not in names]
+            config = store_partition_list(self._storage, config, remaining)
+        self.resolve_compactions(config, timeline, view)
         for name in names:
             self._folder.delete_folder(name)
         return config
+
+    def begin_instant(
+        self, config: TableConfig, timeline: ActiveTimeline, instant: str, *, with_indexes: bool
+    ) -> MetadataView | None:
+        """Make ready to mirror an instant that is about to complete in the data table.
+
+        Returns the view for `record_instant`, or None if there is no metadata table. In between,
+        a caller that passed `with_indexes` writes the instant's logs to the indexes.
+        """
+        view = self.open(config)
+        if view is None:
+            return None
+        maintained = supported_indexes(config) if with_indexes else []
+        if added_since := declared_indexes(config, excluding=maintained):
+            raise ConflictError(f"another writer added {added_since[0]} to the metadata table")
+        view = self.resolve_compactions(config, timeline, view)
+        view = view.prefetch_listings([FILES, *maintained])
+        # Only a compaction is attempted twice, and the statistics of lost files do no harm.
+        return view.reload() if remove_delta_commit(view, instant) else view
+
+    def record_instant(
+        self,
+        view: MetadataView,
+        instant: str,
+        changes: ListingChanges,
+        now: Clock,
+        index_stats: Sequence[WriteStat] = (),
+    ) -> None:
+        """Commit the files that an instant adds and removes, and its logs in the indexes."""
+        completion_time = next_completion_time(instant, view, now)
+        write_delta_commit(view, instant, changes, completion_time, index_stats)
+        self.deltas_since_compaction = len(deltas_since_compaction(view)) + 1
 
     def record(
         self,
@@ -111,79 +184,41 @@ class MetadataTable:
         now: Clock,
         write_indexes: Callable[[MetadataView], Sequence[WriteStat]] | None = None,
     ) -> None:
-        """Just before `instant` completes: note its files, in place of any earlier attempt's."""
-        view = self.open(config)
-        if view is None:
-            return
-        kept = partitions.supported_indexes(config) if write_indexes else []
-        if added_since := partitions.declared_indexes(config, kept):
-            raise ConflictError(f"another writer added {added_since[0]} to the metadata table")
-        changes = listing_changes(added, removed)
-        view = self.settled(config, timeline, view).listed_ahead([FILES, *kept])
-        # Only a compaction is attempted twice, and the statistics of lost files do no harm.
-        if remove_delta_commit(view, instant):
-            view = view.relisted()
-        indexed = write_indexes(view) if write_indexes else ()
-        write_delta_commit(
-            view, instant, changes, next_completion_time(instant, view, now), indexed
-        )
-        self.known_deltas = len(compaction.deltas_since_compaction(view)) + 1
+        if view := self.begin_instant(config, timeline, instant, with_indexes=bool(write_indexes)):
+            changes = listing_changes(added, removed)
+            stats = write_indexes(view) if write_indexes else ()
+            self.record_instant(view, instant, changes, now, stats)
 
     def undo(self, config: TableConfig, instant: str) -> None:
-        """Forget an instant that never completed, before it leaves the data table's timeline."""
+        """Remove an instant that never completed, before it leaves the data table's timeline."""
         if view := self.open(config):
-            remove_delta_commit(view, instant, partitions.supported_indexes(config))
-
-    def initialize(
-        self,
-        config: TableConfig,
-        timeline: ActiveTimeline,
-        files: Mapping[str, Mapping[str, int]],
-        now: Clock,
-    ) -> TableConfig:
-        """Give the table a metadata table that holds `files`, in place of any that it has."""
-        partitions.check_droppable(config, timeline)
-        if config.metadata_partitions:
-            config = partitions.store_partition_list(self._storage, config, [])
-        completion_time = next_time(timeline.greatest_time, now)
-        create_metadata_table(self._folder, config, timeline, files, completion_time)
-        self._last_view = None
-        return partitions.store_partition_list(self._storage, config, [FILES])
+            remove_delta_commit(view, instant, supported_indexes(config))
 
     def maintain(self, config: TableConfig, timeline: ActiveTimeline, now: Clock) -> None:
-        """After a commit to a table with no indexes: compact when it is due."""
-        known_deltas, self.known_deltas = self.known_deltas, None
-        if known_deltas is not None and known_deltas < compaction_interval(config):
+        """After a commit to a table with no indexes, compact the metadata table if that is due."""
+        counted, self.deltas_since_compaction = self.deltas_since_compaction, None
+        if counted is not None and counted < compaction_interval(config):
             return
         view = self.open(config)
         # Hudi takes a compaction to cover every partition, and this one covers only `files`.
-        if view is None or partitions.declared_indexes(config):
+        if view is None or declared_indexes(config):
             return
-        view = self.settled(config, timeline, view)
-        if len(compaction.deltas_since_compaction(view)) >= compaction_interval(config):
+        view = self.resolve_compactions(config, timeline, view)
+        if len(deltas_since_compaction(view)) >= compaction_interval(config):
             timeline = list_timeline(self._storage, config, timeline)
             completion_time = next_completion_time(timeline.greatest_time, view, now)
-            compaction.compact_files_partition(
-                view, timeline, compaction_interval(config), completion_time
-            )
+            compact_files_partition(view, timeline, compaction_interval(config), completion_time)
 
-    def forget(self) -> None:
-        """Drop the files that were decoded, so that the next use reads them again."""
-        self._last_view = None
-
-    def open(self, config: TableConfig) -> MetadataView | None:
-        return self._open(config, self._folder)
-
-    def open_stored(self, config: TableConfig) -> MetadataView | None:
-        """Without what a decision that is being drafted has written."""
-        return self._open(config, self._direct)
-
-    def settled(
+    def resolve_compactions(
         self, config: TableConfig, timeline: ActiveTimeline, view: MetadataView
     ) -> MetadataView:
-        return compaction.resolve_pending_compactions(
-            view, timeline, partitions.supported_indexes(config), self._direct
-        )
+        """Finish or remove the compactions that are pending, and return the view after that."""
+        indexes = supported_indexes(config)
+        return resolve_pending_compactions(view, timeline, indexes, self._direct_folder)
+
+    def forget(self) -> None:
+        """Drop the decoded files, so that the next use reads them again."""
+        self._last_view = None
 
     def _open(self, config: TableConfig, folder: Storage) -> MetadataView | None:
         if FILES not in config.metadata_partitions:
@@ -199,4 +234,5 @@ class MetadataTable:
 
 
 def compaction_interval(config: TableConfig) -> int:
+    """Return the number of deltacommits after which the metadata table is compacted."""
     return max(1, config.number(COMPACT_AFTER, 10))

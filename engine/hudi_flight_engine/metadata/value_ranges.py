@@ -1,4 +1,12 @@
-"""The range of a column's values, and how its bounds are stored."""
+"""The range of a column's values: how it is measured, widened and stored in the statistics.
+
+Spark skips a file whose stored range rules a filter out, so a range must never be too narrow,
+either in the order in which Spark compares values or in Java's, in which Hudi merges bounds.
+
+Bounds are plain Python values: times are numbers, and decimals are unscaled integers.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,134 +20,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import AnyArray, min_max
 
-# TODO fold into a docstring (metadata.statistics.ranges):
-# The range of a column's values, and how far to widen it so that Spark never finds it too narrow.
-#
-# Bounds are plain values: times are numbers, and decimals are unscaled.
-
-
-_LONGEST_TEXT = 64
-_FIRST_SURROGATE = "\ud800"
-_LAST_CHARACTER = "\U0010ffff"
-_HUGE = 2.0**127
-"""Short of infinity, even as a float, so that the range is not a single value."""
-_YEAR_1900_DAYS = -25567
-_CALENDAR_DOUBT_DAYS = 31
-
-
-class ValueRange(NamedTuple):
-    """NaN is above every number, as it is to Spark. With no value but null, there are no bounds."""
-
-    low: Any = None
-    high: Any = None
-    rows: int = 0
-    """Nulls included."""
-    nulls: int = 0
-
-    def join(self, other: "ValueRange") -> "ValueRange":
-        known = [one for one in (self, other) if one.low is not None]
-        return ValueRange(
-            min((one.low for one in known), key=_rank, default=None),
-            max((one.high for one in known), key=_rank, default=None),
-            self.rows + other.rows,
-            self.nulls + other.nulls,
-        )
-
-    def covers(self, truth: "ValueRange") -> bool:
-        """Whether no filter that matches one of those values could rule this range out."""
-        if truth.nulls and not self.nulls:
-            return False
-        if truth.low is None:
-            return True
-        if self.low is None or self.nulls >= self.rows:
-            return False
-        reaches = self.high == math.inf or _rank(truth.high) <= _rank(self.high)
-        return reaches and _rank(self.low) <= _rank(truth.low)
-
-
-ValueRanges = Mapping[str, ValueRange]
-"""By column."""
-
-
-def merge_ranges(several: Iterable[ValueRanges]) -> dict[str, ValueRange]:
-    total: dict[str, ValueRange] = {}
-    for ranges in several:
-        total |= {name: one.join(total.get(name, ValueRange())) for name, one in ranges.items()}
-    return total
-
-
-def measure_range(values: AnyArray) -> ValueRange:
-    count, nulls, kind = len(values), values.null_count, values.type
-    if count == nulls:
-        return ValueRange(None, None, count, nulls)
-    if pa.types.is_temporal(kind):
-        values = values.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
-    low, high = min_max(values)
-    if pa.types.is_floating(kind) and pc.any(pc.is_nan(values)).as_py():
-        high = math.nan
-    elif pa.types.is_decimal(kind):
-        low, high = _unscaled(low), _unscaled(high)
-    return ValueRange(low, high, count, nulls)
-
-
-def widen_range(exact: ValueRange, ticks_per_day: int = 0) -> ValueRange:
-    """Spark filters in one order, but Hudi merges bounds in Java's, and converts old times.
-
-    `ticks_per_day` is for dates and times.
-    """
-    low, high = exact.low, exact.high
-    if isinstance(low, str):
-        low, high = _plain_start(low), _text_above(high)
-    elif isinstance(low, bytes):  # to Java bytes have signs, so only these bounds suit both
-        low, high = b"", b"\xff" * (len(high) - len(high.lstrip(b"\xff")) + 1)
-    elif isinstance(low, float):
-        # Spark caches bounds in batches that it prunes as if NaN were not there.
-        if math.isnan(high):
-            low, high = min(low, _HUGE, key=_rank), math.inf
-        low, high = low or -0.0, high or 0.0  # to Java the two zeros differ
-    elif ticks_per_day and low is not None:
-        modern, doubt = _YEAR_1900_DAYS * ticks_per_day, _CALENDAR_DOUBT_DAYS * ticks_per_day
-        least = -(2**31) if ticks_per_day == 1 else -(2**63)
-        low, high = max(least, low - doubt * (low < modern)), high + doubt * (high < modern)
-    return exact._replace(low=low, high=high)
-
-
-def is_hard_for_hudi(exact: ValueRange) -> bool:
-    """Whether Hudi's own statistics are known to go wrong on such values."""
-    if isinstance(exact.high, str):
-        return any(max(text, default="") >= _FIRST_SURROGATE for text in (exact.low, exact.high))
-    return isinstance(exact.high, bytes) or _rank(exact.high)[0]
-
-
-def _plain_start(text: str) -> str:
-    """UTF-8 and UTF-16 agree on where such a string lies among all others."""
-    start = text[:_LONGEST_TEXT]
-    return start if start.isascii() else "".join(takewhile(_FIRST_SURROGATE.__gt__, start))
-
-
-def _text_above(text: str) -> str:
-    start = _plain_start(text)
-    if start == text:
-        return text
-    if start := start.rstrip(chr(ord(_FIRST_SURROGATE) - 1)):
-        return start[:-1] + chr(ord(start[-1]) + 1)
-    return _LAST_CHARACTER * (len(text) - len(text.lstrip(_LAST_CHARACTER)) + 1)
-
-
-def _unscaled(value: Decimal) -> int:
-    sign, digits, _ = value.as_tuple()
-    return int(Decimal((sign, digits, 0)))
-
-
-def _rank(value: Any) -> tuple[bool, Any]:
-    is_nan = isinstance(value, float) and math.isnan(value)
-    return is_nan, 0 if is_nan else value
-
-
-_MICROS_PER_DAY = 86_400_000_000
-_V1_DIGITS = 15
-"""On each side of the point."""
-_PLAIN: dict[pa.DataType, tuple[str, int]] = {
+PLAIN_WRAPPERS: dict[pa.DataType, tuple[str, int]] = {
     pa.bool_(): ("Boolean", 2),
     pa.int32(): ("Int", 3),
     pa.int64(): ("Long", 4),
@@ -148,67 +29,217 @@ _PLAIN: dict[pa.DataType, tuple[str, int]] = {
     pa.string(): ("String", 7),
     pa.binary(): ("Bytes", 8),
 }
-_FIXED, _DECIMAL, _DATE = 9, 10, 12
-_TIMESTAMPS = {("ms", True): 15, ("us", True): 16, ("ms", False): 18, ("us", False): 19}
+"""For the types whose bounds are stored unchanged: Hudi's wrapper and its ordinal for the type."""
+TIMESTAMP_ORDINALS = {("ms", True): 15, ("us", True): 16, ("ms", False): 18, ("us", False): 19}
+"""By unit, and whether the type has a zone."""
+_FIXED_ORDINAL = 9
+DECIMAL_ORDINAL = 10
+DATE_ORDINAL = 12
+
+_V1_DIGITS = 15
+"""Version 1 stores a decimal with this many digits on each side of the point."""
+_MICROS_PER_DAY = 86_400_000_000
+_MAX_TEXT_BOUND = 64
+_FIRST_SURROGATE = "\ud800"
+_LAST_CHARACTER = "\U0010ffff"
+_HUGE = 2.0**127
+"""Short of infinity, even as a float, so that the range is not a single value."""
+_YEAR_1900_DAYS = -25567
+_CALENDAR_SHIFT_DAYS = 31
+"""The most that Spark moves a time before 1900 when it converts between calendars."""
+
+
+class ValueRange(NamedTuple):
+    """The minimum, the maximum and the counts of a column's values.
+
+    NaN is above every number, as it is to Spark. If every value is null, there are no bounds.
+    """
+
+    low: Any = None
+    high: Any = None
+    rows: int = 0
+    """The number of values, nulls included."""
+    nulls: int = 0
+
+    def merge(self, other: ValueRange) -> ValueRange:
+        known = [one for one in (self, other) if one.low is not None]
+        return ValueRange(
+            min((one.low for one in known), key=_sort_key, default=None),
+            max((one.high for one in known), key=_sort_key, default=None),
+            self.rows + other.rows,
+            self.nulls + other.nulls,
+        )
+
+    def covers(self, actual: ValueRange) -> bool:
+        """Whether no filter that matches a value in the `actual` range could rule this one out."""
+        if actual.nulls and not self.nulls:
+            return False
+        if actual.low is None:
+            return True
+        if self.low is None or self.nulls >= self.rows:
+            return False
+        reaches = self.high == math.inf or _sort_key(actual.high) <= _sort_key(self.high)
+        return reaches and _sort_key(self.low) <= _sort_key(actual.low)
+
+
+ValueRanges = Mapping[str, ValueRange]
+"""The range of each column, by name."""
+
+
+def merge_ranges(all_ranges: Iterable[ValueRanges]) -> dict[str, ValueRange]:
+    """Return the ranges of several sets of rows taken together."""
+    total: dict[str, ValueRange] = {}
+    for ranges in all_ranges:
+        total |= {name: one.merge(total.get(name, ValueRange())) for name, one in ranges.items()}
+    return total
+
+
+def measure_range(values: AnyArray) -> ValueRange:
+    """Return the exact range of an array."""
+    count, nulls, data_type = len(values), values.null_count, values.type
+    if count == nulls:
+        return ValueRange(None, None, count, nulls)
+    if pa.types.is_temporal(data_type):
+        values = values.cast(pa.int32() if data_type.bit_width == 32 else pa.int64())
+    low, high = min_max(values)
+    if pa.types.is_floating(data_type) and pc.any(pc.is_nan(values)).as_py():
+        high = math.nan
+    elif pa.types.is_decimal(data_type):
+        low, high = _unscaled(low), _unscaled(high)
+    return ValueRange(low, high, count, nulls)
+
+
+def _unscaled(value: Decimal) -> int:
+    sign, digits, _ = value.as_tuple()
+    return int(Decimal((sign, digits, 0)))
+
+
+def _sort_key(value: Any) -> tuple[bool, Any]:
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return is_nan, 0 if is_nan else value
+
+
+def widen_range(exact: ValueRange, ticks_per_day: int = 0) -> ValueRange:
+    """Widen an exact range until it is safe to store. `ticks_per_day` is for dates and times.
+
+    Spark filters in one order, but Hudi merges bounds in Java's, and converts times before 1900 to
+    another calendar.
+    """
+    low, high = exact.low, exact.high
+    if isinstance(low, str):
+        low, high = _safe_prefix(low), _text_above(high)
+    elif isinstance(low, bytes):  # to Java bytes have signs, so only these bounds suit both
+        low, high = b"", b"\xff" * (len(high) - len(high.lstrip(b"\xff")) + 1)
+    elif isinstance(low, float):
+        # Spark caches bounds in batches that it prunes as if NaN were not there.
+        if math.isnan(high):
+            low, high = min(low, _HUGE, key=_sort_key), math.inf
+        low, high = low or -0.0, high or 0.0  # to Java the two zeros differ
+    elif ticks_per_day and low is not None:
+        modern, shift = _YEAR_1900_DAYS * ticks_per_day, _CALENDAR_SHIFT_DAYS * ticks_per_day
+        least = -(2**31) if ticks_per_day == 1 else -(2**63)
+        low, high = max(least, low - shift * (low < modern)), high + shift * (high < modern)
+    return exact._replace(low=low, high=high)
+
+
+def _safe_prefix(text: str) -> str:
+    """Return a prefix of the text that UTF-8 and UTF-16 sort alike against all other strings."""
+    start = text[:_MAX_TEXT_BOUND]
+    return start if start.isascii() else "".join(takewhile(_FIRST_SURROGATE.__gt__, start))
+
+
+def _text_above(text: str) -> str:
+    """Return a string that is not below the text in either UTF-8 or UTF-16."""
+    start = _safe_prefix(text)
+    if start == text:
+        return text
+    if start := start.rstrip(chr(ord(_FIRST_SURROGATE) - 1)):
+        return start[:-1] + chr(ord(start[-1]) + 1)
+    return _LAST_CHARACTER * (len(text) - len(text.lstrip(_LAST_CHARACTER)) + 1)
+
+
+def is_hard_for_hudi(exact: ValueRange) -> bool:
+    """Whether Hudi's own statistics are known to go wrong on such values."""
+    if isinstance(exact.high, str):
+        return any(max(text, default="") >= _FIRST_SURROGATE for text in (exact.low, exact.high))
+    return isinstance(exact.high, bytes) or _sort_key(exact.high)[0]
 
 
 @dataclass(frozen=True)
 class BoundEncoding:
+    """How the bounds of one type of column are stored in one version of the statistics."""
+
     wrapper: str
     """The branch of the union that holds a bound."""
     ordinal: int | None = None
     """From version 2 on, Hudi's number for the type."""
-    detail: str | None = None
+    type_info: str | None = None
+    """From version 2 on, a decimal's precision and scale."""
     is_decimal: bool = False
     multiplier: int = 1
+    """Rescales a decimal to the fixed scale of version 1."""
     divisor: int = 1
+    """Turns our microseconds into the milliseconds that the column stores."""
     ticks_per_day: int = 0
 
-    def safe(self, exact: ValueRange) -> ValueRange:
+    def widen(self, exact: ValueRange) -> ValueRange:
         return widen_range(exact, self.ticks_per_day)
 
-    def stored(self, bound: Any) -> Any:
+    def encode_bound(self, bound: Any) -> Any:
         if not self.is_decimal:
             return bound // self.divisor if self.divisor > 1 else bound
         number: int = bound * self.multiplier
         return number.to_bytes(number.bit_length() // 8 + 1, signed=True)
 
-    def loaded(self, stored: Any) -> Any:
+    def decode_bound(self, stored: Any) -> Any:
         if self.is_decimal:
             return int.from_bytes(stored, signed=True) // self.multiplier
         return stored * self.divisor if self.divisor > 1 else stored
 
 
 def bound_encoding(stored_type: pa.DataType, version: str) -> BoundEncoding | None:
-    """None for a type that has no statistics, or none that all of Hudi's releases agree on."""
-    return {"V1": _in_version_1, "V2": _in_version_2}.get(version, lambda _: None)(stored_type)
+    """Return the encoding for a type in version "V1" or "V2" of the statistics.
+
+    Returns None for a type that has no statistics, or none that all of Hudi's releases agree on.
+    """
+    return {"V1": _v1_encoding, "V2": _v2_encoding}.get(version, lambda _: None)(stored_type)
 
 
-def _in_version_1(kind: Any) -> BoundEncoding | None:
-    if kind in _PLAIN:
-        return BoundEncoding(_PLAIN[kind][0])
-    if pa.types.is_fixed_size_binary(kind):
+def _v1_encoding(data_type: Any) -> BoundEncoding | None:
+    if data_type in PLAIN_WRAPPERS:
+        return BoundEncoding(PLAIN_WRAPPERS[data_type][0])
+    if pa.types.is_fixed_size_binary(data_type):
         return BoundEncoding("Bytes")
-    if pa.types.is_decimal(kind) and max(kind.scale, kind.precision - kind.scale) <= _V1_DIGITS:
-        return BoundEncoding("Decimal", is_decimal=True, multiplier=10 ** (_V1_DIGITS - kind.scale))
-    if kind == pa.date32():
+    if (
+        pa.types.is_decimal(data_type)
+        and max(data_type.scale, data_type.precision - data_type.scale) <= _V1_DIGITS
+    ):
+        return BoundEncoding(
+            "Decimal", is_decimal=True, multiplier=10 ** (_V1_DIGITS - data_type.scale)
+        )
+    if data_type == pa.date32():
         return BoundEncoding("Date", ticks_per_day=1)
-    if pa.types.is_timestamp(kind) and kind.unit == "us":
+    if pa.types.is_timestamp(data_type) and data_type.unit == "us":
         # Not "TimestampMicros", which Spark's writer fails to merge with its own.
         return BoundEncoding("Long", ticks_per_day=_MICROS_PER_DAY)
     return None
 
 
-def _in_version_2(kind: Any) -> BoundEncoding | None:
-    if kind in _PLAIN:
-        return BoundEncoding(*_PLAIN[kind])
-    if pa.types.is_fixed_size_binary(kind):
-        return BoundEncoding("Bytes", _FIXED)
-    if pa.types.is_decimal(kind):
-        return BoundEncoding("Bytes", _DECIMAL, f"{kind.precision},{kind.scale}", is_decimal=True)
-    if kind == pa.date32():
-        return BoundEncoding("Int", _DATE, ticks_per_day=1)
-    if pa.types.is_timestamp(kind):
-        ordinal, divisor = _TIMESTAMPS[kind.unit, bool(kind.tz)], 1000 if kind.unit == "ms" else 1
+def _v2_encoding(data_type: Any) -> BoundEncoding | None:
+    if data_type in PLAIN_WRAPPERS:
+        return BoundEncoding(*PLAIN_WRAPPERS[data_type])
+    if pa.types.is_fixed_size_binary(data_type):
+        return BoundEncoding("Bytes", _FIXED_ORDINAL)
+    if pa.types.is_decimal(data_type):
+        return BoundEncoding(
+            "Bytes", DECIMAL_ORDINAL, f"{data_type.precision},{data_type.scale}", is_decimal=True
+        )
+    if data_type == pa.date32():
+        return BoundEncoding("Int", DATE_ORDINAL, ticks_per_day=1)
+    if pa.types.is_timestamp(data_type):
+        ordinal, divisor = (
+            TIMESTAMP_ORDINALS[data_type.unit, bool(data_type.tz)],
+            1000 if data_type.unit == "ms" else 1,
+        )
         return BoundEncoding("Long", ordinal, divisor=divisor, ticks_per_day=_MICROS_PER_DAY)
     return None

@@ -1,4 +1,13 @@
-"""The metadata table as one listing showed it."""
+"""A view of the metadata table: its timeline and its files, as one listing showed them.
+
+Everything that reads or writes the metadata table starts from a `MetadataView`. This module also
+finds the latest slice of each file group, and merges that of the `files` partition.
+
+The metadata table commits an instant just before the data table does. So what an instant wrote
+*counts* only once both timelines have completed it.
+"""
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -46,76 +55,150 @@ from hudi_flight_engine.timeline.instants import (
 from hudi_flight_engine.timeline.table_properties import read_properties
 
 METADATA_FOLDER = ".hoodie/metadata"
-
-
-def metadata_path(path: str) -> str:
-    """A path in the metadata table, relative to the data table."""
-    return f"{METADATA_FOLDER}/{path}" if path else METADATA_FOLDER
-
-
-class MetadataFolder:
-    def __init__(self, data_table: Storage) -> None:
-        self._outer = data_table
-        self.is_local = data_table.is_local
-        self.uri = f"{data_table.uri}/{METADATA_FOLDER}"
-
-    def check_safe_to_write(self) -> None:
-        self._outer.check_safe_to_write()
-
-    def names(self, folder: str) -> list[str]:
-        return self._outer.names(metadata_path(folder))
-
-    def listing(self, folder: str) -> FolderListing:
-        return self._outer.listing(metadata_path(folder))
-
-    def read(self, path: str) -> bytes:
-        return self._outer.read(metadata_path(path))
-
-    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
-        return self._outer.read_ranges(metadata_path(path), spans)
-
-    def open(self, path: str) -> pa.NativeFile:
-        return self._outer.open(metadata_path(path))
-
-    def modified(self, path: str) -> datetime | None:
-        return self._outer.modified(metadata_path(path))
-
-    def create(self, path: str, data: bytes, *, durable: bool = True) -> None:
-        self._outer.create(metadata_path(path), data, durable=durable)
-
-    def replace(self, path: str, data: bytes | memoryview) -> None:
-        self._outer.replace(metadata_path(path), data)
-
-    def touch(self, path: str) -> None:
-        self._outer.touch(metadata_path(path))
-
-    def output(self, path: str) -> AbstractContextManager[pa.NativeFile]:
-        return self._outer.output(metadata_path(path))
-
-    def delete(self, paths: Iterable[str]) -> None:
-        self._outer.delete(map(metadata_path, paths))
-
-    def delete_folder(self, folder: str) -> None:
-        self._outer.delete_folder(metadata_path(folder))
-
-    def load(self, path: str) -> TaggedBytes | None:
-        return self._outer.load(metadata_path(path))
-
-    def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
-        return self._outer.swap(metadata_path(path), data, tag)
-
-
 FILES_FILE_ID = "files-0000-0"
-_TIME_DIGITS = 17
 BUILD_SUFFIX = "010"
-"""After the digits of a time, version 6 says what kind of instant it is."""
+"""What version 6 appends to the time of an instant that builds a partition."""
 
+_TIME_DIGITS = 17
 _UNFINISHED = InstantState.REQUESTED, InstantState.INFLIGHT
 _parse_name = lru_cache(maxsize=1 << 14)(parse_listed_name)
 
 
+@dataclass(frozen=True)
+class MetadataView:
+    """The metadata table at one moment. Call `reload` to see later commits."""
+
+    folder: Storage
+    config: TableConfig
+    """The metadata table's own properties, not the data table's. So is the timeline."""
+    timeline: ActiveTimeline
+    cache: _DecodedFiles
+    stale_plans: tuple[Instant, ...] = ()
+    """Compaction plans that were stored too late to count, and are left out of the timeline."""
+    prefetched: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """The size of each file, for the partitions that `prefetch_listings` listed."""
+
+    def prefetch_listings(self, partitions: Sequence[str]) -> MetadataView:
+        """Return a view that has listed these partitions, all at once in an object store."""
+        if self.folder.is_local:
+            return self
+        found = concurrent_map(self.folder, self.sizes, partitions)
+        return replace(self, prefetched=dict(zip(partitions, found, strict=True)))
+
+    def sizes(self, partition: str) -> Mapping[str, int]:
+        """Return the size of each file in a partition, by name."""
+        return self.prefetched.get(partition) or self.folder.listing(partition).files
+
+    @cached_property
+    def names(self) -> list[BaseName | LogName]:
+        """The files of the `files` partition."""
+        file_names = self.prefetched.get(FILES) or self.folder.names(FILES)
+        names = list(
+            filter(None, (_parse_name(metadata_path(FILES), file_name) for file_name in file_names))
+        )
+        if len({name.file_id for name in names}) > 1:
+            raise UnsupportedError("a metadata table with several file groups of files")
+        return names
+
+    @property
+    def file_id(self) -> str:
+        """The id of the one file group of the `files` partition."""
+        return self.names[0].file_id if self.names else FILES_FILE_ID
+
+    @cached_property
+    def latest(self) -> FilesSlice:
+        """The newest complete slice of `files`, with the logs of any compaction pending on it."""
+        bases = [
+            name
+            for name in self.names
+            if isinstance(name, BaseName) and self.timeline.is_committed(name.instant)
+        ]
+        base = max(bases, key=lambda name: (name.instant, name.token), default=None)
+        start = base.instant if base else ""
+        logs = [
+            name
+            for name in self.names
+            if isinstance(name, LogName) and self.slice_time(name.instant) >= start
+        ]
+        return FilesSlice(base, sorted(logs, key=lambda name: name.order))
+
+    @property
+    def schema(self) -> str:
+        """The table's payload schema, which is that of the base file of `files`."""
+        base = self.latest.base
+        return self.read_base(base).schema if base else new_payload_schema(self.config.version)
+
+    def slice_time(self, instant: str) -> str:
+        """Return the time that decides which slice an instant's files belong to.
+
+        They belong to the newest slice that starts at or before it. From version 8 on, that is a
+        deltacommit's completion time.
+        """
+        commit = self.timeline.commits.get(instant)
+        # A compaction starts a slice, and may complete after the time that the next one takes.
+        if (
+            commit is None
+            or commit.action != DELTA_COMMIT
+            or instant <= self._last_version_6_instant
+        ):
+            return instant
+        return commit.effective
+
+    def log_writer(self, log: LogName) -> str:
+        """Return the instant that wrote a log, or "" if the log is named after its base file."""
+        is_version_6 = self.config.version == 6 or log.instant == self.latest.base_instant
+        return "" if is_version_6 else log.instant
+
+    def read_base(self, name: BaseName) -> FilesBase:
+        """Decode a base file of the `files` partition, or take it from the cache."""
+        base = self.cache.bases.get(name)
+        if base is None:
+            base = decode_files_base(self._read(name), metadata_path(path_in_files(name)))
+            # A new base file ends the use of everything before it.
+            self.cache.bases, self.cache.logs = {name: base}, {}
+        return base
+
+    def read_log(self, name: LogName) -> list[FilesLogBlock]:
+        """Decode a log of the `files` partition, or take it from the cache."""
+        blocks = self.cache.logs.get(name)
+        if blocks is None:
+            writer = self.log_writer(name)
+            blocks = list(
+                decode_files_log(self._read(name), metadata_path(path_in_files(name)), writer)
+            )
+            if blocks and all(map(self._is_final, blocks)):
+                self.cache.logs[name] = blocks
+        return blocks
+
+    def reload(self) -> MetadataView:
+        """List the timeline again, and return a view of what it shows now."""
+        try:
+            timeline = list_timeline(self.folder, self.config, self.timeline)
+        except NotFoundError:  # which would say that the table itself is gone
+            raise CorruptError("the metadata table has been removed") from None
+        return _make_view(self.folder, self.config, timeline, self)
+
+    @cached_property
+    def _last_version_6_instant(self) -> str:
+        """The last instant with a suffix, as only version 6 has them.
+
+        An upgrade gives such instants and those before them completion times that mean nothing.
+        """
+        return max((time for time in self.timeline.commits if len(time) > _TIME_DIGITS), default="")
+
+    def _is_final(self, block: FilesLogBlock) -> bool:
+        """Whether a block may be cached. A file may be half written until its instant completes."""
+        return not block.damage and self.timeline.is_committed(block.instant)
+
+    def _read(self, name: BaseName | LogName) -> bytes:
+        try:
+            return self.folder.read(path_in_files(name))
+        except FileNotFoundError:
+            raise CorruptError(f"{metadata_path(path_in_files(name))} is missing") from None
+
+
 class FilesSlice(NamedTuple):
-    """A base file and the logs that apply to it, in order."""
+    """A slice of the `files` partition: a base file and the logs that apply to it, in order."""
 
     base: BaseName | None
     logs: list[LogName]
@@ -127,162 +210,48 @@ class FilesSlice(NamedTuple):
 
 @dataclass
 class _DecodedFiles:
-    """Files that were read before. Threads share it; at worst two decode the same file."""
+    """A cache of the `files` partition, which each view passes on to the next.
+
+    Threads share it without a lock; at worst two decode the same file.
+    """
 
     bases: dict[BaseName, FilesBase] = field(default_factory=dict)
     logs: dict[LogName, list[FilesLogBlock]] = field(default_factory=dict)
-    elsewhere: set[str] = field(default_factory=set)
+    without_listings: set[str] = field(default_factory=set)
     """Instants that are known to have written only to other partitions."""
 
 
-@dataclass(frozen=True)
-class MetadataView:
-    folder: Storage
-    config: TableConfig
-    """The metadata table's own, as is the timeline."""
-    timeline: ActiveTimeline
-    decoded: _DecodedFiles
-    late_plans: tuple[Instant, ...] = ()
-    """Left out of the timeline."""
-    listed: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """The files of the partitions that were listed ahead."""
-
-    def listed_ahead(self, partitions: Sequence[str]) -> "MetadataView":
-        """For a step that will list each of these once, and would wait for them in turn."""
-        if self.folder.is_local:
-            return self
-        found = concurrent_map(self.folder, self.sizes, partitions)
-        return replace(self, listed=dict(zip(partitions, found, strict=True)))
-
-    def sizes(self, partition: str) -> Mapping[str, int]:
-        return self.listed.get(partition) or self.folder.listing(partition).files
-
-    @cached_property
-    def names(self) -> list[BaseName | LogName]:
-        texts = self.listed.get(FILES) or self.folder.names(FILES)
-        names = list(filter(None, (_parse_name(metadata_path(FILES), text) for text in texts)))
-        if len({name.file_id for name in names}) > 1:
-            raise UnsupportedError("a metadata table with several file groups of files")
-        return names
-
-    @property
-    def file_id(self) -> str:
-        return self.names[0].file_id if self.names else FILES_FILE_ID
-
-    @cached_property
-    def latest(self) -> FilesSlice:
-        """The newest complete slice, with the logs of any compaction that is pending on it."""
-        bases = [
-            name
-            for name in self.names
-            if isinstance(name, BaseName) and self.timeline.is_committed(name.instant)
-        ]
-        base = max(bases, key=lambda name: (name.instant, name.token), default=None)
-        start = base.instant if base else ""
-        logs = [
-            name
-            for name in self.names
-            if isinstance(name, LogName) and self.joins_at(name.instant) >= start
-        ]
-        return FilesSlice(base, sorted(logs, key=lambda name: name.order))
-
-    @property
-    def schema(self) -> str:
-        base = self.latest.base
-        return self.base(base).schema if base else new_payload_schema(self.config.version)
-
-    def joins_at(self, instant: str) -> str:
-        """What an instant wrote belongs to the newest slice that starts at or before this time."""
-        commit = self.timeline.commits.get(instant)
-        # A compaction starts a slice, and may complete after the time that the next one takes.
-        if commit is None or commit.action != DELTA_COMMIT or instant <= self._version_6_until:
-            return instant
-        return commit.effective
-
-    def writer_of(self, log: LogName) -> str:
-        """The instant that wrote a log; empty if it is named after its base file instead."""
-        is_version_6 = self.config.version == 6 or log.instant == self.latest.base_instant
-        return "" if is_version_6 else log.instant
-
-    def base(self, name: BaseName) -> FilesBase:
-        base = self.decoded.bases.get(name)
-        if base is None:
-            base = decode_files_base(self._read(name), metadata_path(path_in_files(name)))
-            # A new base file ends the use of everything before it.
-            self.decoded.bases, self.decoded.logs = {name: base}, {}
-        return base
-
-    def deltas(self, name: LogName) -> list[FilesLogBlock]:
-        deltas = self.decoded.logs.get(name)
-        if deltas is None:
-            writer = self.writer_of(name)
-            deltas = list(
-                decode_files_log(self._read(name), metadata_path(path_in_files(name)), writer)
-            )
-            if deltas and all(map(self._is_final, deltas)):
-                self.decoded.logs[name] = deltas
-        return deltas
-
-    def delete(self, names: Iterable[BaseName | LogName]) -> None:
-        self.folder.delete(map(path_in_files, names))
-
-    def relisted(self) -> "MetadataView":
-        try:
-            timeline = list_timeline(self.folder, self.config, self.timeline)
-        except NotFoundError:  # which would say that the table itself is gone
-            raise CorruptError("the metadata table has been removed") from None
-        return _view(self.folder, self.config, timeline, self)
-
-    @cached_property
-    def _version_6_until(self) -> str:
-        """The last instant with a suffix, as only version 6 has them.
-
-        An upgrade gives such instants and those before them completion times that mean nothing.
-        """
-        return max((time for time in self.timeline.commits if len(time) > _TIME_DIGITS), default="")
-
-    def _is_final(self, delta: FilesLogBlock) -> bool:
-        """A file may be half written until its instant completes."""
-        return not delta.damage and self.timeline.is_committed(delta.instant)
-
-    def _read(self, name: BaseName | LogName) -> bytes:
-        try:
-            return self.folder.read(path_in_files(name))
-        except FileNotFoundError:
-            raise CorruptError(f"{metadata_path(path_in_files(name))} is missing") from None
-
-
 def open_view(folder: Storage, previous: MetadataView | None) -> MetadataView | None:
-    """None if the table is gone or was never finished; Spark then lists folders too."""
+    """List the metadata table. The `previous` view spares reading what has not changed.
+
+    Returns None if the table is gone or was never finished; Spark then lists folders too.
+    """
     expected, known = (previous.config, previous.timeline) if previous else (None, None)
     try:
         found = load_config_and_timeline(folder, partial(_read_config, folder), expected, known)
     except NotFoundError:
         return None
-    view = _view(folder, *found, previous)
+    view = _make_view(folder, *found, previous)
     return view if view.timeline.commits else None
 
 
-def path_in_files(name: BaseName | LogName) -> str:
-    return join_path(FILES, str(name))
-
-
-def _view(
+def _make_view(
     folder: Storage, config: TableConfig, timeline: ActiveTimeline, previous: MetadataView | None
 ) -> MetadataView:
-    if late := _late_plans(timeline):
-        names = {one.in_state(state).file_name for one in late for state in _UNFINISHED}
+    if stale := _find_stale_plans(timeline):
+        names = {one.in_state(state).file_name for one in stale for state in _UNFINISHED}
         timeline = ActiveTimeline(timeline.folder, timeline.names - names)
     # Once an instant has been taken back, a file's name may be used again for other contents.
     if previous and previous.timeline.names <= timeline.names:
-        return MetadataView(folder, config, timeline, previous.decoded, late)
-    return MetadataView(folder, config, timeline, _DecodedFiles(), late)
+        return MetadataView(folder, config, timeline, previous.cache, stale)
+    return MetadataView(folder, config, timeline, _DecodedFiles(), stale)
 
 
-def _late_plans(timeline: ActiveTimeline) -> tuple[Instant, ...]:
-    """A paused server may publish a compaction's plan after others finished and archived it.
+def _find_stale_plans(timeline: ActiveTimeline) -> tuple[Instant, ...]:
+    """Find plans that a paused server stored after others finished and archived the compaction.
 
-    Its base files must go on counting. Archival never passes one that is really pending.
+    Such a compaction only looks pending, and its base files must go on counting. Archival never
+    passes one that is really pending.
     """
     done = (time for time, one in timeline.commits.items() if one.action != DELTA_COMMIT)
     limit = min(timeline.start, max(done, default=""))
@@ -294,11 +263,11 @@ def _read_config(folder: Storage) -> TableConfig:
     properties = read_properties(folder)
     if properties is None:
         raise NotFoundError(f"{metadata_path(PROPERTIES_FILE)} is missing")
-    return _config(properties)
+    return _parse_config(properties)
 
 
 @lru_cache(maxsize=256)
-def _config(properties: bytes) -> TableConfig:
+def _parse_config(properties: bytes) -> TableConfig:
     config = TableConfig(parse_properties(properties))
     version = config.text("hoodie.table.version")
     if not version:
@@ -310,10 +279,12 @@ def _config(properties: bytes) -> TableConfig:
 
 @dataclass(frozen=True)
 class MetadataFileGroup:
+    """The latest slice of one file group of the metadata table."""
+
     file_id: str
     base: BaseFile | None
     logs: tuple[LogFile, ...]
-    """In order. Not all of them need count."""
+    """In the order in which they apply. Some may be of instants that do not count."""
 
     @property
     def base_instant(self) -> str:
@@ -325,11 +296,11 @@ class MetadataFileGroup:
 
 
 def list_file_groups(view: MetadataView, partition: str) -> list[MetadataFileGroup]:
-    """In the order by which a key's hash picks one."""
+    """List the file groups of an index, in the order in which a key's hash numbers them."""
     bases: dict[str, list[BaseFile]] = defaultdict(list)
     logs: dict[str, list[LogFile]] = defaultdict(list)
-    for text, size in view.sizes(partition).items():
-        name = parse_listed_name(metadata_path(partition), text)
+    for file_name, size in view.sizes(partition).items():
+        name = parse_listed_name(metadata_path(partition), file_name)
         if isinstance(name, LogName):
             logs[name.file_id].append(DataFile(partition, name, size))
         elif isinstance(name, BaseName) and view.timeline.is_committed(name.instant):
@@ -337,15 +308,17 @@ def list_file_groups(view: MetadataView, partition: str) -> list[MetadataFileGro
 
     file_ids = sorted(bases.keys() | logs.keys())
     _check_numbered(partition, file_ids)
-    return [_latest(view, file_id, bases[file_id], logs[file_id]) for file_id in file_ids]
+    return [
+        _latest_file_group(view, file_id, bases[file_id], logs[file_id]) for file_id in file_ids
+    ]
 
 
-def _latest(
+def _latest_file_group(
     view: MetadataView, file_id: str, bases: list[BaseFile], logs: list[LogFile]
 ) -> MetadataFileGroup:
     base = max(bases, key=lambda file: (file.name.instant, file.name.token), default=None)
     start = base.name.instant if base else ""
-    later = [log for log in logs if view.joins_at(log.name.instant) >= start]
+    later = [log for log in logs if view.slice_time(log.name.instant) >= start]
     return MetadataFileGroup(file_id, base, tuple(sorted(later, key=lambda log: log.name.order)))
 
 
@@ -358,74 +331,149 @@ def _check_numbered(partition: str, file_ids: list[str]) -> None:
 
 
 def read_files_slice(
-    view: MetadataView, data: ActiveTimeline, files: FilesSlice, before: str | None = None
+    view: MetadataView, data_timeline: ActiveTimeline, files: FilesSlice, before: str | None = None
 ) -> dict[str, dict[str, int]]:
-    """The merged records of a slice that should hold every commit (completed `before` a time)."""
-    base = view.base(files.base).records if files.base else {}
-    deltas = _counted_deltas(view, data, files)
-    for delta in deltas:
-        if delta.damage:
-            raise CorruptError(delta.damage)
+    """Merge a slice of the `files` partition, and return its listings.
 
-    found = {files.base_instant, *(delta.instant for delta in deltas)}
+    The slice must hold every commit since its base file, or every one that completed `before` a
+    time. Raises `CorruptError` if one is missing.
+    """
+    base = view.read_base(files.base).records if files.base else {}
+    blocks = _counted_blocks(view, data_timeline, files)
+    for block in blocks:
+        if block.damage:
+            raise CorruptError(block.damage)
+
+    found = {files.base_instant, *(block.instant for block in blocks)}
     for time, commit in view.timeline.commits.items():
-        joins_at = view.joins_at(time)
-        expected = files.base_instant <= joins_at and (before is None or joins_at < before)
-        if expected and time not in found and _counts(view, data, time):
-            _check_wrote_elsewhere(view, commit)
-    return merge_listings([base, *(delta.changes for delta in deltas)])
+        slice_time = view.slice_time(time)
+        expected = files.base_instant <= slice_time and (before is None or slice_time < before)
+        if expected and time not in found and _counts(view, data_timeline, time):
+            _check_wrote_no_listing(view, commit)
+    return merge_listings([base, *(block.changes for block in blocks)])
 
 
-def lags_behind(view: MetadataView, data: ActiveTimeline) -> bool:
+def _counted_blocks(
+    view: MetadataView, data_timeline: ActiveTimeline, files: FilesSlice
+) -> list[FilesLogBlock]:
+    blocks: list[FilesLogBlock] = []
+    for log in files.logs:
+        writer = view.log_writer(log)
+        if writer and not _counts(view, data_timeline, writer):
+            continue
+        for block in view.read_log(log):
+            if block.rolls_back:
+                blocks = [earlier for earlier in blocks if earlier.instant != block.rolls_back]
+            elif _counts(view, data_timeline, block.instant):
+                blocks.append(block)
+    return blocks
+
+
+def _counts(view: MetadataView, data_timeline: ActiveTimeline, instant: str) -> bool:
+    """Whether both tables have completed an instant."""
+    return (
+        bool(instant)
+        and instant not in data_timeline.pending
+        and view.timeline.is_committed(instant)
+    )
+
+
+def _check_wrote_no_listing(view: MetadataView, commit: Instant) -> None:
+    """Check that a commit with no block in the slice wrote none. A lost log would hide rows."""
+    if commit.requested in view.cache.without_listings:
+        return
+    if _wrote_listings(view, commit):
+        raise CorruptError(f"{metadata_path(FILES)} lacks what the commit {commit.requested} wrote")
+    view.cache.without_listings.add(commit.requested)
+
+
+def lags_behind(view: MetadataView, data_timeline: ActiveTimeline) -> bool:
     """Whether some writer committed to the data table and ignored the metadata table."""
-    ours = view.timeline.commits
+    mirrored = view.timeline.commits
     # Earlier commits were listed when it was built, or have been archived from it.
-    since = min(commit.effective for commit in ours.values())
-    lacking = max((time for time in data.commits if time > since and time not in ours), default="")
+    since = min(commit.effective for commit in mirrored.values())
+    missing = max(
+        (time for time in data_timeline.commits if time > since and time not in mirrored),
+        default="",
+    )
     # In version 6, a write that was pending when it was built has the earlier time.
-    later = (commit for time, commit in ours.items() if time > lacking)
-    return bool(lacking) and not any(_is_build(view, commit) for commit in later)
+    later = (commit for time, commit in mirrored.items() if time > missing)
+    return bool(missing) and not any(_is_build(view, commit) for commit in later)
 
 
 def _is_build(view: MetadataView, commit: Instant) -> bool:
-    """Hudi gives the same suffix to the build of an index."""
-    return commit.requested[_TIME_DIGITS:] == BUILD_SUFFIX and _wrote_files(view, commit)
+    """Whether a commit built the `files` partition. An index's build has the same suffix."""
+    return commit.requested[_TIME_DIGITS:] == BUILD_SUFFIX and _wrote_listings(view, commit)
 
 
-def _counts(view: MetadataView, data: ActiveTimeline, instant: str) -> bool:
-    """The metadata table commits first, so an instant counts once the data table has followed."""
-    return bool(instant) and instant not in data.pending and view.timeline.is_committed(instant)
-
-
-def _counted_deltas(
-    view: MetadataView, data: ActiveTimeline, files: FilesSlice
-) -> list[FilesLogBlock]:
-    deltas: list[FilesLogBlock] = []
-    for log in files.logs:
-        writer = view.writer_of(log)
-        if writer and not _counts(view, data, writer):
-            continue
-        for delta in view.deltas(log):
-            if delta.rolls_back:
-                deltas = [earlier for earlier in deltas if earlier.instant != delta.rolls_back]
-            elif _counts(view, data, delta.instant):
-                deltas.append(delta)
-    return deltas
-
-
-def _check_wrote_elsewhere(view: MetadataView, commit: Instant) -> None:
-    """A lost file would otherwise drop a commit's rows without a word."""
-    if commit.requested in view.decoded.elsewhere:
-        return
-    if _wrote_files(view, commit):
-        raise CorruptError(f"{metadata_path(FILES)} lacks what the commit {commit.requested} wrote")
-    view.decoded.elsewhere.add(commit.requested)
-
-
-def _wrote_files(view: MetadataView, commit: Instant) -> bool:
+def _wrote_listings(view: MetadataView, commit: Instant) -> bool:
     path = view.timeline.path(commit)
     try:
         record = decode_record(view.folder.read(path), metadata_path(path))
     except FileNotFoundError:
         raise CorruptError(f"{metadata_path(path)} is missing") from None
     return bool((record.get("partitionToWriteStats") or {}).get(FILES))
+
+
+def metadata_path(path: str) -> str:
+    """Turn a path in the metadata table into one relative to the data table."""
+    return f"{METADATA_FOLDER}/{path}" if path else METADATA_FOLDER
+
+
+def path_in_files(name: BaseName | LogName) -> str:
+    """Return the path of a file of the `files` partition, relative to the metadata table."""
+    return join_path(FILES, str(name))
+
+
+class MetadataFolder:
+    """The metadata table's folder, as the `Storage` of a table of its own."""
+
+    def __init__(self, data_storage: Storage) -> None:
+        self._data_storage = data_storage
+        self.is_local = data_storage.is_local
+        self.uri = f"{data_storage.uri}/{METADATA_FOLDER}"
+
+    def check_safe_to_write(self) -> None:
+        self._data_storage.check_safe_to_write()
+
+    def names(self, folder: str) -> list[str]:
+        return self._data_storage.names(metadata_path(folder))
+
+    def listing(self, folder: str) -> FolderListing:
+        return self._data_storage.listing(metadata_path(folder))
+
+    def read(self, path: str) -> bytes:
+        return self._data_storage.read(metadata_path(path))
+
+    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
+        return self._data_storage.read_ranges(metadata_path(path), spans)
+
+    def open(self, path: str) -> pa.NativeFile:
+        return self._data_storage.open(metadata_path(path))
+
+    def modified(self, path: str) -> datetime | None:
+        return self._data_storage.modified(metadata_path(path))
+
+    def create(self, path: str, data_timeline: bytes, *, durable: bool = True) -> None:
+        self._data_storage.create(metadata_path(path), data_timeline, durable=durable)
+
+    def replace(self, path: str, data_timeline: bytes | memoryview) -> None:
+        self._data_storage.replace(metadata_path(path), data_timeline)
+
+    def touch(self, path: str) -> None:
+        self._data_storage.touch(metadata_path(path))
+
+    def output(self, path: str) -> AbstractContextManager[pa.NativeFile]:
+        return self._data_storage.output(metadata_path(path))
+
+    def delete(self, paths: Iterable[str]) -> None:
+        self._data_storage.delete(map(metadata_path, paths))
+
+    def delete_folder(self, folder: str) -> None:
+        self._data_storage.delete_folder(metadata_path(folder))
+
+    def load(self, path: str) -> TaggedBytes | None:
+        return self._data_storage.load(metadata_path(path))
+
+    def swap(self, path: str, data_timeline: bytes, tag: str | None) -> str | None:
+        return self._data_storage.swap(metadata_path(path), data_timeline, tag)

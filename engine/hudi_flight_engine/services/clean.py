@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext, new_instant_time, timeline_clock
-from hudi_flight_engine.commit.index_update import write_column_stats
-from hudi_flight_engine.commit.metadata_maintenance import drop_unmaintained_indexes
+from hudi_flight_engine.commit.metadata_maintenance import drop_unmaintained_indexes, record_clean
 from hudi_flight_engine.config.service_policy import Retention
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.format.file_names import parse_change_log_name, parse_file_name
-from hudi_flight_engine.metadata.column_stats import column_stats_deletes
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.file_system_view import list_folders
 from hudi_flight_engine.timeline.instants import (
@@ -147,17 +145,7 @@ def _complete(context: TableContext, state: TableState, pending: Instant, plan: 
                 write_instant(
                     buffer, config, pending.in_state(stage), plan.encode_request(buffer.uri)
                 )
-        files = [(partition, name) for partition, names in plan.files.items() for name in names]
-        removal = column_stats_deletes(files, indexes.columns)
-        context.metadata.record(
-            config,
-            state.timeline,
-            time,
-            {},
-            plan.files,
-            clock,
-            lambda view: write_column_stats(context, view, time, removal, view.schema),
-        )
+        record_clean(context, state, time, plan.files, indexes, clock)
         completion = completed_instant(
             pending, new_instant_time(context, state, after=time), config
         )

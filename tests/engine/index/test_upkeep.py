@@ -183,7 +183,7 @@ def test_a_compaction_in_version_6_has_the_time_that_spark_would_give_it(tmp_pat
 
 
 def test_a_long_compaction_is_left_to_maintenance_and_runs_beside_writers(tmp_path, monkeypatch):
-    monkeypatch.setattr("hudi_flight_engine.commit.metadata_maintenance._BRIEF_BYTES", 0)
+    monkeypatch.setattr("hudi_flight_engine.commit.metadata_maintenance._INLINE_BYTES", 0)
     run, writes = IndexCompaction.run, iter([placed((9, 1, "z", "x"))])
 
     def interrupted(merge):

@@ -8,6 +8,7 @@ from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.format.log_blocks import Header, frame_block
 from hudi_flight_engine.metadata import MetadataTable
+from hudi_flight_engine.metadata.files_partition import listing_changes
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view, path_in_files
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.instants import (
@@ -120,8 +121,11 @@ class Scene:
         write_instant(self.storage, load_config(self.storage), pending)
         return pending
 
-    def record(self, pending, added, removed=None):
-        self.metadata.record(*self.state(), pending.requested, added, removed or {}, self.now)
+    def record(self, pending, added, removed=None, now=None):
+        time = pending.requested
+        if view := self.metadata.begin_instant(*self.state(), time, with_indexes=False):
+            changes = listing_changes(added, removed or {})
+            self.metadata.record_instant(view, time, changes, now or self.now)
 
     def complete(self, pending, added=None, removed=None):
         config = load_config(self.storage)

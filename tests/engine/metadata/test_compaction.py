@@ -104,7 +104,7 @@ def test_version_6_finishes_a_compaction_that_logs_are_named_after(tmp_path):
     )
     moved = LogName(view.file_id, f"{first}001")
     scene.folder.create(path_in_files(moved), scene.last_log().read_bytes())
-    view.delete(view.latest.logs[-1:])
+    view.folder.delete([path_in_files(view.latest.logs[-1])])
     assert scene.listed() == scene.model
 
     scene.maintain()
@@ -186,7 +186,7 @@ def test_one_may_complete_after_the_time_that_the_next_one_takes(tmp_path):
     scene.set({COMPACT_AFTER: "1"})
     scene.tick = timedelta(0)
     pending, ahead = scene.begin(), scene.now() + timedelta(milliseconds=6)
-    scene.metadata.record(*scene.state(), pending.requested, {}, {}, lambda: ahead)
+    scene.record(pending, {}, now=lambda: ahead)
     scene.complete(pending)
     for _ in range(8):
         scene.commit()

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hudi_flight_engine import Table
+from hudi_flight_engine.format.avro_fields import decode_fields
 from hudi_flight_engine.format.hfile import write_hfile
 from hudi_flight_engine.format.hfile.reader import HFileIndex
 from hudi_flight_engine.metadata import partitions
@@ -18,7 +19,7 @@ from hudi_flight_engine.metadata.column_stats import (
     partition_stats_key,
 )
 from hudi_flight_engine.metadata.partition_stats import decode_partition_bounds
-from hudi_flight_engine.metadata.reader import IndexReader
+from hudi_flight_engine.metadata.reader import IndexReader, live_entries
 from hudi_flight_engine.metadata.record_index import decode_locations
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from tests.support.foreign import unpack
@@ -50,7 +51,11 @@ def test_the_record_index_places_every_row(tmp_path):
         return {one["key"]: (one["partition"], one["file_id"]) for one in records.to_pylist()}
 
     index = index_of(table.path, partitions.RECORD_INDEX)
-    assert places(index.merged(index.groups[0], decode_locations)) == expected
+    (parts,) = index.parts(index.groups)
+    entries = pa.concat_tables(live_entries(index.name, parts, index.view.schema))
+    fields = decode_fields(entries["value"].combine_chunks(), index.view.schema)
+    live = decode_locations(fields, len(entries)).append_column("key", entries["key"])
+    assert places(live) == expected
     assert places(index.with_keys(pa.array(["3", "x"]), decode_locations)) == {b"3": expected[b"3"]}
 
 
