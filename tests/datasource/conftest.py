@@ -63,14 +63,14 @@ def an_endpoint_for_each_file_group(monkeypatch):
 @pytest.fixture
 def one_read_breaks(monkeypatch):
     """The next read that a server sends fails after its first row."""
-    cut = read.cut
+    split_batch = read.split_batch
 
     def breaking(batch, max_rows):
-        monkeypatch.setattr(read, "cut", cut)
+        monkeypatch.setattr(read, "split_batch", split_batch)
         yield batch.slice(0, 1)
         raise StorageError("the disk is gone")
 
-    monkeypatch.setattr(read, "cut", breaking)
+    monkeypatch.setattr(read, "split_batch", breaking)
 
 
 @pytest.fixture(scope="session")

@@ -118,7 +118,7 @@ def test_wide_rows_leave_duckdb_in_small_batches(sql, wire, name, monkeypatch):
     random, sizes = Random(0), []
     blobs = pa.table({"blob": [random.randbytes(100_000) for _ in range(200)]})
     wire.put(blobs, table=name, operation="append", create={})
-    monkeypatch.setattr(sql_service, "cut", lambda batch: sizes.append(batch.nbytes) or [batch])
+    monkeypatch.setattr(sql_service, "split_batch", lambda batch: sizes.append(batch.nbytes) or [batch])
     assert sql.table(f"FROM {name}").num_rows == 200
     assert max(sizes) < 4 << 20
 
