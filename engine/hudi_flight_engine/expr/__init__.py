@@ -1,4 +1,11 @@
-"""Filters and update expressions, checked against a schema and run on Arrow tables."""
+"""Filters and update expressions, checked against a schema and evaluated on Arrow tables.
+
+One tree serves both to test rows and to prune files by their statistics, so the two always agree
+about nulls and NaN. Its functions and casts follow Spark SQL.
+
+Start with `clauses`, which has the entry points. `binder` turns SQL text into the typed `tree`,
+whose nodes `conditions`, `functions` and `casts` build. `ranges` and `types` lie below those.
+"""
 
 from hudi_flight_engine.expr.clauses import Assignments, Predicate, parse_assignments, parse_filter
 from hudi_flight_engine.expr.ranges import ColumnRange

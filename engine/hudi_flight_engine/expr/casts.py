@@ -1,4 +1,4 @@
-"""Casts."""
+"""CAST, the conversions that happen without it, and the checks on the types of arguments."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from functools import partial
 import pyarrow as pa
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import types
 from hudi_flight_engine.expr.tree import (
     Constant,
     Expression,
@@ -20,19 +19,38 @@ from hudi_flight_engine.expr.tree import (
     fold_constant,
     is_number_text,
 )
-from hudi_flight_engine.expr.types import LOCAL_TIMESTAMP, TIMESTAMP, Values, describe_type, pc
+from hudi_flight_engine.expr.types import (
+    LOCAL_TIMESTAMP,
+    TIMESTAMP,
+    Values,
+    common_type,
+    count_digits,
+    decimals_to_text,
+    describe_type,
+    floats_to_decimals,
+    is_bytes,
+    is_number,
+    is_ordered,
+    is_time,
+    null_array,
+    pc,
+    repeat_scalar,
+    rescale_decimals,
+    text_to_decimals,
+    widen_decimals,
+)
 from hudi_flight_engine.schema.infinity import parse_infinities
 from hudi_flight_engine.schema.lossless import cast_leaf
 
 _HAS_OFFSET = r"[ T].*[Z+-]"
-_FLOAT_SPELLINGS = {r"^(-?\d+)$": r"\1.0", "^-?nan$": "NaN", "inf$": "Infinity"}
+_FLOAT_TEXT_FIXES = {r"^(-?\d+)$": r"\1.0", "^-?nan$": "NaN", "inf$": "Infinity"}
 
 
 def cast(operand: Expression, to: pa.DataType) -> Expression:
-    """Spark's ANSI cast: fractions are cut or rounded, and overflow or bad text is an error."""
+    """Build Spark's ANSI cast: fractions are cut or rounded; overflow or bad text is an error."""
     if operand.type == to:
         return operand
-    kernel = _kernel(operand.type, to)
+    kernel = _choose_kernel(operand.type, to)
     if kernel is None:
         raise InvalidRequestError(
             f"cannot cast {describe_type(operand.type)} to {describe_type(to)}"
@@ -44,44 +62,128 @@ def cast(operand: Expression, to: pa.DataType) -> Expression:
 
 
 def cast_implicitly(operand: Expression, to: pa.DataType) -> Expression:
-    """A cast that nobody asked for, and so refuses to round a number or to drop a time of day."""
+    """Build a cast that the user did not write. It refuses to round, or to drop a time of day."""
     if is_text_literal(operand) and fold_constant(operand).value.is_valid:
         written = fold_constant(operand).value.as_py().strip()
-        if types.is_number(to) and is_number_text(written):
+        if is_number(to) and is_number_text(written):
             operand = NumberLiteral(written)
         elif to == pa.date32():
-            operand = cast(operand, time_type(operand, to))
-    if isinstance(operand, NumberLiteral) and types.is_number(to):
-        return _number_as(operand, to)
-    both_numbers = types.is_number(operand.type) and types.is_number(to)
-    if operand.type != to and (both_numbers or (types.is_time(operand.type) and to == pa.date32())):
-        return call_kernel(f"the cast to {describe_type(to)}", partial(_unchanged, to=to), operand)
+            operand = cast(operand, choose_time_type(operand, to))
+    if isinstance(operand, NumberLiteral) and is_number(to):
+        return _cast_number_literal(operand, to)
+    both_numbers = is_number(operand.type) and is_number(to)
+    if operand.type != to and (both_numbers or (is_time(operand.type) and to == pa.date32())):
+        return call_kernel(
+            f"the cast to {describe_type(to)}", partial(_cast_losslessly, to=to), operand
+        )
     return cast(operand, to)
 
 
-def _number_as(number: NumberLiteral, to: pa.DataType) -> Expression:
-    """By its digits as they are written, which may be more than its own type has."""
+def unify_types(operands: Sequence[Expression]) -> list[Expression]:
+    """Give the operands one type. A string literal takes the type of a date or binary beside it."""
+    to = find_common_type(operands)
+    return [cast_implicitly(operand, to) for operand in operands]
+
+
+def find_common_type(operands: Sequence[Expression]) -> pa.DataType:
+    """Return the operands' common type, ignoring string literals beside a time or binary."""
+    typed = [operand.type for operand in operands if not is_text_literal(operand)]
+    if not any(is_time(type) or is_bytes(type) for type in typed):
+        typed = [operand.type for operand in operands]
+    return common_type(typed)
+
+
+def is_text_literal(expression: Expression) -> bool:
+    return isinstance(expression, Constant) and expression.type == pa.string()
+
+
+def choose_time_type(text: Expression, beside: pa.DataType) -> pa.DataType:
+    """Return the type in which to parse text that is compared with a time, so none is lost."""
+    word = pc.utf8_trim_whitespace(repeat_scalar(fold_constant(text).value, 1))
+    return TIMESTAMP if parse_infinities(word, beside).null_count else beside
+
+
+# The arguments of functions and operators
+
+
+def require_text(argument: Expression) -> Expression:
+    """Convert an argument to a string. As in Spark, numbers, dates and booleans are accepted."""
+    if is_bytes(argument.type):
+        raise _wrong_type("a string", argument)
+    return cast(argument, pa.string())
+
+
+def require_number(argument: Expression) -> Expression:
+    if argument.type == pa.null():
+        return cast(argument, pa.int32())
+    if not is_number(argument.type):
+        raise _wrong_type("a number", argument)
+    return argument
+
+
+def require_integer(argument: Expression) -> Expression:
+    if argument.type not in (pa.int32(), pa.int64(), pa.null()):
+        raise _wrong_type("an integer", argument)
+    return cast(argument, pa.int32())
+
+
+def require_time(argument: Expression) -> Expression:
+    """Require a date or a timestamp. Text is parsed as a timestamp."""
+    if argument.type in (pa.string(), pa.null()):
+        return cast(argument, TIMESTAMP)
+    if not is_time(argument.type):
+        raise _wrong_type("a date or a timestamp", argument)
+    return argument
+
+
+def require_constant_text(argument: Expression, role: str) -> str:
+    """Return the value of a string literal. `role` names the argument in the error."""
+    if not (
+        isinstance(argument, Constant) and is_text_literal(argument) and argument.value.is_valid
+    ):
+        raise InvalidRequestError(f"{role} must be a constant string")
+    return str(argument.value.as_py())
+
+
+def require_constant_integer(argument: Expression, role: str, limit: int) -> int:
+    value = argument.value.as_py() if isinstance(argument, Constant) else None
+    if type(value) is not int or abs(value) > limit:
+        raise InvalidRequestError(f"{role} must be a constant integer of at most {limit}")
+    return value
+
+
+def _wrong_type(wanted: str, argument: Expression) -> InvalidRequestError:
+    return InvalidRequestError(f"expected {wanted}, not {describe_type(argument.type)}")
+
+
+# Casts that must not change a value
+
+
+def _cast_number_literal(number: NumberLiteral, to: pa.DataType) -> Expression:
+    """Convert a number by its digits as written, which may be more than its own type holds."""
     if pa.types.is_floating(to):
-        if number.spells_float(to):
+        if number.matches_float(to):
             return Constant(pa.scalar(number.nearest_float(to), to))
-    elif (steps := number.exact * 10 ** (scale := types.count_digits(to)[1])).denominator == 1:
+    elif (steps := number.exact * 10 ** (scale := count_digits(to)[1])).denominator == 1:
         with suppress(pa.ArrowInvalid, OverflowError):
             value = Decimal(f"{steps}e-{scale}") if pa.types.is_decimal(to) else int(steps)
             return Constant(pa.scalar(value, to))
     raise _does_not_fit(number.text[:80], to)
 
 
-def _unchanged(values: Values, to: pa.DataType) -> Values:
-    """Halves the values that fail, to name the first that would change."""
+def _cast_losslessly(values: Values, to: pa.DataType) -> Values:
+    """Cast values, or name the first one that would change, which is found by bisection."""
     with suppress(pa.ArrowInvalid):
-        return _whole_days(values) if to == pa.date32() else cast_leaf(values, to)
+        return _to_whole_days(values) if to == pa.date32() else cast_leaf(values, to)
     if len(values) == 1:
         raise _does_not_fit(_to_text(values, pa.string())[0].as_py(), to)
     half = len(values) // 2
-    return pa.concat_arrays([_unchanged(values[:half], to), _unchanged(values[half:], to)])
+    return pa.concat_arrays(
+        [_cast_losslessly(values[:half], to), _cast_losslessly(values[half:], to)]
+    )
 
 
-def _whole_days(times: Values) -> Values:
+def _to_whole_days(times: Values) -> Values:
     days = times.cast(LOCAL_TIMESTAMP).cast(pa.date32())
     if not days.cast(LOCAL_TIMESTAMP).equals(times.cast(LOCAL_TIMESTAMP)):
         raise pa.ArrowInvalid("a value has a time of day")
@@ -93,61 +195,42 @@ def _does_not_fit(value: str, to: pa.DataType) -> InvalidRequestError:
     return InvalidRequestError(f"{value} does not fit {describe_type(to)}; use {advice}")
 
 
-def unify_types(operands: Sequence[Expression]) -> list[Expression]:
-    """Give the operands one type. A string literal takes the type of a date or binary beside it."""
-    to = shared_type(operands)
-    return [cast_implicitly(operand, to) for operand in operands]
+# The kernels of CAST
 
 
-def shared_type(operands: Sequence[Expression]) -> pa.DataType:
-    typed = [operand.type for operand in operands if not is_text_literal(operand)]
-    if not any(types.is_time(type) or types.is_bytes(type) for type in typed):
-        typed = [operand.type for operand in operands]
-    return types.common_type(typed)
-
-
-def is_text_literal(expression: Expression) -> bool:
-    return isinstance(expression, Constant) and expression.type == pa.string()
-
-
-def time_type(text: Expression, beside: pa.DataType) -> pa.DataType:
-    """The type in which to read text that meets a date or timestamp, so that none of it is lost."""
-    word = pc.utf8_trim_whitespace(types.repeat(fold_constant(text).value, 1))
-    return TIMESTAMP if parse_infinities(word, beside).null_count else beside
-
-
-def _kernel(source: pa.DataType, to: pa.DataType) -> Callable[..., Values] | None:
+def _choose_kernel(source: pa.DataType, to: pa.DataType) -> Callable[..., Values] | None:
+    """Return the function that casts between two types, or None if there is no such cast."""
     if pa.types.is_null(source):
-        return lambda values, to: types.nulls(len(values), to)
-    if not (types.is_ordered(source) and types.is_ordered(to)):
+        return lambda values, to: null_array(len(values), to)
+    if not (is_ordered(source) and is_ordered(to)):
         return None
     if to == pa.string():
         return _to_text
     if source == pa.string():
         return _from_text
-    if types.is_number(source) and types.is_number(to):
-        return _between_numbers
-    if types.is_time(source) and types.is_time(to):
+    if is_number(source) and is_number(to):
+        return _cast_numbers
+    if is_time(source) and is_time(to):
         # With no zone, Arrow needs no time zone database.
         return lambda values, to: values.cast(LOCAL_TIMESTAMP).cast(to)
-    if types.is_bytes(source) and types.is_bytes(to):
+    if is_bytes(source) and is_bytes(to):
         return lambda values, to: values.cast(to)
-    if source == pa.bool_() and types.is_number(to):
-        return lambda values, to: _between_numbers(values.cast(pa.int32()), to)
-    if types.is_number(source) and to == pa.bool_():
+    if source == pa.bool_() and is_number(to):
+        return lambda values, to: _cast_numbers(values.cast(pa.int32()), to)
+    if is_number(source) and to == pa.bool_():
         return lambda values, to: pc.not_equal(values.cast(pa.float64(), safe=False), 0.0)
     return None
 
 
-def _between_numbers(values: Values, to: pa.DataType) -> Values:
+def _cast_numbers(values: Values, to: pa.DataType) -> Values:
     if pa.types.is_floating(to):
         return _to_float(values, to)
     if pa.types.is_decimal(to):
         if pa.types.is_floating(values.type):
-            values = types.floats_to_decimals(values, types.count_digits(to)[1])
-        return types.rescale_decimals(values, to)
+            values = floats_to_decimals(values, count_digits(to)[1])
+        return rescale_decimals(values, to)
     if pa.types.is_decimal(values.type):
-        return pc.trunc(types.widen_decimals(values)).cast(to)
+        return pc.trunc(widen_decimals(values)).cast(to)
     if pa.types.is_floating(values.type):
         # By way of a decimal, because Arrow lets 2^63 through as the largest integer.
         return pc.trunc(values.cast(pa.float64())).cast(pa.decimal128(38, 0)).cast(to)
@@ -166,13 +249,13 @@ def _to_float(values: Values, to: pa.DataType) -> Values:
 
 
 def _from_text(text: Values, to: pa.DataType) -> Values:
-    if types.is_bytes(to):
+    if is_bytes(to):
         return text.cast(to)
     text = pc.utf8_trim_whitespace(text)
-    if types.is_time(to):
+    if is_time(to):
         return _parse_times(text, to)
     if pa.types.is_decimal(to):
-        return types.rescale_decimals(types.text_to_decimals(text), to)
+        return rescale_decimals(text_to_decimals(text), to)
     if pa.types.is_integer(to):
         return pc.replace_substring_regex(text, r"^\+(\d)", r"\1").cast(to)
     return text.cast(to)
@@ -191,60 +274,11 @@ def _parse_times(text: Values, to: pa.DataType) -> Values:
 
 def _to_text(values: Values, to: pa.DataType) -> Values:
     if pa.types.is_decimal(values.type):
-        return types.decimals_to_text(values)
+        return decimals_to_text(values)
     if pa.types.is_timestamp(values.type):
         return pc.replace_substring_regex(values.cast(LOCAL_TIMESTAMP).cast(to), r"\.?0{1,6}$", "")
     text: Values = values.cast(to)
     if pa.types.is_floating(values.type):
-        for pattern, spelling in _FLOAT_SPELLINGS.items():
-            text = pc.replace_substring_regex(text, pattern, spelling)
+        for pattern, replacement in _FLOAT_TEXT_FIXES.items():
+            text = pc.replace_substring_regex(text, pattern, replacement)
     return text
-
-
-def require_text(argument: Expression) -> Expression:
-    """A string. As in Spark, numbers, dates and booleans turn into one."""
-    if types.is_bytes(argument.type):
-        raise _wrong_type("a string", argument)
-    return cast(argument, pa.string())
-
-
-def require_number(argument: Expression) -> Expression:
-    if argument.type == pa.null():
-        return cast(argument, pa.int32())
-    if not types.is_number(argument.type):
-        raise _wrong_type("a number", argument)
-    return argument
-
-
-def require_integer(argument: Expression) -> Expression:
-    if argument.type not in (pa.int32(), pa.int64(), pa.null()):
-        raise _wrong_type("an integer", argument)
-    return cast(argument, pa.int32())
-
-
-def require_time(argument: Expression) -> Expression:
-    """A date or a timestamp."""
-    if argument.type in (pa.string(), pa.null()):
-        return cast(argument, types.TIMESTAMP)
-    if not types.is_time(argument.type):
-        raise _wrong_type("a date or a timestamp", argument)
-    return argument
-
-
-def require_constant_text(argument: Expression, role: str) -> str:
-    if not (
-        isinstance(argument, Constant) and is_text_literal(argument) and argument.value.is_valid
-    ):
-        raise InvalidRequestError(f"{role} must be a constant string")
-    return str(argument.value.as_py())
-
-
-def require_constant_integer(argument: Expression, role: str, limit: int) -> int:
-    value = argument.value.as_py() if isinstance(argument, Constant) else None
-    if type(value) is not int or abs(value) > limit:
-        raise InvalidRequestError(f"{role} must be a constant integer of at most {limit}")
-    return value
-
-
-def _wrong_type(wanted: str, argument: Expression) -> InvalidRequestError:
-    return InvalidRequestError(f"expected {wanted}, not {types.describe_type(argument.type)}")

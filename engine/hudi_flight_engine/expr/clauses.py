@@ -1,4 +1,4 @@
-"""Filters and assignments."""
+"""The entry points: a `Predicate` for a filter, and `Assignments` for the SET of an update."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import Any
 import pyarrow as pa
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import types
 from hudi_flight_engine.expr.binder import ExpressionBinder
 from hudi_flight_engine.expr.casts import cast_implicitly, is_text_literal
 from hudi_flight_engine.expr.conditions import And, IsTrue, Not, compare, is_in
@@ -25,9 +24,9 @@ from hudi_flight_engine.expr.tree import (
     find_column,
     literal,
     select_batches,
-    split_name,
+    split_column_name,
 )
-from hudi_flight_engine.expr.types import Values, describe_type, is_ordered
+from hudi_flight_engine.expr.types import Values, common_type, describe_type, is_ordered
 
 _TERM_OPERATORS: dict[str, Callable[[Expression, Expression], Expression]] = {
     **{operator: partial(compare, operator) for operator in ("=", "!=", "<", "<=", ">", ">=")},
@@ -54,23 +53,26 @@ class Predicate:
         )
 
     def evaluate(self, rows: pa.Table) -> pa.ChunkedArray[Any]:
-        """For each row, whether it matches. Never null."""
+        """Return, for each row, whether it matches. The result has no nulls."""
         masks = [self._condition.evaluate(batch) for batch in select_batches(rows, self.columns)]
         return pa.chunked_array(masks, pa.bool_())
 
     def may_match(self, ranges: Ranges) -> bool:
-        """False only if no row within the ranges can match. A missing path is unknown."""
-        return self._condition.outcomes(ranges).true
+        """Return False only if no row within the ranges can match. A missing path is unknown."""
+        return self._condition.possible_outcomes(ranges).true
 
     def only_values(self, path: ColumnPath) -> pa.Array[Any] | None:
-        """The values that a matching row can have in a column, if the filter lists them."""
+        """Return the values that a matching row can have in a column, if the filter lists them."""
         return self._condition.only_values(path, True)
 
 
 def parse_filter(
     filter: str | Sequence[Sequence[object]], schema: pa.Schema, *, now: datetime | None = None
 ) -> Predicate:
-    """Parse and type-check a filter. `now` replaces the clock behind `current_timestamp`."""
+    """Parse and type-check a filter: SQL text, or a list of `[column, operator, value]`.
+
+    `now` replaces the clock behind `current_timestamp`.
+    """
     try:
         if isinstance(filter, str):
             binder = ExpressionBinder(schema, now)
@@ -84,12 +86,12 @@ def parse_filter(
 def _bind_term(term: Sequence[object], schema: pa.Schema) -> Expression:
     match term:
         case [str(name), str(operator), value]:
-            column = find_column(split_name(name, schema), schema)
-            return _bind_operator(column, operator.lower(), value)
+            column = find_column(split_column_name(name, schema), schema)
+            return _bind_term_operator(column, operator.lower(), value)
     raise InvalidRequestError(f"each term must be [column, operator, value], not {term!r:.100}")
 
 
-def _bind_operator(column: Expression, operator: str, value: object) -> Expression:
+def _bind_term_operator(column: Expression, operator: str, value: object) -> Expression:
     if operator in _TERM_OPERATORS:
         if value is None:
             raise InvalidRequestError("no value compares with null; use IS NULL in a SQL filter")
@@ -104,6 +106,8 @@ def _bind_operator(column: Expression, operator: str, value: object) -> Expressi
 
 
 class Assignments:
+    """The new values that an update gives to columns and struct fields."""
+
     def __init__(self, values: Mapping[ColumnPath, Expression]) -> None:
         self._values = values
         #: What is assigned to, with dots before struct fields.
@@ -113,25 +117,25 @@ class Assignments:
         self.columns: frozenset[str] = frozenset(path[0] for path in [*values, *reads])
 
     def apply(self, rows: pa.Table) -> pa.Table:
-        """The same table with the targets replaced. Every expression sees the old row."""
+        """Return the table with the targets replaced. Every expression sees the old row."""
         old = select_batches(rows, self.columns)
         for name in dict.fromkeys(path[0] for path in self._values):
             index = rows.schema.get_field_index(name)
             field = rows.schema.field(index)
-            chunks = [self._updated((name,), field, batch) for batch in old]
+            chunks = [self._new_values((name,), field, batch) for batch in old]
             rows = rows.set_column(index, field, pa.chunked_array(chunks, field.type))
         return rows
 
-    def _updated(
+    def _new_values(
         self, path: ColumnPath, field: pa.Field[pa.DataType], rows: pa.RecordBatch
     ) -> Values:
         values: Values
         if path in self._values:
-            with _setting(".".join(path)):
+            with _naming_target(".".join(path)):
                 values = self._values[path].evaluate(rows)
         elif isinstance(field.type, pa.StructType) and self._assigns_below(path):
             # As in Spark, setting a field of a null struct makes a struct.
-            children = [self._updated((*path, child.name), child, rows) for child in field.type]
+            children = [self._new_values((*path, child.name), child, rows) for child in field.type]
             values = pa.StructArray.from_arrays(children, fields=list(field.type))
         else:
             values = ColumnReference(path, field.type).evaluate(rows)
@@ -152,12 +156,12 @@ def parse_assignments(
     binder = ExpressionBinder(schema, now)
     values: dict[ColumnPath, Expression] = {}
     for name, sql in set.items():
-        with _setting(name):
+        with _naming_target(name):
             if not isinstance(sql, str):
                 raise InvalidRequestError(f"give a SQL expression as a string, not {sql!r:.100}")
             # Callers match targets against key columns, so another case must not slip through.
-            target = find_column(split_name(name, schema), schema, ignore_case=False)
-            values[target.path] = _stored_as(binder.bind_sql(sql), target.reads[target.path])
+            target = find_column(split_column_name(name, schema), schema, ignore_case=False)
+            values[target.path] = _cast_for_column(binder.bind_sql(sql), target.reads[target.path])
     for outer, inner in pairwise(sorted(values)):
         if inner[: len(outer)] == outer:
             raise InvalidRequestError(f'cannot set both "{".".join(outer)}" and a field of it')
@@ -165,18 +169,19 @@ def parse_assignments(
 
 
 @contextmanager
-def _setting(name: str) -> Iterator[None]:
+def _naming_target(name: str) -> Iterator[None]:
+    """Add the name of the column that is being set to any error."""
     try:
         yield
     except InvalidRequestError as error:
         raise InvalidRequestError(f'cannot set "{name}": {error}') from error
 
 
-def _stored_as(value: Expression, to: pa.DataType) -> Expression:
-    """The value in its target's type. A literal may be parsed, and anything printed as text."""
+def _cast_for_column(value: Expression, to: pa.DataType) -> Expression:
+    """Convert a value to its column's type. A literal may be parsed, and anything made text."""
     if not (is_text_literal(value) or to == pa.string()):
         try:
-            types.common_type([value.type, to])
+            common_type([value.type, to])
         except InvalidRequestError:
             raise InvalidRequestError(
                 f"it is {describe_type(to)} and the value is {describe_type(value.type)}; use CAST"

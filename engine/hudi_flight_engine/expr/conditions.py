@@ -1,4 +1,9 @@
-"""Conditions."""
+"""Conditions: three-valued logic, CASE, comparisons and IN.
+
+Comparisons of a column with constants are what prunes files. The constant is converted to the
+column's type, never the reverse, so that it can be held against the column's statistics. An operand
+raises an error only for the rows that need its value.
+"""
 
 from __future__ import annotations
 
@@ -15,51 +20,81 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import ranges as ordering
-from hudi_flight_engine.expr import types
-from hudi_flight_engine.expr.casts import cast, is_text_literal, shared_type, time_type, unify_types
-from hudi_flight_engine.expr.ranges import ColumnPath, Ranges, SortKey
+from hudi_flight_engine.expr.casts import (
+    cast,
+    choose_time_type,
+    find_common_type,
+    is_text_literal,
+    unify_types,
+)
+from hudi_flight_engine.expr.ranges import (
+    ColumnPath,
+    Ranges,
+    SortKey,
+    canonicalize,
+    compare_values,
+    list_intervals,
+    sort_key,
+)
 from hudi_flight_engine.expr.tree import (
     NULL,
     ColumnReference,
     Constant,
     Expression,
     NumberLiteral,
-    Outcomes,
+    PossibleOutcomes,
     call_kernel,
     evaluate_where,
     fold_constant,
 )
-from hudi_flight_engine.expr.types import Values, describe_type, is_ordered, nulls, pc, repeat
+from hudi_flight_engine.expr.types import (
+    MICROS_PER_DAY,
+    Values,
+    common_type,
+    count_digits,
+    describe_type,
+    is_exact,
+    is_number,
+    is_ordered,
+    is_time,
+    null_array,
+    pc,
+    repeat_scalar,
+    steps_since_epoch,
+)
+
+_NEGATIONS = {"!=": "=", ">=": "<", "<=": ">"}
+_MIRRORS = {"=": "=", "<": ">", ">": "<"}
+_NULL_CONDITION = cast(NULL, pa.bool_())
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
-def require_condition(expression: Expression) -> Expression:
-    if expression.type not in (pa.bool_(), pa.null()):
-        raise InvalidRequestError(
-            f"a condition must be boolean, not {describe_type(expression.type)}"
-        )
-    return cast(expression, pa.bool_())
+# Logic and branches
 
 
 class Not(Expression):
+    """NOT, which leaves null as it is."""
+
     def __init__(self, operand: Expression) -> None:
-        self._operand = require_condition(operand)
+        self._operand = _require_condition(operand)
         super().__init__(pa.bool_(), [self._operand])
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
         return pc.invert(self._operand.evaluate(rows))
 
-    def outcomes(self, ranges: Ranges) -> Outcomes:
-        inner = self._operand.outcomes(ranges)
-        return Outcomes(true=inner.false, false=inner.true)
+    def possible_outcomes(self, ranges: Ranges) -> PossibleOutcomes:
+        inner = self._operand.possible_outcomes(ranges)
+        return PossibleOutcomes(true=inner.false, false=inner.true)
 
     def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
         return self._operand.only_values(path, not outcome)
 
 
 class And(Expression):
+    """AND of any number of terms. A term is evaluated only for rows that are not yet false."""
+
     def __init__(self, terms: Sequence[Expression]) -> None:
-        self._terms = [require_condition(term) for term in terms]
+        self._terms = [_require_condition(term) for term in terms]
         super().__init__(pa.bool_(), self._terms)
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
@@ -69,31 +104,33 @@ class And(Expression):
             result = pc.and_kleene(result, evaluate_where(term, rows, undecided))
         return result
 
-    def outcomes(self, ranges: Ranges) -> Outcomes:
-        terms = [term.outcomes(ranges) for term in self._terms]
-        return Outcomes(true=all(t.true for t in terms), false=any(t.false for t in terms))
+    def possible_outcomes(self, ranges: Ranges) -> PossibleOutcomes:
+        terms = [term.possible_outcomes(ranges) for term in self._terms]
+        return PossibleOutcomes(true=all(t.true for t in terms), false=any(t.false for t in terms))
 
     def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
         found = (term.only_values(path, outcome) for term in self._terms)
         lists = [values for values in found if values is not None]
         if outcome:
-            return reduce(_in_both, sorted(lists, key=len)) if lists else None
+            return reduce(_intersect, sorted(lists, key=len)) if lists else None
         all_listed = len(lists) == len(self._terms) and len({one.type for one in lists}) == 1
         return pa.concat_arrays(lists) if all_listed else None
 
 
-def _in_both(values: Values, others: Values) -> Values:
+def _intersect(values: Values, others: Values) -> Values:
     if values.type != others.type or pa.types.is_floating(values.type):  # 0.0 equals -0.0
         return values
     return values.filter(pc.is_in(values, others))
 
 
-def any_of(terms: Sequence[Expression]) -> Expression:
-    """OR, by De Morgan's law, which holds for nulls too."""
+def logical_or(terms: Sequence[Expression]) -> Expression:
+    """Build OR from NOT and AND, by De Morgan's law, which holds for nulls too."""
     return terms[0] if len(terms) == 1 else Not(And([Not(term) for term in terms]))
 
 
 class IsNull(Expression):
+    """IS NULL."""
+
     def __init__(self, operand: Expression) -> None:
         super().__init__(pa.bool_(), [operand])
         self._operand = operand
@@ -101,29 +138,31 @@ class IsNull(Expression):
     def evaluate(self, rows: pa.RecordBatch) -> Values:
         return self._operand.evaluate(rows).is_null()
 
-    def outcomes(self, ranges: Ranges) -> Outcomes:
+    def possible_outcomes(self, ranges: Ranges) -> PossibleOutcomes:
         if isinstance(self._operand, ColumnReference) and (known := ranges.get(self._operand.path)):
-            return Outcomes(true=known.has_null, false=known.has_value)
-        return super().outcomes(ranges)
+            return PossibleOutcomes(true=known.has_null, false=known.has_value)
+        return super().possible_outcomes(ranges)
 
 
 class IsTrue(Expression):
+    """IS TRUE, which turns null into false."""
+
     def __init__(self, operand: Expression) -> None:
-        self._operand = require_condition(operand)
+        self._operand = _require_condition(operand)
         super().__init__(pa.bool_(), [self._operand])
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
         return pc.fill_null(self._operand.evaluate(rows), False)
 
-    def outcomes(self, ranges: Ranges) -> Outcomes:
-        return Outcomes(true=self._operand.outcomes(ranges).true, false=True)
+    def possible_outcomes(self, ranges: Ranges) -> PossibleOutcomes:
+        return PossibleOutcomes(true=self._operand.possible_outcomes(ranges).true, false=True)
 
     def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
         return self._operand.only_values(path, outcome) if outcome else None
 
 
 class Case(Expression):
-    """The result beside the first true condition. One more result, the last, is the ELSE."""
+    """CASE: the result of the first true condition. One more result, the last, is the ELSE."""
 
     def __init__(self, conditions: Sequence[Expression], results: Sequence[Expression]) -> None:
         self._conditions = [IsTrue(when) for when in conditions]
@@ -131,8 +170,8 @@ class Case(Expression):
         super().__init__(self._results[0].type, [*self._conditions, *self._results])
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
-        remaining = repeat(pa.scalar(True), rows.num_rows)
-        result = nulls(rows.num_rows, self.type)
+        remaining = repeat_scalar(pa.scalar(True), rows.num_rows)
+        result = null_array(rows.num_rows, self.type)
         for when, then in zip(self._conditions, self._results, strict=False):
             taken = pc.and_kleene(remaining, evaluate_where(when, rows, remaining))
             result = pc.if_else(taken, evaluate_where(then, rows, taken), result)
@@ -144,83 +183,19 @@ def coalesce(*operands: Expression) -> Expression:
     return Case([Not(IsNull(operand)) for operand in operands[:-1]], operands)
 
 
-_NEGATIONS = {"!=": "=", ">=": "<", "<=": ">"}
-_MIRRORS = {"=": "=", "<": ">", ">": "<"}
-_NULL_CONDITION = cast(NULL, pa.bool_())
+def _require_condition(expression: Expression) -> Expression:
+    if expression.type not in (pa.bool_(), pa.null()):
+        raise InvalidRequestError(
+            f"a condition must be boolean, not {describe_type(expression.type)}"
+        )
+    return cast(expression, pa.bool_())
 
 
-class _AgainstConstants(Expression):
-    """A test that is null exactly where its operand is."""
-
-    def __init__(self, operand: Expression) -> None:
-        super().__init__(pa.bool_(), [operand])
-        self._operand = operand
-
-    @abstractmethod
-    def _between(self, low: SortKey, high: SortKey) -> Outcomes:
-        """What the test may be for the values in a closed interval."""
-
-    @abstractmethod
-    def _passing(self) -> Values | None:
-        """The values that pass the test, unless they form a range."""
-
-    def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
-        is_tested = isinstance(self._operand, ColumnReference) and self._operand.path == path
-        return self._passing() if is_tested and outcome else None
-
-    def outcomes(self, ranges: Ranges) -> Outcomes:
-        column = self._operand
-        if not isinstance(column, ColumnReference) or column.path not in ranges:
-            return super().outcomes(ranges)
-        intervals = ordering.list_intervals(ranges[column.path], column.type)
-        parts = [self._between(low, high) for low, high in intervals]
-        return Outcomes(true=any(p.true for p in parts), false=any(p.false for p in parts))
-
-
-class _Comparison(_AgainstConstants):
-    def __init__(self, operator: str, operand: Expression, value: pa.Scalar[Any]) -> None:
-        super().__init__(operand)
-        self._operator = operator
-        self._value = value
-        self._key = ordering.sort_key(value)
-
-    def evaluate(self, rows: pa.RecordBatch) -> Values:
-        return ordering.compare_values(self._operator, self._operand.evaluate(rows), self._value)
-
-    def _passing(self) -> Values | None:
-        return repeat(self._value, 1) if self._operator == "=" else None
-
-    def _between(self, low: SortKey, high: SortKey) -> Outcomes:
-        if self._operator == "<":
-            return Outcomes(true=low < self._key, false=high >= self._key)
-        if self._operator == ">":
-            return Outcomes(true=high > self._key, false=low <= self._key)
-        return Outcomes(true=low <= self._key <= high, false=not low == self._key == high)
-
-
-class _Membership(_AgainstConstants):
-    def __init__(self, operand: Expression, members: Sequence[pa.Scalar[Any]]) -> None:
-        super().__init__(operand)
-        type = members[0].type if members else operand.type
-        self._members = ordering.canonicalize(pa.array(members, type))
-        self._keys = sorted(map(ordering.sort_key, members))
-
-    def evaluate(self, rows: pa.RecordBatch) -> Values:
-        values = self._operand.evaluate(rows)
-        found = pc.is_in(ordering.canonicalize(values), self._members)
-        return pc.if_else(values.is_valid(), found, None)
-
-    def _passing(self) -> Values:
-        return self._members
-
-    def _between(self, low: SortKey, high: SortKey) -> Outcomes:
-        index = bisect_left(self._keys, low)
-        found = index < len(self._keys) and self._keys[index] <= high
-        return Outcomes(true=found, false=not (found and low == high))
+# Comparisons
 
 
 def compare(operator: str, left: Expression, right: Expression) -> Expression:
-    """One of `= != < <= > >=`."""
+    """Build one of `= != < <= > >=`."""
     if operator in _NEGATIONS:
         return Not(compare(_NEGATIONS[operator], left, right))
     if _is_null(left) or _is_null(right):
@@ -242,22 +217,26 @@ def compare(operator: str, left: Expression, right: Expression) -> Expression:
 
 
 def _compare_computed(operator: str, left: Expression, right: Expression) -> Expression:
-    """Doubles cannot tell large bigints apart, so those are compared as decimals where they tie."""
-    name, kernel = f'"{operator}"', partial(ordering.compare_values, operator)
-    to = shared_type([left, right])
+    """Compare two expressions, neither of which is a constant.
+
+    Doubles cannot tell large bigints apart, so where those tie they are compared as decimals.
+    """
+    name, kernel = f'"{operator}"', partial(compare_values, operator)
+    to = find_common_type([left, right])
     operands = [cast(left, to), cast(right, to)]
     if to != pa.float64() or pa.int64() not in (left.type, right.type):
         return call_kernel(name, kernel, *operands)
 
-    def exactly(one: Values, other: Values, *as_sent: Values) -> Values:
+    def compare_exactly(one: Values, other: Values, *originals: Values) -> Values:
         is_tie = pc.equal(one, other)
-        whole = (pc.if_else(is_tie, each, None).cast(pa.decimal128(38, 0)) for each in as_sent)
+        whole = (pc.if_else(is_tie, each, None).cast(pa.decimal128(38, 0)) for each in originals)
         return pc.coalesce(kernel(*whole), kernel(one, other))
 
-    return call_kernel(name, exactly, *operands, left, right)
+    return call_kernel(name, compare_exactly, *operands, left, right)
 
 
 def is_in(operand: Expression, candidates: Sequence[Expression]) -> Expression:
+    """Build IN. The constants among the candidates are looked up in one set."""
     if _is_null(operand):
         return _NULL_CONDITION
     _require_ordered(operand)
@@ -266,14 +245,14 @@ def is_in(operand: Expression, candidates: Sequence[Expression]) -> Expression:
     for candidate in candidates:
         if not isinstance(candidate, Constant) or _is_null(candidate):
             others.append(compare("=", operand, candidate))
-        elif (placed := _find_neighbour(candidate, operand.type)).side == 0:
-            members.append(placed.neighbour)
-    return any_of([_Membership(operand, members), *others])
+        elif (found := _find_neighbour(candidate, operand.type)).side == 0:
+            members.append(found.value)
+    return logical_or([_Membership(operand, members), *others])
 
 
 def not_distinct(left: Expression, right: Expression) -> Expression:
-    """Equality for which null is a value like any other."""
-    return any_of([IsTrue(compare("=", left, right)), And([IsNull(left), IsNull(right)])])
+    """Build `<=>`: equality for which null is a value like any other."""
+    return logical_or([IsTrue(compare("=", left, right)), And([IsNull(left), IsNull(right)])])
 
 
 def _is_null(expression: Expression) -> bool:
@@ -287,59 +266,134 @@ def _require_ordered(expression: Expression) -> None:
         raise InvalidRequestError(f"cannot compare values of type {describe_type(expression.type)}")
 
 
-_MAX_FLOAT32 = float(np.finfo(np.float32).max)
+class _ConstantTest(Expression):
+    """A test of an operand against constants. It is null exactly where the operand is."""
+
+    def __init__(self, operand: Expression) -> None:
+        super().__init__(pa.bool_(), [operand])
+        self._operand = operand
+
+    @abstractmethod
+    def _outcomes_between(self, low: SortKey, high: SortKey) -> PossibleOutcomes:
+        """Return what the test may give for the values in a closed interval."""
+
+    @abstractmethod
+    def _passing_values(self) -> Values | None:
+        """Return the values that pass the test, or None if they form a range."""
+
+    def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
+        is_tested = isinstance(self._operand, ColumnReference) and self._operand.path == path
+        return self._passing_values() if is_tested and outcome else None
+
+    def possible_outcomes(self, ranges: Ranges) -> PossibleOutcomes:
+        column = self._operand
+        if not isinstance(column, ColumnReference) or column.path not in ranges:
+            return super().possible_outcomes(ranges)
+        intervals = list_intervals(ranges[column.path], column.type)
+        parts = [self._outcomes_between(low, high) for low, high in intervals]
+        return PossibleOutcomes(true=any(p.true for p in parts), false=any(p.false for p in parts))
+
+
+class _Comparison(_ConstantTest):
+    """`=`, `<` or `>` with one constant."""
+
+    def __init__(self, operator: str, operand: Expression, value: pa.Scalar[Any]) -> None:
+        super().__init__(operand)
+        self._operator = operator
+        self._value = value
+        self._key = sort_key(value)
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        return compare_values(self._operator, self._operand.evaluate(rows), self._value)
+
+    def _passing_values(self) -> Values | None:
+        return repeat_scalar(self._value, 1) if self._operator == "=" else None
+
+    def _outcomes_between(self, low: SortKey, high: SortKey) -> PossibleOutcomes:
+        if self._operator == "<":
+            return PossibleOutcomes(true=low < self._key, false=high >= self._key)
+        if self._operator == ">":
+            return PossibleOutcomes(true=high > self._key, false=low <= self._key)
+        return PossibleOutcomes(true=low <= self._key <= high, false=not low == self._key == high)
+
+
+class _Membership(_ConstantTest):
+    """IN with a list of constants, none of which is null."""
+
+    def __init__(self, operand: Expression, members: Sequence[pa.Scalar[Any]]) -> None:
+        super().__init__(operand)
+        type = members[0].type if members else operand.type
+        self._members = canonicalize(pa.array(members, type))
+        self._keys = sorted(map(sort_key, members))
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        values = self._operand.evaluate(rows)
+        found = pc.is_in(canonicalize(values), self._members)
+        return pc.if_else(values.is_valid(), found, None)
+
+    def _passing_values(self) -> Values:
+        return self._members
+
+    def _outcomes_between(self, low: SortKey, high: SortKey) -> PossibleOutcomes:
+        index = bisect_left(self._keys, low)
+        found = index < len(self._keys) and self._keys[index] <= high
+        return PossibleOutcomes(true=found, false=not (found and low == high))
+
+
+# Converting a constant to the type of the column that it is compared with
 
 
 class _Neighbour(NamedTuple):
-    """A value of the type with no other between it and the constant."""
+    """A value of some type that is next to a constant: no other value lies between them."""
 
-    neighbour: pa.Scalar[Any]
-    #: The constant is below (-1), equal to (0) or above (1) its neighbour.
+    value: pa.Scalar[Any]
+    #: The constant is below (-1), equal to (0) or above (1) the value.
     side: int = 0
 
 
 def _find_neighbour(constant: Constant, type: pa.DataType) -> _Neighbour:
-    """Place a constant that is not null, or refuse it as not comparable."""
+    """Return a non-null constant's neighbour in a type, or refuse it as not comparable."""
     if is_text_literal(constant):
-        constant = _read_as(constant, type)
-    types.common_type([type, constant.type])
+        constant = _parse_literal(constant, type)
+    common_type([type, constant.type])
     if pa.types.is_floating(type):
-        return _among_floats(constant, type)
-    if types.is_exact(type):
-        return _among_steps(_exact(constant) * 10 ** types.count_digits(type)[1], type)
-    if types.is_time(type):
-        micros = types.steps_since_epoch(constant.value) * _micros_per_step(constant.type)
-        return _among_steps(Fraction(micros, _micros_per_step(type)), type)
+        return _float_neighbour(constant, type)
+    if is_exact(type):
+        return _integer_neighbour(_exact_value(constant) * 10 ** count_digits(type)[1], type)
+    if is_time(type):
+        micros = steps_since_epoch(constant.value) * _micros_per_step(constant.type)
+        return _integer_neighbour(Fraction(micros, _micros_per_step(type)), type)
     return _Neighbour(constant.value)
 
 
-def _read_as(text: Constant, type: pa.DataType) -> Constant:
+def _parse_literal(text: Constant, type: pa.DataType) -> Constant:
+    """Read a string literal as a value that can be compared with this type."""
     if type == pa.string():
         return text
     written = text.value.as_py().strip()
-    if types.is_exact(type) or (types.is_number(type) and written.lstrip("+-").isdigit()):
+    if is_exact(type) or (is_number(type) and written.lstrip("+-").isdigit()):
         return NumberLiteral(written)
-    return fold_constant(cast(text, time_type(text, type) if types.is_time(type) else type))
+    return fold_constant(cast(text, choose_time_type(text, type) if is_time(type) else type))
 
 
-def _among_floats(constant: Constant, type: pa.DataType) -> _Neighbour:
-    """A whole number stands only for the float that is printed like it, as it may be a key."""
+def _float_neighbour(constant: Constant, type: pa.DataType) -> _Neighbour:
+    """Find the nearest float. A whole number, as in a key, equals it only if both print alike."""
     nearest, side = _as_float(constant, type), 0
     if isinstance(constant, NumberLiteral) and constant.exact.denominator == 1:
-        is_same = constant.exact == nearest or constant.spells_float(type)
+        is_same = constant.exact == nearest or constant.matches_float(type)
         side = 0 if is_same else (constant.exact > nearest) - (constant.exact < nearest)
     return _Neighbour(pa.scalar(nearest), side)
 
 
 def _as_float(constant: Constant, type: pa.DataType) -> float:
     value = float(constant.value.as_py())
-    if type == pa.float32() and types.is_exact(constant.type) and abs(value) <= _MAX_FLOAT32:
+    if type == pa.float32() and is_exact(constant.type) and abs(value) <= _MAX_FLOAT32:
         # As in DuckDB, so that `= 0.1` finds the rows that were written as 0.1.
         return float(np.float32(value))
     return value
 
 
-def _exact(constant: Constant) -> Fraction | float:
+def _exact_value(constant: Constant) -> Fraction | float:
     if isinstance(constant, NumberLiteral):
         return constant.exact
     value = constant.value.as_py()
@@ -349,14 +403,14 @@ def _exact(constant: Constant) -> Fraction | float:
 
 
 def _micros_per_step(type: pa.DataType) -> int:
-    return types.MICROS_PER_DAY if type == pa.date32() else 1
+    return MICROS_PER_DAY if type == pa.date32() else 1
 
 
-def _among_steps(steps: Fraction | float, type: pa.DataType) -> _Neighbour:
-    """Place a number that is counted in the type's smallest steps."""
+def _integer_neighbour(steps: Fraction | float, type: pa.DataType) -> _Neighbour:
+    """Find the neighbour of a number that is counted in the type's smallest steps."""
     neighbour: pa.Scalar[Any]
     if isinstance(type, pa.Decimal128Type | pa.Decimal256Type):
-        whole, scale = types.count_digits(type)
+        whole, scale = count_digits(type)
         largest = 10 ** (whole + scale) - 1
         nearest = math.floor(min(max(steps, -largest), largest))
         neighbour = pa.scalar(Decimal(f"{nearest}e-{scale}"), type)

@@ -1,4 +1,7 @@
-"""Column ranges and the order of values."""
+"""What statistics say about a column's values, and the order in which values are compared.
+
+The order is the same for rows and for bounds: NaN is the largest float, and -0.0 equals 0.0.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,11 @@ ColumnPath: TypeAlias = tuple[str, ...]
 
 @dataclass(frozen=True)
 class ColumnRange:
-    """Inclusive bounds in the column's type, where None is unknown.
+    """What is known about one column of some rows, without reading them.
 
-    `has_null` and `has_value` mean "may have". Parquet statistics leave NaN out, so a range of
-    floats may always hold NaN too.
+    `low` and `high` are inclusive bounds in the column's type, and None if unknown. `has_null` and
+    `has_value` mean "may have". Parquet statistics leave NaN out, so a range of floats may always
+    hold NaN too.
     """
 
     low: pa.Scalar[Any] | None
@@ -30,6 +34,7 @@ class ColumnRange:
     has_value: bool
 
 
+#: What is known about each column of a file, a row group or a partition.
 Ranges: TypeAlias = Mapping[ColumnPath, ColumnRange]
 
 
@@ -44,7 +49,7 @@ _KERNELS = {"=": "equal", "<": "less", ">": "greater"}
 
 
 def compare_values(operator: str, left: Values, right: Values | pa.Scalar[Any]) -> Values:
-    """One of `=`, `<` and `>`. The other comparisons are their negations."""
+    """Apply one of `=`, `<` and `>`. The other comparisons are their negations."""
     result = pc.call_function(_KERNELS[operator], [left, right])
     if not pa.types.is_floating(left.type):
         return result
@@ -57,14 +62,14 @@ def compare_values(operator: str, left: Values, right: Values | pa.Scalar[Any]) 
 
 
 def canonicalize(values: Values) -> Values:
-    """Values that are equal only if their bits are, for look-up by hash."""
+    """Give all NaNs, and both zeros, the same bits, so that a look-up by hash finds them."""
     if not pa.types.is_floating(values.type):
         return values
     return pc.if_else(pc.is_nan(values), math.nan, pc.add(values.cast(pa.float64()), 0.0))
 
 
 def sort_key(scalar: pa.Scalar[Any]) -> SortKey:
-    """A Python value that sorts as the scalar does among others of its type."""
+    """Return a Python value that sorts as the scalar does among others of its type."""
     if isinstance(scalar, pa.BinaryScalar):
         # Statistics may cut a string in the middle of a character.
         return 0, scalar.as_buffer().to_pybytes()
@@ -75,19 +80,22 @@ def sort_key(scalar: pa.Scalar[Any]) -> SortKey:
 
 
 def list_intervals(known: ColumnRange, type: pa.DataType) -> list[tuple[SortKey, SortKey]]:
-    """Closed intervals that hold every value, other than null, of a column."""
+    """Return closed intervals that together hold every non-null value of a column."""
     if not known.has_value:
         return []
-    bounded = _bound(known.low, _BELOW_ALL), _bound(known.high, _ABOVE_ALL)
+    bounded = _bound_key(known.low, _BELOW_ALL), _bound_key(known.high, _ABOVE_ALL)
     if is_time(type):
-        return [bounded, *_coded_infinities(*bounded, type)]
+        return [bounded, *_infinity_intervals(*bounded, type)]
     return [bounded, (_NAN, _NAN)] if pa.types.is_floating(type) else [bounded]
 
 
-def _coded_infinities(
+def _infinity_intervals(
     low: SortKey, high: SortKey, type: pa.DataType
 ) -> list[tuple[SortKey, SortKey]]:
-    """A file may hold a code for an infinity, which is read as a value outside its bounds."""
+    """Return an interval for each infinity that a column of times may hold.
+
+    A file may store a code for an infinity, which is read as a value outside the file's bounds.
+    """
     return [
         ((0, end), (0, end))
         for end, codes in zip(tick_range(type), infinity_codes(type), strict=True)
@@ -95,7 +103,7 @@ def _coded_infinities(
     ]
 
 
-def _bound(scalar: pa.Scalar[Any] | None, unknown: SortKey) -> SortKey:
+def _bound_key(scalar: pa.Scalar[Any] | None, unknown: SortKey) -> SortKey:
     if scalar is None or not scalar.is_valid:
         return unknown
     bound = sort_key(scalar)

@@ -1,4 +1,8 @@
-"""The typed expression tree."""
+"""The typed expression tree, and its basic nodes: columns, constants and kernel calls.
+
+A node can evaluate itself on rows. A condition can also say what it may give within ranges of
+values, which is how files are pruned.
+"""
 
 from __future__ import annotations
 
@@ -21,27 +25,40 @@ from hudi_flight_engine.expr.types import (
     Values,
     describe_type,
     is_ordered,
-    nulls,
+    null_array,
     pc,
-    repeat,
+    repeat_scalar,
 )
 from hudi_flight_engine.schema.infinity import replace_infinities
 
 # BETWEEN, NULLIF and others repeat an operand, so a short text can mean a huge tree.
-MAX_NODES = 500_000
+_MAX_NODES = 500_000
+
+# Bounded, because the exact value of 1e999999999 would take minutes to compute.
+_NUMBER_PATTERN = re.compile(
+    r"[+-]?(\d{1,400}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,3})?", re.ASCII
+)
+
+_ONE_ROW = pa.record_batch({"": pa.nulls(1)})
 
 
-class Outcomes(NamedTuple):
-    """What a condition may be for some row. If neither, it is null for all of them."""
+class PossibleOutcomes(NamedTuple):
+    """Whether a condition may be true, and may be false, for some row. If neither, it is null."""
 
     true: bool
     false: bool
 
 
-UNKNOWN = Outcomes(true=True, false=True)
+_ANY_OUTCOME = PossibleOutcomes(true=True, false=True)
 
 
 class Expression(ABC):
+    """A node of the tree.
+
+    `type` is the type of its values, and `reads` has the columns that it needs. `may_fail` says
+    whether some row can make it raise an error, such as an overflow.
+    """
+
     def __init__(self, type: pa.DataType, operands: Sequence[Expression] = ()) -> None:
         self.type = type
         self.reads: dict[ColumnPath, pa.DataType] = {
@@ -49,33 +66,34 @@ class Expression(ABC):
         }
         self.may_fail: bool = any(operand.may_fail for operand in operands)
         self.num_nodes: int = 1 + sum(operand.num_nodes for operand in operands)
-        if self.num_nodes > MAX_NODES:
+        if self.num_nodes > _MAX_NODES:
             raise InvalidRequestError("the expression is too large; use IN for lists of values")
 
     @abstractmethod
     def evaluate(self, rows: pa.RecordBatch) -> Values:
-        """One value of `self.type` for each row."""
+        """Return one value of `self.type` for each row."""
 
-    def outcomes(self, ranges: Ranges) -> Outcomes:
-        """What this condition may be within the ranges.
+    def possible_outcomes(self, ranges: Ranges) -> PossibleOutcomes:
+        """Return what this condition may give for rows within the ranges.
 
-        With no better rule, a condition is tried on a column that has a single value. That lets
-        any function of a partition column prune.
+        This default evaluates the condition if it reads one column that has a single value. That
+        lets any function of a partition column prune.
         """
         rows = self._possible_rows(ranges)
         if rows is None:
-            return UNKNOWN
+            return _ANY_OUTCOME
         try:
             results = self.evaluate(rows).to_pylist()
         except InvalidRequestError:
-            return UNKNOWN
-        return Outcomes(true=True in results, false=False in results)
+            return _ANY_OUTCOME
+        return PossibleOutcomes(true=True in results, false=False in results)
 
     def only_values(self, path: ColumnPath, outcome: bool) -> Values | None:
-        """The only values of a column that can give this outcome, if the condition lists them."""
+        """Return the only values of a column that can give this outcome, if they are listed."""
         return None
 
     def _possible_rows(self, ranges: Ranges) -> pa.RecordBatch | None:
+        """Return a row for each value that the one column read can have, or None if unknown."""
         if not self.reads:
             return _ONE_ROW
         (path, type), *others = self.reads.items()
@@ -88,6 +106,9 @@ class Expression(ABC):
                 return None
             values.append(known.low)
         return pa.record_batch({path[0]: replace_infinities(pa.array(values, type))})
+
+
+# Columns
 
 
 class ColumnReference(Expression):
@@ -105,82 +126,54 @@ class ColumnReference(Expression):
         return values if values.type == self.type else values.cast(self.type)
 
 
+def find_column(
+    names: Sequence[str], schema: pa.Schema, *, ignore_case: bool = True
+) -> ColumnReference:
+    """Resolve a column, and then struct fields within it. An exact match of case comes first."""
+    path: ColumnPath = ()
+    type: pa.DataType = pa.struct(list(schema))
+    for name in names:
+        parent = ".".join(path)
+        if not isinstance(type, pa.StructType):
+            raise InvalidRequestError(
+                f'"{parent}" is {describe_type(type)} and has no field "{name}"'
+            )
+        known = [field.name for field in type]
+        matches = [name] if name in known else []
+        if ignore_case and not matches:
+            matches = [other for other in known if other.lower() == name.lower()]
+        if len(matches) != 1:
+            missing = f'no field "{name}" in "{parent}"' if path else f'no column "{name}"'
+            raise InvalidRequestError(missing + did_you_mean(name, known))
+        path, type = (*path, matches[0]), type.field(matches[0]).type
+    return ColumnReference(path, type)
+
+
+def split_column_name(name: str, schema: pa.Schema) -> ColumnPath:
+    """Split a dotted name from outside SQL text, unless a column has that very name."""
+    return (name,) if name in schema.names else tuple(name.split("."))
+
+
+# Constants
+
+
 class Constant(Expression):
+    """A value that is the same for every row."""
+
     def __init__(self, value: pa.Scalar[Any]) -> None:
         super().__init__(value.type)
         self.value = value
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
-        return repeat(self.value, rows.num_rows)
-
-
-class KernelCall(Expression):
-    """A kernel over the values of its operands. Its type is what it makes of nulls."""
-
-    def __init__(
-        self, name: str, kernel: Callable[..., Values], operands: Sequence[Expression]
-    ) -> None:
-        self._name = name
-        self._kernel = kernel
-        self._operands = operands
-        trial = self._run([nulls(1, operand.type) for operand in operands])
-        super().__init__(trial.type, operands)
-        self.may_fail = True
-
-    def evaluate(self, rows: pa.RecordBatch) -> Values:
-        return self._run([operand.evaluate(rows) for operand in self._operands])
-
-    def _run(self, arguments: Sequence[Values]) -> Values:
-        try:
-            return self._kernel(*arguments)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
-            raise InvalidRequestError(f"{self._name} failed: {error}") from error
-
-
-_ONE_ROW = pa.record_batch({"": pa.nulls(1)})
-
-
-def call_kernel(name: str, kernel: Callable[..., Values], *operands: Expression) -> Expression:
-    """Apply a kernel, at once if the operands are constant, so that the result can prune."""
-    node = KernelCall(name, kernel, operands)
-    if node.reads:
-        return node
-    try:
-        return fold_constant(node)
-    except InvalidRequestError:
-        # It may lie in a branch that no row takes.
-        return node
-
-
-def fold_constant(expression: Expression) -> Constant:
-    """The value of an expression that reads no column."""
-    return Constant(expression.evaluate(_ONE_ROW)[0])
-
-
-def evaluate_where(expression: Expression, rows: pa.RecordBatch, wanted: Values) -> Values:
-    """Values for all rows, of which only the wanted ones mean anything or can raise an error."""
-    if not expression.may_fail:
-        return expression.evaluate(rows)
-    values = expression.evaluate(rows.filter(wanted))
-    positions = pc.subtract(pc.cumulative_sum(wanted.cast(pa.int64())), 1)
-    return values.take(pc.if_else(wanted, positions, None))
-
-
-def select_batches(rows: pa.Table, columns: frozenset[str]) -> list[pa.RecordBatch]:
-    """The rows with only these columns, so that branches copy no more than they read."""
-    narrow = rows.select(sorted(columns)) if columns else pa.table({"": pa.nulls(rows.num_rows)})
-    return narrow.to_batches()
+        return repeat_scalar(self.value, rows.num_rows)
 
 
 NULL = Constant(pa.nulls(1)[0])
 TRUE = Constant(pa.scalar(True))
 
-# Bounded, because the exact value of 1e999999999 would take minutes to compute.
-_NUMBER = re.compile(r"[+-]?(\d{1,400}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,3})?", re.ASCII)
-
 
 class NumberLiteral(Constant):
-    """A number that keeps its value as written, which its type may only approximate."""
+    """A number that keeps its value as it was written, which its type may only approximate."""
 
     def __init__(self, text: str) -> None:
         if not is_number_text(text):
@@ -198,8 +191,8 @@ class NumberLiteral(Constant):
     def nearest_float(self, type: pa.DataType) -> float:
         return float(pa.array([self.text]).cast(type)[0].as_py())
 
-    def spells_float(self, type: pa.DataType) -> bool:
-        """Whether the nearest float is printed like this, at its shortest or to as many digits."""
+    def matches_float(self, type: pa.DataType) -> bool:
+        """Whether the nearest float prints as this text, at its shortest or to as many digits."""
         nearest = self.nearest_float(type)
         if not math.isfinite(nearest):
             return False
@@ -209,11 +202,11 @@ class NumberLiteral(Constant):
 
 
 def is_number_text(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text))
+    return bool(_NUMBER_PATTERN.fullmatch(text))
 
 
 def _number_type(text: str, written: Decimal) -> pa.DataType:
-    """As in Spark: an exponent makes a double, and a point a decimal."""
+    """Choose a literal's type as Spark does: an exponent makes a double, and a point a decimal."""
     scale = len(text.partition(".")[2])
     precision = max(written.adjusted() + 1, 0) + scale
     if "e" in text.lower() or precision > MAX_PRECISION:
@@ -224,6 +217,7 @@ def _number_type(text: str, written: Decimal) -> pa.DataType:
 
 
 def literal(value: object) -> Constant:
+    """Return the constant for a Python value."""
     match value:
         case None:
             return NULL
@@ -254,28 +248,59 @@ def _text_literal(value: str) -> Constant:
         raise InvalidRequestError(f"{value[:50]!a} is not valid Unicode") from error
 
 
-def split_name(name: str, schema: pa.Schema) -> ColumnPath:
-    """A name from outside SQL text, where there is no way to quote a dot."""
-    return (name,) if name in schema.names else tuple(name.split("."))
+# Calls and evaluation
 
 
-def find_column(
-    names: Sequence[str], schema: pa.Schema, *, ignore_case: bool = True
-) -> ColumnReference:
-    path: ColumnPath = ()
-    type: pa.DataType = pa.struct(list(schema))
-    for name in names:
-        parent = ".".join(path)
-        if not isinstance(type, pa.StructType):
-            raise InvalidRequestError(
-                f'"{parent}" is {describe_type(type)} and has no field "{name}"'
-            )
-        known = [field.name for field in type]
-        matches = [name] if name in known else []
-        if ignore_case and not matches:
-            matches = [other for other in known if other.lower() == name.lower()]
-        if len(matches) != 1:
-            missing = f'no field "{name}" in "{parent}"' if path else f'no column "{name}"'
-            raise InvalidRequestError(missing + did_you_mean(name, known))
-        path, type = (*path, matches[0]), type.field(matches[0]).type
-    return ColumnReference(path, type)
+class KernelCall(Expression):
+    """A call of an Arrow kernel on its operands. A trial on nulls gives its type."""
+
+    def __init__(
+        self, name: str, kernel: Callable[..., Values], operands: Sequence[Expression]
+    ) -> None:
+        self._name = name
+        self._kernel = kernel
+        self._operands = operands
+        trial = self._run([null_array(1, operand.type) for operand in operands])
+        super().__init__(trial.type, operands)
+        self.may_fail = True
+
+    def evaluate(self, rows: pa.RecordBatch) -> Values:
+        return self._run([operand.evaluate(rows) for operand in self._operands])
+
+    def _run(self, arguments: Sequence[Values]) -> Values:
+        try:
+            return self._kernel(*arguments)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
+            raise InvalidRequestError(f"{self._name} failed: {error}") from error
+
+
+def call_kernel(name: str, kernel: Callable[..., Values], *operands: Expression) -> Expression:
+    """Build a call. If it reads no column it is evaluated now, so that the result can prune."""
+    node = KernelCall(name, kernel, operands)
+    if node.reads:
+        return node
+    try:
+        return fold_constant(node)
+    except InvalidRequestError:
+        # The failing call may lie in a branch that no row takes.
+        return node
+
+
+def fold_constant(expression: Expression) -> Constant:
+    """Evaluate an expression that reads no column."""
+    return Constant(expression.evaluate(_ONE_ROW)[0])
+
+
+def evaluate_where(expression: Expression, rows: pa.RecordBatch, wanted: Values) -> Values:
+    """Evaluate only the wanted rows, so that no other raises an error. Ignore the others."""
+    if not expression.may_fail:
+        return expression.evaluate(rows)
+    values = expression.evaluate(rows.filter(wanted))
+    positions = pc.subtract(pc.cumulative_sum(wanted.cast(pa.int64())), 1)
+    return values.take(pc.if_else(wanted, positions, None))
+
+
+def select_batches(rows: pa.Table, columns: frozenset[str]) -> list[pa.RecordBatch]:
+    """Return the rows with only these columns, so that branches copy no more than they read."""
+    narrow = rows.select(sorted(columns)) if columns else pa.table({"": pa.nulls(rows.num_rows)})
+    return narrow.to_batches()

@@ -1,4 +1,7 @@
-"""The types of values in expressions."""
+"""The types of values in expressions: which of them mix, and how decimals are calculated.
+
+Decimal results have the precision and scale that Spark gives them. Halves round away from zero.
+"""
 
 from __future__ import annotations
 
@@ -16,35 +19,50 @@ from hudi_flight_engine.schema.lossless import cast_decimal
 
 Values: TypeAlias = "pa.Array[Any]"
 
+MAX_PRECISION = 38
+TIMESTAMP = pa.timestamp("us", tz="UTC")
+LOCAL_TIMESTAMP = pa.timestamp("us")
+MICROS_PER_DAY = 86_400_000_000
+HALF_UP: Final = "half_towards_infinity"  # Arrow's name for rounding halves away from zero
+
+_WIDE_PRECISION = 76
+_MIN_KEPT_SCALE = 6
+_MAX_FLOAT_DIGITS = 17
+_MAX_PLAIN_SCALE = 6
+
 
 class _ArrayKernels(Protocol):
     def __getattr__(self, name: str) -> Callable[..., Values]: ...
 
 
 pc = cast(_ArrayKernels, pyarrow.compute)
+"""`pyarrow.compute`, typed as this package uses it: whatever goes in, an array comes out.
 
-MAX_PRECISION = 38
-TIMESTAMP = pa.timestamp("us", tz="UTC")
-LOCAL_TIMESTAMP = pa.timestamp("us")
-MICROS_PER_DAY = 86_400_000_000
+The published stubs reject Python scalars as arguments, and take an array of unknown type for a
+scalar.
+"""
 
 
-def nulls(count: int, type: pa.DataType) -> Values:
+def null_array(count: int, type: pa.DataType) -> Values:
     values: Values = pa.nulls(count, type)  # type: ignore[call-overload]
     return values
 
 
-def repeat(value: pa.Scalar[Any], count: int) -> Values:
+def repeat_scalar(value: pa.Scalar[Any], count: int) -> Values:
     values: Values = pa.repeat(value, count)  # type: ignore[call-overload]
     return values
 
 
 def steps_since_epoch(time: pa.Scalar[Any]) -> int:
-    """Days or microseconds, which unlike Python's dates do not end with the year 9999."""
+    """Return a date in days, or a timestamp in microseconds. Python's dates end in 9999."""
     return int(time.value)  # type: ignore[attr-defined]
 
 
+# Kinds of type, and how they mix
+
+
 def is_exact(type: pa.DataType) -> bool:
+    """Whether the type is an integer or a decimal."""
     return type in (pa.int32(), pa.int64()) or pa.types.is_decimal(type)
 
 
@@ -61,24 +79,26 @@ def is_bytes(type: pa.DataType) -> bool:
 
 
 def is_ordered(type: pa.DataType) -> bool:
+    """Whether values of the type can be compared."""
     return is_number(type) or is_time(type) or is_bytes(type) or type in (pa.bool_(), pa.string())
 
 
 def count_digits(type: pa.DataType) -> tuple[int, int]:
-    """How many digits an integer or decimal type has before and after the point."""
+    """Return how many digits an integer or decimal type has before and after the point."""
     if isinstance(type, pa.Decimal128Type | pa.Decimal256Type):
         return type.precision - type.scale, type.scale
     return (10 if type == pa.int32() else 19), 0
 
 
 def describe_type(type: pa.DataType) -> str:
+    """Return the type's SQL name, for an error message."""
     if pa.types.is_decimal256(type):
         return "decimal"
     return "null" if pa.types.is_null(type) else type_name(type)
 
 
 def common_type(types: Iterable[pa.DataType]) -> pa.DataType:
-    """The narrowest type that holds all of these, or a double if any is a float."""
+    """Return the narrowest type that holds all of these, or a double if any is a float."""
     return reduce(_common_type_of_two, types)
 
 
@@ -105,16 +125,11 @@ def _common_type_of_two(left: pa.DataType, right: pa.DataType) -> pa.DataType:
     )
 
 
-HALF_UP: Final = "half_towards_infinity"
-
-_WIDE_PRECISION = 76
-_MIN_KEPT_SCALE = 6
-_MAX_FLOAT_DIGITS = 17
-_MAX_PLAIN_SCALE = 6
+# Decimals
 
 
 def widen_decimals(values: Values) -> Values:
-    """Integers or decimals with room for the carry that rounding can cause."""
+    """Cast integers or decimals to a type with room for the carry that rounding can cause."""
     return values.cast(pa.decimal256(_WIDE_PRECISION, count_digits(values.type)[1]))
 
 
@@ -129,7 +144,7 @@ def rescale_decimals(values: Values, to: pa.DataType) -> Values:
 
 
 def floats_to_decimals(values: Values, scale: int) -> Values:
-    """Decimals that can be rounded to a scale.
+    """Convert floats to decimals that have enough digits to be rounded to `scale`.
 
     They come from the shortest text of each float, as in Spark, so 1.005 rounds to 1.01.
     """
@@ -139,6 +154,7 @@ def floats_to_decimals(values: Values, scale: int) -> Values:
 
 
 def text_to_decimals(text: Values, scale: int = MAX_PRECISION) -> Values:
+    """Parse text as wide decimals, and refuse numbers that are out of range."""
     # Arrow's parser can wrap around silently on very large or very long numbers.
     magnitude = pc.abs(text.cast(pa.float64()))
     fits = pc.and_(
@@ -151,7 +167,7 @@ def text_to_decimals(text: Values, scale: int = MAX_PRECISION) -> Values:
 
 
 def decimals_to_text(values: Values) -> Values:
-    """Plain digits, where Arrow would write small values with an exponent."""
+    """Print decimals as plain digits. Arrow would give small values an exponent."""
     scale = count_digits(values.type)[1]
     text = values.cast(pa.string())
     if scale <= _MAX_PLAIN_SCALE:
@@ -164,7 +180,7 @@ def decimals_to_text(values: Values) -> Values:
 
 
 def calculate_decimals(operator: str, left: Values, right: Values) -> Values:
-    """One of `+ - * / %` on decimals."""
+    """Apply one of `+ - * / %` to decimals."""
     to = _decimal_result_type(operator, left.type, right.type)
     right = _narrow_decimals(right)
     if operator != "/":
@@ -177,7 +193,7 @@ def calculate_decimals(operator: str, left: Values, right: Values) -> Values:
 
 
 def _narrow_decimals(values: Values, min_scale: int = 0) -> Values:
-    """Declare only the digits in use: Arrow refuses by the types' precision, not the values'."""
+    """Declare only the digits in use, since Arrow judges overflow by types and not by values."""
     largest = pyarrow.compute.max(pc.abs(values)).as_py()
     whole = max(largest.adjusted() + 1, 1) if largest else 1
     scale = max(count_digits(values.type)[1], min_scale)

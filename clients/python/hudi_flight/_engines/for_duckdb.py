@@ -50,7 +50,7 @@ def _accept_float_bounds(dataset: _DuckDbDataset) -> object:
             """Without this, `register` does not take the object for Arrow data."""
             return self.stream(None, ())[0]
 
-        def accepts(self, predicate: nodes.FilterNode) -> bool:
+        def accepts(self, predicate: nodes.Node) -> bool:
             try:
                 to_arrow.to_arrow(predicate, dataset.schema)
             except nodes.Untranslatable:
