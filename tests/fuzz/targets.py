@@ -21,7 +21,7 @@ from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.expr import parse_assignments, parse_filter
 from hudi_flight_engine.format.file_names import LogName
-from hudi_flight_engine.format.hfile import read_hfile
+from hudi_flight_engine.format.hfile.reader import read_hfile
 from hudi_flight_engine.format.log_blocks import BlockType
 from hudi_flight_engine.read.decoder import FileDecoder
 from hudi_flight_engine.read.table_cache import TableCache

@@ -17,15 +17,15 @@ from hudi_flight_engine.format.bloom import BloomFilter
 from hudi_flight_engine.runtime.cache import cached_property
 
 _BATCH_ROWS = 1 << 15
-_LEAST_ROW_BYTES = 128
-"""Dictionaries hide how large rows are once decoded."""
+_MIN_ROW_BYTES = 128
+"""The least that a decoded row is taken to need, since dictionaries hide its real size."""
 _BUFFER_BYTES = 1 << 20
 _FOOTER_GROWTH = 8
 """A parsed footer takes about this many times its stored size."""
 
 
 class Footer(ABC):
-    """What is known of a base file without reading its rows."""
+    """The footer of a base file: its schema and row groups, and the means to read them."""
 
     def __init__(self, schema: pa.Schema, group_rows: list[int], stored_bytes: int) -> None:
         self.schema = schema.remove_metadata()
@@ -35,11 +35,11 @@ class Footer(ABC):
         self._starts = [0, *accumulate(group_rows)]
 
     def rows_of(self, groups: range) -> range:
-        """Their numbers within the file."""
+        """Return the numbers, within the file, of the rows in these row groups."""
         return range(self._starts[groups.start], self._starts[groups.stop])
 
     def groups_with(self, wanted: Mask) -> list[int]:
-        """`wanted` has an entry for each row."""
+        """Return the row groups that hold a wanted row. `wanted` has an entry for each row."""
         spans = enumerate(pairwise(self._starts))
         return [group for group, (start, end) in spans if wanted[start:end].any()]
 
@@ -47,22 +47,24 @@ class Footer(ABC):
     def read(
         self, file: pa.NativeFile, groups: range, columns: Sequence[str], batch_bytes: int
     ) -> Iterator[pa.Table]:
-        """The rows of some row groups, in batches."""
+        """Read some columns of some row groups, in batches of about `batch_bytes`."""
 
     @cached_property
     def bloom_filter(self) -> BloomFilter | None:
-        """Of the record keys."""
-        return BloomFilter.in_footer(self._entries())
+        """The file's Bloom filter of record keys, if it has a useful one."""
+        return BloomFilter.in_footer(self._key_value_metadata())
 
-    def _entries(self) -> Mapping[bytes, bytes]:
+    def _key_value_metadata(self) -> Mapping[bytes, bytes]:
         return {}
 
     def range_of(self, group: int, path: tuple[str, ...], kind: pa.DataType) -> ColumnRange | None:
-        """What the statistics say of a column, as values of the given type."""
+        """Return what a row group's statistics say of a column, as values of the given type."""
         return None
 
 
 class ParquetFooter(Footer):
+    """The footer of a Parquet base file or log block."""
+
     def __init__(self, file: pa.NativeFile) -> None:
         parquet = open_parquet(file)
         self._metadata = metadata = parquet.metadata
@@ -79,7 +81,7 @@ class ParquetFooter(Footer):
     ) -> Iterator[pa.Table]:
         sizes = {n: self._metadata.row_group(n).total_byte_size for n in groups}
         row_bytes = max(size // max(1, self.group_rows[n]) for n, size in sizes.items())
-        batch_rows = max(1, min(_BATCH_ROWS, batch_bytes // max(_LEAST_ROW_BYTES, row_bytes)))
+        batch_rows = max(1, min(_BATCH_ROWS, batch_bytes // max(_MIN_ROW_BYTES, row_bytes)))
         # Unbuffered, the reader holds a whole row group as stored, and is faster.
         buffer = _BUFFER_BYTES if max(sizes.values()) > 2 * batch_bytes else 0
         batches = open_parquet(file, self._metadata, buffer).iter_batches(
@@ -87,11 +89,11 @@ class ParquetFooter(Footer):
         )
         return (pa.Table.from_batches([batch]) for batch in batches)
 
-    def _entries(self) -> Mapping[bytes, bytes]:
+    def _key_value_metadata(self) -> Mapping[bytes, bytes]:
         return self._metadata.metadata or {}
 
     def extents(self, groups: range, columns: Sequence[str]) -> Iterator[tuple[int, int]]:
-        """The start and end of each run of bytes that `read` will touch."""
+        """Yield the start and end of each range of bytes that `read` will touch."""
         wanted = tuple(f"{name}." for name in columns)
         for group, column in product(groups, range(self._metadata.num_columns)):
             leaf = self._metadata.row_group(group).column(column)
@@ -113,14 +115,17 @@ class ParquetFooter(Footer):
             stored: Any = self._row_type
             for name in path:
                 stored = stored.field(name).type
-            low, high = _bounds(statistics, stored, kind)
+            low, high = _convert_bounds(statistics, stored, kind)
         return ColumnRange(
             low, high, has_null=nulls != 0, has_value=nulls != self.group_rows[group]
         )
 
 
 class OrcFooter(Footer):
-    """pyarrow shows neither the length nor the statistics of stripes, so all form one group."""
+    """The footer of an ORC base file.
+
+    pyarrow shows neither the length nor the statistics of stripes, so they all form one row group.
+    """
 
     def __init__(self, file: pa.NativeFile) -> None:
         reader = orc.ORCFile(file)
@@ -135,7 +140,7 @@ class OrcFooter(Footer):
 
 
 def parquet_footer_start(file: pa.NativeFile) -> int:
-    """Needs only the last eight bytes of the file."""
+    """Return where the footer starts. This reads only the last eight bytes of the file."""
     trailer = file.size() - 8
     file.seek(trailer)
     length, magic = struct.unpack("<I4s", file.read(8))
@@ -147,6 +152,7 @@ def parquet_footer_start(file: pa.NativeFile) -> int:
 def open_parquet(
     file: pa.NativeFile, metadata: pq.FileMetaData | None = None, buffer: int = 0
 ) -> pq.ParquetFile:
+    """Open a Parquet file so that checksums are verified and none of Arrow's threads read ahead."""
     return pq.ParquetFile(
         file,
         metadata=metadata,
@@ -157,7 +163,8 @@ def open_parquet(
     )
 
 
-def _bounds(statistics: Any, stored: pa.DataType, kind: pa.DataType) -> tuple[Any, Any]:
+def _convert_bounds(statistics: Any, stored: pa.DataType, kind: pa.DataType) -> tuple[Any, Any]:
+    """Return the minimum and maximum as scalars of the type `kind`, or else as None."""
     try:
         if pa.types.is_temporal(stored):  # Python's dates cover too few years
             values = [statistics.min_raw, statistics.max_raw]

@@ -1,23 +1,35 @@
-"""The content of delete blocks: record keys, each with an ordering value or none."""
+"""The content of a delete block: record keys, each with an ordering value or none.
+
+After a version and a length, the content is one Avro array of entries. An entry is three unions:
+the key, the partition path, and the ordering value, whose branch tells its type.
+"""
+
+from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import AnyArray, Mask
+from hudi_flight_engine.arrow.arrays import AnyArray, Indices, Mask, group_positions
 from hudi_flight_engine.arrow.binary import concat_values, join_binary
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format import avro_writer
-from hudi_flight_engine.format.avro_reader import decode_records
+from hudi_flight_engine.format.avro_fields import Bytes, read_values, read_varints, skip_values
+from hudi_flight_engine.format.avro_writer import encode_values
 from hudi_flight_engine.schema.columns import nulls
 
+_HEAD = struct.Struct(">ii")
 _VERSION = 3
+_KRYO_VERSIONS = (1, 2)
+_NOT_NULL = b"\x02"
+"""The second branch of a union of null and another type."""
+_MAX_ORDERING_FIELDS = 64
+_DECIMAL = pa.decimal128(30, 15)
 
 
 class _Branch(IntEnum):
@@ -35,9 +47,23 @@ class _Branch(IntEnum):
     DECIMAL = 9
     TIME = 10
     TIMESTAMP = 11
-    SEVERAL = 12
+    LIST = 12
+    """A value for each of several ordering fields. Within a list, this branch is a date."""
 
 
+_AVRO_TYPES: dict[int, str] = {
+    _Branch.BOOLEAN: "boolean",
+    _Branch.INT: "int",
+    _Branch.LONG: "long",
+    _Branch.FLOAT: "float",
+    _Branch.DOUBLE: "double",
+    _Branch.BYTES: "bytes",
+    _Branch.STRING: "string",
+    _Branch.DATE: "int",
+    _Branch.DECIMAL: "bytes",
+    _Branch.TIME: "long",
+    _Branch.TIMESTAMP: "long",
+}
 # Spark reads dates and timestamps only as plain numbers.
 _WRITTEN_AS = {
     "int32": _Branch.INT,
@@ -48,84 +74,217 @@ _WRITTEN_AS = {
     "string": _Branch.STRING,
 }
 _UNORDERED = bytes([2 * _Branch.INT, 0])
+"""Hudi takes the `int` 0 to mean that a delete has no ordering value."""
 
 
 @dataclass(frozen=True)
 class DeleteBlock:
-    keys: "pa.Array[Any]"
-    _ordering: pa.UnionArray
+    """The decoded entries of a delete block."""
+
+    keys: pa.Array[Any]
+    _values: list[_OrderingValues]
 
     @property
     def nbytes(self) -> int:
-        return self.keys.get_total_buffer_size() + self._ordering.get_total_buffer_size()
+        sizes = (one.rows.nbytes + one.values.get_total_buffer_size() for one in self._values)
+        return self.keys.get_total_buffer_size() + sum(sizes)
 
-    def ordering(self, types: Sequence[pa.DataType]) -> tuple[list["pa.Array[Any]"], Mask]:
-        """A column for each ordering field, and which deletes apply whatever the ordering."""
-        if len(types) == 1:
-            columns = [_values_as(self._ordering, types[0], zero_is_none=True)]
-        else:
-            columns = [_nth_value_as(self._ordering, n, kind) for n, kind in enumerate(types)]
-        unordered = np.zeros(len(self.keys), np.bool_)
+    def ordering(self, types: Sequence[pa.DataType]) -> tuple[list[pa.Array[Any]], Mask]:
+        """Return a column for each ordering field, and which deletes apply whatever the ordering.
+
+        Those are the deletes that lack a value which can be compared with the field's.
+        """
+        items = [None] if len(types) == 1 else list(range(len(types)))
+        columns = [self._column(item, kind) for item, kind in zip(items, types, strict=True)]
+        is_unordered = np.zeros(len(self.keys), np.bool_)
         for column in columns:
-            unordered |= np.asarray(column.is_null())
-        return columns, unordered
+            is_unordered |= np.asarray(column.is_null())
+        return columns, is_unordered
+
+    def _column(self, item: int | None, kind: pa.DataType) -> pa.Array[Any]:
+        column = nulls(len(self.keys), kind)
+        for one in self._values:
+            if one.item == item and len(one.rows) == len(self.keys):
+                return _cast_if_comparable(one.values, kind)
+            if one.item == item:
+                sources = np.full(len(self.keys), -1)
+                sources[one.rows] = np.arange(len(one.rows))
+                values = _cast_if_comparable(one.values, kind)
+                column = pc.coalesce(column, values.take(pa.array(sources, mask=sources < 0)))
+        return column
 
 
-def decode_deletes(content: bytes, path: str) -> DeleteBlock:
-    """Raises `ValueError` for damage."""
-    version, length = struct.unpack_from(">ii", content)
-    if version in (1, 2):
-        raise UnsupportedError(f"delete blocks in Kryo form, from before Hudi 0.14, in {path}")
-    if version != _VERSION or length != len(content) - 8:
-        raise ValueError("not a delete block")
-    rows = decode_records(memoryview(content)[8:], 1, _schema(), _with_tags)
-    entries: Any = rows.column(0).chunk(0)
-    keys, _, ordering = entries.flatten().flatten()
-    return DeleteBlock(keys, ordering)
+class _OrderingValues(NamedTuple):
+    """The ordering values of one type, which the entries in `rows` have."""
+
+    rows: Indices
+    item: int | None
+    """Their index in the entries' lists, or None if the entries have a single value."""
+    values: pa.Array[Any]
 
 
-def encode_deletes(keys: AnyArray, partition: str, ordering: "AnyArray | None") -> bytes:
-    """Without `ordering`, or with a type that not every release reads, the deletes always apply."""
-    present = b"\x02"
-    partition_bytes = avro_writer.encode_values(pa.array([partition]))[0].as_py()
-    parts = [present, avro_writer.encode_values(keys), present + partition_bytes]
+def encode_deletes(keys: AnyArray, partition: str, ordering: AnyArray | None) -> bytes:
+    """Encode the content of a delete block.
+
+    Without `ordering`, or with a type that not every Hudi release reads, the deletes always apply.
+    """
+    partition_bytes = encode_values(pa.array([partition]))[0].as_py()
+    parts = [_NOT_NULL, encode_values(keys), _NOT_NULL + partition_bytes]
     if ordering is not None and pa.types.is_timestamp(ordering.type):
         ordering = ordering.cast(pa.int64())
     if ordering is None or ordering.null_count or str(ordering.type) not in _WRITTEN_AS:
         parts.append(_UNORDERED)
     else:
-        parts += [bytes([2 * _WRITTEN_AS[str(ordering.type)]]), avro_writer.encode_values(ordering)]
-    count = avro_writer.encode_values(pa.array([len(keys)]))[0].as_py()
+        parts += [bytes([2 * _WRITTEN_AS[str(ordering.type)]]), encode_values(ordering)]
+    count = encode_values(pa.array([len(keys)]))[0].as_py()
     body = b"".join([count, concat_values(join_binary(parts)), b"\x00"])
-    return struct.pack(">ii", _VERSION, len(body)) + body
+    return _HEAD.pack(_VERSION, len(body)) + body
 
 
-def _values_as(union: pa.UnionArray, kind: pa.DataType, *, zero_is_none: bool) -> "pa.Array[Any]":
-    """Null where a value cannot be compared with the column's."""
-    branches, offsets = np.asarray(union.type_codes), np.asarray(union.offsets)
-    found = nulls(len(union), kind)
-    for branch in np.unique(branches[branches != _Branch.NULL]).tolist():
-        chosen = branches == branch
-        child: Any = union.field(branch)
-        values = child.field(0).take(pa.array(offsets, mask=~chosen))
-        if branch == _Branch.INT and zero_is_none:
-            values = pc.if_else(pc.equal(values, pa.scalar(0)), None, values)
-        found = pc.coalesce(found, _comparable(values, kind))
-    return found
+def decode_deletes(content: bytes, path: str) -> DeleteBlock:
+    """Decode the content of a delete block, with no Python per entry.
+
+    Raises `ValueError` for damage.
+    """
+    version, length = _HEAD.unpack_from(content)
+    if version in _KRYO_VERSIONS:
+        raise UnsupportedError(f"delete blocks in Kryo form, from before Hudi 0.14, in {path}")
+    if version != _VERSION or length != len(content) - _HEAD.size or not length:
+        raise ValueError("not a delete block")
+    data = np.frombuffer(content, np.uint8, offset=_HEAD.size)
+    starts, locations = _find_entries(data)
+    keys, _ = read_values(data, "string", starts + len(_NOT_NULL))
+    values = [_read_ordering_values(data, location) for location in locations]
+    return DeleteBlock(keys.cast(pa.string()), values)
 
 
-def _nth_value_as(union: pa.UnionArray, n: int, kind: pa.DataType) -> "pa.Array[Any]":
-    child: Any = union.field(_Branch.SEVERAL)
-    lists = child.field(0)
-    starts = np.asarray(lists.offsets)
-    has_value = np.diff(starts) > n
-    values = _values_as(lists.values, kind, zero_is_none=False)
-    per_list = values.take(pa.array(starts[:-1] + n, mask=~has_value))
-    is_list = np.asarray(union.type_codes) == _Branch.SEVERAL
-    return per_list.take(pa.array(np.asarray(union.offsets), mask=~is_list))
+def _find_entries(data: Bytes) -> tuple[Indices, list[_Location]]:
+    """Return where each entry starts, and where the ordering values are.
+
+    Entries do not state their lengths, so each start follows from the entry before it. To avoid a
+    loop over them, every byte that could begin an entry is walked as if it did, all at once. That
+    links each candidate to the next, and the real entries are the chain from the first one.
+    """
+    # Hudi writes the array as a single run of entries, with its count first and a zero last.
+    counts, first = read_varints(data, np.zeros(1, np.int64))
+    count = int(counts[0])
+    if len(data) <= 2 and not data.any():
+        return np.empty(0, np.int64), []
+    starts = np.flatnonzero(data == _NOT_NULL[0])
+    key_ends = skip_values(data, "string", starts + len(_NOT_NULL))
+    # A key is followed by the branch of the partition, which is null or not.
+    is_candidate = (data.take(key_ends, mode="clip") | _NOT_NULL[0]) == _NOT_NULL[0]
+    starts, key_ends = starts[is_candidate], key_ends[is_candidate]
+    if not 0 < count <= len(starts) or data[-1] != 0:
+        raise ValueError("the deletes are not as many as declared")
+
+    ends, locations = _walk_entries(data, key_ends)
+    if count < len(starts):
+        chain = _follow_chain(starts, ends, first, count)
+        starts, (ends, locations) = starts[chain], _walk_entries(data, key_ends[chain])
+    if not np.array_equal(np.append(starts, len(data) - 1), np.append(first, ends)):
+        raise ValueError("the deletes do not lie end to end")
+    return starts, locations
 
 
-def _comparable(values: "pa.Array[Any]", kind: pa.DataType) -> "pa.Array[Any]":
+def _follow_chain(starts: Indices, ends: Indices, first: Indices, count: int) -> Indices:
+    """Return `count` candidates, from the one at `first`, that each start where the last ends."""
+    links = np.searchsorted(starts, ends).clip(max=len(starts) - 1)
+    chain = np.searchsorted(starts, first).clip(max=len(starts) - 1)
+    while len(chain) < count:  # each round doubles both the chain and how far a link reaches
+        chain = np.concatenate([chain, links[chain[: count - len(chain)]]])
+        links = links[links]
+    return chain
+
+
+class _Location(NamedTuple):
+    """Where the `_OrderingValues` of one branch start in the data."""
+
+    rows: Indices
+    item: int | None
+    branch: int
+    at: Indices
+
+
+def _walk_entries(data: Bytes, key_ends: Indices) -> tuple[Indices, list[_Location]]:
+    """Walk on from the ends of keys. Return where the entries end, and where their values are.
+
+    What is no entry ends past the data.
+    """
+    has_partition = data.take(key_ends, mode="clip") != 0
+    at = np.where(has_partition, skip_values(data, "string", key_ends + 1), key_ends + 1)
+    branches, at = read_varints(data, at)
+    is_list = branches == _Branch.LIST
+    rows = np.flatnonzero(~is_list & (at < len(data)))
+    locations = _walk_values(data, at, rows, branches[rows], None)
+    if (rows := np.flatnonzero(is_list & (at < len(data)))).size:
+        locations += _walk_lists(data, at, rows)
+    return at, locations
+
+
+def _walk_lists(data: Bytes, at: Indices, rows: Indices) -> list[_Location]:
+    """Move `at` past the list of each of these rows. The list may be null or empty."""
+    is_present, at[rows] = read_varints(data, at[rows])
+    at[rows[(is_present < 0) | (is_present > 1)]] = len(data)
+    rows = rows[is_present == 1]
+    counts, at[rows] = read_varints(data, at[rows])
+    is_broken = (counts < 0) | (counts > _MAX_ORDERING_FIELDS)
+    at[rows[is_broken]], counts[is_broken] = len(data), 0
+
+    locations = []
+    for item in range(counts.max(initial=0)):
+        own = rows[counts > item]
+        branches, at[own] = read_varints(data, at[own])
+        branches[branches == _Branch.LIST] = _Branch.DATE
+        locations += _walk_values(data, at, own, branches, item)
+    rows = rows[counts > 0]
+    more, at[rows] = read_varints(data, at[rows])
+    at[rows[more != 0]] = len(data)
+    return locations
+
+
+def _walk_values(
+    data: Bytes, at: Indices, rows: Indices, branches: Indices, item: int | None
+) -> list[_Location]:
+    """Move `at` past one value of each of these rows, whose branches have been read."""
+    locations = []
+    for branch, positions in group_positions(branches.clip(-1, _Branch.LIST)):
+        own = rows[positions]
+        if branch in _AVRO_TYPES:
+            locations.append(_Location(own, item, branch, at[own]))
+            at[own] = skip_values(data, _AVRO_TYPES[branch], at[own])
+        elif branch != _Branch.NULL:
+            at[own] = len(data)
+    return locations
+
+
+def _read_ordering_values(data: Bytes, location: _Location) -> _OrderingValues:
+    rows, item, branch, at = location
+    if branch == _Branch.DECIMAL:
+        return _OrderingValues(rows, item, _read_decimals(data, at))
+    values, _ = read_values(data, _AVRO_TYPES[branch], at)
+    if branch in (_Branch.STRING, _Branch.BYTES):
+        values = values.cast(pa.string() if branch == _Branch.STRING else pa.binary())
+    elif branch == _Branch.INT and item is None:  # see `_UNORDERED`
+        is_ordered = np.asarray(values) != 0
+        rows, values = rows[is_ordered], values.filter(is_ordered)
+    return _OrderingValues(rows, item, values)
+
+
+def _read_decimals(data: Bytes, at: Indices) -> pa.Array[Any]:
+    """Avro has as few big-endian bytes as a number needs, and Arrow has 16 little-endian ones."""
+    lengths, starts = read_varints(data, at)
+    if lengths.min() < 1 or lengths.max() > _DECIMAL.byte_width:
+        raise ValueError("a decimal has an impossible length")
+    signs = (data[starts] >> 7) * np.uint8(0xFF)
+    offsets = lengths[:, None] - 1 - np.arange(_DECIMAL.byte_width)
+    digits = np.where(offsets >= 0, data[starts[:, None] + offsets.clip(min=0)], signs[:, None])
+    buffers: Any = [None, pa.py_buffer(digits.tobytes())]
+    return pa.Array.from_buffers(_DECIMAL, len(at), buffers)
+
+
+def _cast_if_comparable(values: pa.Array[Any], kind: pa.DataType) -> pa.Array[Any]:
+    """Cast ordering values to the type of their field, or return nulls if they are unlike it."""
     types = pa.types
     if types.is_integer(values.type) and types.is_temporal(kind):
         return values.cast(pa.int32() if types.is_date(kind) else pa.int64(), safe=False).cast(kind)
@@ -133,48 +292,3 @@ def _comparable(values: "pa.Array[Any]", kind: pa.DataType) -> "pa.Array[Any]":
     if values.type == kind or any(family(values.type) and family(kind) for family in families):
         return values.cast(kind)
     return nulls(len(values), kind)
-
-
-def _schema() -> dict[str, Any]:
-    def wrapper(name: str, kind: Any) -> dict[str, Any]:
-        return {"type": "record", "name": name, "fields": [{"name": "value", "type": kind}]}
-
-    decimal = {"type": "bytes", "logicalType": "decimal", "precision": 30, "scale": 15}
-    kinds = ["boolean", "int", "long", "float", "double", "bytes", "string"]
-    wrappers = [
-        wrapper(f"branch{number}", kind)
-        for number, kind in enumerate([*kinds, "int", decimal, "long", "long"], start=1)
-    ]
-    items = ["null", *(one["name"] for one in wrappers), wrapper("local_date", "int")]
-    several = wrapper("several", ["null", {"type": "array", "items": items}])
-    entry = {
-        "type": "record",
-        "name": "entry",
-        "fields": [
-            {"name": "key", "type": ["null", "string"]},
-            {"name": "partition", "type": ["null", "string"]},
-            {"name": "ordering", "type": ["null", *wrappers, several]},
-        ],
-    }
-    return wrapper("deletes", {"type": "array", "items": entry})
-
-
-def _with_tags(schema: pa.Schema) -> pa.Schema:
-    """The decoder tags some types, and then fails unless the inferred schema has the tags too."""
-
-    def tagged(field: "pa.Field[Any]", name: str | None = None) -> "pa.Field[Any]":
-        kind = field.type
-        if isinstance(kind, pa.UnionType):
-            kind = pa.dense_union(
-                [one if pa.types.is_null(one.type) else tagged(one, one.name) for one in kind]
-            )
-        elif isinstance(kind, pa.StructType):
-            kind = pa.struct([tagged(one) for one in kind])
-        elif isinstance(kind, pa.ListType):
-            kind = pa.list_(tagged(kind.value_field))
-        elif isinstance(kind, pa.Decimal128Type):
-            return field.with_metadata({"precision": str(kind.precision), "scale": str(kind.scale)})
-        field = field.with_type(kind)
-        return field.with_metadata({"avro.name": name}) if name else field
-
-    return pa.schema([tagged(field) for field in schema])

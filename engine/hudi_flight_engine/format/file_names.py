@@ -1,4 +1,4 @@
-"""The names of data files."""
+"""The names of base files and log files, which say to which file group and commit each belongs."""
 
 import re
 from typing import NamedTuple
@@ -26,6 +26,8 @@ _OUR_TOKEN = re.compile(r"(\d{8})-0-(\d{1,9})")
 
 
 class BaseName(NamedTuple):
+    """The name of a base file: `FILEID_TOKEN_INSTANT.parquet`."""
+
     file_id: str
     instant: str
     token: str = "0-0-0"
@@ -37,7 +39,7 @@ class BaseName(NamedTuple):
 
     @property
     def order(self) -> tuple[str, int]:
-        """The greatest is the newest. Each of Flink's files in one commit replaces the last."""
+        """A sort key, newest last. Each of Flink's files in one commit replaces the one before."""
         repeat = self.token.split("-")[3:]
         return self.instant, int(repeat[0]) if repeat else -1
 
@@ -46,6 +48,8 @@ class BaseName(NamedTuple):
 
 
 class LogName(NamedTuple):
+    """The name of a log file: `.FILEID_INSTANT.log.VERSION_TOKEN`."""
+
     file_id: str
     instant: str
     """The writing commit from table version 8 on; before that, the slice's base instant."""
@@ -64,20 +68,22 @@ class LogName(NamedTuple):
 
     @property
     def order(self) -> tuple[str, int, str]:
-        """Logs apply in this order."""
+        """A sort key that gives the order in which logs apply."""
         return self.instant, self.version, self.token
 
 
 def log_token(instant: str) -> str:
-    """For a version 6 log, whose name does not otherwise tell which instant wrote it.
+    """Make a write token that spells the instant, as `DATE-0-TIME`, for a version 6 log.
 
-    Hudi wants three 32-bit numbers. Its own first one, a task's index, is never as high as a date.
+    The name of such a log does not otherwise tell which instant wrote it, so a listing could take
+    the log of an unfinished write for data. Hudi wants three 32-bit numbers. Its own first one, a
+    task's index, is never as high as a date.
     """
     return f"{instant[:8]}-0-{int(instant[8:])}"
 
 
 def parse_file_name(name: str) -> BaseName | LogName | None:
-    """None for any other name, such as a change log's. See also `listed_name`."""
+    """Parse the name of a base file or a log. Returns None for others, such as change logs."""
     if match := _BASE.fullmatch(name):
         return BaseName(match[1], match[3], match[2], match[4])
     if match := _LOG.fullmatch(name):
@@ -86,9 +92,9 @@ def parse_file_name(name: str) -> BaseName | LogName | None:
 
 
 def parse_listed_name(folder: str, name: str) -> BaseName | LogName | None:
-    """A name from a listing, parsed. None for a file that holds no rows of the table.
+    """Parse a name from a listing. Returns None for a file that holds no rows of the table.
 
-    Raises for one that may hold rows, since to pass over it would be to return too few.
+    Raises for an unknown name that may hold rows, since to skip it would be to return too few.
     """
     parsed = parse_file_name(name)
     if parsed is None and looks_like_data(name):
@@ -108,6 +114,6 @@ def looks_like_data(name: str) -> bool:
 
 
 def parse_change_log_name(name: str) -> LogName | None:
-    """A file for Hudi's change data capture."""
+    """Parse the name of a file of Hudi's change data capture, or return None."""
     parsed = parse_file_name(name.removesuffix(".cdc")) if name.endswith(".cdc") else None
     return parsed if isinstance(parsed, LogName) else None

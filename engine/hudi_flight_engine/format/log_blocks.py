@@ -26,6 +26,8 @@ class Sliceable(Protocol):
 
 
 class BlockType(IntEnum):
+    """What a block holds, by Hudi's numbers."""
+
     COMMAND = 0
     DELETE = 1
     DAMAGED = 2
@@ -36,6 +38,8 @@ class BlockType(IntEnum):
 
 
 class Header(IntEnum):
+    """The keys in the header of a block, by Hudi's numbers."""
+
     INSTANT = 0
     TARGET_INSTANT = 1
     SCHEMA = 2
@@ -47,10 +51,11 @@ class Header(IntEnum):
 
 @dataclass(frozen=True)
 class LogBlock:
+    """The type and header of a block, and where in the file its content lies."""
+
     type: int
     header: Mapping[int, str]
     start: int
-    """Where the content lies in the file."""
     end: int
 
     @cached_property
@@ -61,6 +66,7 @@ class LogBlock:
 def frame_block(
     block_type: BlockType, header: Mapping[Header, str], content: bytes | memoryview
 ) -> bytes:
+    """Wrap some content as a block, ready to be written to a log file."""
     head = [_INT.pack(_FORMAT_VERSION), _INT.pack(block_type), _INT.pack(len(header))]
     for key, text in header.items():
         value = text.encode()
@@ -72,7 +78,7 @@ def frame_block(
 
 
 def read_blocks(data: bytes, path: str) -> list[LogBlock]:
-    """The blocks of a file that must be whole."""
+    """Return the blocks of a file that must be whole. Raises `CorruptError` for any damage."""
     blocks = list(scan_blocks(data))
     for block in blocks:
         if block.type == BlockType.DAMAGED:
@@ -81,9 +87,9 @@ def read_blocks(data: bytes, path: str) -> list[LogBlock]:
 
 
 def scan_blocks(data: Sliceable) -> Iterator[LogBlock]:
-    """Every block; a stretch that is none comes as `DAMAGED`, with what is left of its header.
+    """Yield every block. Bytes that are no block come as `DAMAGED`, with any header they have.
 
-    A failed write may leave such a stretch, so only the caller can tell whether it matters.
+    A failed write may leave such bytes, so only the caller can tell whether they matter.
     """
     position = 0
     while position < len(data):
@@ -101,6 +107,8 @@ def scan_blocks(data: Sliceable) -> Iterator[LogBlock]:
 
 
 class _Cursor:
+    """Reads forward through a log file, and raises `ValueError` at its end."""
+
     def __init__(self, data: Sliceable, position: int) -> None:
         self.data = data
         self.position = position
@@ -121,7 +129,10 @@ class _Cursor:
 
 
 def _parse_block(cursor: _Cursor, header: dict[int, str]) -> LogBlock:
-    """Leaves the cursor after the block, or, on failure, no further than its header."""
+    """Parse one block, filling `header` on the way.
+
+    The cursor is left after the block or, on failure, no further than its header.
+    """
     if cursor.data[cursor.position : cursor.position + len(_MAGIC)] != _MAGIC:
         raise ValueError("no block starts here")
     cursor.take(len(_MAGIC))

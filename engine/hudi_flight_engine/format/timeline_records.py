@@ -1,4 +1,7 @@
-"""The records in timeline files: an Avro container of one record or, in version 6, JSON."""
+"""The records in timeline files, and their Avro schemas.
+
+A timeline file is an Avro container of one record or, for commits in version 6, JSON.
+"""
 
 import io
 import json
@@ -16,7 +19,7 @@ _STRING = {"type": "string", "avro.java.string": "String"}
 
 
 def decode_record(data: bytes, path: str) -> Record:
-    """An empty file is an empty record."""
+    """Decode a timeline file in either form. An empty file is an empty record."""
     if not data.strip():
         return {}
     # fastavro has no error type of its own for damage.
@@ -39,7 +42,10 @@ def encode_json(record: Mapping[str, Any]) -> bytes:
 
 
 def _record(name: str, **fields: Any) -> Record:
-    """Hudi resolves fields by name and has defaults, so only those that we set are listed."""
+    """Make the schema of a record whose fields may all be null.
+
+    Hudi resolves fields by name and has defaults, so only those that we set are listed.
+    """
     return {
         "type": "record",
         "name": name,
@@ -213,4 +219,4 @@ ARCHIVED_ENTRY = _record(
     ),
     stateTransitionTime=_STRING,
 )
-"""Not parsed, since a log block carries its schema as text."""
+"""An instant in a version 6 archive. It is not parsed, since a log block has its schema as text."""

@@ -32,7 +32,7 @@ def murmur(data, seed):
 @pytest.mark.parametrize("name", ["complex_key_v9", "all_types_v6"])
 def test_the_bits_are_sparks(name, tmp_path):
     files = [pq.ParquetFile(path) for path in unpack(name, tmp_path).path.glob("[!.]*/*.parquet")]
-    files = [one for one in files if bloom.FILTER.encode() in one.metadata.metadata]
+    files = [one for one in files if bloom.FILTER_KEY.encode() in one.metadata.metadata]
     assert files
     for file in files[:2]:
         keys, footer = file.read(["_hoodie_record_key"]).column(0), file.metadata.metadata
@@ -73,6 +73,6 @@ def test_filters_that_say_nothing_are_not_used():
     assert parsed(builder.footer()) is None
     builder.add(pa.array(["a"]))
     good = builder.footer()
-    for text in ("", "/////wAAAAEBAAAACP8=", "not base64", good[bloom.FILTER][:-8]):
-        assert parsed(good | {bloom.FILTER: text}) is None
-    assert parsed({bloom.FILTER: "/////wAAAAEBAAAACP8="}) is None
+    for text in ("", "/////wAAAAEBAAAACP8=", "not base64", good[bloom.FILTER_KEY][:-8]):
+        assert parsed(good | {bloom.FILTER_KEY: text}) is None
+    assert parsed({bloom.FILTER_KEY: "/////wAAAAEBAAAACP8="}) is None

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.hfile import read_hfile, write_hfile
-from hudi_flight_engine.format.hfile.crc32c import crc32c
-from hudi_flight_engine.format.hfile.layout import data_blocks, decode_trailer
+from hudi_flight_engine.format.hfile import layout
+from hudi_flight_engine.format.hfile.layout import decode_trailer, read_data_index
+from hudi_flight_engine.format.hfile.reader import read_hfile
+from hudi_flight_engine.format.hfile.writer import write_hfile
 
 HBASE = Path(__file__).with_name("hbase")
 
@@ -32,7 +33,7 @@ def test_a_file_may_be_empty():
 
 def test_blocks_are_cut_at_64_kib():
     data = write_hfile({b"%04d" % number: bytes(999) for number in range(256)}, {})
-    assert len(data_blocks(data, decode_trailer(data))) == 4
+    assert len(read_data_index(data, decode_trailer(data))) == 4
 
 
 def test_a_key_too_long_for_the_format_is_refused():
@@ -51,6 +52,9 @@ def test_files_written_by_hbase_are_read(name, count):
 
 def test_the_deep_index_has_inner_blocks():
     assert decode_trailer((HBASE / "deep_index.hfile").read_bytes()).index_levels >= 3
+
+
+crc32c = layout._CHECKSUMS[layout._CRC32C]
 
 
 def test_crc32c_has_the_standard_check_value():

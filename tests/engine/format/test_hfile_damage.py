@@ -5,14 +5,16 @@ from pathlib import Path
 import pytest
 
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.hfile import layout, read_hfile, write_hfile
+from hudi_flight_engine.format.hfile import layout
 from hudi_flight_engine.format.hfile.layout import (
     TRAILER_BYTES,
-    data_blocks,
     decode_trailer,
     encode_root,
     encode_trailer,
+    read_data_index,
 )
+from hudi_flight_engine.format.hfile.reader import read_hfile
+from hudi_flight_engine.format.hfile.writer import write_hfile
 
 HBASE = Path(__file__).with_name("hbase")
 OURS = write_hfile({b"key-%d" % number: b"value" * number for number in range(20)}, {"a": b"b"})
@@ -99,7 +101,7 @@ def test_an_index_that_leaves_blocks_out_is_reported():
 
 
 def test_an_index_cannot_name_a_block_twice():
-    (block,) = data_blocks(OURS, decode_trailer(OURS))
+    (block,) = read_data_index(OURS, decode_trailer(OURS))
     root = layout.encode_block(layout.ROOT_INDEX, encode_root([block] * 2))
     body = OURS[:-TRAILER_BYTES]
     data = body + root + OURS[-TRAILER_BYTES:]

@@ -9,8 +9,8 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.format.avro_fields import decode_fields
-from hudi_flight_engine.format.hfile import write_hfile
 from hudi_flight_engine.format.hfile.reader import HFileIndex
+from hudi_flight_engine.format.hfile.writer import write_hfile
 from hudi_flight_engine.metadata import partitions
 from hudi_flight_engine.metadata.column_stats import (
     column_prefix,

@@ -38,28 +38,29 @@ _NO_OFFSET = 2**64 - 1
 
 
 class HFileWriter:
-    """Takes entries in the order of their keys, and makes a file with one level of index."""
+    """Writes an HFile with one level of index, from entries in the order of their keys."""
 
     def __init__(self, sink: IO[bytes]) -> None:
         self.num_entries = 0
-        """The caller adds those of the blocks that it copies."""
+        """`add` counts its entries here. The caller adds those of the blocks that it copies."""
         self.size = 0
         self.first_key = self.last_key = b""
-        """Of the entries that were added, so the first and last blocks must not be copied."""
+        """These come from `add`, so the first and last blocks of a file must not be copied."""
         self._sink = sink
         self._index: list[IndexEntry] = []
 
     def add(self, keys: "pa.Array[Any]", values: "pa.Array[Any]") -> None:
-        """Large binary arrays; the values may be a dictionary of such."""
+        """Append entries, as large binary arrays. The values may be dictionary-encoded."""
         for start in range(0, len(keys), _STEP_ROWS):
             step = values.slice(start, _STEP_ROWS).cast(pa.large_binary())
             self._add(keys.slice(start, _STEP_ROWS), step)
 
     def copy(self, stored_first_key: bytes, block: bytes) -> None:
+        """Append a data block as it is, from a file that has `MOVABLE_BLOCKS`."""
         self._index.append(self._write(block, stored_first_key))
 
     def finish(self, info: Mapping[str, bytes], meta_blocks: Mapping[str, bytes]) -> None:
-        """`info` is added to the format's own file info."""
+        """Write the index and the trailer. `info` is added to the format's own file info."""
         meta_index = [
             self._write(encode_block(layout.META, payload), name.encode())
             for name, payload in sorted(meta_blocks.items())
@@ -83,7 +84,7 @@ class HFileWriter:
         self._write(encode_trailer(trailer))
 
     def _add(self, keys: Any, values: Any) -> None:
-        cells: Any = _cells(keys, values)
+        cells: Any = _encode_cells(keys, values)
         offsets, data = value_offsets(cells), memoryview(cells.buffers()[2])
         # Even blocks, so that rewriting one with an entry more leaves no tiny one behind.
         count = -(-int(offsets[-1]) // _BLOCK_BYTES)
@@ -119,7 +120,7 @@ def write_hfile(
     info: Mapping[str, bytes],
     meta_blocks: Mapping[str, bytes] | None = None,
 ) -> bytes:
-    """For files with few entries."""
+    """Encode a whole file from Python objects. This is for files with few entries."""
     keys = sorted(entries)
     values = [entries[key] for key in keys]
     output = io.BytesIO()
@@ -129,7 +130,7 @@ def write_hfile(
     return output.getvalue()
 
 
-def _cells(keys: pa.LargeBinaryArray, values: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
+def _encode_cells(keys: pa.LargeBinaryArray, values: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
     key_sizes, value_sizes = np.diff(value_offsets(keys)), np.diff(value_offsets(values))
     if key_sizes.max() > _MAX_KEY_BYTES or value_sizes.max() > _MAX_VALUE_BYTES:
         raise UnsupportedError(

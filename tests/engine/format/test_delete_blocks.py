@@ -129,3 +129,39 @@ def test_damage_is_refused_or_loses_no_delete():
         except ValueError:
             continue
         assert (len(deletes.keys), deletes.keys.null_count) == (6, 0), seed
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_bytes_that_look_like_entries_mislead_nothing(seed):
+    random = Random(seed)
+
+    def text():
+        return "".join(random.choices("\x00\x02\x04\x18", k=random.choice([0, 1, 7, 70])))
+
+    def value():
+        return random.choice(
+            [None, wrapped("long", 1), wrapped("string", text()), wrapped("double", 1e-300)]
+        )
+
+    orderings = [
+        wrapped("list", [value() for _ in range(random.randrange(4))] or random.choice([None, []]))
+        if random.random() < 0.3
+        else value()
+        for _ in range(random.randrange(1, 200))
+    ]
+    entries = [
+        {"key": text(), "partition": random.choice([None, text()]), "ordering": one}
+        for one in orderings
+    ]
+    body = io.BytesIO()
+    fastavro.schemaless_writer(body, ENTRIES, entries)
+    found = decoded(struct.pack(">ii", 3, body.tell()) + body.getvalue(), pa.string())
+    assert found == [
+        (entry["key"], (one[1]["value"],) if one and one[0] == "a_string" else None)
+        for entry, one in zip(entries, orderings, strict=True)
+    ]
+
+
+def test_no_temporary_directory_is_needed(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    assert decoded(block_of([wrapped("long", 5)]), pa.int64()) == [("k0", (5,))]
