@@ -40,7 +40,7 @@ from hudi_flight_engine.expr.types import (
     widen_decimals,
 )
 from hudi_flight_engine.schema.infinity import parse_infinities
-from hudi_flight_engine.schema.lossless import cast_leaf
+from hudi_flight_engine.schema.leaf_casts import cast_leaf
 
 _HAS_OFFSET = r"[ T].*[Z+-]"
 _FLOAT_TEXT_FIXES = {r"^(-?\d+)$": r"\1.0", "^-?nan$": "NaN", "inf$": "Infinity"}

@@ -15,7 +15,7 @@ import pyarrow.compute
 
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.schema.column_types import type_name
-from hudi_flight_engine.schema.lossless import cast_decimal
+from hudi_flight_engine.schema.leaf_casts import cast_decimal
 
 Values: TypeAlias = "pa.Array[Any]"
 

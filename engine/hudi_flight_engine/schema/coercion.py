@@ -26,7 +26,7 @@ from hudi_flight_engine.schema.columns import (
     reassemble,
 )
 from hudi_flight_engine.schema.infinity import OutOfYearsError, cast_times, is_time
-from hudi_flight_engine.schema.lossless import cast_leaf, is_castable
+from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import META_NODES, TableSchema
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from hudi_flight_engine.schema.avro import compact_json, decimal_size, fixed_size
 from hudi_flight_engine.schema.column_types import MAX_PRECISION, stored_type
 from hudi_flight_engine.schema.columns import Array, SchemaNode, is_bytes, is_text, nulls
-from hudi_flight_engine.schema.lossless import (
+from hudi_flight_engine.schema.leaf_casts import (
     cast_leaf,
     float_text,
     float_to_double,

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hudi_flight_engine.errors import SchemaMismatchError
-from hudi_flight_engine.schema import lossless
+from hudi_flight_engine.schema import leaf_casts
 from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows, to_storage_types
 from hudi_flight_engine.schema.column_types import parse_type
 from tests.engine.schema.builders import foreign, read, table_schema
@@ -133,7 +133,7 @@ def test_encodings_are_undone_chunk_by_chunk():
     ids=str,
 )
 def test_more_text_than_offsets_can_address_is_split(monkeypatch, value, sent, stored):
-    monkeypatch.setattr(lossless, "MAX_CHUNK_BYTES", 10)
+    monkeypatch.setattr(leaf_casts, "MAX_CHUNK_BYTES", 10)
     result = coerce_rows(pa.table({"v": pa.array([value] * 8, sent)}), table_schema(f"v {stored}"))
     assert result["v"].to_pylist() == [value] * 8
     assert result["v"].num_chunks == 4

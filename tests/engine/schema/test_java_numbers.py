@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.schema.lossless import float_text, float_to_double, text_to_decimal
+from hudi_flight_engine.schema.leaf_casts import float_text, float_to_double, text_to_decimal
 
 
 def test_doubles_print_as_in_java():

@@ -8,7 +8,7 @@ import pytest
 import hudi_flight
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import SchemaMismatchError
-from hudi_flight_engine.schema import lossless
+from hudi_flight_engine.schema import leaf_casts
 from hudi_flight_engine.schema.infinity import cast_times, replace_infinities
 from tests.support.tables import both_types, create, read, stages
 
@@ -100,7 +100,7 @@ def test_a_column_in_milliseconds_has_ends_of_its_own():
 
 def store_as_they_are(table, monkeypatch, *batches):
     with monkeypatch.context() as patch:
-        patch.setattr(lossless, "cast_times", lambda values, to: values)
+        patch.setattr(leaf_casts, "cast_times", lambda values, to: values)
         for batch in batches:
             table.upsert(batch)
 

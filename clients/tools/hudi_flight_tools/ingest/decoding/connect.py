@@ -16,7 +16,7 @@ from hudi_flight_engine.expr import types
 from hudi_flight_engine.schema.column_types import type_name
 from hudi_flight_engine.schema.columns import Array, child_arrays, nulls
 from hudi_flight_engine.schema.infinity import cast_times, parse_infinities
-from hudi_flight_engine.schema.lossless import cast_leaf
+from hudi_flight_engine.schema.leaf_casts import cast_leaf
 from hudi_flight_tools.ingest.decoding.json_parser import trimmed
 from hudi_flight_tools.ingest.errors import BadMessageError, IngestError
 
