@@ -25,7 +25,6 @@ from hudi_flight_engine.commit.conflicts import (
 from hudi_flight_engine.commit.context import (
     TableContext,
     new_instant_time,
-    timeline_clock,
     true_time_metadata,
 )
 from hudi_flight_engine.commit.index_update import IndexUpdate
@@ -33,6 +32,8 @@ from hudi_flight_engine.commit.metadata_maintenance import (
     drop_unmaintained_indexes,
     ensure_metadata_table,
     maintain_metadata,
+    record_commit,
+    written_files,
 )
 from hudi_flight_engine.commit.rollback import (
     HEARTBEAT_SECONDS,
@@ -299,11 +300,7 @@ class InflightCommit:
         context, config = self._context, now.config
         if schema_history:  # first, as it warns readers that the statistics may change
             save_schema_history(buffer, completed, schema_history)
-        files, clock = _written_files(metadata), timeline_clock(context, now)
-        indexed = None
-        if self.indexes:
-            indexed = partial(self.indexes.publish, buffer, now, metadata, completed)
-        context.metadata.record(config, now.timeline, self.time, files, {}, clock, indexed)
+        record_commit(context, buffer, now, metadata, completed, self.indexes)
         if self._read_write_set.sequences and not now.sequences:
             mark_sequences_in_use(buffer)
         write_instant(buffer, config, completed, encode_commit(metadata, config.version))
@@ -317,7 +314,7 @@ class InflightCommit:
             history = self._context.current().history
             done = history.find_commit(self.time)
             # Another attempt at the same compaction has the same time, but other files.
-            if done and _written_files(history.commit(done)) == _written_files(metadata):
+            if done and written_files(history.commit(done)) == written_files(metadata):
                 return True
         except Exception as error:
             raise OutcomeUnknownError(error) from error
@@ -343,13 +340,3 @@ def _update_counters(metadata: CommitMetadata) -> None:
     COMMITS.add("service" if metadata.is_service else "write")
     for change, rows in zip(("insert", "update", "delete"), metadata.counts, strict=True):
         CHANGED_ROWS.add(change, rows)
-
-
-def _written_files(metadata: CommitMetadata) -> dict[str, dict[str, int]]:
-    """The names and sizes of a commit's data files and change logs, by partition."""
-    files: dict[str, dict[str, int]] = {}
-    for stat in metadata.stats:
-        sizes = files.setdefault(stat.partition, {})
-        sizes[stat.name] = stat.size
-        sizes |= {path.rpartition("/")[2]: size for path, size in stat.change_logs.items()}
-    return files

@@ -4,7 +4,7 @@ A read calls `list_files`. A write calls `prepare` before it begins, `begin_inst
 `record_instant` as it commits, and `maintain` afterwards.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from hudi_flight_engine.config.table_config import TableConfig
@@ -18,7 +18,6 @@ from hudi_flight_engine.metadata.files_partition import (
     FileSizes,
     ListingChanges,
     files_by_partition,
-    listing_changes,
 )
 from hudi_flight_engine.metadata.partitions import (
     FILES,
@@ -173,21 +172,6 @@ class MetadataTable:
         completion_time = next_completion_time(instant, view, now)
         write_delta_commit(view, instant, changes, completion_time, index_stats)
         self.deltas_since_compaction = len(deltas_since_compaction(view)) + 1
-
-    def record(
-        self,
-        config: TableConfig,
-        timeline: ActiveTimeline,
-        instant: str,
-        added: Mapping[str, Mapping[str, int]],
-        removed: Mapping[str, Collection[str]],
-        now: Clock,
-        write_indexes: Callable[[MetadataView], Sequence[WriteStat]] | None = None,
-    ) -> None:
-        if view := self.begin_instant(config, timeline, instant, with_indexes=bool(write_indexes)):
-            changes = listing_changes(added, removed)
-            stats = write_indexes(view) if write_indexes else ()
-            self.record_instant(view, instant, changes, now, stats)
 
     def undo(self, config: TableConfig, instant: str) -> None:
         """Remove an instant that never completed, before it leaves the data table's timeline."""
