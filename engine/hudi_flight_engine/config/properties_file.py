@@ -1,4 +1,4 @@
-"""The syntax of Java properties files."""
+"""Parsing and writing Java properties files, the format of `hoodie.properties`."""
 
 import codecs
 import re
@@ -42,7 +42,7 @@ def _decode(data: bytes) -> str:
 
 
 def _logical_lines(text: str) -> Iterator[str]:
-    """Lines with comments left out and continuations joined."""
+    """Yield the lines, with comments left out and continuations joined."""
     joined = ""
     for natural in _LINE_END.split(text):
         line = natural.lstrip(" \t\f")
@@ -65,7 +65,7 @@ def _unescape(text: str) -> str:
             raise CorruptError("hoodie.properties has a \\u that four hex digits do not follow")
         return chr(int(body[1:], 16)) if len(body) > 1 else _CONTROLS.get(body, body)
 
-    # Java spells a character beyond the basic plane as two escapes; the round trip joins them.
+    # Java writes a character beyond the basic plane as two escapes; the round trip joins them.
     units = _ESCAPE.sub(plain, text).encode("utf-16", "surrogatepass")
     return units.decode("utf-16", "replace")
 

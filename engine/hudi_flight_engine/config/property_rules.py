@@ -1,4 +1,9 @@
-"""The properties of a new table, and which ones a user may set or change."""
+"""The properties of a new table, and which properties a user may set or change.
+
+Some follow from the table's definition and can never be given. Some can be given only when the
+table is created, since stored rows depend on them. The rest are what Hudi calls a job's settings,
+and may change at any time.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +17,7 @@ from hudi_flight_engine.config.table_config import (
     VERSIONS,
     TableConfig,
     bloom_settings,
-    merge_rules,
+    parse_merge_rules,
 )
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 
@@ -37,7 +42,7 @@ _STATISTICS = (
     "hoodie.metadata.index.partition.stats.enable",
 )
 
-# Beginnings of names.
+# These are prefixes of property names.
 _PAYLOAD_SETTINGS = "hoodie.payload."
 _DERIVED = (
     "hoodie.table.",
@@ -66,7 +71,7 @@ _SET_ONCE = (
 
 @dataclass(frozen=True)
 class TableDefinition:
-    """What is fixed when a table is made."""
+    """What is fixed when a table is created: its type, version, key, partitioning and ordering."""
 
     name: str
     type: str
@@ -88,8 +93,9 @@ class TableDefinition:
 
 
 def new_config(
-    layout: TableDefinition, defaults: Mapping[str, str], given: Mapping[str, str]
+    definition: TableDefinition, defaults: Mapping[str, str], given: Mapping[str, str]
 ) -> TableConfig:
+    """Return the checked properties of a new table. The user's `given` ones override `defaults`."""
     for name in given:
         _check_name(name)
         if name.startswith(_DERIVED) and not name.startswith(_SET_ONCE):
@@ -97,24 +103,26 @@ def new_config(
                 f"the property {name} follows from the table's other settings"
             )
     ordering = (
-        "hoodie.table.ordering.fields" if layout.version > 8 else "hoodie.table.precombine.field"
+        "hoodie.table.ordering.fields"
+        if definition.version > 8
+        else "hoodie.table.precombine.field"
     )
     properties = {
-        "hoodie.table.name": layout.name,
-        "hoodie.table.type": _TYPES[layout.type],
-        "hoodie.table.recordkey.fields": ",".join(layout.key),
-        "hoodie.table.partition.fields": ",".join(layout.partition_by),
-        ordering: ",".join(layout.ordering),
+        "hoodie.table.name": definition.name,
+        "hoodie.table.type": _TYPES[definition.type],
+        "hoodie.table.recordkey.fields": ",".join(definition.key),
+        "hoodie.table.partition.fields": ",".join(definition.partition_by),
+        ordering: ",".join(definition.ordering),
         "hoodie.table.timeline.timezone": "UTC",
         "hoodie.populate.meta.fields": "true",
         "hoodie.datasource.write.hive_style_partitioning": "true",
         "hoodie.datasource.write.partitionpath.urlencode": "true",
         "hoodie.datasource.write.drop.partition.columns": "false",
-        "hoodie.index.type": "GLOBAL_SIMPLE" if layout.global_keys else "",
-        **_version_properties(layout.version),
+        "hoodie.index.type": "GLOBAL_SIMPLE" if definition.global_keys else "",
+        **_version_properties(definition.version),
         **defaults,
         **given,
-        **_merge_properties(layout, given),
+        **_merge_properties(definition, given),
     }
     properties["hoodie.table.checksum"] = TableConfig(properties).checksum
     config = TableConfig({name: value for name, value in properties.items() if value})
@@ -124,20 +132,20 @@ def new_config(
     bloom_settings(config)
     if config.merging.needs_java:
         raise UnsupportedError(f"{config.merging.needs_java}, which is Java code")
-    if layout.global_keys and not config.global_keys:
+    if definition.global_keys and not config.global_keys:
         raise InvalidRequestError("global_keys needs a global hoodie.index.type, or none")
     return config
 
 
 def multi_writer_properties(given: Mapping[str, str]) -> dict[str, str]:
-    """What makes a default Spark job lock a new table on a disk, and spare our pending writes.
+    """Return the properties that make a default Spark job safe beside us, for a table on a disk.
 
-    Spark's writer takes them from the table. They are left out if the creator chose otherwise.
-    They are of no use in an object store: Spark refuses this lock there, and has no other
-    without a further jar or server.
+    Spark's writer takes them from the table, and then locks it and spares our pending writes. They
+    are left out if the creator chose otherwise. They are of no use in an object store: Spark
+    refuses this lock there, and has no other without a further jar or server.
     """
-    for name, usual in _SPARK_LOCKING.items():
-        if given.get(name, usual).strip().lower() != usual.lower():
+    for name, default in _SPARK_LOCKING.items():
+        if given.get(name, default).strip().lower() != default.lower():
             return {}
     if any(name in given for name in _STATISTICS):
         return dict(_SPARK_LOCKING)
@@ -147,7 +155,7 @@ def multi_writer_properties(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def changed_config(config: TableConfig, changes: Mapping[str, str | None]) -> TableConfig:
-    """A value of None removes the property."""
+    """Return the checked properties after some changes. A value of None removes the property."""
     for name, value in changes.items():
         _check_name(name)
         if name.startswith(_DERIVED + _SET_ONCE) and value != config.properties.get(name):
@@ -161,7 +169,7 @@ def changed_config(config: TableConfig, changes: Mapping[str, str | None]) -> Ta
 
 
 def job_settings(properties: Mapping[str, str]) -> dict[str, str]:
-    """The properties that Hudi counts as a job's settings, and not as part of the table."""
+    """Return the properties that Hudi counts as a job's settings, and not as part of the table."""
     return {
         name: value
         for name, value in properties.items()
@@ -171,16 +179,16 @@ def job_settings(properties: Mapping[str, str]) -> dict[str, str]:
 
 
 def non_default_properties(
-    layout: TableDefinition, properties: Mapping[str, str]
+    definition: TableDefinition, properties: Mapping[str, str]
 ) -> dict[str, str]:
-    """Those of a table's properties that a new table with its layout would have to be given."""
+    """Return the properties that one would have to give to create a table like this one."""
     # The new table may be in an object store, so those that a disk would add are not named.
     given = dict(properties.items() - {(_STATISTICS[0], "false")})
-    usual = new_config(layout, multi_writer_properties(given), {}).properties
+    default = new_config(definition, multi_writer_properties(given), {}).properties
     return {
         name: value
         for name, value in sorted(properties.items())
-        if usual.get(name) != value
+        if default.get(name) != value
         and (
             name.startswith(_SET_ONCE)
             or not name.startswith((*_DERIVED, "hoodie.flight.creating."))
@@ -209,28 +217,28 @@ def _version_properties(version: int) -> dict[str, str]:
     }
 
 
-def _merge_properties(layout: TableDefinition, given: Mapping[str, str]) -> dict[str, str]:
-    """Each table version has its own way to say how rows merge; a user may use any."""
+def _merge_properties(definition: TableDefinition, given: Mapping[str, str]) -> dict[str, str]:
+    """Say how rows merge in the way of the table's version. A user may have used any version's."""
     payload = given.get(_PAYLOAD, "")
     modes = {_PAYLOAD_PACKAGE + known: mode for mode, (known, _) in _MODES.items()}
     if payload and payload not in modes:
-        if layout.version == 9 and not merge_rules({_PAYLOAD: payload}, ()).needs_java:
+        if definition.version == 9 and not parse_merge_rules({_PAYLOAD: payload}, ()).needs_java:
             raise InvalidRequestError(
                 f"table version 9 has merge properties in place of {_PAYLOAD}; "
                 "see hoodie.table.partial.update.mode and hoodie.record.merge.property"
             )
         custom = {_MODE: "CUSTOM", _STRATEGY: PAYLOAD_STRATEGY}
-        return custom if layout.version > 6 else {_MODE: ""}
+        return custom if definition.version > 6 else {_MODE: ""}
 
-    usual = "EVENT_TIME_ORDERING" if layout.ordering else "COMMIT_TIME_ORDERING"
-    mode = given.get(_MODE, "").upper() or modes.get(payload, usual)
+    default = "EVENT_TIME_ORDERING" if definition.ordering else "COMMIT_TIME_ORDERING"
+    mode = given.get(_MODE, "").upper() or modes.get(payload, default)
     if mode not in _MODES:
         raise UnsupportedError(f"{_MODE}={mode}")
-    if mode == "EVENT_TIME_ORDERING" and not layout.ordering:
+    if mode == "EVENT_TIME_ORDERING" and not definition.ordering:
         raise InvalidRequestError("merging by event time needs an ordering column")
     payload, strategy = _MODES[mode]
     return {
-        _MODE: mode if layout.version > 6 else "",
-        _PAYLOAD: _PAYLOAD_PACKAGE + payload if layout.version < 9 else "",
-        _STRATEGY: strategy if layout.version == 8 else "",
+        _MODE: mode if definition.version > 6 else "",
+        _PAYLOAD: _PAYLOAD_PACKAGE + payload if definition.version < 9 else "",
+        _STRATEGY: strategy if definition.version == 8 else "",
     }

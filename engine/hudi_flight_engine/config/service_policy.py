@@ -1,4 +1,7 @@
-"""The properties that steer the services. They have Hudi's names, old and new."""
+"""The properties that steer the table services: compaction, clustering, cleaning and archival.
+
+They have Hudi's names. Where Hudi has renamed one, the old name works too.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ _DELTA_COMMITS = "hoodie.compact.inline.max.delta.commits"
 
 @dataclass(frozen=True)
 class Retention:
-    """History is kept for as long as either asks."""
+    """How much history the cleaner keeps: so many commits or hours, whichever is more."""
 
     commits: int
     hours: float
@@ -28,43 +31,45 @@ class Retention:
 
     @classmethod
     def of(cls, config: TableConfig) -> "Retention":
-        policy = config.text(_cleaner(config, "policy"), _BY_COMMITS).upper()
+        policy = config.text(_cleaner_property(config, "policy"), _BY_COMMITS).upper()
         if policy not in (_BY_COMMITS, _BY_HOURS):
-            raise UnsupportedError(f"cleaning with {_cleaner(config, 'policy')}={policy}")
+            raise UnsupportedError(f"cleaning with {_cleaner_property(config, 'policy')}={policy}")
         # By commits alone, a fast stream would erase the past under running reads.
         commits, hours = (1, 24) if policy == _BY_HOURS else (10, 1)
         return cls(
-            config.number(_cleaner(config, "commits.retained"), commits),
-            config.number(_cleaner(config, "hours.retained"), hours),
+            config.number(_cleaner_property(config, "commits.retained"), commits),
+            config.number(_cleaner_property(config, "hours.retained"), hours),
         )
 
     @property
     def policy(self) -> str:
-        """As a clean records it."""
+        """The name of the cleaning policy, as a clean records it."""
         return _BY_HOURS if self.commits == 1 and self.hours else _BY_COMMITS
 
 
 @dataclass(frozen=True)
 class ServicePolicy:
+    """Which services background maintenance runs for a table, and when."""
+
     compacts: bool
     delta_commits: int
-    """How many there are between compactions, at least."""
+    """The least number of deltacommits between compactions."""
     compacts_all: bool
-    """The table asks for compaction by count, whatever it saves."""
+    """Whether the table asks for compaction by count of commits, however little it saves."""
     clusters: bool
     cleans: bool
     archives: bool
     min_commits: int
-    """How many stay active."""
+    """How many commits archival leaves on the active timeline."""
     max_commits: int
-    """With more than this, archival is due."""
+    """With more active commits than this, archival is due."""
     archives_beyond_savepoint: bool
 
     @classmethod
     def of(cls, config: TableConfig) -> "ServicePolicy":
         inline = config.flag(INLINE_COMPACTION)
         in_background = config.flag("hoodie.datasource.compaction.async.enable", default=True)
-        least = max(2, config.number("hoodie.keep.min.commits", 20))
+        min_commits = max(2, config.number("hoodie.keep.min.commits", 20))
         return cls(
             compacts=config.merge_on_read and (inline or in_background),
             delta_commits=max(1, config.number(_DELTA_COMMITS, 5)),
@@ -72,8 +77,10 @@ class ServicePolicy:
             clusters=config.flag("hoodie.clustering.async.enabled", default=True),
             cleans=config.flag("hoodie.clean.automatic", default=True),
             archives=config.flag("hoodie.archive.automatic", default=True),
-            min_commits=least,
-            max_commits=max(least, config.number("hoodie.keep.max.commits", least + 10)),
+            min_commits=min_commits,
+            max_commits=max(
+                min_commits, config.number("hoodie.keep.max.commits", min_commits + 10)
+            ),
             archives_beyond_savepoint=config.flag("hoodie.archive.beyond.savepoint"),
         )
 
@@ -87,6 +94,6 @@ def check_service_properties(config: TableConfig) -> None:
         Retention.of(config)
 
 
-def _cleaner(config: TableConfig, name: str) -> str:
+def _cleaner_property(config: TableConfig, name: str) -> str:
     new, old = f"hoodie.clean.{name}", f"hoodie.cleaner.{name}"
     return old if config.text(old) and not config.text(new) else new

@@ -1,4 +1,6 @@
-"""What a table's properties mean."""
+"""What a table's properties mean: its version, keys, merge rules and the settings of its files."""
+
+from __future__ import annotations
 
 import re
 import zlib
@@ -11,33 +13,284 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, UnsupportedError
 from hudi_flight_engine.runtime.cache import cached_property
 
+PROPERTIES_FILE = ".hoodie/hoodie.properties"
+VERSIONS = (6, 8, 9)
+MIB = 1 << 20
+
+SCHEMA_STRATEGY = "hoodie.schema.evolution.strategy"
+SCHEMA_STRATEGIES = ("enforce", "merge")
+CREATED_HERE = "hoodie.flight.created"
+"""True if this engine made the table; false if it only stored properties in another's."""
+ADOPTED = "hoodie.flight.adopted"
+"""Whether the table's owner has handed its maintenance to this engine, or taken it away."""
+TIMELINE_ZONE = "hoodie.flight.timeline.zone"
+"""The time zone of the other engine that writes a `LOCAL` timeline."""
+
 EVENT_TIME_STRATEGY = "eeb8d96f-b1e4-49fd-bbf8-28ac514178e5"
 COMMIT_TIME_STRATEGY = "ce9acb64-bde0-424c-9b91-f6ebba25356d"
 PAYLOAD_STRATEGY = "00000000-0000-0000-0000-000000000000"
+
+_CODEC = "hoodie.parquet.compression.codec"
+_MAX_FILE_BYTES = "hoodie.parquet.max.file.size"
+_SMALL_FILE_BYTES = "hoodie.parquet.small.file.limit"
+_GLOBAL_INDEXES = ("GLOBAL_SIMPLE", "GLOBAL_BLOOM", "RECORD_INDEX", "GLOBAL_RECORD_LEVEL_INDEX")
 _MERGE_PROPERTY = "hoodie.record.merge.property."
 _DEBEZIUM_DELETE = ("_change_operation_type", "d")
+_BLOOM_TYPE = "hoodie.bloom.index.filter.type"
+_BLOOM_ENTRIES = "hoodie.index.bloom.num_entries"
+_BLOOM_MAX_ENTRIES = "hoodie.bloom.index.filter.dynamic.max.entries"
+_BLOOM_ERROR_RATE = "hoodie.index.bloom.fpp"
+_MIN_BLOOM_ERROR_RATE = 1e-15
+_BLOOM_ENTRY_LIMIT = 5_000_000
+"""A filter lies in the file's footer, which every reader parses."""
 
 
-class PartialUpdateMode(Enum):
-    """Which of the winner's values give way to the loser's."""
+@dataclass(frozen=True)
+class TableConfig:
+    """A table's properties, with typed access to those that the engine uses. It is immutable."""
 
-    DEFAULTS = "IGNORE_DEFAULTS"
-    UNAVAILABLE = "FILL_UNAVAILABLE"
+    properties: Mapping[str, str]
+
+    def check_readable(self) -> None:
+        """Refuse a table that could only be misread."""
+        for required in ("hoodie.table.name", "hoodie.table.type"):
+            if not self.text(required):
+                raise CorruptError(f"{PROPERTIES_FILE} lacks {required}")
+        if self.text("hoodie.table.checksum", self.checksum) != self.checksum:
+            raise CorruptError(f"{PROPERTIES_FILE} has a wrong hoodie.table.checksum")
+        version = self.text("hoodie.table.version", f"0 ({PROPERTIES_FILE} names none)")
+        if version not in map(str, VERSIONS):
+            raise UnsupportedError(f"table version {version}; versions 6, 8 and 9 are supported")
+        merge_settings = "hoodie.record.merge.mode", "hoodie.compaction.payload.class"
+        if self.version > 6 and not any(map(self.text, merge_settings)):
+            raise CorruptError(f"{PROPERTIES_FILE} lacks {merge_settings[0]}")
+        self._require_one_of("hoodie.table.type", "COPY_ON_WRITE", "MERGE_ON_READ")
+        self._require_one_of("hoodie.table.format", "NATIVE")
+        self._require_one_of("hoodie.table.base.file.format", "PARQUET", "ORC")
+        self._require_one_of("hoodie.table.timeline.timezone", "LOCAL", "UTC")
+        self._require_one_of("hoodie.timeline.layout.version", "1" if self.version == 6 else "2")
+        if self.text("hoodie.bootstrap.base.path"):
+            raise UnsupportedError("bootstrapped tables (hoodie.bootstrap.base.path)")
+
+    def check_writable(self) -> None:
+        """Refuse a table that our files would not suit, or whose settings make no sense."""
+        self._require_one_of("hoodie.table.base.file.format", "PARQUET", prefix="writing with ")
+        self._require_one_of("hoodie.populate.meta.fields", "TRUE", prefix="writing with ")
+        dropping = "hoodie.datasource.write.drop.partition.columns"
+        self._require_one_of(dropping, "FALSE", prefix="writing with ")
+        self._require_one_of(_CODEC, "SNAPPY", "GZIP", "ZSTD", "UNCOMPRESSED")
+        if self.text(SCHEMA_STRATEGY, "enforce").lower() not in SCHEMA_STRATEGIES:
+            raise InvalidRequestError(f'{SCHEMA_STRATEGY} must be "enforce" or "merge"')
+        for size in (_MAX_FILE_BYTES, _SMALL_FILE_BYTES):
+            self.number(size, 0)
+        if self.timeline_zone and self.utc_timeline:
+            raise InvalidRequestError(f"{TIMELINE_ZONE} is for a LOCAL timeline, and this is UTC")
+
+    def _require_one_of(self, name: str, *allowed: str, prefix: str = "") -> None:
+        if self.text(name, allowed[0]).upper() not in allowed:
+            raise UnsupportedError(f"{prefix}{name}={self.text(name)}")
+
+    def text(self, name: str, default: str = "") -> str:
+        """Return a property without surrounding spaces, or the default if it is absent or empty."""
+        return self.properties.get(name, "").strip() or default
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return self.text(name, str(default)).lower() == "true"
+
+    def number(self, name: str, default: int) -> int:
+        value = self.text(name, str(default))
+        if not re.fullmatch("[0-9]{1,19}", value) or int(value) >= 2**63:
+            raise InvalidRequestError(
+                f'the property {name} must be a whole number below 2^63, not "{value}"'
+            )
+        return int(value)
+
+    def names(self, name: str) -> tuple[str, ...]:
+        """Return the items of a comma-separated property."""
+        return tuple(part.strip() for part in self.text(name).split(",") if part.strip())
+
+    @property
+    def name(self) -> str:
+        return self.text("hoodie.table.name")
+
+    @property
+    def checksum(self) -> str:
+        """The value that Hudi expects in `hoodie.table.checksum`."""
+        return str(zlib.crc32(f"{self.text('hoodie.database.name')}.{self.name}".encode()))
+
+    @cached_property
+    def version(self) -> int:
+        return int(self.text("hoodie.table.version"))
+
+    @property
+    def merge_on_read(self) -> bool:
+        return self.text("hoodie.table.type").upper() == "MERGE_ON_READ"
+
+    @cached_property
+    def key(self) -> tuple[str, ...]:
+        """The columns of the record key. Empty if the table has none."""
+        return self.names("hoodie.table.recordkey.fields")
+
+    @cached_property
+    def partition_by(self) -> tuple[str, ...]:
+        """The partition columns, without the `:TYPE` that the custom key generator adds."""
+        return tuple(part.split(":")[0] for part in self.names("hoodie.table.partition.fields"))
+
+    @cached_property
+    def ordering(self) -> tuple[str, ...]:
+        """The declared ordering (precombine) columns. `merge_rules` says whether they count."""
+        return self.names("hoodie.table.ordering.fields") or self.names(
+            "hoodie.table.precombine.field"
+        )
+
+    @cached_property
+    def merging(self) -> MergeRules:
+        return parse_merge_rules({name: self.text(name) for name in self.properties}, self.ordering)
+
+    @property
+    def global_keys(self) -> bool:
+        """Whether a key is unique in the whole table, so that an upsert can move its row."""
+        return self.text("hoodie.index.type").upper() in _GLOBAL_INDEXES
+
+    @property
+    def key_scope(self) -> Literal["table", "partition"] | None:
+        """Where a key is unique; None if there is no key."""
+        if not self.key:
+            return None
+        is_table_wide = self.global_keys or set(self.partition_by) <= set(self.key)
+        return "table" if is_table_wide else "partition"
+
+    @property
+    def is_adopted(self) -> bool:
+        """Whether background services may work on the table.
+
+        Hudi does not store a job's retention or schedule, so another engine's are unknown here.
+        """
+        return self.flag(ADOPTED, default=self.flag(CREATED_HERE))
+
+    @property
+    def hive_style(self) -> bool:
+        """Whether partition folders are named `column=value`."""
+        return self.flag("hoodie.datasource.write.hive_style_partitioning")
+
+    @property
+    def url_encoded(self) -> bool:
+        return self.flag("hoodie.datasource.write.partitionpath.urlencode")
+
+    @property
+    def drops_partition_columns(self) -> bool:
+        return self.flag("hoodie.datasource.write.drop.partition.columns")
+
+    @property
+    def has_meta_fields(self) -> bool:
+        return self.flag("hoodie.populate.meta.fields", default=True)
+
+    @property
+    def utc_timeline(self) -> bool:
+        return self.text("hoodie.table.timeline.timezone").upper() == "UTC"
+
+    @property
+    def timeline_zone(self) -> ZoneInfo | None:
+        name = self.text(TIMELINE_ZONE)
+        try:
+            return ZoneInfo(name) if name else None
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise InvalidRequestError(
+                f'{TIMELINE_ZONE} must name a time zone, such as America/Los_Angeles, not "{name}"'
+            ) from None
+
+    @property
+    def timeline_folder(self) -> str:
+        if self.version == 6:
+            return ".hoodie"
+        return f".hoodie/{self.text('hoodie.timeline.path', 'timeline')}"
+
+    @property
+    def archive_folder(self) -> str:
+        if self.version == 6:
+            return f".hoodie/{self.text('hoodie.archivelog.folder', 'archived')}"
+        return f"{self.timeline_folder}/{self.text('hoodie.timeline.history.path', 'history')}"
+
+    @property
+    def metadata_partitions(self) -> tuple[str, ...]:
+        """The complete partitions of the metadata table. Empty if there is no such table."""
+        return self.names("hoodie.table.metadata.partitions")
+
+    @property
+    def max_file_bytes(self) -> int:
+        return max(1, self.number(_MAX_FILE_BYTES, 120 * MIB))
+
+    @property
+    def small_file_bytes(self) -> int:
+        """A file group below this size takes new rows.
+
+        The default is far below Spark's, since every small insert rewrites such a file.
+        """
+        return self.number(_SMALL_FILE_BYTES, 4 * MIB)
+
+    @property
+    def merge_bytes(self) -> int:
+        """The size past which a merge spills to disk. 0 leaves that to the memory limit."""
+        return self.number("hoodie.memory.merge.max.size", 0)
+
+    @property
+    def codec(self) -> str:
+        """The compression of Parquet files, as pyarrow names it."""
+        return self.text(_CODEC, "snappy").lower().replace("uncompressed", "none")
+
+    @property
+    def captures_changes(self) -> bool:
+        """Whether commits must write Hudi's change data capture (CDC) logs."""
+        return self.flag("hoodie.table.cdc.enabled")
+
+    @property
+    def schema_strategy(self) -> str:
+        """What a write with other columns than the table's does: "enforce" or "merge"."""
+        reconciles = self.flag("hoodie.datasource.write.reconcile.schema")
+        return self.text(SCHEMA_STRATEGY, "merge" if reconciles else "enforce").lower()
+
+    @property
+    def allows_schema_on_read(self) -> bool:
+        return self.flag("hoodie.schema.on.read.enable", default=True)
+
+    @property
+    def protected_columns(self) -> tuple[str, ...]:
+        """The columns that identify, place and order rows, and so cannot change."""
+        return (*self.key, *self.partition_by, *self.ordering, *self.merging.ordering)
+
+
+# Merge rules
 
 
 @dataclass(frozen=True)
 class MergeRules:
+    """How two versions of one row are merged.
+
+    Hudi says that with a merge mode or, in older tables, with the name of a Java payload class.
+    Both come down to these rules.
+    """
+
     ordering: tuple[str, ...] = ()
-    """The columns whose larger value wins. Empty: the later row wins."""
+    """The columns whose larger value wins. If there are none, the later row wins."""
     fill: PartialUpdateMode | None = None
     unavailable_value: str = "__debezium_unavailable_value"
     delete_marker: tuple[str, str] | None = None
     """A column and the value of it that makes a row a delete."""
     needs_java: str | None = None
-    """The custom merger, if the table has one."""
+    """Describes the table's custom merger, which we cannot run, if it has one."""
 
 
-def merge_rules(properties: Mapping[str, str], ordering: tuple[str, ...]) -> MergeRules:
+class PartialUpdateMode(Enum):
+    """Which values of the winning version of a row are filled in from the losing one."""
+
+    DEFAULTS = "IGNORE_DEFAULTS"
+    """Those that equal the column's default, which is usually null."""
+    UNAVAILABLE = "FILL_UNAVAILABLE"
+    """Those that are the placeholder which Debezium sends for an unchanged large value."""
+
+
+def parse_merge_rules(properties: Mapping[str, str], ordering: tuple[str, ...]) -> MergeRules:
+    """Derive the merge rules from a table's properties and its declared ordering columns."""
     mode = properties.get("hoodie.record.merge.mode", "").upper()
     strategy = properties.get("hoodie.record.merge.strategy.id") or properties.get(
         "hoodie.compaction.record.merger.strategy", ""
@@ -98,263 +351,47 @@ def _with_merge_properties(rules: MergeRules, properties: Mapping[str, str]) -> 
     return replace(rules, needs_java=f"the partial update mode {fill}")
 
 
-PROPERTIES_FILE = ".hoodie/hoodie.properties"
-VERSIONS = (6, 8, 9)
-MIB = 1 << 20
-SCHEMA_STRATEGY = "hoodie.schema.evolution.strategy"
-SCHEMA_STRATEGIES = ("enforce", "merge")
-CREATED_HERE = "hoodie.flight.created"
-"""True if this engine made the table; false if it only stored properties in another's."""
-ADOPTED = "hoodie.flight.adopted"
-"""Whether the table's owner has handed its maintenance to this engine, or taken it away."""
-TIMELINE_ZONE = "hoodie.flight.timeline.zone"
-"""The time zone of the other engine that writes a `LOCAL` timeline."""
-
-_CODEC = "hoodie.parquet.compression.codec"
-_MAX_FILE_BYTES = "hoodie.parquet.max.file.size"
-_SMALL_FILE_BYTES = "hoodie.parquet.small.file.limit"
-_GLOBAL_INDEXES = ("GLOBAL_SIMPLE", "GLOBAL_BLOOM", "RECORD_INDEX", "GLOBAL_RECORD_LEVEL_INDEX")
-
-
-@dataclass(frozen=True)
-class TableConfig:
-    properties: Mapping[str, str]
-
-    def check_readable(self) -> None:
-        """Refuse a table that could only be misread."""
-        for required in ("hoodie.table.name", "hoodie.table.type"):
-            if not self.text(required):
-                raise CorruptError(f"{PROPERTIES_FILE} lacks {required}")
-        if self.text("hoodie.table.checksum", self.checksum) != self.checksum:
-            raise CorruptError(f"{PROPERTIES_FILE} has a wrong hoodie.table.checksum")
-        version = self.text("hoodie.table.version", f"0 ({PROPERTIES_FILE} names none)")
-        if version not in map(str, VERSIONS):
-            raise UnsupportedError(f"table version {version}; versions 6, 8 and 9 are supported")
-        merge_settings = "hoodie.record.merge.mode", "hoodie.compaction.payload.class"
-        if self.version > 6 and not any(map(self.text, merge_settings)):
-            raise CorruptError(f"{PROPERTIES_FILE} lacks {merge_settings[0]}")
-        self._check_one_of("hoodie.table.type", "COPY_ON_WRITE", "MERGE_ON_READ")
-        self._check_one_of("hoodie.table.format", "NATIVE")
-        self._check_one_of("hoodie.table.base.file.format", "PARQUET", "ORC")
-        self._check_one_of("hoodie.table.timeline.timezone", "LOCAL", "UTC")
-        self._check_one_of("hoodie.timeline.layout.version", "1" if self.version == 6 else "2")
-        if self.text("hoodie.bootstrap.base.path"):
-            raise UnsupportedError("bootstrapped tables (hoodie.bootstrap.base.path)")
-
-    def check_writable(self) -> None:
-        """Refuse a table that our files would not suit, or whose settings make no sense."""
-        self._check_one_of("hoodie.table.base.file.format", "PARQUET", doing="writing with ")
-        self._check_one_of("hoodie.populate.meta.fields", "TRUE", doing="writing with ")
-        dropping = "hoodie.datasource.write.drop.partition.columns"
-        self._check_one_of(dropping, "FALSE", doing="writing with ")
-        self._check_one_of(_CODEC, "SNAPPY", "GZIP", "ZSTD", "UNCOMPRESSED")
-        if self.text(SCHEMA_STRATEGY, "enforce").lower() not in SCHEMA_STRATEGIES:
-            raise InvalidRequestError(f'{SCHEMA_STRATEGY} must be "enforce" or "merge"')
-        for size in (_MAX_FILE_BYTES, _SMALL_FILE_BYTES):
-            self.number(size, 0)
-        if self.timeline_zone and self.utc_timeline:
-            raise InvalidRequestError(f"{TIMELINE_ZONE} is for a LOCAL timeline, and this is UTC")
-
-    def _check_one_of(self, name: str, *allowed: str, doing: str = "") -> None:
-        if self.text(name, allowed[0]).upper() not in allowed:
-            raise UnsupportedError(f"{doing}{name}={self.text(name)}")
-
-    def text(self, name: str, default: str = "") -> str:
-        return self.properties.get(name, "").strip() or default
-
-    def flag(self, name: str, default: bool = False) -> bool:
-        return self.text(name, str(default)).lower() == "true"
-
-    def number(self, name: str, default: int) -> int:
-        value = self.text(name, str(default))
-        if not re.fullmatch("[0-9]{1,19}", value) or int(value) >= 2**63:
-            raise InvalidRequestError(
-                f'the property {name} must be a whole number below 2^63, not "{value}"'
-            )
-        return int(value)
-
-    def names(self, name: str) -> tuple[str, ...]:
-        return tuple(part.strip() for part in self.text(name).split(",") if part.strip())
-
-    @property
-    def name(self) -> str:
-        return self.text("hoodie.table.name")
-
-    @property
-    def checksum(self) -> str:
-        return str(zlib.crc32(f"{self.text('hoodie.database.name')}.{self.name}".encode()))
-
-    @cached_property
-    def version(self) -> int:
-        return int(self.text("hoodie.table.version"))
-
-    @property
-    def merge_on_read(self) -> bool:
-        return self.text("hoodie.table.type").upper() == "MERGE_ON_READ"
-
-    @cached_property
-    def key(self) -> tuple[str, ...]:
-        return self.names("hoodie.table.recordkey.fields")
-
-    @cached_property
-    def partition_by(self) -> tuple[str, ...]:
-        """The partition columns, less the `:TYPE` that the custom key generator adds."""
-        return tuple(part.split(":")[0] for part in self.names("hoodie.table.partition.fields"))
-
-    @cached_property
-    def ordering(self) -> tuple[str, ...]:
-        """The declared ordering columns; `merging` says whether they count."""
-        return self.names("hoodie.table.ordering.fields") or self.names(
-            "hoodie.table.precombine.field"
-        )
-
-    @cached_property
-    def merging(self) -> MergeRules:
-        return merge_rules({name: self.text(name) for name in self.properties}, self.ordering)
-
-    @property
-    def global_keys(self) -> bool:
-        return self.text("hoodie.index.type").upper() in _GLOBAL_INDEXES
-
-    @property
-    def key_scope(self) -> Literal["table", "partition"] | None:
-        """Where a key is unique; None if there is no key."""
-        if not self.key:
-            return None
-        has_one_place = self.global_keys or set(self.partition_by) <= set(self.key)
-        return "table" if has_one_place else "partition"
-
-    @property
-    def is_adopted(self) -> bool:
-        """Whether background services may work on the table.
-
-        Hudi does not store a job's retention or schedule, so another engine's are unknown here.
-        """
-        return self.flag(ADOPTED, default=self.flag(CREATED_HERE))
-
-    @property
-    def hive_style(self) -> bool:
-        return self.flag("hoodie.datasource.write.hive_style_partitioning")
-
-    @property
-    def url_encoded(self) -> bool:
-        return self.flag("hoodie.datasource.write.partitionpath.urlencode")
-
-    @property
-    def drops_partition_columns(self) -> bool:
-        return self.flag("hoodie.datasource.write.drop.partition.columns")
-
-    @property
-    def has_meta_fields(self) -> bool:
-        return self.flag("hoodie.populate.meta.fields", default=True)
-
-    @property
-    def utc_timeline(self) -> bool:
-        return self.text("hoodie.table.timeline.timezone").upper() == "UTC"
-
-    @property
-    def timeline_zone(self) -> ZoneInfo | None:
-        name = self.text(TIMELINE_ZONE)
-        try:
-            return ZoneInfo(name) if name else None
-        except (ZoneInfoNotFoundError, ValueError, OSError):
-            raise InvalidRequestError(
-                f'{TIMELINE_ZONE} must name a time zone, such as America/Los_Angeles, not "{name}"'
-            ) from None
-
-    @property
-    def timeline_folder(self) -> str:
-        if self.version == 6:
-            return ".hoodie"
-        return f".hoodie/{self.text('hoodie.timeline.path', 'timeline')}"
-
-    @property
-    def archive_folder(self) -> str:
-        if self.version == 6:
-            return f".hoodie/{self.text('hoodie.archivelog.folder', 'archived')}"
-        return f"{self.timeline_folder}/{self.text('hoodie.timeline.history.path', 'history')}"
-
-    @property
-    def metadata_partitions(self) -> tuple[str, ...]:
-        return self.names("hoodie.table.metadata.partitions")
-
-    @property
-    def max_file_bytes(self) -> int:
-        return max(1, self.number(_MAX_FILE_BYTES, 120 * MIB))
-
-    @property
-    def small_file_bytes(self) -> int:
-        """Far below Spark's default, since every small insert rewrites such a file."""
-        return self.number(_SMALL_FILE_BYTES, 4 * MIB)
-
-    @property
-    def merge_bytes(self) -> int:
-        """Past this, a merge goes through disk. 0 leaves it to the memory limit."""
-        return self.number("hoodie.memory.merge.max.size", 0)
-
-    @property
-    def codec(self) -> str:
-        """As pyarrow names it."""
-        return self.text(_CODEC, "snappy").lower().replace("uncompressed", "none")
-
-    @property
-    def captures_changes(self) -> bool:
-        return self.flag("hoodie.table.cdc.enabled")
-
-    @property
-    def schema_strategy(self) -> str:
-        reconciles = self.flag("hoodie.datasource.write.reconcile.schema")
-        return self.text(SCHEMA_STRATEGY, "merge" if reconciles else "enforce").lower()
-
-    @property
-    def allows_schema_on_read(self) -> bool:
-        return self.flag("hoodie.schema.on.read.enable", default=True)
-
-    @property
-    def protected_columns(self) -> tuple[str, ...]:
-        """Those that identify, place and order rows, and so cannot change."""
-        return (*self.key, *self.partition_by, *self.ordering, *self.merging.ordering)
-
-
-_TYPE = "hoodie.bloom.index.filter.type"
-_ENTRIES = "hoodie.index.bloom.num_entries"
-_ERROR_RATE = "hoodie.index.bloom.fpp"
-_MOST_ENTRIES = "hoodie.bloom.index.filter.dynamic.max.entries"
-_LEAST_ERROR_RATE = 1e-15
-_ENTRY_LIMIT = 5_000_000
-"""A filter lies in the footer, which every reader parses."""
+# Bloom filters
 
 
 class BloomSettings(NamedTuple):
+    """The kind and size of the Bloom filter of record keys in each base file."""
+
     type_code: str
     entries: int
     error_rate: float
-    most_entries: int
+    max_entries: int
 
 
 def bloom_settings(config: TableConfig) -> BloomSettings | None:
+    """Return the table's Bloom filter settings, or None if it does not ask for such filters."""
     has_bloom_index = config.text("hoodie.index.type").upper() in ("BLOOM", "GLOBAL_BLOOM")
     if not (has_bloom_index or config.flag("hoodie.parquet.bloom.filter.enabled")):
         return None
-    type_code = config.text(_TYPE, "DYNAMIC_V0").upper()
+    type_code = config.text(_BLOOM_TYPE, "DYNAMIC_V0").upper()
     if type_code not in ("SIMPLE", "DYNAMIC_V0"):
-        raise InvalidRequestError(f'{_TYPE} must be "SIMPLE" or "DYNAMIC_V0"')
-    entries, most = _count(config, _ENTRIES, 60_000), _count(config, _MOST_ENTRIES, 100_000)
-    return BloomSettings(type_code, entries, _error_rate(config), most)
+        raise InvalidRequestError(f'{_BLOOM_TYPE} must be "SIMPLE" or "DYNAMIC_V0"')
+    entries, max_entries = (
+        _bloom_entry_count(config, _BLOOM_ENTRIES, 60_000),
+        _bloom_entry_count(config, _BLOOM_MAX_ENTRIES, 100_000),
+    )
+    return BloomSettings(type_code, entries, _bloom_error_rate(config), max_entries)
 
 
-def _count(config: TableConfig, name: str, default: int) -> int:
+def _bloom_entry_count(config: TableConfig, name: str, default: int) -> int:
     count = config.number(name, default)
-    if not 0 < count <= _ENTRY_LIMIT:
-        raise InvalidRequestError(f"{name} must be from 1 to {_ENTRY_LIMIT}")
+    if not 0 < count <= _BLOOM_ENTRY_LIMIT:
+        raise InvalidRequestError(f"{name} must be from 1 to {_BLOOM_ENTRY_LIMIT}")
     return count
 
 
-def _error_rate(config: TableConfig) -> float:
+def _bloom_error_rate(config: TableConfig) -> float:
     try:
-        rate = float(config.text(_ERROR_RATE, "1e-9"))
+        rate = float(config.text(_BLOOM_ERROR_RATE, "1e-9"))
     except ValueError:
         rate = 0.0
-    if not _LEAST_ERROR_RATE <= rate < 1:
-        raise InvalidRequestError(f"{_ERROR_RATE} must be from {_LEAST_ERROR_RATE} to below 1")
+    if not _MIN_BLOOM_ERROR_RATE <= rate < 1:
+        raise InvalidRequestError(
+            f"{_BLOOM_ERROR_RATE} must be from {_MIN_BLOOM_ERROR_RATE} to below 1"
+        )
     return rate

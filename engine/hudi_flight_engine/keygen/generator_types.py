@@ -1,4 +1,9 @@
-"""Which of Hudi's key generators a table uses."""
+"""Which of Hudi's built-in key generators a table uses, according to its properties.
+
+`SIMPLE` has one key column and one partition column, `COMPLEX` has several of either, and
+`NON_PARTITION` has no partition column. `TIMESTAMP` formats one partition column as a date.
+`CUSTOM` tags each partition column as `SIMPLE` or `TIMESTAMP`.
+"""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -15,7 +20,7 @@ _WRAPPERS = ("SPARK_SQL", "org.apache.spark.sql.hudi.command.SqlKeyGenerator")
 
 
 class GeneratorType(Enum):
-    """Named as in the type property; the value starts the name of the Java class."""
+    """A built-in generator. The name is that of the property, and the value starts the class's."""
 
     SIMPLE = "Simple"
     COMPLEX = "Complex"
@@ -24,55 +29,56 @@ class GeneratorType(Enum):
     CUSTOM = "Custom"
 
 
-_KINDS = {
-    name: kind
-    for kind in GeneratorType
+_TYPES_BY_NAME = {
+    name: generator
+    for generator in GeneratorType
     for name in (
-        kind.name,
-        f"{kind.name}_AVRO",
-        f"{_PACKAGE}.{kind.value}KeyGenerator",
-        f"{_PACKAGE}.{kind.value}AvroKeyGenerator",
+        generator.name,
+        f"{generator.name}_AVRO",
+        f"{_PACKAGE}.{generator.value}KeyGenerator",
+        f"{_PACKAGE}.{generator.value}AvroKeyGenerator",
     )
 }
 
 
 def generator_type(config: TableConfig) -> GeneratorType:
+    """Return the table's generator, inferring it as Spark does if the properties name none."""
     declared = config.text(_CLASS) or config.text(_TYPE).upper()
-    if declared in _KINDS:
-        return _KINDS[declared]
+    if declared in _TYPES_BY_NAME:
+        return _TYPES_BY_NAME[declared]
     if declared and declared not in _WRAPPERS:
         raise UnsupportedError(f"the key generator {declared}, which is Java code")
     if any(partition_tags(config)):
         return GeneratorType.CUSTOM
     if len(config.partition_by) == 1 and time_setting(config, "output.dateformat"):
         return GeneratorType.TIMESTAMP
-    return _default_kind(config.key, config.partition_by)
+    return _default_type(config.key, config.partition_by)
 
 
 def generator_properties(
     key: Sequence[str], partition_by: Sequence[str], version: int
 ) -> dict[str, str]:
-    """The property by which Spark would name the key generator of such a table."""
-    kind = _default_kind(key, partition_by)
+    """Return the property by which Spark would name the key generator of such a table."""
+    generator = _default_type(key, partition_by)
     if version == 6:
-        return {_CLASS: f"{_PACKAGE}.{kind.value}KeyGenerator"}
-    return {_TYPE: kind.name}
+        return {_CLASS: f"{_PACKAGE}.{generator.value}KeyGenerator"}
+    return {_TYPE: generator.name}
 
 
 def partition_tags(config: TableConfig) -> list[str]:
-    """The custom generator's `SIMPLE` or `TIMESTAMP` for each partition column, if recorded."""
+    """Return the custom generator's tag for each partition column, or "" where there is none."""
     fields = config.names("hoodie.table.partition.fields")
     return [field.partition(":")[2].upper() for field in fields]
 
 
 def time_setting(config: TableConfig, name: str) -> str:
-    """A setting of the timestamp generator, under its present or its former prefix."""
+    """Return a setting of the timestamp generator, under its present or its former prefix."""
     return config.text(f"hoodie.keygen.timebased.{name}") or config.text(
         f"hoodie.deltastreamer.keygen.timebased.{name}"
     )
 
 
-def _default_kind(key: Sequence[str], partition_by: Sequence[str]) -> GeneratorType:
+def _default_type(key: Sequence[str], partition_by: Sequence[str]) -> GeneratorType:
     if not partition_by:
         return GeneratorType.NON_PARTITION
     return (

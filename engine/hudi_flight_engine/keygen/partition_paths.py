@@ -1,4 +1,10 @@
-"""Partition paths: one level of folders for each partition column."""
+"""Partition paths, which have one level of folders for each partition column.
+
+Writers turn rows into paths with a `PathFormat`. Readers go the other way, and learn from a path
+what values its rows can have.
+"""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
@@ -17,16 +23,17 @@ from hudi_flight_engine.expr import ColumnRange
 from hudi_flight_engine.keygen.generator_types import GeneratorType, generator_type, partition_tags
 from hudi_flight_engine.keygen.java_text import (
     Codes,
-    Column,
     TimestampStyle,
     distinct_values,
     has_stable_text,
     is_zoned_timestamp,
     java_text,
 )
-from hudi_flight_engine.keygen.timestamp_paths import time_levels
+from hudi_flight_engine.keygen.timestamp_paths import possible_time_levels
+from hudi_flight_engine.schema.columns import Chunked
 
 DEFAULT_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+"""The folder for rows whose partition value is null or empty."""
 
 _SLASHED_DATES = "hoodie.datasource.write.slash.separated.date.partitioning"
 _MAX_SEGMENT_BYTES = 255
@@ -36,47 +43,19 @@ _ESCAPED = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{\[\]^]""")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
-class PathLevel(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def texts(self, column: Column) -> tuple[list[str], Codes]:
-        """Unescaped folder names, and each row's index into them."""
-
-
-@dataclass(frozen=True)
-class _ValueLevel:
-    """A folder named after the value itself."""
-
-    name: str
-    moments: TimestampStyle = TimestampStyle.MICROS
-    slashed: bool = False
-
-    def texts(self, column: Column) -> tuple[list[str], Codes]:
-        values, codes = distinct_values(column)
-        texts = java_text(pa.chunked_array([values]), self.name, self.moments).to_pylist()
-        return [text or DEFAULT_PARTITION for text in texts], codes
-
-
-@dataclass(frozen=True)
-class _ExactLevel:
-    """As a `ValueLevel`, but no two values have the same text."""
-
-    name: str
-
-    def texts(self, column: Column) -> tuple[list[str], Codes]:
-        values, codes = distinct_values(column)
-        return list(map(repr, java_text(pa.chunked_array([values]), self.name).to_pylist())), codes
-
-
 @dataclass(frozen=True)
 class PathFormat:
+    """One way of turning a row's partition columns into its partition path."""
+
     levels: tuple[PathLevel, ...]
     hive_style: bool
     url_encoded: bool
 
     def spell(self, rows: pa.Table, strict: bool) -> tuple[list[str], Codes]:
-        """The distinct paths, and each row's index into them."""
+        """Return the distinct paths, and each row's index into them.
+
+        If `strict`, a path that is not safe to use as a folder is refused.
+        """
         if not self.levels:
             return [""], np.zeros(len(rows), np.int32)
         paths, codes = self._folders(self.levels[0], rows, strict)
@@ -89,12 +68,12 @@ class PathFormat:
             paths = [f"{paths[outer]}/{folders[last]}" for outer, last in indices]
         if strict:
             self._check_lengths(paths)
-        return _without_repeats(paths, codes)
+        return _deduplicate(paths, codes)
 
-    def exact(self, columns: Collection[str]) -> "PathFormat":
-        """A form of only these levels, which tells apart the values that share a folder.
+    def exact(self, columns: Collection[str]) -> PathFormat:
+        """Return a format of only these columns, which tells apart values that share a folder.
 
-        A level that a timestamp key generator makes stays as it is: its period is the partition.
+        A level of the timestamp key generator stays as it is: its period is the partition.
         """
         levels = [
             _ExactLevel(level.name) if isinstance(level, _ValueLevel) else level
@@ -107,19 +86,19 @@ class PathFormat:
         texts, codes = level.texts(column_at(rows, level.name))
         folders = [self._folder(level, text) for text in texts]
         for text, folder in zip(texts, folders, strict=True):
-            if strict and (flaw := _flaw(folder, outermost=level is self.levels[0])):
+            if strict and (reason := _why_unsafe(folder, outermost=level is self.levels[0])):
                 raise InvalidRequestError(
-                    f'the partition column "{level.name}" cannot hold {text[:80]!r}: {flaw}'
+                    f'the partition column "{level.name}" cannot hold {text[:80]!r}: {reason}'
                 )
         return folders, codes
 
     def _folder(self, level: PathLevel, text: str) -> str:
-        plain = level if isinstance(level, _ValueLevel) else None
-        if self.url_encoded or (plain and plain.moments is TimestampStyle.SQL):
+        by_value = level if isinstance(level, _ValueLevel) else None
+        if self.url_encoded or (by_value and by_value.timestamp_style is TimestampStyle.SQL):
             text = escape_folder_name(text)
         if self.hive_style:
             text = f"{level.name}={text}"
-        return text.replace("-", "/") if plain and plain.slashed else text
+        return text.replace("-", "/") if by_value and by_value.dashes_to_slashes else text
 
     def _check_lengths(self, paths: list[str]) -> None:
         for path in paths:
@@ -131,17 +110,53 @@ class PathFormat:
                 )
 
 
-def possible_path_formats(
-    config: TableConfig, schema: pa.Schema, slashed: bool = False
-) -> list[PathFormat]:
-    """Every form that Hudi may have given this table's paths, the usual one first.
+class PathLevel(Protocol):
+    """Names the folders of one partition column."""
 
-    `slashed` stands for the setting that turns dashes into slashes, which Spark does not record.
+    @property
+    def name(self) -> str: ...
+
+    def texts(self, column: Chunked) -> tuple[list[str], Codes]:
+        """Return the unescaped folder names, and each row's index into them."""
+
+
+@dataclass(frozen=True)
+class _ValueLevel:
+    """A folder named after the value itself."""
+
+    name: str
+    timestamp_style: TimestampStyle = TimestampStyle.MICROS
+    dashes_to_slashes: bool = False
+
+    def texts(self, column: Chunked) -> tuple[list[str], Codes]:
+        values, codes = distinct_values(column)
+        texts = java_text(pa.chunked_array([values]), self.name, self.timestamp_style).to_pylist()
+        return [text or DEFAULT_PARTITION for text in texts], codes
+
+
+@dataclass(frozen=True)
+class _ExactLevel:
+    """A `_ValueLevel` in which no two values have the same text, not even null and ""."""
+
+    name: str
+
+    def texts(self, column: Chunked) -> tuple[list[str], Codes]:
+        values, codes = distinct_values(column)
+        return list(map(repr, java_text(pa.chunked_array([values]), self.name).to_pylist())), codes
+
+
+def possible_path_formats(
+    config: TableConfig, schema: pa.Schema, dashes_to_slashes: bool = False
+) -> list[PathFormat]:
+    """Return every format that Hudi may have given this table's paths, the usual one first.
+
+    `dashes_to_slashes` stands for Spark's setting of slash-separated dates, which it does not
+    record.
     """
-    alone = len(config.partition_by) == 1 or generator_type(config) is GeneratorType.CUSTOM
-    slashed = alone and (slashed or config.flag(_SLASHED_DATES))
+    is_alone = len(config.partition_by) == 1 or generator_type(config) is GeneratorType.CUSTOM
+    dashes_to_slashes = is_alone and (dashes_to_slashes or config.flag(_SLASHED_DATES))
     choices = [
-        _levels(config, name, type_at(schema, name) or pa.null(), tag, slashed)
+        _possible_levels(config, name, type_at(schema, name) or pa.null(), tag, dashes_to_slashes)
         for name, tag in zip(config.partition_by, level_tags(config), strict=True)
     ]
     return [
@@ -150,30 +165,35 @@ def possible_path_formats(
 
 
 def level_tags(config: TableConfig) -> list[str]:
-    """`SIMPLE` or `TIMESTAMP` for each partition column; empty where the table does not say."""
-    kind = generator_type(config)
-    if kind is GeneratorType.CUSTOM:
+    """Return `SIMPLE` or `TIMESTAMP` for each partition column, or "" if the table does not say."""
+    generator = generator_type(config)
+    if generator is GeneratorType.CUSTOM:
         return partition_tags(config)
-    return ["TIMESTAMP" if kind is GeneratorType.TIMESTAMP else "SIMPLE"] * len(config.partition_by)
+    return ["TIMESTAMP" if generator is GeneratorType.TIMESTAMP else "SIMPLE"] * len(
+        config.partition_by
+    )
 
 
-def escape_folder_name(text: str) -> str:
-    return _ESCAPED.sub(lambda match: f"%{ord(match[0]):02X}", text)
-
-
-def _levels(
-    config: TableConfig, name: str, kind: pa.DataType, tag: str, slashed: bool
+def _possible_levels(
+    config: TableConfig, name: str, data_type: pa.DataType, tag: str, dashes_to_slashes: bool
 ) -> list[PathLevel]:
     levels: list[PathLevel] = []
     if tag != "TIMESTAMP":
-        forms = list(TimestampStyle) if is_zoned_timestamp(kind) else [TimestampStyle.MICROS]
-        levels += [_ValueLevel(name, moments, slashed) for moments in forms]
+        styles = list(TimestampStyle) if is_zoned_timestamp(data_type) else [TimestampStyle.MICROS]
+        levels += [
+            _ValueLevel(name, timestamp_style, dashes_to_slashes) for timestamp_style in styles
+        ]
     if tag != "SIMPLE":
-        levels += time_levels(config, name, kind)
+        levels += possible_time_levels(config, name, data_type)
     return levels
 
 
-def _flaw(folder: str, outermost: bool) -> str | None:
+def escape_folder_name(text: str) -> str:
+    """Percent-encode the characters that Hive and Hudi escape in a partition value."""
+    return _ESCAPED.sub(lambda match: f"%{ord(match[0]):02X}", text)
+
+
+def _why_unsafe(folder: str, outermost: bool) -> str | None:
     if outermost and ":" in folder.partition("/")[0]:
         return "Spark would take the colon for a URI scheme, unless the table URL-encodes its paths"
     if _CONTROL.search(folder):
@@ -190,8 +210,8 @@ def _flaw(folder: str, outermost: bool) -> str | None:
     return None
 
 
-def _without_repeats(paths: list[str], codes: Codes) -> tuple[list[str], Codes]:
-    """Different values can share a path: null and empty, or two moments of one day."""
+def _deduplicate(paths: list[str], codes: Codes) -> tuple[list[str], Codes]:
+    """Merge equal paths. Different values can share one: null and empty, or two times of a day."""
     positions: dict[str, int] = {}
     moved = [positions.setdefault(path, len(positions)) for path in paths]
     if len(positions) == len(paths):
@@ -199,12 +219,15 @@ def _without_repeats(paths: list[str], codes: Codes) -> tuple[list[str], Codes]:
     return list(positions), np.array(moved, np.int32)[codes]
 
 
+# What a path says about its rows
+
+
 def partition_ranges(
     config: TableConfig, schema: pa.Schema, path: str
 ) -> dict[tuple[str, ...], ColumnRange]:
-    """Bounds on the partition columns, leaving out any that the path does not prove."""
+    """Return the bounds that a path proves for the partition columns, leaving out any others."""
     return {
-        tuple(name.split(".")): _range(value)
+        tuple(name.split(".")): _range_of_value(value)
         for name, value in _known_values(config, schema, path).items()
         # A float column may have been widened since, and has two zeros and NaN besides.
         if not pa.types.is_floating(value.type)
@@ -213,8 +236,8 @@ def partition_ranges(
 
 def partition_values(
     config: TableConfig, schema: pa.Schema, path: str
-) -> "dict[str, pa.Scalar[Any]]":
-    """The partition columns of a table that leaves them out of its files."""
+) -> dict[str, pa.Scalar[Any]]:
+    """Return the partition values in a path, for a table that leaves them out of its files."""
     values = _known_values(config, schema, path)
     for name in config.partition_by:
         if name not in values:
@@ -227,7 +250,7 @@ def partition_values(
 def constant_partition_values(
     config: TableConfig, schema: pa.Schema, path: str, columns: Sequence[str]
 ) -> pa.Table | None:
-    """One row with the values that all rows under the path have; None if they may differ."""
+    """Return one row with the values that all rows under a path have. None if they may differ."""
     ranges, values = partition_ranges(config, schema, path), {}
     for name in columns:
         bounds = ranges.get((name,))
@@ -237,7 +260,7 @@ def constant_partition_values(
     return pa.table(values)
 
 
-def _range(value: "pa.Scalar[Any]") -> ColumnRange:
+def _range_of_value(value: pa.Scalar[Any]) -> ColumnRange:
     if value.is_valid:
         return ColumnRange(value, value, has_null=False, has_value=True)
     if pa.types.is_string(value.type):
@@ -247,7 +270,8 @@ def _range(value: "pa.Scalar[Any]") -> ColumnRange:
     return ColumnRange(None, None, has_null=True, has_value=False)
 
 
-def _known_values(config: TableConfig, schema: pa.Schema, path: str) -> "dict[str, pa.Scalar[Any]]":
+def _known_values(config: TableConfig, schema: pa.Schema, path: str) -> dict[str, pa.Scalar[Any]]:
+    """Return the partition values that can be read from a path with certainty."""
     try:
         tags = level_tags(config)
     except UnsupportedError:
@@ -257,19 +281,25 @@ def _known_values(config: TableConfig, schema: pa.Schema, path: str) -> "dict[st
         return {}
     values = {}
     for name, tag, folder in zip(config.partition_by, tags, folders, strict=True):
-        kind = type_at(schema, name)
-        text = _unwrap(config, name, kind, folder) if tag == "SIMPLE" and kind else None
-        if kind and text and (value := _parse(text, kind, name)) is not None:
+        data_type = type_at(schema, name)
+        text = (
+            _folder_value_text(config, name, data_type, folder)
+            if tag == "SIMPLE" and data_type
+            else None
+        )
+        if data_type and text and (value := _parse_value(text, data_type, name)) is not None:
             values[name] = value
     return values
 
 
-def _unwrap(config: TableConfig, name: str, kind: pa.DataType, folder: str) -> str | None:
-    """The value's text, or None if the folder is not named as the table's settings say."""
+def _folder_value_text(
+    config: TableConfig, name: str, data_type: pa.DataType, folder: str
+) -> str | None:
+    """Return the value's text, or None if the folder is not named as the table's settings say."""
     if folder.startswith(f"{name}=") != config.hive_style:
         return None
     text = folder.removeprefix(f"{name}=")
-    if "/" in text and pa.types.is_date32(kind):
+    if "/" in text and pa.types.is_date32(data_type):
         return text.replace("/", "-")
     if re.search(r"\d/\d", text):
         # Spark can turn the dashes of a date string into slashes, and leaves no sign of it.
@@ -280,15 +310,21 @@ def _unwrap(config: TableConfig, name: str, kind: pa.DataType, folder: str) -> s
     return decoded if escape_folder_name(decoded) == text else None
 
 
-def _parse(text: str, kind: pa.DataType, name: str) -> "pa.Scalar[Any] | None":
-    """The one value that prints as this text."""
+def _parse_value(text: str, data_type: pa.DataType, name: str) -> pa.Scalar[Any] | None:
+    """Return the one value that prints as this text, or None."""
     if text == DEFAULT_PARTITION:
-        return pa.scalar(None, kind)
-    if not (has_stable_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_floating(kind)):
+        return pa.scalar(None, data_type)
+    if not (
+        has_stable_text(data_type)
+        or pa.types.is_timestamp(data_type)
+        or pa.types.is_floating(data_type)
+    ):
         return None
     try:
         column = pa.chunked_array([[text]], pa.string())
-        values = (column.cast(pa.int64()) if pa.types.is_timestamp(kind) else column).cast(kind)
+        values = (column.cast(pa.int64()) if pa.types.is_timestamp(data_type) else column).cast(
+            data_type
+        )
         return values[0] if java_text(values, name)[0].as_py() == text else None
     except (pa.ArrowInvalid, InvalidRequestError, UnicodeError):
         return None

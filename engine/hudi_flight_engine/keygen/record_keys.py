@@ -13,13 +13,13 @@ from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.keygen.generator_types import GeneratorType, generator_type
 from hudi_flight_engine.keygen.java_text import (
-    Column,
     TimestampStyle,
     field_text,
     is_zoned_timestamp,
     raw_bytes,
     replace_where,
 )
+from hudi_flight_engine.schema.columns import Chunked
 
 NULL_PLACEHOLDER = "__null__"
 EMPTY_PLACEHOLDER = "__empty__"
@@ -27,27 +27,38 @@ EMPTY_PLACEHOLDER = "__empty__"
 
 @dataclass(frozen=True)
 class KeyFormat:
-    fields: tuple[str, ...]
-    named: bool
-    moments: TimestampStyle = TimestampStyle.MICROS
+    """One way of turning a row's key columns into its record key."""
 
-    def spell(self, rows: pa.Table, strict: bool) -> Column:
-        texts = [field_text(rows, name, self.moments) for name in self.fields]
+    fields: tuple[str, ...]
+    has_field_names: bool
+    """Whether keys are `field:value` pairs. Otherwise they are the value of the one field."""
+    timestamp_style: TimestampStyle = TimestampStyle.MICROS
+
+    def spell(self, rows: pa.Table, strict: bool) -> Chunked:
+        """Return each row's key. Null and empty keys are refused if `strict`, or get placeholders."""
+        texts = [field_text(rows, name, self.timestamp_style) for name in self.fields]
         if strict:
             self._check(texts)
-        if not self.named:
-            return _or_null_word(texts[0])
+        if not self.has_field_names:
+            return _with_null_placeholder(texts[0])
         parts: list[Any] = []
         for name, text in zip(self.fields, texts, strict=True):
-            parts += [f",{name}:" if parts else f"{name}:", _or_empty_word(_or_null_word(text))]
-        keys: Column = pc.call_function("binary_join_element_wise", [*parts, ""])
+            parts += [
+                f",{name}:" if parts else f"{name}:",
+                _with_empty_placeholder(_with_null_placeholder(text)),
+            ]
+        keys: Chunked = pc.call_function("binary_join_element_wise", [*parts, ""])
         return keys
 
-    def ambiguous(self, rows: pa.Table) -> "Column | None":
-        if self.moments is TimestampStyle.JDBC:
-            # This form drops microseconds, so any key may stand for several moments.
+    def ambiguous(self, rows: pa.Table) -> "Chunked | None":
+        """Mark the rows whose key could also come from other values. None if there are none.
+
+        Nothing is escaped, so a value that contains a separator, or is a placeholder, can collide.
+        """
+        if self.timestamp_style is TimestampStyle.JDBC:
+            # This style drops microseconds, so any key may stand for several timestamps.
             return pa.chunked_array([pa.repeat(True, len(rows))]) if len(rows) else None
-        if not self.named:
+        if not self.has_field_names:
             return None
         separators = [re.escape(f",{name}:") for name in self.fields[1:]]
         pattern = "|".join([f"^(|{NULL_PLACEHOLDER}|{EMPTY_PLACEHOLDER})$", *separators])
@@ -61,7 +72,7 @@ class KeyFormat:
         mask = reduce(pc.or_, masks)
         return mask if pc.any(mask).as_py() else None
 
-    def _check(self, texts: list[Column]) -> None:
+    def _check(self, texts: list[Chunked]) -> None:
         for name, text in zip(self.fields, texts, strict=True):
             if text.null_count:
                 row = pc.index(text.is_null(), pa.scalar(True))
@@ -74,34 +85,34 @@ class KeyFormat:
 
 
 def possible_key_formats(config: TableConfig, schema: pa.Schema) -> list[KeyFormat]:
-    """Every form that Hudi may have given this table's keys, the usual one first."""
-    named = [len(config.key) > 1]
+    """Return every format that Hudi may have given this table's keys, the usual one first."""
+    namings = [len(config.key) > 1]
     if len(config.key) == 1 and generator_type(config) is GeneratorType.COMPLEX:
         # Hudi 0.14.1 to 1.0.2 leave the field's name out. Later releases put it in, and
         # by default refuse to write such a table until it is at version 9.
-        named = [True, False] if config.version >= 9 else [False, True]
-    moments = [TimestampStyle.MICROS]
+        namings = [True, False] if config.version >= 9 else [False, True]
+    styles = [TimestampStyle.MICROS]
     if any(is_zoned_timestamp(type_at(schema, name) or pa.null()) for name in config.key):
-        moments.append(TimestampStyle.JDBC)
-    return [KeyFormat(config.key, naming, form) for naming in named for form in moments]
+        styles.append(TimestampStyle.JDBC)
+    return [KeyFormat(config.key, naming, style) for naming in namings for style in styles]
 
 
-def _has_empty(text: Column) -> bool:
+def _has_empty(text: Chunked) -> bool:
     return bool(pc.min(pc.binary_length(text)).as_py() == 0)
 
 
-def _or_null_word(text: Column) -> Column:
+def _with_null_placeholder(text: Chunked) -> Chunked:
     return replace_where(text, text.is_null(), NULL_PLACEHOLDER) if text.null_count else text
 
 
-def _or_empty_word(text: Column) -> Column:
+def _with_empty_placeholder(text: Chunked) -> Chunked:
     if not _has_empty(text):
         return text
     return replace_where(text, pc.equal(text, pa.scalar("")), EMPTY_PLACEHOLDER)
 
 
-def _may_be_ambiguous(text: Column) -> bool:
-    """A scan of the raw bytes, many times quicker than the pattern that it usually spares."""
+def _may_be_ambiguous(text: Chunked) -> bool:
+    """Check the raw bytes, which is many times quicker than the regex that it usually spares."""
     if text.null_count or _has_empty(text) or pc.any(pc.starts_with(text, "__")).as_py():
         return True
     return any(b"," in bytes(raw_bytes(chunk)[0]) for chunk in text.chunks)

@@ -1,4 +1,10 @@
-"""Partition folders that the timestamp key generator derives from a column."""
+"""The partition folders of the timestamp key generator, which formats a column as a date or time.
+
+Its settings are Joda-Time patterns such as `yyyy/MM/dd`, and Java's names of zones. The end of this
+module implements the part of those that partition paths use.
+"""
+
+from __future__ import annotations
 
 import math
 import re
@@ -13,10 +19,36 @@ import pyarrow.compute as pc
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.keygen.generator_types import time_setting
-from hudi_flight_engine.keygen.java_text import Codes, Column, distinct_values
+from hudi_flight_engine.keygen.java_text import Codes, distinct_values
 from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.schema.columns import Chunked
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLI_NANOS = 10**6
+_QUARTER_HOUR_MILLIS = 900_000
+_DAY_MILLIS = 86_400_000
+_UNIT_NANOS = {
+    "MILLISECONDS": 10**6,
+    "SECONDS": 10**9,
+    "MICROSECONDS": 10**3,
+    "NANOSECONDS": 1,
+    "MINUTES": 60 * 10**9,
+    "HOURS": 3600 * 10**9,
+    "DAYS": 86_400 * 10**9,
+}
+_TYPE_UNITS = {
+    "UNIX_TIMESTAMP": "SECONDS",
+    "EPOCHMILLISECONDS": "MILLISECONDS",
+    "EPOCHMICROSECONDS": "MICROSECONDS",
+}
+
+# The custom generator records neither format nor zone. Only a path that shows the hour
+# can prove the zone, so coarser formats are tried for date columns alone.
+_HOURLY_GUESSES = ("yyyy/MM/dd/HH", "yyyy-MM-dd/HH", "yyyy-MM-dd-HH", "yyyy-MM-dd HH", "yyyyMMddHH")
+_DAILY_GUESSES = ("yyyy/MM/dd", "yyyy-MM-dd", "yyyyMMdd")
 
 _TOKEN = re.compile(r"([A-Za-z])\1*|'[^']*'|.", re.DOTALL)
+_SUPPORTED = re.compile(r"yyyy|YYYY|MM?|dd?|HH?|hh?|mm?|ss?|S{1,9}|ZZ?|'[^']+'|[^A-Za-z']")
 _OFFSET = re.compile(r"([+-])([01]?\d|2[0-3])(?::?([0-5]\d))?")
 _FIELDS = {
     "y": "year",
@@ -29,16 +61,143 @@ _FIELDS = {
     "s": "second",
 }
 _STEP_MILLIS = {"H": 3_600_000, "h": 3_600_000, "m": 60_000, "s": 1000, "S": 1}
-_DAY_MILLIS = 86_400_000
-_SUPPORTED = re.compile(r"yyyy|YYYY|MM?|dd?|HH?|hh?|mm?|ss?|S{1,9}|ZZ?|'[^']+'|[^A-Za-z']")
+
+
+def possible_time_levels(
+    config: TableConfig, name: str, data_type: pa.DataType
+) -> list[_EpochLevel] | list[_DateStringLevel]:
+    """Return every reading of the column that the table's settings allow, the likeliest first."""
+    parser = config.text("hoodie.keygen.datetime.parser.class", "HoodieDateTimeParser")
+    if not parser.endswith("HoodieDateTimeParser"):
+        raise UnsupportedError(f"the time parser {parser}, which is Java code")
+    declared = time_setting(config, "output.dateformat")
+    zone = _zone(config, "output")
+    if pa.types.is_string(data_type):
+        formats = time_setting(config, "input.dateformat")
+        if not (declared and formats):
+            return []
+        inputs = tuple(
+            _JodaPattern.compile(text.strip()) for text in formats.split(",") if text.strip()
+        )
+        return [
+            _DateStringLevel(
+                name, _JodaPattern.compile(declared), zone, inputs, _zone(config, "input")
+            )
+        ]
+    guesses = _DAILY_GUESSES if pa.types.is_date32(data_type) else _HOURLY_GUESSES
+    return [
+        _EpochLevel(name, _JodaPattern.compile(text), zone or UTC, _UNIT_NANOS[unit])
+        for text in ([declared] if declared else guesses)
+        for unit in _units(config, data_type)
+    ]
+
+
+def _zone(config: TableConfig, side: str) -> tzinfo | None:
+    name = time_setting(config, "timezone") or time_setting(config, f"{side}.timezone")
+    return _parse_zone(name) if name else None
+
+
+def _units(config: TableConfig, data_type: pa.DataType) -> list[str]:
+    """Return the units that the column's numbers may be in."""
+    if pa.types.is_timestamp(data_type):
+        return ["MICROSECONDS"]
+    if pa.types.is_date32(data_type):
+        return ["DAYS"]
+    if pa.types.is_boolean(data_type) or pa.types.is_binary(data_type):
+        return []
+    declared = time_setting(config, "timestamp.type")
+    scalar_unit = time_setting(config, "timestamp.scalar.time.unit").upper()
+    if declared == "SCALAR":
+        scalar_unit = scalar_unit or "SECONDS"
+    unit = _TYPE_UNITS.get(declared, scalar_unit)
+    # Spark often leaves the unit out of the table's properties.
+    return [unit] if unit in _UNIT_NANOS else list(_UNIT_NANOS)
+
+
+@dataclass(frozen=True)
+class _EpochLevel:
+    """A level of folders made from a count of units since 1970: a number, date or timestamp."""
+
+    name: str
+    output: _JodaPattern
+    zone: tzinfo
+    unit_nanos: int
+
+    def texts(self, column: Chunked) -> tuple[list[str], Codes]:
+        if pa.types.is_date32(column.type):
+            column = column.cast(pa.int32())
+        # Hudi files a null under the number one.
+        one: Any = pa.scalar(1)
+        ticks = column.cast(pa.int64(), safe=False).fill_null(one)
+        step = self._step_millis()
+        try:
+            periods, codes = distinct_values(
+                pa.chunked_array([self._millis(ticks).to_numpy() // step])
+            )
+            starts = [
+                _EPOCH + timedelta(milliseconds=n * step) for n in periods.to_numpy().tolist()
+            ]
+            return [self.output.format(start.astimezone(self.zone)) for start in starts], codes
+        except (OverflowError, pa.ArrowInvalid):
+            raise InvalidRequestError(
+                f'the partition column "{self.name}" must lie in the years 1 to 9999'
+            ) from None
+
+    def _millis(self, ticks: Chunked) -> Chunked:
+        if self.unit_nanos < _MILLI_NANOS:
+            return pc.divide(ticks, pa.scalar(_MILLI_NANOS // self.unit_nanos))
+        return pc.multiply_checked(ticks, pa.scalar(self.unit_nanos // _MILLI_NANOS))
+
+    def _step_millis(self) -> int:
+        """Return a period whose rows all share a folder, so that it is formatted only once."""
+        offset = self.zone.utcoffset(None)
+        shift = _QUARTER_HOUR_MILLIS if offset is None else offset // timedelta(milliseconds=1)
+        return math.gcd(self.output.step_millis, shift)
+
+
+@dataclass(frozen=True)
+class _DateStringLevel:
+    """A level of folders made by parsing a string as a time, and formatting it again."""
+
+    name: str
+    output: _JodaPattern
+    output_zone: tzinfo | None
+    inputs: tuple[_JodaPattern, ...]
+    input_zone: tzinfo | None
+
+    def texts(self, column: Chunked) -> tuple[list[str], Codes]:
+        values, codes = distinct_values(column)
+        start = _EPOCH + timedelta(milliseconds=1)
+        for_null = self.inputs[0].format(
+            start.astimezone(self.input_zone or self.output_zone or UTC)
+        )
+        texts = [for_null if text is None else text for text in values.to_pylist()]
+        return [self._reformat(text) for text in texts], codes
+
+    def _reformat(self, text: str) -> str:
+        moment = next(filter(None, (pattern.parse(text) for pattern in self.inputs)), None)
+        if moment is None or not 1 < moment.year < 9999:
+            raise InvalidRequestError(
+                f'the partition column "{self.name}" holds {text!r}, '
+                "which does not fit the table's time format"
+            )
+        if moment.tzinfo is None:
+            moment = moment.replace(tzinfo=self.input_zone or UTC)
+        zone = self.output_zone or self.input_zone or moment.tzinfo
+        return self.output.format(moment.astimezone(zone))
+
+
+# Joda-Time's patterns and Java's zones
 
 
 @dataclass(frozen=True)
 class _JodaPattern:
+    """A Joda-Time pattern, which formats and parses times."""
+
     tokens: tuple[str, ...]
 
     @classmethod
-    def of(cls, text: str) -> "_JodaPattern":
+    def compile(cls, text: str) -> _JodaPattern:
         tokens = tuple(match[0] for match in _TOKEN.finditer(text))
         for token in tokens:
             if not _SUPPORTED.fullmatch(token):
@@ -54,7 +213,7 @@ class _JodaPattern:
         return "".join(_format_token(token, moment) for token in self.tokens)
 
     def parse(self, text: str) -> datetime | None:
-        """Naive unless the text has an offset; None if it does not fit the pattern."""
+        """Parse a time, which is naive unless the text has an offset. None if it does not match."""
         match = self._regex.fullmatch(text)
         if match is None:
             return None
@@ -73,25 +232,6 @@ class _JodaPattern:
     @cached_property
     def _regex(self) -> re.Pattern[str]:
         return re.compile("".join(f"({_token_regex(token)})" for token in self.tokens), re.ASCII)
-
-
-def _parse_zone(name: str) -> tzinfo:
-    if name in ("UTC", "GMT"):
-        return UTC
-    if name.startswith("GMT") and (fixed := _fixed_zone(name.removeprefix("GMT"))):
-        return fixed
-    try:
-        return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise UnsupportedError(f'the partition time zone "{name}"') from None
-
-
-def _fixed_zone(offset: str) -> tzinfo | None:
-    match = _OFFSET.fullmatch(offset)
-    if match is None:
-        return None
-    span = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
-    return timezone(-span if match[1] == "-" else span)
 
 
 def _format_token(token: str, moment: datetime) -> str:
@@ -121,142 +261,20 @@ def _token_regex(token: str) -> str:
     return re.escape(token.strip("'"))
 
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MILLI_NANOS = 10**6
-_UNIT_NANOS = {
-    "MILLISECONDS": 10**6,
-    "SECONDS": 10**9,
-    "MICROSECONDS": 10**3,
-    "NANOSECONDS": 1,
-    "MINUTES": 60 * 10**9,
-    "HOURS": 3600 * 10**9,
-    "DAYS": 86_400 * 10**9,
-}
-_TYPE_UNITS = {
-    "UNIX_TIMESTAMP": "SECONDS",
-    "EPOCHMILLISECONDS": "MILLISECONDS",
-    "EPOCHMICROSECONDS": "MICROSECONDS",
-}
-_QUARTER_HOUR_MILLIS = 900_000
-
-# The custom generator records neither format nor zone. Only a path that shows the hour
-# can prove the zone, so coarser formats are tried for date columns alone.
-_HOURLY_GUESSES = ("yyyy/MM/dd/HH", "yyyy-MM-dd/HH", "yyyy-MM-dd-HH", "yyyy-MM-dd HH", "yyyyMMddHH")
-_DAILY_GUESSES = ("yyyy/MM/dd", "yyyy-MM-dd", "yyyyMMdd")
+def _parse_zone(name: str) -> tzinfo:
+    if name in ("UTC", "GMT"):
+        return UTC
+    if name.startswith("GMT") and (fixed := _fixed_zone(name.removeprefix("GMT"))):
+        return fixed
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise UnsupportedError(f'the partition time zone "{name}"') from None
 
 
-@dataclass(frozen=True)
-class EpochLevel:
-    """From a count of units since 1970: a number, date or timestamp."""
-
-    name: str
-    output: _JodaPattern
-    zone: tzinfo
-    unit_nanos: int
-
-    def texts(self, column: Column) -> tuple[list[str], Codes]:
-        if pa.types.is_date32(column.type):
-            column = column.cast(pa.int32())
-        # Hudi files a null under the number one.
-        one: Any = pa.scalar(1)
-        ticks = column.cast(pa.int64(), safe=False).fill_null(one)
-        step = self._step_millis()
-        try:
-            periods, codes = distinct_values(
-                pa.chunked_array([self._millis(ticks).to_numpy() // step])
-            )
-            starts = [
-                _EPOCH + timedelta(milliseconds=n * step) for n in periods.to_numpy().tolist()
-            ]
-            return [self.output.format(start.astimezone(self.zone)) for start in starts], codes
-        except (OverflowError, pa.ArrowInvalid):
-            raise InvalidRequestError(
-                f'the partition column "{self.name}" must lie in the years 1 to 9999'
-            ) from None
-
-    def _millis(self, ticks: Column) -> Column:
-        if self.unit_nanos < _MILLI_NANOS:
-            return pc.divide(ticks, pa.scalar(_MILLI_NANOS // self.unit_nanos))
-        return pc.multiply_checked(ticks, pa.scalar(self.unit_nanos // _MILLI_NANOS))
-
-    def _step_millis(self) -> int:
-        """Rows within one such period share a folder, so it is formatted once for them all."""
-        offset = self.zone.utcoffset(None)
-        shift = _QUARTER_HOUR_MILLIS if offset is None else offset // timedelta(milliseconds=1)
-        return math.gcd(self.output.step_millis, shift)
-
-
-@dataclass(frozen=True)
-class DateStringLevel:
-    name: str
-    output: _JodaPattern
-    output_zone: tzinfo | None
-    inputs: tuple[_JodaPattern, ...]
-    input_zone: tzinfo | None
-
-    def texts(self, column: Column) -> tuple[list[str], Codes]:
-        values, codes = distinct_values(column)
-        start = _EPOCH + timedelta(milliseconds=1)
-        for_null = self.inputs[0].format(
-            start.astimezone(self.input_zone or self.output_zone or UTC)
-        )
-        texts = [for_null if text is None else text for text in values.to_pylist()]
-        return [self._reformat(text) for text in texts], codes
-
-    def _reformat(self, text: str) -> str:
-        moment = next(filter(None, (pattern.parse(text) for pattern in self.inputs)), None)
-        if moment is None or not 1 < moment.year < 9999:
-            raise InvalidRequestError(
-                f'the partition column "{self.name}" holds {text!r}, '
-                "which does not fit the table's time format"
-            )
-        if moment.tzinfo is None:
-            moment = moment.replace(tzinfo=self.input_zone or UTC)
-        zone = self.output_zone or self.input_zone or moment.tzinfo
-        return self.output.format(moment.astimezone(zone))
-
-
-def time_levels(
-    config: TableConfig, name: str, kind: pa.DataType
-) -> list[EpochLevel] | list[DateStringLevel]:
-    """Every reading of the column that the table's settings allow, the likeliest first."""
-    parser = config.text("hoodie.keygen.datetime.parser.class", "HoodieDateTimeParser")
-    if not parser.endswith("HoodieDateTimeParser"):
-        raise UnsupportedError(f"the time parser {parser}, which is Java code")
-    declared = time_setting(config, "output.dateformat")
-    zone = _zone(config, "output")
-    if pa.types.is_string(kind):
-        formats = time_setting(config, "input.dateformat")
-        if not (declared and formats):
-            return []
-        inputs = tuple(_JodaPattern.of(text.strip()) for text in formats.split(",") if text.strip())
-        return [
-            DateStringLevel(name, _JodaPattern.of(declared), zone, inputs, _zone(config, "input"))
-        ]
-    guesses = _DAILY_GUESSES if pa.types.is_date32(kind) else _HOURLY_GUESSES
-    return [
-        EpochLevel(name, _JodaPattern.of(text), zone or UTC, _UNIT_NANOS[unit])
-        for text in ([declared] if declared else guesses)
-        for unit in _units(config, kind)
-    ]
-
-
-def _zone(config: TableConfig, side: str) -> tzinfo | None:
-    name = time_setting(config, "timezone") or time_setting(config, f"{side}.timezone")
-    return _parse_zone(name) if name else None
-
-
-def _units(config: TableConfig, kind: pa.DataType) -> list[str]:
-    if pa.types.is_timestamp(kind):
-        return ["MICROSECONDS"]
-    if pa.types.is_date32(kind):
-        return ["DAYS"]
-    if pa.types.is_boolean(kind) or pa.types.is_binary(kind):
-        return []
-    declared = time_setting(config, "timestamp.type")
-    scalar_unit = time_setting(config, "timestamp.scalar.time.unit").upper()
-    if declared == "SCALAR":
-        scalar_unit = scalar_unit or "SECONDS"
-    unit = _TYPE_UNITS.get(declared, scalar_unit)
-    # Spark often leaves the unit out of the table's properties.
-    return [unit] if unit in _UNIT_NANOS else list(_UNIT_NANOS)
+def _fixed_zone(offset: str) -> tzinfo | None:
+    match = _OFFSET.fullmatch(offset)
+    if match is None:
+        return None
+    span = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
+    return timezone(-span if match[1] == "-" else span)

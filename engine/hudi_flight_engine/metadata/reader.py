@@ -22,12 +22,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import (
-    AnyArray,
-    filter_rows,
-    group_positions,
-    single_chunk,
-)
+from hudi_flight_engine.arrow.arrays import AnyArray, filter_rows, group_positions, single_chunk
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.avro_fields import Fields, decode_fields
 from hudi_flight_engine.format.delete_blocks import decode_deletes

@@ -21,12 +21,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import (
-    AnyArray,
-    Indices,
-    group_positions,
-    single_chunk,
-)
+from hudi_flight_engine.arrow.arrays import AnyArray, Indices, group_positions, single_chunk
 from hudi_flight_engine.arrow.binary import binary_from_lengths
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import CorruptError, UnsupportedError

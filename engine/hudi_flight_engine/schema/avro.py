@@ -1,4 +1,8 @@
-"""Avro schemas to and from columns, with the type names that Spark gives."""
+"""Converting between Avro schemas, in which Hudi stores a table's schema, and `SchemaNode`s.
+
+Records and decimals get the Avro names that Spark would give them. Whatever another writer put in a
+schema, such as names, defaults and docs, is kept in the nodes and written back.
+"""
 
 import json
 import re
@@ -40,7 +44,7 @@ _LOGICAL: dict[tuple[str, str], pa.DataType] = {
     ("long", "local-timestamp-micros"): pa.timestamp("us"),
 }
 _UNSUPPORTED_LOGICAL = ("variant", "vector", "timestamp-nanos", "local-timestamp-nanos")
-_AVRO_OF: dict[pa.DataType, Any] = {
+_AVRO_BY_TYPE: dict[pa.DataType, Any] = {
     **{leaf: name for name, leaf in _PRIMITIVES.items()},
     **{leaf: {"type": base, "logicalType": name} for (base, name), leaf in _LOGICAL.items()},
 }
@@ -51,13 +55,14 @@ def compact_json(value: object) -> str:
 
 
 def table_record(table_name: str, columns: tuple[SchemaNode, ...]) -> SchemaNode:
-    """The row of a new table."""
+    """Return the root node of a new table, with the record name that Spark would give it."""
     name = re.sub(r"^[0-9]|[^A-Za-z0-9_]", "__", table_name)
     header = {"type": "record", "name": f"{name}_record", "namespace": f"hoodie.{name}"}
     return SchemaNode("", NodeKind.STRUCT, columns, optional=False, avro_type=compact_json(header))
 
 
 def parse_avro(text: str) -> SchemaNode:
+    """Parse the JSON of a table's Avro schema."""
     row = _AvroParser().column((), json.loads(text), namespace="")
     if row.kind is not NodeKind.STRUCT:
         raise ValueError("a table's schema must be a record")
@@ -65,38 +70,43 @@ def parse_avro(text: str) -> SchemaNode:
 
 
 def format_avro(row: SchemaNode) -> str:
+    """Return the JSON of the Avro schema for a table's root node."""
     return compact_json(_AvroPrinter().type(row, namespace=""))
 
 
 def with_default_avro_names(column: SchemaNode) -> SchemaNode:
-    """Lets structs and decimals take their Avro names from a new field name, as Spark expects."""
-    is_usual = column.kind is NodeKind.STRUCT or (
+    """Forget the Avro names of structs and decimals, so that they follow a renamed field.
+
+    Spark expects those names to be derived from the field's.
+    """
+    is_default = column.kind is NodeKind.STRUCT or (
         pa.types.is_decimal(column.leaf)
         and fixed_size(column) == decimal_size(column.leaf.precision)
     )
     children = tuple(map(with_default_avro_names, column.children))
-    return replace(column, children=children, avro_type=None if is_usual else column.avro_type)
+    return replace(column, children=children, avro_type=None if is_default else column.avro_type)
 
 
 def decimal_size(precision: int) -> int:
-    """The fewest bytes that hold every value of this precision, and its sign."""
+    """Return the fewest bytes that hold every decimal of this precision, and its sign."""
     return int(10**precision - 1).bit_length() // 8 + 1
 
 
 def fixed_size(column: SchemaNode) -> int | None:
-    """The bytes that a decimal column takes, or None if they vary."""
-    avro = json.loads(column.avro_type) if column.avro_type else _leaf_avro(column, "")
+    """Return the bytes that a decimal column takes, or None if they vary."""
+    avro = json.loads(column.avro_type) if column.avro_type else _default_leaf_avro(column, "")
     size: int | None = avro.get("size")
     return size
 
 
 def default_value(column: SchemaNode) -> "pa.Scalar[Any]":
+    """Return a column's Avro default in its canonical type, or null if it has none."""
     default = json.loads(column.avro_attributes or "{}").get("default")
     return pa.scalar(_python_value(default, column), column.type)
 
 
 def _python_value(value: Any, column: SchemaNode) -> Any:
-    """Decodes Avro's JSON form of a value."""
+    """Decode Avro's JSON form of a value."""
     if value is None:
         return None
     if column.kind is NodeKind.STRUCT:
@@ -116,6 +126,8 @@ def _python_value(value: Any, column: SchemaNode) -> Any:
 
 
 class _AvroParser:
+    """Turns one Avro schema into nodes, and remembers the named types that it may refer back to."""
+
     def __init__(self) -> None:
         self._defined: dict[str, SchemaNode] = {}
 
@@ -140,7 +152,7 @@ class _AvroParser:
         if kind in ("record", "enum", "fixed") and isinstance(avro, dict):
             return self._define(path, avro, namespace)
         if kind in _PRIMITIVES:
-            return _leaf({"type": kind} if isinstance(avro, str) else avro)
+            return _parse_leaf({"type": kind} if isinstance(avro, str) else avro)
         known = self._defined.get(_full_name(kind, namespace)) or self._defined.get(kind)
         if known is None:
             raise _unsupported(path, f'the recursive or undefined type "{kind}"')
@@ -154,7 +166,7 @@ class _AvroParser:
             fields = [self._field(path, field, own_namespace) for field in avro.pop("fields")]
             column = SchemaNode("", NodeKind.STRUCT, tuple(fields), avro_type=compact_json(avro))
         else:
-            column = _leaf(avro)
+            column = _parse_leaf(avro)
         self._defined[full_name] = column
         return column
 
@@ -165,6 +177,8 @@ class _AvroParser:
 
 
 class _AvroPrinter:
+    """Turns nodes into one Avro schema, and remembers the named types that it has defined."""
+
     def __init__(self) -> None:
         self._defined: dict[str, SchemaNode] = {}
 
@@ -179,7 +193,7 @@ class _AvroPrinter:
         elif column.kind is NodeKind.STRUCT:
             avro = {"type": "record", "name": field, "namespace": namespace}
         else:
-            avro = _leaf_avro(column, f"{namespace}.{field}")
+            avro = _default_leaf_avro(column, f"{namespace}.{field}")
         return self._named(column, avro) if isinstance(avro, dict) and "name" in avro else avro
 
     def _named(self, column: SchemaNode, avro: dict[str, Any]) -> Any:
@@ -208,7 +222,7 @@ class _AvroPrinter:
         return ["null", avro] if column.optional and avro != "null" else avro
 
 
-def _leaf(avro: dict[str, Any]) -> SchemaNode:
+def _parse_leaf(avro: dict[str, Any]) -> SchemaNode:
     base, logical = avro["type"], avro.get("logicalType", "")
     leaf: pa.DataType
     if logical == "decimal" and base in ("fixed", "bytes"):
@@ -220,12 +234,12 @@ def _leaf(avro: dict[str, Any]) -> SchemaNode:
         leaf = pa.string()
     else:
         leaf = _LOGICAL.get((base, logical), _PRIMITIVES[base])
-    is_usual = _AVRO_OF.get(leaf) == (base if len(avro) == 1 else avro)
-    avro_type = None if is_usual else compact_json(avro)
+    is_default = _AVRO_BY_TYPE.get(leaf) == (base if len(avro) == 1 else avro)
+    avro_type = None if is_default else compact_json(avro)
     return SchemaNode("", leaf=leaf, avro_type=avro_type, symbols=tuple(avro.get("symbols", ())))
 
 
-def _leaf_avro(column: SchemaNode, namespace: str) -> Any:
+def _default_leaf_avro(column: SchemaNode, namespace: str) -> Any:
     leaf = column.leaf
     fixed = {"type": "fixed", "name": "fixed", "namespace": namespace}
     if pa.types.is_decimal(leaf):
@@ -233,7 +247,7 @@ def _leaf_avro(column: SchemaNode, namespace: str) -> Any:
         return fixed | {"size": decimal_size(leaf.precision), "logicalType": "decimal"} | digits
     if pa.types.is_fixed_size_binary(leaf):
         return fixed | {"size": leaf.byte_width}
-    return _AVRO_OF[leaf]
+    return _AVRO_BY_TYPE[leaf]
 
 
 def _full_name(name: str, namespace: str | None) -> str:

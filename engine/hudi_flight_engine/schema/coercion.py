@@ -1,4 +1,7 @@
-"""Putting incoming rows in the table's types."""
+"""Casting incoming rows to the table's types, and then to the types that files hold.
+
+No cast here changes a value. A value that would change is refused, with its column and its row.
+"""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,10 +40,11 @@ def coerce_rows(
     *,
     stored: Container[str] = (),
 ) -> pa.Table:
-    """Exactly `columns`, by default all, in canonical types.
+    """Return exactly `columns` of the rows, by default all of the table's, in canonical types.
 
-    Unknown columns and struct fields are left out: whether they may be is for `fit` to say.
-    The `stored` columns bring no new values. They may lie in any year, as other writers' do.
+    Missing columns are null. Unknown columns and struct fields are left out: `evolve_schema` has
+    decided whether they may be. The `stored` columns hold values that the table has already, so
+    their dates may lie in any year, as other writers' do.
     """
     known = META_NODES | schema.row.by_name
     names = schema.arrow.names if columns is None else columns
@@ -49,7 +53,7 @@ def coerce_rows(
             raise SchemaMismatchError(f'no column "{name}"{did_you_mean(name, known)}')
     if not names:
         return rows.select([])
-    arrays = [_conform_column(rows, known[name], name in stored) for name in names]
+    arrays = [_coerce_column(rows, known[name], name in stored) for name in names]
     return pa.Table.from_arrays(arrays, schema=pa.schema([known[name].field for name in names]))
 
 
@@ -58,8 +62,8 @@ def cast_losslessly(values: Chunked, to: pa.DataType, name: str) -> Chunked: ...
 @overload
 def cast_losslessly(values: Array, to: pa.DataType, name: str) -> Array: ...
 def cast_losslessly(values: "Array | Chunked", to: pa.DataType, name: str) -> "Array | Chunked":
-    """One column in a canonical type. A struct field that `to` lacks is refused."""
-    caster = _Caster(_column_of(name, to), drops_fields=False)
+    """Cast one column to a canonical type. A struct field that `to` lacks is refused."""
+    caster = _Caster(_node_for_type(name, to), drops_fields=False)
     if isinstance(values, pa.ChunkedArray):
         return caster.cast(values)
     chunks = caster.cast(pa.chunked_array([values])).chunks
@@ -68,7 +72,7 @@ def cast_losslessly(values: "Array | Chunked", to: pa.DataType, name: str) -> "A
     return chunks[0]
 
 
-def _conform_column(rows: pa.Table, column: SchemaNode, any_year: bool) -> Chunked:
+def _coerce_column(rows: pa.Table, column: SchemaNode, any_year: bool) -> Chunked:
     positions = rows.schema.get_all_field_indices(column.name)
     if len(positions) > 1:
         raise SchemaMismatchError(f'column "{column.name}" is sent twice')
@@ -79,8 +83,8 @@ def _conform_column(rows: pa.Table, column: SchemaNode, any_year: bool) -> Chunk
     return pa.chunked_array([nulls(rows.num_rows, column.type)])
 
 
-def _column_of(name: str, data_type: pa.DataType) -> SchemaNode:
-    children = tuple(_column_of(*child) for child in child_types(data_type))
+def _node_for_type(name: str, data_type: pa.DataType) -> SchemaNode:
+    children = tuple(_node_for_type(*child) for child in child_types(data_type))
     return SchemaNode(name, node_kind(data_type), children, pa.null() if children else data_type)
 
 
@@ -90,6 +94,8 @@ class _BadValueError(Exception):
 
 @dataclass(frozen=True)
 class _Caster:
+    """Casts the values of one top-level column."""
+
     column: SchemaNode
     drops_fields: bool
     any_year: bool = False
@@ -107,9 +113,9 @@ class _Caster:
         return chunked(chunks, column.type)
 
     def _cast_chunk(self, chunk: Array, first_row: int) -> Iterator[Array]:
-        """Halves a chunk that fails, until the pieces fit or the first bad row stands alone."""
+        """Cast a chunk. One that fails is halved, until the pieces fit or one bad row is left."""
         try:
-            yield self._cast(chunk, self.column, (self.column.name,), hidden=0)
+            yield self._cast(chunk, self.column, (self.column.name,), parent_nulls=0)
             return
         except _BadValueError as error:
             if len(chunk) <= 1:
@@ -122,10 +128,12 @@ class _Caster:
         yield from self._cast_chunk(chunk.slice(0, half), first_row)
         yield from self._cast_chunk(chunk.slice(half), first_row + half)
 
-    def _cast(self, values: Array, column: SchemaNode, path: ColumnPath, hidden: int) -> Array:
-        """`hidden` counts the nulls that only stand in for a null parent."""
+    def _cast(
+        self, values: Array, column: SchemaNode, path: ColumnPath, parent_nulls: int
+    ) -> Array:
+        """`parent_nulls` counts the nulls that only stand in for a null parent."""
         values = decoded(values)
-        if not column.optional and values.null_count > hidden:
+        if not column.optional and values.null_count > parent_nulls:
             raise _BadValueError(f'column "{dotted(path)}" is required, but has a null')
         if values.null_count == len(values):
             return nulls(len(values), column.type)
@@ -143,13 +151,13 @@ class _Caster:
             if name not in column.by_name:
                 hint = did_you_mean(name, column.by_name)
                 raise SchemaMismatchError(f'no column "{dotted((*path, name))}"{hint}')
-        hidden = values.null_count if column.kind is NodeKind.STRUCT else 0
+        parent_nulls = values.null_count if column.kind is NodeKind.STRUCT else 0
         children = [
             self._cast(
                 parts[child.name] if child.name in parts else nulls(len(values), child.type),
                 child,
                 (*path, child.name),
-                hidden,
+                parent_nulls,
             )
             for child in column.children
         ]
@@ -188,22 +196,27 @@ def _cast_leaf(values: Array, column: SchemaNode, path: ColumnPath, any_year: bo
 
 
 def to_storage_types(rows: pa.Table, schema: TableSchema) -> pa.Table:
-    """Canonical rows in the types of `schema.storage_schema`. Meta columns pass through.
+    """Cast canonical rows to the types of `schema.storage_schema`. Meta columns pass through.
 
     A plain cast would not do: it refuses a null struct that has a required field.
     """
     for position, name in enumerate(rows.column_names):
         column = schema.row.by_name.get(name)
         if column is not None and column.is_restricted:
-            chunks = [_stored(chunk, column, (name,), 0) for chunk in rows.column(position).chunks]
+            chunks = [
+                _to_storage_type(chunk, column, (name,), 0)
+                for chunk in rows.column(position).chunks
+            ]
             field = column.storage_field
             rows = rows.set_column(position, field, chunked(chunks, field.type))
     return rows
 
 
-def _stored(values: Array, column: SchemaNode, path: ColumnPath, hidden: int) -> Array:
-    """`hidden` counts the nulls that only stand in for a null parent."""
-    if not column.optional and values.null_count > hidden:
+def _to_storage_type(
+    values: Array, column: SchemaNode, path: ColumnPath, parent_nulls: int
+) -> Array:
+    """`parent_nulls` counts the nulls that only stand in for a null parent."""
+    if not column.optional and values.null_count > parent_nulls:
         raise SchemaMismatchError(f'column "{dotted(path)}" is required, but has a null')
     to = column.storage_field.type
     if column.kind is NodeKind.LEAF:
@@ -211,7 +224,9 @@ def _stored(values: Array, column: SchemaNode, path: ColumnPath, hidden: int) ->
     else:
         parts = child_arrays(values)
         inherited = values.null_count if column.kind is NodeKind.STRUCT else 0
-        children = [_stored(parts[c.name], c, (*path, c.name), inherited) for c in column.children]
+        children = [
+            _to_storage_type(parts[c.name], c, (*path, c.name), inherited) for c in column.children
+        ]
         stored = reassemble(values, children, to)
     if column.optional or not stored.null_count:
         return stored

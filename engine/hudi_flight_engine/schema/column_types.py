@@ -1,4 +1,11 @@
-"""The types that a column can have, and their SQL names."""
+"""The types that a column can have, and their SQL names.
+
+A new column gets the type nearest to the user's Arrow type that Hudi can store, and is refused if
+Spark could not open it. Types are named as in Spark SQL, such as `bigint` or `array<string>`, both
+in what users type and in error messages.
+"""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Iterable
@@ -24,9 +31,19 @@ from hudi_flight_engine.schema.columns import (
 )
 
 MAX_PRECISION = 38
+"""The most digits that a decimal can have."""
 
-_MAX_DEPTH = 32
-_SPELLINGS: dict[pa.DataType, tuple[str, ...]] = {
+_AVRO_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_RESERVED = (*META_COLUMNS, "_hoodie_operation")
+_STORED_AS: dict[pa.DataType, pa.DataType] = {
+    pa.bool_(): pa.bool_(),
+    **dict.fromkeys((pa.int8(), pa.int16(), pa.int32(), pa.uint8(), pa.uint16()), pa.int32()),
+    **dict.fromkeys((pa.int64(), pa.uint32(), pa.uint64()), pa.int64()),
+    **dict.fromkeys((pa.float16(), pa.float32()), pa.float32()),
+    pa.float64(): pa.float64(),
+    **dict.fromkeys((pa.date32(), pa.date64()), pa.date32()),
+}
+_TYPE_NAMES: dict[pa.DataType, tuple[str, ...]] = {
     pa.bool_(): ("boolean", "bool"),
     pa.int8(): ("tinyint", "byte"),
     pa.int16(): ("smallint", "short", "int16"),
@@ -47,29 +64,93 @@ _SPELLINGS: dict[pa.DataType, tuple[str, ...]] = {
     pa.timestamp("us"): ("timestamp_ntz", "datetime", "timestamp without time zone"),
     pa.null(): ("void", "null"),
 }
-_BY_NAME = {name: data_type for data_type, names in _SPELLINGS.items() for name in names}
+"""The names of each type. The first is the one that we print."""
+_TYPES_BY_NAME = {name: data_type for data_type, names in _TYPE_NAMES.items() for name in names}
+_MAX_DEPTH = 32
 _TOKEN = re.compile(r'`(?:[^`]|``)*`|"[^"]*"|\w+|\S')
 _WORD = re.compile(r"\w+")
 
 
-def parse_type(text: str) -> pa.DataType:
-    """The Arrow type for a name such as `bigint` or `array<struct<cost: decimal(9,2)>>`."""
-    parser = _TypeParser(text)
-    data_type = parser.read_type(depth=0)
-    parser.expect("")
-    return data_type
+def new_column(path: ColumnPath, data_type: pa.DataType) -> SchemaNode:
+    """Make a nullable column at `path`, of the storable type nearest to `data_type`."""
+    check_column_name(path)
+    if path == (IS_DELETED,) and decoded_type(data_type) != pa.bool_():
+        raise _cannot_store(path, "Hudi reads it as a delete marker, so it must be boolean")
+    kind, children = node_kind(data_type), child_types(data_type)
+    if kind is NodeKind.LEAF:
+        stored = stored_type(data_type)
+        if stored is None:
+            raise _cannot_store(path, _why_not_stored(decoded_type(data_type)))
+        return SchemaNode(path[-1], leaf=stored)
+    if kind is NodeKind.MAP:
+        (_, keys), (_, values) = children
+        if stored_type(keys) != pa.string():
+            raise _cannot_store(path, f"a map's keys must be strings, not {type_name(keys)}")
+        return SchemaNode(path[-1], kind, (MAP_KEY, new_column((*path, VALUE), values)))
+    if not children:
+        raise _cannot_store(path, "a struct needs at least one field")
+    check_distinct_names(path, [name for name, _ in children])
+    return SchemaNode(path[-1], kind, tuple(new_column((*path, n), child) for n, child in children))
 
 
-def parse_columns(text: str) -> pa.Schema:
-    """The schema for a list such as `id bigint, fare decimal(9,2)`."""
-    parser = _TypeParser(text)
-    fields = parser.read_fields(depth=0)
-    parser.expect("")
-    return pa.schema(fields)
+def stored_type(data_type: pa.DataType) -> pa.DataType | None:
+    """Return the type that stores a leaf of this type, or None if Hudi has none."""
+    data_type = decoded_type(data_type)
+    if is_text(data_type):
+        return pa.string()
+    if is_bytes(data_type):
+        return pa.binary()
+    if isinstance(data_type, pa.TimestampType):
+        return pa.timestamp("us", "UTC" if data_type.tz else None)
+    if pa.types.is_decimal(data_type):
+        fits = 0 <= data_type.scale <= data_type.precision <= MAX_PRECISION
+        return pa.decimal128(data_type.precision, data_type.scale) if fits else None
+    return _STORED_AS.get(data_type)
+
+
+def check_column_name(path: ColumnPath) -> None:
+    """Refuse a name that Avro does not allow, or that Hudi reserves."""
+    if not _AVRO_NAME.fullmatch(path[-1]):
+        raise _cannot_store(
+            path, "a name has only ASCII letters, digits and _, and does not start with a digit"
+        )
+    if len(path) == 1 and path[0].lower() in _RESERVED:
+        raise _cannot_store(path, "Hudi reserves the name")
+
+
+def check_distinct_names(parent: ColumnPath, names: Iterable[str]) -> None:
+    """Refuse sibling names that are equal, or differ only by case."""
+    seen: dict[str, str] = {}
+    for name in names:
+        earlier = seen.get(name.lower())
+        if earlier == name:
+            raise _cannot_store((*parent, name), "the name is used twice")
+        if earlier is not None:
+            raise _cannot_store(
+                (*parent, name), f'it differs from "{earlier}" only by case, which Spark ignores'
+            )
+        seen[name.lower()] = name
+
+
+def _why_not_stored(data_type: pa.DataType) -> str:
+    if pa.types.is_null(data_type):
+        return "it has only nulls and no type; cast it to the type it should have"
+    if pa.types.is_time(data_type):
+        return "Spark cannot read a time of day; send a string, a number or a timestamp"
+    if pa.types.is_decimal(data_type):
+        return f"a decimal has at most {MAX_PRECISION} digits and a scale from 0 to that number"
+    return f"Hudi has no type for {data_type}"
+
+
+def _cannot_store(path: ColumnPath, reason: str) -> SchemaMismatchError:
+    return SchemaMismatchError(f'column "{dotted(path)}" cannot be stored: {reason}')
+
+
+# SQL names
 
 
 def type_name(data_type: pa.DataType) -> str:
-    """The SQL name of a type, or Arrow's name where SQL has none."""
+    """Return the SQL name of a type, or Arrow's name where SQL has none."""
     data_type = decoded_type(data_type)
     children = [(name, type_name(child)) for name, child in child_types(data_type)]
     match node_kind(data_type):
@@ -90,14 +171,32 @@ def _leaf_name(data_type: pa.DataType) -> str:
         return "string"
     if is_bytes(data_type):
         return "binary"
-    return _SPELLINGS[data_type][0] if data_type in _SPELLINGS else str(data_type)
+    return _TYPE_NAMES[data_type][0] if data_type in _TYPE_NAMES else str(data_type)
 
 
 def _quoted(name: str) -> str:
     return name if _WORD.fullmatch(name) else "`" + name.replace("`", "``") + "`"
 
 
+def parse_type(text: str) -> pa.DataType:
+    """Return the Arrow type for a name such as `bigint` or `array<struct<cost: decimal(9,2)>>`."""
+    parser = _TypeParser(text)
+    data_type = parser.read_type(depth=0)
+    parser.expect("")
+    return data_type
+
+
+def parse_columns(text: str) -> pa.Schema:
+    """Return the schema for a list such as `id bigint, fare decimal(9,2)`."""
+    parser = _TypeParser(text)
+    fields = parser.read_fields(depth=0)
+    parser.expect("")
+    return pa.schema(fields)
+
+
 class _TypeParser:
+    """A recursive-descent parser of type names. The empty token stands for the end of the text."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._unread: list[str] = _TOKEN.findall(text)[::-1]
@@ -110,7 +209,7 @@ class _TypeParser:
             data_type = pa.list_(pa.field(ELEMENT, data_type))
         return data_type
 
-    def read_fields(self, depth: int) -> "list[pa.Field[pa.DataType]]":
+    def read_fields(self, depth: int) -> list[pa.Field[pa.DataType]]:
         fields = [self._read_field(depth)]
         while self._accept(","):
             fields.append(self._read_field(depth))
@@ -131,14 +230,14 @@ class _TypeParser:
             return data_type
         if name in ("decimal", "numeric", "dec"):
             return self._read_decimal()
-        if name not in _BY_NAME:
-            hint = did_you_mean(name, [*_BY_NAME, "decimal", "array", "map", "struct"])
+        if name not in _TYPES_BY_NAME:
+            hint = did_you_mean(name, [*_TYPES_BY_NAME, "decimal", "array", "map", "struct"])
             raise InvalidRequestError(f'unknown type "{name}"{hint}')
         # Hudi stores no length, so Spark too reads varchar(n) as string.
-        if _BY_NAME[name] == pa.string() and self._accept("("):
+        if _TYPES_BY_NAME[name] == pa.string() and self._accept("("):
             self._read_number()
             self.expect(")")
-        return _BY_NAME[name]
+        return _TYPES_BY_NAME[name]
 
     def _read_children(self, name: str, depth: int) -> pa.DataType:
         if name == "struct":
@@ -152,7 +251,7 @@ class _TypeParser:
         map_type: pa.DataType = pa.map_(first, self.read_type(depth))
         return map_type
 
-    def _read_field(self, depth: int) -> "pa.Field[pa.DataType]":
+    def _read_field(self, depth: int) -> pa.Field[pa.DataType]:
         token = self._peek()
         if len(token) > 1 and token[0] in '`"':
             name = self._unread.pop()[1:-1].replace("``", "`")
@@ -201,88 +300,3 @@ class _TypeParser:
 
     def _invalid(self, reason: str) -> InvalidRequestError:
         return InvalidRequestError(f'invalid type "{self._text}": {reason}')
-
-
-_AVRO_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_RESERVED = (*META_COLUMNS, "_hoodie_operation")
-_STORED_AS: dict[pa.DataType, pa.DataType] = {
-    pa.bool_(): pa.bool_(),
-    **dict.fromkeys((pa.int8(), pa.int16(), pa.int32(), pa.uint8(), pa.uint16()), pa.int32()),
-    **dict.fromkeys((pa.int64(), pa.uint32(), pa.uint64()), pa.int64()),
-    **dict.fromkeys((pa.float16(), pa.float32()), pa.float32()),
-    pa.float64(): pa.float64(),
-    **dict.fromkeys((pa.date32(), pa.date64()), pa.date32()),
-}
-
-
-def new_column(path: ColumnPath, data_type: pa.DataType) -> SchemaNode:
-    """A nullable column at `path`, of the stored type nearest to `data_type`."""
-    check_column_name(path)
-    if path == (IS_DELETED,) and decoded_type(data_type) != pa.bool_():
-        raise _refusal(path, "Hudi reads it as a delete marker, so it must be boolean")
-    kind, children = node_kind(data_type), child_types(data_type)
-    if kind is NodeKind.LEAF:
-        stored = stored_type(data_type)
-        if stored is None:
-            raise _refusal(path, _why_not_stored(decoded_type(data_type)))
-        return SchemaNode(path[-1], leaf=stored)
-    if kind is NodeKind.MAP:
-        (_, keys), (_, values) = children
-        if stored_type(keys) != pa.string():
-            raise _refusal(path, f"a map's keys must be strings, not {type_name(keys)}")
-        return SchemaNode(path[-1], kind, (MAP_KEY, new_column((*path, VALUE), values)))
-    if not children:
-        raise _refusal(path, "a struct needs at least one field")
-    check_distinct_names(path, [name for name, _ in children])
-    return SchemaNode(path[-1], kind, tuple(new_column((*path, n), child) for n, child in children))
-
-
-def stored_type(data_type: pa.DataType) -> pa.DataType | None:
-    """The type that stores a leaf of this type, if there is one."""
-    data_type = decoded_type(data_type)
-    if is_text(data_type):
-        return pa.string()
-    if is_bytes(data_type):
-        return pa.binary()
-    if isinstance(data_type, pa.TimestampType):
-        return pa.timestamp("us", "UTC" if data_type.tz else None)
-    if pa.types.is_decimal(data_type):
-        fits = 0 <= data_type.scale <= data_type.precision <= MAX_PRECISION
-        return pa.decimal128(data_type.precision, data_type.scale) if fits else None
-    return _STORED_AS.get(data_type)
-
-
-def check_column_name(path: ColumnPath) -> None:
-    if not _AVRO_NAME.fullmatch(path[-1]):
-        raise _refusal(
-            path, "a name has only ASCII letters, digits and _, and does not start with a digit"
-        )
-    if len(path) == 1 and path[0].lower() in _RESERVED:
-        raise _refusal(path, "Hudi reserves the name")
-
-
-def check_distinct_names(parent: ColumnPath, names: Iterable[str]) -> None:
-    seen: dict[str, str] = {}
-    for name in names:
-        earlier = seen.get(name.lower())
-        if earlier == name:
-            raise _refusal((*parent, name), "the name is used twice")
-        if earlier is not None:
-            raise _refusal(
-                (*parent, name), f'it differs from "{earlier}" only by case, which Spark ignores'
-            )
-        seen[name.lower()] = name
-
-
-def _why_not_stored(data_type: pa.DataType) -> str:
-    if pa.types.is_null(data_type):
-        return "it has only nulls and no type; cast it to the type it should have"
-    if pa.types.is_time(data_type):
-        return "Spark cannot read a time of day; send a string, a number or a timestamp"
-    if pa.types.is_decimal(data_type):
-        return f"a decimal has at most {MAX_PRECISION} digits and a scale from 0 to that number"
-    return f"Hudi has no type for {data_type}"
-
-
-def _refusal(path: ColumnPath, reason: str) -> SchemaMismatchError:
-    return SchemaMismatchError(f'column "{dotted(path)}" cannot be stored: {reason}')

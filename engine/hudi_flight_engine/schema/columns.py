@@ -1,4 +1,11 @@
-"""The columns of a table as a tree, Hudi's meta columns, and nested Arrow data taken apart."""
+"""The columns of a table: Hudi's meta columns, and the table's own as a tree.
+
+The tree is the one form that Arrow types, Avro schemas and Hudi's internal schemas convert to and
+from. The functions at the end take nested Arrow types and arrays apart into the same shape,
+whatever their layout, and put arrays together again.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,22 +24,35 @@ RECORD_KEY = "_hoodie_record_key"
 PARTITION_PATH = "_hoodie_partition_path"
 FILE_NAME = "_hoodie_file_name"
 META_COLUMNS = (COMMIT_TIME, SEQUENCE_NUMBER, RECORD_KEY, PARTITION_PATH, FILE_NAME)
+"""The columns that Hudi stores with every row, before the table's own."""
 META_FIELDS = tuple(pa.field(name, pa.string()) for name in META_COLUMNS)
 
 IS_DELETED = "_hoodie_is_deleted"
 """An ordinary boolean column; where it is true, the row is a delete."""
 
-
-ColumnPath = tuple[str, ...]
-
 ELEMENT = "element"
+"""The name of a list's child. A map's children are `KEY` and `VALUE`."""
 KEY = "key"
 VALUE = "value"
 
+ColumnPath = tuple[str, ...]
+"""The names that lead from the row to a column, such as `("address", "city")`."""
+Array: TypeAlias = "pa.Array[Any]"
+Chunked: TypeAlias = "pa.ChunkedArray[Any]"
+
+LIST_TYPES = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
 _NO_TYPE = pa.null()
 
 
 class NodeKind(Enum):
+    """The shape of a `SchemaNode`. A leaf is any type that is not nested."""
+
     LEAF = "leaf"
     STRUCT = "struct"
     LIST = "list"
@@ -45,14 +65,14 @@ class SchemaNode:
 
     name: str
     kind: NodeKind = NodeKind.LEAF
-    children: tuple["SchemaNode", ...] = ()
+    children: tuple[SchemaNode, ...] = ()
     leaf: pa.DataType = _NO_TYPE
     """A leaf's type as files hold it."""
     optional: bool = True
     id: int | None = None
-    """Set only with schema-on-read."""
+    """The column's id in the internal schema. Set only with schema-on-read."""
     avro_type: str | None = None
-    """JSON that another writer chose and we would not: a leaf's type, or a record less fields."""
+    """Avro JSON that we would not generate: another writer's leaf type, or a record's header."""
     avro_attributes: str | None = None
     """JSON of a parsed Avro field's default, doc and other attributes."""
     symbols: tuple[str, ...] = ()
@@ -62,15 +82,15 @@ class SchemaNode:
     def type(self) -> pa.DataType:
         """The canonical type. It is nullable throughout, since an old file may lack any field."""
         if self.kind is NodeKind.LEAF:
-            return _canonical(self.leaf)
+            return _canonical_type(self.leaf)
         return self._nest([child.field for child in self.children])
 
     @cached_property
-    def field(self) -> "pa.Field[pa.DataType]":
+    def field(self) -> pa.Field[pa.DataType]:
         return pa.field(self.name, self.type)
 
     @cached_property
-    def storage_field(self) -> "pa.Field[pa.DataType]":
+    def storage_field(self) -> pa.Field[pa.DataType]:
         """The field that makes a Parquet file agree with the Avro schema."""
         children = [child.storage_field for child in self.children]
         stored = self.leaf if self.kind is NodeKind.LEAF else self._nest(children)
@@ -91,19 +111,19 @@ class SchemaNode:
         return is_time or any(child.has_times for child in self.children)
 
     @cached_property
-    def by_name(self) -> dict[str, "SchemaNode"]:
+    def by_name(self) -> dict[str, SchemaNode]:
         return {child.name: child for child in self.children}
 
-    def with_children(self, children: Iterable["SchemaNode"]) -> "SchemaNode":
+    def with_children(self, children: Iterable[SchemaNode]) -> SchemaNode:
         return replace(self, children=tuple(children))
 
-    def walk(self, path: ColumnPath = ()) -> Iterator[tuple[ColumnPath, "SchemaNode"]]:
-        """Every column below this one, parents first."""
+    def walk(self, path: ColumnPath = ()) -> Iterator[tuple[ColumnPath, SchemaNode]]:
+        """Yield every node below this one with its path, parents first."""
         for child in self.children:
             yield (*path, child.name), child
             yield from child.walk((*path, child.name))
 
-    def _nest(self, fields: "list[pa.Field[pa.DataType]]") -> pa.DataType:
+    def _nest(self, fields: list[pa.Field[pa.DataType]]) -> pa.DataType:
         if self.kind is NodeKind.STRUCT:
             return pa.struct(fields)
         if self.kind is NodeKind.LIST:
@@ -119,7 +139,7 @@ def dotted(path: ColumnPath) -> str:
     return ".".join(path)
 
 
-def _canonical(stored: pa.DataType) -> pa.DataType:
+def _canonical_type(stored: pa.DataType) -> pa.DataType:
     if isinstance(stored, pa.TimestampType):
         return pa.timestamp("us", stored.tz)
     if pa.types.is_time(stored):
@@ -129,50 +149,7 @@ def _canonical(stored: pa.DataType) -> pa.DataType:
     return stored
 
 
-Array: TypeAlias = "pa.Array[Any]"
-Chunked: TypeAlias = "pa.ChunkedArray[Any]"
-
-LIST_TYPES = (
-    pa.ListType,
-    pa.LargeListType,
-    pa.FixedSizeListType,
-    pa.ListViewType,
-    pa.LargeListViewType,
-)
-
-
-def decoded_type(data_type: pa.DataType) -> pa.DataType:
-    """The type of the values behind a dictionary, a run-end encoding or an extension."""
-    if isinstance(data_type, pa.DictionaryType | pa.RunEndEncodedType):
-        return decoded_type(data_type.value_type)
-    if isinstance(data_type, pa.Bool8Type):
-        return pa.bool_()
-    if isinstance(data_type, pa.BaseExtensionType):
-        return decoded_type(data_type.storage_type)
-    return data_type
-
-
-def decoded(values: Array) -> Array:
-    """The values behind an encoding. Text comes out large, since it may pass 2 GB."""
-    if isinstance(values, pa.DictionaryArray):
-        return _enlarged(decoded(values.dictionary)).take(values.indices)
-    if isinstance(values, pa.RunEndEncodedArray):
-        rows = np.arange(values.offset, values.offset + len(values))
-        runs = np.searchsorted(values.run_ends.to_numpy(), rows, side="right")
-        return _enlarged(decoded(values.values)).take(runs)
-    if isinstance(values, pa.ExtensionArray):
-        storage = decoded(values.storage)
-        return storage.cast(pa.bool_()) if isinstance(values.type, pa.Bool8Type) else storage
-    return values
-
-
-def is_text(data_type: pa.DataType) -> bool:
-    return data_type in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def is_bytes(data_type: pa.DataType) -> bool:
-    variable = (pa.binary(), pa.large_binary(), pa.binary_view())
-    return data_type in variable or pa.types.is_fixed_size_binary(data_type)
+# Nested Arrow types and arrays
 
 
 def node_kind(data_type: pa.DataType) -> NodeKind:
@@ -185,7 +162,7 @@ def node_kind(data_type: pa.DataType) -> NodeKind:
 
 
 def child_types(data_type: pa.DataType) -> list[tuple[str, pa.DataType]]:
-    """The children, with those of lists and maps under their canonical names."""
+    """Return a type's children, with those of lists and maps under their canonical names."""
     data_type = decoded_type(data_type)
     if isinstance(data_type, pa.StructType):
         return [(field.name, field.type) for field in data_type]
@@ -195,7 +172,7 @@ def child_types(data_type: pa.DataType) -> list[tuple[str, pa.DataType]]:
 
 
 def child_arrays(values: Array) -> dict[str, Array]:
-    """The children by canonical name, less whatever a null or a slice of the parent hides."""
+    """Return an array's children by canonical name, without what a null or a slice hides."""
     if isinstance(values, pa.StructArray):
         return dict(zip(values.type.names, values.flatten(), strict=True))
     items = cast("pa.ListArray[Any]", _as_list(values)).flatten()
@@ -204,8 +181,19 @@ def child_arrays(values: Array) -> dict[str, Array]:
     return {ELEMENT: items}
 
 
+def _as_list(values: Array) -> Array:
+    """View a map as a list of entries, since list kernels do not take maps."""
+    if isinstance(values, pa.MapArray):
+        entries = pa.list_(values.type.field(0))
+        buffers: list[Any] = values.buffers()[:2]
+        return pa.Array.from_buffers(
+            entries, len(values), buffers, offset=values.offset, children=[values.values]
+        )
+    return values
+
+
 def reassemble(original: Array, children: Sequence[Array], to: pa.DataType) -> Array:
-    """An array shaped like `original`, given new versions of its `child_arrays`."""
+    """Build an array shaped like `original` from new versions of its `child_arrays`."""
     validity = original.is_valid().buffers()[1] if original.null_count else None
     buffers: list[Any] = [validity]
     if not isinstance(to, pa.StructType):
@@ -218,6 +206,46 @@ def reassemble(original: Array, children: Sequence[Array], to: pa.DataType) -> A
     return pa.Array.from_buffers(to, len(original), buffers, children=list(children))
 
 
+def decoded_type(data_type: pa.DataType) -> pa.DataType:
+    """Return the type of the values behind a dictionary, a run-end encoding or an extension."""
+    if isinstance(data_type, pa.DictionaryType | pa.RunEndEncodedType):
+        return decoded_type(data_type.value_type)
+    if isinstance(data_type, pa.Bool8Type):
+        return pa.bool_()
+    if isinstance(data_type, pa.BaseExtensionType):
+        return decoded_type(data_type.storage_type)
+    return data_type
+
+
+def decoded(values: Array) -> Array:
+    """Return the values behind an encoding. Text gets large offsets, since it may pass 2 GB."""
+    if isinstance(values, pa.DictionaryArray):
+        return _with_large_offsets(decoded(values.dictionary)).take(values.indices)
+    if isinstance(values, pa.RunEndEncodedArray):
+        rows = np.arange(values.offset, values.offset + len(values))
+        runs = np.searchsorted(values.run_ends.to_numpy(), rows, side="right")
+        return _with_large_offsets(decoded(values.values)).take(runs)
+    if isinstance(values, pa.ExtensionArray):
+        storage = decoded(values.storage)
+        return storage.cast(pa.bool_()) if isinstance(values.type, pa.Bool8Type) else storage
+    return values
+
+
+def _with_large_offsets(values: Array) -> Array:
+    if is_text(values.type):
+        return values.cast(pa.large_string())
+    return values.cast(pa.large_binary()) if is_bytes(values.type) else values
+
+
+def is_text(data_type: pa.DataType) -> bool:
+    return data_type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(data_type: pa.DataType) -> bool:
+    variable = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return data_type in variable or pa.types.is_fixed_size_binary(data_type)
+
+
 def nulls(count: int, data_type: pa.DataType) -> Array:
     """`pa.nulls`, whose stubs take no type that is only known at run time."""
     result: Array = pa.nulls(count, cast(Any, data_type))
@@ -228,20 +256,3 @@ def chunked(chunks: Sequence[Array], data_type: pa.DataType) -> Chunked:
     """`pa.chunked_array`, for the same reason."""
     result: Chunked = pa.chunked_array(chunks, cast(Any, data_type))
     return result
-
-
-def _as_list(values: Array) -> Array:
-    """List kernels do not take maps."""
-    if isinstance(values, pa.MapArray):
-        entries = pa.list_(values.type.field(0))
-        buffers: list[Any] = values.buffers()[:2]
-        return pa.Array.from_buffers(
-            entries, len(values), buffers, offset=values.offset, children=[values.values]
-        )
-    return values
-
-
-def _enlarged(values: Array) -> Array:
-    if is_text(values.type):
-        return values.cast(pa.large_string())
-    return values.cast(pa.large_binary()) if is_bytes(values.type) else values

@@ -1,4 +1,14 @@
-"""Schema evolution: how a write or an explicit change gives a table a new schema."""
+"""Schema evolution: how a write, or an explicit change, gives a table a new schema.
+
+`evolve_schema` handles a write whose columns differ from the table's. With the `enforce` strategy
+the table stays as it is; with `merge` it gains columns and wider types. `alter_schema` adds, drops,
+renames, retypes and moves columns, at any depth.
+
+Either turns on schema-on-read if the change needs column ids (see `internal_schema`). `promotion`
+says which changes of type Hudi allows.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -39,20 +49,25 @@ from hudi_flight_engine.schema.promotion import (
 )
 from hudi_flight_engine.schema.table_schema import PastSchemas, TableSchema
 
+_ON_READ_FORBIDDEN = (
+    "needs schema-on-read, which the table's hoodie.schema.on.read.enable=false forbids"
+)
 _WIDER: dict[tuple[pa.DataType, pa.DataType], pa.DataType] = {
     (pa.int32(), pa.int64()): pa.int64(),
     (pa.int32(), pa.float32()): pa.float64(),
     (pa.int32(), pa.float64()): pa.float64(),
     (pa.float32(), pa.float64()): pa.float64(),
 }
-"""By the table's type and the one sent. Bigint stays, since a double would round stored values."""
+"""What a column widens to, by its type and the one sent. A double would round a stored bigint."""
 
 
 @dataclass(frozen=True)
 class ReconciledSchema:
+    """The schema to write some rows under, and the columns of theirs that it has no room for."""
+
     schema: TableSchema
     dropped: tuple[str, ...] = ()
-    """The dotted names of the unknown columns that `conform` will leave out."""
+    """The dotted names of the unknown columns, which `coerce_rows` will leave out."""
 
 
 def evolve_schema(
@@ -65,23 +80,27 @@ def evolve_schema(
     allow_on_read: bool,
     past: PastSchemas = tuple,
 ) -> ReconciledSchema:
-    """The schema to write `incoming` under.
+    """Return the schema under which to write rows of the `incoming` one.
 
-    Whether a leaf of another type fits depends on its values, so `conform` has the last word.
+    With `merge`, new columns are added and types are widened, except those of the `protected`
+    columns. Otherwise an unknown column is refused, or dropped with `drop_unknown`. Whether a leaf
+    of another type can be stored depends on its values, so `coerce_rows` decides that.
     """
     ignored = {*META_COLUMNS, IS_DELETED} - schema.row.by_name.keys()
     sent = pa.struct([column for column in incoming if column.name not in ignored])
-    fitter = _Reconciler(merge, drop_unknown, protected, allow_on_read)
-    row = fitter.fit(schema.row, sent, ())
-    dropped = tuple(fitter.dropped)
-    if fitter.needs_ids and not schema.on_read:
+    reconciler = _Reconciler(merge, drop_unknown, protected, allow_on_read)
+    row = reconciler.reconcile(schema.row, sent, ())
+    dropped = tuple(reconciler.dropped)
+    if reconciler.needs_ids and not schema.on_read:
         schema = schema.with_ids(past)
-        row = fitter.fit(schema.row, sent, ())
+        row = reconciler.reconcile(schema.row, sent, ())
     return ReconciledSchema(schema.changed_to(row), dropped)
 
 
 @dataclass
 class _Reconciler:
+    """Walks a table's columns beside the types that were sent, and applies the schema strategy."""
+
     merge: bool
     drop_unknown: bool
     protected: Collection[str]
@@ -89,7 +108,7 @@ class _Reconciler:
     dropped: list[str] = field(default_factory=list)
     needs_ids: bool = False
 
-    def fit(self, column: SchemaNode, sent: pa.DataType, path: ColumnPath) -> SchemaNode:
+    def reconcile(self, column: SchemaNode, sent: pa.DataType, path: ColumnPath) -> SchemaNode:
         if sent == column.type:
             return column
         kind = node_kind(sent)
@@ -98,9 +117,9 @@ class _Reconciler:
             return self._widen(column, sent, path) if may_widen else column
         if kind is not column.kind:
             raise type_mismatch(path, sent, column)
-        return self._fit_children(column, child_types(sent), path)
+        return self._reconcile_children(column, child_types(sent), path)
 
-    def _fit_children(
+    def _reconcile_children(
         self, parent: SchemaNode, sent: list[tuple[str, pa.DataType]], path: ColumnPath
     ) -> SchemaNode:
         children = dict(parent.by_name)
@@ -111,18 +130,18 @@ class _Reconciler:
                 raise SchemaMismatchError(f'column "{dotted(child_path)}" is sent twice')
             seen.add(name)
             if name in children:
-                children[name] = self.fit(children[name], data_type, child_path)
+                children[name] = self.reconcile(children[name], data_type, child_path)
             elif self.merge:
                 check_distinct_names(path, [*children, name])
                 children[name] = new_column(child_path, data_type)
             elif self.drop_unknown:
                 self.dropped.append(dotted(child_path))
             else:
-                raise _unknown(child_path, parent)
+                raise _unknown_column(child_path, parent)
         return parent.with_children(children.values())
 
     def _widen(self, column: SchemaNode, sent: pa.DataType, path: ColumnPath) -> SchemaNode:
-        wider = _wider(column, stored_type(sent))
+        wider = _common_type(column, stored_type(sent))
         if wider is None:
             return column
         change = classify_change(column, wider)
@@ -135,8 +154,8 @@ class _Reconciler:
         return retyped_leaf(column, wider)
 
 
-def _wider(column: SchemaNode, sent: pa.DataType | None) -> pa.DataType | None:
-    """A type that holds every value of both."""
+def _common_type(column: SchemaNode, sent: pa.DataType | None) -> pa.DataType | None:
+    """Return a wider type that holds every value of both, or None to leave the column as it is."""
     stored = column.leaf
     if sent is None:
         return None
@@ -148,7 +167,7 @@ def _wider(column: SchemaNode, sent: pa.DataType | None) -> pa.DataType | None:
     return _WIDER.get((stored, sent))
 
 
-def _unknown(path: ColumnPath, parent: SchemaNode) -> SchemaMismatchError:
+def _unknown_column(path: ColumnPath, parent: SchemaNode) -> SchemaMismatchError:
     hint = did_you_mean(path[-1], parent.by_name) or "."
     return SchemaMismatchError(
         f'the table has no column "{dotted(path)}"{hint} To add it, set schema_strategy to '
@@ -156,9 +175,7 @@ def _unknown(path: ColumnPath, parent: SchemaNode) -> SchemaMismatchError:
     )
 
 
-_ON_READ_FORBIDDEN = (
-    "needs schema-on-read, which the table's hoodie.schema.on.read.enable=false forbids"
-)
+# Explicit changes
 
 
 def alter_schema(
@@ -173,13 +190,14 @@ def alter_schema(
     allow_on_read: bool,
     past: PastSchemas = tuple,
 ) -> TableSchema:
-    """The schema after one change.
+    """Return the schema after one explicit change. The `protected` columns can only move.
 
-    `drop`, `retype` and `rename` name columns as they were; `add` and `move` as they become.
+    `drop`, `retype` and `rename` name columns as they were; `add` and `move` name them as they
+    become.
     """
 
-    def edit(before: TableSchema) -> _Editor:
-        editor = _Editor(before, before.row, protected)
+    def edit(before: TableSchema) -> _SchemaEditor:
+        editor = _SchemaEditor(before, before.row, protected)
         for name in drop:
             editor.drop(name)
         for name, data_type in (retype or {}).items():
@@ -193,16 +211,16 @@ def alter_schema(
         return editor
 
     editor = edit(schema)
-    if editor.needs_ids and not allow_on_read:
-        raise InvalidRequestError(f"{editor.needs_ids} {_ON_READ_FORBIDDEN}")
-    if editor.needs_ids and not schema.on_read:
+    if editor.change_needing_ids and not allow_on_read:
+        raise InvalidRequestError(f"{editor.change_needing_ids} {_ON_READ_FORBIDDEN}")
+    if editor.change_needing_ids and not schema.on_read:
         schema = schema.with_ids(past)
         editor = edit(schema)
     return schema.changed_to(editor.row)
 
 
 def columns_to_verify(before: TableSchema, after: TableSchema) -> tuple[str, ...]:
-    """The top-level columns of `after` whose stored values may not fit their new type.
+    """Return the top-level columns of `after` whose stored values may not fit their new type.
 
     Read them under `after` before committing it, or one bad value makes the table unreadable.
     """
@@ -219,7 +237,7 @@ def columns_to_verify(before: TableSchema, after: TableSchema) -> tuple[str, ...
 
 
 def rounding_changes(before: TableSchema, after: TableSchema) -> dict[ColumnPath, pa.DataType]:
-    """The leaves of `before` whose new type may round a stored value, with that type."""
+    """Return the leaves of `before` whose new type may round a stored value, with that type."""
     if after.on_read:
         before = before.with_ids()
     new = {c.id if after.on_read else path: c.type for path, c in after.row.walk()}
@@ -232,7 +250,7 @@ def rounding_changes(before: TableSchema, after: TableSchema) -> dict[ColumnPath
 
 
 def refuse_rounding(rows: pa.Table, changes: Mapping[ColumnPath, pa.DataType]) -> None:
-    """`rows` have the types from before the changes."""
+    """Refuse changes that would round a value of `rows`, which still have the old types."""
     for path, to in changes.items():
         for chunk in rows[path[0]].chunks:
             values = reduce(lambda parent, name: child_arrays(parent)[name], path[1:], chunk)
@@ -244,48 +262,50 @@ def refuse_rounding(rows: pa.Table, changes: Mapping[ColumnPath, pa.DataType]) -
 
 
 @dataclass
-class _Editor:
+class _SchemaEditor:
+    """Applies the steps of `alter_schema` to a tree, and checks each."""
+
     before: TableSchema
     row: SchemaNode
     protected: Collection[str]
-    needs_ids: str = ""
-    """A change that needs schema-on-read, in words."""
+    change_needing_ids: str = ""
+    """Describes a change that needs schema-on-read, if there was one."""
 
     def drop(self, name: str) -> None:
         path = self._find_field(name)
         self._check_unprotected(path, "dropped")
         self._edit(path[:-1], lambda parent: parent.with_children(_without(parent, path[-1])))
-        self.needs_ids = f'dropping column "{name}"'
+        self.change_needing_ids = f'dropping column "{name}"'
 
     def retype(self, name: str, data_type: pa.DataType) -> None:
         path = self._find(name)
         self._edit(path, lambda column: self._retyped(column, new_column(path, data_type), path))
 
     def rename(self, names: Mapping[str, str]) -> None:
-        """All at once, so that two columns can swap names."""
+        """Rename columns all at once, so that two can swap names."""
         renames: dict[ColumnPath, str] = {}
         for old, new in names.items():
-            path, bare = self._find_field(old), _sibling_name(old, new)
-            if bare == path[-1]:
+            path, new_name = self._find_field(old), _sibling_name(old, new)
+            if new_name == path[-1]:
                 continue
             self._check_unprotected(path, "renamed")
-            check_column_name((*path[:-1], bare))
-            if (*path[:-1], bare) == (IS_DELETED,):
+            check_column_name((*path[:-1], new_name))
+            if (*path[:-1], new_name) == (IS_DELETED,):
                 raise InvalidRequestError(f'no column can be renamed to "{IS_DELETED}"')
-            renames[path] = bare
-            self.needs_ids = f'renaming column "{old}"'
-        self.row = _renamed(self.row, (), renames)
+            renames[path] = new_name
+            self.change_needing_ids = f'renaming column "{old}"'
+        self.row = _rename_nodes(self.row, (), renames)
 
     def add(self, name: str, data_type: pa.DataType) -> None:
-        parent_name, _, bare = name.rpartition(".")
+        parent_name, _, new_name = name.rpartition(".")
         path = self._find(parent_name) if parent_name else ()
         while (parent := self._at(path)).kind is not NodeKind.STRUCT:
             if parent.kind is NodeKind.LEAF:
                 raise InvalidRequestError(f'cannot add "{name}": "{parent_name}" is not a struct')
             path = (*path, parent.children[-1].name)
-        if bare in parent.by_name:
+        if new_name in parent.by_name:
             raise InvalidRequestError(f'column "{name}" exists already')
-        column = new_column((*path, bare), data_type)
+        column = new_column((*path, new_name), data_type)
         self._edit(path, lambda struct: struct.with_children([*struct.children, column]))
 
     def move(self, name: str, after: str | None) -> None:
@@ -322,13 +342,15 @@ class _Editor:
                 for child in column.children
             )
         self._check_unprotected(path, "retyped")
-        verdict = classify_change(column, wanted.type)
+        allowed_as = classify_change(column, wanted.type)
         is_map_key = self._at(path[:-1]).kind is NodeKind.MAP and column.name == KEY
-        if verdict is TypeChange.REFUSED or is_map_key:
-            raise SchemaMismatchError(f"Hudi cannot change {change}{_hint(column, wanted.type)}")
+        if allowed_as is TypeChange.REFUSED or is_map_key:
+            raise SchemaMismatchError(
+                f"Hudi cannot change {change}{_nearest_decimal_hint(column, wanted.type)}"
+            )
         self._check_earlier_types(column, wanted.type, change)
-        if verdict is TypeChange.ON_READ:
-            self.needs_ids = f"changing {change}"
+        if allowed_as is TypeChange.ON_READ:
+            self.change_needing_ids = f"changing {change}"
         return retyped_leaf(column, wanted.type)
 
     def _check_earlier_types(self, column: SchemaNode, to: pa.DataType, change: str) -> None:
@@ -350,7 +372,7 @@ class _Editor:
             )
 
     def _find(self, name: str) -> ColumnPath:
-        """Resolves a dotted name, in which `element` and `value` may be left out."""
+        """Resolve a dotted name, in which `element` and `value` may be left out."""
         if name in META_COLUMNS:
             raise InvalidRequestError(f'the meta column "{name}" cannot be changed')
         column, path = self.row, list[str]()
@@ -378,11 +400,11 @@ class _Editor:
         return column
 
     def _edit(self, path: ColumnPath, change: Callable[[SchemaNode], SchemaNode]) -> None:
-        self.row = _edited(self.row, path, change)
+        self.row = _replace_node(self.row, path, change)
 
 
-def _hint(column: SchemaNode, wanted: pa.DataType) -> str:
-    """Names the nearest decimal that the column can become."""
+def _nearest_decimal_hint(column: SchemaNode, wanted: pa.DataType) -> str:
+    """Name the nearest decimal that the column can become, for an error message."""
     old = column.leaf
     if not (pa.types.is_decimal(old) and pa.types.is_decimal(wanted)) or wanted.scale < old.scale:
         return ""
@@ -391,19 +413,23 @@ def _hint(column: SchemaNode, wanted: pa.DataType) -> str:
     return f"; the nearest it can is {type_name(nearest)}" if nearest else ""
 
 
-def _edited(
+def _replace_node(
     column: SchemaNode, path: ColumnPath, change: Callable[[SchemaNode], SchemaNode]
 ) -> SchemaNode:
     if not path:
         return change(column)
     return column.with_children(
-        _edited(child, path[1:], change) if child.name == path[0] else child
+        _replace_node(child, path[1:], change) if child.name == path[0] else child
         for child in column.children
     )
 
 
-def _renamed(column: SchemaNode, path: ColumnPath, renames: Mapping[ColumnPath, str]) -> SchemaNode:
-    column = column.with_children(_renamed(c, (*path, c.name), renames) for c in column.children)
+def _rename_nodes(
+    column: SchemaNode, path: ColumnPath, renames: Mapping[ColumnPath, str]
+) -> SchemaNode:
+    column = column.with_children(
+        _rename_nodes(c, (*path, c.name), renames) for c in column.children
+    )
     return (
         with_default_avro_names(replace(column, name=renames[path])) if path in renames else column
     )

@@ -34,32 +34,33 @@ class OutOfYearsError(pa.ArrowInvalid):
 
 
 def is_time(data_type: pa.DataType) -> bool:
+    """Whether a type is a date or a timestamp."""
     return pa.types.is_date(data_type) or pa.types.is_timestamp(data_type)
 
 
 def tick_range(data_type: pa.DataType) -> tuple[int, int]:
-    """What `-infinity` and `infinity` are in a type, in its units since 1970."""
+    """Return what `-infinity` and `infinity` are in a type, in its units since 1970."""
     per_day = _ticks_per_day(data_type)
     last_step = per_day if pa.types.is_date(data_type) else 1
     return _FIRST_DAY * per_day, _DAY_AFTER_LAST * per_day - last_step
 
 
 def parse_infinities(text: Array, to: pa.DataType) -> Array:
-    """The words `infinity` and `-infinity` as dates or timestamps. Other text gives null."""
+    """Parse the words `infinity` and `-infinity` as dates or timestamps. Other text gives null."""
     first, last = tick_range(to)
     words = pc.index_in(pc.ascii_lower(text), pa.array(["-infinity", "infinity", "+infinity"]))
-    ends: Array = pa.array([first, last, last], to)
-    return ends.take(words)
+    extremes: Array = pa.array([first, last, last], to)
+    return extremes.take(words)
 
 
 def replace_infinities(values: Array) -> Array:
-    """The same array, with other systems' codes for the infinities replaced at any depth.
+    """Replace other systems' codes for the infinities with ours, at any depth of an array.
 
     Nanoseconds cannot reach the years 1 and 9999, so they are left to `cast_times`.
     """
     if is_time(values.type):
         is_plain = _lies_within(values, *tick_range(values.type))
-        return values if is_plain else _with_ends(values, values.type)
+        return values if is_plain else _replace_codes(values, values.type)
     if isinstance(values, pa.StructArray):
         children = [values.field(index) for index in range(values.type.num_fields)]
     elif values.type.num_fields == 1 and hasattr(values, "values"):  # any list, or a map
@@ -76,23 +77,23 @@ def replace_infinities(values: Array) -> Array:
 
 
 def cast_times(values: Array, to: pa.DataType, *, any_year: bool = False) -> Array:
-    """Dates as dates or timestamps as timestamps, in a unit no finer than microseconds.
+    """Cast dates to dates, or timestamps to timestamps no finer than microseconds.
 
-    Raises OutOfYearsError without `any_year`, or ArrowInvalid if a value would be cut short.
+    Raises `OutOfYearsError` unless `any_year`, and `ArrowInvalid` if a value would be truncated.
     """
     first, last = tick_range(values.type)
     # The last value is infinity too, and has digits that a coarser unit lacks.
     is_coarser = _ticks_per_day(to) < _ticks_per_day(values.type)
     if _lies_within(values, first, last) and not is_coarser:
         return values if values.type == to else values.cast(to)
-    result = _with_ends(values, to, last_is_infinite=is_coarser)
+    result = _replace_codes(values, to, last_is_infinite=is_coarser)
     if not (any_year or _lies_within(result.drop_null(), *tick_range(to))):
         raise OutOfYearsError("a value lies outside the years 1 to 9999")
     return result
 
 
 def infinity_codes(data_type: pa.DataType) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """What other systems store for `-infinity`, and for `infinity`."""
+    """Return the values that other systems store for `-infinity`, and those for `infinity`."""
     if pa.types.is_date32(data_type):
         return _DAY_CODES
     jdbc = _JDBC_CODES.get(getattr(data_type, "unit", ""), ((), ()))
@@ -100,7 +101,7 @@ def infinity_codes(data_type: pa.DataType) -> tuple[tuple[int, ...], tuple[int, 
 
 
 def keys_with_infinity_codes(keys: Chunked) -> Iterator[Chunked]:
-    """Record keys as they would be spelled with each system's codes for infinite timestamps."""
+    """Yield the record keys as each other system would write them for infinite timestamps."""
     kind = pa.timestamp("us")
     (least, duckdbs, jdbcs), (most, jdbcs_most) = infinity_codes(kind)
     for codes in ((duckdbs, most), (least, most), (jdbcs, jdbcs_most)):
@@ -110,7 +111,7 @@ def keys_with_infinity_codes(keys: Chunked) -> Iterator[Chunked]:
         yield coded
 
 
-def _with_ends(values: Array, to: pa.DataType, *, last_is_infinite: bool = False) -> Array:
+def _replace_codes(values: Array, to: pa.DataType, *, last_is_infinite: bool = False) -> Array:
     negative, positive = infinity_codes(values.type)
     if last_is_infinite and not _is_nanoseconds(values.type):
         positive += (tick_range(values.type)[1],)
@@ -123,7 +124,7 @@ def _with_ends(values: Array, to: pa.DataType, *, last_is_infinite: bool = False
 
 
 def _lies_within(values: Array, first: int, last: int) -> bool:
-    """Every read asks, so this takes the quick way, and counts the bytes under a null too."""
+    """Whether all values are in a range. Every read asks, so for speed null slots count too."""
     ticks = _ticks(values)
     return not len(ticks) or bool(first <= ticks.min() and ticks.max() <= last)
 

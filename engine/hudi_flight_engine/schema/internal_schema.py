@@ -1,4 +1,12 @@
-"""Schema-on-read: the versions of a schema, whose columns keep an id through any change."""
+"""Hudi's internal schema, which gives every column an id that it keeps through any change.
+
+An ordinary table matches a file's columns to its own by name, so it cannot rename or drop one. With
+*schema-on-read*, columns match by id instead. The table keeps every version of its internal schema,
+and a file belongs to the newest version at or before its instant.
+
+Hudi stores the current version as `latest_schema` in each commit's extra metadata, and all versions
+in `.hoodie/.schema/`.
+"""
 
 import json
 import re
@@ -15,7 +23,7 @@ from hudi_flight_engine.schema.avro import compact_json, decimal_size, fixed_siz
 from hudi_flight_engine.schema.columns import META_COLUMNS, ColumnPath, NodeKind, SchemaNode
 
 UNSTAMPED = 2**63 - 1
-"""The id of a version with no instant yet. No file can have been written under it."""
+"""The id of a version that is not committed yet. No file can have been written under it."""
 
 _LEAVES: dict[str, pa.DataType] = {
     "boolean": pa.bool_(),
@@ -39,9 +47,10 @@ _COLLECTIONS = {"array": (NodeKind.LIST, ("element",)), "map": (NodeKind.MAP, ("
 
 @dataclass(frozen=True)
 class InternalSchema:
-    """One version. Its JSON is kept as it came, so that passing it on loses nothing."""
+    """One version of the internal schema. It keeps its JSON, so writing it back loses nothing."""
 
     id: int
+    """The time of the instant that committed it, as a number."""
     max_column_id: int
     text: str
 
@@ -50,15 +59,15 @@ class InternalSchema:
         return cls(document["version_id"], document["max_column_id"], compact_json(document))
 
     @classmethod
-    def of(cls, row: SchemaNode, version_id: int, max_column_id: int) -> "InternalSchema":
-        """The version for a row whose columns all have ids."""
+    def from_row(cls, row: SchemaNode, version_id: int, max_column_id: int) -> "InternalSchema":
+        """Make the version for a root node whose columns all have ids."""
         meta = [SchemaNode(name, leaf=pa.string(), id=i) for i, name in enumerate(META_COLUMNS)]
-        record = _print_type(row.with_children([*meta, *row.children]))
+        record = _format_type(row.with_children([*meta, *row.children]))
         return cls.parse({"max_column_id": max_column_id, "version_id": version_id, **record})
 
     @cached_property
     def row(self) -> SchemaNode:
-        """The columns, less the meta columns."""
+        """The root node, without the meta columns."""
         row = _parse_type(SchemaNode("", optional=False), json.loads(self.text))
         return row.with_children(c for c in row.children if c.name not in META_COLUMNS)
 
@@ -69,12 +78,15 @@ class InternalSchema:
 
 @dataclass(frozen=True)
 class InternalSchemaHistory:
+    """Every version of a table's internal schema, and the one that is current."""
+
     versions: tuple[InternalSchema, ...]
     """Newest first. A read of the past may have some that are newer than `current`."""
     current: InternalSchema
 
     @classmethod
     def parse(cls, latest_schema: str, history: str | None) -> "InternalSchemaHistory":
+        """Parse a commit's `latest_schema`, and the contents of a `.schemacommit` file."""
         current = InternalSchema.parse(json.loads(latest_schema))
         known = map(InternalSchema.parse, json.loads(history)["schemas"] if history else ())
         versions = {version.id: version for version in (*known, current)}
@@ -84,23 +96,25 @@ class InternalSchemaHistory:
     def begin(
         cls, row: SchemaNode, past: Sequence[tuple[str, SchemaNode]]
     ) -> "InternalSchemaHistory":
-        """The versions that describe the files written so far, while columns matched by name.
+        """Start a history for a table whose columns have so far matched by name.
 
-        `past` has the row of each commit, oldest first. Spark trusts a version for the types in
-        its files, so it could not read one written before a widening that the versions omit.
+        `past` has the instant and root node of each commit, oldest first, and each change of type
+        in it becomes a version. Spark trusts a version for the types in its files, so it could not
+        read one written before a widening that the versions omit.
         """
         ids = count(len(META_COLUMNS))
-        numbered = _numbered(row, ids)
+        numbered = _assign_ids(row, ids)
         max_column_id = next(ids) - 1
         changes: list[tuple[int, SchemaNode]] = []
         for instant, written in past:
-            then = _with_ids_by_name(written, numbered)
-            if not changes or changes[-1][1].type != then.type:
-                changes.append((int(instant) if changes else 0, then))
+            earlier_row = _copy_ids_by_name(written, numbered)
+            if not changes or changes[-1][1].type != earlier_row.type:
+                changes.append((int(instant) if changes else 0, earlier_row))
         if not changes or changes[-1][1].type != numbered.type:
             changes.append((int(past[-1][0]) + 1 if past else 0, numbered))
         versions = [
-            InternalSchema.of(then, number, max_column_id) for number, then in reversed(changes)
+            InternalSchema.from_row(earlier_row, number, max_column_id)
+            for number, earlier_row in reversed(changes)
         ]
         return cls(tuple(versions), versions[0])
 
@@ -109,19 +123,20 @@ class InternalSchemaHistory:
         return '{"schemas":[' + ",".join(version.text for version in self.versions) + "]}"
 
     def extended(self, row: SchemaNode) -> "InternalSchemaHistory":
-        """With `row` as an unstamped version. New columns get ids that were never used."""
+        """Add `row` as an unstamped version. New columns get ids that were never used."""
         ids = count(max(version.max_column_id for version in self.versions) + 1)
-        numbered = _numbered(row, ids)
+        numbered = _assign_ids(row, ids)
         return self._with_newest(
-            InternalSchema.of(numbered, UNSTAMPED, max_column_id=next(ids) - 1)
+            InternalSchema.from_row(numbered, UNSTAMPED, max_column_id=next(ids) - 1)
         )
 
     def stamped(self, version_id: int) -> "InternalSchemaHistory":
+        """Give the current version the id of the instant that commits it."""
         document = json.loads(self.current.text) | {"version_id": version_id}
         return self._with_newest(InternalSchema.parse(document))
 
     def at(self, instant: str) -> InternalSchema:
-        """The version in force at an instant."""
+        """Return the version that was in force at an instant."""
         number = int(instant)
         return next((v for v in self.versions if v.id <= number), self.versions[-1])
 
@@ -132,7 +147,7 @@ class InternalSchemaHistory:
 
 
 def copy_ids(column: SchemaNode, versioned: SchemaNode) -> SchemaNode:
-    """`versioned`, with the Avro details of `column` wherever the two agree."""
+    """Return the `versioned` tree, with the Avro details of `column` wherever the two agree."""
     if column.kind is not versioned.kind:
         return versioned
     if column.kind is NodeKind.LEAF:
@@ -142,7 +157,7 @@ def copy_ids(column: SchemaNode, versioned: SchemaNode) -> SchemaNode:
 
 
 def copy_known_ids(column: SchemaNode, earlier: SchemaNode) -> SchemaNode:
-    """A later form of `earlier`, in which new fields have no id yet."""
+    """Give each field the id of its namesake in `earlier`. New fields get none yet."""
     children = (
         copy_known_ids(child, earlier.by_name[child.name])
         if child.name in earlier.by_name
@@ -152,10 +167,10 @@ def copy_known_ids(column: SchemaNode, earlier: SchemaNode) -> SchemaNode:
     return replace(column, id=earlier.id, children=tuple(children))
 
 
-def _with_ids_by_name(column: SchemaNode, numbered: SchemaNode) -> SchemaNode:
-    """An earlier form of `numbered`, less the fields that have gone since."""
+def _copy_ids_by_name(column: SchemaNode, numbered: SchemaNode) -> SchemaNode:
+    """Give an earlier form of `numbered` its ids, leaving out the fields that have gone since."""
     children = [
-        _with_ids_by_name(child, numbered.by_name[child.name])
+        _copy_ids_by_name(child, numbered.by_name[child.name])
         for child in column.children
         if child.name in numbered.by_name
     ]
@@ -164,10 +179,10 @@ def _with_ids_by_name(column: SchemaNode, numbered: SchemaNode) -> SchemaNode:
     return replace(column, id=numbered.id, children=tuple(children))
 
 
-def _numbered(parent: SchemaNode, ids: Iterator[int]) -> SchemaNode:
-    """Numbers siblings before their children, as Hudi does."""
+def _assign_ids(parent: SchemaNode, ids: Iterator[int]) -> SchemaNode:
+    """Give an id to each node that has none: siblings before their children, as Hudi does."""
     siblings = [c if c.id is not None else replace(c, id=next(ids)) for c in parent.children]
-    return parent.with_children([_numbered(child, ids) for child in siblings])
+    return parent.with_children([_assign_ids(child, ids) for child in siblings])
 
 
 def _parse_type(column: SchemaNode, node: Any) -> SchemaNode:
@@ -201,25 +216,25 @@ def _parse_leaf(name: str, text: str) -> pa.DataType:
     return _LEAVES[text]
 
 
-def _print_type(column: SchemaNode) -> Any:
+def _format_type(column: SchemaNode) -> Any:
     if column.kind is NodeKind.LEAF:
-        return _print_leaf(column)
+        return _format_leaf(column)
     if column.kind is NodeKind.STRUCT:
         fields = [
-            {"id": c.id, "name": c.name, "optional": c.optional, "type": _print_type(c)}
+            {"id": c.id, "name": c.name, "optional": c.optional, "type": _format_type(c)}
             for c in column.children
         ]
         return {"type": "record", "fields": fields}
     node: dict[str, Any] = {"type": "array" if column.kind is NodeKind.LIST else "map"}
     for child in column.children:
-        node |= {f"{child.name}_id": child.id, child.name: _print_type(child)}
+        node |= {f"{child.name}_id": child.id, child.name: _format_type(child)}
     return node | {f"{column.children[-1].name}_optional": column.children[-1].optional}
 
 
-def _print_leaf(column: SchemaNode) -> str:
+def _format_leaf(column: SchemaNode) -> str:
     leaf = column.leaf
     if pa.types.is_decimal(leaf):
-        return _print_decimal(leaf.precision, leaf.scale, fixed_size(column))
+        return _format_decimal(leaf.precision, leaf.scale, fixed_size(column))
     if pa.types.is_fixed_size_binary(leaf):
         return f"fixed[{leaf.byte_width}]"
     if leaf not in _LEAF_NAMES:
@@ -227,7 +242,7 @@ def _print_leaf(column: SchemaNode) -> str:
     return _LEAF_NAMES[leaf]
 
 
-def _print_decimal(precision: int, scale: int, size: int | None) -> str:
+def _format_decimal(precision: int, scale: int, size: int | None) -> str:
     digits = f"({precision}, {scale})"
     if size is None:
         return f"decimal_bytes{digits}"

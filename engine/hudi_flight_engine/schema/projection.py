@@ -1,4 +1,11 @@
-"""Reads a file, written under any earlier schema, as rows of the table's schema."""
+"""Reading a file, written under any earlier schema, as rows of the table's present schema.
+
+`plan_projection` matches the file's columns to the table's, by name or, with schema-on-read, by id.
+The `Projection` that it returns renames them, promotes their types, and fills in nulls for those
+that the file lacks.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,61 +37,20 @@ from hudi_flight_engine.schema.promotion import is_mislabelled, preserves_order,
 from hudi_flight_engine.schema.table_schema import META_NODES, TableSchema
 
 
-@dataclass(frozen=True)
-class _ColumnSource:
-    """Where a file holds one of the table's columns."""
-
-    column: SchemaNode
-    path: ColumnPath
-    file_name: str
-    file_type: pa.DataType
-    children: Mapping[str, "_ColumnSource"]
-    """By the table's names, less the fields that the file lacks."""
-    same_type_suffices: bool
-    """False if equal types can hide a difference, as when a field was dropped and added again."""
-
-    def read(self, values: Chunked) -> Chunked:
-        to = self.column.type
-        if not (self.same_type_suffices and values.type.equals(to, check_metadata=True)):
-            values = chunked([self.convert(chunk) for chunk in values.chunks], to)
-        if self.column.has_times:  # a file may hold another system's code for infinity
-            values = chunked([replace_infinities(chunk) for chunk in values.chunks], to)
-        return values
-
-    def convert(self, values: Array) -> Array:
-        values, column = decoded(values), self.column
-        if column.kind is NodeKind.LEAF or pa.types.is_null(values.type):
-            return self._promote(values)
-        parts = child_arrays(values)
-        children = [
-            source.convert(parts[source.file_name])
-            if (source := self.children.get(child.name))
-            else nulls(len(values), child.type)
-            for child in column.children
-        ]
-        return reassemble(values, children, column.type)
-
-    def _promote(self, values: Array) -> Array:
-        try:
-            return promote(values, self.column)
-        except pa.ArrowNotImplementedError:
-            raise _unreadable(self.path, values.type, self.column) from None
-        except pa.ArrowInvalid as error:
-            raise _unreadable(self.path, values.type, self.column, f": {error}") from error
-
-
 @dataclass(frozen=True, eq=False)
 class Projection:
+    """How to get some of the table's columns from the files that share one schema."""
+
     schema: pa.Schema
-    """Of what `apply` returns."""
+    """The schema of what `apply` returns."""
     file_columns: tuple[str, ...]
     """The file's top-level columns to read."""
     present: frozenset[str]
-    """Those of the wanted columns that the file has."""
+    """The wanted columns that the file has."""
     _sources: Mapping[str, _ColumnSource]
 
     def apply(self, rows: pa.Table) -> pa.Table:
-        """The wanted columns, from rows that have at least `file_columns`."""
+        """Return the wanted columns, from rows that have at least `file_columns`."""
         if not self.schema:
             return rows.select([])
         columns = [
@@ -96,7 +62,7 @@ class Projection:
         return pa.Table.from_arrays(columns, schema=self.schema)
 
     def statistics_path(self, path: ColumnPath) -> ColumnPath | None:
-        """The file's path for a wanted column or struct field, if its bounds can be trusted."""
+        """Return the file's path for a wanted column or field, or None if its bounds are unusable."""
         sources, file_path = self._sources, []
         for depth, name in enumerate(path, start=1):
             source = sources.get(name)
@@ -113,15 +79,15 @@ class Projection:
 def plan_projection(
     schema: TableSchema, file_schema: pa.Schema, written_at: str, columns: Sequence[str]
 ) -> Projection:
-    """How to get `columns`, which may be meta columns, from a file that an instant wrote."""
+    """Plan how to get `columns`, meta columns included, from a file that an instant wrote."""
     version = schema.history.at(written_at) if schema.history else None
     # Bytes hash faster than a schema, and footer metadata would make every file's key unique.
     file_key = file_schema.remove_metadata().serialize().to_pybytes()
-    return _plan(schema, file_key, version, tuple(columns))
+    return _plan_cached(schema, file_key, version, tuple(columns))
 
 
 @lru_cache(maxsize=1024)
-def _plan(
+def _plan_cached(
     schema: TableSchema, file_key: bytes, version: InternalSchema | None, names: tuple[str, ...]
 ) -> Projection:
     known = META_NODES | schema.row.by_name
@@ -145,7 +111,7 @@ def _plan(
 def _version_of_file(
     history: InternalSchemaHistory, in_force: InternalSchema, file_row: pa.DataType
 ) -> InternalSchema:
-    """The version in force at the file's instant, unless the file's names rule that out.
+    """Return the version in force at the file's instant, unless its column names rule that out.
 
     A compaction keeps the instant of its plan, but Spark runs it under the newest schema.
     """
@@ -171,14 +137,16 @@ def _match_children(
     by_id = {column.id: column for column in written.children} if written else {}
     sources = {}
     for column in parent.children:
-        then, name = None, column.name
+        as_written, name = None, column.name
         if written and column.id is not None:
-            then = by_id.get(column.id)
-            if then is None:
+            as_written = by_id.get(column.id)
+            if as_written is None:
                 continue
-            name = then.name
+            name = as_written.name
         if name in in_file:
-            sources[column.name] = _match(column, (*path, column.name), name, in_file[name], then)
+            sources[column.name] = _match(
+                column, (*path, column.name), name, in_file[name], as_written
+            )
     return sources
 
 
@@ -193,12 +161,55 @@ def _match(
     if node_kind(file_type) is not column.kind and not pa.types.is_null(file_type):
         raise _unreadable(path, file_type, column)
     children = _match_children(column, path, file_type, written)
-    same_type_suffices = (
+    equal_types_suffice = (
         not is_mislabelled(file_type, column)
         and len(children) == len(column.children)
-        and all(c.same_type_suffices and c.file_name == name for name, c in children.items())
+        and all(c.equal_types_suffice and c.file_name == name for name, c in children.items())
     )
-    return _ColumnSource(column, path, file_name, file_type, children, same_type_suffices)
+    return _ColumnSource(column, path, file_name, file_type, children, equal_types_suffice)
+
+
+@dataclass(frozen=True)
+class _ColumnSource:
+    """Where a file holds one of the table's columns, and how to convert it."""
+
+    column: SchemaNode
+    path: ColumnPath
+    file_name: str
+    file_type: pa.DataType
+    children: Mapping[str, _ColumnSource]
+    """By their names in the table, without the fields that the file lacks."""
+    equal_types_suffice: bool
+    """False if equal types can hide a difference, as when a field was dropped and added again."""
+
+    def read(self, values: Chunked) -> Chunked:
+        to = self.column.type
+        if not (self.equal_types_suffice and values.type.equals(to, check_metadata=True)):
+            values = chunked([self.convert(chunk) for chunk in values.chunks], to)
+        if self.column.has_times:  # a file may hold another system's code for infinity
+            values = chunked([replace_infinities(chunk) for chunk in values.chunks], to)
+        return values
+
+    def convert(self, values: Array) -> Array:
+        values, column = decoded(values), self.column
+        if column.kind is NodeKind.LEAF or pa.types.is_null(values.type):
+            return self._promote(values)
+        parts = child_arrays(values)
+        children = [
+            source.convert(parts[source.file_name])
+            if (source := self.children.get(child.name))
+            else nulls(len(values), child.type)
+            for child in column.children
+        ]
+        return reassemble(values, children, column.type)
+
+    def _promote(self, values: Array) -> Array:
+        try:
+            return promote(values, self.column)
+        except pa.ArrowNotImplementedError:
+            raise _unreadable(self.path, values.type, self.column) from None
+        except pa.ArrowInvalid as error:
+            raise _unreadable(self.path, values.type, self.column, f": {error}") from error
 
 
 def _unreadable(

@@ -1,4 +1,8 @@
-"""Hudi's type changes: which are allowed, and the values they give to rows already stored."""
+"""Type promotion: which changes of a column's type Hudi allows, and what they do to stored values.
+
+No file is rewritten when a type changes. Each read converts the old values instead, so `promote`
+must give exactly what Hudi's own readers give.
+"""
 
 import json
 from dataclasses import replace
@@ -18,18 +22,20 @@ from hudi_flight_engine.schema.leaf_casts import (
 )
 
 _NUMBERS = (pa.int32(), pa.int64(), pa.float32(), pa.float64())
-"""Each may become any later one."""
+"""Each of these may be promoted to any later one."""
 _PRINTABLE = (pa.types.is_integer, pa.types.is_decimal, pa.types.is_date, is_text, is_bytes)
 
 
 class TypeChange(Enum):
+    """What it takes to change a leaf's type."""
+
     BY_NAME = "any table can make it"
     ON_READ = "it needs schema-on-read"
     REFUSED = "Hudi cannot make it"
 
 
 def classify_change(column: SchemaNode, to: pa.DataType) -> TypeChange:
-    """What it takes to give a leaf a different type."""
+    """Say whether a leaf can change to this type, and whether that needs schema-on-read."""
     old = column.leaf
     if pa.types.is_decimal(old) and pa.types.is_decimal(to):
         if not _keeps_digits(old, to) or safe_decimal(column, to.precision, to.scale) != to:
@@ -50,19 +56,19 @@ def classify_change(column: SchemaNode, to: pa.DataType) -> TypeChange:
 
 
 def safe_decimal(column: SchemaNode, precision: int, scale: int) -> pa.DataType | None:
-    """The narrowest decimal of this scale, from `precision` up, that a decimal column can become.
+    """Return the narrowest decimal of this scale, from `precision` up, that a column can become.
 
-    Hudi rescales stored values only when their size changes: given one more digit of scale in
-    the same number of bytes, Spark's next rewrite would turn 1.50 into 0.150.
+    Hudi rescales stored values only when their size changes: given one more digit of scale in the
+    same number of bytes, Spark's next rewrite would turn 1.50 into 0.150.
     """
     rescales = pa.types.is_decimal(column.leaf) and column.leaf.scale != scale
-    least_size = (fixed_size(column) or 0) + rescales
-    wide_enough = (p for p in range(precision, MAX_PRECISION + 1) if decimal_size(p) >= least_size)
+    min_size = (fixed_size(column) or 0) + rescales
+    wide_enough = (p for p in range(precision, MAX_PRECISION + 1) if decimal_size(p) >= min_size)
     return next((pa.decimal128(digits, scale) for digits in wide_enough), None)
 
 
 def retyped_leaf(column: SchemaNode, to: pa.DataType) -> SchemaNode:
-    """The column with a new type. Its default goes, unless it is valid for that type too."""
+    """Return the column with a new type. It loses its default, unless that suits the new type."""
     attributes = json.loads(column.avro_attributes or "{}")
     if not (column.leaf in _NUMBERS and to in _NUMBERS and "default" in attributes):
         attributes.pop("default", None)
@@ -88,16 +94,16 @@ def can_round(old: pa.DataType, to: pa.DataType) -> bool:
 
 
 def would_round(values: Array, to: pa.DataType) -> bool:
-    """Whether a change that `can_round` does so to any of these values."""
+    """Whether a change that `can_round` does round any of these values."""
     try:
         if values.type != pa.string():
             cast_leaf(values, to)
             return False
-        kept = _by_way_of_text(values, to)
+        promoted = _promote_through_text(values, to)
         # Doubles show up the tiny values, whose exponents Arrow's decimal parser cannot take.
-        if not kept.cast(pa.string()).cast(pa.float64()).equals(values.cast(pa.float64())):
+        if not promoted.cast(pa.string()).cast(pa.float64()).equals(values.cast(pa.float64())):
             return True
-        return not values.cast(pa.decimal256(76, kept.type.scale)).cast(to).equals(kept)
+        return not values.cast(pa.decimal256(76, promoted.type.scale)).cast(to).equals(promoted)
     except pa.ArrowInvalid:
         return True
 
@@ -115,9 +121,10 @@ def preserves_order(old: pa.DataType, column: SchemaNode) -> bool:
 
 
 def promote(values: Array, column: SchemaNode) -> Array:
-    """A file's values in a leaf's type.
+    """Convert a file's values to the type that their column has now.
 
-    Raises ArrowNotImplementedError if no change leads there, and ArrowInvalid for a bad value.
+    Raises `ArrowNotImplementedError` if no promotion leads there, and `ArrowInvalid` for a bad
+    value.
     """
     old, to = values.type, column.type
     if is_mislabelled(old, column):
@@ -134,7 +141,7 @@ def promote(values: Array, column: SchemaNode) -> Array:
         return values.cast(to, safe=False)
     if _casts_plainly(old, to):
         return values.cast(to)
-    return _by_way_of_text(values, to)
+    return _promote_through_text(values, to)
 
 
 def _casts_plainly(old: pa.DataType, to: pa.DataType) -> bool:
@@ -144,8 +151,8 @@ def _casts_plainly(old: pa.DataType, to: pa.DataType) -> bool:
     return any(is_member(old) and is_member(to) for is_member in families)
 
 
-def _by_way_of_text(values: Array, to: pa.DataType) -> Array:
-    """Also serves files that are two changes behind, such as date to string to binary."""
+def _promote_through_text(values: Array, to: pa.DataType) -> Array:
+    """Convert through text. That also serves files two changes behind: date, string, binary."""
     old = values.type
     if pa.types.is_floating(old):
         text = float_text(values)
@@ -165,8 +172,11 @@ def _by_way_of_text(values: Array, to: pa.DataType) -> Array:
 
 
 def is_mislabelled(old: pa.DataType, column: SchemaNode) -> bool:
-    """Old Hudi releases wrote milliseconds under the label of microseconds, and local timestamps
-    under no label. Hudi's readers trust the table's schema over the file's."""
+    """Whether a file's timestamps are labelled with another type than the one they are in.
+
+    Old Hudi releases wrote milliseconds under the label of microseconds, and local timestamps under
+    no label. Hudi's readers trust the table's schema over the file's.
+    """
     stored = column.leaf
     if not pa.types.is_timestamp(stored):
         return False

@@ -1,4 +1,4 @@
-"""A table's schema at one point in time."""
+"""A table's schema at one point in time, in each of the forms that the engine needs."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -24,18 +24,23 @@ META_NODES = {name: SchemaNode(name, leaf=pa.string()) for name in META_COLUMNS}
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TableSchema:
-    """Compared and hashed by its text, which is cheap enough for cache keys."""
+    """A table's columns, as an Avro schema, a tree and an Arrow schema. It is immutable.
+
+    It is compared and hashed by its text, which is cheap enough for cache keys.
+    """
 
     avro: str
     """Avro JSON with no meta columns."""
     row: SchemaNode
+    """The root of the tree: a struct of the table's own columns."""
     history: InternalSchemaHistory | None = None
+    """The versions of the internal schema, if the table uses schema-on-read."""
 
     @staticmethod
     def from_avro(
         avro: str, *, latest_schema: str | None = None, history: str | None = None
     ) -> "TableSchema":
-        """From a commit's `schema` and `latest_schema`, and the newest `.schemacommit` file."""
+        """Parse a commit's `schema` and `latest_schema`, and the newest `.schemacommit` file."""
         try:
             return _parse(avro, latest_schema or None, history if latest_schema else None)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -43,7 +48,7 @@ class TableSchema:
 
     @staticmethod
     def from_arrow(schema: pa.Schema, table_name: str) -> "TableSchema":
-        """The schema of a new table that stores rows of `schema`."""
+        """Return the schema of a new table that stores rows of `schema`."""
         fields = [field for field in schema if field.name not in META_NODES]
         if not fields:
             raise SchemaMismatchError("a table needs at least one column")
@@ -67,7 +72,7 @@ class TableSchema:
 
     @property
     def on_read(self) -> bool:
-        """Whether columns match by id rather than by name."""
+        """Whether the table uses schema-on-read, so that columns match by id and not by name."""
         return self.history is not None
 
     @property
@@ -77,14 +82,14 @@ class TableSchema:
         return self.history.text if self.history else None
 
     def commit_metadata(self) -> dict[str, str]:
-        """The entries that record this schema in a commit's extra metadata."""
+        """Return the entries that record this schema in a commit's extra metadata."""
         self._require_stamp()
         if self.history is None:
             return {"schema": self.avro}
         return {"schema": self.avro, "latest_schema": self.history.current.text}
 
     def stamped(self, instant: str) -> "TableSchema":
-        """Dates an uncommitted schema-on-read change with the instant that will commit it."""
+        """Date an uncommitted schema-on-read change with the instant that will commit it."""
         if self.history is None or self.history.current.id != UNSTAMPED:
             return self
         if int(instant) <= self.history.versions[1].id:
@@ -92,7 +97,7 @@ class TableSchema:
         return TableSchema(self.avro, self.row, self.history.stamped(int(instant)))
 
     def with_columns(self, fields: "Iterable[pa.Field[Any]]") -> "TableSchema":
-        """Appends those of `fields` that are missing, without making a new version."""
+        """Append those of `fields` that are missing, without making a new version."""
         added = [new_column((f.name,), f.type) for f in fields if f.name not in self.row.by_name]
         if not added:
             return self
@@ -100,7 +105,7 @@ class TableSchema:
         return TableSchema(format_avro(row), row, self.history)
 
     def with_ids(self, past: "PastSchemas" = tuple) -> "TableSchema":
-        """The same columns with schema-on-read on."""
+        """Return the same columns with schema-on-read turned on."""
         if self.history is not None:
             return self
         history = InternalSchemaHistory.begin(
@@ -109,7 +114,7 @@ class TableSchema:
         return TableSchema(self.avro, copy_ids(self.row, history.current.row), history)
 
     def changed_to(self, row: SchemaNode) -> "TableSchema":
-        """The schema that follows this one. `row` is an edited `self.row`."""
+        """Return the schema that follows this one. `row` is an edited `self.row`."""
         if row == self.row:
             return self
         if self.history is None:
@@ -119,13 +124,13 @@ class TableSchema:
         return TableSchema(avro, copy_ids(parse_avro(avro), history.current.row), history)
 
     def followed_by(self, later: "TableSchema", instant: str) -> "TableSchema":
-        """`later`, which a commit recorded without ids, with the ids of its namesakes here."""
+        """Return `later`, which a commit recorded without ids, with this schema's ids by name."""
         if later.arrow == self.arrow:
             return self
         return self.changed_to(copy_known_ids(later.row, self.row)).stamped(instant)
 
     def default_of(self, column: str) -> "pa.Scalar[Any]":
-        """A column's Avro default, or null if it has none."""
+        """Return a column's Avro default, or null if it has none."""
         return default_value(META_NODES.get(column) or self.row.by_name[column])
 
     def __eq__(self, other: object) -> bool:
@@ -149,7 +154,7 @@ class TableSchema:
 
 
 PastSchemas = Callable[[], Iterable[tuple[str, TableSchema]]]
-"""Gives each commit's requested time and schema, oldest first. Called only to turn on ids."""
+"""Loads each commit's requested time and schema, oldest first. Called only to turn on ids."""
 
 
 @lru_cache(maxsize=256)
