@@ -18,7 +18,7 @@ from hudi_flight_engine.metadata.partitions import FILES, supported_indexes
 from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, open_view
 from hudi_flight_engine.services.clean import check_no_restore
 from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.timeline.archive import Archive, copy_to_archive, unfinished_files
+from hudi_flight_engine.timeline.archive import Archive, copy_to_archive, pending_state_files
 from hudi_flight_engine.timeline.instants import (
     CLEAN,
     SAVEPOINT,
@@ -75,7 +75,7 @@ def _move(
 ) -> None:
     copy_to_archive(target, timeline, instants)
     # Without its completed file an instant would look pending, so that goes last.
-    unfinished = [one for one in unfinished_files(timeline, instants) if one.action != SAVEPOINT]
+    unfinished = [one for one in pending_state_files(timeline, instants) if one.action != SAVEPOINT]
     target.storage.delete(map(timeline.path, unfinished))
     _delete_completed(context, target.storage, timeline, instants)
 

@@ -1,4 +1,6 @@
-"""What a completed commit records."""
+"""What a completed commit's file holds: the files that it wrote, and its extra metadata."""
+
+from __future__ import annotations
 
 import json
 import re
@@ -14,6 +16,7 @@ from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.storage.base import join_path
 
 SCHEMA_WITH_IDS = "latest_schema"
+"""Hudi's key in a commit's extra metadata for a schema that has column ids."""
 
 # Our own keys in a commit's extra metadata.
 MESSAGE = "hudi.flight.message"
@@ -23,42 +26,91 @@ _REQUESTS = "hudi.flight.requests"
 _FINGERPRINTS = "hudi.flight.fingerprints"
 _FIRST = "hudi.flight.first"
 BY_ROW = "hudi.flight.by.row"
+"""Set by a commit that may have changed one row of a duplicated key and left another."""
 
 _NO_PREVIOUS = "null"
-_SERVICES = ("COMPACT", "LOG_COMPACT", "CLUSTER", "INDEX")
-_BY_KEY = (
+_SERVICE_OPERATIONS = ("COMPACT", "LOG_COMPACT", "CLUSTER", "INDEX")
+_KEYED_OPERATIONS = (
     *("INSERT", "BULK_INSERT", "UPSERT", "DELETE", "ALTER_SCHEMA"),
     *("INSERT_OVERWRITE", "INSERT_OVERWRITE_TABLE", "DELETE_PARTITION"),
 )
 
 
-class RowCounts(NamedTuple):
-    inserts: int = 0
-    updates: int = 0
-    deletes: int = 0
+@dataclass(frozen=True)
+class CommitMetadata:
+    """The contents of a completed commit, as in Hudi's `HoodieCommitMetadata`."""
 
-    def __str__(self) -> str:
-        return f"{self.inserts},{self.updates},{self.deletes}"
+    operation: str
+    stats: Sequence[WriteStat] = ()
+    extra: Mapping[str, str] = field(default_factory=dict)
+    replaced: Mapping[str, Sequence[str]] | None = None
+    """For a replace commit: the ids of the file groups that it replaces, by partition."""
 
+    @property
+    def is_service(self) -> bool:
+        """Whether a table service made it, which moves rows and changes none."""
+        return self.operation in _SERVICE_OPERATIONS
 
-class RequestOutcome(NamedTuple):
-    """What one call did."""
+    @property
+    def is_by_key(self) -> bool:
+        """Whether, where it replaced or deleted a row, it did so to every row with that key."""
+        return self.operation in _KEYED_OPERATIONS and BY_ROW not in self.extra
 
-    counts: RowCounts
-    dropped_columns: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is a write by this engine. Services do not record that."""
+        return _COUNTS in self.extra
 
+    @property
+    def groups(self) -> set[tuple[str, str]]:
+        """The partition paths and ids of the file groups that it wrote to or replaced."""
+        ended = ((path, one) for path, ids in (self.replaced or {}).items() for one in ids)
+        return {*((stat.partition, stat.file_id) for stat in self.stats), *ended}
 
-class RequestRecord(NamedTuple):
-    """A call with a request id, as its commit records it."""
+    @property
+    def paths(self) -> set[str]:
+        """The data files and change logs that it wrote."""
+        return {path for stat in self.stats for path in (stat.path, *stat.change_logs)}
 
-    fingerprint: str
-    outcome: RequestOutcome
+    @property
+    def is_first(self) -> bool:
+        """Whether it is known that the table has no earlier commit."""
+        return _FIRST in self.extra
+
+    @cached_property
+    def requests(self) -> dict[str, RequestOutcome]:
+        """The outcomes of the requests that it served, by id, for those that had one."""
+        return {
+            request_id: RequestOutcome(RowCounts(*counts), tuple(dropped), tuple(warnings))
+            for request_id, (counts, dropped, warnings) in json.loads(
+                self.extra.get(_REQUESTS, "{}")
+            ).items()
+        }
+
+    def fingerprint(self, request_id: str) -> str:
+        """The hash of what one of its requests asked for; empty if that is not recorded."""
+        recorded = self.extra.get(_FINGERPRINTS, "").split(",")
+        return dict(zip(self.requests, recorded, strict=False)).get(request_id, "")
+
+    @property
+    def counts(self) -> RowCounts:
+        """The rows that it changed.
+
+        Our commits record them, since write statistics cannot tell a moved row from a deleted one.
+        """
+        if exact := re.fullmatch(r"(\d+),(\d+),(\d+)", self.extra.get(_COUNTS, "")):
+            return RowCounts(*map(int, exact.groups()))
+        stats = () if self.is_service else self.stats
+        return RowCounts(
+            sum(stat.num_inserts for stat in stats),
+            sum(stat.num_updates for stat in stats),
+            sum(stat.num_deletes for stat in stats),
+        )
 
 
 @dataclass(frozen=True)
 class WriteStat:
-    """One file that a commit wrote."""
+    """One data file that a commit wrote, as in Hudi's `HoodieWriteStat`."""
 
     partition: str
     file_id: str
@@ -81,75 +133,36 @@ class WriteStat:
         return join_path(self.partition, self.name)
 
 
-@dataclass(frozen=True)
-class CommitMetadata:
-    operation: str
-    stats: Sequence[WriteStat] = ()
-    extra: Mapping[str, str] = field(default_factory=dict)
-    replaced: Mapping[str, Sequence[str]] | None = None
-    """For a replace commit: the file ids that it ends, by partition."""
+class RowCounts(NamedTuple):
+    """How many rows a write inserted, updated and deleted."""
 
-    @property
-    def is_service(self) -> bool:
-        """Services move rows and change none."""
-        return self.operation in _SERVICES
+    inserts: int = 0
+    updates: int = 0
+    deletes: int = 0
 
-    @property
-    def is_by_key(self) -> bool:
-        """Whether, if it replaced or deleted a row, it went to all the rows with that key."""
-        return self.operation in _BY_KEY and BY_ROW not in self.extra
+    def __str__(self) -> str:
+        return f"{self.inserts},{self.updates},{self.deletes}"
 
-    @property
-    def is_ours(self) -> bool:
-        return _COUNTS in self.extra
 
-    @property
-    def groups(self) -> set[tuple[str, str]]:
-        """The partition paths and file ids that it wrote to or ended."""
-        ended = ((path, one) for path, ids in (self.replaced or {}).items() for one in ids)
-        return {*((stat.partition, stat.file_id) for stat in self.stats), *ended}
+class RequestOutcome(NamedTuple):
+    """What one write request did. Several requests may share a commit."""
 
-    @property
-    def paths(self) -> set[str]:
-        """The data files and change logs that it wrote."""
-        return {path for stat in self.stats for path in (stat.path, *stat.change_logs)}
+    counts: RowCounts
+    dropped_columns: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
-    @property
-    def is_first(self) -> bool:
-        """Whether it is known that the table has no earlier commit."""
-        return _FIRST in self.extra
 
-    @cached_property
-    def requests(self) -> dict[str, RequestOutcome]:
-        """The calls that it served, for those that had an id."""
-        return {
-            request_id: RequestOutcome(RowCounts(*counts), tuple(dropped), tuple(warnings))
-            for request_id, (counts, dropped, warnings) in json.loads(
-                self.extra.get(_REQUESTS, "{}")
-            ).items()
-        }
+class RequestRecord(NamedTuple):
+    """A request that has an id, as its commit records it so that a retry can be answered."""
 
-    def fingerprint(self, request_id: str) -> str:
-        """What one of its calls asked for. It is empty in a commit that does not record that."""
-        recorded = self.extra.get(_FINGERPRINTS, "").split(",")
-        return dict(zip(self.requests, recorded, strict=False)).get(request_id, "")
-
-    @property
-    def counts(self) -> RowCounts:
-        """Ours are recorded, since files alone cannot tell a moved row from a deleted one."""
-        if exact := re.fullmatch(r"(\d+),(\d+),(\d+)", self.extra.get(_COUNTS, "")):
-            return RowCounts(*map(int, exact.groups()))
-        stats = () if self.is_service else self.stats
-        return RowCounts(
-            sum(stat.num_inserts for stat in stats),
-            sum(stat.num_updates for stat in stats),
-            sum(stat.num_deletes for stat in stats),
-        )
+    fingerprint: str
+    outcome: RequestOutcome
 
 
 def build_extra_metadata(
     counts: RowCounts, message: str | None, requests: Mapping[str, RequestRecord], *, is_first: bool
 ) -> dict[str, str]:
+    """Build the entries that a write of ours adds to its commit's extra metadata."""
     outcomes = {request_id: request.outcome for request_id, request in requests.items()}
     entries = {
         _COUNTS: str(counts),
@@ -162,6 +175,7 @@ def build_extra_metadata(
 
 
 def commit_from_record(record: Record, path: str) -> CommitMetadata:
+    """Interpret the decoded file of a commit. `path` is for the error if it is damaged."""
     try:
         return CommitMetadata(
             operation=record.get("operationType") or "UNKNOWN",
@@ -179,6 +193,7 @@ def commit_from_record(record: Record, path: str) -> CommitMetadata:
 
 
 def encode_commit(commit: CommitMetadata, table_version: int) -> bytes:
+    """Encode the file of a commit: JSON in table version 6, and Avro in later ones."""
     stats: dict[str, list[Record]] = {}
     for stat in commit.stats:
         stats.setdefault(stat.partition, []).append(_stat_to_record(stat))

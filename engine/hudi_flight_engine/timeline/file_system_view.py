@@ -1,4 +1,13 @@
-"""Every committed file of a table, by file group."""
+"""A table's committed files, sorted into file groups and file slices.
+
+A file group is all the files that share a file id in a partition. A file slice is the part of a
+group that makes up its rows at one time: a base file, and the logs that were written after it.
+
+Commits say which files belong to the table. So an orphan file is never read, and a lost one is an
+error rather than missing rows. Only the files of archived commits come from a listing.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
@@ -20,15 +29,20 @@ from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
 from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.table_properties import check_not_dropped
 
-Name = TypeVar("Name", BaseName, LogName)
+FileName = TypeVar("Name", BaseName, LogName)
 FileListing = Mapping[str, Mapping[str, int]]
 """File names and sizes, by partition."""
 
+FileGroupId = tuple[str, str]
+"""A partition path and a file id."""
+
 
 @dataclass(frozen=True)
-class DataFile(Generic[Name]):
+class DataFile(Generic[FileName]):
+    """A base file or a log file."""
+
     partition: str
-    name: Name
+    name: FileName
     size: int
     writers: tuple[str, ...] = ()
     """The known commits that wrote to it; archived ones may be missing."""
@@ -47,17 +61,20 @@ AnyFile = BaseFile | LogFile
 
 @dataclass
 class FileGroup:
+    """Every known version of one set of rows: the base files and logs that share a file id."""
+
     partition: str
     file_id: str
     bases: dict[BaseName, BaseFile] = field(default_factory=dict)
     logs: dict[LogName, LogFile] = field(default_factory=dict)
     replaced_by: tuple[str, ...] = ()
+    """The times of the replace commits that ended it."""
 
     @property
     def files(self) -> list[AnyFile]:
         return [*self.bases.values(), *self.logs.values()]
 
-    def without(self, files: Iterable[AnyFile]) -> "FileGroup":
+    def without(self, files: Iterable[AnyFile]) -> FileGroup:
         names = {file.name for file in files}
         bases = {name: file for name, file in self.bases.items() if name not in names}
         logs = {name: file for name, file in self.logs.items() if name not in names}
@@ -66,6 +83,7 @@ class FileGroup:
     def add(
         self, name: BaseName | LogName, size: int, writer: str = "", previous: str = ""
     ) -> None:
+        """Add a file that the commit at the time `writer` wrote, or that a listing showed."""
         writers: tuple[str, ...] = (writer,) if writer else ()
         if isinstance(name, BaseName):
             self.bases[name] = DataFile(self.partition, name, size, writers, previous)
@@ -75,75 +93,10 @@ class FileGroup:
         self.logs[name] = DataFile(self.partition, name, size, writers)
 
 
-class FileSystemView:
-    """Immutable: new commits give a new index, which shares the groups that they left alone.
-
-    Commits say which files belong to the table, so a stray file is never read and a lost one is
-    never overlooked. The listing adds only the files of archived commits.
-    """
-
-    def __init__(self, partitions: Mapping[str, Mapping[str, FileGroup]], since: str = "") -> None:
-        self.partitions = partitions
-        self.since = since
-        """Files that were superseded by this completion time may have been left out."""
-
-    @classmethod
-    def of_archived_files(cls, listed: FileListing, before: str) -> "FileSystemView":
-        partitions: dict[str, dict[str, FileGroup]] = {}
-        for partition, files in listed.items():
-            for text, size in files.items():
-                name = parse_listed_name(partition, text)
-                if name and name.written_at < before:
-                    groups = partitions.setdefault(partition, {})
-                    groups.setdefault(name.file_id, FileGroup(partition, name.file_id))
-                    groups[name.file_id].add(name, size)
-        return cls(partitions)
-
-    def in_partition(self, partition: str) -> list[AnyFile]:
-        return [file for one in self.partitions.get(partition, {}).values() for file in one.files]
-
-    def with_commits(self, commits: Iterable[tuple[str, CommitMetadata]]) -> "FileSystemView":
-        changed: dict[str, dict[str, FileGroup]] = {}
-
-        def own(partition: str, file_id: str) -> FileGroup:
-            groups = changed.setdefault(partition, {})
-            if file_id not in groups:
-                old = self.partitions.get(partition, {}).get(file_id, FileGroup(partition, file_id))
-                groups[file_id] = replace(old, bases=dict(old.bases), logs=dict(old.logs))
-            return groups[file_id]
-
-        for time, commit in commits:
-            for stat in commit.stats:
-                if name := parse_file_name(stat.name):
-                    own(stat.partition, name.file_id).add(name, stat.size, time, stat.previous)
-                elif not stat.name.endswith(".cdc"):
-                    raise UnsupportedError(f"the kind of data file of {stat.path}")
-            for partition, file_ids in (commit.replaced or {}).items():
-                for file_id in file_ids:
-                    own(partition, file_id).replaced_by += (time,)
-
-        partitions = dict(self.partitions)
-        for partition, groups in changed.items():
-            partitions[partition] = {**partitions.get(partition, {}), **groups}
-        return FileSystemView(partitions, self.since)
-
-
-def list_folders(storage: Storage) -> dict[str, dict[str, int]]:
-    """The files of every folder that holds data."""
-    found = {}
-    level = [""]
-    while level:
-        listings = dict(zip(level, concurrent_map(storage, storage.listing, level), strict=True))
-        level = []
-        for folder, listing in listings.items():
-            if any(map(looks_like_data, listing.files)):
-                found[folder] = listing.files
-            level += [join_path(folder, name) for name in listing.folders if name != ".hoodie"]
-    return found
-
-
 @dataclass(frozen=True)
 class FileSlice:
+    """The files that hold a file group's rows at one time. The logs are in the order to apply."""
+
     partition: str
     file_id: str
     base: BaseFile | None
@@ -166,12 +119,70 @@ class FileSlice:
         return sum(file.size for file in self.files)
 
 
+class FileSystemView:
+    """Every committed file of a table, by partition and file id.
+
+    It is immutable: new commits give a new view, which shares the groups that they left alone.
+    """
+
+    def __init__(self, partitions: Mapping[str, Mapping[str, FileGroup]], since: str = "") -> None:
+        self.partitions = partitions
+        self.since = since
+        """Files that were superseded by this completion time may have been left out."""
+
+    @classmethod
+    def from_listing(cls, listed: FileListing, before: str) -> FileSystemView:
+        """Build a view of the listed files that were written before the active timeline starts."""
+        partitions: dict[str, dict[str, FileGroup]] = {}
+        for partition, files in listed.items():
+            for text, size in files.items():
+                name = parse_listed_name(partition, text)
+                if name and name.written_at < before:
+                    groups = partitions.setdefault(partition, {})
+                    groups.setdefault(name.file_id, FileGroup(partition, name.file_id))
+                    groups[name.file_id].add(name, size)
+        return cls(partitions)
+
+    def in_partition(self, partition: str) -> list[AnyFile]:
+        """All files of a partition, of every version."""
+        return [file for one in self.partitions.get(partition, {}).values() for file in one.files]
+
+    def with_commits(self, commits: Iterable[tuple[str, CommitMetadata]]) -> FileSystemView:
+        """Return a view that also has the files of these commits, each given with its time."""
+        changed: dict[str, dict[str, FileGroup]] = {}
+
+        def copy_group(partition: str, file_id: str) -> FileGroup:
+            groups = changed.setdefault(partition, {})
+            if file_id not in groups:
+                old = self.partitions.get(partition, {}).get(file_id, FileGroup(partition, file_id))
+                groups[file_id] = replace(old, bases=dict(old.bases), logs=dict(old.logs))
+            return groups[file_id]
+
+        for time, commit in commits:
+            for stat in commit.stats:
+                if name := parse_file_name(stat.name):
+                    copy_group(stat.partition, name.file_id).add(
+                        name, stat.size, time, stat.previous
+                    )
+                elif not stat.name.endswith(".cdc"):
+                    raise UnsupportedError(f"the kind of data file of {stat.path}")
+            for partition, file_ids in (commit.replaced or {}).items():
+                for file_id in file_ids:
+                    copy_group(partition, file_id).replaced_by += (time,)
+
+        partitions = dict(self.partitions)
+        for partition, groups in changed.items():
+            partitions[partition] = {**partitions.get(partition, {}), **groups}
+        return FileSystemView(partitions, self.since)
+
+
 def build_slice(
     group: FileGroup, sees: Callable[[str], bool], until: str, history: TableHistory
 ) -> FileSlice | None:
-    """The newest base file that is seen, and the logs that its rows do not yet hold.
+    """Choose a group's newest base file that a snapshot sees, and the logs to merge into it.
 
-    No instant after `until` is seen.
+    `sees` says whether an instant time is in the snapshot, and none after `until` is. Returns None
+    if the group has no rows then.
     """
     if any(map(sees, group.replaced_by)):
         return None
@@ -195,7 +206,7 @@ def build_slice(
 
 
 def superseded_files(group: FileGroup, base: BaseFile, history: TableHistory) -> list[AnyFile]:
-    """The files that no snapshot needs if it sees this base file."""
+    """The files of a group that no snapshot needs if it sees this base file."""
     since = base.name.instant
     base_instants = {name.instant for name in group.bases}
 
@@ -210,8 +221,8 @@ def superseded_files(group: FileGroup, base: BaseFile, history: TableHistory) ->
     return [*older, *filter(is_merged, group.logs.values())]
 
 
-def lost_its_past(group: FileGroup, sees: Callable[[str], bool]) -> bool:
-    """Whether a later commit proves that files which should be seen are no longer known."""
+def has_lost_past_files(group: FileGroup, sees: Callable[[str], bool]) -> bool:
+    """Whether a later commit proves that files which a snapshot needs are no longer known."""
     known = {file.name.instant for file in group.files}
     if group.replaced_by and not known:
         return not any(map(sees, group.replaced_by))
@@ -223,22 +234,37 @@ def lost_its_past(group: FileGroup, sees: Callable[[str], bool]) -> bool:
 
 
 def _joins_by_completion(log: LogFile, base_instants: Set[str], history: TableHistory) -> bool:
-    """Otherwise it is named after its base file, as in version 6."""
+    """Whether a log's completion time decides which slice it is in.
+
+    If not, it is named after its base file, as in version 6.
+    """
     time = log.name.instant
     named_after_base = time in base_instants or any(one != time for one in log.writers)
     return history.has_completion_times and not named_after_base
 
 
-# TODO fold into a docstring (timeline.strays):
-# Telling the files of archived commits from those that a failed write made too late.
-#
-# A writer that stalls may be rolled back, be passed by archival, and then go on writing. By their
-# names, its files look committed. Its markers, which come first, show that they are not.
+def list_folders(storage: Storage) -> dict[str, dict[str, int]]:
+    """List every folder of the table that holds data, with its files and their sizes."""
+    found = {}
+    level = [""]
+    while level:
+        listings = dict(zip(level, concurrent_map(storage, storage.listing, level), strict=True))
+        level = []
+        for folder, listing in listings.items():
+            if any(map(looks_like_data, listing.files)):
+                found[folder] = listing.files
+            level += [join_path(folder, name) for name in listing.folders if name != ".hoodie"]
+    return found
 
 
 def list_without_orphans(
     storage: Storage, history: TableHistory, list_files: Callable[[], FileListing]
 ) -> FileListing:
+    """List the table's files with `list_files`, leaving out those that a failed write made late.
+
+    A writer that stalls may be rolled back, be passed by archival, and then go on writing. By their
+    names, its files look committed. Its markers, which come first, show that they are not.
+    """
     marked = set(storage.names(MARKER_FOLDER))  # also before, as the writer may tidy up meanwhile
     listed = list_files()
     marked.update(storage.names(MARKER_FOLDER))
@@ -247,22 +273,21 @@ def list_without_orphans(
     if not failed:
         return listed
 
-    def is_stray(text: str) -> bool:
+    def is_orphan(text: str) -> bool:
         name = parse_file_name(text)
         return name is not None and (name.instant in failed or name.written_at in failed)
 
     return {
-        partition: {name: size for name, size in files.items() if not is_stray(name)}
+        partition: {name: size for name, size in files.items() if not is_orphan(name)}
         for partition, files in listed.items()
     }
 
 
 def has_failed(time: str, history: TableHistory) -> bool:
-    """For a time that archival has passed. Only an archive that reaches further back proves it."""
+    """Whether the write at a time that archival has passed is known never to have completed.
+
+    Only an archive that lacks it, and reaches further back, proves that.
+    """
     if not history.timeline.is_archived(time) or history.archive.find(time):
         return False
     return any(instant.requested < time for instant in history.archive.newest_first())
-
-
-FileGroupId = tuple[str, str]
-"""A partition and a file id."""

@@ -1,4 +1,6 @@
-"""The active timeline and the archive as one, with the contents of their instants."""
+"""A table's whole history, active and archived, and the writers' sequences that it records."""
+
+from __future__ import annotations
 
 import heapq
 import json
@@ -21,15 +23,26 @@ from hudi_flight_engine.timeline.instants import (
     read_instant,
 )
 
+WRITERS = "hudi.flight.writers"
+"""The key in a commit's extra metadata that holds the sequences."""
+_SEQUENCES_IN_USE = ".hoodie/.flight/has_writers"
+"""An empty file, made with the first sequence. Without it the archive need not be searched."""
+
+Sequences = Mapping[str, int]
+"""The last sequence number that each writer id has committed."""
+
 
 class TableHistory:
+    """The active timeline and the archive as one, with the contents of their instants."""
+
     def __init__(
         self,
         storage: Storage,
         config: TableConfig,
         timeline: ActiveTimeline,
-        earlier: "TableHistory | None",
+        earlier: TableHistory | None,
     ) -> None:
+        """What an `earlier` history of the same table has read is not read again."""
         self.timeline = timeline
         self.has_completion_times = config.version > 6
         self._storage = storage
@@ -45,6 +58,7 @@ class TableHistory:
             self._commits = {one: known[one] for one in timeline.commits.values() if one in known}
 
     def commit(self, instant: Instant) -> CommitMetadata:
+        """Read the metadata of a commit. Those of active commits are cached."""
         if known := self._commits.get(instant):
             return known
         record, path = self.record(instant), self.timeline.path(instant)
@@ -52,15 +66,16 @@ class TableHistory:
         if not record and is_active:
             raise CorruptError(f"{path} is empty")
         commit = commit_from_record(record, path)
-        if is_active:  # the archive has no bound
+        if is_active:  # a cache of the archive would grow without bound
             self._commits[instant] = commit
         return commit
 
     def remember(self, contents: Mapping[Instant, CommitMetadata]) -> None:
+        """Cache the metadata of commits that we have just made."""
         self._commits.update(contents)
 
     def record(self, instant: Instant) -> Record:
-        """What a completed instant holds."""
+        """Read and decode a completed instant's file, also if it was archived just now."""
         if instant.file_name not in self.timeline.names:
             return self.archive.record(instant) or {}
         try:
@@ -71,84 +86,70 @@ class TableHistory:
             raise
 
     def request(self, instant: Instant) -> Record:
-        """The plan of a service."""
+        """Read and decode an instant's requested file, which holds the plan of a service."""
         return read_instant(self._storage, self.timeline, instant.in_state(InstantState.REQUESTED))
 
     def find_commit(self, time: str) -> Instant | None:
+        """Find the commit, active or archived, that was requested at this time."""
         if not self.timeline.is_archived(time):
             return self.timeline.commits.get(time)
         found = self.archive.find(time)
         return found if found and found.is_commit else None
 
     def completion(self, time: str) -> str:
-        """When a commit took effect. One that the archive has lost took no time."""
+        """When the commit of this time took effect; the time itself if the archive has lost it."""
         commit = self.find_commit(time) if self.has_completion_times else None
         return commit.effective if commit else time
 
     def archived_commits(self) -> Iterator[Instant]:
-        """Newest first."""
+        """Iterate over the archived commits, newest first."""
         found = self.archive.newest_first()
         return (one for one in found if one.is_commit and self.timeline.is_archived(one.requested))
 
     def newest_first(self) -> Iterator[Instant]:
-        """All commits; the archive is read only as far as the caller gets."""
+        """Iterate over all commits. The archive is read only as far as the caller gets."""
         start = self.timeline.start
-        commits = _newest_first(self.timeline.commits.values())
+        commits = _sort_newest_first(self.timeline.commits.values())
         yield from (one for one in commits if one.requested >= start)
         left_behind = [one for one in commits if one.requested < start]
-        yield from heapq.merge(left_behind, self.archived_commits(), key=_effective, reverse=True)
+        yield from heapq.merge(
+            left_behind, self.archived_commits(), key=_effective_time, reverse=True
+        )
 
     @cached_property
     def earliest_retained(self) -> str:
         """The oldest commit whose files the cleaner promised to keep, if it has run."""
-        return next(filter(None, map(self._retained_by, self._cleans())), "")
+        return next(filter(None, map(self._earliest_retained_by, self._cleans())), "")
 
     @cached_property
     def was_cleaned(self) -> bool:
         return any(self._cleans())
 
     def _cleans(self) -> Iterable[Instant]:
-        """Newest first."""
+        """The cleans, newest first. The archive is asked only if none is active."""
         if active := self.timeline.of_action(CLEAN):
             return reversed(active)
         return (one for one in self.archive.newest_first() if one.action == CLEAN)
 
-    def _retained_by(self, clean: Instant) -> str:
+    def _earliest_retained_by(self, clean: Instant) -> str:
         if clean.state is InstantState.COMPLETED:
             return self.record(clean).get("earliestCommitToRetain") or ""
         return (self.request(clean).get("earliestInstantToRetain") or {}).get("timestamp") or ""
 
 
-def _newest_first(instants: Iterable[Instant]) -> list[Instant]:
-    return sorted(instants, key=_effective, reverse=True)
-
-
-def _effective(instant: Instant) -> str:
-    return instant.effective
-
-
-# TODO fold into a docstring (timeline.sequences):
-# Each writer's last committed sequence.
-#
-# Every commit of ours holds all of them, so the newest such commit has the answer. Those of other
-# programs hold none, and may have pushed ours into the archive.
-
-
-WRITERS = "hudi.flight.writers"
-"""The key in a commit's extra metadata."""
-_IN_USE = ".hoodie/.flight/has_writers"
-"""Made with the first sequence. It spares all other tables a search of their whole archive."""
-
-Sequences = Mapping[str, int]
-
-
 class SequenceFinder:
-    """Serves all the states of one table. Threads share it; at worst two do the same search."""
+    """Finds each writer's last committed sequence.
+
+    Every commit of ours holds all of them, so the newest such commit has the answer. Other engines'
+    commits hold none, and may have pushed ours into the archive.
+
+    One finder serves all the states of a table. Threads share it; at worst two do the same search.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._archived: dict[Instant, Sequences] = {}
-        """As of the archived commit at which the last search began."""
+        """The sequences as of the archived commit at which the last search began."""
 
     def find(self, history: TableHistory) -> Sequences:
         searched, first_archived = self._archived, None
@@ -158,11 +159,11 @@ class SequenceFinder:
                 found = searched[instant]
                 break
             if not first_archived and instant.requested not in history.timeline.commits:
-                if self._storage.modified(_IN_USE) is None:
+                if self._storage.modified(_SEQUENCES_IN_USE) is None:
                     break
                 first_archived = instant
             if text := history.commit(instant).extra.get(WRITERS):
-                found = _decoded(text, instant)
+                found = _decode_sequences(text, instant)
                 break
         if first_archived:
             self._archived = {first_archived: found}
@@ -170,22 +171,36 @@ class SequenceFinder:
 
 
 def sequence_metadata(sequences: Sequences) -> dict[str, str]:
+    """Build the entry for a commit's extra metadata that holds all sequences."""
     return {WRITERS: json.dumps(sequences, separators=(",", ":"))}
 
 
-def mark_sequences_in_use(draft: Storage) -> None:
-    draft.create(_IN_USE, b"")
+def mark_sequences_in_use(storage: Storage) -> None:
+    """Record, with the commit that has the first sequence, that the table has sequences."""
+    storage.create(_SEQUENCES_IN_USE, b"")
 
 
 def would_hide_sequences(history: TableHistory, completion: Instant) -> bool:
-    """Version 6 orders commits by their start, so the last to complete may not be the newest."""
+    """Whether a commit would be ordered before another of ours, whose sequences would then count.
+
+    Version 6 orders commits by their start, so the last to complete may not be the newest. A commit
+    that moves a sequence must then begin again.
+    """
     return any(
         other.effective > completion.effective and WRITERS in history.commit(other).extra
         for other in history.timeline.commits.values()
     )
 
 
-def _decoded(text: str, instant: Instant) -> Sequences:
+def _sort_newest_first(instants: Iterable[Instant]) -> list[Instant]:
+    return sorted(instants, key=_effective_time, reverse=True)
+
+
+def _effective_time(instant: Instant) -> str:
+    return instant.effective
+
+
+def _decode_sequences(text: str, instant: Instant) -> Sequences:
     with suppress(ValueError):
         found = json.loads(text)
         if isinstance(found, dict) and all(type(value) is int for value in found.values()):

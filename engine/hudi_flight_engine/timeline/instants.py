@@ -1,4 +1,12 @@
-"""Instants, and the active timeline that lists them."""
+"""Instants, and the active timeline that lists them.
+
+An instant is one action on a table, such as a commit or a clean, named by the time at which it was
+requested. It goes from requested to inflight to completed, and has a file in the timeline's folder
+for each of those states. The active timeline is a listing of that folder; older instants move to
+the archive.
+"""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
@@ -28,9 +36,12 @@ INDEXING = "indexing"
 SCHEMA_COMMIT = "schemacommit"
 
 COMMIT_ACTIONS = (COMMIT, DELTA_COMMIT, REPLACE_COMMIT)
-"""The actions under which changes to files are completed."""
+"""The actions with which writes, compactions and clusterings complete."""
 
-_NAME = re.compile(r"(\d+)(?:_(\d+))?(?:\.([a-z]+))??(?:\.(requested|inflight))?")
+_FILE_NAME = re.compile(r"(\d+)(?:_(\d+))?(?:\.([a-z]+))??(?:\.(requested|inflight))?")
+
+_COMPLETES_AS = {COMPACTION: COMMIT, LOG_COMPACTION: DELTA_COMMIT, CLUSTERING: REPLACE_COMMIT}
+"""The actions that change their names when they complete."""
 
 
 class InstantState(IntEnum):
@@ -41,19 +52,22 @@ class InstantState(IntEnum):
 
 @dataclass(frozen=True)
 class Instant:
+    """One action on a table, in one of its states. Its times are `yyyyMMddHHmmssSSS`."""
+
     requested: str
     action: str
     state: InstantState
     completed: str = ""
-    """Recorded from table version 8 on."""
+    """The completion time, which is recorded from table version 8 on."""
 
     @property
     def is_commit(self) -> bool:
+        """Whether it is a completed write, compaction or clustering."""
         return self.state is InstantState.COMPLETED and self.action in COMMIT_ACTIONS
 
     @property
     def effective(self) -> str:
-        """The time by which incremental reads order a completed instant."""
+        """The time at which it took effect: its completion time, or else its requested time."""
         return self.completed or self.requested
 
     @property
@@ -65,36 +79,41 @@ class Instant:
             return f"{self.requested}.inflight"
         return f"{self.requested}.{self.action}.{self.state.name.lower()}"
 
-    def in_state(self, state: InstantState) -> "Instant":
-        """The same work, requested or inflight."""
+    def in_state(self, state: InstantState) -> Instant:
+        """Return the same instant as it is when requested or inflight."""
         return Instant(self.requested, self.action, state)
 
 
 @lru_cache(maxsize=1 << 13)
 def parse_instant(name: str) -> Instant | None:
-    match = _NAME.fullmatch(name)
+    """Parse the name of a file on the timeline; None if it is not an instant's."""
+    match = _FILE_NAME.fullmatch(name)
     if not match or not (match[3] or match[4]):
         return None
     state = InstantState[match[4].upper()] if match[4] else InstantState.COMPLETED
     return Instant(match[1], match[3] or COMMIT, state, match[2] or "")
 
 
+class MissingInstantError(CorruptError):
+    """An instant's file was listed and is gone, most likely archived or rolled back meanwhile."""
+
+
 class ActiveTimeline:
-    """Each piece of work in its furthest state, by requested time."""
+    """One listing of the timeline: each instant in its latest state, by requested time."""
 
     def __init__(self, folder: str, names: Iterable[str]) -> None:
         self.folder = folder
         self.names = frozenset(names)
-        furthest: dict[tuple[str, bool], Instant] = {}
+        latest: dict[tuple[str, bool], Instant] = {}
         self._begun: set[str] = set()
         for instant in filter(None, map(parse_instant, self.names)):
             if instant.state is not InstantState.COMPLETED and instant.action != SAVEPOINT:
                 self._begun.add(instant.requested)
             # A savepoint has the time of the commit that it saves.
-            work = instant.requested, instant.action == SAVEPOINT
-            if work not in furthest or furthest[work].state < instant.state:
-                furthest[work] = instant
-        self.instants = tuple(furthest[work] for work in sorted(furthest))
+            key = instant.requested, instant.action == SAVEPOINT
+            if key not in latest or latest[key].state < instant.state:
+                latest[key] = instant
+        self.instants = tuple(latest[key] for key in sorted(latest))
 
     @cached_property
     def commits(self) -> dict[str, Instant]:
@@ -103,6 +122,7 @@ class ActiveTimeline:
 
     @cached_property
     def pending(self) -> dict[str, Instant]:
+        """The instants that are requested or inflight, by requested time."""
         return {
             instant.requested: instant
             for instant in self.instants
@@ -111,14 +131,16 @@ class ActiveTimeline:
 
     @cached_property
     def savepoints(self) -> frozenset[str]:
+        """The requested times of the commits that are saved."""
         return frozenset(instant.requested for instant in self.of_action(SAVEPOINT))
 
     @cached_property
     def start(self) -> str:
-        """Commits before this one may be archived.
+        """The requested time of the first active commit. Earlier commits may be archived.
 
-        Some stay behind a gap, and so do not count: savepointed ones, and those that have only
-        their completed file, which are being archived or were published again by a late writer.
+        Some commits stay in the folder behind a gap, and so do not count: savepointed ones, and
+        those that have only their completed file, which are being archived or were written again by
+        a stalled writer.
         """
         unsaved = [time for time in self.commits if time not in self.savepoints]
         whole = (time for time in unsaved if time in self._begun)
@@ -126,12 +148,14 @@ class ActiveTimeline:
 
     @cached_property
     def greatest_time(self) -> str:
+        """The latest time, requested or completion, that any instant has."""
         return max((instant.effective for instant in self.instants), default="")
 
     def of_action(self, *actions: str) -> list[Instant]:
         return [instant for instant in self.instants if instant.action in actions]
 
     def is_committed(self, time: str) -> bool:
+        """Whether files of this instant time count as committed. As in Hudi, archived times do."""
         return time in self.commits or self.is_archived(time)
 
     def is_archived(self, time: str) -> bool:
@@ -144,21 +168,25 @@ class ActiveTimeline:
 def list_timeline(
     storage: Storage, config: TableConfig, known: ActiveTimeline | None = None
 ) -> ActiveTimeline:
-    """The timeline now; `known` itself if nothing has changed."""
+    """List the active timeline, with no gap among its commits even while others write.
+
+    Returns `known` itself if nothing has changed. If a commit has come or gone, the folder is
+    listed again, since a listing is not atomic.
+    """
     folder = config.timeline_folder
-    first = _instant_files(storage, folder)
+    first = _list_instant_files(storage, folder)
     if known and known.folder == folder and known.names == first:
         return known
 
-    if known and known.folder == folder and not any(map(_completion, first ^ known.names)):
-        return ActiveTimeline(folder, first)
+    if known and known.folder == folder and not any(map(_completion_time, first ^ known.names)):
+        return ActiveTimeline(folder, first)  # only pending instants have changed
 
     while True:
         # A listing is not atomic: it may show a completion and miss an earlier one. A second
         # listing has all that completed before the newest that the first one showed.
-        second = _instant_files(storage, folder)
-        newest = max(map(_completion, first), default="") if second != first else ""
-        too_new = {name for name in second - first if _completion(name) > newest}
+        second = _list_instant_files(storage, folder)
+        newest = max(map(_completion_time, first), default="") if second != first else ""
+        too_new = {name for name in second - first if _completion_time(name) > newest}
         timeline = ActiveTimeline(folder, second - too_new)
         # One that races an archiver may show a commit and miss the next, as if that had failed.
         vanished = filter(None, map(parse_instant, first - second))
@@ -173,7 +201,11 @@ def load_config_and_timeline(
     expected: TableConfig | None,
     known: ActiveTimeline | None,
 ) -> tuple[TableConfig, ActiveTimeline]:
-    """The properties say where the timeline is. They seldom change, so both are asked at once."""
+    """Read the configuration, and list the timeline that it points to.
+
+    The configuration seldom changes, so on an object store both are requested at once, on the guess
+    that it is still the `expected` one.
+    """
     if expected is None or storage.is_local:
         config = read_config()
     else:
@@ -185,6 +217,7 @@ def load_config_and_timeline(
 
 
 def read_instant(storage: Storage, timeline: ActiveTimeline, instant: Instant) -> Record:
+    """Read and decode the file of an active instant."""
     path = timeline.path(instant)
     try:
         return decode_record(storage.read(path), path)
@@ -193,37 +226,19 @@ def read_instant(storage: Storage, timeline: ActiveTimeline, instant: Instant) -
             instant.action in (REPLACE_COMMIT, CLUSTERING)
             and instant.state is InstantState.REQUESTED
         ):
-            return {}  # it is being withdrawn, or half was, and so has no plan
+            return {}  # it is being rolled back, or half was, and so has no plan
         raise MissingInstantError(f"{path} is missing") from None
-
-
-class MissingInstantError(CorruptError):
-    """The file was listed and is gone, most likely archived or rolled back meanwhile."""
-
-
-def _instant_files(storage: Storage, folder: str) -> frozenset[str]:
-    names = frozenset(name for name in storage.names(folder) if name[0].isdigit())
-    # A drop removes these first. Without them, this may be only what it has not reached yet.
-    if not any(name.endswith((".requested", ".inflight")) for name in names):
-        check_not_dropped(storage)
-    return names
-
-
-def _completion(name: str) -> str:
-    instant = parse_instant(name)
-    return instant.effective if instant and instant.state is InstantState.COMPLETED else ""
-
-
-_COMPLETES_AS = {COMPACTION: COMMIT, LOG_COMPACTION: DELTA_COMMIT, CLUSTERING: REPLACE_COMMIT}
 
 
 def write_instant(
     storage: Storage, config: TableConfig, instant: Instant, content: bytes = b""
 ) -> None:
+    """Create an instant's file. Raises `FileExistsError` if it is there already."""
     storage.create(instant_path(config, instant), content)
 
 
 def completed_instant(pending: Instant, time: str, config: TableConfig) -> Instant:
+    """Return the instant that a pending one becomes if it completes at `time`."""
     action = _COMPLETES_AS.get(pending.action, pending.action)
     return Instant(
         pending.requested, action, InstantState.COMPLETED, time if config.version > 6 else ""
@@ -231,10 +246,24 @@ def completed_instant(pending: Instant, time: str, config: TableConfig) -> Insta
 
 
 def delete_pending_instant(storage: Storage, config: TableConfig, pending: Instant) -> None:
-    """Remove an instant that never completed."""
+    """Delete the inflight and requested files of an instant that never completed."""
     states = InstantState.INFLIGHT, InstantState.REQUESTED
     storage.delete(instant_path(config, pending.in_state(state)) for state in states)
 
 
 def instant_path(config: TableConfig, instant: Instant) -> str:
     return join_path(config.timeline_folder, instant.file_name)
+
+
+def _list_instant_files(storage: Storage, folder: str) -> frozenset[str]:
+    names = frozenset(name for name in storage.names(folder) if name[0].isdigit())
+    # A drop deletes these first. Without them, we may be seeing a timeline that is half deleted.
+    if not any(name.endswith((".requested", ".inflight")) for name in names):
+        check_not_dropped(storage)
+    return names
+
+
+def _completion_time(name: str) -> str:
+    """The time at which a file's instant took effect; empty unless it is completed."""
+    instant = parse_instant(name)
+    return instant.effective if instant and instant.state is InstantState.COMPLETED else ""

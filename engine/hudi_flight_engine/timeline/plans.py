@@ -1,4 +1,9 @@
-"""The plans of pending services."""
+"""The plans of compactions, clusterings and cleans, as their requested files hold them.
+
+They are in Hudi's own format, so that Spark can honour or finish ours, and we can Spark's.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +16,17 @@ from hudi_flight_engine.timeline.file_system_view import FileSlice
 
 SORT_COLUMNS = "hoodie.clustering.plan.strategy.sort.columns"
 
-_OURS = "hudi.flight.planned"
-_SORT_AND_SIZE = "org.apache.hudi.client.clustering.run.strategy.SparkSortAndSizeExecutionStrategy"
+_PLANNED_HERE = "hudi.flight.planned"
+_CLUSTERING_STRATEGY = (
+    "org.apache.hudi.client.clustering.run.strategy.SparkSortAndSizeExecutionStrategy"
+)
+
+_CLEAN_VERSION = 2
+
+
+def is_our_plan(plan: Record) -> bool:
+    """Whether this engine made a compaction's or a clustering's plan."""
+    return _PLANNED_HERE in (plan.get("extraMetadata") or {})
 
 
 @dataclass(frozen=True)
@@ -27,32 +41,46 @@ class CompactionOperation:
     log_bytes: int = 0
 
 
-def encode_compaction_plan(steps: Iterable[CompactionOperation]) -> bytes:
-    operations = [
+def encode_compaction_plan(operations: Iterable[CompactionOperation]) -> bytes:
+    records = [
         {
-            "partitionPath": step.partition,
-            "fileId": step.file_id,
-            "baseInstantTime": step.base_instant,
-            "dataFilePath": step.base_file,
-            "deltaFilePaths": list(step.log_files),
+            "partitionPath": operation.partition,
+            "fileId": operation.file_id,
+            "baseInstantTime": operation.base_instant,
+            "dataFilePath": operation.base_file,
+            "deltaFilePaths": list(operation.log_files),
             # Spark cannot run a plan without the size of the logs.
             "metrics": {
-                "TOTAL_LOG_FILES": float(len(step.log_files)),
-                "TOTAL_LOG_FILES_SIZE": float(step.log_bytes),
-                "TOTAL_IO_READ_MB": step.log_bytes / MIB,
+                "TOTAL_LOG_FILES": float(len(operation.log_files)),
+                "TOTAL_LOG_FILES_SIZE": float(operation.log_bytes),
+                "TOTAL_IO_READ_MB": operation.log_bytes / MIB,
             },
         }
-        for step in steps
+        for operation in operations
     ]
-    plan = {"operations": operations, "extraMetadata": {_OURS: "true"}, "version": 2}
+    plan = {"operations": records, "extraMetadata": {_PLANNED_HERE: "true"}, "version": 2}
     return timeline_records.encode_avro(timeline_records.COMPACTION_PLAN, plan)
 
 
+def compaction_operations(plan: Record) -> list[CompactionOperation]:
+    """List the file slices that a compaction plan merges."""
+    return [
+        CompactionOperation(
+            operation["partitionPath"],
+            operation["fileId"],
+            operation["baseInstantTime"],
+            _file_name(operation["dataFilePath"]) if operation.get("dataFilePath") else None,
+            tuple(map(_file_name, operation.get("deltaFilePaths") or ())),
+        )
+        for operation in plan.get("operations") or ()
+    ]
+
+
 def encode_clustering_plan(bins: Iterable[Sequence[FileSlice]], sort_by: Sequence[str]) -> bytes:
-    """Each bin becomes one file group."""
+    """Encode the request of a clustering that makes one file group of each bin of file slices."""
     groups = [
         {
-            "slices": [_slice_info(one) for one in slices],
+            "slices": [_slice_record(one) for one in slices],
             "metrics": {"TOTAL_IO_READ_MB": sum(one.size for one in slices) / MIB},
             "numOutputFileGroups": 1,
         }
@@ -61,7 +89,7 @@ def encode_clustering_plan(bins: Iterable[Sequence[FileSlice]], sort_by: Sequenc
     parameters = {SORT_COLUMNS: ",".join(sort_by)} if sort_by else {}
     plan = {
         "inputGroups": groups,
-        "strategy": {"strategyClassName": _SORT_AND_SIZE, "strategyParams": parameters},
+        "strategy": {"strategyClassName": _CLUSTERING_STRATEGY, "strategyParams": parameters},
         "extraMetadata": {},
         "version": 1,
         "preserveHoodieMetadata": True,
@@ -69,64 +97,31 @@ def encode_clustering_plan(bins: Iterable[Sequence[FileSlice]], sort_by: Sequenc
     request = {
         "operationType": "CLUSTER",
         "clusteringPlan": plan,
-        "extraMetadata": {_OURS: "true"},
+        "extraMetadata": {_PLANNED_HERE: "true"},
         "version": 1,
     }
     return timeline_records.encode_avro(timeline_records.REPLACE_REQUEST, request)
 
 
-def is_our_plan(plan: Record) -> bool:
-    return _OURS in (plan.get("extraMetadata") or {})
-
-
-def compaction_operations(plan: Record) -> list[CompactionOperation]:
-    return [
-        CompactionOperation(
-            operation["partitionPath"],
-            operation["fileId"],
-            operation["baseInstantTime"],
-            _name(operation["dataFilePath"]) if operation.get("dataFilePath") else None,
-            tuple(map(_name, operation.get("deltaFilePaths") or ())),
-        )
-        for operation in plan.get("operations") or ()
-    ]
-
-
 def clustered_groups(request: Record) -> set[tuple[str, str]]:
-    """The partitions and file ids that a replace request will cluster; none for an overwrite."""
+    """The file groups that a replace request will cluster; none if it is an overwrite's."""
     groups = (request.get("clusteringPlan") or {}).get("inputGroups") or ()
     return {(one["partitionPath"], one["fileId"]) for group in groups for one in group["slices"]}
 
 
-def _slice_info(one: FileSlice) -> Record:
-    return {
-        "partitionPath": one.partition,
-        "fileId": one.file_id,
-        "dataFilePath": one.base.path if one.base else "",
-        "deltaFilePaths": [log.path for log in one.logs],
-        "bootstrapFilePath": "",
-    }
-
-
-def _name(path: str) -> str:
-    """Plans of the first version hold whole paths."""
-    return path.rpartition("/")[2]
-
-
-_VERSION = 2
-
-
 @dataclass(frozen=True)
 class CleanPlan:
+    """The files that a clean deletes, and the oldest commit that stays readable."""
+
     files: Mapping[str, Sequence[str]]
-    """Names, by partition."""
+    """The names of the files to delete, by partition."""
     policy: str
     earliest_retained: str
     earliest_action: str
     last_commit: str
 
     @classmethod
-    def from_record(cls, record: Record) -> "CleanPlan":
+    def from_record(cls, record: Record) -> CleanPlan:
         paths = dict(record.get("filesToBeDeletedPerPartition") or {})
         for partition, files in (record.get("filePathsToBeDeletedPerPartition") or {}).items():
             paths[partition] = [file["filePath"] for file in files]
@@ -146,6 +141,7 @@ class CleanPlan:
         ]
 
     def encode_request(self, table_uri: str) -> bytes:
+        """Encode the contents of the clean's requested and inflight files."""
         files = {
             partition: [
                 {
@@ -164,13 +160,14 @@ class CleanPlan:
             },
             "lastCompletedCommitTimestamp": self.last_commit,
             "policy": self.policy,
-            "version": _VERSION,
+            "version": _CLEAN_VERSION,
             "filePathsToBeDeletedPerPartition": files,
             "partitionsToBeDeleted": [],
         }
         return timeline_records.encode_avro(timeline_records.CLEAN_PLAN, plan)
 
     def encode_result(self, time: str) -> bytes:
+        """Encode the contents of the clean's completed file."""
         partitions = {
             partition: {
                 "partitionPath": partition,
@@ -189,6 +186,21 @@ class CleanPlan:
             "earliestCommitToRetain": self.earliest_retained,
             "lastCompletedCommitTimestamp": self.last_commit,
             "partitionMetadata": partitions,
-            "version": _VERSION,
+            "version": _CLEAN_VERSION,
         }
         return timeline_records.encode_avro(timeline_records.CLEAN, result)
+
+
+def _slice_record(one: FileSlice) -> Record:
+    return {
+        "partitionPath": one.partition,
+        "fileId": one.file_id,
+        "dataFilePath": one.base.path if one.base else "",
+        "deltaFilePaths": [log.path for log in one.logs],
+        "bootstrapFilePath": "",
+    }
+
+
+def _file_name(path: str) -> str:
+    """Strip the folders from a path. Plans of Hudi's first format hold whole paths."""
+    return path.rpartition("/")[2]

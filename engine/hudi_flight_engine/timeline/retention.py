@@ -1,4 +1,4 @@
-"""Which history must stay readable."""
+"""Retention: which history must stay readable, and which files only the rest of it needs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
@@ -22,7 +22,7 @@ from hudi_flight_engine.timeline.time_travel import recorded_moment
 
 
 def earliest_to_retain(state: TableState, retention: Retention, now: datetime) -> Instant | None:
-    """None if all of history must stay."""
+    """Find the oldest commit whose snapshot must stay readable; None if all history must."""
     since = now - timedelta(hours=retention.hours)
     limit = state.zone.safe_time(since)
     # Unfinished work reads the table as it was when it began.
@@ -46,13 +46,13 @@ def earliest_to_retain(state: TableState, retention: Retention, now: datetime) -
 def obsolete_files(
     state: TableState, listed: FileListing, earliest: Instant
 ) -> dict[str, list[str]]:
-    """The listed names that no savepoint needs, nor any snapshot that sees `earliest`.
+    """Choose the listed files that no savepoint needs, nor any snapshot that sees `earliest`.
 
-    A file that no known commit supersedes is never among them.
+    Returns their names by partition. A file that no known commit supersedes is never among them.
     """
-    history, index = state.history, state.files_in(listed)
+    history, view = state.history, state.files_in(listed)
     instant_range = InstantRange(earliest.requested, earliest.effective)
-    saved = savepointed_paths(state, index)
+    saved = savepointed_paths(state, view)
 
     def is_settled(time: str) -> bool:
         commit = history.find_commit(time) if time <= earliest.requested else None
@@ -62,26 +62,29 @@ def obsolete_files(
     for partition, sizes in listed.items():
         names = {
             str(file.name)
-            for group in index.partitions.get(partition, {}).values()
-            for file in _obsolete(group, sizes, is_settled, history)
+            for group in view.partitions.get(partition, {}).values()
+            for file in _obsolete_in_group(group, sizes, is_settled, history)
         }
         for name in sizes:
             changes = parse_change_log_name(name)
             if changes and changes.instant < earliest.requested and is_settled(changes.instant):
                 names.add(name)
-        if free := [
+        if unsaved := [
             n for n in sorted(names & sizes.keys()) if join_path(partition, n) not in saved
         ]:
-            found[partition] = free
+            found[partition] = unsaved
     return found
 
 
-def savepointed_paths(state: TableState, index: FileSystemView) -> set[str]:
-    """What the savepoints name, and what our reads of them need: Spark may leave logs out."""
+def savepointed_paths(state: TableState, view: FileSystemView) -> set[str]:
+    """The files that savepoints name, and those that our reads of them need.
+
+    The two can differ, since Spark may leave logs out of a savepoint.
+    """
     paths: set[str] = set()
     for savepoint in state.timeline.of_action(SAVEPOINT):
         paths.update(
-            snapshot_paths(index, Snapshot(state, InstantRange(requested=savepoint.requested)))
+            snapshot_paths(view, Snapshot(state, InstantRange(requested=savepoint.requested)))
         )
         record = (
             state.history.record(savepoint) if savepoint.state is InstantState.COMPLETED else {}
@@ -91,8 +94,9 @@ def savepointed_paths(state: TableState, index: FileSystemView) -> set[str]:
     return paths
 
 
-def snapshot_paths(index: FileSystemView, snapshot: Snapshot) -> Iterator[str]:
-    for groups in index.partitions.values():
+def snapshot_paths(view: FileSystemView, snapshot: Snapshot) -> Iterator[str]:
+    """Yield the path of every file in a view that a snapshot may read."""
+    for groups in view.partitions.values():
         for group in groups.values():
             if one := snapshot.slice_of(group):
                 yield from (file.path for file in one.files)
@@ -101,7 +105,7 @@ def snapshot_paths(index: FileSystemView, snapshot: Snapshot) -> Iterator[str]:
                 yield from (log.path for log in logs if log.name.instant == one.base_instant)
 
 
-def _obsolete(
+def _obsolete_in_group(
     group: FileGroup,
     sizes: Mapping[str, int],
     is_settled: Callable[[str], bool],

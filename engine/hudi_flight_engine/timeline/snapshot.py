@@ -1,4 +1,10 @@
-"""A table at one point of its history."""
+"""A snapshot: a table's file slices and schema as a chosen set of commits left them.
+
+The latest snapshot has every commit. Time travel, the end of an incremental window and a pinned
+ticket are just other sets, each given by an `InstantRange`.
+"""
+
+from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +23,7 @@ from hudi_flight_engine.timeline.file_system_view import (
     FileSlice,
     FileSystemView,
     build_slice,
-    lost_its_past,
+    has_lost_past_files,
 )
 from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.instants import (
@@ -35,20 +41,26 @@ from hudi_flight_engine.timeline.state import SCHEMA_FOLDER, TableState
 from hudi_flight_engine.timeline.table_properties import load_config, store_config
 from hudi_flight_engine.timeline.times import BEGINNING
 
-_END = "9" * 17
+_END_OF_TIME = "9" * 17
+
+CREATE_SCHEMA = "hoodie.table.create.schema"
+
+_SCHEMA_ON_READ = "hoodie.schema.on.read.enable"
+_NO_COLUMNS = json.dumps({"type": "record", "name": "empty", "fields": []})
 
 
 @dataclass(frozen=True)
 class InstantRange:
-    """Which commits count. The default lets all in."""
+    """A set of commits: those requested and completed by two times. The default has them all."""
 
-    requested: str = _END
-    completed: str = _END
+    requested: str = _END_OF_TIME
+    completed: str = _END_OF_TIME
     excluded: tuple[str, ...] = ()
+    """The requested times of commits that are left out nevertheless."""
 
     @property
     def until(self) -> str:
-        """No commit that was requested later counts."""
+        """A time after which no commit in the range was requested."""
         return min(self.requested, self.completed)
 
     def includes(self, commit: Instant) -> bool:
@@ -60,6 +72,11 @@ class InstantRange:
 
 
 class Snapshot:
+    """A table as the commits in an `InstantRange` left it; by default, as it is now.
+
+    It is cheap to make: slices and schema are worked out when they are first asked for.
+    """
+
     def __init__(self, state: TableState, instant_range: InstantRange | None = None) -> None:
         self.state = state
         self.config = state.config
@@ -90,19 +107,20 @@ class Snapshot:
 
     @cached_property
     def last_commit(self) -> Instant | None:
+        """The commit in the snapshot that took effect last."""
         seen = (one for one in self._history.newest_first() if self.instant_range.includes(one))
         return next(seen, None)
 
     @cached_property
     def schema(self) -> TableSchema:
-        return schema_at(self.state, self.instant_range.includes)
+        return _schema_at(self.state, self.instant_range.includes)
 
     @cached_property
     def checkpoint(self) -> str:
         """The latest time up to which every commit, present or future, is in the snapshot."""
         commits = self.state.timeline.commits.values()
         limit = min(
-            (one.effective for one in commits if not self.sees(one.requested)), default=_END
+            (one.effective for one in commits if not self.sees(one.requested)), default=_END_OF_TIME
         )
         if not self._history.has_completion_times:
             limit = min(limit, self._earliest_pending_write())
@@ -112,7 +130,7 @@ class Snapshot:
         return BEGINNING
 
     def pinned(self) -> InstantRange:
-        """A horizon that gives these same rows whatever is committed later."""
+        """Return a range that gives these same rows whatever is committed later."""
         last = self.last_commit.effective if self.last_commit else BEGINNING
         return replace(
             self.instant_range,
@@ -126,9 +144,12 @@ class Snapshot:
         return sorted(self._files.partitions)
 
     def slices(self, partition: str) -> list[FileSlice]:
+        """The file slices of a partition, by file id."""
         if partition not in self._slices:
             groups = self._files.partitions.get(partition, {})
-            if not self.is_latest and any(lost_its_past(one, self.sees) for one in groups.values()):
+            if not self.is_latest and any(
+                has_lost_past_files(one, self.sees) for one in groups.values()
+            ):
                 raise self.expired()
             found = (self.slice_of(groups[name]) for name in sorted(groups))
             self._slices[partition] = [one for one in found if one]
@@ -141,10 +162,10 @@ class Snapshot:
         return [one for partition in self.partitions() for one in self.slices(partition)]
 
     def check_retained(self, slices: Iterable[FileSlice]) -> None:
-        """Refuse, before any row is read, a past that the cleaner has reached."""
+        """Refuse, before any row is read, a past whose files the cleaner may have deleted."""
         if self.is_latest:
             return
-        self._check_promised(self._history)
+        self._check_within_retention(self._history)
         if self.last_commit is None and self._has_files_of_unknown_commits():
             raise self.expired()
 
@@ -156,7 +177,7 @@ class Snapshot:
                 raise self.explain_missing(file.path)
 
     def explain_missing(self, path: str) -> HudiError:
-        """Why a file is gone, judged by this state of the table."""
+        """Build the error for a file that is gone: either damage, or history that has expired."""
         latest = Snapshot(self.state)
         in_use = any(file.path == path for one in latest.all_slices() for file in one.files)
         instants = chain(self.state.timeline.instants, self._history.archive.newest_first())
@@ -169,6 +190,7 @@ class Snapshot:
         return self.expired()
 
     def expired(self, history: TableHistory | None = None) -> HistoryExpiredError:
+        """Build the error that says that this snapshot can no longer be read."""
         history = history or self._history
         earliest = history.earliest_retained or max(history.timeline.commits, default=BEGINNING)
         return HistoryExpiredError(
@@ -178,12 +200,15 @@ class Snapshot:
 
     @cached_property
     def _files(self) -> FileSystemView:
+        """The state's own view of the files if that reaches back far enough, or else a listing."""
         state, history = self.state, self._history
         if self.is_latest or self._sees_all_archived():
             return state.files
-        self._check_promised(history)
+        self._check_within_retention(history)
         listed = state.list_archived_files()
-        self._check_promised(state.history_now())  # a cleaner may have come before the listing
+        self._check_within_retention(
+            state.history_now()
+        )  # a cleaner may have come before the listing
         archived = history.archived_commits()
         if history.earliest_retained or not history.was_cleaned:
             # Later commits name what they superseded, which shows whether it is still there.
@@ -199,8 +224,11 @@ class Snapshot:
             and not any(map(timeline.is_archived, self.instant_range.excluded))
         )
 
-    def _check_promised(self, history: TableHistory) -> None:
-        """The cleaner spares savepoints, and snapshots that see its earliest retained commit."""
+    def _check_within_retention(self, history: TableHistory) -> None:
+        """Raise unless the cleaner spares this snapshot.
+
+        It spares savepoints, and the snapshots that see its earliest retained commit.
+        """
         earliest, last = history.earliest_retained, self.last_commit
         if not earliest or last is None or self._is_savepoint(history):
             return
@@ -214,7 +242,7 @@ class Snapshot:
             raise self.expired(history)
 
     def _is_savepoint(self, history: TableHistory) -> bool:
-        """Whether it has just the commits that were requested up to a savepoint."""
+        """Whether the snapshot has exactly the commits that were requested up to a savepoint."""
         time = max(filter(self.sees, history.timeline.savepoints), default="")
         since = takewhile(lambda commit: commit.effective >= time, history.newest_first())
         return bool(time) and all(
@@ -233,7 +261,7 @@ class Snapshot:
         for time, instant in self.state.timeline.pending.items():
             if instant.action in COMMIT_ACTIONS and not self._is_clustering(instant):
                 return time
-        return _END
+        return _END_OF_TIME
 
     def _is_clustering(self, instant: Instant) -> bool:
         if instant.action != REPLACE_COMMIT:
@@ -241,13 +269,35 @@ class Snapshot:
         return bool(clustered_groups(self._history.request(instant)))
 
 
-CREATE_SCHEMA = "hoodie.table.create.schema"
+def past_schemas(state: TableState) -> list[tuple[str, TableSchema]]:
+    """List the requested time and the schema of each write, oldest first."""
+    commits = _commits_with_schema(state, lambda _: True)
+    texts = sorted((time, one.extra["schema"]) for time, one in commits if not one.is_service)
+    return [(time, TableSchema.from_avro(text)) for time, text in texts]
 
-_ON_READ = "hoodie.schema.on.read.enable"
-_NO_COLUMNS = json.dumps({"type": "record", "name": "empty", "fields": []})
+
+def save_schema_history(storage: Storage, commit: Instant, history: str) -> None:
+    """Store all versions of a schema with column ids, as every commit of such a table must."""
+    saved = replace(commit, action=SCHEMA_COMMIT)
+    contents = {
+        saved.in_state(InstantState.REQUESTED): b"",
+        saved.in_state(InstantState.INFLIGHT): b"",
+        saved: history.encode(),
+    }
+    for instant, content in contents.items():
+        storage.replace(join_path(SCHEMA_FOLDER, instant.file_name), content)
+    # Spark's writer takes settings from the table. Without this one it would null renamed columns.
+    config = load_config(storage)
+    if not config.text(_SCHEMA_ON_READ):
+        store_config(storage, {**config.properties, _SCHEMA_ON_READ: "true"})
 
 
-def schema_at(state: TableState, includes: Callable[[Instant], bool]) -> TableSchema:
+def _schema_at(state: TableState, includes: Callable[[Instant], bool]) -> TableSchema:
+    """Find the schema as of the commits that `includes` accepts.
+
+    Commits record it. Failing that, it is the one that the table was created with, or that of its
+    first commit.
+    """
     created = state.config.text(CREATE_SCHEMA)
     if recorded := _recorded_schema(state, includes):
         schema = recorded
@@ -272,31 +322,9 @@ def schema_at(state: TableState, includes: Callable[[Instant], bool]) -> TableSc
     )
 
 
-def save_schema_history(storage: Storage, commit: Instant, history: str) -> None:
-    """Every commit of a table with column ids needs this beside it."""
-    saved = replace(commit, action=SCHEMA_COMMIT)
-    contents = {
-        saved.in_state(InstantState.REQUESTED): b"",
-        saved.in_state(InstantState.INFLIGHT): b"",
-        saved: history.encode(),
-    }
-    for instant, content in contents.items():
-        storage.replace(join_path(SCHEMA_FOLDER, instant.file_name), content)
-    # Spark's writer takes settings from the table. Without this one it would null renamed columns.
-    config = load_config(storage)
-    if not config.text(_ON_READ):
-        store_config(storage, {**config.properties, _ON_READ: "true"})
-
-
-def past_schemas(state: TableState) -> list[tuple[str, TableSchema]]:
-    """The schema of each commit, oldest first."""
-    commits = _commits_with_schema(state, lambda _: True)
-    texts = sorted((time, one.extra["schema"]) for time, one in commits if not one.is_service)
-    return [(time, TableSchema.from_avro(text)) for time, text in texts]
-
-
 def _recorded_schema(state: TableState, includes: Callable[[Instant], bool]) -> TableSchema | None:
-    history = _schema_history(state)
+    """The schema that the newest of these commits records, with its column ids if it has any."""
+    history = _read_schema_history(state)
     without_ids: list[tuple[str, TableSchema]] = []
     for time, commit in _commits_with_schema(state, includes):
         ids = commit.extra.get(SCHEMA_WITH_IDS)
@@ -313,7 +341,10 @@ def _recorded_schema(state: TableState, includes: Callable[[Instant], bool]) -> 
 def _commits_with_schema(
     state: TableState, includes: Callable[[Instant], bool]
 ) -> Iterator[tuple[str, CommitMetadata]]:
-    """Newest first, and services last: they may record the schema of when they began."""
+    """Yield the commits that record a schema, newest first.
+
+    Services come last, since they may record the schema of when they began.
+    """
     services = []
     for instant in filter(includes, state.history.newest_first()):
         commit = state.history.commit(instant)
@@ -326,8 +357,8 @@ def _commits_with_schema(
     yield from services
 
 
-def _schema_history(state: TableState) -> str | None:
-    """All versions of a schema with column ids, if the table ever had one."""
+def _read_schema_history(state: TableState) -> str | None:
+    """Read all versions of a schema with column ids, if the table ever had one."""
     saved = [
         instant
         for instant in map(parse_instant, state.schema_files())

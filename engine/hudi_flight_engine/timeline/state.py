@@ -1,4 +1,10 @@
-"""A table as it stands, kept fresh by applying what changed."""
+"""The current state of a table, kept up to date by applying only what has changed.
+
+Each request reads the properties and lists the timeline, and then reads just the new commits.
+Archival and cleaning do not rebuild the state. The files that archived commits superseded are
+dropped from it, so a commit costs the same however much history is kept; a read that goes further
+back lists the folders.
+"""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -36,7 +42,7 @@ from hudi_flight_engine.timeline.table_properties import ConfigLoader
 from hudi_flight_engine.timeline.times import TimelineZone, ZoneFinder
 
 FileLister = Callable[[TableConfig, ActiveTimeline], FileListing | None]
-"""A way to know a table's files without listing its folders, where it has one."""
+"""Lists a table's files from its metadata table. It returns None if it cannot."""
 
 SCHEMA_FOLDER = ".hoodie/.schema"
 
@@ -45,14 +51,17 @@ _ATTEMPTS = 5
 
 @dataclass(frozen=True, eq=False)
 class TableState:
+    """A table's configuration, timeline and files, as one request found them."""
+
     storage: Storage
     config: TableConfig
     history: TableHistory
     files: FileSystemView
-    """Without those that archived commits have superseded, so that it stays small."""
+    """It leaves out the files that archived commits have superseded, so that it stays small."""
     schema_files: Callable[[], list[str]]
+    """Lists `SCHEMA_FOLDER` on first use. States share the listing until it can have changed."""
     incarnation: object
-    """Part of every cache key; a table that is dropped and made again gets a new one."""
+    """The table's identity in cache keys. One that is dropped and made again gets a new one."""
     sequence_finder: SequenceFinder
     zone_finder: ZoneFinder
 
@@ -62,7 +71,7 @@ class TableState:
 
     @cached_property
     def sequences(self) -> Sequences:
-        """Each writer's last committed one."""
+        """Each writer's last committed sequence."""
         return self.sequence_finder.find(self.history)
 
     @cached_property
@@ -71,26 +80,28 @@ class TableState:
 
     @cached_property
     def latest_slices(self) -> dict[str, list[FileSlice]]:
-        """By partition. The snapshots that see every commit fill it together."""
+        """A cache of the latest file slices by partition, shared by the snapshots that need it."""
         return {}
 
     @cached_property
     def files_with_archive(self) -> FileSystemView:
-        """Also knows the files, cleaned or not, that archived commits wrote."""
+        """A view that also has the files, cleaned or not, that archived commits wrote."""
         return self.files_in(self.list_archived_files(), self.history.archived_commits())
 
     def list_archived_files(self) -> FileListing:
+        """List the folders, unless the table has never been archived and so commits name all."""
         if _has_no_archive(self.history):
             return {}
         return list_without_orphans(self.storage, self.history, partial(list_folders, self.storage))
 
     def files_in(self, listed: FileListing, archived: Iterable[Instant] = ()) -> FileSystemView:
-        """The committed files of a listing, and all that active commits and these ones wrote."""
+        """Build a view from a listing, the active commits and these archived ones."""
         commits = [*reversed(list(archived)), *self.timeline.commits.values()]
-        found = FileSystemView.of_archived_files(listed, self.timeline.start)
-        return found.with_commits(_contents(self.history, commits))
+        found = FileSystemView.from_listing(listed, self.timeline.start)
+        return found.with_commits(_with_metadata(self.history, commits))
 
     def history_now(self) -> TableHistory:
+        """List the timeline again, and return the history as it is by now."""
         timeline = list_timeline(self.storage, self.config, self.timeline)
         if timeline is self.timeline:
             return self.history
@@ -98,39 +109,43 @@ class TableState:
 
 
 class StateLoader:
+    """Loads a table's state, reusing all that it can of the last one. Threads share it."""
+
     def __init__(
         self,
         storage: Storage,
         list_files: FileLister,
         on_commit: Callable[[object, CommitMetadata], None] = lambda incarnation, commit: None,
     ) -> None:
-        """`on_commit` is told of each commit that extends a known state."""
+        """`on_commit` is told of each new commit, with the table's incarnation, to evict caches."""
         self._on_commit = on_commit
         self._storage = storage
         self._list_files = list_files
         self.configs = ConfigLoader(storage)
         self._config: TableConfig | None = None
         self._state: TableState | None = None
-        init_per_process(self._start)
+        init_per_process(self._init_lock)
 
-    def _start(self) -> None:
+    def _init_lock(self) -> None:
         self._lock = threading.Lock()
 
     @property
     def last_seen(self) -> TableState | None:
+        """The state that was loaded last, with no request to storage."""
         return self._state
 
     def read_config(self) -> TableConfig:
-        """Raises unless there is a table that can be read."""
+        """Read the configuration. Raises unless there is a table that can be read."""
         self._config = self.configs.load()
         return self._config
 
     def current(self) -> TableState:
+        """Load the state, with all that any writer has committed by now."""
         with self._lock:
             attempts_left = _ATTEMPTS
             while True:
                 try:
-                    self._state = self._refresh(self._state)
+                    self._state = self._load(self._state)
                     return self._state
                 except MissingInstantError:
                     attempts_left -= 1
@@ -138,22 +153,25 @@ class StateLoader:
                         raise
 
     def after_commit(self, instant: Instant, commit: CommitMetadata) -> TableState:
-        """The state with a commit that was just published on it, which saves reading that back."""
+        """Add a commit that we have just made to the state, which saves reading it back."""
         with self._lock:
             if (old := self._state) and instant.requested in old.timeline.pending:
                 names = old.timeline.names | {instant.file_name}
                 timeline = ActiveTimeline(old.timeline.folder, names)
-                self._state = self._advance(old, old.config, timeline, {instant: commit})
+                self._state = self._build_state(old, old.config, timeline, {instant: commit})
                 return self._state
         return self.current()
 
     def forget_failed(self, time: str) -> None:
-        """Once archival has passed a failed write, a listing takes its late files for data."""
+        """Drop the cached state if it may hold the files of this failed write.
+
+        Once archival has passed a failed write, a listing takes its late files for data.
+        """
         with self._lock:
             if self._state and self._state.timeline.is_archived(time):
                 self._state = None
 
-    def _refresh(self, old: TableState | None) -> TableState:
+    def _load(self, old: TableState | None) -> TableState:
         known = old.timeline if old else None
         config, timeline = load_config_and_timeline(
             self._storage, self.read_config, self._config, known
@@ -165,35 +183,43 @@ class StateLoader:
         if stale := archive.stale_files(timeline) | left_behind:
             timeline = ActiveTimeline(timeline.folder, timeline.names - stale)
         if old and not old.timeline.commits.keys() & timeline.commits.keys():
-            old = None
-        return self._advance(old, config, timeline, {})
+            old = None  # with no commit in common, it may be another table by now
+        return self._build_state(old, config, timeline, {})
 
-    def _advance(
+    def _build_state(
         self,
         old: TableState | None,
         config: TableConfig,
         timeline: ActiveTimeline,
         contents: Mapping[Instant, CommitMetadata],
     ) -> TableState:
+        """Extend the `old` state to a new timeline where that is possible, or else start afresh.
+
+        `contents` has the metadata of commits that need not be read.
+        """
         history = TableHistory(self._storage, config, timeline, old.history if old else None)
         history.remember(contents)
         schema_files: Callable[[], list[str]] = cache(partial(self._storage.names, SCHEMA_FOLDER))
-        is_continued = old is not None and _continues(old.timeline, timeline)
+        is_continued = old is not None and _is_continuation(old.timeline, timeline)
         if old and is_continued:
             known = old.timeline.commits
-            new = self._fetch(history, [c for t, c in timeline.commits.items() if t not in known])
+            new = self._read_commits(
+                history, [c for t, c in timeline.commits.items() if t not in known]
+            )
             files = old.files
             for _, commit in new:
                 self._on_commit(old.incarnation, commit)
             if not any(SCHEMA_WITH_IDS in commit.extra for _, commit in new):
                 schema_files = old.schema_files
         else:
-            fetch = partial(self._fetch, history, list(timeline.commits.values()))
+            fetch = partial(self._read_commits, history, list(timeline.commits.values()))
             new, _ = concurrent_pair(self._storage, fetch, schema_files)
-            files = FileSystemView.of_archived_files(self._listed(config, history), timeline.start)
+            files = FileSystemView.from_listing(
+                self._list_archived_files(config, history), timeline.start
+            )
         files = files.with_commits(new)
         if not (old and is_continued and old.timeline.start == timeline.start):
-            files = _without_archived_past(files, history)
+            files = _drop_superseded_archived_files(files, history)
         incarnation = old.incarnation if old else object()
         finder = old.sequence_finder if old else SequenceFinder(self._storage)
         zones = old.zone_finder if old else ZoneFinder(self._storage)
@@ -201,13 +227,13 @@ class StateLoader:
             self._storage, config, history, files, schema_files, incarnation, finder, zones
         )
 
-    def _fetch(
+    def _read_commits(
         self, history: TableHistory, commits: list[Instant]
     ) -> list[tuple[str, CommitMetadata]]:
         concurrent_map(self._storage, history.commit, commits)
-        return _contents(history, commits)
+        return _with_metadata(history, commits)
 
-    def _listed(self, config: TableConfig, history: TableHistory) -> FileListing:
+    def _list_archived_files(self, config: TableConfig, history: TableHistory) -> FileListing:
         if _has_no_archive(history):
             return {}
         listed = self._list_files(config, history.timeline)
@@ -220,12 +246,12 @@ class StateLoader:
 
 
 def _has_no_archive(history: TableHistory) -> bool:
-    """Then the commits name every file."""
+    """Whether the table's first commit is still active, so that commits name every file."""
     timeline = history.timeline
     return bool(timeline.start) and history.commit(timeline.commits[timeline.start]).is_first
 
 
-def _continues(old: ActiveTimeline, new: ActiveTimeline) -> bool:
+def _is_continuation(old: ActiveTimeline, new: ActiveTimeline) -> bool:
     """Whether commits were only added, or archived after `old` had shown them."""
     if new.start != old.start and not (new.start > old.start and new.start in old.commits):
         return False
@@ -239,7 +265,7 @@ def _continues(old: ActiveTimeline, new: ActiveTimeline) -> bool:
 def _check_not_cleaned_meanwhile(
     storage: Storage, config: TableConfig, history: TableHistory
 ) -> None:
-    """Or a listing may lack files whose successors the timeline does not show yet."""
+    """Raise if a listing may lack files whose successors our timeline does not show yet."""
     timeline = history.timeline
     now = list_timeline(storage, config, timeline)
     if set(now.of_action(CLEAN)) <= set(timeline.instants):
@@ -249,13 +275,13 @@ def _check_not_cleaned_meanwhile(
         raise MissingInstantError("the table was cleaned while its files were being listed")
 
 
-def _without_archived_past(files: FileSystemView, history: TableHistory) -> FileSystemView:
+def _drop_superseded_archived_files(files: FileSystemView, history: TableHistory) -> FileSystemView:
     timeline, since = history.timeline, files.since
     partitions: dict[str, dict[str, FileGroup]] = {name: {} for name in files.partitions}
     for partition, groups in files.partitions.items():
         for file_id, group in groups.items():
-            if ended := list(filter(timeline.is_archived, group.replaced_by)):
-                since = max(since, history.completion(ended[0]))
+            if replaced := list(filter(timeline.is_archived, group.replaced_by)):
+                since = max(since, history.completion(replaced[0]))
                 continue
             archived = (name for name in group.bases if timeline.is_archived(name.instant))
             base = max(archived, key=lambda name: name.instant, default=None)
@@ -266,7 +292,7 @@ def _without_archived_past(files: FileSystemView, history: TableHistory) -> File
     return FileSystemView(partitions, since)
 
 
-def _contents(
+def _with_metadata(
     history: TableHistory, commits: Iterable[Instant]
 ) -> list[tuple[str, CommitMetadata]]:
     return [(commit.requested, history.commit(commit)) for commit in commits]

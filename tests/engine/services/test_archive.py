@@ -114,7 +114,7 @@ def test_readers_survive_the_merging_of_history_files(tmp_path, monkeypatch):
     times = rewrite(table, 3)
     table.archive()
     slow = Table.open(tmp_path / "t")._context.current().history
-    assert slow.archive.catalog.number == 1
+    assert slow.archive.manifest.number == 1
     for ts in range(3, 10):
         times += rewrite(table, 1, start=ts)
         table.archive()
