@@ -9,14 +9,14 @@ import pytest
 from typer.testing import CliRunner
 
 from hudi_flight_server.settings import SettingError, Settings, flag_name, load_settings
-from hudi_flight_tools.cli import app, serving
+from hudi_flight_tools.cli import app
 
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
     """The settings that a command line gives, or its error. No server starts."""
     chosen = []
-    monkeypatch.setattr(serving, "serve_until_stopped", chosen.append)
+    monkeypatch.setattr("hudi_flight_tools.cli.serve._serve_until_stopped", chosen.append)
 
     def run(line, file="", **variables):
         (tmp_path / "server.toml").write_text(file)

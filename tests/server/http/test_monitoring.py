@@ -164,7 +164,8 @@ def test_a_conflict_is_counted(tmp_path, monkeypatch):
 
 
 def test_the_ports_cost_no_import_when_they_are_off():
-    code = "import sys, hudi_flight_tools.cli.serving; print(*sys.modules)"
+    served = "hudi_flight_server.server, hudi_flight_server.http.monitor"
+    code = f"import sys, hudi_flight_tools.cli, {served}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "hudi_flight_server.http.monitor" in loaded
     assert not {"prometheus_client", "grpc"} & set(loaded)

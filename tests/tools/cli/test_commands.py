@@ -122,7 +122,7 @@ def test_destructive_commands_ask_first(wire, trips, monkeypatch):
     for line in questions:
         unattended = run(line, trips, input="y\n")
         assert (unattended.exit_code, "--yes" in unattended.stderr) == (2, True)
-    monkeypatch.setattr(terminal, "_is_attended", lambda: True)
+    monkeypatch.setattr(terminal, "_has_terminal", lambda: True)
     for line, question in questions.items():
         declined = run(line, trips, input="\n")
         assert (declined.exit_code, question in declined.stderr) == (1, True), declined.output

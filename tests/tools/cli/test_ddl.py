@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from hudi_flight_engine import Table
 from hudi_flight_engine.schema.column_types import parse_type
 from hudi_flight_tools.cli import app
-from hudi_flight_tools.cli.ddl import location_in
+from hudi_flight_tools.cli.ddl import find_table_location
 from tests.support.foreign import unpack
 from tests.support.server import name, warehouse, wire
 
@@ -46,7 +46,7 @@ def test_spark_gets_the_folder_of_the_warehouse(tmp_path):
     ],
 )
 def test_a_location_has_the_scheme_that_the_engine_knows(root, dialect, expected):
-    assert location_in(root, "a.b", dialect) == expected
+    assert find_table_location(root, "a.b", dialect) == expected
 
 
 def test_athena_gets_columns_and_partitions(wire, name, ddl):

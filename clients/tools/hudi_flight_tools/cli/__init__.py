@@ -1,6 +1,11 @@
-"""The `hudi-flight` command.
+"""The `hudi-flight` command line. This module lists the commands, and `main` runs them.
 
-Each command imports its work when it runs, since loading Arrow would make `--help` slow.
+A command is a function in one of the modules here. Its parameters are its flags, and its docstring
+is its help. Read `options` first, for what they share, and then a simple one in `write`.
+
+Loading Arrow would make `--help` slow. So a module with commands imports Arrow, the client and the
+engine only inside its functions. `row_output`, `sql_session`, `ddl` and `demo` are imported that
+way too.
 """
 
 import io
@@ -30,13 +35,14 @@ app = typer.Typer(
 
 
 def main() -> None:
+    """Run the command line. This is the entry point of the installed script."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a stored character
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="hudi-flight")
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
         typer.echo(f"hudi-flight {version('hudi-flight')}")
@@ -62,6 +68,7 @@ def _demo() -> None:
     run_demo()
 
 
+# In the order in which `--help` lists them.
 _COMMANDS = (
     serve.serve,
     _demo,
@@ -93,5 +100,5 @@ _COMMANDS = (
     tables.ddl,
 )
 for _command in _COMMANDS:
-    app.command()(_command)
+    app.command(_command.__name__.lstrip("_"))(_command)
 app.add_typer(ingest.app, name="ingest")

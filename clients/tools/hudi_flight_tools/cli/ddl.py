@@ -1,4 +1,7 @@
-"""The SQL that registers a table. Athena's DDL is Hive's."""
+"""Builds the SQL that registers a table in Spark, Hive or Athena, for the `ddl` command.
+
+Athena's DDL is Hive's.
+"""
 
 import re
 from collections.abc import Sequence
@@ -22,19 +25,21 @@ _INPUT_FORMATS = {
     "mor": "org.apache.hudi.hadoop.realtime.HoodieParquetRealtimeInputFormat",
 }
 _PARTITIONS_PER_STATEMENT = 100
-_NAME = re.compile(r"(\w+\.)?\w+", re.ASCII)
+_METASTORE_NAME = re.compile(r"(\w+\.)?\w+", re.ASCII)
 _ESCAPED_IN_URIS = re.compile(r'[\s%#?"<>\\^`{|}\[\]]')
-_ACTIVE = re.compile(r"['\\;$\x00-\x1f\x7f]")
-"""What ends a string, splits a script or starts a variable."""
+_SPECIAL_CHARACTERS = re.compile(r"['\\;$\x00-\x1f\x7f]")
+"""The characters that end a string, split a script or start a variable."""
 
 
 class DdlScript(NamedTuple):
+    """The statements to run, and warnings for the user about them."""
+
     statements: list[str]
     warnings: list[str]
 
 
-def location_in(warehouse: str, table: str, dialect: str) -> str:
-    """With the scheme that the engine knows. A bare path would mean HDFS."""
+def find_table_location(warehouse: str, table: str, dialect: str) -> str:
+    """Return a table's URI, with a scheme that the engine knows. A bare path would mean HDFS."""
     root = warehouse if is_object_store(warehouse) else f"file://{local_folder(warehouse)}"
     scheme, _, rest = root.partition("://")
     if scheme in ("s3", "s3a"):
@@ -52,34 +57,38 @@ def location_in(warehouse: str, table: str, dialect: str) -> str:
 def build_script(
     dialect: str, name: str, location: str, table: Description, partitions: Sequence[str]
 ) -> DdlScript:
-    if not _NAME.fullmatch(name):
+    """Return the statements that create the table in the metastore and add its partitions."""
+    if not _METASTORE_NAME.fullmatch(name):
         raise InvalidRequestError(
             f"a metastore cannot hold the name {name!r}; give --name as TABLE or DATABASE.TABLE, "
             "with ASCII letters, digits and _"
         )
-    name, location = ".".join(map(_identifier, name.split("."))), location.rstrip("/")
+    name, location = ".".join(map(_quote_identifier, name.split("."))), location.rstrip("/")
     if dialect == "spark":  # which takes the columns and partitions from the table itself
         if found := _ESCAPED_IN_URIS.search(location):
             raise UnsupportedError(f"Hudi's Spark catalog cannot find a folder with {found[0]!r}")
-        create = f"CREATE TABLE IF NOT EXISTS {name} USING hudi\nLOCATION {_string(location)}"
+        create = f"CREATE TABLE IF NOT EXISTS {name} USING hudi\nLOCATION {_quote_string(location)}"
         return DdlScript([create], [])
     config = TableConfig(table.properties)
     _check_readable(dialect, config, location)
-    clauses = {path: _partition(table, config, location, path) for path in partitions}
-    # Hive refuses the partition of nulls, which must not take others with it.
-    of_nulls = [clauses.pop(path) for path in partitions if DEFAULT_PARTITION in path]
+    clauses = {path: _partition_clause(table, config, location, path) for path in partitions}
+    # Hive refuses the partition of nulls, so it gets a statement of its own, the last.
+    null_partitions = [clauses.pop(path) for path in partitions if DEFAULT_PARTITION in path]
     plain, size = list(clauses.values()), _PARTITIONS_PER_STATEMENT
-    groups = [plain[at : at + size] for at in range(0, len(plain), size)] + [of_nulls]
-    adding = [f"ALTER TABLE {name} ADD IF NOT EXISTS\n" + "\n".join(one) for one in groups if one]
+    groups = [plain[at : at + size] for at in range(0, len(plain), size)] + [null_partitions]
+    add_statements = [
+        f"ALTER TABLE {name} ADD IF NOT EXISTS\n" + "\n".join(one) for one in groups if one
+    ]
     warnings = []
-    if of_nulls and dialect == "hive":
+    if null_partitions and dialect == "hive":
         warnings.append("Hive refuses the last statement, for nulls; add those with Hudi's sync")
     if config.flag("hoodie.schema.on.read.enable"):
         warnings.append("the engine finds columns by name, so it may misread any that were altered")
-    return DdlScript([_external_table(name, location, table), *adding], warnings)
+    return DdlScript([_create_external_table(name, location, table), *add_statements], warnings)
 
 
 def _check_readable(dialect: str, config: TableConfig, location: str) -> None:
+    """Refuse a table that Hive or Athena would fail to read, or would misread."""
     if config.text("hoodie.table.base.file.format", "PARQUET").upper() != "PARQUET":
         raise UnsupportedError(f"{dialect} statements for a table whose files are not Parquet")
     if nested := [name for name in config.partition_by if "." in name]:
@@ -93,27 +102,27 @@ def _check_readable(dialect: str, config: TableConfig, location: str) -> None:
         raise InvalidRequestError("Athena needs an s3:// location")
 
 
-def _external_table(name: str, location: str, table: Description) -> str:
-    def listed(fields: Sequence["pa.Field[pa.DataType]"]) -> str:
-        lines = [f"  {_identifier(one.name)} {_type(one.type)}" for one in fields]
+def _create_external_table(name: str, location: str, table: Description) -> str:
+    def column_list(fields: Sequence["pa.Field[pa.DataType]"]) -> str:
+        lines = [f"  {_quote_identifier(one.name)} {_hive_type(one.type)}" for one in fields]
         return "(\n" + ",\n".join(lines) + "\n)"
 
     columns = [one for one in table.schema if one.name not in table.partition_by]
     partition_by = [table.schema.field(name) for name in table.partition_by]
     return "\n".join(
         [
-            f"CREATE EXTERNAL TABLE IF NOT EXISTS {name} {listed([*META_FIELDS, *columns])}",
-            *([f"PARTITIONED BY {listed(partition_by)}"] if partition_by else []),
+            f"CREATE EXTERNAL TABLE IF NOT EXISTS {name} {column_list([*META_FIELDS, *columns])}",
+            *([f"PARTITIONED BY {column_list(partition_by)}"] if partition_by else []),
             f"ROW FORMAT SERDE '{_SERDE}'",
             f"STORED AS INPUTFORMAT '{_INPUT_FORMATS[table.type]}'",
             f"OUTPUTFORMAT '{_OUTPUT_FORMAT}'",
-            f"LOCATION {_string(location)}",
+            f"LOCATION {_quote_string(location)}",
         ]
     )
 
 
-def _partition(table: Description, config: TableConfig, location: str, path: str) -> str:
-    """Hive takes these columns' values from here and not from the files, so they must be exact."""
+def _partition_clause(table: Description, config: TableConfig, location: str, path: str) -> str:
+    """Return a PARTITION clause. Hive takes column values from it, so they must be exact."""
     ranges = partition_ranges(config, table.schema, path)
     values = []
     for name in table.partition_by:
@@ -121,23 +130,25 @@ def _partition(table: Description, config: TableConfig, location: str, path: str
             raise UnsupportedError(f'the folder {path!r} does not give the value of "{name}"')
         value = None if known.has_null else known.low
         text = DEFAULT_PARTITION if value is None else value.cast(pa.string()).as_py()
-        values.append(f"{_identifier(name)} = {_partition_value(text)}")
-    return f"  PARTITION ({', '.join(values)}) LOCATION {_string(f'{location}/{path}')}"
+        values.append(f"{_quote_identifier(name)} = {_quote_partition_value(text)}")
+    folder = _quote_string(f"{location}/{path}")
+    return f"  PARTITION ({', '.join(values)}) LOCATION {folder}"
 
 
-def _partition_value(text: str) -> str:
-    """Hive resolves no escape in these."""
+def _quote_partition_value(text: str) -> str:
+    """Quote a value without escapes, which Hive does not resolve in a PARTITION clause."""
     quote = '"' if "'" in text else "'"
-    if quote in text or "${" in text or _ACTIVE.search(re.sub("['$]", "", text)):
+    if quote in text or "${" in text or _SPECIAL_CHARACTERS.search(re.sub("['$]", "", text)):
         raise UnsupportedError(f"Hive's SQL cannot spell the partition value {text!r}")
     return f"{quote}{text}{quote}"
 
 
-def _type(data_type: pa.DataType) -> str:
-    children = [(name, _type(child)) for name, child in child_types(data_type)]
+def _hive_type(data_type: pa.DataType) -> str:
+    children = [(name, _hive_type(child)) for name, child in child_types(data_type)]
     match node_kind(data_type):
         case NodeKind.STRUCT:
-            return f"struct<{','.join(f'{_identifier(name)}:{text}' for name, text in children)}>"
+            fields = (f"{_quote_identifier(name)}:{text}" for name, text in children)
+            return f"struct<{','.join(fields)}>"
         case NodeKind.LIST:
             return f"array<{children[0][1]}>"
         case NodeKind.MAP:
@@ -149,12 +160,12 @@ def _type(data_type: pa.DataType) -> str:
     return type_name(data_type)
 
 
-def _identifier(name: str) -> str:
-    if _ACTIVE.search(name) or "`" in name:
+def _quote_identifier(name: str) -> str:
+    if _SPECIAL_CHARACTERS.search(name) or "`" in name:
         raise UnsupportedError(f"a metastore cannot hold the name {name!r}")
     return f"`{name}`"
 
 
-def _string(text: str) -> str:
-    """Octal escapes, which leave nothing for a shell of any dialect to act on."""
-    return "'" + _ACTIVE.sub(lambda found: f"\\{ord(found[0]):03o}", text) + "'"
+def _quote_string(text: str) -> str:
+    """Quote text with octal escapes, which no dialect's shell acts on."""
+    return "'" + _SPECIAL_CHARACTERS.sub(lambda found: f"\\{ord(found[0]):03o}", text) + "'"

@@ -1,4 +1,4 @@
-"""`hudi-flight demo`: a table's life, through a real server and the Python client."""
+"""The `demo` command: writes, reads and compacts a table through a real server."""
 
 import tempfile
 import time
@@ -18,10 +18,11 @@ _CITIES = pa.array(["amsterdam", "chennai", "san_francisco", "sao_paulo"])
 _SAMPLE_IDS = [0, 1, 2, 100, _NUM_TRIPS]
 
 _Step = tuple[str, int, str]
-"""Its name, the rows that it touched, and what happened."""
+"""A step's name, how many rows it touched, and what happened."""
 
 
 def run_demo() -> None:
+    """Run the steps on a temporary warehouse, and print each with its time."""
     console = Console(highlight=False, markup=False)
     with (
         tempfile.TemporaryDirectory(prefix="hudi-flight-demo-") as warehouse,
@@ -30,7 +31,7 @@ def run_demo() -> None:
     ):
         console.print(f"Serving a temporary warehouse on {server.url}\n")
         started = time.perf_counter()
-        for name, rows, outcome in _steps(db):
+        for name, rows, outcome in _run_steps(db):
             milliseconds = (time.perf_counter() - started) * 1000
             console.print(f"{name:<12}", style="bold", end="")
             console.print(f"{rows:>8,} rows {milliseconds:>6,.0f} ms  ", style="cyan", end="")
@@ -40,8 +41,8 @@ def run_demo() -> None:
     console.print("To serve tables of your own: hudi-flight serve FOLDER")
 
 
-def _steps(db: hudi_flight.Connection) -> Iterator[_Step]:
-    first = _trips(np.arange(_NUM_TRIPS), ts=1)
+def _run_steps(db: hudi_flight.Connection) -> Iterator[_Step]:
+    first = _make_trips(np.arange(_NUM_TRIPS), ts=1)
     trips = db.create_table(
         "trips", first.schema, key="id", global_keys=True, partition_by="city", ordering="ts"
     )
@@ -50,7 +51,7 @@ def _steps(db: hudi_flight.Connection) -> Iterator[_Step]:
     load = trips.append(first)
     yield "load", load.num_inserts, f"into {len(trips.partitions())} partitions"
 
-    changes = _trips(np.r_[0:_NUM_TRIPS:50, 1, _NUM_TRIPS : _NUM_TRIPS + 1000], ts=2)
+    changes = _make_trips(np.r_[0:_NUM_TRIPS:50, 1, _NUM_TRIPS : _NUM_TRIPS + 1000], ts=2)
     upsert = trips.upsert(changes)
     counts = f"{upsert.num_updates:,} updated, {upsert.num_inserts:,} inserted"
     yield "upsert", upsert.num_updates + upsert.num_inserts, counts
@@ -75,7 +76,7 @@ def _steps(db: hudi_flight.Connection) -> Iterator[_Step]:
     yield "read again", compacted.num_rows, "from base files alone"
 
 
-def _trips(ids: np.ndarray, *, ts: int) -> pa.Table:
+def _make_trips(ids: np.ndarray, *, ts: int) -> pa.Table:
     fares = np.random.default_rng(ts).uniform(5, 80, len(ids)).round(2)
     cities = _CITIES.take(pa.array(ids % len(_CITIES)))
     return pa.table({"id": ids, "city": cities, "ts": np.full(len(ids), ts), "fare": fares})

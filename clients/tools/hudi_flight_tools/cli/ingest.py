@@ -1,8 +1,11 @@
-"""`hudi-flight ingest`: its options."""
+"""The `ingest` commands, which copy a stream into a table. The package `ingest` does the work."""
 
+import logging
+import signal
 from enum import StrEnum
+from functools import partial
 from importlib.util import find_spec
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +15,12 @@ from hudi_flight_tools.cli.options import (
     parse_key_values,
     split_names,
 )
+from hudi_flight_tools.cli.terminal import exit_with_error
+
+if TYPE_CHECKING:
+    from hudi_flight_tools.ingest.options import KafkaOptions, SinkOptions
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Copy a stream into a table.")
 
@@ -36,14 +45,14 @@ class _Type(StrEnum):
     cow = "cow"
 
 
-def _columns(purpose: str) -> object:
+def _columns_option(purpose: str) -> object:
     return typer.Option(metavar="COLUMNS", help=f"Of a new table: {purpose}, with commas.")
 
 
 @app.command()
 @client_command
 def kafka(
-    place: ConnectionOptions,
+    connection_options: ConnectionOptions,
     topic: Annotated[str, typer.Argument(help="The topic to read.")],
     table: Annotated[str, typer.Argument(help="The table to write, which keeps the offsets.")],
     brokers: Annotated[str, typer.Option(metavar="HOST:PORT", help="One or more, with commas.")],
@@ -51,9 +60,9 @@ def kafka(
     create: Annotated[
         bool, typer.Option("--create", help="Make the table from the messages if it is missing.")
     ] = False,
-    key: Annotated[str, _columns("its key (for Debezium, by default the messages')")] = "",
-    partition_by: Annotated[str, _columns("its partition columns")] = "",
-    ordering: Annotated[str, _columns("the columns whose larger value wins")] = "",
+    key: Annotated[str, _columns_option("its key (for Debezium, by default the messages')")] = "",
+    partition_by: Annotated[str, _columns_option("its partition columns")] = "",
+    ordering: Annotated[str, _columns_option("the columns whose larger value wins")] = "",
     global_keys: Annotated[
         bool,
         typer.Option(
@@ -112,10 +121,9 @@ def kafka(
         raise typer.BadParameter("it cannot be empty", param_hint="--unavailable-value")
     if find_spec("confluent_kafka") is None:
         raise SystemExit("Error: reading Kafka needs an extra: pip install 'hudi-flight[kafka]'")
-    from hudi_flight_tools.cli.ingesting import ingest_until_stopped
     from hudi_flight_tools.ingest.options import KafkaOptions, SinkOptions
 
-    source = KafkaOptions(
+    kafka_options = KafkaOptions(
         topic=topic,
         brokers=brokers,
         options=options,
@@ -124,7 +132,7 @@ def kafka(
         stop_at_end=stop_at_end,
         commit_seconds=commit_interval,
     )
-    target = SinkOptions(
+    sink_options = SinkOptions(
         table=table,
         format=format.value,
         encodings=encodings,
@@ -139,4 +147,35 @@ def kafka(
         global_keys=global_keys,
         type=type.value if type else None,
     )
-    ingest_until_stopped(source, target, place)
+    _ingest_until_stopped(kafka_options, sink_options, connection_options)
+
+
+def _ingest_until_stopped(
+    kafka_options: "KafkaOptions",
+    sink_options: "SinkOptions",
+    connection_options: ConnectionOptions,
+) -> None:
+    """Ingest until SIGINT or SIGTERM, or to the topic's end if that was asked for."""
+    from hudi_flight_tools.ingest.connection import IngestLifecycle
+    from hudi_flight_tools.ingest.errors import IngestError
+    from hudi_flight_tools.ingest.sources.kafka import ingest_topic, raise_gc_threshold
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("hudi_flight_tools.ingest").setLevel(logging.INFO)
+    raise_gc_threshold()
+    lifecycle = IngestLifecycle()
+
+    def stop(*_: object) -> None:
+        lifecycle.stop()
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
+    connect = partial(
+        connection_options.connect, creates=sink_options.create, maintenance=True, retries=0
+    )
+    try:
+        ingest_topic(connect, kafka_options, sink_options, lifecycle)
+    except IngestError as error:
+        exit_with_error(str(error))

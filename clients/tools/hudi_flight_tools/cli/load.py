@@ -1,8 +1,11 @@
-"""`hudi-flight load`: its options."""
+"""The `load` command: its flags, its progress bar and its report. `ingest` reads the files."""
 
 import codecs
 import sys
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import typer
@@ -16,13 +19,22 @@ from hudi_flight_tools.cli.options import (
     parse_key_values,
     split_names,
 )
-from hudi_flight_tools.cli.terminal import confirm
+from hudi_flight_tools.cli.terminal import confirm, escape_unprintable, pluralize, to_json_line
 
-_REPLACED = {
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from hudi_flight_tools.ingest.options import FileOptions, LoadOptions
+    from hudi_flight_tools.ingest.sources.files.input_files import InputFile
+    from hudi_flight_tools.ingest.sources.files.load import LoadResult
+
+_MAX_NOTES = 30
+_SAMPLE_WIDTH = 60
+_WHAT_IS_REPLACED = {
     "overwrite": "the partitions that the files have rows for",
     "overwrite_table": "every row",
 }
-_SIGNS = {"tab": "\t", "\\t": "\t", "space": " ", "none": ""}
+_NAMED_CHARACTERS = {"tab": "\t", "\\t": "\t", "space": " ", "none": ""}
 
 
 def _flag(name: str, purpose: str) -> Any:
@@ -33,16 +45,21 @@ def _option(metavar: str, purpose: str, **settings: Any) -> Any:
     return typer.Option(metavar=metavar, help=purpose, show_default=False, **settings)
 
 
-def _sign(text: str | None) -> str | None:
+def _parse_character(text: str | None) -> str | None:
     if text is None:
         return None
-    sign = _SIGNS.get(text, text)
-    if len(sign) > 1 or not sign.isascii() or sign.isalnum() or sign in ("\r", "\n"):
+    character = _NAMED_CHARACTERS.get(text, text)
+    if (
+        len(character) > 1
+        or not character.isascii()
+        or character.isalnum()
+        or character in ("\r", "\n")
+    ):
         raise typer.BadParameter("expected one ASCII sign, or tab or space")
-    return sign
+    return character
 
 
-def _encoding(name: str | None) -> str | None:
+def _parse_encoding(name: str | None) -> str | None:
     try:
         "a".encode(name or "ascii")  # refuses codecs that are not for text
         return name and codecs.lookup(name).name
@@ -50,7 +67,7 @@ def _encoding(name: str | None) -> str | None:
         raise typer.BadParameter("expected a name such as utf-8, cp1252 or shift-jis") from None
 
 
-def _zone(name: str | None) -> str | None:
+def _parse_timezone(name: str | None) -> str | None:
     try:
         return name and ZoneInfo(name).key
     except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -59,7 +76,7 @@ def _zone(name: str | None) -> str | None:
 
 @client_command
 def load(
-    place: ConnectionOptions,
+    connection_options: ConnectionOptions,
     table: TableName,
     files: Annotated[
         list[str] | None,
@@ -105,13 +122,18 @@ def load(
         list[str] | None, _option("COLUMN=TYPE", "Such as price=decimal(9,2). Repeatable.")
     ] = None,
     encoding: Annotated[
-        str | None, _option("NAME", "Of text with no byte order mark.", callback=_encoding)
+        str | None, _option("NAME", "Of text with no byte order mark.", callback=_parse_encoding)
     ] = None,
     delimiter: Annotated[
-        str | None, _option("SIGN", "Between fields. Default: , ; | or tab.", callback=_sign)
+        str | None,
+        _option("SIGN", "Between fields. Default: , ; | or tab.", callback=_parse_character),
     ] = None,
-    quote: Annotated[str, _option("SIGN", "Default: \". '' for none.", callback=_sign)] = '"',
-    escape: Annotated[str, _option("SIGN", "Before a quote that is text.", callback=_sign)] = "",
+    quote: Annotated[
+        str, _option("SIGN", "Default: \". '' for none.", callback=_parse_character)
+    ] = '"',
+    escape: Annotated[
+        str, _option("SIGN", "Before a quote that is text.", callback=_parse_character)
+    ] = "",
     header_line: Annotated[int | None, _option("N", "The line with the names.", min=1)] = None,
     data_line: Annotated[int | None, _option("N", "The line of the first row.", min=1)] = None,
     column_names: Annotated[
@@ -139,7 +161,7 @@ def load(
         int | None, _option("YEAR", "The earliest that two digits mean.", min=1000, max=9900)
     ] = None,
     timezone: Annotated[
-        str | None, _option("ZONE", "Of times with no offset.", callback=_zone)
+        str | None, _option("ZONE", "Of times with no offset.", callback=_parse_timezone)
     ] = None,
     yes: Yes = False,
     as_json: AsJson = False,
@@ -151,10 +173,9 @@ def load(
         raise typer.BadParameter("it needs a sign of its own", param_hint="--delimiter")
     if header_line and data_line and data_line <= header_line:
         raise typer.BadParameter("it must come after --header-line", param_hint="--data-line")
-    from hudi_flight_tools.cli.loading import load_and_report, parse_types
     from hudi_flight_tools.ingest.options import FileOptions, LoadOptions
 
-    target = LoadOptions(
+    load_options = LoadOptions(
         table=table,
         operation=operation,
         schema_strategy=schema_strategy,
@@ -168,7 +189,7 @@ def load(
         global_keys=global_keys,
         type=type,
     )
-    reading = FileOptions(
+    file_options = FileOptions(
         format=format,
         encoding=encoding,
         delimiter=delimiter,
@@ -187,8 +208,140 @@ def load(
         first_year=first_year,
         timezone=timezone,
         renames=parse_key_values(rename, "--rename"),
-        types=parse_types(parse_key_values(column_type, "--column-type")),
+        types=_parse_column_types(parse_key_values(column_type, "--column-type")),
     )
-    if (replaced := _REPLACED.get(operation or "")) and not dry_run:
+    if (replaced := _WHAT_IS_REPLACED.get(operation or "")) and not dry_run:
         confirm(yes, lambda: f"In {table}, replace {replaced}?")
-    load_and_report(place, files or ["-"], target, reading, dry_run=dry_run, as_json=as_json)
+    _load_and_report(
+        connection_options,
+        files or ["-"],
+        load_options,
+        file_options,
+        dry_run=dry_run,
+        as_json=as_json,
+    )
+
+
+def _parse_column_types(texts: Mapping[str, str]) -> "dict[str, pa.DataType]":
+    from hudi_flight_engine.errors import HudiError
+    from hudi_flight_engine.schema.column_types import parse_type
+
+    try:
+        return {name: parse_type(text) for name, text in texts.items()}
+    except HudiError as error:
+        raise typer.BadParameter(str(error), param_hint="--column-type") from None
+
+
+def _load_and_report(
+    connection_options: ConnectionOptions,
+    files: Sequence[str],
+    load_options: "LoadOptions",
+    file_options: "FileOptions",
+    *,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Load the files, and print what was done."""
+    from hudi_flight import NotFoundError
+    from hudi_flight_tools.ingest.sources.files.input_files import open_input_files
+    from hudi_flight_tools.ingest.sources.files.load import load_files
+
+    with ExitStack() as stack:
+        inputs = stack.enter_context(open_input_files(files))
+        try:
+            db = stack.enter_context(
+                connection_options.connect(creates=load_options.create and not dry_run)
+            )
+        except NotFoundError:
+            if not (load_options.create and dry_run):
+                raise
+            db = None  # a dry run must not make the warehouse's folder
+        advance = stack.enter_context(_show_progress(inputs))
+        outcome = load_files(
+            db, inputs, load_options, file_options, dry_run=dry_run, advance=advance
+        )
+    if as_json:
+        print(to_json_line(_summarize_as_json(outcome, load_options, inputs)))
+        return
+    notes = [*outcome.notes, *outcome.warnings]
+    if len(notes) > _MAX_NOTES:
+        notes[_MAX_NOTES:] = [f"and {len(notes) - _MAX_NOTES} more, which --json lists"]
+    for note in notes:
+        print("Note:", escape_unprintable(note), file=sys.stderr)
+    for line in _summarize_as_text(outcome, load_options, inputs):
+        print(escape_unprintable(line))
+
+
+@contextmanager
+def _show_progress(inputs: "Sequence[InputFile]") -> Iterator[Callable[[int], None]]:
+    """Show a bar on a terminal, and give the function that updates it with a count of rows."""
+    if not sys.stderr.isatty():
+        yield lambda rows: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    total = sum(file.size for file in inputs)
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Reading", total=total)
+
+        def advance(rows: int) -> None:
+            done = sum(file.position for file in inputs)
+            bar.update(task, completed=done, description=f"Read {rows:,} rows")
+
+        yield advance
+
+
+def _summarize_as_json(
+    outcome: "LoadResult", load_options: "LoadOptions", inputs: "Sequence[InputFile]"
+) -> dict[str, Any]:
+    from hudi_flight_engine.schema.column_types import type_name
+
+    schema = outcome.preview.schema
+    return {
+        "table": load_options.table,
+        "operation": outcome.operation,
+        "dry_run": outcome.result is None,
+        "created": outcome.is_new and outcome.result is not None,
+        "num_rows": outcome.num_rows,
+        **(asdict(outcome.result) if outcome.result else {}),
+        "warnings": outcome.warnings,
+        "columns": [{"name": field.name, "type": type_name(field.type)} for field in schema],
+        "files": [{"file": file.name, **file.found} for file in inputs],
+        "notes": outcome.notes,
+    }
+
+
+def _summarize_as_text(
+    outcome: "LoadResult", load_options: "LoadOptions", inputs: "Sequence[InputFile]"
+) -> Iterator[str]:
+    result = outcome.result
+    if result is None:
+        for file in inputs:
+            facts = (f"{topic.replace('_', ' ')} {fact!r}" for topic, fact in file.found.items())
+            yield f"{file.name}: {', '.join(facts)}"
+    if result is None or outcome.is_new:
+        yield from _describe_columns(outcome.preview)
+    rows = pluralize(outcome.num_rows, "row")
+    table = f"the new table {load_options.table}" if outcome.is_new else load_options.table
+    if result is None:
+        yield f"Would load {rows} into {table} ({outcome.operation}). Nothing was written."
+        return
+    counts = f"{result.num_inserts:,} inserted, {result.num_updates:,} updated"
+    deletes = f", {result.num_deletes:,} deleted" if result.num_deletes else ""
+    yield f"Loaded {rows} into {table}: {counts}{deletes}."
+
+
+def _describe_columns(rows: "pa.RecordBatch") -> Iterator[str]:
+    """Yield a line for each column, with its type and a few of its values."""
+    import pyarrow as pa
+
+    from hudi_flight_engine.schema.column_types import type_name
+
+    types = [type_name(kind) for kind in rows.schema.types]
+    name_width, type_width = max(map(len, rows.schema.names)), max(map(len, types))
+    for name, kind, values in zip(rows.schema.names, types, rows.columns, strict=True):
+        if pa.types.is_temporal(values.type):  # Python lacks some times
+            values = values.cast(pa.string())
+        sample = " | ".join("null" if one is None else str(one) for one in values.to_pylist())
+        yield f"  {name:{name_width}}  {kind:{type_width}}  {sample[:_SAMPLE_WIDTH]}".rstrip()

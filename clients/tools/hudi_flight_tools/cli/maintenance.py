@@ -1,4 +1,4 @@
-"""The commands that run a table's services, and leave its rows as they are."""
+"""The commands that run a table's services, such as `compact` and `clean`. No row changes."""
 
 from functools import partial
 from typing import Annotated
@@ -17,13 +17,13 @@ from hudi_flight_tools.cli.options import (
     split_names,
 )
 from hudi_flight_tools.cli.terminal import confirm, pluralize, print_result
-from hudi_flight_tools.cli.write import earliest_line
+from hudi_flight_tools.cli.write import describe_retention
 
 
 @client_command
 def adopt(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     undo: Annotated[
         bool, typer.Option("--undo", help="Have servers leave the table alone instead.")
     ] = False,
@@ -35,29 +35,29 @@ def adopt(
     They then compact, cluster, clean and archive it, as they do the tables that were made here.
     """
     question = (
-        f'Let servers maintain "{table}"? Unless its properties keep more, they delete history '
-        "that is older than both 10 commits and an hour."
+        f'Let servers maintain "{table_name}"? Unless its properties keep more, they delete '
+        "history that is older than both 10 commits and an hour."
     )
-    with place.table(table) as found:
+    with connection_options.open_table(table_name) as table:
         confirm(yes or undo, lambda: question)
-        description = found.adopt(undo=undo)
+        description = table.adopt(undo=undo)
     print_description(description, as_json)
 
 
 @client_command
 def compact(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     wait: Annotated[
         bool, typer.Option(help="Or return once it is planned, and leave it to the server.")
     ] = True,
     as_json: AsJson = False,
 ) -> None:
     """Merge log files into base files."""
-    if not wait and place.warehouse is not None:
+    if not wait and connection_options.warehouse is not None:
         raise typer.BadParameter("with --warehouse, no server would go on", param_hint="--no-wait")
-    with place.table(table) as found:
-        result = found.compact(wait=wait)
+    with connection_options.open_table(table_name) as table:
+        result = table.compact(wait=wait)
     logs, groups = (
         pluralize(result.num_log_files, "log file"),
         pluralize(result.num_file_groups, "file group"),
@@ -68,16 +68,16 @@ def compact(
 
 @client_command
 def cluster(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     sort_by: Annotated[
         str | None, typer.Option(metavar="COLUMNS", help="Also sort the rows. With commas.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Join each partition's small files."""
-    with place.table(table) as found:
-        result = found.cluster(sort_by=split_names(sort_by))
+    with connection_options.open_table(table_name) as table:
+        result = table.cluster(sort_by=split_names(sort_by))
     groups = pluralize(result.num_file_groups, "file group")
     done = f"Clustered {groups} into {pluralize(result.num_files_written, 'file')}."
     print_result(result, as_json, done if result.requested_time else "Nothing to cluster.")
@@ -85,8 +85,8 @@ def cluster(
 
 @client_command
 def clean(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     retain_commits: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Keep this many commits readable.")
     ] = None,
@@ -101,13 +101,15 @@ def clean(
 
     With no --retain option, the table's own policy says what is old.
     """
-    with place.table(table) as found:
-        run = partial(found.clean, retain_commits=retain_commits, retain_hours=retain_hours)
+    with connection_options.open_table(table_name) as table:
+        run = partial(table.clean, retain_commits=retain_commits, retain_hours=retain_hours)
 
         def question() -> str:
             plan = run(dry_run=True)
             loss = plan.earliest_retained and f", and its history before {plan.earliest_retained}"
-            return f'Delete {pluralize(plan.num_files_deleted, "file")} of "{table}"{loss or ""}?'
+            return (
+                f'Delete {pluralize(plan.num_files_deleted, "file")} of "{table_name}"{loss or ""}?'
+            )
 
         confirm(yes or dry_run, question)
         result = run(dry_run=dry_run)
@@ -115,14 +117,14 @@ def clean(
         f"{'Would delete' if dry_run else 'Deleted'} {pluralize(result.num_files_deleted, 'file')}."
     )
     print_result(
-        result, as_json, done, None if dry_run else earliest_line(result.earliest_retained)
+        result, as_json, done, None if dry_run else describe_retention(result.earliest_retained)
     )
 
 
 @client_command
 def index(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     build: Annotated[
         str | None,
         typer.Option(metavar="NAMES", help="Of column_stats, partition_stats and record_index."),
@@ -135,9 +137,9 @@ def index(
 
     With no option, it builds the statistics and any record index that the table has.
     """
-    with place.table(table) as found:
-        confirm(yes or not drop, lambda: f'Drop {drop} of "{table}"?')
-        result = found.index(None if build is None else split_names(build), drop=split_names(drop))
+    with connection_options.open_table(table_name) as table:
+        confirm(yes or not drop, lambda: f'Drop {drop} of "{table_name}"?')
+        result = table.index(None if build is None else split_names(build), drop=split_names(drop))
     lists = {
         "Built": result.built,
         "Dropped": result.dropped,
@@ -149,18 +151,20 @@ def index(
 
 
 @client_command
-def archive(place: ConnectionOptions, table: TableName, as_json: AsJson = False) -> None:
+def archive(
+    connection_options: ConnectionOptions, table_name: TableName, as_json: AsJson = False
+) -> None:
     """Move old instants off the active timeline."""
-    with place.table(table) as found:
-        result = found.archive()
+    with connection_options.open_table(table_name) as table:
+        result = table.archive()
     blocked = result.blocked_by and f"Held back: {result.blocked_by}"
     print_result(result, as_json, f"Archived {pluralize(result.num_instants, 'instant')}.", blocked)
 
 
 @client_command
 def savepoint(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     as_of: AsOf = None,
     message: Annotated[
         str | None, typer.Option("--message", "-m", metavar="TEXT", help="Why it is kept.")
@@ -174,10 +178,10 @@ def savepoint(
     """Keep a snapshot from being cleaned."""
     if remove and as_of is None:
         raise typer.BadParameter("it needs --as-of, the savepoint's time", param_hint="--remove")
-    with place.table(table) as found:
+    with connection_options.open_table(table_name) as table:
         if remove and as_of is not None:
-            confirm(yes, lambda: f'Let the snapshot {as_of} of "{table}" be cleaned?')
-            result = found.remove_savepoint(as_of)
+            confirm(yes, lambda: f'Let the snapshot {as_of} of "{table_name}" be cleaned?')
+            result = table.remove_savepoint(as_of)
         else:
-            result = found.savepoint(as_of, message=message)
+            result = table.savepoint(as_of, message=message)
     print_result(result, as_json, f"{'Released' if remove else 'Saved'} {result.requested_time}.")

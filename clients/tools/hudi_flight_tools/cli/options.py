@@ -1,4 +1,4 @@
-"""Shared options."""
+"""The options that commands share: where the tables are, which rows to read, and others."""
 
 import functools
 import inspect
@@ -17,12 +17,54 @@ from hudi_flight_tools.cli.terminal import exit_on_error
 if TYPE_CHECKING:
     from hudi_flight import Connection, Table
 
+_DEFAULT_URL = "grpc://127.0.0.1:8815"
+_SERVER_URL = re.compile(r"grpc(\+\w+)?://")
+_COMPLETION_SECONDS = 2
+
+Command = Callable[..., None]
+
+
+def client_command(function: Command) -> Command:
+    """Decorate a command that works on tables.
+
+    The command gets `--url`, `--warehouse` and the credentials as flags, and receives them as its
+    `connection_options`. Its errors become messages and exit codes.
+    """
+    return exit_on_error()(_option_group("connection_options", _parse_connection_options)(function))
+
+
+def _option_group(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
+    """Return a decorator that replaces a command's parameter `name` with several flags.
+
+    The flags are the parameters of `build`, which makes the parameter's value from them.
+    """
+    options = inspect.signature(build).parameters
+
+    def decorate(function: Command) -> Command:
+        @functools.wraps(function)
+        def command(**arguments: Any) -> None:
+            value = build(**{option: arguments.pop(option) for option in options})
+            function(**{name: value}, **arguments)
+
+        own = [one for one in inspect.signature(function).parameters.values() if one.name != name]
+        parameters = [*own, *options.values()]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {one.name: one.annotation for one in parameters}
+        return command
+
+    return decorate
+
+
+# Where the tables are
+
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectionOptions:
+    """Where a command finds its tables: on a server, or directly in a warehouse."""
+
     url: str
     warehouse: str | None
-    """If there is one, the server's address and login do not count."""
+    """If this is set, the server's URL and credentials are ignored."""
     storage_options: Mapping[str, str] = field(repr=False)
     token: str | None = field(repr=False)
     tls_ca: Path | None
@@ -38,7 +80,7 @@ class ConnectionOptions:
         timeout: float | None = None,
         progress: bool | None = False,
     ) -> "Connection":
-        """Only a command that `creates` tables may make a warehouse's missing folder."""
+        """Connect. Only a command that `creates` tables may make a warehouse's missing folder."""
         import hudi_flight
 
         if self.warehouse is None:
@@ -52,7 +94,7 @@ class ConnectionOptions:
                 timeout=timeout,
                 progress=progress,
             )
-        if not creates and _is_missing(self.warehouse):
+        if not creates and _is_missing_folder(self.warehouse):
             raise hudi_flight.NotFoundError(f"there is no folder {self.warehouse}")
         return hudi_flight.connect(
             self.warehouse,
@@ -64,71 +106,19 @@ class ConnectionOptions:
         )
 
     @contextmanager
-    def table(self, name: str) -> Iterator["Table"]:
+    def open_table(self, name: str) -> Iterator["Table"]:
+        """Connect for the length of a `with` block, and give the table of that name."""
         with self.connect() as connection:
             yield connection.table(name)
 
 
-def _is_missing(warehouse: str) -> bool:
+def _is_missing_folder(warehouse: str) -> bool:
     from hudi_flight_server.core.warehouse import is_object_store, local_folder
 
     return not is_object_store(warehouse) and not local_folder(warehouse).is_dir()
 
 
-_DEFAULT_URL = "grpc://127.0.0.1:8815"
-_SERVER_URL = re.compile(r"grpc(\+\w+)?://")
-_COMPLETION_SECONDS = 2
-
-Command = Callable[..., None]
-
-
-def _table_names(context: typer.Context, incomplete: str) -> list[str]:
-    """For the shell's completion, which must stay silent when it cannot know."""
-    with suppress(Exception):
-        given = {
-            name: context.params.get(name)
-            for name in inspect.signature(_parse_connection_options).parameters
-        }
-        with _parse_connection_options(**given).connect(
-            retries=0, timeout=_COMPLETION_SECONDS
-        ) as connection:
-            return [name for name in connection.table_names() if name.startswith(incomplete)]
-    return []
-
-
-TableName = Annotated[
-    str, typer.Argument(metavar="TABLE", help="The table's name.", autocompletion=_table_names)
-]
-EscapeFormulas = Annotated[
-    bool, typer.Option(help="In CSV, put ' before text like =1+1, which a spreadsheet would run.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-AsOf = Annotated[
-    str | None, typer.Option(metavar="TIME", help="The table as it was then. Default: now.")
-]
-Filter = Annotated[
-    str | None, typer.Option(metavar="SQL", help='A condition, such as "fare > 10".')
-]
-
-
-def repeatable(flag: str, metavar: str, purpose: str) -> object:
-    return typer.Option(flag, metavar=metavar, help=f"{purpose} Repeatable.")
-
-
-def parse_key_values(options: list[str] | None, flag: str) -> dict[str, str]:
-    pairs = [option.partition("=") for option in options or ()]
-    if not all(key and equals for key, equals, _ in pairs):
-        # The text is not repeated, since it may be a secret.
-        raise typer.BadParameter("expected KEY=VALUE", param_hint=flag)
-    return {key: value for key, _, value in pairs}
-
-
-def split_names(text: str | None) -> list[str]:
-    """Those in a list with commas."""
-    return [name.strip() for name in (text or "").split(",") if name.strip()]
-
-
-def _pem_file(purpose: str, variable: str) -> object:
+def _pem_file_option(purpose: str, variable: str) -> object:
     return typer.Option(envvar=variable, exists=True, dir_okay=False, metavar="FILE", help=purpose)
 
 
@@ -158,18 +148,18 @@ def _parse_connection_options(
         ),
     ] = None,
     tls_ca: Annotated[
-        Path | None, _pem_file("The authority that signed the server.", "HUDI_FLIGHT_TLS_CA")
+        Path | None, _pem_file_option("The authority that signed the server.", "HUDI_FLIGHT_TLS_CA")
     ] = None,
     tls_cert: Annotated[
-        Path | None, _pem_file("The client's certificate.", "HUDI_FLIGHT_CLIENT_CERT")
+        Path | None, _pem_file_option("The client's certificate.", "HUDI_FLIGHT_CLIENT_CERT")
     ] = None,
     tls_key: Annotated[
-        Path | None, _pem_file("The client's private key.", "HUDI_FLIGHT_CLIENT_KEY")
+        Path | None, _pem_file_option("The client's private key.", "HUDI_FLIGHT_CLIENT_KEY")
     ] = None,
 ) -> ConnectionOptions:
     if url is not None and warehouse is not None:
         raise typer.BadParameter("give --url or --warehouse, not both")
-    if "" in (url, warehouse):  # an unset shell variable must not pick another place
+    if "" in (url, warehouse):  # an unset shell variable must not fall back to the default server
         raise typer.BadParameter("it is empty", param_hint="--url" if url == "" else "--warehouse")
     url = url or os.environ.get("HUDI_FLIGHT_URL") or _DEFAULT_URL
     if warehouse is None and not _SERVER_URL.match(url):  # or it would be taken for a folder
@@ -188,40 +178,67 @@ def _parse_connection_options(
     )
 
 
-def _option_group(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
-    """Swaps a command's parameter for the options of `build`, which makes its value from them."""
-    options = inspect.signature(build).parameters
-
-    def decorate(work: Command) -> Command:
-        @functools.wraps(work)
-        def command(**arguments: Any) -> None:
-            value = build(**{option: arguments.pop(option) for option in options})
-            work(**{name: value}, **arguments)
-
-        own = [one for one in inspect.signature(work).parameters.values() if one.name != name]
-        parameters = [*own, *options.values()]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {one.name: one.annotation for one in parameters}
-        return command
-
-    return decorate
+# Single options
 
 
-def client_command(work: Command) -> Command:
-    """Gives a command its `place` from the shared options, and turns its errors into exits."""
-    return exit_on_error()(_option_group("place", _parse_connection_options)(work))
+def _complete_table_name(context: typer.Context, incomplete: str) -> list[str]:
+    """List table names for the shell's completion, which must stay silent on any failure."""
+    with suppress(Exception):
+        given = {
+            name: context.params.get(name)
+            for name in inspect.signature(_parse_connection_options).parameters
+        }
+        with _parse_connection_options(**given).connect(
+            retries=0, timeout=_COMPLETION_SECONDS
+        ) as connection:
+            return [name for name in connection.table_names() if name.startswith(incomplete)]
+    return []
 
 
+TableName = Annotated[
+    str,
+    typer.Argument(metavar="TABLE", help="The table's name.", autocompletion=_complete_table_name),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+AsOf = Annotated[
+    str | None, typer.Option(metavar="TIME", help="The table as it was then. Default: now.")
+]
+Filter = Annotated[
+    str | None, typer.Option(metavar="SQL", help='A condition, such as "fare > 10".')
+]
+EscapeFormulas = Annotated[
+    bool, typer.Option(help="In CSV, put ' before text like =1+1, which a spreadsheet would run.")
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what it would do, and do nothing.")]
 
 
+def repeatable_option(flag: str, metavar: str, purpose: str) -> object:
+    return typer.Option(flag, metavar=metavar, help=f"{purpose} Repeatable.")
+
+
+def parse_key_values(options: list[str] | None, flag: str) -> dict[str, str]:
+    """Parse the values of a repeatable `KEY=VALUE` flag."""
+    pairs = [option.partition("=") for option in options or ()]
+    if not all(key and equals for key, equals, _ in pairs):
+        # The text is not repeated, since it may be a secret.
+        raise typer.BadParameter("expected KEY=VALUE", param_hint=flag)
+    return {key: value for key, _, value in pairs}
+
+
+def split_names(text: str | None) -> list[str]:
+    """Split a list of names at its commas."""
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+# Which rows to read
+
+
 Selection = dict[str, Any]
-"""Arguments of `Table.scan`, and fields of a read request."""
+"""The rows to read, as arguments of `Table.scan`. They are also fields of a read request."""
 
 
-def _selection(
+def _parse_selection(
     *,
     columns: Annotated[
         str | None, typer.Option(metavar="NAMES", help="With commas. Default: all.")
@@ -243,7 +260,7 @@ def _selection(
         bool, typer.Option("--meta-fields", help="Add the _hoodie_* columns.")
     ] = False,
 ) -> Selection:
-    """Holds only what was given."""
+    """Collect the flags that choose rows. Those that were not given are left out."""
     given = {
         "columns": None if columns is None else split_names(columns),
         "filter": filter,
@@ -257,8 +274,10 @@ def _selection(
     return {name: value for name, value in given.items() if value is not None}
 
 
-def default_query(selection: Selection) -> str:
+with_selection = _option_group("selection", _parse_selection)
+"""Decorates a command that reads rows, to give it a `selection`."""
+
+
+def choose_default_query(selection: Selection) -> str:
+    """Return the kind of query to use if `--query` was not given."""
     return "incremental" if selection.keys() & {"start", "end"} else "snapshot"
-
-
-with_selection = _option_group("selection", _selection)

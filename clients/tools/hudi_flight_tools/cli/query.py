@@ -13,8 +13,8 @@ from hudi_flight_tools.cli.options import (
     Filter,
     Selection,
     TableName,
+    choose_default_query,
     client_command,
-    default_query,
     split_names,
     with_selection,
 )
@@ -31,8 +31,8 @@ _AsJsonLines = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 @client_command
 @with_selection
 def read(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     selection: Selection,
     format: _Format = None,
     escape_formulas: EscapeFormulas = True,
@@ -44,26 +44,27 @@ def read(
     """
     from hudi_flight_tools.cli.row_output import print_rows
 
-    chosen, selection = _format(format, as_json), {"query": default_query(selection)} | selection
-    with place.table(table) as found:
-        if chosen == "table" and "limit" not in selection and sys.stdout.isatty():
-            scan = found.scan(**selection, limit=_SCREEN_ROWS + 1)
+    output_format = _choose_format(format, as_json)
+    selection = {"query": choose_default_query(selection)} | selection
+    with connection_options.open_table(table_name) as table:
+        if output_format == "table" and "limit" not in selection and sys.stdout.isatty():
+            scan = table.scan(**selection, limit=_SCREEN_ROWS + 1)
             rows = scan.to_arrow()
-            print_rows(rows.schema, rows.slice(0, _SCREEN_ROWS).to_batches(), chosen)
+            print_rows(rows.schema, rows.slice(0, _SCREEN_ROWS).to_batches(), output_format)
             if rows.num_rows > _SCREEN_ROWS:
-                return print_note("There are more rows: give a --limit, a --format or a pipe.")
+                print_note("There are more rows: give a --limit, a --format or a pipe.")
+                return
         else:
-            scan = found.scan(**selection)
+            scan = table.scan(**selection)
             with closing(scan.to_batches()) as batches:
-                print_rows(scan.schema, batches, chosen, escape_formulas)
+                print_rows(scan.schema, batches, output_format, escape_formulas)
         if selection["query"] in ("incremental", "changes") and "limit" not in selection:
             print_note(f"checkpoint {scan.checkpoint}")
-    return None
 
 
 @client_command
 def sql(
-    place: ConnectionOptions,
+    connection_options: ConnectionOptions,
     statement: Annotated[
         str | None, typer.Argument(help="Default: those on standard input, or a prompt.")
     ] = None,
@@ -82,16 +83,22 @@ def sql(
     ] = None,
 ) -> None:
     """Run SQL. A script stops at its first error."""
-    from hudi_flight_tools.cli.sql_session import run_session
+    from hudi_flight_tools.cli.sql_session import run_sql_session
 
-    chosen = _format(format, as_json)
-    run_session(place, _script(statement, file), chosen, escape_formulas, request_id)
+    output_format = _choose_format(format, as_json)
+    run_sql_session(
+        connection_options,
+        _read_script(statement, file),
+        output_format,
+        escape_formulas,
+        request_id,
+    )
 
 
 @client_command
 def tail(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     start: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="A time or checkpoint; 0 for all rows. Default: now."),
@@ -103,25 +110,25 @@ def tail(
     as_json: _AsJsonLines = False,
 ) -> None:
     """Print inserts, updates and deletes as they are committed."""
-    from hudi_flight_tools.cli.row_output import print_feed
+    from hudi_flight_tools.cli.row_output import print_changes
 
-    with place.table(table) as found:
-        checkpoint = found.describe().checkpoint if start is None else start
-        feed = found.follow(
+    with connection_options.open_table(table_name) as table:
+        checkpoint = table.describe().checkpoint if start is None else start
+        increments = table.follow(
             checkpoint, resume=start is None, columns=split_names(columns) or None, filter=filter
         )
-        with closing(feed):
-            print_feed(feed, checkpoint if start is None else None, as_json=as_json)
+        with closing(increments):
+            print_changes(increments, checkpoint if start is None else None, as_json=as_json)
 
 
-def _format(format: str | None, as_json: bool) -> str:
+def _choose_format(format: str | None, as_json: bool) -> str:
     if as_json and format not in (None, "json"):
         raise typer.BadParameter(f"give --json or --format {format}, not both")
     return "json" if as_json else format or "table"
 
 
-def _script(statement: str | None, file: typer.FileBinaryRead | None) -> str | None:
-    """None if there is someone to prompt."""
+def _read_script(statement: str | None, file: typer.FileBinaryRead | None) -> str | None:
+    """Return the SQL to run, or None if it should come from an interactive prompt."""
     if statement is not None and file is not None:
         raise typer.BadParameter("give a statement or a file, not both", param_hint="--file")
     if statement is None and file is None and sys.stdin.isatty():

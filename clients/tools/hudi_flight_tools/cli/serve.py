@@ -1,14 +1,31 @@
-"""`hudi-flight serve`: a flag for each setting."""
+"""The `serve` command. It has a flag for each field of `Settings`, and runs until a signal."""
 
+import gc
+import logging
 import os
+import signal
+import sys
+from contextlib import closing
 from dataclasses import Field, fields
 from inspect import Parameter, Signature
-from typing import Annotated, Any
+from queue import SimpleQueue
+from threading import Thread
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hudi_flight_server.process import block_pandas_import, configure_allocator
 from hudi_flight_server.settings import SettingError, Settings, flag_name, is_mapping, load_settings
+
+if TYPE_CHECKING:
+    from hudi_flight_server.http.monitor import Monitor
+    from hudi_flight_server.server import Server
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CLOSING_SECONDS = 1.0
+_LOGGING_SECONDS = 0.5
+
+_log = logging.getLogger(__name__)
 
 
 def serve(config: str | None, **flags: Any) -> None:
@@ -19,18 +36,76 @@ def serve(config: str | None, **flags: Any) -> None:
     """
     try:
         for setting in filter(is_mapping, fields(Settings)):
-            flags[setting.name] = _entries(flags[setting.name] or [], setting)
+            flags[setting.name] = _parse_mapping(flags[setting.name] or [], setting)
         settings = load_settings(flags, os.environ, config)
+        # These two must come before Arrow is loaded.
         configure_allocator(settings.memory_limit)
         block_pandas_import()
-        from hudi_flight_tools.cli.serving import serve_until_stopped
-
-        serve_until_stopped(settings)
+        _serve_until_stopped(settings)
     except SettingError as error:
         raise typer.BadParameter(str(error)) from None
 
 
-def _entries(given: list[str], setting: Field[Any]) -> dict[str, str]:
+def _serve_until_stopped(settings: Settings) -> None:
+    """Run a server until SIGINT or SIGTERM, and then shut it down."""
+    from hudi_flight_engine.errors import HudiError
+    from hudi_flight_server.core.logs import start_logging
+    from hudi_flight_server.http.monitor import Monitor
+    from hudi_flight_server.server import Server
+
+    writer = start_logging(settings)
+    signals: SimpleQueue[int] = SimpleQueue()  # unlike an Event, safe in a signal handler
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda received, _: signals.put(received))
+    try:
+        with closing(Monitor(settings, lambda: writer.num_dropped)) as monitor:
+            server = Server(settings, observers=monitor.observers)
+            monitor.started(server.catalog)
+            gc.freeze()  # or calls would stall while the collector scans every library's objects
+            _announce_start(server, monitor)
+            signals.get()
+            monitor.stopping()
+            has_closed = _stop_server(server)
+    except HudiError as error:
+        sys.exit(f"Error: {error}")
+    finally:
+        has_logged = writer.finish(_LOGGING_SECONDS)
+    if not (has_closed and has_logged):
+        os._exit(0)  # Python would wait for those threads. Commits are atomic, so this is safe
+
+
+def _announce_start(server: "Server", monitor: "Monitor") -> None:
+    """Print the URLs that are served, and log a warning if they are not protected."""
+    settings = server.settings
+    if not (settings.is_loopback or settings.token_file):
+        _log.warning("there is no login: whoever reaches this port can change every table")
+    elif not (settings.is_loopback or settings.tls_cert):
+        _log.warning("there is no TLS: tokens and rows cross the network in the clear")
+    urls = {"listening": server.url, **monitor.urls}
+    # One write, since a reader may leave after the first line.
+    sys.stdout.write("".join(f"{name} on {url}\n" for name, url in urls.items()))
+    sys.stdout.flush()
+
+
+def _stop_server(server: "Server") -> bool:
+    """Drain and close the server. Returns False if gRPC is stuck waiting for a client."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
+    _log.info("stopping")
+    if num_left := server.drain(server.settings.shutdown_timeout):
+        _log.warning("cut off %d calls at the --shutdown-timeout", num_left)
+    closer = Thread(target=server.close, daemon=True)
+    closer.start()
+    closer.join(_CLOSING_SECONDS)
+    _log.info("stopped")
+    return not closer.is_alive()
+
+
+# The flags
+
+
+def _parse_mapping(given: list[str], setting: Field[Any]) -> dict[str, str]:
+    """Parse the `NAME=VALUE` items of a repeatable flag."""
     entries: dict[str, str] = {}
     for name, equals, value in (one.partition("=") for one in given):
         if not (name and equals):  # the text is not repeated, since it may be a secret
@@ -41,8 +116,8 @@ def _entries(given: list[str], setting: Field[Any]) -> dict[str, str]:
     return entries
 
 
-def _annotation(setting: Field[Any]) -> object:
-    """Values stay text, so that all three sources are parsed alike."""
+def _build_flag(setting: Field[Any]) -> object:
+    """Return a setting's flag. Its value stays text, to be parsed like a variable or a key."""
     flag, metavar, help = flag_name(setting), setting.metadata["metavar"], setting.metadata["help"]
     if setting.name == "warehouse":
         return Annotated[str | None, typer.Argument(help=help)]
@@ -56,10 +131,10 @@ def _annotation(setting: Field[Any]) -> object:
     return Annotated[str | None, typer.Option(flag, metavar=metavar, help=help)]
 
 
-def _signature() -> Signature:
+def _build_signature() -> Signature:
     config = typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
     annotations: dict[str, object] = {"config": Annotated[str | None, config]}
-    annotations |= {setting.name: _annotation(setting) for setting in fields(Settings)}
+    annotations |= {setting.name: _build_flag(setting) for setting in fields(Settings)}
     serve.__annotations__ = annotations
     return Signature(
         [
@@ -69,4 +144,4 @@ def _signature() -> Signature:
     )
 
 
-serve.__signature__ = _signature()  # type: ignore[attr-defined]  # typer reads the flags from it
+serve.__signature__ = _build_signature()  # type: ignore[attr-defined]  # typer reads the flags from it

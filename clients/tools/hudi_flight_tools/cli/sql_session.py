@@ -1,99 +1,110 @@
-"""SQL sessions."""
+"""Runs the statements of the `sql` command, from a script or an interactive prompt."""
 
 import json
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-import pyarrow as pa
 import typer
 from sqlglot import TokenType
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import TokenError
 
-from hudi_flight import HudiFlightError
+from hudi_flight import Connection, HudiFlightError
 from hudi_flight.protocol.flight_sql import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_tools.cli.options import ConnectionOptions
 from hudi_flight_tools.cli.row_output import print_rows
 from hudi_flight_tools.cli.terminal import pluralize, print_error, print_note
 
-Run = Callable[[str], pa.RecordBatchReader]
+_HISTORY_FILE = "~/.hudi_flight_history"
+_HISTORY_LINES = 1000
 
-_HISTORY, _HISTORY_LINES = "~/.hudi_flight_history", 1000
 
-
-def run_session(
-    place: ConnectionOptions,
+def run_sql_session(
+    connection_options: ConnectionOptions,
     script: str | None,
     format: str,
     escape_formulas: bool,
     request_id: str | None,
 ) -> None:
-    """With no script, statements come from a prompt."""
+    """Run a script or, if there is none, the statements that are typed at a prompt."""
     if script is None and request_id is not None:
         raise typer.BadParameter("--request-id needs a statement or a script, not the prompt")
-    with place.connect(creates=script is None or creates_table(script)) as connection:
+    with connection_options.connect(creates=script is None or _creates_table(script)) as connection:
+        shell = _Shell(connection, format, escape_formulas)
         if script is None:
-            return _converse(partial(_execute, connection.sql, format, escape_formulas))
-        statements, last = split(script)
-        # Arrow's waits are deaf to Ctrl-C. The server stops a statement whose client is gone.
-        before = signal.signal(signal.SIGINT, signal.SIG_DFL)
+            shell.run_prompt()
+        else:
+            shell.run_script(script, request_id)
+
+
+@dataclass(frozen=True)
+class _Shell:
+    """Runs statements on one connection, and prints their results."""
+
+    connection: Connection
+    format: str
+    escape_formulas: bool
+
+    def run_script(self, script: str, request_id: str | None) -> None:
+        """Run each statement, and stop at the first error. Later ones get the id `ID/2` and on."""
+        statements, last = _split_statements(script)
+        # Arrow's waits ignore Ctrl-C, so let it end the process. The server then stops the query.
+        previous_handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
         try:
             for number, statement in enumerate(filter(None, [*statements, last]), 1):
                 own_id = f"{request_id}/{number}" if request_id and number > 1 else request_id
-                _execute(
-                    partial(connection.sql, request_id=own_id), format, escape_formulas, statement
-                )
+                self._execute(statement, own_id)
         finally:
-            signal.signal(signal.SIGINT, before)
-    return None
+            signal.signal(signal.SIGINT, previous_handler)
 
+    def run_prompt(self) -> None:
+        """Read and run statements until the user leaves. An error is printed, and it goes on."""
+        print("End each statement with a semicolon. Ctrl-D leaves.", file=sys.stderr)
+        unfinished = ""
+        with _keeping_history(), suppress(EOFError):
+            while True:
+                try:
+                    line = input("  ... " if unfinished else "hudi> ")
+                    if not unfinished and line.strip(" ;").lower() in ("exit", "quit", "\\q"):
+                        return
+                    statements, unfinished = _split_statements(f"{unfinished}{line}\n")
+                    for statement in statements:
+                        self._execute(statement)
+                except KeyboardInterrupt:
+                    unfinished = ""
+                    print()
+                except HudiFlightError as error:
+                    print_error(str(error), error.code)
+        print()
 
-def _execute(run: Run, format: str, escape_formulas: bool, statement: str) -> None:
-    with run(statement) as result:
-        if IS_COUNT in (notes := result.schema.metadata or {}):
+    def _execute(self, statement: str, request_id: str | None = None) -> None:
+        with self.connection.sql(statement, request_id=request_id) as result:
+            metadata = result.schema.metadata or {}
+            if IS_COUNT not in metadata:
+                print_rows(result.schema, result, self.format, self.escape_formulas)
+                return
             changed = f"{pluralize(result.read_all()[0][0].as_py(), 'row')} changed"
-            if IS_DUPLICATE in notes:
+            if IS_DUPLICATE in metadata:
                 changed += " when this request id was first used, and none now"
-            print(changed, file=sys.stdout if format == "table" else sys.stderr, flush=True)
-            for warning in json.loads(notes.get(WARNINGS, b"[]")):
+            print(changed, file=sys.stdout if self.format == "table" else sys.stderr, flush=True)
+            for warning in json.loads(metadata.get(WARNINGS, b"[]")):
                 print_note(f"Warning: {warning}")
-        else:
-            print_rows(result.schema, result, format, escape_formulas)
-
-
-def _converse(execute: Callable[[str], None]) -> None:
-    print("End each statement with a semicolon. Ctrl-D leaves.", file=sys.stderr)
-    begun = ""
-    with _history(), suppress(EOFError):
-        while True:
-            try:
-                line = input("  ... " if begun else "hudi> ")
-                if not begun and line.strip(" ;").lower() in ("exit", "quit", "\\q"):
-                    return
-                statements, begun = split(f"{begun}{line}\n")
-                for statement in statements:
-                    execute(statement)
-            except KeyboardInterrupt:
-                begun = ""
-                print()
-            except HudiFlightError as error:
-                print_error(str(error), error.code)
-    print()
 
 
 @contextmanager
-def _history() -> Iterator[None]:
+def _keeping_history() -> Iterator[None]:
+    """Load the prompt's history from its file, and save it at the end."""
     try:
         import readline
     except ImportError:  # Python may be built without it
         yield
         return
-    path = Path(_HISTORY).expanduser()
+    path = Path(_HISTORY_FILE).expanduser()
     with suppress(OSError):
         readline.read_history_file(path)
     readline.set_history_length(_HISTORY_LINES)
@@ -109,8 +120,11 @@ class _Tokenizer(DuckDB.Tokenizer):
     COMMANDS: ClassVar[set[TokenType]] = set()
 
 
-def split(text: str) -> tuple[list[str], str]:
-    """The statements that a semicolon ends, and the one that has begun, if any."""
+def _split_statements(text: str) -> tuple[list[str], str]:
+    """Return the statements that a semicolon ends, and the unfinished text after them.
+
+    A semicolon in a string or a comment ends nothing.
+    """
     try:
         tokens = _Tokenizer("duckdb").tokenize(text)
     except TokenError:
@@ -126,7 +140,8 @@ def split(text: str) -> tuple[list[str], str]:
     return statements, text[start:].lstrip() if has_begun else ""
 
 
-def creates_table(text: str) -> bool:
+def _creates_table(text: str) -> bool:
+    """Whether the script has a CREATE, and so may need a new warehouse folder."""
     try:
         return any(
             one.token_type == TokenType.CREATE for one in _Tokenizer("duckdb").tokenize(text)

@@ -1,4 +1,4 @@
-"""Table commands."""
+"""The commands that define tables: `create`, `alter`, `drop` and `ddl`."""
 
 from typing import Annotated, Literal
 
@@ -12,29 +12,33 @@ from hudi_flight_tools.cli.options import (
     Yes,
     client_command,
     parse_key_values,
-    repeatable,
+    repeatable_option,
     split_names,
 )
 from hudi_flight_tools.cli.terminal import confirm, print_result
 
 
-def _columns(purpose: str) -> object:
+def _columns_option(purpose: str) -> object:
     return typer.Option(metavar="COLUMNS", help=f"{purpose}, with commas.")
 
 
-_Properties = Annotated[list[str] | None, repeatable("--property", "KEY=VALUE", "Set a property.")]
+_Properties = Annotated[
+    list[str] | None, repeatable_option("--property", "KEY=VALUE", "Set a property.")
+]
 
 
 @client_command
 def create(
-    place: ConnectionOptions,
-    table: Annotated[str, typer.Argument(metavar="TABLE", help="Such as trips or sales.trips.")],
+    connection_options: ConnectionOptions,
+    table_name: Annotated[
+        str, typer.Argument(metavar="TABLE", help="Such as trips or sales.trips.")
+    ],
     schema: Annotated[
         str, typer.Option(metavar="COLUMNS", help='Such as "id bigint, fare decimal(9,2)".')
     ],
-    key: Annotated[str | None, _columns("What identifies a row")] = None,
-    partition_by: Annotated[str | None, _columns("The partition columns")] = None,
-    ordering: Annotated[str | None, _columns("Those whose larger value wins")] = None,
+    key: Annotated[str | None, _columns_option("What identifies a row")] = None,
+    partition_by: Annotated[str | None, _columns_option("The partition columns")] = None,
+    ordering: Annotated[str | None, _columns_option("Those whose larger value wins")] = None,
     type: Annotated[
         Literal["mor", "cow"], typer.Option(help="Merge-on-read or copy-on-write.")
     ] = "mor",
@@ -52,9 +56,9 @@ def create(
     from hudi_flight_engine.schema.column_types import parse_columns
 
     columns, settings = parse_columns(schema), parse_key_values(properties, "--property")
-    with place.connect(creates=True) as connection:
-        made = connection.create_table(
-            table,
+    with connection_options.connect(creates=True) as connection:
+        table = connection.create_table(
+            table_name,
             columns,
             key=split_names(key),
             partition_by=split_names(partition_by),
@@ -65,33 +69,41 @@ def create(
             properties=settings,
             if_not_exists=if_not_exists,
         )
-        print_description(made.describe(), as_json)
+        print_description(table.describe(), as_json)
 
 
 @client_command
 def alter(
-    place: ConnectionOptions,
-    table: TableName,
-    add: Annotated[list[str] | None, repeatable("--add", "NAME=TYPE", "Add a column.")] = None,
-    drop: Annotated[list[str] | None, repeatable("--drop", "NAME", "Drop a column.")] = None,
-    rename: Annotated[list[str] | None, repeatable("--rename", "OLD=NEW", "Rename one.")] = None,
-    retype: Annotated[list[str] | None, repeatable("--retype", "NAME=TYPE", "Widen one.")] = None,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
+    add: Annotated[
+        list[str] | None, repeatable_option("--add", "NAME=TYPE", "Add a column.")
+    ] = None,
+    drop: Annotated[list[str] | None, repeatable_option("--drop", "NAME", "Drop a column.")] = None,
+    rename: Annotated[
+        list[str] | None, repeatable_option("--rename", "OLD=NEW", "Rename one.")
+    ] = None,
+    retype: Annotated[
+        list[str] | None, repeatable_option("--retype", "NAME=TYPE", "Widen one.")
+    ] = None,
     move: Annotated[
         list[str] | None,
-        repeatable("--move", "NAME=OTHER", "Put one after OTHER, or with none, first."),
+        repeatable_option("--move", "NAME=OTHER", "Put one after OTHER, or with none, first."),
     ] = None,
     properties: _Properties = None,
-    unset: Annotated[list[str] | None, repeatable("--unset", "KEY", "Remove a property.")] = None,
+    unset: Annotated[
+        list[str] | None, repeatable_option("--unset", "KEY", "Remove a property.")
+    ] = None,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
     """Change columns or properties, rewriting no data."""
     if not any((add, drop, rename, retype, move, properties, unset)):
         raise typer.BadParameter("say what to change, such as --add tip=double")
-    with place.table(table) as found:
+    with connection_options.open_table(table_name) as table:
         dropped = [name for one in drop or () for name in split_names(one)]
-        confirm(yes or not dropped, lambda: f'Drop {", ".join(dropped)} from "{table}"?')
-        description = found.alter(
+        confirm(yes or not dropped, lambda: f'Drop {", ".join(dropped)} from "{table_name}"?')
+        description = table.alter(
             add=parse_key_values(add, "--add"),
             drop=dropped,
             rename=parse_key_values(rename, "--rename"),
@@ -104,8 +116,8 @@ def alter(
 
 @client_command
 def drop(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     purge: Annotated[
         bool, typer.Option("--purge", help="Delete its files, and do not move them to the trash.")
     ] = False,
@@ -114,16 +126,16 @@ def drop(
 ) -> None:
     """Remove a table."""
     fate = "delete its files for good" if purge else "move its files to the warehouse's trash"
-    with place.connect() as connection:
-        confirm(yes, lambda: f'Drop "{table}" and {fate}?')
-        connection.drop_table(table, purge=purge)
-    print_result({"table": table}, as_json, f'Dropped "{table}".')
+    with connection_options.connect() as connection:
+        confirm(yes, lambda: f'Drop "{table_name}" and {fate}?')
+        connection.drop_table(table_name, purge=purge)
+    print_result({"table": table_name}, as_json, f'Dropped "{table_name}".')
 
 
 @client_command
 def ddl(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     dialect: Annotated[
         Literal["spark", "hive", "athena"], typer.Option(help="The engine that will run it.")
     ] = "spark",
@@ -139,17 +151,19 @@ def ddl(
     ] = None,
 ) -> None:
     """Print the SQL that registers a table in Spark, Hive or Athena."""
-    from hudi_flight_tools.cli import ddl as statements
+    from hudi_flight_tools.cli.ddl import build_script, find_table_location
 
-    if location == "" or (location is None and place.warehouse is None):
+    if location == "" or (location is None and connection_options.warehouse is None):
         hint = "a server does not tell its paths, so give the table's folder, or --warehouse"
         raise typer.BadParameter(hint, param_hint="--location")
-    with place.connect() as connection:
-        found = connection.table(table)
-        description = found.describe()
-        paths = found.partitions() if dialect != "spark" and description.partition_by else []
-    location = location or statements.location_in(place.warehouse or "", table, dialect)
-    script = statements.build_script(dialect, name or table, location, description, paths)
+    with connection_options.connect() as connection:
+        table = connection.table(table_name)
+        description = table.describe()
+        paths = table.partitions() if dialect != "spark" and description.partition_by else []
+    location = location or find_table_location(
+        connection_options.warehouse or "", table_name, dialect
+    )
+    script = build_script(dialect, name or table_name, location, description, paths)
     print(*(f"{statement};" for statement in script.statements), sep="\n\n")
     for warning in script.warnings:
         typer.echo(f"Warning: {warning}", err=True)

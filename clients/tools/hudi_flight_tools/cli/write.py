@@ -1,4 +1,4 @@
-"""The commands that change rows. Each is one commit."""
+"""The commands that change rows, each in one commit: `delete`, `update`, `restore`, `erase`."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,14 +13,14 @@ from hudi_flight_tools.cli.options import (
     Yes,
     client_command,
     parse_key_values,
-    repeatable,
+    repeatable_option,
 )
 from hudi_flight_tools.cli.terminal import confirm, pluralize, print_result
 
 if TYPE_CHECKING:
     from hudi_flight import Table, WriteResult
 
-_Matching = Annotated[
+_RequiredFilter = Annotated[
     str, typer.Option("--filter", metavar="SQL", help='A condition; "true" matches every row.')
 ]
 _Message = Annotated[
@@ -33,9 +33,9 @@ _RequestId = Annotated[
 
 @client_command
 def delete(
-    place: ConnectionOptions,
-    table: TableName,
-    filter: _Matching,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
+    filter: _RequiredFilter,
     message: _Message = None,
     request_id: _RequestId = None,
     dry_run: DryRun = False,
@@ -43,23 +43,28 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Delete the rows that match. History keeps them."""
-    with place.table(table) as found:
+    with connection_options.open_table(table_name) as table:
         if dry_run:
-            count = _count(found, filter)
+            count = _count_rows(table, filter)
             print_result(
                 {"num_deletes": count}, as_json, f"Would delete {pluralize(count, 'row')}."
             )
             return
-        confirm(yes, lambda: f'Delete {pluralize(_count(found, filter), "row")} from "{table}"?')
-        result = found.delete(filter, message=message, request_id=request_id)
-    print_result(result, as_json, _outcome(result))
+        confirm(
+            yes,
+            lambda: f'Delete {pluralize(_count_rows(table, filter), "row")} from "{table_name}"?',
+        )
+        result = table.delete(filter, message=message, request_id=request_id)
+    print_result(result, as_json, _describe_commit(result))
 
 
 @client_command
 def update(
-    place: ConnectionOptions,
-    table: TableName,
-    set: Annotated[list[str], repeatable("--set", "COLUMN=SQL", "Such as 'fare=fare * 1.1'.")],
+    connection_options: ConnectionOptions,
+    table_name: TableName,
+    set: Annotated[
+        list[str], repeatable_option("--set", "COLUMN=SQL", "Such as 'fare=fare * 1.1'.")
+    ],
     filter: Filter = None,
     message: _Message = None,
     request_id: _RequestId = None,
@@ -68,16 +73,18 @@ def update(
 ) -> None:
     """Set columns to SQL expressions."""
     expressions = {name.strip(): text for name, text in parse_key_values(set, "--set").items()}
-    with place.table(table) as found:
-        confirm(yes, lambda: f'Update {pluralize(_count(found, filter), "row")} of "{table}"?')
-        result = found.update(expressions, filter, message=message, request_id=request_id)
-    print_result(result, as_json, _outcome(result))
+    with connection_options.open_table(table_name) as table:
+        confirm(
+            yes, lambda: f'Update {pluralize(_count_rows(table, filter), "row")} of "{table_name}"?'
+        )
+        result = table.update(expressions, filter, message=message, request_id=request_id)
+    print_result(result, as_json, _describe_commit(result))
 
 
 @client_command
 def restore(
-    place: ConnectionOptions,
-    table: TableName,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
     as_of: Annotated[str, typer.Option(metavar="TIME", help="A time, such as one from history.")],
     message: _Message = None,
     request_id: _RequestId = None,
@@ -86,24 +93,26 @@ def restore(
     as_json: AsJson = False,
 ) -> None:
     """Make the rows what they were at a time. History stays."""
-    with place.table(table) as found:
+    with connection_options.open_table(table_name) as table:
 
         def question() -> str:
-            plan = found.restore(as_of, dry_run=True)
-            return f'Restore "{table}" to {as_of}, with {_changes(plan)}?'
+            plan = table.restore(as_of, dry_run=True)
+            return f'Restore "{table_name}" to {as_of}, with {_describe_changes(plan)}?'
 
         confirm(yes or dry_run, question)
-        result = found.restore(as_of, dry_run=dry_run, message=message, request_id=request_id)
+        result = table.restore(as_of, dry_run=dry_run, message=message, request_id=request_id)
     print_result(
-        result, as_json, f"Would make {_changes(result)}." if dry_run else _outcome(result)
+        result,
+        as_json,
+        f"Would make {_describe_changes(result)}." if dry_run else _describe_commit(result),
     )
 
 
 @client_command
 def erase(
-    place: ConnectionOptions,
-    table: TableName,
-    filter: _Matching,
+    connection_options: ConnectionOptions,
+    table_name: TableName,
+    filter: _RequiredFilter,
     message: _Message = None,
     request_id: _RequestId = None,
     dry_run: DryRun = False,
@@ -111,34 +120,42 @@ def erase(
     as_json: AsJson = False,
 ) -> None:
     """Delete rows and every stored version of them."""
-    with place.table(table) as found:
+    with connection_options.open_table(table_name) as table:
 
         def question() -> str:
-            plan = found.erase(filter, dry_run=True)
-            reach = _reach(plan.num_deletes, plan.num_files)
-            return f'Erase {reach} of "{table}"? Its history expires, and this cannot be undone.'
+            plan = table.erase(filter, dry_run=True)
+            extent = _describe_erasure(plan.num_deletes, plan.num_files)
+            return (
+                f'Erase {extent} of "{table_name}"? Its history expires, and this cannot be undone.'
+            )
 
         confirm(yes or dry_run, question)
-        result = found.erase(filter, dry_run=dry_run, message=message, request_id=request_id)
+        result = table.erase(filter, dry_run=dry_run, message=message, request_id=request_id)
     verb = "Would erase" if dry_run else "Erased"
-    expiry = None if dry_run else earliest_line(result.earliest_retained)
-    print_result(result, as_json, f"{verb} {_reach(result.num_deletes, result.num_files)}.", expiry)
+    expiry = None if dry_run else describe_retention(result.earliest_retained)
+    print_result(
+        result,
+        as_json,
+        f"{verb} {_describe_erasure(result.num_deletes, result.num_files)}.",
+        expiry,
+    )
 
 
-def earliest_line(time: str | None) -> str | None:
+def describe_retention(time: str | None) -> str | None:
+    """Return a line that says where a table's history starts, if any of it has expired."""
     return time and f"History starts at {time}."
 
 
-def _count(table: "Table", filter: str | None) -> int:
+def _count_rows(table: "Table", filter: str | None) -> int:
     scan = table.scan(columns=table.schema.names[:1], filter=filter)
     return sum(batch.num_rows for batch in scan.to_batches())
 
 
-def _reach(num_rows: int, num_files: int) -> str:
+def _describe_erasure(num_rows: int, num_files: int) -> str:
     return f"{pluralize(num_rows, 'row')}, with old versions, from {pluralize(num_files, 'file')}"
 
 
-def _changes(result: "WriteResult") -> str:
+def _describe_changes(result: "WriteResult") -> str:
     counts = {
         "insert": result.num_inserts,
         "update": result.num_updates,
@@ -149,8 +166,8 @@ def _changes(result: "WriteResult") -> str:
     )
 
 
-def _outcome(result: "WriteResult") -> str:
+def _describe_commit(result: "WriteResult") -> str:
     if result.requested_time is None:
         return "Nothing changed."
     verb = "Already committed" if result.duplicate else "Committed"
-    return f"{verb} {result.requested_time}: {_changes(result)}."
+    return f"{verb} {result.requested_time}: {_describe_changes(result)}."
