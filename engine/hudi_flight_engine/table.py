@@ -7,7 +7,7 @@ from typing import Unpack
 
 import pyarrow as pa
 
-from hudi_flight_engine.cdc.changes import open_scan
+from hudi_flight_engine.cdc.changes import open_changes
 from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import WriteResult
@@ -15,8 +15,8 @@ from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.config.table_config import ADOPTED
 from hudi_flight_engine.read import description
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
-from hudi_flight_engine.read.plan import Filter, ReadRequest, plan_read
-from hudi_flight_engine.read.scan import Scan
+from hudi_flight_engine.read.plan import Filter, ReadRequest, ScanSplit, plan_read
+from hudi_flight_engine.read.scan import Scan, open_scan
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spool import RowData, RowSource, spool_stream
@@ -136,11 +136,14 @@ class Table:
         filter: Filter | None = None,
         limit: int | None = None,
         meta_fields: bool = False,
-        part: str | None = None,
+        part: str | ScanSplit | None = None,
     ) -> Scan:
         """Plan a `snapshot`, `read_optimized`, `incremental` or `changes` read. No row is read."""
-        request = ReadRequest(query, as_of, start, end, columns, filter, limit, meta_fields, part)
+        split = ScanSplit.parse(part) if isinstance(part, str) else part
+        request = ReadRequest(query, as_of, start, end, columns, filter, limit, meta_fields, split)
         context = self._context
+        if query == "changes":
+            return open_changes(context.current(), request, context.runtime, context.current)
         return open_scan(context.current(), request, context.runtime, context.current)
 
     def follow(
@@ -417,7 +420,7 @@ class Table:
         """The files of the partitions that may hold matching rows."""
         request = ReadRequest(as_of=as_of, filter=filter)
         plan = plan_read(self._context.current(), request, self._context.runtime)
-        return [description.slice_files(one) for one in plan.slices]
+        return plan.list_files()
 
     def partitions(
         self, *, as_of: TimeLike | None = None, filter: Filter | None = None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from hudi_flight_engine.read.plan import pin_whole
+from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.schema.evolution import ReconciledSchema
@@ -52,7 +52,7 @@ class Derived:
 
     def fit(self, snapshot: Snapshot) -> ReconciledSchema:
         """The first step of an attempt."""
-        part = pin_whole(snapshot, snapshot.checkpoint, self._runtime.clock())
+        part = ScanSplit.whole(snapshot, self._runtime.clock())
         with self._runtime.memory.under_reservation():
             self._write = self._derive(str(part))
         return self._write.fit(snapshot)

@@ -106,7 +106,7 @@ def test_a_large_file_is_read_by_ranges(proxied, cold, columns):
 def test_a_footer_longer_than_the_first_fetch(minio, cold, monkeypatch):
     place, data = minio.place(), large_rows()
     place.create(data.schema, type="cow").append(data)
-    monkeypatch.setattr(decoder, "_TAIL_BYTES", 100)
+    monkeypatch.setattr(decoder, "_FOOTER_GUESS_BYTES", 100)
     assert place.open(runtime=cold).scan().to_arrow().num_rows == data.num_rows
 
 

@@ -48,5 +48,5 @@ def eager(monkeypatch):
     monkeypatch.setattr(index_access, "FEW_FILES", 1)
     monkeypatch.setattr(pruning, "FEW_FILES", 1)
     monkeypatch.setattr(pruning, "_MANY_FILES", 1)
-    monkeypatch.setattr(index_access, "_ASKING_COST", 0)
-    monkeypatch.setattr(pruning, "_KEYS_FOR_AN_OPENING", 10**6)
+    monkeypatch.setattr(index_access, "_INDEX_QUERY_COST", 0)
+    monkeypatch.setattr(pruning, "_KEYS_PER_OPENING", 10**6)

@@ -1,11 +1,19 @@
-"""One side's rows of a file group: first listed by identity, then fetched if they changed."""
+"""The rows of a file group on one side of a comparison: listed first, and fetched if they changed.
+
+In general that is a `WholeSlice`. A group that only gained a few log blocks has a shortcut, since
+only the keys in those blocks can have changed. The key index says where each of them lived, so an
+`AppendedSlice` reads nothing but the new blocks for an update. It opens older files only for the
+values of deleted rows, and for a filter.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,240 +32,233 @@ from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.index.lookup import KeySearch, StoredVersions, find_versions
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
-from hudi_flight_engine.read.key_index import KeyRun, block_versions, count_versions
+from hudi_flight_engine.read.key_index import KeyRun, count_versions, get_block_versions
 from hudi_flight_engine.read.merger import KEY, KIND, RecordMerger, VersionKind
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.read.scan import Piece
+from hudi_flight_engine.read.scan import SlicePiece
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.columns import RECORD_KEY, SEQUENCE_NUMBER
+from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 
-DECODED_GROWTH = 8
+Argument = TypeVar("Argument")
+
+FetchedRows = Iterator[tuple[pa.Table, Indices]]
+"""Tables of rows, each with its rows' positions among the identities that were asked for."""
+
+COMPARISON_EXPANSION = 8
 """Decoding and comparing rows takes at most about this many times their stored size."""
 
-Picked = Iterator[tuple[pa.Table, Indices]]
-"""Rows, and for each its position among the identities that were asked for."""
+# In an appended slice, a row's location is one of these, or its position in the new blocks.
+_IN_BASE, _IN_OLD_LOGS = -2, -1
 
 
-class Source(Protocol):
+class ComparedSlice(Protocol):
+    """The rows of one file group that take part in a comparison, on one side of it."""
+
     @property
     def file_slice(self) -> FileSlice: ...
 
-    def count(self) -> int:
-        """The most rows that `pieces` gives."""
+    def count_rows(self) -> int:
+        """Count the rows before the filter."""
 
-    def pieces(self, columns: Sequence[str]) -> list[Iterator[pa.Table]]:
-        """The rows that match the filter."""
+    def open_pieces(self, columns: Sequence[str]) -> list[Iterator[pa.Table]]:
+        """Return the rows that match the filter, in pieces that can be read in parallel."""
 
-    def pick(self, identities: pa.Table, columns: Sequence[str]) -> list[Picked]:
-        """Some of those rows, in pieces that can be read in parallel."""
+    def fetch(self, identities: pa.Table, columns: Sequence[str]) -> list[FetchedRows]:
+        """Return those of the rows that have these identities, likewise in pieces."""
 
 
-Task = tuple[Source, Callable[[], list[Iterator[pa.Table]]]]
-"""A source, and what opens some pieces of it."""
+def read_in_parallel(
+    runtime: Runtime,
+    storage: Storage,
+    open_pieces: Callable[[ComparedSlice, Argument], list[Iterator[pa.Table]]],
+    tasks: Iterable[tuple[ComparedSlice, Argument]],
+) -> Generator[pa.Table, None, None]:
+    """Open each task's pieces and read them, on the shared threads and in any order."""
+
+    def open_task(task: tuple[ComparedSlice, Argument]) -> list[SlicePiece]:
+        pieces = open_pieces(*task)
+        return [SlicePiece(piece, task[0].file_slice.size // len(pieces)) for piece in pieces]
+
+    opened = runtime.map(open_task, tasks, storage, lambda task: task[0].file_slice.size)
+    tables = runtime.interleave(chain.from_iterable(opened), storage, attrgetter("size"))
+    with closing(opened), closing(tables):
+        yield from tables
 
 
 @dataclass(frozen=True)
 class WholeSlice:
+    """All the live rows of a slice."""
+
     reader: SnapshotReader
     file_slice: FileSlice
     predicate: Predicate | None
 
-    def count(self) -> int:
+    def count_rows(self) -> int:
         return count_live_rows(self.reader, self.file_slice)
 
-    def pieces(self, columns: Sequence[str]) -> list[Iterator[pa.Table]]:
+    def open_pieces(self, columns: Sequence[str]) -> list[Iterator[pa.Table]]:
         predicate = self.predicate
 
-        def matching(rows: pa.Table) -> pa.Table:
+        def apply_filter(rows: pa.Table) -> pa.Table:
             return rows.filter(predicate.evaluate(rows)).select(columns) if predicate else rows
 
-        needed = distinct(*columns, *sorted(predicate.columns if predicate else ()))
+        needed = _distinct(*columns, *sorted(predicate.columns if predicate else ()))
         pieces = open_slice(self.reader, self.file_slice, needed, predicate)
-        return [map(matching, piece) for piece in pieces]
+        return [map(apply_filter, piece) for piece in pieces]
 
-    def pick(self, identities: pa.Table, columns: Sequence[str]) -> list[Picked]:
+    def fetch(self, identities: pa.Table, columns: Sequence[str]) -> list[FetchedRows]:
         wanted = index_identities(identities)
 
-        def picked(rows: pa.Table) -> tuple[pa.Table, Indices]:
-            ours, theirs = index_identities(rows).matches(wanted)
-            ours, firsts = np.unique(ours, return_index=True)  # rows may share an identity
-            return take(rows.select(columns), ours), theirs[firsts]
+        def pick(rows: pa.Table) -> tuple[pa.Table, Indices]:
+            in_rows, in_wanted = index_identities(rows).matches(wanted)
+            in_rows, firsts = np.unique(in_rows, return_index=True)  # rows may share an identity
+            return take(rows.select(columns), in_rows), in_wanted[firsts]
 
-        pieces = self.pieces(distinct(*columns, *IDENTITY.names))
-        return [map(picked, filter(len, piece)) for piece in pieces]
-
-
-def read_all(
-    runtime: Runtime, reader: SnapshotReader, tasks: Iterable[Task]
-) -> Generator[pa.Table, None, None]:
-    """The tables of all the pieces, in no set order, read on the shared threads."""
-
-    def opened(task: Task) -> list[Piece]:
-        pieces = task[1]()
-        return [Piece(piece, task[0].file_slice.size // len(pieces)) for piece in pieces]
-
-    storage = reader.snapshot.state.storage
-    pieces = runtime.map(opened, tasks, storage, lambda task: task[0].file_slice.size)
-    tables = runtime.interleave(chain.from_iterable(pieces), storage, attrgetter("size"))
-    with closing(pieces), closing(tables):
-        yield from tables
-
-
-def distinct(*names: str) -> list[str]:
-    return list(dict.fromkeys(names))
-
-
-# TODO fold into a docstring (cdc.grown):
-# A slice that only gained log blocks, of which only the keys in those blocks can have changed.
-#
-# The key index says where each of them lived, so an update reads nothing but the new blocks. Older
-# files are opened for the values of deleted rows, and for a filter.
-
-
-# A row's place is one of these, or its position among the entries of the new blocks.
-_IN_BASE, _IN_OLD_LOGS = -2, -1
+        pieces = self.open_pieces(_distinct(*columns, *IDENTITY.names))
+        return [map(pick, filter(len, piece)) for piece in pieces]
 
 
 @dataclass(frozen=True)
-class Growth:
-    reader: SnapshotReader
-    file_slice: FileSlice
-    """As it was."""
-    old: list[LogFileBlock]
-    new: list[LogFileBlock]
+class AppendedSlice:
+    """The live rows that have the keys of some appended log blocks, before or after the append."""
 
-    @classmethod
-    def of(cls, then: SnapshotSlices, now: SnapshotSlices, group: FileGroupId) -> "Growth | None":
-        """None if more happened to the group, or much, or if its rows merge column by column."""
-        before, after = then.slices.get(group), now.slices.get(group)
-        if not (before and after) or _base_path(before) != _base_path(after):
-            return None
-        old, blocks = then.reader.log_blocks(before), now.reader.log_blocks(after)
-        kept, new = blocks[: len(old)], blocks[len(old) :]
-        if not new or [one.identity for one in kept] != [one.identity for one in old]:
-            return None
-        if now.reader.config.merging.fill or any(one.is_partial for one in blocks):
-            return None
-        fits = DECODED_GROWTH * sum(one.size for one in new) <= now.reader.memory.step_bytes
-        return cls(then.reader, before, old, new) if fits else None
-
-    def new_versions(self) -> pa.Table:
-        return pa.concat_tables(map(self.reader.block_versions, self.new))
-
-    def live_rows(self, runtime: Runtime) -> tuple[pa.Table, pa.Table] | None:
-        """The identities of the new blocks' keys, before and after. None if one is doubled."""
-        new = self.new_versions()
-        new_codes, keys = dictionary_encode(new[KEY])
-        found = look_up(self.reader, runtime, keys, self.file_slice)
-        in_base = np.asarray(found.versions[KIND]) == VersionKind.BASE
-        before = RecordMerger.from_versions(found.versions, found.rows, len(keys))
-        if np.any(before.count(in_base) > 1):
-            return None
-        codes = np.concatenate([found.rows, new_codes])
-        after = RecordMerger.from_versions(
-            pa.concat_tables([found.versions, new]), codes, len(keys)
-        )
-        places = np.concatenate([np.where(in_base, _IN_BASE, _IN_OLD_LOGS), np.arange(len(new))])
-
-        def identities(contest: RecordMerger) -> pa.Table:
-            # The place stands in for the sequence number, which would have to be read.
-            live = np.flatnonzero(contest.live)
-            parts: Any = pa.array(places[live]).cast(pa.string()), self.file_slice.file_id, " "
-            numbers = pc.binary_join_element_wise(*parts)
-            return pa.table([keys.take(codes[live]), numbers], schema=IDENTITY)
-
-        return identities(before), identities(after)
-
-    def rows_at(self, identities: pa.Table, columns: Sequence[str]) -> Picked:
-        places = _places(identities)
-        for place, read in ((_IN_BASE, self._from_base), (_IN_OLD_LOGS, self._from_old_logs)):
-            if len(members := np.flatnonzero(places == place)):
-                for rows, positions in read(take(identities, members)[RECORD_KEY], columns):
-                    yield rows, members[positions]
-        first = 0
-        for block in self.new if np.any(places >= 0) else ():
-            count = count_versions(self.reader, block)
-            if len(members := np.flatnonzero((places >= first) & (places < first + count))):
-                yield (
-                    take(self.reader.read_block_rows(block, columns), places[members] - first),
-                    members,
-                )
-            first += count
-
-    def _from_base(self, keys: AnyArray, columns: Sequence[str]) -> Picked:
-        unmerged, needed = replace(self.file_slice, logs=()), distinct(RECORD_KEY, *columns)
-        pieces = open_slice(self.reader, unmerged, needed, keys=KeyRun.from_keys(keys))
-        for rows in chain.from_iterable(pieces):
-            yield rows.select(list(columns)), positions_in(rows[RECORD_KEY], keys)
-
-    def _from_old_logs(self, keys: AnyArray, columns: Sequence[str]) -> Picked:
-        versions, codes, hits = [], [], []
-        for block in self.old:
-            stored = block_versions(self.reader, block)
-            found = positions_in(stored[KEY], keys)
-            hits.append(np.flatnonzero(found >= 0))
-            versions.append(take(stored, hits[-1]))
-            codes.append(found[hits[-1]])
-        live = RecordMerger.from_versions(
-            pa.concat_tables(versions), np.concatenate(codes), len(keys)
-        ).live
-        per_block = np.split(live, np.cumsum(list(map(len, hits)))[:-1])
-        for block, own_hits, own_codes, wins in zip(self.old, hits, codes, per_block, strict=True):
-            if wins.any():
-                yield (
-                    take(self.reader.read_block_rows(block, columns), own_hits[wins]),
-                    own_codes[wins],
-                )
-
-
-@dataclass(frozen=True)
-class GrownSlice:
-    """The rows, before or after a growth, that have the keys of its new blocks."""
-
-    growth: Growth
+    append: LogAppend
     identities: RowSet
     predicate: Predicate | None
 
     @property
     def file_slice(self) -> FileSlice:
-        return self.growth.file_slice
+        return self.append.file_slice
 
-    def count(self) -> int:
+    def count_rows(self) -> int:
         return len(self.identities)
 
-    def pieces(self, columns: Sequence[str]) -> list[Iterator[pa.Table]]:
-        """Only identities can be asked for."""
-        return [(self._matching(rows).select(columns) for rows in self.identities)]
+    def open_pieces(self, columns: Sequence[str]) -> list[Iterator[pa.Table]]:
+        """Only the columns of the identity can be asked for."""
+        return [(self._apply_filter(rows).select(columns) for rows in self.identities)]
 
-    def pick(self, identities: pa.Table, columns: Sequence[str]) -> list[Picked]:
-        return [self.growth.rows_at(identities, columns)]
+    def fetch(self, identities: pa.Table, columns: Sequence[str]) -> list[FetchedRows]:
+        return [self.append.fetch(identities, columns)]
 
-    def _matching(self, identities: pa.Table) -> pa.Table:
+    def _apply_filter(self, identities: pa.Table) -> pa.Table:
         if (predicate := self.predicate) is None:
             return identities
         matches = np.zeros(len(identities), np.bool_)
-        columns = distinct(RECORD_KEY, *sorted(predicate.columns))
-        for rows, positions in self.growth.rows_at(identities, columns):
+        columns = _distinct(RECORD_KEY, *sorted(predicate.columns))
+        for rows, positions in self.append.fetch(identities, columns):
             matches[positions] = to_mask(predicate.evaluate(rows))
         return identities.filter(pa.array(matches))
 
 
-def look_up(
-    reader: SnapshotReader, runtime: Runtime, keys: AnyArray, *slices: FileSlice
+@dataclass(frozen=True)
+class LogAppend:
+    """The log blocks that a window added to a slice, when nothing else happened to it."""
+
+    reader: SnapshotReader
+    file_slice: FileSlice
+    """The slice as it was before."""
+    old_blocks: list[LogFileBlock]
+    new_blocks: list[LogFileBlock]
+
+    @classmethod
+    def find(
+        cls, then: SnapshotSlices, now: SnapshotSlices, group: FileGroupId
+    ) -> LogAppend | None:
+        """None if more happened, the new blocks are large, or rows merge column by column."""
+        before, after = then.slices.get(group), now.slices.get(group)
+        if not (before and after) or _base_path(before) != _base_path(after):
+            return None
+        old, blocks = then.reader.log_blocks(before), now.reader.log_blocks(after)
+        common, new = blocks[: len(old)], blocks[len(old) :]
+        if not new or [one.identity for one in common] != [one.identity for one in old]:
+            return None
+        if now.reader.config.merging.fill or any(one.is_partial for one in blocks):
+            return None
+        fits = COMPARISON_EXPANSION * sum(one.size for one in new) <= now.reader.memory.step_bytes
+        return cls(then.reader, before, old, new) if fits else None
+
+    def read_new_versions(self) -> pa.Table:
+        return pa.concat_tables(map(self.reader.read_block_versions, self.new_blocks))
+
+    def list_live_rows(self, runtime: Runtime) -> tuple[pa.Table, pa.Table] | None:
+        """List the identities of the live rows with the new blocks' keys, before and after.
+
+        Returns None if the base file has one of those keys twice.
+        """
+        new = self.read_new_versions()
+        new_codes, keys = dictionary_encode(new[KEY])
+        old = find_key_versions(self.reader, runtime, keys, [self.file_slice])
+        in_base = np.asarray(old.versions[KIND]) == VersionKind.BASE
+        before = RecordMerger.from_versions(old.versions, old.rows, len(keys))
+        if np.any(before.count(in_base) > 1):
+            return None
+        codes = np.concatenate([old.rows, new_codes])
+        after = RecordMerger.from_versions(pa.concat_tables([old.versions, new]), codes, len(keys))
+        locations = np.concatenate([np.where(in_base, _IN_BASE, _IN_OLD_LOGS), np.arange(len(new))])
+
+        def list_identities(merger: RecordMerger) -> pa.Table:
+            # The location stands in for the sequence number, which would have to be read.
+            live = np.flatnonzero(merger.live)
+            parts: Any = pa.array(locations[live]).cast(pa.string()), self.file_slice.file_id, " "
+            numbers = pc.binary_join_element_wise(*parts)
+            return pa.table([keys.take(codes[live]), numbers], schema=IDENTITY)
+
+        return list_identities(before), list_identities(after)
+
+    def fetch(self, identities: pa.Table, columns: Sequence[str]) -> FetchedRows:
+        """Read the rows with some of the identities that `list_live_rows` gave."""
+        locations = _parse_locations(identities)
+        for location, read in ((_IN_BASE, self._fetch_base), (_IN_OLD_LOGS, self._fetch_old_logs)):
+            if len(wanted := np.flatnonzero(locations == location)):
+                for rows, positions in read(take(identities, wanted)[RECORD_KEY], columns):
+                    yield rows, wanted[positions]
+        first = 0
+        for block in self.new_blocks if np.any(locations >= 0) else ():
+            count = count_versions(self.reader, block)
+            if len(wanted := np.flatnonzero((locations >= first) & (locations < first + count))):
+                rows = self.reader.read_block_rows(block, columns)
+                yield take(rows, locations[wanted] - first), wanted
+            first += count
+
+    def _fetch_base(self, keys: AnyArray, columns: Sequence[str]) -> FetchedRows:
+        base_only, needed = replace(self.file_slice, logs=()), _distinct(RECORD_KEY, *columns)
+        pieces = open_slice(self.reader, base_only, needed, keys=KeyRun.from_keys(keys))
+        for rows in chain.from_iterable(pieces):
+            yield rows.select(list(columns)), positions_in(rows[RECORD_KEY], keys)
+
+    def _fetch_old_logs(self, keys: AnyArray, columns: Sequence[str]) -> FetchedRows:
+        blocks = self.old_blocks
+        versions, codes, positions = [], [], []
+        for block in blocks:
+            stored = get_block_versions(self.reader, block)
+            found = positions_in(stored[KEY], keys)
+            positions.append(np.flatnonzero(found >= 0))
+            versions.append(take(stored, positions[-1]))
+            codes.append(found[positions[-1]])
+        all_versions, all_codes = pa.concat_tables(versions), np.concatenate(codes)
+        live = RecordMerger.from_versions(all_versions, all_codes, len(keys)).live
+        per_block = np.split(live, np.cumsum(list(map(len, positions)))[:-1])
+        for block, in_block, in_keys, wins in zip(blocks, positions, codes, per_block, strict=True):
+            if wins.any():
+                rows = self.reader.read_block_rows(block, columns)
+                yield take(rows, in_block[wins]), in_keys[wins]
+
+
+def find_key_versions(
+    reader: SnapshotReader, runtime: Runtime, keys: AnyArray, slices: Sequence[FileSlice]
 ) -> StoredVersions:
-    """Every stored version of some distinct keys."""
-    no_rows = reader.versions_of_base(reader.full_schema.empty_table())
-    blanks = (pa.nulls(len(keys), field.type) for field in list(no_rows.schema)[1:])
-    batch = pa.table([keys, *blanks], schema=no_rows.schema)
-    everything: Indices = np.arange(len(keys))
-    return find_versions(
-        reader, runtime, batch, [KeySearch(batch, everything, slices)] if len(keys) else []
-    )
+    """Look up bare, distinct keys in the key index, as a write looks up those of its rows."""
+    schema = reader.build_base_versions(reader.full_schema.empty_table()).schema
+    blanks = (pa.nulls(len(keys), field.type) for field in list(schema)[1:])
+    batch = pa.table([keys, *blanks], schema=schema)
+    searches = [KeySearch(batch, np.arange(len(keys)), slices)] if len(keys) else []
+    return find_versions(reader, runtime, batch, searches)
 
 
-def _places(identities: pa.Table) -> Indices:
+def _parse_locations(identities: pa.Table) -> Indices:
     numbers: Any = identities[SEQUENCE_NUMBER]
     parts: Any = pc.split_pattern(numbers, " ", max_splits=1)
     return np.asarray(pc.list_element(parts, 0).cast(pa.int64()))
@@ -265,3 +266,7 @@ def _places(identities: pa.Table) -> Indices:
 
 def _base_path(file_slice: FileSlice) -> str | None:
     return file_slice.base.path if file_slice.base else None
+
+
+def _distinct(*names: str) -> list[str]:
+    return list(dict.fromkeys(names))

@@ -1,16 +1,22 @@
-"""Finding every stored version of some keys."""
+"""Looking up the keys of incoming rows, which Hudi calls tagging their locations.
 
-from collections.abc import Iterator, Sequence, Set
+The result tells a write, before it makes any file, which rows are inserts, which file group each
+update belongs to, and which rows are late: older than the stored row, and so to be dropped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import Indices, Mask, take
 from hudi_flight_engine.metadata.partitions import COLUMN_STATS, RECORD_INDEX
-from hudi_flight_engine.read.decoder import LogCounts
-from hudi_flight_engine.read.key_index import KeyRun, base_runs, is_light, log_runs
+from hudi_flight_engine.read.index_access import LogCounts
+from hudi_flight_engine.read.key_index import KeyRun, get_base_runs, get_log_runs, is_cheap_look_up
 from hudi_flight_engine.read.merger import (
     KEY,
     KIND,
@@ -20,116 +26,67 @@ from hudi_flight_engine.read.merger import (
     VersionKind,
     rank_versions,
 )
-from hudi_flight_engine.read.pruning import groups_holding, groups_without
+from hudi_flight_engine.read.pruning import find_groups_with_keys, find_groups_without_keys
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 
+_KEY_INDEXES = frozenset([COLUMN_STATS, RECORD_INDEX])
+"""The partitions of the metadata table that can rule out file slices for a key."""
+
+
+def tag_location(
+    reader: SnapshotReader,
+    runtime: Runtime,
+    batch: pa.Table,
+    searches: list[KeySearch],
+    never_late: Mask | None = None,
+) -> KeyLocations:
+    """Find where the keys of a batch are stored, and compare its rows with the stored ones.
+
+    `batch` has the version of each incoming row. Rows marked `never_late` win in any case.
+    """
+    searches = narrow_searches(reader, batch, searches)
+    return KeyLocations(find_versions(reader, runtime, batch, searches), batch, never_late)
+
 
 @dataclass(frozen=True)
 class KeySearch:
-    """Some rows of a batch, and the slices that may hold their keys."""
+    """Some rows of a batch, and the file slices in which to look for their keys."""
 
     batch: pa.Table
     """The versions of the whole batch."""
     rows: Indices
     slices: Sequence[FileSlice]
     live_in: Set[tuple[str, str]] | None = None
-    """If it is known: the only file groups that have the keys without a log having deleted them."""
+    """The only file groups in which the keys can be live, if the record index has said so."""
 
     @cached_property
-    def run(self) -> KeyRun:
+    def keys(self) -> KeyRun:
         return KeyRun.from_keys(take(self.batch.select([KEY]), self.rows)[KEY])
 
 
 @dataclass(frozen=True)
 class StoredVersions:
-    """Stored versions, deleted and outdated ones too. Those of a slice are in written order."""
+    """Every stored version of a batch's keys, the deleted and the outdated ones too."""
 
     slices: list[FileSlice]
     versions: pa.Table
+    """Those of one slice are in the order written."""
     rows: Indices
     """For each version, the row of the batch that has its key."""
     slice_numbers: Indices
     """For each version, its slice among `slices`."""
 
 
-def find_versions(
-    reader: SnapshotReader, runtime: Runtime, batch: pa.Table, searches: list[KeySearch]
-) -> StoredVersions:
-    tasks = [(search, one) for search in searches for one in search.slices]
-    versions, rows, places = [batch.slice(0, 0)], [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-    storage = reader.snapshot.state.storage
-    slices = [one for _, one in tasks]
-    found = runtime.map(
-        lambda task: list(_hits(reader, *task)),
-        tasks,
-        storage,
-        lambda task: task[1].size,
-        inline=is_light(reader, batch.num_rows, slices),
-    )
-    for place, hits in enumerate(found):
-        for stored, batch_rows in hits:
-            versions.append(stored)
-            rows.append(batch_rows)
-            places.append(np.full(len(batch_rows), place))
-    return StoredVersions(
-        slices, pa.concat_tables(versions), np.concatenate(rows), np.concatenate(places)
-    )
-
-
-def _hits(
-    reader: SnapshotReader, search: KeySearch, one: FileSlice
-) -> Iterator[tuple[pa.Table, Indices]]:
-    if search.live_in is not None and one.group not in search.live_in:
-        logged = log_runs(reader, reader.log_blocks(one))
-        if not any(len(run.matches(search.run)[0]) for _, run in logged):
-            return
-    in_base = (run for _, run in base_runs(reader, one.base, search.run)) if one.base else ()
-    in_logs = (run for _, run in log_runs(reader, reader.log_blocks(one)))
-    for run in chain(in_base, in_logs):
-        stored, wanted = run.matches(search.run)
-        if len(stored):
-            yield take(run.versions, stored), search.rows[wanted]
-
-
-_INDEXES = frozenset([COLUMN_STATS, RECORD_INDEX])
-
-
-def narrow_searches(
-    reader: SnapshotReader, batch: pa.Table, searches: list[KeySearch]
-) -> list[KeySearch]:
-    """They still find every live version of the keys, and every slice that one was deleted from."""
-    if not searches or _INDEXES.isdisjoint(reader.config.metadata_partitions):
-        return searches
-    slices = [one for search in searches for one in search.slices]
-    holding = groups_holding(reader, batch[KEY], slices)
-    if holding is None:
-        without = groups_without(reader, batch[KEY], slices)
-        return [
-            replace(search, slices=[one for one in search.slices if one.group not in without])
-            for search in searches
-        ]
-
-    # The record index forgets a deleted key, which has to return to the file group that it left.
-    logs = LogCounts(reader.snapshot.state.history)
-
-    def may_have_left(one: FileSlice) -> bool:
-        return one.group not in holding and any(map(logs.may_delete, one.logs))
-
-    return [
-        replace(
-            search,
-            slices=[one for one in search.slices if one.group in holding or may_have_left(one)],
-            live_in=holding,
-        )
-        for search in searches
-    ]
-
-
 class KeyLocations:
-    """Unless their names say `row`, the arrays have an entry for each such key and slice."""
+    """Where the keys of a batch are stored, and how its rows compare with what is there.
+
+    A *location* is a key of the batch together with a file slice that holds it or once did. Arrays
+    named `row_...` have an entry for each row of the batch, and the others, unless they say
+    otherwise, for each location.
+    """
 
     def __init__(
         self, found: StoredVersions, batch: pa.Table, never_late: Mask | None = None
@@ -139,32 +96,113 @@ class KeyLocations:
         ranks = rank_versions(pa.concat_tables([found.versions, batch]))
         self.row_ranks = ranks[num_stored:]
 
+        # Each slice merges on its own, so the merger takes each location for a key.
         pairs, codes = np.unique(found.slice_numbers * num_rows + found.rows, return_inverse=True)
         self.slice_numbers, self.rows = np.divmod(pairs, max(1, num_rows))
-        contest = RecordMerger(
-            codes, len(pairs), ranks[:num_stored], np.asarray(found.versions[KIND])
-        )
+        kinds = np.asarray(found.versions[KIND])
+        merger = RecordMerger(codes, len(pairs), ranks[:num_stored], kinds)
 
-        self.version_is_live: Mask = contest.live
+        self.version_is_live: Mask = merger.live
         """For each of the versions that were found."""
-        self.live_counts: Indices = contest.count(contest.live)
-        self.live_versions: Indices = contest.greatest(np.arange(num_stored), contest.live, NONE)
-        self.is_duplicated: Mask = contest.count(contest.in_base) > 1
-        """The base file has the key twice, and a log entry cannot say which row it means."""
+        self.live_counts: Indices = merger.count(merger.live)
+        self.live_versions: Indices = merger.max_per_key(np.arange(num_stored), merger.live, NONE)
+        """The position of the last live version among those found, or `NONE`."""
+        self.is_duplicated: Mask = merger.count(merger.in_base) > 1
+        """Whether the base file has the key twice. A log entry cannot say which row it means."""
 
-        highest = contest.greatest(contest.ranks, np.ones(num_stored, np.bool_), LOWEST_RANK)
-        wiped = (contest.winners != NONE) & (
-            contest.kinds[contest.winners] == VersionKind.UNORDERED_DELETE
+        highest = merger.max_per_key(merger.ranks, np.ones(num_stored, np.bool_), LOWEST_RANK)
+        ends_in_unordered_delete = (merger.winners != NONE) & (
+            kinds[merger.winners] == VersionKind.UNORDERED_DELETE
         )
         has_ordering = batch.num_columns > 2
-        self.log_would_lose: Mask = (self.row_ranks[self.rows] < highest) | (wiped & has_ordering)
-        """Some reader would prefer an old version, deleted or not, to the row in a log."""
+        self.log_would_lose: Mask = (self.row_ranks[self.rows] < highest) | (
+            ends_in_unordered_delete & has_ordering
+        )
+        """Whether some reader would prefer an old version, deleted or not, to the row in a log."""
 
-        live_rows = found.rows[contest.live]
+        live_rows = found.rows[merger.live]
         self.row_live_counts: Indices = np.bincount(live_rows, minlength=num_rows)
-        to_beat = np.full(num_rows, LOWEST_RANK)
-        np.maximum.at(to_beat, live_rows, contest.ranks[contest.live])
-        always = np.asarray(batch[KIND]) == VersionKind.UNORDERED_DELETE
+        stored_ranks = np.full(num_rows, LOWEST_RANK)
+        np.maximum.at(stored_ranks, live_rows, merger.ranks[merger.live])
+        always_wins = np.asarray(batch[KIND]) == VersionKind.UNORDERED_DELETE
         if never_late is not None:
-            always |= never_late
-        self.row_is_late: Mask = (self.row_ranks < to_beat) & ~always
+            always_wins |= never_late
+        self.row_is_late: Mask = (self.row_ranks < stored_ranks) & ~always_wins
+        """Whether a live stored row has a higher ordering value. A write drops such a row."""
+
+
+def narrow_searches(
+    reader: SnapshotReader, batch: pa.Table, searches: list[KeySearch]
+) -> list[KeySearch]:
+    """Leave out the slices that the metadata table rules out, which a cold look-up would open.
+
+    The searches still find every live version, and every slice that a key was deleted from.
+    """
+    if not searches or _KEY_INDEXES.isdisjoint(reader.config.metadata_partitions):
+        return searches
+    slices = [one for search in searches for one in search.slices]
+    live_in = find_groups_with_keys(reader, batch[KEY], slices)
+    if live_in is None:
+        ruled_out = find_groups_without_keys(reader, batch[KEY], slices)
+        return [
+            replace(search, slices=[one for one in search.slices if one.group not in ruled_out])
+            for search in searches
+        ]
+
+    # The record index forgets a deleted key, which has to return to the file group that it left.
+    logs = LogCounts(reader.snapshot.state.history)
+
+    def is_needed(file_slice: FileSlice) -> bool:
+        return file_slice.group in live_in or any(map(logs.may_delete, file_slice.logs))
+
+    return [
+        replace(search, slices=list(filter(is_needed, search.slices)), live_in=live_in)
+        for search in searches
+    ]
+
+
+def find_versions(
+    reader: SnapshotReader, runtime: Runtime, batch: pa.Table, searches: list[KeySearch]
+) -> StoredVersions:
+    """Run the searches in the key index, with a task for each slice."""
+    tasks = [(search, file_slice) for search in searches for file_slice in search.slices]
+    slices = [file_slice for _, file_slice in tasks]
+    results = runtime.map(
+        partial(_search_slice, reader),
+        tasks,
+        reader.storage,
+        lambda task: task[1].size,
+        inline=is_cheap_look_up(reader, batch.num_rows, slices),
+    )
+    versions, rows, numbers = [batch.slice(0, 0)], [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for number, matches in enumerate(results):
+        for stored, batch_rows in matches:
+            versions.append(stored)
+            rows.append(batch_rows)
+            numbers.append(np.full(len(batch_rows), number))
+    return StoredVersions(
+        slices, pa.concat_tables(versions), np.concatenate(rows), np.concatenate(numbers)
+    )
+
+
+def _search_slice(
+    reader: SnapshotReader, task: tuple[KeySearch, FileSlice]
+) -> list[tuple[pa.Table, Indices]]:
+    """Return the slice's versions of the keys in written order, each with its row of the batch."""
+    search, file_slice = task
+    matches = []
+    for _, run in get_log_runs(reader, reader.log_blocks(file_slice)):
+        matches += _match_keys(search, run)
+    # Where the keys are not live, the base file can have them only if a log has deleted them.
+    may_be_live = search.live_in is None or file_slice.group in search.live_in
+    if not file_slice.base or not (may_be_live or matches):
+        return matches
+    base_matches = []
+    for _, run in get_base_runs(reader, file_slice.base, search.keys):
+        base_matches += _match_keys(search, run)
+    return base_matches + matches
+
+
+def _match_keys(search: KeySearch, run: KeyRun) -> list[tuple[pa.Table, Indices]]:
+    stored, sought = run.matches(search.keys)
+    return [(take(run.versions, stored), search.rows[sought])] if len(stored) else []

@@ -1,13 +1,19 @@
-"""Decoding base files and log blocks, with what was decoded kept in the cache."""
+"""Fetching and decoding base files and log blocks, in the schemas that they were written in.
+
+This is where a read meets storage. It makes as few requests as it can, caches what would be costly
+to get again, and turns a missing or damaged file into an error that names it.
+"""
+
+from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError, as_corrupt
 from hudi_flight_engine.format.avro_reader import decode_data_block
@@ -19,51 +25,181 @@ from hudi_flight_engine.format.base_files import (
     parquet_footer_start,
 )
 from hudi_flight_engine.format.delete_blocks import DeleteBlock, decode_deletes
-from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.format.log_blocks import BlockType, Header, LogBlock, Sliceable, scan_blocks
-from hudi_flight_engine.read.table_cache import TableCache
+from hudi_flight_engine.read.table_cache import CachedValue, TableCache
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.schema.projection import Projection
 from hudi_flight_engine.storage.base import ByteRange, Storage
 from hudi_flight_engine.storage.ranges import RangedFile, SparseFile
-from hudi_flight_engine.timeline.commit_metadata import WriteStat
-from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, FileSlice, LogFile
-from hudi_flight_engine.timeline.history import TableHistory
-from hudi_flight_engine.timeline.instants import RESTORE, ROLLBACK
-from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, LogFile
 
 SMALL_FILE_BYTES = 1 << 20
 """From an object store, a base file up to this size comes whole, in one request."""
-
 READABLE_BLOCKS = (BlockType.AVRO, BlockType.PARQUET, BlockType.DELETE)
 
-_WHOLE_LOG_BYTES = 8 << 20
-_TAIL_BYTES = 256 << 10
-_GROWTH = 3
+_SMALL_LOG_BYTES = 8 << 20
+"""A log file up to this size is read whole. Of a larger one, only the block headers are."""
+_FOOTER_GUESS_BYTES = 256 << 10
+_BLOCK_EXPANSION = 3
 """Log blocks take about this many times their stored size once decoded."""
-_FOOTERS: dict[str, Callable[[pa.NativeFile], Footer]] = {
+_FOOTER_TYPES: dict[str, Callable[[pa.NativeFile], Footer]] = {
     "parquet": ParquetFooter,
     "orc": OrcFooter,
 }
 _DAMAGE = (ValueError, KeyError, TypeError, OSError, struct.error, pa.ArrowNotImplementedError)
+"""What decoders raise for bad bytes."""
 
 
-class MissingFileError(CorruptError):
-    """Whether that is damage or the cleaner's work takes a fresh look at the table."""
+class FileDecoder:
+    """Decodes the files of one table."""
 
-    def __init__(self, path: str) -> None:
-        super().__init__(f"{path} is missing, though a completed commit wrote it")
-        self.path = path
+    def __init__(self, storage: Storage, cache: TableCache) -> None:
+        self._storage = storage
+        self._cache = cache
+
+    # Base files
+
+    def footer(self, base: BaseFile) -> Footer:
+        key = "footer", base.path, base.size
+        return self._cache.get(key, partial(self._read_footer, base), base)
+
+    def has_footer(self, base: BaseFile) -> bool:
+        """Whether `footer` would answer from the cache."""
+        return self._cache.has(("footer", base.path, base.size))
+
+    def read_chunk(
+        self, base: BaseFile, chunk: range, columns: Sequence[str], batch_bytes: int
+    ) -> Iterator[pa.Table]:
+        """Decode some columns of a range of row groups, in tables of about `batch_bytes`."""
+        footer = self.footer(base)
+        # With no column at all, the readers lose count of the rows.
+        columns = columns or footer.schema.names[:1]
+        count = 0
+        with _reporting_damage(base), self._open_chunk(base, footer, chunk, columns) as file:
+            for rows in footer.read(file, chunk, columns, batch_bytes):
+                count += rows.num_rows
+                yield rows
+            if count != len(footer.rows_of(chunk)):
+                raise ValueError("rows are missing")
+
+    def _read_footer(self, base: BaseFile) -> Footer:
+        if base.name.extension not in _FOOTER_TYPES:
+            raise UnsupportedError(f"{base.name.extension} base files, such as {base.path}")
+        with _reporting_damage(base), self._open_footer(base) as file:
+            return _FOOTER_TYPES[base.name.extension](file)
+
+    def _open_footer(self, base: BaseFile) -> pa.NativeFile:
+        if not self._is_read_by_ranges(base):
+            return self._open_whole(base)
+        file = SparseFile(self._storage, base.path, base.size)
+        tail = ByteRange(base.size - _FOOTER_GUESS_BYTES, base.size)
+        file.fetch([tail])
+        # The rest of the footer, if the guess was too small.
+        file.fetch([ByteRange(parquet_footer_start(file.open()), tail.start)])
+        return file.open()
+
+    def _open_chunk(
+        self, base: BaseFile, footer: Footer, chunk: range, columns: Sequence[str]
+    ) -> pa.NativeFile:
+        if not (self._is_read_by_ranges(base) and isinstance(footer, ParquetFooter)):
+            return self._open_whole(base)
+        file = SparseFile(self._storage, base.path, base.size)
+        file.fetch(ByteRange(*extent) for extent in footer.extents(chunk, columns))
+        return file.open()
+
+    def _is_read_by_ranges(self, base: BaseFile) -> bool:
+        # Only Parquet: pyarrow does not tell where the columns of an ORC file lie.
+        is_large_parquet = base.name.extension == "parquet" and base.size > SMALL_FILE_BYTES
+        return is_large_parquet and not self._storage.is_local
+
+    def _open_whole(self, base: BaseFile) -> pa.NativeFile:
+        if self._storage.is_local:
+            return self._storage.open(base.path)
+        return pa.BufferReader(self._cached_bytes(base))
+
+    # Log files
+
+    def contents(self, log: LogFile) -> LogContents:
+        """List the blocks of a log file, without decoding them."""
+        return self._cache.get(_file_key("frames", log), partial(self._list_blocks, log), log)
+
+    def fetch_contents(self, logs: Sequence[LogFile]) -> list[LogContents]:
+        """List the blocks of several log files. Those not yet cached are fetched concurrently."""
+        if self._storage.is_local:
+            return list(map(self.contents, logs))
+        uncached = [log for log in logs if not self._cache.has(_file_key("frames", log))]
+        fetched = {one.file: one for one in concurrent_map(self._storage, self.contents, uncached)}
+        return [fetched.get(log) or self.contents(log) for log in logs]
+
+    def open_block(self, block: LogFileBlock) -> OpenBlock:
+        """Open a block of rows, so that its schema is known and its columns can be read."""
+        if block.frame.type == BlockType.AVRO or not self._storage.is_local:
+            rows = self._cached_block_rows(block)
+            return OpenBlock(block.file, rows.schema, rows)
+        with _reporting_damage(block.file):
+            parquet = open_parquet(pa.BufferReader(self._block_bytes(block)))
+            return OpenBlock(block.file, parquet.schema_arrow, parquet)
+
+    def block_schema(self, block: LogFileBlock) -> pa.Schema:
+        return self._cached_block_rows(block).schema
+
+    def block_deletes(self, block: LogFileBlock) -> DeleteBlock:
+        key = "deletes", block.identity
+        return self._cache.get(key, partial(self._decode_deletes, block), block.file)
+
+    def _list_blocks(self, log: LogFile) -> LogContents:
+        with _reporting_damage(log):
+            data: Sliceable = RangedFile(self._storage, log.path, log.size)
+            if log.size <= _SMALL_LOG_BYTES:
+                data = self._read(log).value if self._storage.is_local else self._cached_bytes(log)
+            return LogContents(log, [LogFileBlock(log, frame) for frame in scan_blocks(data)])
+
+    def _cached_block_rows(self, block: LogFileBlock) -> pa.Table:
+        """Decode all columns: Avro cannot give just some, and a store would need more requests."""
+        key = "rows", block.identity
+        return self._cache.get(key, partial(self._decode_rows, block), block.file)
+
+    def _decode_rows(self, block: LogFileBlock) -> pa.Table:
+        with _reporting_damage(block.file):
+            data = self._block_bytes(block)
+            if block.frame.type == BlockType.AVRO:
+                return decode_data_block(data, block.frame.header[Header.SCHEMA])
+            return open_parquet(pa.BufferReader(data)).read(use_threads=False)
+
+    def _decode_deletes(self, block: LogFileBlock) -> DeleteBlock:
+        with _reporting_damage(block.file):
+            return decode_deletes(self._block_bytes(block), block.file.path)
+
+    def _block_bytes(self, block: LogFileBlock) -> bytes:
+        start, end = block.frame.start, block.frame.end
+        if self._cache.has(_file_key("bytes", block.file)):
+            return self._cached_bytes(block.file)[start:end]
+        return self._storage.read_ranges(block.file.path, [ByteRange(start, end)])[0]
+
+    # Whole files
+
+    def _cached_bytes(self, file: AnyFile) -> bytes:
+        """Fetch a whole file once, since each step of a read comes back to it."""
+        return self._cache.get(_file_key("bytes", file), partial(self._read, file), file).value
+
+    def _read(self, file: AnyFile) -> CachedValue[bytes]:
+        data = self._storage.read(file.path)
+        if len(data) < file.size:
+            raise ValueError("cut short")
+        return CachedValue(data, len(data))
 
 
 @dataclass(frozen=True)
 class LogFileBlock:
+    """A log block, with the file that holds it."""
+
     file: LogFile
     frame: LogBlock
+    """Its type, its header and where its content lies."""
 
     @cached_property
     def identity(self) -> Hashable:
+        """Names the block in the cache."""
         return self.file.path, self.frame.start, self.frame.end
 
     @property
@@ -72,7 +208,8 @@ class LogFileBlock:
 
     @property
     def decoded_size(self) -> int:
-        return _GROWTH * self.size
+        """An estimate of its size in memory."""
+        return _BLOCK_EXPANSION * self.size
 
     @property
     def holds_deletes(self) -> bool:
@@ -80,11 +217,14 @@ class LogFileBlock:
 
     @property
     def is_partial(self) -> bool:
+        """Whether it holds partial updates, which have only some of the table's columns."""
         return self.frame.header.get(Header.PARTIAL, "").lower() == "true"
 
 
 @dataclass(frozen=True)
 class LogContents:
+    """All the blocks of a log file, whether or not a snapshot counts them."""
+
     file: LogFile
     blocks: list[LogFileBlock]
 
@@ -105,260 +245,42 @@ class LogContents:
 
 
 @dataclass(frozen=True)
-class _Bytes:
-    data: bytes
+class OpenBlock:
+    """A block of rows that is decoded already, or is ready to decode some of its columns."""
 
-    @property
-    def nbytes(self) -> int:
-        return len(self.data)
+    file: LogFile
+    schema: pa.Schema
+    content: pa.Table | pq.ParquetFile
 
-
-class FileDecoder:
-    def __init__(self, storage: Storage, cache: TableCache) -> None:
-        self._storage = storage
-        self._cache = cache
-
-    def footer(self, base: BaseFile) -> Footer:
-        def load() -> Footer:
-            if base.name.extension not in _FOOTERS:
-                raise UnsupportedError(f"{base.name.extension} base files, such as {base.path}")
-            with _decoding(base), self._open_footer(base) as file:
-                return _FOOTERS[base.name.extension](file)
-
-        return self._cache.get(("footer", base.path, base.size), load, base)
-
-    def has_footer(self, base: BaseFile) -> bool:
-        return self._cache.has(("footer", base.path, base.size))
-
-    def base_rows(
-        self, base: BaseFile, chunk: range, columns: Sequence[str], batch_bytes: int
-    ) -> Iterator[pa.Table]:
-        footer = self.footer(base)
-        # With no column at all, the readers lose count of the rows.
-        columns = columns or footer.schema.names[:1]
-        count = 0
-        with _decoding(base), self._open_chunk(base, footer, chunk, columns) as file:
-            for rows in footer.read(file, chunk, columns, batch_bytes):
-                count += rows.num_rows
-                yield rows
-            if count != len(footer.rows_of(chunk)):
-                raise ValueError("rows are missing")
-
-    def contents_of(self, logs: Sequence[LogFile]) -> list[LogContents]:
-        """Those not yet known are fetched together."""
-        if self._storage.is_local:
-            return list(map(self.contents, logs))
-        unknown = [log for log in logs if not self._cache.has(_key("frames", log))]
-        fetched = dict(
-            zip(unknown, concurrent_map(self._storage, self.contents, unknown), strict=True)
-        )
-        return [fetched.get(log) or self.contents(log) for log in logs]
-
-    def contents(self, log: LogFile) -> LogContents:
-        return self._cache.get(_key("frames", log), partial(self._scan, log), log)
-
-    def _scan(self, log: LogFile) -> LogContents:
-        with _decoding(log):
-            data: Sliceable = RangedFile(self._storage, log.path, log.size)
-            if log.size <= _WHOLE_LOG_BYTES:
-                data = self._read(log) if self._storage.is_local else self._whole(log)
-            return LogContents(log, [LogFileBlock(log, frame) for frame in scan_blocks(data)])
-
-    def block_rows(self, block: LogFileBlock, plan: Callable[[pa.Schema], Projection]) -> pa.Table:
-        """`plan` is given the schema that the block was written in."""
-        if block.frame.type == BlockType.AVRO or not self._storage.is_local:
-            rows = self._whole_block(block)
-            return plan(rows.schema).apply(rows)
-        with _decoding(block.file):
-            parquet = open_parquet(pa.BufferReader(self._content(block)))
-            schema = parquet.schema_arrow
-        projection = plan(schema)
-        columns = list(projection.file_columns or schema.names[:1])
-        with _decoding(block.file):
-            rows = parquet.read(columns, use_threads=False)
-        return projection.apply(rows)
-
-    def block_schema(self, block: LogFileBlock) -> pa.Schema:
-        return self._whole_block(block).schema
-
-    def _whole_block(self, block: LogFileBlock) -> pa.Table:
-        """Kept, since its columns cannot be had one by one, or only by another request."""
-
-        def load() -> pa.Table:
-            with _decoding(block.file):
-                content = self._content(block)
-                if block.frame.type == BlockType.AVRO:
-                    return decode_data_block(content, block.frame.header[Header.SCHEMA])
-                return open_parquet(pa.BufferReader(content)).read(use_threads=False)
-
-        return self._cache.get(("rows", block.identity), load, block.file)
-
-    def block_deletes(self, block: LogFileBlock) -> DeleteBlock:
-        def load() -> DeleteBlock:
-            with _decoding(block.file):
-                return decode_deletes(self._content(block), block.file.path)
-
-        return self._cache.get(("deletes", block.identity), load, block.file)
-
-    def _content(self, block: LogFileBlock) -> bytes:
-        span = ByteRange(block.frame.start, block.frame.end)
-        if self._cache.has(_key("bytes", block.file)):
-            return self._whole(block.file)[span.start : span.end]
-        return self._storage.read_ranges(block.file.path, [span])[0]
-
-    def _open_footer(self, base: BaseFile) -> pa.NativeFile:
-        if not self._is_read_by_ranges(base):
-            return self._open_whole(base)
-        file = SparseFile(self._storage, base.path, base.size)
-        tail = ByteRange(base.size - _TAIL_BYTES, base.size)
-        file.fetch([tail])
-        file.fetch([ByteRange(parquet_footer_start(file.open()), tail.start)])  # mostly nothing
-        return file.open()
-
-    def _open_chunk(
-        self, base: BaseFile, footer: Footer, chunk: range, columns: Sequence[str]
-    ) -> pa.NativeFile:
-        if not (self._is_read_by_ranges(base) and isinstance(footer, ParquetFooter)):
-            return self._open_whole(base)
-        file = SparseFile(self._storage, base.path, base.size)
-        file.fetch(ByteRange(*extent) for extent in footer.extents(chunk, columns))
-        return file.open()
-
-    def _is_read_by_ranges(self, base: BaseFile) -> bool:
-        """pyarrow does not tell where the columns of an ORC file lie."""
-        is_large_parquet = base.name.extension == "parquet" and base.size > SMALL_FILE_BYTES
-        return is_large_parquet and not self._storage.is_local
-
-    def _open_whole(self, base: BaseFile) -> pa.NativeFile:
-        if self._storage.is_local:
-            return self._storage.open(base.path)
-        return pa.BufferReader(self._whole(base))
-
-    def _whole(self, file: AnyFile) -> bytes:
-        """Kept, since the steps of a read each come back to the file."""
-        return self._cache.get(_key("bytes", file), lambda: _Bytes(self._read(file)), file).data
-
-    def _read(self, file: AnyFile) -> bytes:
-        data = self._storage.read(file.path)
-        if len(data) < file.size:
-            raise ValueError("cut short")
-        return data
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        """Return the rows, with at least these columns."""
+        if isinstance(self.content, pa.Table):
+            return self.content
+        with _reporting_damage(self.file):
+            return self.content.read(list(columns or self.schema.names[:1]), use_threads=False)
 
 
-def _key(kind: str, file: AnyFile) -> Hashable:
-    """On HDFS, a log grows under the same name."""
+class MissingFileError(CorruptError):
+    """A file of the snapshot is gone.
+
+    Only a new look at the table can tell whether that is damage or the cleaner's work, so callers
+    catch it and ask `Snapshot.explain_missing`.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{path} is missing, though a completed commit wrote it")
+        self.path = path
+
+
+def _file_key(kind: str, file: AnyFile) -> Hashable:
+    # The path is not enough: on HDFS, a log grows under the same name.
     return kind, file.path, file.size, file.writers
 
 
 @contextmanager
-def _decoding(file: AnyFile) -> Iterator[None]:
+def _reporting_damage(file: AnyFile) -> Iterator[None]:
     try:
         with as_corrupt(f"{file.path} is damaged or cut short", *_DAMAGE):
             yield
     except FileNotFoundError:
         raise MissingFileError(file.path) from None
-
-
-def effective_blocks(
-    file_slice: FileSlice, snapshot: Snapshot, sources: FileDecoder
-) -> list[LogFileBlock]:
-    logs = sources.contents_of(file_slice.logs)
-    if all(log.is_plain for log in logs):
-        return [block for log in logs if snapshot.sees(log.file.writers[0]) for block in log.blocks]
-
-    found: list[LogFileBlock] = []
-    for log in logs:
-        _check_writers(log.file, log.blocks, snapshot.state.history)
-        for block in log.blocks:
-            frame = block.frame
-            if frame.type == BlockType.COMMAND:
-                rolled_back = frame.header.get(Header.TARGET_INSTANT)
-                if not rolled_back:
-                    raise _damaged(block)
-                found = [one for one in found if one.frame.instant != rolled_back]
-            elif not frame.instant or snapshot.sees(frame.instant):
-                found.append(block)
-
-    for block in found:
-        if block.frame.type == BlockType.DAMAGED or not block.frame.instant:
-            raise _damaged(block)
-        if block.frame.type not in READABLE_BLOCKS:
-            raise UnsupportedError(f"log blocks of type {block.frame.type}, in {block.file.path}")
-    return _apply_log_compactions(found)
-
-
-def _check_writers(log: LogFile, blocks: list[LogFileBlock], history: TableHistory) -> None:
-    """Headers have no checksum, and a damaged time would hide a block."""
-    if log.size and not set(log.writers) <= {block.frame.instant for block in blocks}:
-        raise CorruptError(f"{log.path} lacks the blocks of a commit that wrote to it")
-    for block in blocks if log.writers else ():
-        time = block.frame.instant
-        is_stranger = time not in log.writers and block.frame.type != BlockType.COMMAND
-        if is_stranger and block.frame.start < log.size and not _may_share(log, time, history):
-            raise _damaged(block)
-
-
-def _may_share(log: LogFile, time: str, history: TableHistory) -> bool:
-    """Whether an archived or failed write may have appended to the log, as in version 6."""
-    if history.has_completion_times and log.writers == (log.name.instant,):
-        return False
-    timeline = history.timeline
-    if timeline.is_archived(time) or time in timeline.pending:
-        return True
-    instants = chain(timeline.instants, history.archive.instants)
-    return any(instant.action in (ROLLBACK, RESTORE) for instant in instants)
-
-
-def _damaged(block: LogFileBlock) -> CorruptError:
-    return CorruptError(f"{block.file.path} is damaged at byte {block.frame.start}")
-
-
-def _apply_log_compactions(blocks: list[LogFileBlock]) -> list[LogFileBlock]:
-    """The blocks of a log compaction stand in the place of those that they sum up."""
-    for time in dict.fromkeys(block.frame.instant for block in blocks if _summed_up(block)):
-        summary = [block for block in blocks if block.frame.instant == time]
-        replaced = {time}.union(*map(_summed_up, summary))
-        place = next(n for n, block in enumerate(blocks) if block.frame.instant in replaced)
-        rest = [block for block in blocks[place:] if block.frame.instant not in replaced]
-        blocks = [*blocks[:place], *summary, *rest]
-    return blocks
-
-
-def _summed_up(block: LogFileBlock) -> list[str]:
-    times = block.frame.header.get(Header.COMPACTED_INSTANTS)
-    return times.split(",") if times else []
-
-
-class LogCounts:
-    def __init__(self, history: TableHistory) -> None:
-        self._history = history
-        self._stats: dict[str, dict[str, WriteStat]] = {}
-
-    def rows(self, log: AnyFile) -> int | None:
-        stat = self._stat(log)
-        return stat.num_writes if stat else None
-
-    def only_deletes(self, file: AnyFile) -> bool:
-        stat = self._stat(file)
-        return stat is not None and stat.num_writes == 0 < stat.num_deletes
-
-    def may_delete(self, log: AnyFile) -> bool:
-        stat = self._stat(log)
-        return stat is None or stat.num_deletes > 0 or stat.num_writes == 0
-
-    def _stat(self, file: AnyFile) -> WriteStat | None:
-        """Only if one active commit wrote all of it. In version 6, Spark may append to a log."""
-        if not isinstance(file.name, LogName) or len(file.writers) != 1:
-            return None
-        (time,) = file.writers
-        instant = self._history.timeline.commits.get(time)
-        if instant is None:
-            return None
-        commit = self._history.commit(instant)
-        if time not in self._stats:
-            self._stats[time] = {stat.path: stat for stat in commit.stats}
-        return (
-            self._stats[time].get(file.path)
-            if commit.is_ours or time == file.name.instant
-            else None
-        )

@@ -1,4 +1,6 @@
-"""What a table says about itself."""
+"""Reports on a table itself: its settings, its timeline and its files."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ from hudi_flight_engine.timeline.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class Description:
+    """A table's settings, schema and health, as `Table.describe` gives them."""
+
     type: str
     table_version: int
     key: tuple[str, ...]
@@ -27,23 +31,23 @@ class Description:
     properties: Mapping[str, str]
     checkpoint: str
     earliest_retained: str | None
-    """The earliest usable time, savepoints apart; None if no history has expired."""
+    """The earliest time that can be read, savepoints apart. None if no history has expired."""
     savepoints: tuple[str, ...]
     backlog: Mapping[str, int]
     """How many `log_files`, `active_instants` and `pending_instants` there are."""
     last_error: str | None
-    """Of a background service in this process that has not succeeded since."""
+    """The last error of a background service in this process, unless it has succeeded since."""
     writers: Mapping[str, int]
     """Each writer's last committed sequence."""
     adopted: bool
     """Whether background services work on it, as they do on a table that was made here."""
     warnings: tuple[str, ...]
-    """That the table needs compacting, if it is not adopted."""
+    """Advice, such as that a table which is not adopted needs compacting."""
 
 
 @dataclass(frozen=True)
 class TimelineEntry:
-    """Only completed commits have an operation and counts."""
+    """One instant of the timeline. Only completed commits have an operation and counts."""
 
     requested_time: str
     completion_time: str | None
@@ -55,43 +59,50 @@ class TimelineEntry:
     num_deletes: int | None = None
     message: str | None = None
     user: str | None = None
-    """Who wrote it through a server. The users of a shared commit are joined by commas."""
+    """Who wrote it through a server. The users of a group commit are joined by commas."""
 
 
 @dataclass(frozen=True)
 class SliceFiles:
-    """Paths are relative to the table."""
+    """The files of one file slice. Paths are relative to the table."""
 
     partition_path: str
     file_id: str
     base_file: str | None
     log_files: tuple[str, ...]
 
+    @classmethod
+    def from_slice(cls, file_slice: FileSlice) -> SliceFiles:
+        base = file_slice.base.path if file_slice.base else None
+        logs = tuple(log.path for log in file_slice.logs)
+        return cls(file_slice.partition, file_slice.file_id, base, logs)
+
 
 def describe(snapshot: Snapshot, last_error: str | None, warnings: tuple[str, ...]) -> Description:
-    config, timeline = snapshot.config, snapshot.state.timeline
+    config, state = snapshot.config, snapshot.state
     return Description(
-        "mor" if config.merge_on_read else "cow",
-        config.version,
-        config.key,
-        config.partition_by,
-        config.ordering,
-        config.global_keys,
-        config.key_scope,
-        snapshot.schema.arrow,
-        dict(config.properties),
-        snapshot.checkpoint,
-        snapshot.state.history.earliest_retained or None,
-        tuple(sorted(timeline.savepoints)),
-        backlog(snapshot),
-        last_error,
-        dict(snapshot.state.sequences),
-        config.is_adopted,
-        warnings,
+        type="mor" if config.merge_on_read else "cow",
+        table_version=config.version,
+        key=config.key,
+        partition_by=config.partition_by,
+        ordering=config.ordering,
+        global_keys=config.global_keys,
+        key_scope=config.key_scope,
+        schema=snapshot.schema.arrow,
+        properties=dict(config.properties),
+        checkpoint=snapshot.checkpoint,
+        earliest_retained=state.history.earliest_retained or None,
+        savepoints=tuple(sorted(state.timeline.savepoints)),
+        backlog=backlog(snapshot),
+        last_error=last_error,
+        writers=dict(state.sequences),
+        adopted=config.is_adopted,
+        warnings=warnings,
     )
 
 
 def backlog(snapshot: Snapshot) -> dict[str, int]:
+    """Count what waits for compaction, archival or rollback."""
     timeline = snapshot.state.timeline
     return {
         "log_files": sum(len(one.logs) for one in snapshot.all_slices()),
@@ -103,7 +114,7 @@ def backlog(snapshot: Snapshot) -> dict[str, int]:
 def timeline_entries(
     history: TableHistory, *, archived: bool, pending: bool, limit: int | None
 ) -> list[TimelineEntry]:
-    """Oldest first; with a limit, the newest ones."""
+    """List the timeline, oldest first. With a limit, only the newest instants are listed."""
     if limit is not None and limit < 0:
         raise InvalidRequestError("limit cannot be negative")
     instants = [
@@ -112,15 +123,10 @@ def timeline_entries(
     if archived:
         instants = sorted({*history.archive.instants, *instants}, key=lambda one: one.requested)
     first = 0 if limit is None else max(0, len(instants) - limit)
-    return [_entry(history, instant) for instant in instants[first:]]
+    return [_describe_instant(history, instant) for instant in instants[first:]]
 
 
-def slice_files(one: FileSlice) -> SliceFiles:
-    base = one.base.path if one.base else None
-    return SliceFiles(one.partition, one.file_id, base, tuple(log.path for log in one.logs))
-
-
-def _entry(history: TableHistory, instant: Instant) -> TimelineEntry:
+def _describe_instant(history: TableHistory, instant: Instant) -> TimelineEntry:
     completed = instant.effective if instant.state is InstantState.COMPLETED else None
     basics = instant.requested, completed, instant.action, instant.state.name.lower()
     if not instant.is_commit:

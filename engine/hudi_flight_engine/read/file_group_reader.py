@@ -1,7 +1,18 @@
-"""Which rows of a file slice are live, judged by their keys and ordering values alone."""
+"""Reading a file slice: its base file merged with its log blocks.
+
+Slices are merged by mask. First only keys and ordering values are read, and `RecordMerger` turns
+them into a `MergeMask`, which says for each base row and each log entry whether it is live. Then
+the files are streamed through that mask, so whole rows are never held or moved.
+
+The exception is a slice with partial updates or a fill mode. There a live row is made of several
+versions, so the rows of the keys in its logs are merged column by column.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate, chain, pairwise
 
 import numpy as np
@@ -23,11 +34,11 @@ from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.key_index import (
     KeyRun,
-    base_runs,
-    block_versions,
     count_versions,
+    get_base_runs,
+    get_block_versions,
+    get_log_runs,
     is_indexed,
-    log_runs,
 )
 from hudi_flight_engine.read.merger import (
     KEY,
@@ -42,238 +53,21 @@ from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.columns import nulls
 from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 
-_POSITION = "position"
+_DEFAULT_ORDERING = ("ts",)
+"""Spark may record this for a table that was given no ordering column and has none so named."""
+_MIN_LOG_PIECE_BYTES = 1 << 20
 _VERSION_BYTES = 64
-_CONTEST_GROWTH = 2
-"""A contest needs about as much again as the versions in it."""
+_MERGER_OVERHEAD = 2
+"""A `RecordMerger` needs about as much memory again as the versions in it."""
 
-
-@dataclass(frozen=True)
-class MergeMask:
-    keep: Mask
-    """For each row of the base file."""
-    contested: Mask
-    """Likewise: whether a log has its key."""
-    live: list[Mask]
-    """For each entry of each block."""
-
-
-@dataclass(frozen=True)
-class _Hits:
-    """The versions, in a base file or in logs, of the keys that are judged."""
-
-    positions: Indices
-    versions: pa.Table
-    codes: Indices
-
-
-def judge_in_memory(
-    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock]
-) -> MergeMask:
-    """The logs are held, and the base file streams past them unless it is in the key index."""
-    per_block = [block_versions(reader, block) for block in blocks]
-    sizes = [one.num_rows for one in per_block]
-    later = pa.concat_tables(per_block)
-    codes, keys = dictionary_encode(later[KEY])
-    wanted = KeyRun.from_keys(keys)
-    find = _indexed_hits if base and is_indexed(reader, base) else _streamed_hits
-    rivals = list(find(reader, base, wanted)) if base else []
-    in_logs = _Hits(np.arange(len(codes)), later, codes)
-    verdict = _judge(_num_rows(reader, base), rivals, sizes, [in_logs], len(wanted))
-    return replace(verdict, keep=verdict.keep | ~verdict.contested)
-
-
-def judge_keys(
-    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock], wanted: KeyRun
-) -> MergeMask | None:
-    """Through the key index, for distinct keys. Other rows count as not live; None if all do."""
-    rivals = list(_indexed_hits(reader, base, wanted)) if base else []
-    runs = list(log_runs(reader, blocks))
-    firsts = accumulate((len(run) for _, run in runs), initial=0)
-    in_logs = [
-        one for (_, run), n in zip(runs, firsts, strict=False) for one in _hits(run, n, wanted)
-    ]
-    if not (rivals or in_logs):
-        return None
-    sizes: list[int] = []
-    for members, run in runs:
-        sizes += [count_versions(reader, one) for one in members] if members[1:] else [len(run)]
-    return _judge(_num_rows(reader, base), rivals, sizes, in_logs, len(wanted))
-
-
-def judge_in_steps(
-    reader: SnapshotReader,
-    base: BaseFile | None,
-    blocks: list[LogFileBlock],
-    log_bytes: int,
-    step: int,
-) -> MergeMask:
-    """All versions go to disk by key, and come back a share at a time."""
-    num_base = _num_rows(reader, base)
-    shuffle = Shuffle(log_bytes + num_base * _VERSION_BYTES, max(1, step // _CONTEST_GROWTH))
-    sizes: list[int] = []
-
-    def counted_versions(block: LogFileBlock) -> pa.Table:
-        versions = reader.block_versions(block)
-        sizes.append(versions.num_rows)
-        return versions
-
-    count = 0
-    tables = chain(reader.base_versions(base) if base else (), map(counted_versions, blocks))
-    for versions in rebatch(tables, step):
-        positions = pa.array(np.arange(count, count + versions.num_rows))
-        shuffle.add(versions.append_column(_POSITION, positions), versions[KEY])
-        count += versions.num_rows
-
-    live, contested = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
-    for share in shuffle:
-        codes, keys = dictionary_encode(share[KEY])
-        contest = RecordMerger.from_versions(share.drop_columns(_POSITION), codes, len(keys))
-        places = np.asarray(share[_POSITION])
-        live[places] = contest.live
-        contested[places] = contest.winners[codes] != NONE
-    return MergeMask(live[:num_base], contested[:num_base], _by_block(live[num_base:], sizes))
-
-
-def _judge(
-    num_base: int, rivals: list[_Hits], sizes: list[int], in_logs: list[_Hits], num_keys: int
-) -> MergeMask:
-    """Positions in the logs count on from block to block."""
-    keep, contested = np.zeros(num_base, np.bool_), np.zeros(num_base, np.bool_)
-    later = np.zeros(sum(sizes), np.bool_)
-    hits = [*rivals, *in_logs]
-    versions = pa.concat_tables(one.versions for one in hits)
-    live = RecordMerger.from_versions(
-        versions, np.concatenate([one.codes for one in hits]), num_keys
-    ).live
-    positions = np.concatenate([one.positions for one in hits])
-    count = sum(len(one.positions) for one in rivals)
-    contested[positions[:count]] = True
-    keep[positions[:count]] = live[:count]
-    later[positions[count:]] = live[count:]
-    return MergeMask(keep, contested, _by_block(later, sizes))
-
-
-def _streamed_hits(reader: SnapshotReader, base: BaseFile, wanted: KeyRun) -> Iterator[_Hits]:
-    first = 0
-    for stored in reader.base_versions(base):
-        positions, codes = wanted.matches_in(stored[KEY])
-        if len(codes):
-            yield _Hits(first + positions, take(stored, positions), codes)
-        first += stored.num_rows
-
-
-def _indexed_hits(reader: SnapshotReader, base: BaseFile, wanted: KeyRun) -> Iterator[_Hits]:
-    for first, run in base_runs(reader, base, wanted):
-        yield from _hits(run, first, wanted)
-
-
-def _hits(run: KeyRun, first: int, wanted: KeyRun) -> list[_Hits]:
-    positions, codes = run.matches(wanted)
-    return [_Hits(first + positions, take(run.versions, positions), codes)] if len(codes) else []
-
-
-def _by_block(live: Mask, sizes: list[int]) -> list[Mask]:
-    return [live[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
-
-
-def _num_rows(reader: SnapshotReader, base: BaseFile | None) -> int:
-    return reader.decoder.footer(base).num_rows if base else 0
-
-
-# No column of a table can have a space in its name.
+# Columns added to versions and rows on their way through a shuffle. No column of a table can have
+# a space in its name.
+_POSITION = "the position"
 _VERSION = "the version"
 _SOURCE = "the source"
 
-
-def blended_rows(
-    reader: SnapshotReader,
-    base: BaseFile | None,
-    blocks: list[LogFileBlock],
-    contested: Mask,
-    log_bytes: int,
-    step: int,
-) -> Iterator[pa.Table]:
-    """One row for each key in the logs, unless it is deleted."""
-    everything = frozenset(reader.full_schema.names)
-    written = [everything]
-    written += [reader.block_columns(one) if one.is_partial else everything for one in blocks]
-    entries = _entries(reader, base, blocks, contested)
-    if log_bytes <= step:
-        yield _blend(reader, pa.concat_tables(entries), written)
-        return
-    shuffle = Shuffle(2 * log_bytes, step)
-    for rows in rebatch(entries, step):
-        shuffle.add(rows, _versions(rows)[KEY])
-    for share in shuffle:
-        yield _blend(reader, share, written)
-
-
-def _entries(
-    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock], contested: Mask
-) -> Iterator[pa.Table]:
-    """Whole rows with their versions. The base file is source 0, and each block the next."""
-    schema = reader.full_schema
-
-    def entry(rows: pa.Table, versions: pa.Table, source: int) -> pa.Table:
-        rows = rows.append_column(_VERSION, versions.to_struct_array())
-        return rows.append_column(_SOURCE, pa.array(np.full(rows.num_rows, source)))
-
-    if base and contested.any():
-        for chunk in reader.chunks(base):
-            for rows in reader.read_base_rows(base, chunk, schema.names, contested):
-                if rows.num_rows:
-                    yield entry(rows, reader.versions_of_base(rows), 0)
-    for source, block in enumerate(blocks, start=1):
-        versions = reader.block_versions(block)
-        if block.holds_deletes:
-            rows = pa.table([nulls(len(versions), field.type) for field in schema], schema=schema)
-        else:
-            rows = reader.read_block_rows(block, schema.names)
-        yield entry(rows, versions, source)
-
-
-def _blend(reader: SnapshotReader, entries: pa.Table, written: list[frozenset[str]]) -> pa.Table:
-    versions, rows = _versions(entries), entries.drop_columns([_VERSION, _SOURCE])
-    sources = np.asarray(entries[_SOURCE])
-    lacking = find_missing_values(rows, reader.config.merging, reader.schema)
-    for name in reader.schema.arrow.names:
-        not_written = np.array([name not in columns for columns in written])[sources]
-        lacking[name] = lacking.get(name, np.False_) | not_written
-    codes, keys = dictionary_encode(versions[KEY])
-    return PartialUpdateMerger(
-        RecordMerger.from_versions(versions, codes, len(keys)), lacking
-    ).live_rows(rows)
-
-
-def _versions(entries: pa.Table) -> pa.Table:
-    flat = entries.select([_VERSION]).flatten()
-    return flat.rename_columns([name.removeprefix(f"{_VERSION}.") for name in flat.column_names])
-
-
-_DEFAULT_ORDERING = ("ts",)
-"""Spark may record this for a table that was given no ordering column and has none so named."""
-_PIECE_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class _Merged:
-    keep: Mask
-    """For each row of the base file."""
-    live: list[tuple[LogFileBlock, Mask]]
-    """The blocks that have winners."""
-    blended: RowSet = field(default_factory=RowSet)
-    """Instead, where winners are made of several versions."""
-    blended_bytes: int = 0
-
-    @classmethod
-    def of(cls, verdict: MergeMask, blocks: list[LogFileBlock]) -> "_Merged":
-        pairs = zip(blocks, verdict.live, strict=True)
-        return cls(verdict.keep, [(block, live) for block, live in pairs if live.any()])
-
-    @property
-    def nbytes(self) -> int:
-        return self.keep.nbytes + sum(live.nbytes for _, live in self.live) + self.blended_bytes
+_LiveBlock = tuple[LogFileBlock, Mask]
+"""A log block, and which of its rows are live."""
 
 
 def open_slice(
@@ -285,20 +79,22 @@ def open_slice(
     with_base: bool = True,
     keys: KeyRun | None = None,
 ) -> list[Iterator[pa.Table]]:
-    """The merged rows, in pieces that can be read in parallel.
+    """Merge a slice, and return its live rows as pieces that can be read lazily and in parallel.
 
-    The predicate and the keys, each named once, only save work. Other rows may come too.
+    `predicate` and `keys`, which must be distinct, only save work: other rows may come too.
+    Without `with_base`, the live rows of the base file are left out.
     """
-    merged = _merged(reader, file_slice, keys)
+    merged = _merge_slice(reader, file_slice, keys)
     pieces = []
     if with_base and (base := file_slice.base):
-        keep = merged.keep if merged else None
+        keep = merged.base_live if merged else None
         for chunk in reader.chunks(base, predicate, keep):
             pieces.append(reader.read_base_rows(base, chunk, columns, keep))
     if merged:
-        pieces += [_winners(reader, blocks, columns) for blocks in _worth_a_piece(merged.live)]
-    if merged and merged.blended:
-        pieces.append(rows.select(list(columns)) for rows in merged.blended)
+        for blocks in _group_small_blocks(merged.live_blocks):
+            pieces.append(_read_live_log_rows(reader, blocks, columns))
+        if merged.combined_rows:
+            pieces.append(rows.select(list(columns)) for rows in merged.combined_rows)
     return pieces
 
 
@@ -308,19 +104,20 @@ def read_slice(
     predicate: Predicate | None = None,
     keys: KeyRun | None = None,
 ) -> Iterator[pa.Table]:
-    """Every column of the merged rows, read on the calling thread."""
+    """Like `open_slice`, but read every column, on the calling thread."""
     for piece in open_slice(reader, file_slice, reader.full_schema.names, predicate, keys=keys):
         yield from piece
 
 
 def count_live_rows(reader: SnapshotReader, file_slice: FileSlice) -> int:
-    if merged := _merged(reader, file_slice):
-        masks = [merged.keep, *(live for _, live in merged.live)]
-        return sum(int(np.count_nonzero(mask)) for mask in masks) + len(merged.blended)
-    return reader.decoder.footer(file_slice.base).num_rows if file_slice.base else 0
+    if merged := _merge_slice(reader, file_slice):
+        masks = [merged.base_live, *(live for _, live in merged.live_blocks)]
+        return sum(int(np.count_nonzero(mask)) for mask in masks) + len(merged.combined_rows)
+    return _count_base_rows(reader, file_slice.base)
 
 
 def check_mergeable(reader: SnapshotReader) -> None:
+    """Refuse a table whose logs we cannot merge as Hudi would."""
     if needs := reader.config.merging.needs_java:
         raise UnsupportedError(f"merging rows with {needs}, which is Java code")
     declared = reader.config.merging.ordering
@@ -329,65 +126,302 @@ def check_mergeable(reader: SnapshotReader) -> None:
         raise CorruptError(f'{PROPERTIES_FILE} orders rows by "{names}", which the schema lacks')
 
 
-def _merged(
+@dataclass(frozen=True)
+class _MergedSlice:
+    """Where the live rows of a slice are. It is cached until the file group changes."""
+
+    base_live: Mask
+    live_blocks: list[_LiveBlock]
+    combined_rows: RowSet = field(default_factory=RowSet)
+    """The rows that were merged column by column. They take the place of `live_blocks`."""
+    combined_bytes: int = 0
+
+    @classmethod
+    def from_mask(cls, mask: MergeMask, blocks: list[LogFileBlock]) -> _MergedSlice:
+        pairs = zip(blocks, mask.logs_live, strict=True)
+        return cls(mask.base_live, [(block, live) for block, live in pairs if live.any()])
+
+    @property
+    def nbytes(self) -> int:
+        masks = self.base_live.nbytes + sum(live.nbytes for _, live in self.live_blocks)
+        return masks + self.combined_bytes
+
+
+def _merge_slice(
     reader: SnapshotReader, file_slice: FileSlice, keys: KeyRun | None = None
-) -> _Merged | None:
+) -> _MergedSlice | None:
+    """Find the live rows, or only those with these keys. None means all of the base file."""
     base, blocks = file_slice.base, reader.log_blocks(file_slice)
     if blocks:
         check_mergeable(reader)
-    if keys is not None and not _blends(reader, blocks):
-        verdict = judge_keys(reader, base, blocks, keys)
-        return _Merged.of(verdict, blocks) if verdict else _Merged(np.zeros(0, np.bool_), [])
+    if keys is not None and not _merges_by_column(reader, blocks):
+        if mask := _build_mask_for_keys(reader, base, blocks, keys):
+            return _MergedSlice.from_mask(mask, blocks)
+        return _MergedSlice(np.zeros(0, np.bool_), [])
     if not blocks:
         return None
     files = base and base.path, *(block.identity for block in blocks)
     key = "merged", files, reader.schema, reader.config.merging
-    return reader.cache.of_slice(key, lambda: _merge(reader, base, blocks), file_slice)
+    return reader.cache.get_for_slice(key, partial(_merge_files, reader, base, blocks), file_slice)
 
 
-def _merge(reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock]) -> _Merged:
-    size, step = sum(block.decoded_size for block in blocks), reader.merge_step
-    spills = size > step
+def _merge_files(
+    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock]
+) -> _MergedSlice:
+    log_bytes = sum(block.decoded_size for block in blocks)
+    spills = log_bytes > reader.merge_bytes
     if spills:
-        verdict = judge_in_steps(reader, base, blocks, size, step)
+        mask = _build_mask_on_disk(reader, base, blocks, log_bytes)
     else:
-        verdict = judge_in_memory(reader, base, blocks)
-    if not _blends(reader, blocks):
-        return _Merged.of(verdict, blocks)
+        mask = _build_mask(reader, base, blocks)
+    if not _merges_by_column(reader, blocks):
+        return _MergedSlice.from_mask(mask, blocks)
 
-    keep = ~verdict.contested
-    winners = blended_rows(reader, base, blocks, verdict.contested, size, step)
+    untouched = ~mask.base_in_logs
+    combined = _merge_by_column(reader, base, blocks, mask.base_in_logs, log_bytes)
     if spills:
-        file = SpillFile()
-        parts = (
-            file.put(part) for rows in winners for part in split_by_bytes(rows, reader.batch_bytes)
-        )
+        file, size = SpillFile(), reader.batch_bytes
+        parts = [file.put(part) for rows in combined for part in split_by_bytes(rows, size)]
         # Counted as more than the mask, so that the cache keeps only a few such files open.
-        return _Merged(keep, [], RowSet(tuple(parts)), reader.memory.step_bytes // 4)
-    rows = consolidate(pa.concat_tables([reader.full_schema.empty_table(), *winners]))
-    return _Merged(keep, [], RowSet.from_table(rows), rows.get_total_buffer_size())
+        return _MergedSlice(untouched, [], RowSet(tuple(parts)), reader.memory.step_bytes // 4)
+    rows = consolidate(pa.concat_tables([reader.full_schema.empty_table(), *combined]))
+    return _MergedSlice(untouched, [], RowSet.from_table(rows), rows.get_total_buffer_size())
 
 
-def _blends(reader: SnapshotReader, blocks: list[LogFileBlock]) -> bool:
+def _group_small_blocks(blocks: list[_LiveBlock]) -> Iterator[list[_LiveBlock]]:
+    """Group neighbouring blocks until each group is worth a task of its own."""
+    group, size = [], 0
+    for block, live in blocks:
+        group.append((block, live))
+        size += block.size
+        if size >= _MIN_LOG_PIECE_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _read_live_log_rows(
+    reader: SnapshotReader, blocks: list[_LiveBlock], columns: Sequence[str]
+) -> Iterator[pa.Table]:
+    tables = [filter_rows(reader.read_block_rows(block, columns), live) for block, live in blocks]
+    yield consolidate(pa.concat_tables(tables))
+
+
+# Building the mask
+
+
+@dataclass(frozen=True)
+class MergeMask:
+    """Which rows of a file slice are live, as decided from keys and ordering values alone."""
+
+    base_live: Mask
+    """For each row of the base file."""
+    base_in_logs: Mask
+    """For each row of the base file, whether its key was among those that were merged."""
+    logs_live: list[Mask]
+    """For each log block, and each entry in it."""
+
+
+@dataclass(frozen=True)
+class _Matches:
+    """Some stored versions of the keys that are being merged."""
+
+    positions: Indices
+    """Where each lies in the base file, or in the log blocks taken as one sequence."""
+    versions: pa.Table
+    codes: Indices
+    """The number of each one's key."""
+
+
+def _build_mask(
+    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock]
+) -> MergeMask:
+    """Hold the versions of the logs in memory, and find their keys in the base file."""
+    per_block = [get_block_versions(reader, block) for block in blocks]
+    log_versions = pa.concat_tables(per_block)
+    codes, distinct = dictionary_encode(log_versions[KEY])
+    keys = KeyRun.from_keys(distinct)
+    in_base: list[_Matches] = []
+    if base:
+        find = _look_up_in_base if is_indexed(reader, base) else _scan_base
+        in_base = list(find(reader, base, keys))
+    in_logs = [_Matches(np.arange(len(codes)), log_versions, codes)]
+    block_sizes = [versions.num_rows for versions in per_block]
+    mask = _merge_matches(in_base, _count_base_rows(reader, base), in_logs, block_sizes, len(keys))
+    return replace(mask, base_live=mask.base_live | ~mask.base_in_logs)
+
+
+def _build_mask_for_keys(
+    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock], keys: KeyRun
+) -> MergeMask | None:
+    """Merge only these keys, through the key index. None if the slice has none of them.
+
+    The rows of other keys count as not live.
+    """
+    in_base = list(_look_up_in_base(reader, base, keys)) if base else []
+    runs = list(get_log_runs(reader, blocks))
+    in_logs, first = [], 0
+    for _, run in runs:
+        in_logs += _match_run(run, first, keys)
+        first += len(run)
+    if not (in_base or in_logs):
+        return None
+    block_sizes: list[int] = []
+    for group, run in runs:
+        block_sizes += [count_versions(reader, one) for one in group] if group[1:] else [len(run)]
+    return _merge_matches(in_base, _count_base_rows(reader, base), in_logs, block_sizes, len(keys))
+
+
+def _build_mask_on_disk(
+    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock], log_bytes: int
+) -> MergeMask:
+    """For logs too large for memory: shuffle all versions by key, and merge a bucket at a time."""
+    num_base, step = _count_base_rows(reader, base), reader.merge_bytes
+    shuffle = Shuffle(log_bytes + num_base * _VERSION_BYTES, max(1, step // _MERGER_OVERHEAD))
+    block_sizes: list[int] = []
+
+    def read_and_count(block: LogFileBlock) -> pa.Table:
+        versions = reader.read_block_versions(block)
+        block_sizes.append(versions.num_rows)
+        return versions
+
+    count = 0
+    tables = chain(reader.read_base_versions(base) if base else (), map(read_and_count, blocks))
+    for versions in rebatch(tables, step):
+        numbers = pa.array(np.arange(count, count + versions.num_rows))
+        shuffle.add(versions.append_column(_POSITION, numbers), versions[KEY])
+        count += versions.num_rows
+
+    live, in_logs = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
+    for bucket in shuffle:
+        codes, keys = dictionary_encode(bucket[KEY])
+        merger = RecordMerger.from_versions(bucket.drop_columns(_POSITION), codes, len(keys))
+        positions = np.asarray(bucket[_POSITION])
+        live[positions] = merger.live
+        in_logs[positions] = merger.winners[codes] != NONE
+    logs_live = _split_by_block(live[num_base:], block_sizes)
+    return MergeMask(live[:num_base], in_logs[:num_base], logs_live)
+
+
+def _merge_matches(
+    in_base: list[_Matches],
+    num_base_rows: int,
+    in_logs: list[_Matches],
+    block_sizes: list[int],
+    num_keys: int,
+) -> MergeMask:
+    """Apply the merge rule to the matched versions, and mark the live ones at their positions."""
+    matches = [*in_base, *in_logs]
+    versions = pa.concat_tables(one.versions for one in matches)
+    codes = np.concatenate([one.codes for one in matches])
+    positions = np.concatenate([one.positions for one in matches])
+    live = RecordMerger.from_versions(versions, codes, num_keys).live
+
+    count = sum(len(one.positions) for one in in_base)
+    base_live, base_in_logs = np.zeros(num_base_rows, np.bool_), np.zeros(num_base_rows, np.bool_)
+    logs_live = np.zeros(sum(block_sizes), np.bool_)
+    base_in_logs[positions[:count]] = True
+    base_live[positions[:count]] = live[:count]
+    logs_live[positions[count:]] = live[count:]
+    return MergeMask(base_live, base_in_logs, _split_by_block(logs_live, block_sizes))
+
+
+def _scan_base(reader: SnapshotReader, base: BaseFile, keys: KeyRun) -> Iterator[_Matches]:
+    first = 0
+    for versions in reader.read_base_versions(base):
+        positions, codes = keys.matches_in(versions[KEY])
+        if len(codes):
+            yield _Matches(first + positions, take(versions, positions), codes)
+        first += versions.num_rows
+
+
+def _look_up_in_base(reader: SnapshotReader, base: BaseFile, keys: KeyRun) -> Iterator[_Matches]:
+    for first, run in get_base_runs(reader, base, keys):
+        yield from _match_run(run, first, keys)
+
+
+def _match_run(run: KeyRun, first: int, keys: KeyRun) -> list[_Matches]:
+    positions, codes = run.matches(keys)
+    return [_Matches(first + positions, take(run.versions, positions), codes)] if len(codes) else []
+
+
+def _split_by_block(live: Mask, block_sizes: list[int]) -> list[Mask]:
+    return [live[start:end] for start, end in pairwise([0, *accumulate(block_sizes)])]
+
+
+def _count_base_rows(reader: SnapshotReader, base: BaseFile | None) -> int:
+    return reader.decoder.footer(base).num_rows if base else 0
+
+
+# Merging column by column
+
+
+def _merges_by_column(reader: SnapshotReader, blocks: list[LogFileBlock]) -> bool:
     return any(reader.config.merging.fill or block.is_partial for block in blocks)
 
 
-def _worth_a_piece(
-    live: list[tuple[LogFileBlock, Mask]],
-) -> Iterator[list[tuple[LogFileBlock, Mask]]]:
-    waiting, size = [], 0
-    for block, mask in live:
-        waiting.append((block, mask))
-        size += block.size
-        if size >= _PIECE_BYTES:
-            yield waiting
-            waiting, size = [], 0
-    if waiting:
-        yield waiting
-
-
-def _winners(
-    reader: SnapshotReader, blocks: list[tuple[LogFileBlock, Mask]], columns: Sequence[str]
+def _merge_by_column(
+    reader: SnapshotReader,
+    base: BaseFile | None,
+    blocks: list[LogFileBlock],
+    base_in_logs: Mask,
+    log_bytes: int,
 ) -> Iterator[pa.Table]:
-    tables = (filter_rows(reader.read_block_rows(block, columns), live) for block, live in blocks)
-    yield consolidate(pa.concat_tables(tables))
+    """Yield the merged row of each key in the logs, unless it is deleted."""
+    all_columns = frozenset(reader.full_schema.names)
+    written = [all_columns]
+    written += [reader.block_columns(one) if one.is_partial else all_columns for one in blocks]
+    tagged, step = _read_tagged_rows(reader, base, blocks, base_in_logs), reader.merge_bytes
+    if log_bytes <= step:
+        yield _merge_tagged_rows(reader, pa.concat_tables(tagged), written)
+        return
+    shuffle = Shuffle(2 * log_bytes, step)
+    for rows in rebatch(tagged, step):
+        shuffle.add(rows, _extract_versions(rows)[KEY])
+    for bucket in shuffle:
+        yield _merge_tagged_rows(reader, bucket, written)
+
+
+def _read_tagged_rows(
+    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock], base_in_logs: Mask
+) -> Iterator[pa.Table]:
+    """Yield whole rows, each with its version and its source: 0 for the base, then the blocks."""
+    schema = reader.full_schema
+
+    def tag(rows: pa.Table, versions: pa.Table, source: int) -> pa.Table:
+        rows = rows.append_column(_VERSION, versions.to_struct_array())
+        return rows.append_column(_SOURCE, pa.array(np.full(rows.num_rows, source)))
+
+    if base and base_in_logs.any():
+        for chunk in reader.chunks(base):
+            for rows in reader.read_base_rows(base, chunk, schema.names, base_in_logs):
+                if rows.num_rows:
+                    yield tag(rows, reader.build_base_versions(rows), 0)
+    for source, block in enumerate(blocks, start=1):
+        versions = reader.read_block_versions(block)
+        if block.holds_deletes:
+            rows = pa.table([nulls(len(versions), one.type) for one in schema], schema=schema)
+        else:
+            rows = reader.read_block_rows(block, schema.names)
+        yield tag(rows, versions, source)
+
+
+def _merge_tagged_rows(
+    reader: SnapshotReader, tagged: pa.Table, written: list[frozenset[str]]
+) -> pa.Table:
+    """`written` has, for each source, the columns in which it has values."""
+    versions, rows = _extract_versions(tagged), tagged.drop_columns([_VERSION, _SOURCE])
+    sources = np.asarray(tagged[_SOURCE])
+    missing = find_missing_values(rows, reader.config.merging, reader.schema)
+    for name in reader.schema.arrow.names:
+        not_written = np.array([name not in columns for columns in written])[sources]
+        missing[name] = missing.get(name, np.False_) | not_written
+    codes, keys = dictionary_encode(versions[KEY])
+    merger = RecordMerger.from_versions(versions, codes, len(keys))
+    return PartialUpdateMerger(merger, missing).live_rows(rows)
+
+
+def _extract_versions(tagged: pa.Table) -> pa.Table:
+    flat = tagged.select([_VERSION]).flatten()
+    return flat.rename_columns([name.removeprefix(f"{_VERSION}.") for name in flat.column_names])

@@ -1,4 +1,13 @@
-"""The metadata table's indexes, as one snapshot may use them."""
+"""Asking the metadata table's indexes on behalf of a snapshot.
+
+The indexes only ever narrow down which files are opened, so the files have the last word. Whenever
+an index is absent, damaged, out of date or not worth its cost, the answer here is "unknown".
+
+A file's column statistics hold for ever, and are cached. The record index and the partition
+statistics change with the table, so each use checks that they cover the snapshot.
+"""
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -22,7 +31,6 @@ from hudi_flight_engine.arrow.arrays import (
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.expr.ranges import ColumnPath
 from hudi_flight_engine.format.file_names import LogName
-from hudi_flight_engine.metadata import partitions
 from hudi_flight_engine.metadata.column_stats import (
     COUNT,
     HAS_NULL,
@@ -37,124 +45,152 @@ from hudi_flight_engine.metadata.column_stats import (
     unknown_bounds,
 )
 from hudi_flight_engine.metadata.coverage import IndexCoverage, find_coverage, read_metadata_commit
+from hudi_flight_engine.metadata.partitions import COLUMN_STATS
 from hudi_flight_engine.metadata.reader import KEY, IndexReader
 from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, open_view
-from hudi_flight_engine.read.decoder import LogCounts
 from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
 from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile
+from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.instants import Instant, list_timeline, parse_instant
 from hudi_flight_engine.timeline.state import SCHEMA_FOLDER, TableState
 
 Answer = TypeVar("Answer")
 
+FEW_FILES = 8
+"""Opening fewer than this costs less than opening the metadata table."""
+
 # Costs are counted in openings of a small file.
-_ASKING_COST = 16
-_BYTES_FOR_AN_OPENING = 1 << 20
+_INDEX_QUERY_COST = 16
+_BYTES_PER_OPENING = 1 << 20
+
+_MAX_PREFIXES = 1000
+_PATH, _PARTITION = "path", "partition"
+_BOUNDS = (LOW, HIGH, HAS_NULL, HAS_VALUE)
 
 
-@dataclass
-class _Memo:
-    """What a table's calls share. Threads may race for it, and at worst repeat some work."""
+def query_index(
+    reader: SnapshotReader, name: str, query: Callable[[IndexReader], Answer | None]
+) -> Answer | None:
+    """Run `query` on a partition of the metadata table.
 
-    opened: tuple[object, MetadataView | None] = None, None
-    """The metadata table, and the state of the data table that it was listed after."""
-    spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """By partition: what asking the indexes for keys has cost so far."""
-    nbytes = 0
-
-
-@dataclass(frozen=True)
-class _Read:
-    commit: CommitMetadata
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.commit.extra.get("schema", "")) + 512 * len(self.commit.stats)
-
-
-def _memo(reader: SnapshotReader) -> _Memo:
-    return reader.cache.get("indexes", _Memo)
-
-
-def pays(reader: SnapshotReader, cold: Sequence[BaseFile], extra_cost: int = 0) -> bool:
-    """Whether to ask an index for keys, rather than open these files.
-
-    Opening them costs more, but only once. So the index is asked until it has cost as much.
+    Returns None if that is absent, damaged or being replaced under us.
     """
-    partitions = {base.partition for base in cold}
-    spent, cost = _memo(reader).spent, _ASKING_COST + extra_cost
-    opening = len(cold) + sum(base.size for base in cold) // _BYTES_FOR_AN_OPENING
-    if cost + sum(spent[partition] for partition in partitions) >= opening:
+    state = reader.snapshot.state
+    if name not in state.config.metadata_partitions:
+        return None
+    try:
+        view = _get_metadata_view(reader)
+        return query(IndexReader(view, state.timeline, name, reader.cache.get)) if view else None
+    except (CorruptError, UnsupportedError):
+        _get_usage(reader).opened = None, None
+        return None
+
+
+def fetch_if_current(
+    reader: SnapshotReader, index: IndexReader, fetch: Callable[[], Answer]
+) -> tuple[IndexCoverage, Answer] | None:
+    """Fetch from an index that changes with the table, and meanwhile check what it covers.
+
+    Returns None if its base files may hold a commit that the snapshot lacks.
+    """
+    state = reader.snapshot.state
+
+    def load_commit(instant: Instant) -> CachedValue[CommitMetadata]:
+        commit = read_metadata_commit(index, instant)
+        return CachedValue(commit, len(commit.extra.get("schema", "")) + 512 * len(commit.stats))
+
+    def get_commit(instant: Instant) -> CommitMetadata:
+        return reader.cache.get(("metadata commit", instant), partial(load_commit, instant)).value
+
+    def check_coverage() -> IndexCoverage | None:
+        now = list_timeline(state.storage, state.config, state.timeline)
+        return find_coverage(index, state.history, now, get_commit)
+
+    if not reader.snapshot.is_latest:
+        return None
+    coverage, answer = concurrent_pair(state.storage, check_coverage, fetch)
+    return (coverage, answer) if coverage else None
+
+
+def charge_index_query(
+    reader: SnapshotReader, unopened: Sequence[BaseFile], extra_cost: int = 0
+) -> bool:
+    """Decide whether to ask an index for keys rather than open these files, and count the cost.
+
+    Opening the files costs more, but only once, since their keys then stay in the key index. So the
+    index is asked until its queries have together cost as much as that.
+    """
+    partitions = {base.partition for base in unopened}
+    spent, cost = _get_usage(reader).spent, _INDEX_QUERY_COST + extra_cost
+    opening_cost = len(unopened) + sum(base.size for base in unopened) // _BYTES_PER_OPENING
+    if cost + sum(spent[partition] for partition in partitions) >= opening_cost:
         return False
     for partition in partitions:
         spent[partition] += cost / len(partitions)
     return True
 
 
-def consult(
-    reader: SnapshotReader, name: str, ask: Callable[[IndexReader], Answer | None]
-) -> Answer | None:
-    """None if the index is absent, damaged or changing under us. The files then answer instead."""
-    state = reader.snapshot.state
-    if name not in state.config.metadata_partitions:
-        return None
-    try:
-        view = _view(reader)
-        return ask(IndexReader(view, state.timeline, name, reader.cache.get)) if view else None
-    except (CorruptError, UnsupportedError):
-        _memo(reader).opened = None, None
-        return None
-
-
-def covered(
-    reader: SnapshotReader, index: IndexReader, fetch: Callable[[], Answer]
-) -> tuple[IndexCoverage, Answer] | None:
-    """What `fetch` finds in an index that changes with the table, if that is up to date."""
-    state = reader.snapshot.state
-
-    def read(instant: Instant) -> CommitMetadata:
-        key = "metadata commit", instant
-        return reader.cache.get(key, lambda: _Read(read_metadata_commit(index, instant))).commit
-
-    def check() -> IndexCoverage | None:
-        now = list_timeline(state.storage, state.config, state.timeline)
-        return find_coverage(index, state.history, now, read)
-
-    if not reader.snapshot.is_latest:
-        return None
-    coverage, answer = concurrent_pair(state.storage, check, fetch)
-    return (coverage, answer) if coverage else None
-
-
 def remember_metadata_view(reader: SnapshotReader, view: MetadataView | None) -> None:
-    """One that was listed after the reader's state, to spare `consult` opening it again."""
+    """Let queries reuse a view of the metadata table that was listed after the reader's state."""
     state = reader.snapshot.state
-    _memo(reader).opened = (state.timeline, state.config), view
+    _get_usage(reader).opened = (state.timeline, state.config), view
 
 
-def _view(reader: SnapshotReader) -> MetadataView | None:
+@dataclass
+class _IndexUsage:
+    """What all calls on a table share. Threads may race for it, and at worst repeat some work."""
+
+    opened: tuple[object, MetadataView | None] = None, None
+    """A state of the data table, and the view of the metadata table that was listed after it."""
+    spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """For each partition, what asking the indexes for keys has cost so far."""
+    nbytes = 0
+
+
+def _get_usage(reader: SnapshotReader) -> _IndexUsage:
+    return reader.cache.get("indexes", _IndexUsage)
+
+
+def _get_metadata_view(reader: SnapshotReader) -> MetadataView | None:
     state = reader.snapshot.state
-    listed_after, view = _memo(reader).opened
+    listed_after, view = _get_usage(reader).opened
     if listed_after != (state.timeline, state.config):
         view = open_view(MetadataFolder(state.storage), view)
         remember_metadata_view(reader, view)
     return view
 
 
-FEW_FILES = 8
-"""Opening fewer than this costs less than opening the metadata table."""
+# Column statistics
 
-_PATH, _PARTITION = "path", "partition"
-_BOUNDS = (LOW, HIGH, HAS_NULL, HAS_VALUE)
-_MOST_PREFIXES = 1000
+
+def fetch_file_bounds(
+    reader: SnapshotReader, columns: Sequence[IndexedColumn], files: Sequence[AnyFile]
+) -> dict[ColumnPath, pa.Table]:
+    """Return, for each column, a table with the range of its values in each of the files."""
+    identities = _identify_files(files)
+    tasks = []
+    for column in columns:
+        uncached = np.flatnonzero(positions_in(identities, column.cached_bounds()[_PATH]) < 0)
+        if len(uncached) >= FEW_FILES:
+            tasks.append((column, sorted({files[n].partition for n in uncached.tolist()})))
+
+    def load_all(index: IndexReader) -> None:
+        concurrent_map(index.view.folder, lambda task: task[0].load_bounds(index, task[1]), tasks)
+
+    if tasks:
+        query_index(reader, COLUMN_STATS, load_all)
+    logs = LogCounts(reader.snapshot.state.history)
+    has_rows = np.array([not logs.has_only_deletes(file) for file in files], np.bool_)
+    return {one.path: _select_bounds(one.cached_bounds(), identities, has_rows) for one in columns}
 
 
 class IndexedColumn:
-    """A column or struct field whose statistics are kept under its name."""
+    """A column or struct field, with the `column_stats` that have been fetched for it so far."""
 
     def __init__(
         self, reader: SnapshotReader, path: ColumnPath, kind: pa.DataType, since: int
@@ -165,121 +201,102 @@ class IndexedColumn:
         self.since = since
         """Files from before this instant knew it by another name or type, or not at all."""
         self._reader = reader
-        self._key = "bounds", path, reader.schema
+        self._cache_key = "bounds", path, reader.schema
 
     @classmethod
-    def of(cls, reader: SnapshotReader, path: ColumnPath) -> "IndexedColumn | None":
+    def find(cls, reader: SnapshotReader, path: ColumnPath) -> IndexedColumn | None:
+        """Return the column, or None if statistics stored under its name cannot be trusted."""
         kind = type_at(reader.full_schema, ".".join(path))
         if kind is None or any("." in name for name in path) or reader.comes_from_path(path[0]):
             return None
         # Older files are measured anew under today's names, whichever past is being read.
         snapshot = reader.snapshot
-        since = _unchanged_since(
-            reader.schema if snapshot.is_latest else snapshot.latest_schema, path
-        )
+        schema = reader.schema if snapshot.is_latest else snapshot.latest_schema
+        since = _find_last_change(schema, path)
         return None if since is None else cls(reader, path, kind, since)
 
-    def known(self) -> pa.Table:
-        return self._reader.cache.latest(self._key, partial(self._unknown, []))
+    def cached_bounds(self) -> pa.Table:
+        """A row for each file that has been asked about: its bounds, identity and partition."""
+        return self._reader.cache.get_replaceable(
+            self._cache_key, partial(self._unknown_bounds, [])
+        )
 
-    def learn(self, index: IndexReader, partitions: Sequence[str]) -> None:
+    def load_bounds(self, index: IndexReader, partitions: Sequence[str]) -> None:
+        """Fetch the bounds of all files in these partitions into the cache."""
         reader = self._reader
-        slices = [one for path in partitions for one in reader.snapshot.slices(path)]
+        slices = [one for partition in partitions for one in reader.snapshot.slices(partition)]
         files = [file for one in slices for file in one.files]
-        prefixes = [partition_stats_key(self.name, path) for path in partitions]
-        if len(prefixes) > _MOST_PREFIXES:
+        prefixes = [partition_stats_key(self.name, partition) for partition in partitions]
+        if len(prefixes) > _MAX_PREFIXES:
             prefixes = [column_prefix(self.name)]
-        records, is_overtaken = concurrent_pair(
+        records, may_be_renamed = concurrent_pair(
             index.view.folder,
             partial(index.under, prefixes, partial(decode_file_bounds, self.kind)),
-            partial(_may_have_later_names, reader.snapshot.state, index),
+            partial(_may_have_later_schema, reader.snapshot.state, index),
         )
-        if is_overtaken:
+        if may_be_renamed:
             return
-        learned = self._of_files(records, files)
+        loaded = self._match_to_files(records, files)
 
-        old, folders = self.known(), pa.array(partitions, pa.string())
+        old, folders = self.cached_bounds(), pa.array(partitions, pa.string())
         others = old.filter(pa.array(positions_in(old[_PARTITION], folders) < 0))
-        reader.cache.replace(self._key, pa.concat_tables([others, learned]).combine_chunks())
+        reader.cache.replace(self._cache_key, pa.concat_tables([others, loaded]).combine_chunks())
 
-    def _of_files(self, records: pa.Table, files: list[AnyFile]) -> pa.Table:
-        wanted = column_stats_keys(self.name, [(one.partition, str(one.name)) for one in files])
+    def _match_to_files(self, records: pa.Table, files: list[AnyFile]) -> pa.Table:
+        """Give each file the bounds of its newest record, or unknown ones."""
+        keys = column_stats_keys(self.name, [(one.partition, str(one.name)) for one in files])
         newest_first = records.take(np.arange(records.num_rows)[::-1])
-        places = positions_in(wanted.cast(pa.large_binary()), newest_first[KEY])
-        found = _rows_at(newest_first, places)
+        positions = positions_in(keys.cast(pa.large_binary()), newest_first[KEY])
+        found = _take_or_null(newest_first, positions)
         counts = np.asarray(found[COUNT].fill_null(pa.scalar(0)))
-        is_sound = (places >= 0) & self._believed(files, counts, to_mask(found[IS_TIGHT]))
+        is_usable = (positions >= 0) & self._are_trusted(files, counts, to_mask(found[IS_TIGHT]))
 
-        unknown = self._unknown(files)
-        believed = {name: pc.if_else(is_sound, found[name], unknown[name]) for name in _BOUNDS}
-        return pa.table(believed | {name: unknown[name] for name in (_PATH, _PARTITION)})
+        unknown = self._unknown_bounds(files)
+        bounds = {name: pc.if_else(is_usable, found[name], unknown[name]) for name in _BOUNDS}
+        return pa.table(bounds | {name: unknown[name] for name in (_PATH, _PARTITION)})
 
-    def _believed(self, files: list[AnyFile], counts: Indices, is_tight: Mask) -> Mask:
-        """Hudi has been known to describe only the last block of a log."""
+    def _are_trusted(self, files: list[AnyFile], counts: Indices, is_tight: Mask) -> Mask:
+        """Whether each file's record is of this very column, and of all the file's rows."""
         logs = LogCounts(self._reader.snapshot.state.history)
 
-        def is_whole(file: AnyFile, count: int, tight: bool) -> bool:
+        def covers_file(file: AnyFile, count: int, tight: bool) -> bool:
             if not isinstance(file.name, LogName):
                 return True
-            return logs.rows(file) == count or (tight and not file.writers)
+            # Hudi has been known to describe only the last block of a log.
+            return logs.count_rows(file) == count or (tight and not file.writers)
 
         cases = zip(files, counts.tolist(), is_tight.tolist(), strict=True)
-        is_recent = np.array(
-            [int(file.name.instant[:17]) >= self.since for file in files], np.bool_
-        )
-        return is_recent & np.array(list(starmap(is_whole, cases)), np.bool_)
+        is_recent = np.array([int(one.name.instant[:17]) >= self.since for one in files], np.bool_)
+        return is_recent & np.array(list(starmap(covers_file, cases)), np.bool_)
 
-    def _unknown(self, files: list[AnyFile]) -> pa.Table:
+    def _unknown_bounds(self, files: list[AnyFile]) -> pa.Table:
+        partitions = pa.array([one.partition for one in files], pa.string())
         bounds = unknown_bounds(self.kind, len(files))
-        bounds = bounds.append_column(_PATH, _identities(files))
-        return bounds.append_column(
-            _PARTITION, pa.array([one.partition for one in files], pa.string())
-        )
+        bounds = bounds.append_column(_PATH, _identify_files(files))
+        return bounds.append_column(_PARTITION, partitions)
 
 
-def bounds_of(
-    reader: SnapshotReader, columns: Sequence[IndexedColumn], files: Sequence[AnyFile]
-) -> dict[ColumnPath, pa.Table]:
-    """For each column, a range for each file."""
-    paths = _identities(files)
-    lacking = [np.flatnonzero(positions_in(paths, one.known()[_PATH]) < 0) for one in columns]
-    tasks = [
-        (column, sorted({files[n].partition for n in numbers.tolist()}))
-        for column, numbers in zip(columns, lacking, strict=True)
-        if len(numbers) >= FEW_FILES
-    ]
-
-    def learn(index: IndexReader) -> None:
-        concurrent_map(index.view.folder, lambda task: task[0].learn(index, task[1]), tasks)
-
-    if tasks:
-        consult(reader, partitions.COLUMN_STATS, learn)
-    logs = LogCounts(reader.snapshot.state.history)
-    has_rows = np.array([not logs.only_deletes(file) for file in files], np.bool_)
-    return {one.path: _aligned(one, paths, has_rows) for one in columns}
-
-
-def _aligned(column: IndexedColumn, paths: "pa.StringArray", has_rows: Mask) -> pa.Table:
-    known = column.known()
-    places = positions_in(paths, known[_PATH])
-    found = _rows_at(known.select(list(_BOUNDS)), places)
+def _select_bounds(cached: pa.Table, identities: pa.StringArray, has_rows: Mask) -> pa.Table:
+    """Pick the bounds of these files. One that is not cached may hold any value, and null."""
+    positions = positions_in(identities, cached[_PATH])
+    bounds = _take_or_null(cached.select(list(_BOUNDS)), positions)
     for name in (HAS_NULL, HAS_VALUE):
-        found = with_column(found, name, pa.array((to_mask(found[name]) | (places < 0)) & has_rows))
-    return found
+        flags = (to_mask(bounds[name]) | (positions < 0)) & has_rows
+        bounds = with_column(bounds, name, pa.array(flags))
+    return bounds
 
 
-def _identities(files: Sequence[AnyFile]) -> "pa.StringArray":
-    """On HDFS, a log grows under the same name."""
+def _identify_files(files: Sequence[AnyFile]) -> pa.StringArray:
+    # The path is not enough: on HDFS, a log grows under the same name.
     return pa.array([f"{file.path}:{file.size}" for file in files], pa.string())
 
 
-def _rows_at(rows: pa.Table, places: Indices) -> pa.Table:
-    """Nulls where the place is -1."""
-    indices: Any = pa.array(places, mask=places < 0)
+def _take_or_null(rows: pa.Table, positions: Indices) -> pa.Table:
+    indices: Any = pa.array(positions, mask=positions < 0)
     return rows.take(indices)
 
 
-def _may_have_later_names(state: TableState, index: IndexReader) -> bool:
+def _may_have_later_schema(state: TableState, index: IndexReader) -> bool:
     """Whether the index may have seen a change of schema that came after this state."""
     end = state.timeline.greatest_time
     if index.view.timeline.greatest_time <= end:
@@ -288,8 +305,11 @@ def _may_have_later_names(state: TableState, index: IndexReader) -> bool:
     return any(instant.requested > end for instant in saved if instant)
 
 
-def _unchanged_since(schema: TableSchema, path: ColumnPath) -> int | None:
-    """None if the name has ever meant another column, or now means none."""
+def _find_last_change(schema: TableSchema, path: ColumnPath) -> int | None:
+    """Find the instant since which a column has had its name and type.
+
+    Returns None if the name has ever meant another column, or now means none.
+    """
     history = schema.history
     if history is None or path[0] in META_COLUMNS:
         return 0
@@ -306,3 +326,38 @@ def _unchanged_since(schema: TableSchema, path: ColumnPath) -> int | None:
         elif since is None:
             since = version.id
     return since if since is None or since >= 0 else None
+
+
+class LogCounts:
+    """How many rows and deletes a log file has, going by its commit and without opening it."""
+
+    def __init__(self, history: TableHistory) -> None:
+        self._history = history
+        self._stats: dict[str, dict[str, WriteStat]] = {}
+
+    def count_rows(self, log: AnyFile) -> int | None:
+        stat = self._find_stat(log)
+        return stat.num_writes if stat else None
+
+    def has_only_deletes(self, file: AnyFile) -> bool:
+        stat = self._find_stat(file)
+        return stat is not None and stat.num_writes == 0 < stat.num_deletes
+
+    def may_delete(self, log: AnyFile) -> bool:
+        stat = self._find_stat(log)
+        return stat is None or stat.num_deletes > 0 or stat.num_writes == 0
+
+    def _find_stat(self, file: AnyFile) -> WriteStat | None:
+        """None unless one active commit wrote all of it. In version 6, Spark appends to logs."""
+        if not isinstance(file.name, LogName) or len(file.writers) != 1:
+            return None
+        (time,) = file.writers
+        instant = self._history.timeline.commits.get(time)
+        if instant is None:
+            return None
+        commit = self._history.commit(instant)
+        if not commit.is_ours and time != file.name.instant:
+            return None
+        if time not in self._stats:
+            self._stats[time] = {stat.path: stat for stat in commit.stats}
+        return self._stats[time].get(file.path)

@@ -1,12 +1,18 @@
-"""The rows of any file of a table, in the schema of one snapshot."""
+"""Reading one base file or log block as a snapshot sees it.
+
+Whatever schema a file was written in, its rows come out in the snapshot's. Nothing is merged here:
+`file_group_reader` does that, from the rows and versions that `SnapshotReader` gives.
+"""
+
+from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import (
     AnyArray,
@@ -15,171 +21,185 @@ from hudi_flight_engine.arrow.arrays import (
     filter_rows,
     repeat_value,
     split_by_bytes,
-    to_mask,
     top_level_columns,
     type_at,
     with_column,
 )
-from hudi_flight_engine.config.table_config import MergeRules
-from hudi_flight_engine.errors import UnsupportedError
+from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.expr import Predicate
+from hudi_flight_engine.format.log_blocks import BlockType, Header
 from hudi_flight_engine.keygen import KeyGenerator, partition_values
-from hudi_flight_engine.read.decoder import FileDecoder, LogFileBlock, effective_blocks
-from hudi_flight_engine.read.merger import VersionKind, versions_table
+from hudi_flight_engine.read.decoder import READABLE_BLOCKS, FileDecoder, LogContents, LogFileBlock
+from hudi_flight_engine.read.merger import (
+    VersionKind,
+    marked_as_deleted,
+    marker_columns,
+    versions_table,
+)
 from hudi_flight_engine.read.table_cache import TableCache
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.memory import MemoryBudget
-from hudi_flight_engine.schema.columns import IS_DELETED, META_FIELDS, RECORD_KEY
+from hudi_flight_engine.schema.columns import META_FIELDS, RECORD_KEY
 from hudi_flight_engine.schema.projection import Projection, plan_projection
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
+from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice, LogFile
+from hudi_flight_engine.timeline.history import TableHistory
+from hudi_flight_engine.timeline.instants import RESTORE, ROLLBACK
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
-_LARGEST_BATCH = 32 << 20
+_MAX_BATCH_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 17
 _CHUNK_BYTES = 16 << 20
 _SMALL_BLOCK_BYTES = 256 << 10
-"""Up to this size, opening a block costs more than its rows do, so they are kept."""
+"""Up to this size, opening a block costs more than its rows do, so they are cached."""
 _OPERATION = "_hoodie_operation"
 
 
 class SnapshotReader:
+    """Reads the rows and the versions in the files of one snapshot.
+
+    `schema` replaces the snapshot's own, as for a write that changes it. With `cache_columns`, the
+    decoded columns of base files stay in the cache, for queries that come back to them.
+    """
+
     def __init__(
-        self, snapshot: Snapshot, memory: MemoryBudget, schema: TableSchema | None = None
+        self,
+        snapshot: Snapshot,
+        memory: MemoryBudget,
+        schema: TableSchema | None = None,
+        *,
+        cache_columns: bool = False,
     ) -> None:
-        """`schema` is for a write that changes the snapshot's."""
         self.snapshot = snapshot
         self.config = snapshot.config
-        self.schema = schema or snapshot.schema
+        self.storage = snapshot.state.storage
         self.memory = memory
-        self.batch_bytes = max(1, min(memory.step_bytes // 4, _LARGEST_BATCH))
-        self.merge_step = min(memory.step_bytes, self.config.merge_bytes or memory.step_bytes)
-        self.keeps_columns = False
         self.cache = TableCache(memory, snapshot.state.incarnation)
-        self.decoder = FileDecoder(snapshot.state.storage, self.cache)
+        self.decoder = FileDecoder(self.storage, self.cache)
+        self._cache_columns = cache_columns
+
+        self.schema = schema or snapshot.schema
         self.full_schema = pa.schema([*META_FIELDS, *self.schema.arrow])
+        """The meta columns, and then the table's own."""
         # Hudi ignores a default ordering field that the table does not have.
         declared = self.config.merging.ordering
         exists = all(type_at(self.schema.arrow, name) for name in declared)
         self.ordering = declared if exists else ()
 
-    def log_blocks(self, file_slice: FileSlice) -> list[LogFileBlock]:
-        return effective_blocks(file_slice, self.snapshot, self.decoder)
+        self.batch_bytes = max(1, min(memory.step_bytes // 4, _MAX_BATCH_BYTES))
+        self.merge_bytes = min(memory.step_bytes, self.config.merge_bytes or memory.step_bytes)
+        """How large the decoded logs of a slice may be before their merge spills to disk."""
+
+    # Base files
 
     def chunks(
         self, base: BaseFile, predicate: Predicate | None = None, keep: Mask | None = None
     ) -> list[range]:
-        """Runs of the row groups that may hold matching rows, each worth reading on its own."""
+        """Divide a file into chunks: ranges of row groups that are each worth a task of their own.
+
+        Row groups are left out if they cannot match `predicate`, or have no row to `keep`.
+        """
         footer = self.decoder.footer(base)
         groups = [n for n, rows in enumerate(footer.group_rows) if rows]
         if keep is not None:
             groups = footer.groups_with(keep) if keep.any() else []
         if predicate and groups:
-            groups = list(filter(self.group_test(base, predicate), groups))
-        most_rows = min(_CHUNK_ROWS, footer.num_rows * _CHUNK_BYTES // max(1, base.size))
+            groups = list(self.prune_row_groups(base, predicate, groups))
+        max_rows = min(_CHUNK_ROWS, footer.num_rows * _CHUNK_BYTES // max(1, base.size))
         chunks: list[range] = []
         for group in groups:
-            follows = bool(chunks) and chunks[-1].stop == group
-            if follows and len(footer.rows_of(range(chunks[-1].start, group + 1))) <= most_rows:
+            is_adjacent = bool(chunks) and chunks[-1].stop == group
+            if is_adjacent and len(footer.rows_of(range(chunks[-1].start, group + 1))) <= max_rows:
                 chunks[-1] = range(chunks[-1].start, group + 1)
             else:
                 chunks.append(range(group, group + 1))
         return chunks
 
-    def group_test(self, base: BaseFile, predicate: Predicate) -> Callable[[int], bool]:
+    def prune_row_groups(
+        self, base: BaseFile, predicate: Predicate, groups: Iterable[int]
+    ) -> Iterator[int]:
+        """Yield the row groups whose statistics allow a row that matches."""
         footer = self.decoder.footer(base)
         projection = self._projection(footer.schema, base.name.instant, sorted(predicate.columns))
-        stored = [
+        columns = [
             (path, file_path, kind)
             for path in predicate.paths
             if (file_path := projection.statistics_path(path))
             and (kind := type_at(self.full_schema, ".".join(path)))
             and not self.comes_from_path(path[0])
         ]
-
-        def may_match(group: int) -> bool:
-            ranges = {path: footer.range_of(group, there, kind) for path, there, kind in stored}
-            return predicate.may_match({path: known for path, known in ranges.items() if known})
-
-        return may_match
+        for group in groups:
+            ranges = {path: footer.range_of(group, stored, kind) for path, stored, kind in columns}
+            if predicate.may_match({path: known for path, known in ranges.items() if known}):
+                yield group
 
     def read_base_rows(
         self, base: BaseFile, chunk: range, columns: Sequence[str], keep: Mask | None = None
     ) -> Iterator[pa.Table]:
-        """`keep` has an entry for each row of the whole file."""
+        """Read some columns of a chunk. `keep` picks rows, and covers the whole file."""
         footer = self.decoder.footer(base)
         projection = self._projection(footer.schema, base.name.instant, columns)
-        span = footer.rows_of(chunk)
-        if self.keeps_columns:
-            cached = KeptColumns(self.decoder, self.cache, base, chunk, self.batch_bytes)
-            wanted = None if keep is None else keep[span.start : span.stop]
-            if (kept := cached.rows(projection.file_columns, wanted)) is not None:
-                rows = self._with_path_values(projection.apply(kept), base.partition)
+        file_columns, span = projection.file_columns, footer.rows_of(chunk)
+        if self._cache_columns:
+            keep_in_chunk = None if keep is None else keep[span.start : span.stop]
+            cached = _ColumnCache(self, base, chunk).read(file_columns, keep_in_chunk)
+            if cached is not None:
+                rows = self._add_partition_values(projection.apply(cached), base.partition)
                 yield from split_by_bytes(rows, self.batch_bytes)
                 return
         position = span.start
-        for stored in self.decoder.base_rows(
-            base, chunk, projection.file_columns, self.batch_bytes
-        ):
-            rows = self._with_path_values(projection.apply(stored), base.partition)
+        for stored in self.decoder.read_chunk(base, chunk, file_columns, self.batch_bytes):
+            rows = self._add_partition_values(projection.apply(stored), base.partition)
             yield rows if keep is None else filter_rows(rows, keep[position : position + len(rows)])
             position += len(rows)
 
-    def base_versions(
+    def read_base_versions(
         self, base: BaseFile, chunks: Sequence[range] | None = None
     ) -> Iterator[pa.Table]:
-        """One version for each row, in order."""
+        """Read the version of each row in the file, or in some chunks of it, in order."""
         for chunk in self.chunks(base) if chunks is None else chunks:
-            yield from map(
-                self.versions_of_base, self.read_base_rows(base, chunk, self._version_columns)
-            )
+            for rows in self.read_base_rows(base, chunk, self._version_columns):
+                yield self.build_base_versions(rows)
 
-    def versions_of_base(self, rows: pa.Table) -> pa.Table:
-        return self.build_versions(rows, self.record_keys(rows), VersionKind.BASE)
+    # Log blocks
+
+    def log_blocks(self, file_slice: FileSlice) -> list[LogFileBlock]:
+        """List the slice's log blocks that count in the snapshot, in the order of merging."""
+        logs, snapshot = self.decoder.fetch_contents(file_slice.logs), self.snapshot
+        if not all(log.is_plain for log in logs):
+            return _resolve_log_blocks(logs, snapshot)
+        return [block for log in logs if snapshot.sees(log.file.writers[0]) for block in log.blocks]
 
     def read_block_rows(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
         if block.size > _SMALL_BLOCK_BYTES:
-            return self._decode(block, columns)
+            return self._decode_block(block, columns)
         key = "columns", block.identity, self.schema, tuple(columns)
-        return self.cache.get(key, lambda: self._decode(block, columns), block.file)
+        return self.cache.get(key, partial(self._decode_block, block, columns), block.file)
+
+    def read_block_versions(self, block: LogFileBlock) -> pa.Table:
+        """Read the version of each row or delete in the block, in order."""
+        if block.holds_deletes:
+            return self._read_delete_versions(block)
+        if block.is_partial and not self.block_columns(block).issuperset(self._version_columns):
+            raise UnsupportedError(f"partial updates with no ordering value, in {block.file.path}")
+        markers = marker_columns(self.config.merging, self.schema.arrow)
+        rows = self._decode_block(block, top_level_columns(*self._version_columns, *markers))
+        is_delete = marked_as_deleted(rows, self.config.merging)
+        kinds = np.where(is_delete, VersionKind.DELETE, VersionKind.ROW)
+        return self.build_versions(rows, self.record_keys(rows), kinds)
 
     def block_columns(self, block: LogFileBlock) -> frozenset[str]:
         """The columns that a block of rows has values for."""
         written = self.decoder.block_schema(block)
         return self._projection(written, block.frame.instant, self.full_schema.names).present
 
-    def block_versions(self, block: LogFileBlock) -> pa.Table:
-        if block.holds_deletes:
-            return self._delete_versions(block)
-        if block.is_partial and not self.block_columns(block).issuperset(self._version_columns):
-            raise UnsupportedError(f"partial updates with no ordering value, in {block.file.path}")
-        markers = marker_columns(self.config.merging, self.schema.arrow)
-        rows = self._decode(block, top_level_columns(*self._version_columns, *markers))
-        kinds = np.where(
-            marked_as_deleted(rows, self.config.merging), VersionKind.DELETE, VersionKind.ROW
-        )
-        return self.build_versions(rows, self.record_keys(rows), kinds)
+    def _decode_block(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
+        opened = self.decoder.open_block(block)
+        projection = self._projection(opened.schema, block.frame.instant, columns)
+        rows = projection.apply(opened.read(projection.file_columns))
+        return self._add_partition_values(rows, block.file.partition)
 
-    def build_versions(self, rows: pa.Table, keys: AnyArray, kinds: object) -> pa.Table:
-        return versions_table(keys, kinds, [column_at(rows, name) for name in self.ordering])
-
-    @cached_property
-    def stored_ordering_types(self) -> list[pa.DataType]:
-        stored = self.schema.storage_schema.empty_table()
-        return [column_at(stored, name).type for name in self.ordering]
-
-    @cached_property
-    def versions_form(self) -> str:
-        """What the versions of a file depend on, so that they outlive other schema changes."""
-        types = tuple(type_at(self.schema.arrow, name) for name in self.ordering)
-        markers = marker_columns(self.config.merging, self.schema.arrow)
-        return repr((self.config.merging, types, markers))  # a string keeps its hash
-
-    def _decode(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
-        plan = partial(self._projection, instant=block.frame.instant, columns=columns)
-        return self._with_path_values(self.decoder.block_rows(block, plan), block.file.partition)
-
-    def _delete_versions(self, block: LogFileBlock) -> pa.Table:
+    def _read_delete_versions(self, block: LogFileBlock) -> pa.Table:
         deletes = self.decoder.block_deletes(block)
         values, unordered = deletes.ordering(self.stored_ordering_types)
         canonical = self.schema.arrow.empty_table()
@@ -190,119 +210,197 @@ class SnapshotReader:
         kinds = np.where(unordered, VersionKind.UNORDERED_DELETE, VersionKind.DELETE)
         return versions_table(deletes.keys, kinds, ordering)
 
+    # Keys and versions
+
+    def record_keys(self, rows: pa.Table) -> AnyArray:
+        """The record keys of stored rows. A table with no meta columns has them generated."""
+        if self.config.has_meta_fields:
+            return rows[RECORD_KEY]
+        return self._key_generator.record_keys(rows, strict=False)
+
+    def build_versions(self, rows: pa.Table, keys: AnyArray, kinds: object) -> pa.Table:
+        """Build a table of versions, with the ordering values taken from `rows`."""
+        return versions_table(keys, kinds, [column_at(rows, name) for name in self.ordering])
+
+    def build_base_versions(self, rows: pa.Table) -> pa.Table:
+        return self.build_versions(rows, self.record_keys(rows), VersionKind.BASE)
+
+    @cached_property
+    def stored_ordering_types(self) -> list[pa.DataType]:
+        """The types of the ordering columns, as files store them."""
+        stored = self.schema.storage_schema.empty_table()
+        return [column_at(stored, name).type for name in self.ordering]
+
+    @cached_property
+    def versions_cache_key(self) -> str:
+        """All that a file's versions depend on, so that they outlive other changes of schema."""
+        types = tuple(type_at(self.schema.arrow, name) for name in self.ordering)
+        markers = marker_columns(self.config.merging, self.schema.arrow)
+        return repr((self.config.merging, types, markers))  # a string is hashed only once
+
     @cached_property
     def _version_columns(self) -> list[str]:
         key = [RECORD_KEY] if self.config.has_meta_fields else self.config.key
         return top_level_columns(*key, *self.ordering)
 
-    def record_keys(self, rows: pa.Table) -> AnyArray:
-        if self.config.has_meta_fields:
-            return rows[RECORD_KEY]
-        return self._key_generator.record_keys(rows, strict=False)
-
     @cached_property
     def _key_generator(self) -> KeyGenerator:
         return KeyGenerator.for_table(self.config, self.schema.arrow, lambda: None)
+
+    # From a file's schema to the snapshot's
+
+    def comes_from_path(self, column: str) -> bool:
+        """Whether files lack the column, so that its value is parsed from the partition path."""
+        return self.config.drops_partition_columns and column in self.config.partition_by
 
     def _projection(self, written: pa.Schema, instant: str, columns: Sequence[str]) -> Projection:
         if written.get_field_index(_OPERATION) >= 0:
             raise UnsupportedError(f"change-log tables, whose files have the column {_OPERATION}")
         return plan_projection(self.schema, written, instant, tuple(columns))
 
-    def comes_from_path(self, column: str) -> bool:
-        return self.config.drops_partition_columns and column in self.config.partition_by
-
-    def _with_path_values(self, rows: pa.Table, partition: str) -> pa.Table:
+    def _add_partition_values(self, rows: pa.Table, partition: str) -> pa.Table:
         for name in filter(self.comes_from_path, rows.column_names):
             value = partition_values(self.config, self.schema.arrow, partition)[name]
             rows = with_column(rows, name, repeat_value(value, rows.num_rows))
         return rows
 
 
-def marker_columns(rules: MergeRules, schema: pa.Schema) -> list[str]:
-    """The columns that can make a row a delete."""
-    names = [IS_DELETED, rules.delete_marker[0]] if rules.delete_marker else [IS_DELETED]
-    return [name for name in names if name in schema.names]
+def _resolve_log_blocks(logs: list[LogContents], snapshot: Snapshot) -> list[LogFileBlock]:
+    """Pick the blocks that count from logs that were appended to, rolled back or compacted."""
+    blocks: list[LogFileBlock] = []
+    for log in logs:
+        _check_block_instants(log.file, log.blocks, snapshot.state.history)
+        for block in log.blocks:
+            frame = block.frame
+            if frame.type == BlockType.COMMAND:
+                rolled_back = frame.header.get(Header.TARGET_INSTANT)
+                if not rolled_back:
+                    raise _damage_error(block)
+                blocks = [one for one in blocks if one.frame.instant != rolled_back]
+            elif not frame.instant or snapshot.sees(frame.instant):
+                blocks.append(block)
+
+    for block in blocks:
+        if block.frame.type == BlockType.DAMAGED or not block.frame.instant:
+            raise _damage_error(block)
+        if block.frame.type not in READABLE_BLOCKS:
+            raise UnsupportedError(f"log blocks of type {block.frame.type}, in {block.file.path}")
+    return _apply_log_compactions(blocks)
 
 
-def marked_as_deleted(rows: pa.Table, rules: MergeRules) -> Mask:
-    deleted = np.zeros(rows.num_rows, np.bool_)
-    for name in marker_columns(rules, rows.schema):
-        if name == IS_DELETED:
-            if pa.types.is_boolean(rows[name].type):
-                deleted |= to_mask(rows[name])
-        elif rules.delete_marker:
-            marker = pa.scalar(rules.delete_marker[1])
-            deleted |= to_mask(pc.equal(rows[name].cast(pa.string()), marker))
-    return deleted
+def _check_block_instants(log: LogFile, blocks: list[LogFileBlock], history: TableHistory) -> None:
+    """Check that the blocks are those of the commits that wrote the log.
+
+    Headers have no checksum, and a damaged instant time would silently hide a block.
+    """
+    if log.size and not set(log.writers) <= {block.frame.instant for block in blocks}:
+        raise CorruptError(f"{log.path} lacks the blocks of a commit that wrote to it")
+    for block in blocks if log.writers else ():
+        time = block.frame.instant
+        is_unknown = time not in log.writers and block.frame.type != BlockType.COMMAND
+        if (
+            is_unknown
+            and block.frame.start < log.size
+            and not _may_have_appended(time, log, history)
+        ):
+            raise _damage_error(block)
 
 
-_Load = Callable[[Sequence[str]], pa.Table]
+def _may_have_appended(time: str, log: LogFile, history: TableHistory) -> bool:
+    """Whether an archived or failed write may have appended to the log, as in table version 6."""
+    if history.has_completion_times and log.writers == (log.name.instant,):
+        return False
+    timeline = history.timeline
+    if timeline.is_archived(time) or time in timeline.pending:
+        return True
+    instants = chain(timeline.instants, history.archive.instants)
+    return any(instant.action in (ROLLBACK, RESTORE) for instant in instants)
 
 
-class KeptColumns:
-    """Those of one chunk. They are added only while the cache has room, so they evict nothing."""
+def _apply_log_compactions(blocks: list[LogFileBlock]) -> list[LogFileBlock]:
+    """Put the blocks of each log compaction in the place of those that it compacted."""
+    compactions = (block.frame.instant for block in blocks if _compacted_instants(block))
+    for time in dict.fromkeys(compactions):
+        compacted = [block for block in blocks if block.frame.instant == time]
+        replaced = {time}.union(*map(_compacted_instants, compacted))
+        first = next(n for n, block in enumerate(blocks) if block.frame.instant in replaced)
+        rest = [block for block in blocks[first:] if block.frame.instant not in replaced]
+        blocks = [*blocks[:first], *compacted, *rest]
+    return blocks
 
-    def __init__(
-        self,
-        sources: FileDecoder,
-        cache: TableCache,
-        base: BaseFile,
-        chunk: range,
-        batch_bytes: int,
-    ) -> None:
-        self._sources = sources
-        self._cache = cache
+
+def _compacted_instants(block: LogFileBlock) -> list[str]:
+    times = block.frame.header.get(Header.COMPACTED_INSTANTS)
+    return times.split(",") if times else []
+
+
+def _damage_error(block: LogFileBlock) -> CorruptError:
+    return CorruptError(f"{block.file.path} is damaged at byte {block.frame.start}")
+
+
+class _ColumnCache:
+    """The decoded columns of one chunk of a base file, each in a cache entry of its own.
+
+    They are added only while the cache has room, so that they evict nothing.
+    """
+
+    def __init__(self, reader: SnapshotReader, base: BaseFile, chunk: range) -> None:
+        self._reader = reader
+        self._cache = reader.cache
         self._base = base
         self._chunk = chunk
-        self._batch_bytes = batch_bytes
-        self._has_room = cache.has_room
+        self._has_room = reader.cache.has_room
 
-    def rows(self, columns: Sequence[str], keep: Mask | None) -> pa.Table | None:
-        """`keep` has an entry for each row of the chunk. None if there is no room for them."""
+    def read(self, columns: Sequence[str], keep: Mask | None) -> pa.Table | None:
+        """Return the columns, or None if there is no room for them. `keep` covers the chunk."""
         if not columns or not (self._has_room or self._has(columns, None)):
             return None
         if keep is None or keep.all():
-            return self._stored(columns)
-
-        def live(names: Sequence[str]) -> pa.Table:
-            return self._stored(names).filter(pa.array(keep))
-
-        # Hiding the rows that logs have replaced takes about as long as decoding.
-        mask = hashlib.sha256(np.packbits(keep).tobytes()).digest()
+            return self._get(columns, None)
+        # Hiding the rows that logs have replaced takes about as long as decoding, so the filtered
+        # columns are cached too. That does not pay for a look-up of a few rows.
         is_look_up = 2 * np.count_nonzero(keep) < len(keep)
+        mask = _RowMask(keep)
         if is_look_up or not (self._has_room or self._has(columns, mask)):
-            return live(columns)
-        group = FileSlice(self._base.partition, self._base.name.file_id, self._base, ())
-        return self._joined(columns, mask, live, partial(self._cache.of_slice, file_slice=group))
+            return self._load(columns, mask)
+        return self._get(columns, mask)
 
-    def _stored(self, columns: Sequence[str]) -> pa.Table:
-        def decoded(names: Sequence[str]) -> pa.Table:
-            pieces = self._sources.base_rows(self._base, self._chunk, names, self._batch_bytes)
-            return pa.concat_tables(pieces)
-
-        return self._joined(columns, None, decoded, partial(self._cache.get, of=self._base))
-
-    def _joined(
-        self,
-        columns: Sequence[str],
-        mask: bytes | None,
-        load: _Load,
-        cached: Callable[..., pa.Table],
-    ) -> pa.Table:
-        """The missing columns are loaded together, and kept apart."""
+    def _get(self, columns: Sequence[str], mask: _RowMask | None) -> pa.Table:
+        """Take each column from the cache. The missing ones are loaded together."""
         missing = [name for name in columns if not self._has([name], mask)]
-        fresh = load(missing) if missing else pa.table({})
+        loaded = self._load(missing, mask) if missing else pa.table({})
+        file_group = FileSlice(self._base.partition, self._base.name.file_id, self._base, ())
 
-        def column(name: str) -> pa.Table:
-            return fresh.select([name]) if name in missing else load([name])
+        def load_column(name: str) -> pa.Table:
+            # A column that was not missing may have been evicted since.
+            return loaded.select([name]) if name in missing else self._load([name], mask)
 
-        kept = [cached(self._key(name, mask), partial(column, name)) for name in columns]
-        schema = pa.schema([one.schema.field(0) for one in kept])
-        return pa.table([one.column(0) for one in kept], schema=schema)
+        tables = []
+        for name in columns:
+            key, load = self._key(name, mask), partial(load_column, name)
+            if mask is None:
+                tables.append(self._cache.get(key, load, self._base))
+            else:
+                tables.append(self._cache.get_for_slice(key, load, file_group))
+        schema = pa.schema([one.schema.field(0) for one in tables])
+        return pa.table([one.column(0) for one in tables], schema=schema)
 
-    def _has(self, columns: Sequence[str], mask: bytes | None) -> bool:
+    def _load(self, columns: Sequence[str], mask: _RowMask | None) -> pa.Table:
+        if mask is not None:
+            return self._get(columns, None).filter(pa.array(mask.keep))
+        decoder, batch_bytes = self._reader.decoder, self._reader.batch_bytes
+        return pa.concat_tables(decoder.read_chunk(self._base, self._chunk, columns, batch_bytes))
+
+    def _has(self, columns: Sequence[str], mask: _RowMask | None) -> bool:
         return all(self._cache.has(self._key(name, mask)) for name in columns)
 
-    def _key(self, column: str, mask: bytes | None) -> Hashable:
-        return "column", self._base.path, self._base.size, self._chunk, column, mask
+    def _key(self, column: str, mask: _RowMask | None) -> Hashable:
+        return "column", self._base.path, self._base.size, self._chunk, column, mask and mask.digest
+
+
+class _RowMask:
+    """The rows to keep of a chunk, with a digest that stands for them in a cache key."""
+
+    def __init__(self, keep: Mask) -> None:
+        self.keep = keep
+        self.digest = hashlib.sha256(np.packbits(keep).tobytes()).digest()

@@ -1,32 +1,210 @@
-"""A planned read, run on the shared threads as fast as its consumer takes the rows."""
+"""The scan: snapshot, prune, file slices, merge, filter, project.
 
-from collections.abc import Callable, Generator, Iterator
+`open_scan` takes the steps that read no rows, so that a bad request fails at once. The `Scan` that
+it returns takes the others as its consumer asks for batches. Row groups are decoded on the shared
+threads, a few ahead, so a slow consumer slows only its own scan, and one that leaves stops it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
 from operator import attrgetter
 
 import pyarrow as pa
 
 from hudi_flight_engine.errors import NotFoundError
+from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
-from hudi_flight_engine.read.key_index import KeyRun, block_versions, is_light
+from hudi_flight_engine.read.key_index import KeyRun, get_block_versions, is_cheap_look_up
 from hudi_flight_engine.read.merger import KEY
-from hudi_flight_engine.read.plan import CommitWindow, ScanPlan, pin_shares, share_out
+from hudi_flight_engine.read.plan import CommitWindow, ReadRequest, ScanPlan, bind_request
+from hudi_flight_engine.read.pruning import prune_by_statistics, prune_partitions, prune_slices
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.schema.columns import COMMIT_TIME
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 
-_GROWTH = 4
+_ROW_EXPANSION = 4
 """Rows take about this many times their stored size in memory."""
 
 
+def open_scan(
+    state: TableState, request: ReadRequest, runtime: Runtime, refresh: Callable[[], TableState]
+) -> Scan:
+    """Plan a `snapshot`, `read_optimized` or `incremental` read of the table in this state.
+
+    `refresh` gives the table's newest state. It is called only to explain why a file is missing.
+    """
+    # 1. Snapshot: decide which commits count.
+    plan = bind_request(state, request, runtime)
+    reader, predicate = plan.reader, plan.predicate
+
+    # 2. Prune partitions by their paths.
+    partitions = prune_partitions(reader, predicate, plan.list_partitions())
+
+    # 3. File slices: list them, and drop those that the metadata table rules out.
+    slices = plan.list_slices(partitions)
+    if predicate and request.query == "read_optimized":
+        # Base files alone still show keys that the record index has dropped.
+        slices = prune_by_statistics(reader, predicate, slices)
+    elif predicate:
+        slices = prune_slices(reader, predicate, slices)
+    plan = replace(plan, slices=slices)
+
+    if plan.limits_window:
+        unlimited = open_scan(state, replace(request, columns=[], limit=None), runtime, refresh)
+        plan = hold_back_checkpoint(plan, unlimited)
+
+    # 4 to 6. Merge, filter and project, when rows are asked for: `Scan._open_pieces`.
+    return Scan(plan, runtime, refresh)
+
+
+class Scan:
+    """The rows of one snapshot. Later commits do not change them, and it can be read again.
+
+    Users get one from `Table.scan`, and use `schema`, `checkpoint`, `batches`, `to_arrow` and
+    `split`. The other members serve the engine and the server.
+    """
+
+    def __init__(self, plan: ScanPlan, runtime: Runtime, refresh: Callable[[], TableState]) -> None:
+        self.plan = plan
+        self.checkpoint = plan.checkpoint
+        """Pass it as `start` of the next incremental read."""
+        fields = [plan.reader.full_schema.field(name) for name in plan.columns]
+        self.schema = pa.schema(fields, metadata={"hudi.checkpoint": plan.checkpoint})
+        self._runtime = runtime
+        self._refresh = refresh
+        self._buffered: list[pa.RecordBatch] | None = None
+
+    def _open_pieces(self, file_slice: FileSlice) -> list[SlicePiece]:
+        """Return the result rows of one slice, as pieces that can be read in parallel."""
+        plan, base, window = self.plan, file_slice.base, self.plan.window
+        reader, columns = plan.reader, plan.columns_to_read
+        with_base = not base or not window or window.may_have_written(base)
+        keys = plan.key_filter.choose_keys(reader, file_slice) if plan.key_filter else None
+        if keys is None and window and not with_base:
+            keys = _find_keys_in_window(reader, file_slice, window)
+
+        # 4. Merge the base file with its logs.
+        merged = open_slice(
+            reader, file_slice, columns, plan.predicate, with_base=with_base, keys=keys
+        )
+        size = file_slice.size // max(1, len(merged))
+        return [SlicePiece(map(self._filter_and_project, piece), size) for piece in merged]
+
+    def _filter_and_project(self, rows: pa.Table) -> pa.Table:
+        plan = self.plan
+        # 5. Filter. It comes after the merge, since a base row that matches may have been replaced.
+        if plan.window:
+            rows = plan.window.filter_rows(rows)
+        if plan.predicate:
+            matches = plan.predicate.evaluate(rows)
+            # With no column at all, filtering would lose count of the rows.
+            rows = (rows.select(plan.columns) if plan.columns else rows).filter(matches)
+        # 6. Project.
+        return rows.select(plan.columns)
+
+    def batches(self) -> Generator[pa.RecordBatch, None, None]:
+        """Read the rows, in no set order. Close the generator to stop the work behind it."""
+        if self._buffered is not None:
+            yield from self._buffered
+            return
+        remaining = self.plan.request.limit
+        if remaining == 0:
+            return
+        with closing(self._read_tables()) as tables:
+            for table in tables:
+                for batch in table.to_batches():
+                    if remaining is not None and batch.num_rows >= remaining:
+                        yield batch.slice(0, remaining)
+                        return
+                    if remaining is not None:
+                        remaining -= batch.num_rows
+                    if batch.num_rows:
+                        yield batch
+
+    def to_arrow(self) -> pa.Table:
+        """Read all the rows into memory."""
+        return pa.Table.from_batches(self.batches(), self.schema)
+
+    def split(self) -> list[str]:
+        """Divide the scan into parts that can be read separately, here or in another process.
+
+        Pass each text as `part` to `Table.scan`, with the same other arguments.
+        """
+        plan = self.plan
+        if plan.request.limit is not None or plan.key_filter:
+            return [str(plan.single_split())]
+        return list(map(str, plan.splits()))
+
+    def rescan(
+        self, columns: Sequence[str] | None, predicate: Predicate | None, *, cache_columns: bool
+    ) -> Scan:
+        """Plan another read of the same snapshot, with other columns and another filter."""
+        plan = self.plan
+        request = replace(
+            plan.request,
+            columns=columns,
+            filter=predicate,
+            meta_fields=False,
+            split=plan.request.split or plan.whole_split(),
+            cache_columns=cache_columns,
+        )
+        return self._reopen(request)
+
+    def buffer_rows(self, max_bytes: int) -> None:
+        """Read the rows now and serve later reads from memory, unless they exceed this size."""
+        batches, size = [], 0
+        with closing(self.batches()) as reading:
+            for batch in reading:
+                batches.append(batch)
+                size += batch.get_total_buffer_size()
+                if size > max_bytes:
+                    return
+        self._buffered = batches
+
+    def _reopen(self, request: ReadRequest) -> Scan:
+        return open_scan(self.plan.snapshot.state, request, self._runtime, self._refresh)
+
+    def _read_tables(self) -> Generator[pa.Table, None, None]:
+        """Open the slices and read their pieces, both on the shared threads."""
+        plan, runtime = self.plan, self._runtime
+        # The first few rows of a table are not worth fetching many files ahead for.
+        is_preview = plan.request.limit is not None and plan.predicate is None
+        storage = None if is_preview else plan.reader.storage
+        num_keys = len(plan.key_filter.keys) if plan.key_filter else 0
+        inline = num_keys > 0 and is_cheap_look_up(plan.reader, num_keys, plan.slices)
+
+        opened = runtime.map(self._open_pieces, plan.slices, storage, _bytes_to_open, inline=inline)
+        pieces, size = chain.from_iterable(opened), attrgetter("size")
+        tables = runtime.interleave(pieces, storage, size, inline=inline and num_keys == 1)
+        needed = min(runtime.memory.working_bytes, _ROW_EXPANSION * plan.stored_bytes)
+        with self._reading(needed), closing(opened), closing(tables):
+            yield from tables
+
+    @contextmanager
+    def _reading(self, needed_bytes: int) -> Iterator[None]:
+        """Reserve memory, and report a missing file as expired history if it was cleaned."""
+        try:
+            with self._runtime.memory.reserve(needed_bytes):
+                yield
+        except MissingFileError as missing:
+            try:
+                latest = Snapshot(self._refresh())
+            except NotFoundError:
+                raise self.plan.snapshot.expired() from None
+            raise latest.explain_missing(missing.path) from None
+
+
 @dataclass(frozen=True)
-class Piece(Iterator[pa.Table]):
+class SlicePiece(Iterator[pa.Table]):
+    """Some rows of a file slice, which are read as one task."""
+
     tables: Iterator[pa.Table]
     size: int
     """About how many stored bytes they come from."""
@@ -35,115 +213,30 @@ class Piece(Iterator[pa.Table]):
         return next(self.tables)
 
 
-class Scan:
-    """The rows of one snapshot. Later commits do not change them, and it can be read again."""
+def hold_back_checkpoint(plan: ScanPlan, unlimited: Scan) -> ScanPlan:
+    """Leave the checkpoint at the window's start if the limit cuts the window short.
 
-    def __init__(self, plan: ScanPlan, runtime: Runtime, refresh: Callable[[], TableState]) -> None:
-        self._plan = plan
-        self._runtime = runtime
-        self._refresh = refresh
-        self.checkpoint = plan.checkpoint
-        """Pass it as `start` of the next incremental read."""
-        fields = [plan.reader.full_schema.field(name) for name in plan.columns]
-        self.schema = pa.schema(fields, metadata={"hudi.checkpoint": plan.checkpoint})
+    Going on from its end would miss the other rows. `unlimited` is the same read with no limit.
+    """
+    window, limit = plan.window, plan.request.limit
+    if window is None or limit is None:
+        return plan
+    with closing(unlimited.batches()) as batches:
+        is_cut_short = any(count > limit for count in accumulate(map(len, batches)))
+    return replace(plan, checkpoint=window.start) if is_cut_short else plan
 
-        needed = [*plan.columns, *sorted(plan.predicate.columns if plan.predicate else ())]
-        if plan.window or not needed:
-            needed.append(COMMIT_TIME)
-        self._needed = list(dict.fromkeys(needed))
 
-    def batches(self) -> Generator[pa.RecordBatch, None, None]:
-        """Close the generator to stop the work behind it."""
-        remaining = self._plan.limit
-        if remaining == 0:
-            return
-        with closing(self._tables()) as tables:
-            for batch in chain.from_iterable(table.to_batches() for table in tables):
-                if remaining is not None and batch.num_rows >= remaining:
-                    yield batch.slice(0, remaining)
-                    return
-                if remaining is not None:
-                    remaining -= batch.num_rows
-                if batch.num_rows:
-                    yield batch
-
-    def to_arrow(self) -> pa.Table:
-        return pa.Table.from_batches(self.batches(), self.schema)
-
-    def split(self) -> list[str]:
-        """Texts to pass as `part`, with the same other arguments, here or in another process."""
-        plan = self._plan
-        if plan.limit is not None or plan.keys:
-            shares = [plan.slices]
-        else:
-            shares = share_out(plan.slices, plan.bytes_to_read)
-        return list(map(str, pin_shares(plan.reader.snapshot, plan.checkpoint, plan.now, shares)))
-
-    def _tables(self) -> Generator[pa.Table, None, None]:
-        plan, runtime = self._plan, self._runtime
-        # The first few rows of a table are not worth fetching many files ahead for.
-        is_glimpse = plan.limit is not None and plan.predicate is None
-        storage = None if is_glimpse else plan.reader.snapshot.state.storage
-        num_keys = len(plan.keys.keys) if plan.keys else 0
-        inline = num_keys > 0 and is_light(plan.reader, num_keys, plan.slices)
-        pieces = runtime.map(self._pieces, plan.slices, storage, _bytes_to_open, inline=inline)
-        tables = runtime.interleave(
-            chain.from_iterable(pieces),
-            storage,
-            attrgetter("size"),
-            inline=inline and num_keys == 1,
-        )
-        needed = min(runtime.memory.working_bytes, _GROWTH * sum(one.size for one in plan.slices))
-        with self._running(needed), closing(pieces), closing(tables):
-            yield from tables
-
-    @contextmanager
-    def _running(self, needed_bytes: int) -> Iterator[None]:
-        try:
-            with self._runtime.memory.reserve(needed_bytes):
-                yield
-        except MissingFileError as missing:
-            try:
-                now = Snapshot(self._refresh())
-            except NotFoundError:
-                raise self._plan.reader.snapshot.expired() from None
-            raise now.explain_missing(missing.path) from None
-
-    def _pieces(self, file_slice: FileSlice) -> list[Piece]:
-        plan, base, window = self._plan, file_slice.base, self._plan.window
-        reader = plan.reader
-        with_base = not base or not window or window.may_have_written(base)
-        keys = plan.keys.within(reader, file_slice) if plan.keys else None
-        if keys is None and window and not with_base:
-            keys = keys_in_window(reader, file_slice, window)
-        pieces = open_slice(
-            reader, file_slice, self._needed, plan.predicate, with_base=with_base, keys=keys
-        )
-        share = file_slice.size // max(1, len(pieces))
-        return [Piece(map(self._finish, piece), share) for piece in pieces]
-
-    def _finish(self, rows: pa.Table) -> pa.Table:
-        plan = self._plan
-        if plan.window:
-            rows = plan.window.cut(rows)
-        if plan.predicate:
-            matches = plan.predicate.evaluate(rows)
-            # With no column at all, filtering would lose count of the rows.
-            rows = (rows.select(plan.columns) if plan.columns else rows).filter(matches)
-        return rows.select(plan.columns)
+def _find_keys_in_window(
+    reader: SnapshotReader, file_slice: FileSlice, window: CommitWindow
+) -> KeyRun | None:
+    """Find the keys that the window wrote to the slice's logs, unless they are too many to hold."""
+    blocks = [one for one in reader.log_blocks(file_slice) if window.includes(one.frame.instant)]
+    if sum(block.decoded_size for block in blocks) > reader.merge_bytes:
+        return None
+    chunks = [chunk for block in blocks for chunk in get_block_versions(reader, block)[KEY].chunks]
+    return KeyRun.from_keys(pa.chunked_array(chunks, pa.string()).unique())
 
 
 def _bytes_to_open(file_slice: FileSlice) -> int:
     """With no logs to merge, only the footer of a large file is fetched at first."""
     return file_slice.size if file_slice.logs else min(file_slice.size, SMALL_FILE_BYTES)
-
-
-def keys_in_window(
-    reader: SnapshotReader, file_slice: FileSlice, window: CommitWindow
-) -> KeyRun | None:
-    """The keys that the window wrote to the slice's logs, unless they are too many to hold."""
-    blocks = [one for one in reader.log_blocks(file_slice) if window.holds(one.frame.instant)]
-    if sum(block.decoded_size for block in blocks) > reader.merge_step:
-        return None
-    chunks = [chunk for block in blocks for chunk in block_versions(reader, block)[KEY].chunks]
-    return KeyRun.from_keys(pa.chunked_array(chunks, pa.string()).unique())

@@ -1,7 +1,13 @@
-"""One table's part of the cache, and when its entries go out of date."""
+"""One table's part of the shared cache, and when its entries go out of date.
+
+Files never change, so no entry is ever wrong. Entries are evicted when a commit makes them useless,
+so that the memory in use follows the live files.
+"""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from itertools import product
+from typing import Generic, TypeVar
 
 import pyarrow as pa
 
@@ -11,10 +17,26 @@ from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
 from hudi_flight_engine.timeline.file_system_view import AnyFile, FileSlice
 
+Content = TypeVar("Content")
+
+# A file group has two families of entries: those derived from one file, and from a whole slice.
 _FILES, _SLICES = "files", "slices"
 
 
+@dataclass(frozen=True)
+class CachedValue(Generic[Content]):
+    """Makes a value cacheable that cannot state its own size."""
+
+    value: Content
+    nbytes: int = 0
+
+
 class TableCache:
+    """The cache, with each key prefixed by the table's `incarnation`.
+
+    A table that is dropped and created again has a new incarnation, and so shares no entries.
+    """
+
     def __init__(self, memory: MemoryBudget, incarnation: object) -> None:
         self._memory = memory
         self._cache = memory.cache
@@ -22,51 +44,58 @@ class TableCache:
 
     @property
     def has_room(self) -> bool:
-        """For a step's worth, without dropping anything."""
+        """Whether one step of work would fit without evicting anything."""
         return self._cache.has_room(self._memory.step_bytes)
-
-    def get(self, key: Hashable, load: Callable[[], Value], of: AnyFile | None = None) -> Value:
-        """What comes `of` a file is dropped once its file group has been rewritten."""
-        return self._cache.get((self._incarnation, key), load, self._family(of) if of else None)
-
-    def of_slice(self, key: Hashable, load: Callable[[], Value], file_slice: FileSlice) -> Value:
-        """As `get`, but dropped at any commit to the file group."""
-        family = self._incarnation, _SLICES, *file_slice.group
-        return self._cache.get((self._incarnation, key), load, family)
-
-    def latest(self, key: Hashable, load: Callable[[], Value]) -> Value:
-        """As `get`, for what `replace` may renew."""
-        return self._cache.get((self._incarnation, key), load, (self._incarnation, key))
-
-    def replace(self, key: Hashable, value: Measured) -> None:
-        self._cache.evict_family((self._incarnation, key))
-        self.latest(key, lambda: value)
-
-    def kept(
-        self,
-        of: AnyFile,
-        key: Hashable,
-        size: int,
-        load: Callable[[], pa.Table],
-        use: Callable[[pa.Table], Value],
-    ) -> Value:
-        """As `get`, but on disk if memory is short."""
-        key = self._incarnation, key
-        return self._memory.choose_cache(key, size).get(key, load, self._family(of), use)
 
     def has(self, key: Hashable) -> bool:
         return self._memory.is_cached((self._incarnation, key))
 
-    def _family(self, file: AnyFile) -> Hashable:
+    def get(self, key: Hashable, load: Callable[[], Value], file: AnyFile | None = None) -> Value:
+        """Return the entry, loading it on a miss.
+
+        An entry that is derived from a `file` is evicted once its file group is rewritten.
+        """
+        family = self._file_family(file) if file else None
+        return self._cache.get((self._incarnation, key), load, family)
+
+    def get_for_slice(
+        self, key: Hashable, load: Callable[[], Value], file_slice: FileSlice
+    ) -> Value:
+        """Like `get`, for an entry that any commit to the slice's file group evicts."""
+        family = self._incarnation, _SLICES, *file_slice.group
+        return self._cache.get((self._incarnation, key), load, family)
+
+    def get_or_spill(
+        self,
+        key: Hashable,
+        load: Callable[[], pa.Table],
+        file: AnyFile,
+        size: int,
+        wrap: Callable[[pa.Table], Value],
+    ) -> Value:
+        """Like `get`, for a table of about `size` bytes that goes to disk if memory is short."""
+        key = self._incarnation, key
+        return self._memory.choose_cache(key, size).get(key, load, self._file_family(file), wrap)
+
+    def get_replaceable(self, key: Hashable, load: Callable[[], Value]) -> Value:
+        """Like `get`, for an entry that `replace` may update."""
+        return self._cache.get((self._incarnation, key), load, (self._incarnation, key))
+
+    def replace(self, key: Hashable, value: Measured) -> None:
+        self._cache.evict_family((self._incarnation, key))
+        self.get_replaceable(key, lambda: value)
+
+    def _file_family(self, file: AnyFile) -> Hashable:
         return self._incarnation, _FILES, file.partition, file.name.file_id
 
 
 def forget_outdated(memory: MemoryBudget, incarnation: object, commit: CommitMetadata) -> None:
-    """Drop what the latest snapshot no longer needs, so that memory follows the live files."""
-    ended = [(path, one) for path, file_ids in (commit.replaced or {}).items() for one in file_ids]
+    """Evict the entries that the latest snapshot no longer needs after this commit."""
+    replaced = commit.replaced or {}
+    rewritten = [(partition, one) for partition, file_ids in replaced.items() for one in file_ids]
     for stat in commit.stats:
         memory.evict_family((incarnation, _SLICES, stat.partition, stat.file_id))
         if isinstance(parse_file_name(stat.name), BaseName):
-            ended.append((stat.partition, stat.file_id))
-    for kind, group in product((_FILES, _SLICES), ended):
+            rewritten.append((stat.partition, stat.file_id))
+    for kind, group in product((_FILES, _SLICES), rewritten):
         memory.evict_family((incarnation, kind, *group))

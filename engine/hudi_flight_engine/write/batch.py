@@ -42,8 +42,8 @@ from hudi_flight_engine.read.merger import (
     RecordMerger,
     VersionKind,
     find_missing_values,
+    marked_as_deleted,
 )
-from hudi_flight_engine.read.reader import marked_as_deleted
 from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
 from hudi_flight_engine.schema.columns import COMMIT_TIME, IS_DELETED, RECORD_KEY, Chunked
 from hudi_flight_engine.schema.infinity import keys_with_infinity_codes, tick_range

@@ -13,9 +13,9 @@ from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import Predicate, parse_assignments, parse_filter
 from hudi_flight_engine.index.lookup import KeyLocations, KeySearch, find_versions
 from hudi_flight_engine.read.file_group_reader import check_mergeable, open_slice
-from hudi_flight_engine.read.merger import VersionKind
-from hudi_flight_engine.read.plan import Filter, list_matching_slices, prune_slices
-from hudi_flight_engine.read.reader import marked_as_deleted
+from hudi_flight_engine.read.merger import VersionKind, marked_as_deleted
+from hudi_flight_engine.read.plan import Filter
+from hudi_flight_engine.read.pruning import list_matching_slices, prune_slices
 from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.coercion import coerce_rows
 from hudi_flight_engine.schema.columns import META_COLUMNS, RECORD_KEY

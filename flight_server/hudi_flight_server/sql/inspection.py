@@ -5,7 +5,6 @@ from sqlglot import exp
 
 from hudi_flight_engine.arrow.arrays import top_level_columns
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.read.outline import extent
 from hudi_flight_engine.schema.column_types import type_name
 from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_server.sql.ddl import create_statement
@@ -81,7 +80,11 @@ def _explain(execution: Execution, tree: Explain, parameters: pa.Table) -> pa.Ta
 
 
 def _pruning(scan: PlannedScan) -> list[str]:
-    reading, whole, kept = scan.pinned.reading, extent(scan.pinned.whole), extent(scan.pruned())
+    reading, whole, kept = (
+        scan.pinned.reading,
+        scan.pinned.whole.plan.measure(),
+        scan.pruned().plan.measure(),
+    )
     return [
         f"Scan {reading.table}: {reading.query} at {scan.pinned.whole.checkpoint}",
         f"  filter: {scan.filter or 'none'}",

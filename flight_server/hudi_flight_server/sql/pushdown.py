@@ -18,7 +18,6 @@ from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr import parse_filter
-from hudi_flight_engine.read.outline import estimate_rows, is_worth_pushing, keep_columns
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.resolver import TableUse
@@ -136,7 +135,7 @@ class TableSource(ArrowScanSource):
         self.use = use
         self._accepted: dict[str, None] = {}
         self._open = open_scan
-        self._rows = estimate_rows(use.pinned.whole) if is_joined else None
+        self._rows = use.pinned.whole.plan.estimate_rows() if is_joined else None
 
     def __arrow_c_schema__(self) -> object:
         return self.use.schema.__arrow_c_schema__()
@@ -162,7 +161,7 @@ class TableSource(ArrowScanSource):
             parsed = parse_filter(filter, self.use.schema)
         except InvalidRequestError:
             return False
-        if not is_worth_pushing(self.use.pinned.whole, parsed):
+        if not self.use.pinned.whole.plan.is_worth_pushing(parsed):
             return False  # DuckDB is far quicker at testing rows
         self._accepted[filter] = None
         return True
@@ -207,7 +206,7 @@ class Feeds:
         try:
             scan = use.pinned.scan(columns, filter)
             if self._keeps_columns:
-                keep_columns(scan)
+                scan = scan.rescan(scan.plan.columns, scan.plan.predicate, cache_columns=True)
             with closing(scan.batches()) as batches:
                 for batch in batches:
                     self._control.check()

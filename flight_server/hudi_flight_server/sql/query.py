@@ -9,7 +9,6 @@ import duckdb
 import pyarrow as pa
 
 from hudi_flight_engine import Runtime, Scan
-from hudi_flight_engine.read.outline import parts, stored_bytes, stored_row_bytes
 from hudi_flight_engine.runtime.cache import Cache
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.schema.columns import decoded_type
@@ -117,13 +116,15 @@ def _read(
 
 def _batch_rows(query: Resolved, memory: MemoryBudget) -> int:
     """DuckDB does not count a batch of the result against its limit."""
-    row_bytes = _GROWTH * max((stored_row_bytes(use.pinned.whole) for use in query.uses), default=0)
+    row_bytes = _GROWTH * max(
+        (use.pinned.whole.plan.estimate_row_bytes() for use in query.uses), default=0
+    )
     return max(1, min(_BATCH_ROWS, min(memory.step_bytes, _BATCH_BYTES) // max(1, row_bytes)))
 
 
 def _needs(query: Resolved, memory: MemoryBudget) -> tuple[int, int]:
     """The bytes for DuckDB, which spills what does not fit, and those for the scans."""
-    size = _GROWTH * sum(stored_bytes(use.pinned.whole) for use in query.uses)
+    size = _GROWTH * sum(use.pinned.whole.plan.stored_bytes for use in query.uses)
     for_duckdb = 0 if query.plain_scan else min(max(size, memory.step_bytes), memory.limit // 4)
     return max(_LEAST_BYTES, for_duckdb), min(size, memory.working_bytes)
 
@@ -168,10 +169,10 @@ def share_plain_scan(
     """For each endpoint, the part of the table that it reads. Other queries are not shared out."""
     # ADBC opens all endpoints at once and reads them in order, so all must fit the budget at once.
     most = min(_MOST_ENDPOINTS, memory.limit // 2 // most_bytes_of_plain_scan(memory))
-    if not (pinned := query.plain_scan) or most < 2 or len(parts(pinned.whole, most)) < 2:
+    if not (pinned := query.plain_scan) or most < 2 or len(pinned.whole.plan.splits(most)) < 2:
         return [{}]
     (scan,) = plan_query(query, sandboxes, control).scans
-    return [{pinned.reading.key: part} for part in parts(scan.pruned(), most)]
+    return [{pinned.reading.key: str(part)} for part in scan.pruned().plan.splits(most)]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from sqlglot import exp
 
 from hudi_flight_engine import SliceFiles
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
-from hudi_flight_engine.read.outline import files
 from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_server.sql.syntax import quoted, render
 from hudi_flight_server.sql.tables import (
@@ -99,7 +98,7 @@ def _partitions(tables: StatementTables, table: str, as_of: str | None) -> pa.Ta
 
 
 def _files(tables: StatementTables, table: str, as_of: str | None) -> list[SliceFiles]:
-    return files(tables.snapshot(TableRead(table, as_of=as_of)).whole)
+    return tables.snapshot(TableRead(table, as_of=as_of)).whole.plan.list_files()
 
 
 @dataclass(frozen=True)

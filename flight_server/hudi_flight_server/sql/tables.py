@@ -13,7 +13,6 @@ from hudi_flight.protocol.requests import PutRequest, TableSettings
 from hudi_flight_engine import Scan, Table, WriteResult
 from hudi_flight_engine.cdc.changes import CHANGE_COLUMN
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
-from hudi_flight_engine.read.outline import whole_part
 from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_server.core import actions
 from hudi_flight_server.core.auth import DeniedError
@@ -131,7 +130,7 @@ class StatementTables:
             meta_fields=True,
             part=part,
         )
-        self.parts[reading.key] = part = part or whole_part(whole)
+        self.parts[reading.key] = part = part or str(whole.plan.whole_split())
         return TableSnapshot(table, reading, part, whole)
 
     def _look_up(self, name: str) -> str:

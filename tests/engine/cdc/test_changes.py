@@ -193,7 +193,7 @@ def test_a_restore_by_spark_expires_the_commits_that_it_undid(tmp_path):
 
 
 def test_a_follower_outlasts_a_commit_that_is_half_written(tmp_path, monkeypatch):
-    monkeypatch.setattr("hudi_flight_engine.cdc.feed._PATIENCE_SECONDS", 600)
+    monkeypatch.setattr("hudi_flight_engine.cdc.feed._FAILURE_GRACE_SECONDS", 600)
     table = create(tmp_path, table_version=6)
     start = table.describe().checkpoint
     completed = tmp_path / f"t/.hoodie/{table.append(rows((1, 1, 'v'))).requested_time}.deltacommit"

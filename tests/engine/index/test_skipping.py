@@ -6,7 +6,6 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.read import outline
 from tests.engine.index.scene import create
 from tests.support.tables import PARTITIONED, counts, read, rows
 from tests.support.watching import ColdTable
@@ -74,8 +73,8 @@ def test_a_merge_may_take_each_column_from_another_file(path):
     """As Spark's partial updates do."""
     Table.open(path).upsert(rows((3, 1000, "zz", "p3"), schema=PARTITIONED))
     table = ColdTable(path)
-    assert len(outline.files(table.scan(filter="ts = 1000 AND v = 'v03'"))) == 1
-    assert outline.files(table.scan(filter="ts = 1000 AND v = 'v04'")) == []
+    assert len(table.scan(filter="ts = 1000 AND v = 'v03'").plan.list_files()) == 1
+    assert table.scan(filter="ts = 1000 AND v = 'v04'").plan.list_files() == []
 
 
 def test_whole_partitions_are_ruled_out_first(original, eager):

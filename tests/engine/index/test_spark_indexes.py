@@ -6,7 +6,6 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.expr import parse_filter
-from hudi_flight_engine.read import outline
 from hudi_flight_engine.read.reader import SnapshotReader
 from tests.support.foreign import unpack
 from tests.support.tables import records
@@ -37,7 +36,7 @@ def test_no_file_with_a_match_is_skipped(name, tmp_path):
     table, skipped = ColdTable(foreign.path), 0
     everything = Table.open(foreign.path).scan(meta_fields=True).to_arrow()
     for condition in filters_on(everything):
-        planned = {one.file_id for one in outline.files(table.scan(filter=condition))}
+        planned = {one.file_id for one in table.scan(filter=condition).plan.list_files()}
         names = matching(everything, condition)["_hoodie_file_name"].to_pylist()
         assert planned >= {name.partition("_")[0] for name in names}, condition
         skipped += not planned
@@ -79,9 +78,11 @@ def test_a_damaged_index_is_not_used(index, harm, tmp_path):
 def test_a_bloom_filter_spares_reading_keys(tmp_path, monkeypatch):
     foreign = unpack("cdc_v9", tmp_path)
     read = []
-    versions = SnapshotReader.base_versions
+    versions = SnapshotReader.read_base_versions
     monkeypatch.setattr(
-        SnapshotReader, "base_versions", lambda *given: read.append(given[1]) or versions(*given)
+        SnapshotReader,
+        "read_base_versions",
+        lambda *given: read.append(given[1]) or versions(*given),
     )
     keys = sorted(
         (row["_hoodie_record_key"], row["_hoodie_partition_path"])

@@ -66,9 +66,9 @@ def test_the_log_goes_on_after_a_line_that_cannot_be_written(monkeypatch):
 def test_a_failing_follower_does_not_end_the_watcher():
     states = ["first"]
     watcher = TableWatcher(lambda: states[-1], is_local=True)
-    with watcher.subscribed(states[0], lambda: False) as other:
+    with watcher.subscribe(states[0], lambda: False) as other:
         with (
-            watcher.subscribed(states[0], Failing()) as failing,
+            watcher.subscribe(states[0], Failing()) as failing,
             pytest.raises(ValueError, match="callback"),
         ):
             failing.wait(PATIENCE)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import flight
 
-from hudi_flight_engine.read import plan as pins
+from hudi_flight_engine.read import plan as scan_plan
 from hudi_flight_server.flight.sql_messages import decode, encode, pack, unpack
 from hudi_flight_server.server import Server
 from hudi_flight_server.sql.service import StatementHandle
@@ -52,7 +52,7 @@ def test_a_ticket_keeps_its_snapshot_on_any_server(wire, warehouse, name):
 
 
 def test_only_a_plain_scan_has_several_endpoints(wire, sql, name, monkeypatch):
-    monkeypatch.setattr(pins, "_MIN_SPLIT_BYTES", 1)
+    monkeypatch.setattr(scan_plan, "_MIN_SPLIT_BYTES", 1)
     wire.create_trips(name, *((n, f"c{n % 3}", 1, float(n)) for n in range(9)))
     for text, endpoints, ids in [
         ("SELECT id AS n, t.city FROM {} t", 3, range(9)),

@@ -96,7 +96,7 @@ def _reads_table(execution: Execution, tree: exp.Insert, runs: ParameterRows, na
         return False
     fresh = replace(execution, tables=StatementTables(execution.tables.session))
     rows = _Insert(TargetTable(execution, name), tree.copy(), runs)
-    fresh.schema_of(rows.query(), runs.given)
+    fresh.result_schema(rows.query(), runs.given)
     return fresh.tables.has_read(name)
 
 

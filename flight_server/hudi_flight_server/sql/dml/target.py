@@ -9,7 +9,6 @@ from sqlglot import exp
 
 from hudi_flight_engine import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
-from hudi_flight_engine.read.outline import snapshot_of
 from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.transaction import Write
@@ -40,7 +39,7 @@ class TargetTable:
     def __init__(self, execution: Execution, name: str) -> None:
         self.execution = execution
         self.name = name
-        self._snapshot = snapshot_of(execution.tables.snapshot(TableRead(name)).whole)
+        self._snapshot = execution.tables.snapshot(TableRead(name)).whole.plan.snapshot
         self.config = self._snapshot.config
         self.schema = self._snapshot.schema.arrow
         self.grows = self.config.schema_strategy == "merge"
