@@ -1,4 +1,7 @@
-"""The server that `hudi_flight.connect` starts for a warehouse. It loads this module by name."""
+"""The server that `hudi_flight.connect` starts inside a program that opens a warehouse directly.
+
+The client can be installed without the server, so it loads this module by name.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,11 +10,13 @@ from hudi_flight_engine.errors import HudiError
 from hudi_flight_server.server import Server
 
 StartError = HudiError
+"""What `serve` raises, for the client, which cannot import the engine."""
 
 
 def serve(
     warehouse: str, storage_options: Mapping[str, str], maintenance: bool, token: str
 ) -> Server:
+    """Start a server on a free loopback port, for the holder of `token` alone."""
     return Server(
         warehouse,
         host="127.0.0.1",
@@ -19,5 +24,5 @@ def serve(
         storage_options=dict(storage_options),
         maintenance=maintenance,
         owner_token=token,
-        sql_timeout=math.inf,  # there is nobody else to protect
+        sql_timeout=math.inf,  # there are no other users to protect
     )

@@ -1,4 +1,8 @@
-"""Choices for the whole process."""
+"""Tuning of the whole process's memory use and imports.
+
+`hudi-flight serve` applies it before Arrow is imported, so this module must not import Arrow at
+the top. An embedded server leaves its program's allocator and imports alone.
+"""
 
 import ctypes
 import os
@@ -6,18 +10,19 @@ import sys
 from contextlib import suppress
 from importlib.abc import MetaPathFinder
 
-_TIGHT_BYTES = 4 << 30
+_SMALL_MEMORY_LIMIT = 4 << 30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+"""Options of glibc's `mallopt`."""
 
 
 def configure_allocator(memory_limit: int | None) -> None:
-    """Call it before Arrow is imported.
+    """Choose how freed memory goes back to the system. Call it before Arrow is imported.
 
     By default each thread keeps what it frees, which is fast but comes to hundreds of MiB.
     """
     # Left alone, glibc raises these until each heap keeps 64 MiB that nothing can trim.
     options = {_M_TRIM_THRESHOLD: 16 << 20, _M_MMAP_THRESHOLD: 8 << 20}
-    if memory_limit and memory_limit < _TIGHT_BYTES:
+    if memory_limit and memory_limit < _SMALL_MEMORY_LIMIT:
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         options = {_M_ARENA_MAX: 1}
     with suppress(AttributeError):  # only glibc has it
@@ -26,7 +31,7 @@ def configure_allocator(memory_limit: int | None) -> None:
 
 
 def release_free_memory() -> None:
-    """After a large upload. Each thread has its own heap, so the next may not reuse this one's."""
+    """Return freed memory to the system, since other threads may not reuse this thread's heap."""
     import pyarrow as pa
 
     pa.default_memory_pool().release_unused()
@@ -34,13 +39,13 @@ def release_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-class _Refusal(MetaPathFinder):
+def block_pandas_import() -> None:
+    """Keep pyarrow from loading pandas, which would cost a server 35 MB and half a second."""
+    if "pyarrow" not in sys.modules:  # otherwise the process is more than a server
+        sys.meta_path.insert(0, _PandasBlocker())
+
+
+class _PandasBlocker(MetaPathFinder):
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
             raise ModuleNotFoundError("the server does not use pandas", name=name)
-
-
-def block_pandas_import() -> None:
-    """Only for a process that is nothing but a server, before Arrow is imported."""
-    if "pyarrow" not in sys.modules:  # or the process has other users
-        sys.meta_path.insert(0, _Refusal())

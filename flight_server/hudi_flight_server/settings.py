@@ -234,6 +234,11 @@ class Settings:
             )
 
     @property
+    def url_host(self) -> str:
+        """The host as a URL writes it, with brackets around an IPv6 address."""
+        return f"[{self.host}]" if ":" in self.host and not self.host.startswith("[") else self.host
+
+    @property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host.strip("[]")).is_loopback

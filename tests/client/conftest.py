@@ -2,7 +2,7 @@ import pytest
 
 import hudi_flight
 from hudi_flight_engine.read import plan
-from hudi_flight_server.core import read
+from hudi_flight_server.flight import wire as flight_wire
 from tests.support.server import name, trips, warehouse, wire
 
 __all__ = ["name", "warehouse", "wire"]
@@ -23,13 +23,13 @@ def table(db, name):
 @pytest.fixture
 def asked(monkeypatch):
     """The read requests that reach the server as tickets."""
-    requests, real = [], read.stream
+    requests, real = [], flight_wire.decode_ticket
 
-    def recording(call, request, *rest):
-        requests.append(request)
-        return real(call, request, *rest)
+    def recording(raw):
+        requests.append(real(raw))
+        return requests[-1]
 
-    monkeypatch.setattr(read, "stream", recording)
+    monkeypatch.setattr(flight_wire, "decode_ticket", recording)
     return requests
 
 

@@ -37,12 +37,12 @@ def serve(monkeypatch):
     """Replaces the batches of each DoGet by `change(number of the call, batches)`."""
 
     def arrange(change):
-        real, calls = read._batches, itertools.count()
+        real, calls = read.send_batches, itertools.count()
 
         def changed(*arguments, **options):
             yield from change(next(calls), list(real(*arguments, **options)))
 
-        monkeypatch.setattr(read, "_batches", changed)
+        monkeypatch.setattr(read, "send_batches", changed)
 
     return arrange
 

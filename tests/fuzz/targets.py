@@ -30,8 +30,8 @@ from hudi_flight_engine.schema.column_types import parse_type, type_name
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.file_system_view import DataFile
 from hudi_flight_engine.timeline.times import parse_time
-from hudi_flight_server.core.read import _scan
-from hudi_flight_server.flight.descriptors import read_of_ticket
+from hudi_flight_server.core.read import scan_table
+from hudi_flight_server.flight.wire import decode_ticket
 from hudi_flight_server.records import records_to_table
 from tests.fuzz import samples
 from tests.support.mutation import mutated
@@ -70,7 +70,7 @@ def _request(data):
 
 
 def _read(data):
-    _scan(_table(), read_of_ticket(data)).to_arrow().validate(full=True)
+    scan_table(_table(), decode_ticket(data)).to_arrow().validate(full=True)
 
 
 def _records(data):

@@ -1,1 +1,10 @@
-"""TODO say what this package is."""
+"""Everything that the server does, with no transport: users, the catalog and the operations.
+
+Read `session.py` first. A transport gets a `Session` for each request from the `SessionManager`,
+and passes it to an operation in `read`, `write`, `stream` or `actions`:
+
+    with manager.session(RequestContext("read"), ["Bearer TOKEN"]) as session:
+        scan = open_scan(session, ReadRequest(table="trips"))
+
+Roles, limits, logs and metrics then apply in the same way, whichever way the request came.
+"""

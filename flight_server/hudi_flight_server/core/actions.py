@@ -1,4 +1,12 @@
-"""Actions."""
+"""Actions: the named operations on a table that take one request and give one JSON-like result.
+
+To add an action:
+
+1. Declare its fields as a dataclass in `hudi_flight.protocol.requests`.
+2. Write its function in this module, under `@_action` with its name and the role that it needs.
+
+Every transport can then run it, and ListActions lists it.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
@@ -8,60 +16,127 @@ import pyarrow as pa
 
 from hudi_flight.protocol import requests
 from hudi_flight.protocol.ipc import decode_schema, encode_schema
-from hudi_flight.protocol.requests import (
-    AbortRequest,
-    AdminRequest,
-    AdoptRequest,
-    AlterTableRequest,
-    BeginRequest,
-    CleanRequest,
-    ClusterRequest,
-    ColumnSpec,
-    CommitRequest,
-    CompactRequest,
-    CreateTableRequest,
-    DeleteRequest,
-    DropTableRequest,
-    EraseRequest,
-    IndexRequest,
-    ListFilesRequest,
-    Operation,
-    RecordsRequest,
-    RestoreRequest,
-    SavepointRequest,
-    TableRequest,
-    TimelineRequest,
-    UpdateRequest,
-)
 from hudi_flight_engine import Table, Verification
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, did_you_mean
 from hudi_flight_engine.schema.column_types import parse_type, type_name
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
-from hudi_flight_engine.write.request import RequestOptions
-from hudi_flight_server.core import export_action
 from hudi_flight_server.core.auth import Role
+from hudi_flight_server.core.export.action import export_continuously, export_once
 from hudi_flight_server.core.limits import check_expressions
 from hudi_flight_server.core.session import Session
-from hudi_flight_server.core.write import advance_of, commit_options, create_table, write_rows
+from hudi_flight_server.core.write import (
+    commit_options,
+    create_table_once,
+    sequence_moves,
+    write_rows,
+)
 from hudi_flight_server.records import records_to_table
 
-
-def create(catalog: Session, request: CreateTableRequest) -> dict[str, Any]:
-    if isinstance(request.schema, list):
-        catalog.runtime.limits.check_columns(len(request.schema))
-    is_repeat = create_table(catalog, request, _schema(request.schema), request)
-    return describe(catalog, request) | ({"duplicate": True} if is_repeat else {})
+ActionResult = dict[str, Any]
+_Request = TypeVar("_Request", bound=requests.TableRequest)
+_Handler = Callable[[Session, _Request], ActionResult]
 
 
-def describe(catalog: Session, request: TableRequest) -> dict[str, Any]:
-    return _description(request.table, catalog.table(request.table))
+@dataclass(frozen=True)
+class _Action(Generic[_Request]):
+    request_type: type[_Request]
+    role: Role
+    summary: str
+    handler: _Handler[_Request]
 
 
-def alter(catalog: Session, request: AlterTableRequest) -> dict[str, Any]:
-    catalog.runtime.limits.check_columns(len(request.add))
-    added = _added_types(request.add)
+_ACTIONS: dict[str, _Action[Any]] = {}
+
+
+def run_action(session: Session, name: str, request: requests.TableRequest) -> ActionResult:
+    """Run an action, if the user has its role. The request is of the action's own type."""
+    return _authorize(session, name, request).handler(session, request)
+
+
+def stream_action(
+    session: Session, name: str, request: requests.TableRequest
+) -> Iterable[ActionResult]:
+    """Run an action for a client that can take many results, as an export that follows gives."""
+    if isinstance(request, requests.ExportRequest) and request.follow:
+        _authorize(session, name, request)
+        return export_continuously(session, request)
+    return [run_action(session, name, request)]
+
+
+def decode_action(name: str, body: bytes) -> requests.TableRequest:
+    """Decode the JSON request of an action."""
+    request: requests.TableRequest = _find_action(name).request_type.decode(body)
+    return request
+
+
+def is_action(name: str) -> bool:
+    return name in _ACTIONS
+
+
+def describe_actions() -> dict[str, str]:
+    """Return a line of help for each action, by its name."""
+    descriptions = {}
+    for name, action in _ACTIONS.items():
+        field_names = ", ".join(field.name for field in fields(action.request_type))
+        descriptions[name] = f"{action.summary}. JSON fields: {field_names}."
+    return descriptions
+
+
+def _authorize(session: Session, name: str, request: requests.TableRequest) -> _Action[Any]:
+    action = _find_action(name)
+    session.require(action.role, request.table)
+    check_expressions(request, session.settings)
+    return action
+
+
+def _find_action(name: str) -> _Action[Any]:
+    if name not in _ACTIONS:
+        advice = did_you_mean(name, _ACTIONS) or "; ListActions lists them"
+        raise InvalidRequestError(f'unknown action "{name}"{advice}')
+    return _ACTIONS[name]
+
+
+def _action(
+    name: str, request_type: type[_Request], role: Role, summary: str
+) -> Callable[[_Handler[_Request]], _Handler[_Request]]:
+    """Register a function as an action. It runs only for users with `role` on the table."""
+
+    def register(handler: _Handler[_Request]) -> _Handler[_Request]:
+        _ACTIONS[name] = _Action(request_type, role, summary, handler)
+        return handler
+
+    return register
+
+
+# A table as a whole
+
+
+@_action("create_table", requests.CreateTableRequest, Role.ADMIN, "Make an empty table")
+def _create_table(session: Session, request: requests.CreateTableRequest) -> ActionResult:
+    if isinstance(request.schema, str):
+        schema = decode_schema(request.schema)
+    else:
+        session.runtime.limits.check_columns(len(request.schema))
+        schema = pa.schema(pa.field(one.name, parse_type(one.type)) for one in request.schema)
+    is_repeat = create_table_once(session, request, schema, settings=request)
+    return _describe(session, request) | ({"duplicate": True} if is_repeat else {})
+
+
+@_action("describe", requests.TableRequest, Role.READ, "Show settings and schema")
+def _describe(session: Session, request: requests.TableRequest) -> ActionResult:
+    return _describe_table(request.table, session.table(request.table))
+
+
+@_action("alter_table", requests.AlterTableRequest, Role.ADMIN, "Change columns or properties")
+def _alter_table(session: Session, request: requests.AlterTableRequest) -> ActionResult:
+    session.runtime.limits.check_columns(len(request.add))
+    added = {}
+    for column in request.add:
+        if column.name in added:
+            raise InvalidRequestError(f'the column "{column.name}" is added twice')
+        added[column.name] = parse_type(column.type)
     retyped = {name: parse_type(text) for name, text in request.retype.items()}
-    with catalog.changing(request.table) as table:
+    with session.writing(request.table) as table:
         warnings = table.alter(
             add=added,
             drop=request.drop,
@@ -70,185 +145,220 @@ def alter(catalog: Session, request: AlterTableRequest) -> dict[str, Any]:
             move=request.move,
             properties=request.properties,
         )
-        return _description(request.table, table, warnings)
+        return _describe_table(request.table, table, warnings)
 
 
-def adopt(catalog: Session, request: AdoptRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
-        table.adopt(undo=request.undo)
-        return _description(request.table, table)
-
-
-def drop(catalog: Session, request: DropTableRequest) -> dict[str, Any]:
-    catalog.drop(request.table, purge=request.purge)
+@_action("drop_table", requests.DropTableRequest, Role.ADMIN, "Remove a table")
+def _drop_table(session: Session, request: requests.DropTableRequest) -> ActionResult:
+    session.drop_table(request.table, purge=request.purge)
     return {"table": request.table}
 
 
-def _schema(given: list[ColumnSpec] | str) -> pa.Schema:
-    if isinstance(given, str):
-        return decode_schema(given)
-    return pa.schema(pa.field(column.name, parse_type(column.type)) for column in given)
-
-
-def _added_types(columns: list[ColumnSpec]) -> dict[str, pa.DataType]:
-    types = {}
-    for column in columns:
-        if column.name in types:
-            raise InvalidRequestError(f'the column "{column.name}" is added twice')
-        types[column.name] = parse_type(column.type)
-    return types
-
-
-def _description(name: str, table: Table, warnings: tuple[str, ...] = ()) -> dict[str, Any]:
-    found = table.describe()
+def _describe_table(name: str, table: Table, warnings: tuple[str, ...] = ()) -> ActionResult:
+    description = table.describe()
+    schema = description.schema
     return {
         "table": name,
-        "type": found.type,
-        "table_version": found.table_version,
-        "key": found.key,
-        "partition_by": found.partition_by,
-        "ordering": found.ordering,
-        "global_keys": found.global_keys,
-        "key_scope": found.key_scope,
-        "schema": [{"name": field.name, "type": type_name(field.type)} for field in found.schema],
-        "arrow_schema": encode_schema(found.schema),
-        "properties": dict(found.properties),
-        "checkpoint": found.checkpoint,
-        "earliest_retained": found.earliest_retained,
-        "savepoints": found.savepoints,
-        "backlog": dict(found.backlog),
-        "last_error": found.last_error,
-        "writers": found.writers,
-        "adopted": found.adopted,
-        "warnings": (*warnings, *found.warnings),
+        "type": description.type,
+        "table_version": description.table_version,
+        "key": description.key,
+        "partition_by": description.partition_by,
+        "ordering": description.ordering,
+        "global_keys": description.global_keys,
+        "key_scope": description.key_scope,
+        "schema": [{"name": field.name, "type": type_name(field.type)} for field in schema],
+        "arrow_schema": encode_schema(schema),
+        "properties": dict(description.properties),
+        "checkpoint": description.checkpoint,
+        "earliest_retained": description.earliest_retained,
+        "savepoints": description.savepoints,
+        "backlog": dict(description.backlog),
+        "last_error": description.last_error,
+        "writers": description.writers,
+        "adopted": description.adopted,
+        "warnings": (*warnings, *description.warnings),
     }
 
 
-def append(catalog: Session, request: RecordsRequest) -> dict[str, Any]:
-    return _write_records(catalog, "append", request)
+# Changing rows
 
 
-def upsert(catalog: Session, request: RecordsRequest) -> dict[str, Any]:
-    return _write_records(catalog, "upsert", request)
+@_action("append", requests.RecordsRequest, Role.WRITE, "Add JSON rows, with no key look-up")
+def _append(session: Session, request: requests.RecordsRequest) -> ActionResult:
+    return _write_records(session, "append", request)
 
 
-def delete(catalog: Session, request: DeleteRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+@_action("upsert", requests.RecordsRequest, Role.WRITE, "Insert or replace JSON rows by key")
+def _upsert(session: Session, request: requests.RecordsRequest) -> ActionResult:
+    return _write_records(session, "upsert", request)
+
+
+@_action("delete", requests.DeleteRequest, Role.WRITE, "Delete rows by filter or by key")
+def _delete(session: Session, request: requests.DeleteRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         if request.filter is not None:
             return asdict(table.delete_where(request.filter, **commit_options(request)))
-        return asdict(table.delete_keys(_keys(request), **commit_options(request)))
+        return asdict(table.delete_keys(_record_keys(request), **commit_options(request)))
 
 
-def update(catalog: Session, request: UpdateRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+@_action("update", requests.UpdateRequest, Role.WRITE, "Set columns to SQL expressions")
+def _update(session: Session, request: requests.UpdateRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         return asdict(table.update(request.set, request.filter, **commit_options(request)))
 
 
-def restore(catalog: Session, request: RestoreRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+@_action("restore", requests.RestoreRequest, Role.ADMIN, "Make the rows what they were at a time")
+def _restore(session: Session, request: requests.RestoreRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         options = commit_options(request)
         return asdict(table.restore(request.as_of, dry_run=request.dry_run, **options))
 
 
-def erase(catalog: Session, request: EraseRequest) -> dict[str, Any]:
-    keys = None if request.keys is None else _keys(request)
-    with catalog.changing(request.table) as table:
-        options = RequestOptions(message=request.message, request_id=request.request_id)
-        return asdict(table.erase(request.filter, keys=keys, dry_run=request.dry_run, **options))
+@_action("erase", requests.EraseRequest, Role.ADMIN, "Delete rows and every stored version of them")
+def _erase(session: Session, request: requests.EraseRequest) -> ActionResult:
+    with session.writing(request.table) as table:
+        result = table.erase(
+            request.filter,
+            keys=None if request.keys is None else _record_keys(request),
+            dry_run=request.dry_run,
+            message=request.message,
+            request_id=request.request_id,
+        )
+    return asdict(result)
 
 
-def _keys(request: DeleteRequest) -> list[tuple[str, str | None]]:
+def _record_keys(request: requests.DeleteRequest) -> list[tuple[str, str | None]]:
     return [(key.record_key, key.partition_path) for key in request.keys or ()]
 
 
 def _write_records(
-    catalog: Session, operation: Operation, request: RecordsRequest
-) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
-        catalog.runtime.limits.check_columns(len(set().union(*request.records)))
-        described = table.describe()
-        for name in described.partition_by if operation == "upsert" else ():
-            _check_all_or_none_have(request.records, name)
-        schema = described.schema
-        if operation == "upsert" and request.partial:
-            schema = pa.schema(_sent_fields(dict(enumerate(request.records)), schema))
-        data = records_to_table(request.records, schema)
-        # The table's schema gives the records their types, and it may change before a repeat.
-        fingerprint = compute_fingerprint(request.records) if request.request_id else None
-        return asdict(write_rows(table, operation, data, request, fingerprint))
+    session: Session, operation: requests.Operation, request: requests.RecordsRequest
+) -> ActionResult:
+    """Convert JSON records to the table's types, and write them."""
+    records = request.records
+    with session.writing(request.table) as table:
+        session.runtime.limits.check_columns(len(set().union(*records)))
+        description = table.describe()
+        schema = description.schema
+        if operation == "upsert":
+            for partition_column in description.partition_by:
+                _check_in_all_records_or_none(records, partition_column)
+            if request.partial:
+                schema = pa.schema(_select_sent_fields(dict(enumerate(records)), schema))
+        rows = records_to_table(records, schema)
+        # A repeat is compared by its records, since the schema that types them may have changed.
+        fingerprint = compute_fingerprint(records) if request.request_id else None
+        return asdict(write_rows(table, operation, rows, request, fingerprint))
 
 
-def _check_all_or_none_have(records: list[dict[str, Any]], partition_column: str) -> None:
-    """A gap would be filled with a null, and so name the null partition."""
+def _check_in_all_records_or_none(records: list[dict[str, Any]], partition_column: str) -> None:
+    """Refuse records of which only some have the column: the rest would name the null partition."""
     parents: list[Any] = records
     for name in partition_column.split("."):
-        parents = [one for one in parents if isinstance(one, dict)]
-        having = [one[name] for one in parents if name in one]
-        # A struct gets all its fields, so the engine could not tell that one was not sent.
-        if len(having) < len(parents) and (having or name != partition_column):
+        parents = [parent for parent in parents if isinstance(parent, dict)]
+        values = [parent[name] for parent in parents if name in parent]
+        # A nested field must always be sent. A struct gets all its fields when it is converted,
+        # so the engine could not tell that one was left out.
+        if len(values) < len(parents) and (values or name != partition_column):
             raise InvalidRequestError(
                 f'some records lack the partition column "{partition_column}"'
             )
-        parents = having
+        parents = values
 
 
-def _sent_fields(objects: Mapping[int, dict[str, Any]], known: Any) -> "list[pa.Field[Any]]":
-    """The columns or struct fields that a partial upsert sets. `objects` are by their record.
+def _select_sent_fields(
+    objects: Mapping[int, dict[str, Any]], table_fields: Any
+) -> "list[pa.Field[Any]]":
+    """Return the columns, or struct fields, that a partial upsert sets.
 
-    Each is sent or not for a whole write; filling the gaps with nulls would erase data.
+    `objects` are JSON objects by the number of their record. They must all have the same fields,
+    since filling the gaps with nulls would erase data.
     """
-    first, sent = next(iter(objects.items()), (0, {}))
+    first_row, first = next(iter(objects.items()), (0, {}))
     for row, other in objects.items():
-        if differing := sorted(other.keys() ^ sent.keys()):
+        if differing := sorted(other.keys() ^ first.keys()):
             raise InvalidRequestError(
                 "the records of a partial upsert must all have the same fields, "
-                f'but records {first} and {row} differ in "{differing[0]}"'
+                f'but records {first_row} and {row} differ in "{differing[0]}"'
             )
-    fields = [field for field in known if field.name in sent]
-    for place, field in enumerate(fields):
+    sent = [field for field in table_fields if field.name in first]
+    for index, field in enumerate(sent):
         if pa.types.is_struct(field.type):
             values = {row: one[field.name] for row, one in objects.items()}
-            if inner := {row: one for row, one in values.items() if isinstance(one, dict)}:
-                fields[place] = field.with_type(pa.struct(_sent_fields(inner, field.type)))
-    return fields
+            if nested := {row: value for row, value in values.items() if isinstance(value, dict)}:
+                sent[index] = field.with_type(pa.struct(_select_sent_fields(nested, field.type)))
+    return sent
 
 
-def begin(catalog: Session, request: BeginRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+# Staged transactions. Their parts are uploaded through `write.put`.
+
+
+@_action("begin", requests.BeginRequest, Role.WRITE, "Open a staged transaction")
+def _begin(session: Session, request: requests.BeginRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         return {"transaction": table.begin(request.transaction)}
 
 
-def commit(catalog: Session, request: CommitRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+@_action("commit", requests.CommitRequest, Role.WRITE, "Write staged parts as one commit")
+def _commit(session: Session, request: requests.CommitRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         result = table.commit(
             request.transaction,
             request.parts,
             message=request.message,
             writer_id=request.writer_id,
             sequence=request.sequence,
-            advance=advance_of(request),
+            advance=sequence_moves(request),
         )
-        return asdict(result)
+    return asdict(result)
 
 
-def abort(catalog: Session, request: AbortRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+@_action("abort", requests.AbortRequest, Role.WRITE, "Throw a transaction's parts away")
+def _abort(session: Session, request: requests.AbortRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         table.abort(request.transaction)
     return {"transaction": request.transaction}
 
 
-def compact(catalog: Session, request: CompactRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+# Table services, which leave the rows as they are
+
+
+@_action("adopt", requests.AdoptRequest, Role.ADMIN, "Hand a table over to background maintenance")
+def _adopt(session: Session, request: requests.AdoptRequest) -> ActionResult:
+    with session.writing(request.table) as table:
+        table.adopt(undo=request.undo)
+        return _describe_table(request.table, table)
+
+
+@_action("compact", requests.CompactRequest, Role.ADMIN, "Merge log files into base files")
+def _compact(session: Session, request: requests.CompactRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         return asdict(table.compact(wait=request.wait))
 
 
-def await_compaction(catalog: Session, request: TableRequest) -> dict[str, Any]:
-    catalog.table(request.table).await_compaction()
+@_action("cluster", requests.ClusterRequest, Role.ADMIN, "Join small files, sorted if asked")
+def _cluster(session: Session, request: requests.ClusterRequest) -> ActionResult:
+    with session.writing(request.table) as table:
+        return asdict(table.cluster(sort_by=request.sort_by))
+
+
+@_action("index", requests.IndexRequest, Role.ADMIN, "Build or drop the metadata table's indexes")
+def _index(session: Session, request: requests.IndexRequest) -> ActionResult:
+    with session.writing(request.table) as table:
+        return asdict(table.index(request.build, drop=request.drop))
+
+
+@_action(
+    "await_compaction", requests.TableRequest, Role.ADMIN, "Wait until no compaction is running"
+)
+def _await_compaction(session: Session, request: requests.TableRequest) -> ActionResult:
+    session.table(request.table).await_compaction()
     return {"table": request.table}
 
 
-def clean(catalog: Session, request: CleanRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+@_action("clean", requests.CleanRequest, Role.ADMIN, "Delete the files of old history")
+def _clean(session: Session, request: requests.CleanRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         result = table.clean(
             retain_commits=request.retain_commits,
             retain_hours=request.retain_hours,
@@ -257,136 +367,52 @@ def clean(catalog: Session, request: CleanRequest) -> dict[str, Any]:
     return asdict(result)
 
 
-def archive(catalog: Session, request: AdminRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+@_action("archive", requests.AdminRequest, Role.ADMIN, "Shorten the active timeline")
+def _archive(session: Session, request: requests.AdminRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         return asdict(table.archive())
 
 
-def savepoint(catalog: Session, request: SavepointRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
+@_action("savepoint", requests.SavepointRequest, Role.ADMIN, "Keep a snapshot from cleaning")
+def _savepoint(session: Session, request: requests.SavepointRequest) -> ActionResult:
+    with session.writing(request.table) as table:
         if request.remove and request.as_of is not None:
             return asdict(table.remove_savepoint(request.as_of))
         return asdict(table.savepoint(request.as_of, message=request.message))
 
 
-def cluster(catalog: Session, request: ClusterRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
-        return asdict(table.cluster(sort_by=request.sort_by))
-
-
-def index(catalog: Session, request: IndexRequest) -> dict[str, Any]:
-    with catalog.changing(request.table) as table:
-        return asdict(table.index(request.build, drop=request.drop))
-
-
-def verify(catalog: Session, request: TableRequest) -> dict[str, Any]:
+@_action("verify", requests.TableRequest, Role.ADMIN, "Look for damage and duplicates")
+def _verify(session: Session, request: requests.TableRequest) -> ActionResult:
     try:
-        table = catalog.table(request.table)
+        table = session.table(request.table)
     except CorruptError as error:
         return asdict(Verification.of_unreadable_table(error))
     return asdict(table.verify())
 
 
-def timeline(catalog: Session, request: TimelineRequest) -> dict[str, Any]:
-    table = catalog.table(request.table)
-    found = table.timeline(archived=request.archived, pending=request.pending, limit=request.limit)
-    return {"instants": [asdict(instant) for instant in found]}
+# Exporting a table, and showing its history and its files
 
 
-def file_slices(catalog: Session, request: ListFilesRequest) -> dict[str, Any]:
-    found = catalog.table(request.table).file_slices(as_of=request.as_of, filter=request.filter)
-    return {"file_slices": [asdict(file_slice) for file_slice in found]}
+@_action("export", requests.ExportRequest, Role.ADMIN, "Write a read as files")
+def _export(session: Session, request: requests.ExportRequest) -> ActionResult:
+    return export_once(session, request)
 
 
-def partitions(catalog: Session, request: ListFilesRequest) -> dict[str, Any]:
-    table = catalog.table(request.table)
+@_action("timeline", requests.TimelineRequest, Role.READ, "List instants, oldest first")
+def _timeline(session: Session, request: requests.TimelineRequest) -> ActionResult:
+    instants = session.table(request.table).timeline(
+        archived=request.archived, pending=request.pending, limit=request.limit
+    )
+    return {"instants": [asdict(instant) for instant in instants]}
+
+
+@_action("file_slices", requests.ListFilesRequest, Role.READ, "List a snapshot's files")
+def _file_slices(session: Session, request: requests.ListFilesRequest) -> ActionResult:
+    slices = session.table(request.table).file_slices(as_of=request.as_of, filter=request.filter)
+    return {"file_slices": [asdict(file_slice) for file_slice in slices]}
+
+
+@_action("partitions", requests.ListFilesRequest, Role.READ, "List a snapshot's partitions")
+def _partitions(session: Session, request: requests.ListFilesRequest) -> ActionResult:
+    table = session.table(request.table)
     return {"partitions": table.partitions(as_of=request.as_of, filter=request.filter)}
-
-
-Request = TypeVar("Request", bound=requests.TableRequest)
-
-
-@dataclass(frozen=True)
-class _Action(Generic[Request]):
-    request: type[Request]
-    handler: Callable[[Session, Request], dict[str, Any]]
-    summary: str
-
-
-_ACTIONS: dict[str, _Action[Any]] = {
-    "create_table": _Action(requests.CreateTableRequest, create, "Make an empty table"),
-    "describe": _Action(requests.TableRequest, describe, "Show settings and schema"),
-    "alter_table": _Action(requests.AlterTableRequest, alter, "Change columns or properties"),
-    "drop_table": _Action(requests.DropTableRequest, drop, "Remove a table"),
-    "append": _Action(requests.RecordsRequest, append, "Add JSON rows, with no key look-up"),
-    "upsert": _Action(requests.RecordsRequest, upsert, "Insert or replace JSON rows by key"),
-    "delete": _Action(requests.DeleteRequest, delete, "Delete rows by filter or by key"),
-    "update": _Action(requests.UpdateRequest, update, "Set columns to SQL expressions"),
-    "restore": _Action(requests.RestoreRequest, restore, "Make the rows what they were at a time"),
-    "erase": _Action(requests.EraseRequest, erase, "Delete rows and every stored version of them"),
-    "begin": _Action(requests.BeginRequest, begin, "Open a staged transaction"),
-    "commit": _Action(requests.CommitRequest, commit, "Write staged parts as one commit"),
-    "abort": _Action(requests.AbortRequest, abort, "Throw a transaction's parts away"),
-    "adopt": _Action(requests.AdoptRequest, adopt, "Hand a table over to background maintenance"),
-    "compact": _Action(requests.CompactRequest, compact, "Merge log files into base files"),
-    "cluster": _Action(requests.ClusterRequest, cluster, "Join small files, sorted if asked"),
-    "index": _Action(requests.IndexRequest, index, "Build or drop the metadata table's indexes"),
-    "await_compaction": _Action(
-        requests.TableRequest, await_compaction, "Wait until no compaction is running"
-    ),
-    "clean": _Action(requests.CleanRequest, clean, "Delete the files of old history"),
-    "archive": _Action(requests.AdminRequest, archive, "Shorten the active timeline"),
-    "savepoint": _Action(requests.SavepointRequest, savepoint, "Keep a snapshot from cleaning"),
-    "verify": _Action(requests.TableRequest, verify, "Look for damage and duplicates"),
-    "export": _Action(requests.ExportRequest, export_action.export, "Write a read as files"),
-    "timeline": _Action(requests.TimelineRequest, timeline, "List instants, oldest first"),
-    "file_slices": _Action(requests.ListFilesRequest, file_slices, "List a snapshot's files"),
-    "partitions": _Action(requests.ListFilesRequest, partitions, "List a snapshot's partitions"),
-}
-
-_ROLES = {
-    **dict.fromkeys(("describe", "timeline", "file_slices", "partitions"), Role.READ),
-    **dict.fromkeys(("append", "upsert", "delete", "update"), Role.WRITE),
-    **dict.fromkeys(("begin", "commit", "abort"), Role.WRITE),
-}
-"""Every other action is for admins."""
-
-
-def descriptions() -> dict[str, str]:
-    return {
-        name: f"{action.summary}. JSON fields: {_field_names(action.request)}."
-        for name, action in _ACTIONS.items()
-    }
-
-
-def is_known(name: str) -> bool:
-    return name in _ACTIONS
-
-
-def run_action(catalog: Session, name: str, body: bytes) -> dict[str, Any]:
-    request = _admitted(catalog, name, body)
-    return _ACTIONS[name].handler(catalog, request)
-
-
-def results(
-    catalog: Session, name: str, body: bytes, is_closing: Callable[[], bool]
-) -> Iterable[dict[str, Any]]:
-    """One, except for an export that follows its table."""
-    request = _admitted(catalog, name, body)
-    if isinstance(request, requests.ExportRequest) and request.follow:
-        return export_action.follow(catalog, request, is_closing)
-    return [_ACTIONS[name].handler(catalog, request)]
-
-
-def _admitted(catalog: Session, name: str, body: bytes) -> requests.TableRequest:
-    if name not in _ACTIONS:
-        advice = did_you_mean(name, _ACTIONS) or "; ListActions lists them"
-        raise InvalidRequestError(f'unknown action "{name}"{advice}')
-    request: requests.TableRequest = _ACTIONS[name].request.decode(body)
-    catalog.require(_ROLES.get(name, Role.ADMIN), request.table)
-    check_expressions(request, catalog.settings)
-    return request
-
-
-def _field_names(request: type[requests.TableRequest]) -> str:
-    return ", ".join(field.name for field in fields(request))

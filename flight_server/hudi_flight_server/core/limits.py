@@ -1,4 +1,8 @@
-"""Bounds on filters and SQL, checked before they are parsed, since parsing is what costs."""
+"""Limits on the size of filters and SQL statements.
+
+They are checked on the text, before it is parsed, since parsing is what costs time and memory.
+A term is a name, a value or a parameter.
+"""
 
 import re
 import string
@@ -12,30 +16,30 @@ from hudi_flight_server.settings import Settings
 _QUOTED_OR_COMMENT = re.compile(
     r"""'[^']*'?|"[^"]*"?|`[^`]*`?|\$\$.*?(?:\$\$|\Z)|--[^\n]*|/\*.*?(?:\*/|\Z)""", re.DOTALL
 )
-_LETTERS = f"{string.ascii_letters}{string.digits}_".encode() + bytes(range(128, 256))
-_WORDS = bytes(ord("w" if byte in _LETTERS else " ") for byte in range(256))
-"""For `translate`: a word becomes a run of `w`, and all else spaces."""
-_STEPS = np.array([(byte in b"([{") - (byte in b")]}") for byte in range(256)], np.int8)
-_MARKS_OF_A_TERM = 3
+_WORD_BYTES = f"{string.ascii_letters}{string.digits}_".encode() + bytes(range(128, 256))
+_MASK_WORDS = bytes(ord("w" if byte in _WORD_BYTES else " ") for byte in range(256))
+"""A table for `translate`, by which each word becomes a run of `w`, and all else spaces."""
+_DEPTH_CHANGE = np.array([(byte in b"([{") - (byte in b")]}") for byte in range(256)], np.int8)
+_MAX_SYMBOLS_PER_TERM = 3
 """Operators, commas and brackets are not terms, but a text of nothing else is as costly."""
 
 
 def check_expressions(request: TableRequest, settings: Settings) -> None:
-    """The filter and the assignments of any request that has them."""
+    """Refuse a request whose filter or assignments, if it has any, are too large or too deep."""
     filter: Filter | None = getattr(request, "filter", None)
     if isinstance(filter, str):
         _check_text(filter, "filter", settings)
-    elif filter:
-        left = settings.max_filter_terms - 2 * len(filter)
+    elif filter:  # a list of conditions, each with a name and a value or a list of values
+        terms_left = settings.max_filter_terms - 2 * len(filter)
         lists = (part for condition in filter for part in condition if isinstance(part, list))
-        if left < 0 or sum(map(len, lists)) > left:
+        if terms_left < 0 or sum(map(len, lists)) > terms_left:
             raise _too_many_terms("filter", settings)
     if assignments := getattr(request, "set", None):
         _check_text("\n".join(assignments.values()), "expression", settings)
 
 
 def check_statement(sql: str, settings: Settings) -> None:
-    """A tree takes hundreds of times the memory of its text."""
+    """Refuse SQL that is too large or too deep. Its tree takes hundreds of times its memory."""
     if len(sql) > settings.max_statement_length:
         raise TooLargeError(
             f"the statement has over {settings.max_statement_length:,} characters, the server's "
@@ -45,23 +49,25 @@ def check_statement(sql: str, settings: Settings) -> None:
 
 
 def _check_text(text: str, what: str, settings: Settings) -> None:
-    most_terms, most_depth = settings.max_filter_terms, settings.max_filter_depth
-    if len(text) <= most_terms and sum(map(text.count, "([{")) <= most_depth:
+    max_terms, max_depth = settings.max_filter_terms, settings.max_filter_depth
+    if len(text) <= max_terms and sum(map(text.count, "([{")) <= max_depth:
         return
     # No Python runs for each term, and the work stops at the limit however long the text is.
-    bare, num_quoted = _QUOTED_OR_COMMENT.subn(" w ", text, count=most_terms + 1)
-    if num_quoted > most_terms:
+    unquoted, num_quoted = _QUOTED_OR_COMMENT.subn(" w ", text, count=max_terms + 1)
+    if num_quoted > max_terms:
         raise _too_many_terms(what, settings)
-    raw = f" {bare}".encode(errors="replace")
-    marks = raw.translate(None, _LETTERS + string.whitespace.encode())
-    most_marks = _MARKS_OF_A_TERM * most_terms
-    depths = _STEPS[np.frombuffer(marks[:most_marks], np.uint8)].cumsum()
-    if depths.max(initial=0) > most_depth:
+    raw = f" {unquoted}".encode(errors="replace")
+    symbols = raw.translate(None, _WORD_BYTES + string.whitespace.encode())
+    max_symbols = _MAX_SYMBOLS_PER_TERM * max_terms
+    depths = _DEPTH_CHANGE[np.frombuffer(symbols[:max_symbols], np.uint8)].cumsum()
+    if depths.max(initial=0) > max_depth:
         raise InvalidRequestError(
-            f"the {what} is nested too deeply: over {most_depth} brackets, "
+            f"the {what} is nested too deeply: over {max_depth} brackets, "
             "the server's --max-filter-depth"
         )
-    if len(marks) > most_marks or raw.translate(_WORDS).count(b" w") + raw.count(b"?") > most_terms:
+    if len(symbols) > max_symbols:
+        raise _too_many_terms(what, settings)
+    if raw.translate(_MASK_WORDS).count(b" w") + raw.count(b"?") > max_terms:
         raise _too_many_terms(what, settings)
 
 

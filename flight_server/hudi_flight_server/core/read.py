@@ -1,119 +1,29 @@
-"""Reads."""
+"""The operations that read a table: a scan, which ends, and following, which does not."""
 
-import json
-from collections.abc import Callable, Generator, Iterator
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import pyarrow as pa
-from pyarrow import flight
 
 from hudi_flight.protocol.ipc import split_batch
 from hudi_flight.protocol.requests import ReadRequest
 from hudi_flight_engine import Feed, Scan, Table
-from hudi_flight_engine.errors import (
-    BusyError,
-    HistoryExpiredError,
-    HudiError,
-    NotFoundError,
-)
+from hudi_flight_engine.errors import BusyError, HistoryExpiredError, HudiError, NotFoundError
 from hudi_flight_server.core.auth import AccessError, Role
 from hudi_flight_server.core.limits import check_expressions
 from hudi_flight_server.core.session import Session
-from hudi_flight_server.core.watchdog import Watchdog
-from hudi_flight_server.flight.middleware import Call
 
-HEARTBEAT_SECONDS = 5.0
-
-Batches = Generator[pa.RecordBatch, None, None]
-Message = pa.RecordBatch | tuple[pa.RecordBatch, pa.Buffer]
+_HEARTBEAT_SECONDS = 5.0
 
 
-class Follower:
-    def __init__(self, catalog: Session, request: ReadRequest) -> None:
-        self._catalog, self._name = catalog, request.table
-        check_expressions(request, catalog.settings)
-        try:
-            self._table = catalog.table(request.table)
-            self.feed = open_feed(self._table, request)
-        except NotFoundError:
-            if request.resume:
-                raise self._dropped() from None
-            raise
-
-    def messages(
-        self,
-        call: Call,
-        is_closing: Callable[[], bool],
-        rows_of: Callable[[Scan], Batches],
-    ) -> Iterator[Message]:
-        # Some clients cannot read a message that has metadata alone.
-        no_rows = pa.RecordBatch.from_pylist([], self.feed.schema)
-        steps = self.steps(is_closing, rows_of, HEARTBEAT_SECONDS)
-        with call.coded_errors(), closing(steps):
-            for step in steps:
-                if isinstance(step, str):
-                    yield no_rows, pa.py_buffer(json.dumps({"checkpoint": step}).encode())
-                else:
-                    yield step
-
-    def steps(
-        self, is_closing: Callable[[], bool], rows_of: Callable[[Scan], Batches], heartbeat: float
-    ) -> Generator[pa.RecordBatch | str, None, None]:
-        """Rows and checkpoints. Between commits it holds no memory, so it may idle for any time."""
-        catalog = self._catalog
-
-        def is_over() -> bool:
-            is_served = catalog.holds(self._table)
-            return catalog.is_cancelled() or is_closing() or not (is_served and self._may_read())
-
-        with closing(self.feed.scans(heartbeat=heartbeat, until=is_over)) as scans:
-            for scan in scans:
-                yield from self._while_allowed(rows_of(scan)) if scan else ()
-                yield self.feed.checkpoint
-        catalog.require(Role.READ, self._name)
-        if is_closing():
-            raise BusyError("the server is stopping; follow again from the last checkpoint")
-        if not catalog.is_cancelled():
-            raise self._dropped()
-
-    def _while_allowed(self, batches: Batches) -> Iterator[pa.RecordBatch]:
-        """A follower outlives its user's rights, and one scan may be the whole table."""
-        with closing(batches):
-            for batch in batches:
-                self._catalog.caller.require(Role.READ, self._name)
-                yield batch
-
-    def _may_read(self) -> bool:
-        try:
-            return self._catalog.caller.has(Role.READ, self._name)
-        except AccessError:
-            return False
-
-    def _dropped(self) -> HistoryExpiredError:
-        return HistoryExpiredError(f'the table "{self._name}" was dropped')
-
-
-def open_feed(table: Table, request: ReadRequest) -> Feed:
-    return table.follow(
-        query=request.query,
-        start=request.start,
-        resume=request.resume,
-        columns=request.columns,
-        filter=request.filter,
-        meta_fields=request.meta_fields,
-    )
-
-
-_UNKNOWN_SIZE = -1
-
-
-def open_scan(catalog: Session, request: ReadRequest) -> Scan:
-    check_expressions(request, catalog.settings)
+def open_scan(session: Session, request: ReadRequest) -> Scan:
+    """Plan a read. No row is read yet."""
+    check_expressions(request, session.settings)
     try:
-        return _scan(catalog.table(request.table), request)
+        return scan_table(session.table(request.table), request)
     except NotFoundError:
         if request.part is None:
             raise
@@ -122,7 +32,7 @@ def open_scan(catalog: Session, request: ReadRequest) -> Scan:
         ) from None
 
 
-def _scan(table: Table, request: ReadRequest) -> Scan:
+def scan_table(table: Table, request: ReadRequest) -> Scan:
     return table.scan(
         query=request.query,
         as_of=request.as_of,
@@ -136,65 +46,118 @@ def _scan(table: Table, request: ReadRequest) -> Scan:
     )
 
 
-def schema_of(catalog: Session, request: ReadRequest) -> pa.Schema:
-    read = Follower(catalog, request).feed if request.follow else open_scan(catalog, request)
-    return read.schema
+def send_batches(
+    session: Session, scan: Scan, max_rows: int | None = None
+) -> Generator[pa.RecordBatch, None, None]:
+    """Yield a scan's rows for a client, in batches that fit one message each.
 
-
-def stream(
-    call: Call, request: ReadRequest, watchdog: Watchdog, is_closing: Callable[[], bool]
-) -> flight.GeneratorStream:
-    options = pa.ipc.IpcWriteOptions(compression=request.compression)
-    if request.follow:
-        follower = Follower(call.catalog, request)
-        rows_of = partial(_batches, request=request, call=call, watchdog=watchdog)
-        messages: Any = follower.messages(call, is_closing, rows_of)  # the stubs lack metadata
-        return flight.GeneratorStream(follower.feed.schema, messages, options)
-    scan = open_scan(call.catalog, request)
-    return flight.GeneratorStream(scan.schema, _messages(scan, request, call, watchdog), options)
-
-
-def plan(
-    catalog: Session, request: ReadRequest, descriptor: flight.FlightDescriptor
-) -> flight.FlightInfo:
-    if request.follow:
-        return _info(schema_of(catalog, request), descriptor, [request.encode()])
-    scan = open_scan(catalog, request)
-    tickets = [replace(request, part=part).encode() for part in scan.split()]
-    return _info(scan.schema, descriptor, tickets)
-
-
-def list_tables(catalog: Session) -> Iterator[flight.FlightInfo]:
-    for name in catalog.names():
-        try:
-            schema = catalog.table(name).describe().schema
-        except NotFoundError:  # dropped since the listing
-            continue
-        except HudiError:  # it must not hide the others, and reading it says what is wrong
-            schema = pa.schema([])
-        yield _info(schema, flight.FlightDescriptor.for_path(name), [name.encode()])
-
-
-def _messages(
-    scan: Scan, request: ReadRequest, call: Call, watchdog: Watchdog
-) -> Iterator[pa.RecordBatch]:
-    with call.coded_errors():
-        yield from _batches(scan, request, call, watchdog)
-
-
-def _batches(scan: Scan, request: ReadRequest, call: Call, watchdog: Watchdog) -> Batches:
-    """gRPC pulls from this as fast as the client reads, and closes it if the client leaves."""
+    The scan advances only as fast as the client reads. Close the generator if the client leaves.
+    """
     with closing(scan.batches()) as batches:
         for batch in batches:
-            call.count("sent", batch)
-            for message in split_batch(batch, request.batch_size):
-                with watchdog.waiting_for_client(batches.close):
-                    yield message
+            session.context.count("sent", batch)
+            for piece in split_batch(batch, max_rows):
+                with session.watchdog.waiting_for_client(batches.close):
+                    yield piece
 
 
-def _info(
-    schema: pa.Schema, descriptor: flight.FlightDescriptor, tickets: list[bytes]
-) -> flight.FlightInfo:
-    # No location means "where you asked", which stays right behind a proxy.
-    endpoints = [flight.FlightEndpoint(ticket, []) for ticket in tickets]
-    return flight.FlightInfo(schema, descriptor, endpoints, _UNKNOWN_SIZE, _UNKNOWN_SIZE)
+def split_read(session: Session, request: ReadRequest) -> tuple[pa.Schema, list[ReadRequest]]:
+    """Return a read's schema, and requests that give its rows in parts, on any server."""
+    if request.follow:
+        return Follower(session, request).schema, [request]
+    scan = open_scan(session, request)
+    return scan.schema, [replace(request, part=part) for part in scan.split()]
+
+
+def read_result_schema(session: Session, request: ReadRequest) -> pa.Schema:
+    return (Follower(session, request) if request.follow else open_scan(session, request)).schema
+
+
+def list_tables(session: Session) -> Iterator[tuple[str, pa.Schema]]:
+    """Yield the name and the schema of each table that the user may read."""
+    for name in session.table_names():
+        try:
+            schema = session.table(name).describe().schema
+        except NotFoundError:  # dropped since the listing
+            continue
+        except HudiError:  # a damaged table must not hide the others; reading it says what is wrong
+            schema = pa.schema([])
+        yield name, schema
+
+
+class Follower:
+    """A read that stays open, and gives a table's commits as they come.
+
+    Between commits it holds no memory, so it may be idle for any time.
+    """
+
+    def __init__(self, session: Session, request: ReadRequest) -> None:
+        self._session = session
+        self._request = request
+        check_expressions(request, session.settings)
+        try:
+            self._table = session.table(request.table)
+            self._feed = _open_feed(self._table, request)
+        except NotFoundError:
+            if request.resume:
+                raise self._table_dropped() from None
+            raise
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._feed.schema
+
+    @property
+    def checkpoint(self) -> str:
+        """Where a new follower would resume."""
+        return self._feed.checkpoint
+
+    def send_batches(self) -> Generator[pa.RecordBatch | str, None, None]:
+        """Yield the rows of new commits for a client, each window followed by its checkpoint."""
+        session, request = self._session, self._request
+        with closing(self.scans(_HEARTBEAT_SECONDS)) as scans:
+            for scan in scans:
+                if scan is not None:
+                    with closing(send_batches(session, scan, request.batch_size)) as batches:
+                        for batch in batches:
+                            # One scan may be the whole table, and outlast the user's role.
+                            session.require(Role.READ, request.table)
+                            yield batch
+                yield self.checkpoint
+
+    def scans(self, heartbeat_seconds: float) -> Generator[Scan | None, None, None]:
+        """Yield a scan for each window of new commits, and None for a heartbeat with no news.
+
+        It ends only if the client leaves. It raises if the user loses the role, the server stops
+        or the table is dropped.
+        """
+        yield from self._feed.scans(heartbeat=heartbeat_seconds, until=self._must_stop)
+        self._session.require(Role.READ, self._request.table)
+        if self._session.is_server_stopping():
+            raise BusyError("the server is stopping; follow again from the last checkpoint")
+        if not self._session.is_cancelled():
+            raise self._table_dropped()
+
+    def _must_stop(self) -> bool:
+        session = self._session
+        if session.is_cancelled() or session.is_server_stopping():
+            return True
+        try:
+            may_read = session.has_role(Role.READ, self._request.table)
+        except AccessError:  # the token was revoked
+            return True
+        return not (may_read and session.is_served(self._table))
+
+    def _table_dropped(self) -> HistoryExpiredError:
+        return HistoryExpiredError(f'the table "{self._request.table}" was dropped')
+
+
+def _open_feed(table: Table, request: ReadRequest) -> Feed:
+    return table.follow(
+        query=request.query,
+        start=request.start,
+        resume=request.resume,
+        columns=request.columns,
+        filter=request.filter,
+        meta_fields=request.meta_fields,
+    )

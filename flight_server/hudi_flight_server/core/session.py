@@ -1,224 +1,241 @@
-"""Sessions."""
+"""A request's context, and the session through which its user reaches tables.
 
+Operations get a `Session` and never the `Catalog` behind it. The session checks the user's role
+whenever it opens, lists, creates or drops a table, so a new operation cannot leave the check out.
+"""
+
+import logging
+import random
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from threading import Lock
-from typing import Self
-from weakref import WeakValueDictionary
+from contextlib import contextmanager
+from typing import Literal, Protocol
 
 import pyarrow as pa
 
+from hudi_flight.errors import HudiFlightError
 from hudi_flight.protocol.requests import TableSettings
-from hudi_flight_engine import Runtime, Table
+from hudi_flight_engine import Table
 from hudi_flight_engine.errors import (
-    AlreadyExistsError,
+    CorruptError,
+    HudiError,
     InvalidRequestError,
     NotFoundError,
     did_you_mean,
+    to_resource_error,
 )
-from hudi_flight_engine.services.drop import locked_for_drop
-from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_engine.write.request import Author
-from hudi_flight_server.core.auth import ANONYMOUS, Caller, Role
-from hudi_flight_server.core.catalog import ReadWriteLock, new_table
-from hudi_flight_server.core.warehouse import (
-    DiskWarehouse,
-    StoreWarehouse,
-    Warehouse,
-    check_table_name,
-    is_object_store,
-    local_folder,
-)
-from hudi_flight_server.settings import Settings
+from hudi_flight_server.core.auth import Principal, Role
+from hudi_flight_server.core.catalog import Catalog
+from hudi_flight_server.core.warehouse import check_table_name
+from hudi_flight_server.core.watchdog import Watchdog
+
+TRAFFIC_COUNTERS = ("rows_sent", "bytes_sent", "rows_received", "bytes_received")
+_MAX_ERROR_BYTES = 1400
+"""gRPC carries a message twice, once percent-encoded, and clients refuse 8 KiB of trailers."""
+
+_request_ids = random.Random()  # its own generator, since a program may seed the global one
+_log = logging.getLogger(__name__)
+
+
+class CancelledError(InvalidRequestError):
+    """The client cancelled the request, or left.
+
+    It does not travel as gRPC's CANCELLED, which pyarrow turns into a KeyboardInterrupt.
+    """
+
+
+class RequestContext:
+    """What logs and metrics know about one request. It exists even if the request is refused."""
+
+    def __init__(self, kind: str = "other") -> None:
+        self.id = f"{_request_ids.getrandbits(64):016x}"
+        self.started = time.monotonic()
+        self.kind = kind
+        """`read`, `sql`, an action's name and so on. It is a metric's label: no client's text."""
+        self.user: str | None = None
+        self.tables: list[str] = []
+        """The valid table names that the request asked for, whether or not it got the tables."""
+        self.code = "ok"
+        """The outcome: `ok`, `cancelled`, or the code of the error."""
+        self.error: str | None = None
+        """The message of the error, as the client may see it."""
+        self.traffic = dict.fromkeys(TRAFFIC_COUNTERS, 0)
+
+    def is_cancelled(self) -> bool:
+        """Whether the client has left. A transport that can tell overrides this."""
+        return False
+
+    def count(self, direction: Literal["sent", "received"], batch: pa.RecordBatch) -> None:
+        """Add a batch to the request's traffic."""
+        self.traffic[f"rows_{direction}"] += batch.num_rows
+        self.traffic[f"bytes_{direction}"] += pa.ipc.get_record_batch_size(batch)
+
+    def record_failure(self, error: Exception) -> None:
+        self.code, self.error = self.explain(error)
+
+    def explain(self, error: Exception) -> tuple[str, str]:
+        """Return the error's code, and a message that is safe to show to the client."""
+        known = (
+            error if isinstance(error, HudiError | HudiFlightError) else to_resource_error(error)
+        )
+        if known:
+            return known.code, f"[{known.code}] {_shorten(str(known))}"
+        # The text of an unexpected error may hold paths or data, so only the log gets it.
+        _log.error("internal error %s", self.id, exc_info=error)
+        return "internal", f"[internal] the server failed; its log has the details under {self.id}"
+
+
+class RequestObserver(Protocol):
+    """Is told of every request, on the request's own thread. Logs and metrics are observers."""
+
+    def began(self, context: RequestContext) -> None:
+        """Called once the user is known. Raising a coded error refuses the request."""
+
+    def ended(self, context: RequestContext) -> None:
+        """Called once for every request, also for one that was refused before `began`."""
 
 
 class Session:
-    """Storage decides which tables exist. Open tables are kept only for their warm state.
+    """One user's access to the server's tables, for the length of one request.
 
-    This is where access is checked: a call gets a view, which yields only what its user may have.
+    Roles are checked against the token file as it is at that moment, so a request that runs for
+    long loses its access when the token is revoked.
     """
 
-    def __init__(self, settings: Settings, runtime: Runtime) -> None:
-        self.settings = settings
-        self.runtime = runtime
-        self.caller = ANONYMOUS
-        self.is_cancelled: Callable[[], bool] = lambda: False
-        """Whether the client of this view's call has left."""
-        self._asked: list[str] | None = None
-        self._used: set[str] = set()
-        self._options = settings.storage_options
-        self._mounts = {name: self._mount(name, place) for name, place in settings.tables.items()}
-        self._warehouse = self._warehouse_at(settings.warehouse)
-        self._open: dict[str, Table] = {}
-        self._gates: WeakValueDictionary[str, ReadWriteLock] = WeakValueDictionary()
-        self._gates_lock = Lock()
-        self._layout_lock = Lock()  # `a` and `a.b` must not both find their folders vacant
+    def __init__(
+        self,
+        context: RequestContext,
+        principal: Principal,
+        catalog: Catalog,
+        watchdog: Watchdog,
+        stopping: threading.Event,
+    ) -> None:
+        """Use `SessionManager`, which authenticates the user and applies the limits."""
+        self.context = context
+        self.settings = catalog.settings
+        self.runtime = catalog.runtime
+        self.watchdog = watchdog
+        self._principal = principal
+        self._catalog = catalog
+        self._stopping = stopping
+        self._opened_names: set[str] = set()
 
-    def seen_by(self, caller: Caller, asked: list[str], is_cancelled: Callable[[], bool]) -> Self:
-        """The same tables, for one call. The names that it asks for are added to `asked`."""
-        view = object.__new__(type(self))
-        vars(view).update(vars(self))  # several times quicker than `copy`
-        view.caller, view._asked, view.is_cancelled = caller, asked, is_cancelled
-        view._used = set()
-        return view
+    def is_cancelled(self) -> bool:
+        """Whether the client has left."""
+        return self.context.is_cancelled()
+
+    def is_server_stopping(self) -> bool:
+        """Whether an operation that has no end of its own should end now."""
+        return self._stopping.is_set()
+
+    def has_role(self, role: Role, name: str) -> bool:
+        return self._principal.has_role(role, name)
 
     def require(self, role: Role, name: str, purpose: str = "") -> None:
-        """Each method asks for what it needs itself. Call this to refuse early, or to ask more."""
-        check_table_name(name)
-        if self._asked is not None and name not in self._asked:
-            self._asked.append(name)
-        self.caller.require(role, name, purpose)
+        """Raise unless the user has the role on the table. `purpose` ends the error's message.
 
-    def names(self) -> list[str]:
-        names = {*self._mounts, *self._warehouse.names()}
-        return sorted(name for name in names if self.caller.has(Role.READ, name))
-
-    def exists(self, name: str) -> bool:
-        """False for a table that the user may not see."""
+        The methods below check for themselves. Call this to refuse early, or to ask for more.
+        """
         check_table_name(name)
-        return self.caller.has(Role.READ, name) and self._find(name) is not None
+        if name not in self.context.tables:
+            self.context.tables.append(name)
+        self._principal.require(role, name, purpose)
+
+    def table_names(self) -> list[str]:
+        """List the tables that the user may read."""
+        return sorted(name for name in self._catalog.names() if self.has_role(Role.READ, name))
+
+    def table_exists(self, name: str) -> bool:
+        """Whether there is such a table. It is False for one that the user may not read."""
+        check_table_name(name)
+        return self.has_role(Role.READ, name) and self._catalog.exists(name)
 
     def is_mounted(self, name: str) -> bool:
-        return name in self._mounts
+        return self._catalog.is_mounted(name)
+
+    def is_served(self, table: Table) -> bool:
+        """False once this server has dropped or unmounted the table. No storage is asked."""
+        return table in self._catalog.open_tables()
 
     def table(self, name: str) -> Table:
-        """The table, for reading."""
+        """Open a table for reading."""
         self.require(Role.READ, name)
-        folder = self._open_in_store(name) or self._folder(name)
-        self._used.add(name)
-        if table := self._open.get(folder):
-            return table
-        table = Table.open(folder, storage_options=self._options, runtime=self.runtime)
-        return self._open.setdefault(folder, table)
-
-    def open_tables(self) -> list[Table]:
-        """For metrics, so whoever the caller is."""
-        return list(self._open.copy().values())
-
-    def holds(self, table: Table) -> bool:
-        """False once this server has dropped or unmounted the table. It asks no storage."""
-        return table in self._open.copy().values()
+        location = self._catalog.locate(name)
+        if location is None:
+            raise self._no_such_table(name)
+        self._opened_names.add(name)
+        return self._catalog.open(location)
 
     @contextmanager
-    def changing(self, name: str, check: Callable[[], None] | None = None) -> Iterator[Table]:
-        """The table, for this user's writes. It is not dropped meanwhile.
+    def writing(self, name: str, check: Callable[[], None] | None = None) -> Iterator[Table]:
+        """Open a table for writing as this user. This server does not drop it during the block.
 
-        A write that waits for its turn gives up if the client leaves, or if `check` raises.
+        A write that waits in the table's queue gives up if the client leaves or `check` raises.
         """
         self.require(Role.WRITE, name)
-        with self._gate(name).shared():
-            yield self.table(name).on_behalf_of(_SessionAuthor(self, name, check))
+        author = _SessionAuthor(self._principal, self.context, name, check)
+        with self._catalog.preventing_drop(name):
+            yield self.table(name).on_behalf_of(author)
 
-    def create(self, name: str, schema: pa.Schema, settings: TableSettings) -> None:
+    def create_table(self, name: str, schema: pa.Schema, settings: TableSettings) -> None:
         self.require(Role.ADMIN, name, " to create it")
-        with self._gate(name).alone(), self._layout_lock:
-            if name in self._mounts or self.exists(name):
-                raise AlreadyExistsError(f'there is a table "{name}" already')
-            try:
-                folder = self._warehouse.vacant_folder(name)
-            except InvalidRequestError:
-                if self.exists(name):  # another server was quicker, and has written to it
-                    raise AlreadyExistsError(f'there is a table "{name}" already') from None
-                raise
-            author = _SessionAuthor(self, name)
-            table = new_table(folder, schema, settings, self.runtime, self._options, author)
-            self._open[folder] = table
+        author = _SessionAuthor(self._principal, self.context, name)
+        self._catalog.create(name, schema, settings, author)
 
-    def drop(self, name: str, *, purge: bool) -> None:
+    def drop_table(self, name: str, *, purge: bool) -> None:
+        """Move a table to the trash, or delete it with `purge`. A mounted one is unmounted."""
         self.require(Role.ADMIN, name)
-        with self._gate(name).alone():
-            if name not in self._mounts:
-                self._remove(name, purge=purge)
-            elif purge:
-                raise InvalidRequestError(
-                    f'"{name}" is mounted, so its files are not the server\'s to delete; '
-                    'drop it without "purge" to unmount it'
-                )
-            else:
-                self._forget(self._mounts.pop(name))
+        if not self._catalog.drop(name, purge=purge):
+            raise self._no_such_table(name)
 
-    def check_not_dropped(self) -> None:
-        """Files that vanish with a table that this view gave out are no sign of damage."""
-        for name in self._used:
-            if not self._find(name):
-                raise NotFoundError(f'the table "{name}" was dropped') from None
+    @contextmanager
+    def detecting_drops(self) -> Iterator[None]:
+        """Report files that vanished with a dropped table as `not_found`, and not as damage."""
+        try:
+            yield
+        except (CorruptError, FileNotFoundError):
+            for name in self._opened_names:
+                if not self._catalog.exists(name):
+                    raise NotFoundError(f'the table "{name}" was dropped') from None
+            raise
 
-    def _remove(self, name: str, *, purge: bool) -> None:
-        has_ended = self._warehouse.is_half_removed(name) and not self._find(name)
-        folder = self._warehouse.location(name) if has_ended else self._folder(name)
-        storage = open_storage(folder, self._options, single_writer=self.runtime.single_writer)
-        self._forget(folder)
-        with (
-            nullcontext() if has_ended else locked_for_drop(storage, self.runtime),
-            self._layout_lock,
-        ):
-            trash = self._warehouse.end(name, purge=purge)
-        self._forget(folder)  # a read may have opened it meanwhile
-        self._warehouse.clear(name, trash, purge=purge)
-
-    def _forget(self, folder: str) -> None:
-        if table := self._open.pop(folder, None):
-            table.stop_maintenance()
-
-    def _open_in_store(self, name: str) -> str | None:
-        """Looking would cost a request, and an open table notices by itself that it is gone."""
-        folder = self._mounts.get(name)
-        if folder is None and is_object_store(self.settings.warehouse):
-            folder = self._warehouse.location(name)
-        return folder if is_object_store(folder) and folder in self._open else None
-
-    def _find(self, name: str) -> str | None:
-        if folder := self._mounts.get(name):
-            return folder if Table.exists(folder, storage_options=self._options) else None
-        return self._warehouse.find(name)
-
-    def _folder(self, name: str) -> str:
-        if folder := self._find(name):
-            return folder
-        others = (other for other in self.names() if other != name)
-        raise NotFoundError(f'no table "{name}"{did_you_mean(name, others)}')
-
-    def _gate(self, name: str) -> ReadWriteLock:
-        with self._gates_lock:
-            return self._gates.setdefault(name, ReadWriteLock())
-
-    def _mount(self, name: str, location: str) -> str:
-        check_table_name(name)
-        folder = str(location if is_object_store(location) else local_folder(location)).rstrip("/")
-        if not Table.exists(folder, storage_options=self._options):
-            raise NotFoundError(f'cannot mount "{name}": there is no Hudi table in {location}')
-        return folder
-
-    def _warehouse_at(self, location: str) -> Warehouse:
-        if not is_object_store(location):
-            return DiskWarehouse(location)
-        single_writer = self.runtime.single_writer
-        return StoreWarehouse(location, self._options, single_writer=single_writer)
+    def _no_such_table(self, name: str) -> NotFoundError:
+        others = (other for other in self.table_names() if other != name)
+        return NotFoundError(f'no table "{name}"{did_you_mean(name, others)}')
 
 
 class _SessionAuthor(Author):
-    """A session's user, as the author of writes to one table."""
+    """A session's user, as the engine sees the author of writes to one table."""
 
     def __init__(
-        self, session: Session, table: str, check: Callable[[], None] | None = None
+        self,
+        principal: Principal,
+        context: RequestContext,
+        table: str,
+        check: Callable[[], None] | None = None,
     ) -> None:
-        self.name = session.caller.name
-        self._session = session
+        self.name = principal.name
+        self._principal = principal
+        self._context = context
         self._table = table
         self._check = check
 
     def check_may_alter(self) -> None:
-        self._session.caller.require(Role.ADMIN, self._table, " to change its schema")
+        self._principal.require(Role.ADMIN, self._table, " to change its schema")
 
     def check_cancelled(self) -> None:
         if self._check:
             self._check()
-        if self._session.is_cancelled():
+        if self._context.is_cancelled():
             raise CancelledError("the write was cancelled while it waited; nothing was written")
 
 
-class CancelledError(InvalidRequestError):
-    """The client cancelled the statement, or left.
-
-    It does not travel as gRPC's CANCELLED, which pyarrow turns into a KeyboardInterrupt.
-    """
+def _shorten(message: str) -> str:
+    """Cut out the middle, since the cause tends to come first and the advice last."""
+    raw = message.replace("\0", "\\0").encode(errors="replace")
+    if len(raw) > _MAX_ERROR_BYTES:
+        half = _MAX_ERROR_BYTES // 2
+        raw = raw[:half] + b" ... " + raw[-half:]
+    return raw.decode(errors="ignore")

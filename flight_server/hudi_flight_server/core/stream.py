@@ -1,4 +1,10 @@
-"""Streams."""
+"""Write streams: uploads that stay open, and make many commits.
+
+The request's own thread receives batches into a `BatchBuffer`. A second thread takes them out
+whenever a commit is due, commits them, and acknowledges them to the client.
+"""
+
+from __future__ import annotations
 
 import threading
 import time
@@ -11,330 +17,345 @@ import pyarrow as pa
 
 from hudi_flight.protocol.requests import PutMetadata, PutRequest, StreamSettings
 from hudi_flight_engine.errors import BusyError, InvalidRequestError
-from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.write.request import check_sequence
 from hudi_flight_engine.write.stream import check_stream
 from hudi_flight_server.core.auth import AccessError, Role
-from hudi_flight_server.core.upload import Messages, UploadMessage
-from hudi_flight_server.core.watchdog import Watchdog
+from hudi_flight_server.core.session import Session
+from hudi_flight_server.core.upload import UploadMessage, UploadReader, UploadSource
 from hudi_flight_server.core.write import (
-    check_options,
+    check_destination,
+    check_write_options,
     create_with_first_rows,
-    is_missing,
     schema_options,
-    with_columns,
+    with_default_schema,
 )
-from hudi_flight_server.flight.middleware import Call
-from hudi_flight_server.flight.status import explain
 
-_MOST_BATCHES = 10_000
-"""In one commit, since even one with no rows takes memory."""
+SendReply = Callable[[Mapping[str, Any]], None]
+"""How a transport sends a stream's acknowledgement, or its error, to the client."""
 
-
-@dataclass
-class Run:
-    """Batches in the order sent. Unless there is only one, they fit one step of memory."""
-
-    rows: Spool
-    began: float
-    batches: list[tuple[int, int | None]] = field(default_factory=list)
-    """The number of rows and the sequence of each."""
-    is_sealed: bool = False
+_IDLE_AT_SHUTDOWN_SECONDS = 0.5
+"""A stream that has sent nothing for this long is taken to have nothing more on the way."""
+_ERROR_REPLY_DELAY_SECONDS = 0.5
+"""The time that a failed request gets to end, before its client is taken to await a reply."""
+_MAX_BATCHES_PER_COMMIT = 10_000
+"""Even a batch with no rows takes memory."""
 
 
-class BatchBuffer:
-    """One thread adds batches while another commits the run before them, and no more than that."""
+class OpenStreams:
+    """Runs a server's write streams, and can stop them at shutdown or when a token is revoked."""
 
-    def __init__(self, settings: StreamSettings, memory: MemoryBudget, idle_seconds: float) -> None:
-        self._settings = settings
-        self._memory = memory
-        self._idle_seconds = min(idle_seconds, threading.TIMEOUT_MAX / 2)
-        self._changed = threading.Condition()
-        self._run: Run | None = None
-        self._last_added = 0.0
-        self._is_committing = False
-        self._failure: Exception | None = None
-        self._is_closed = False
+    def __init__(self) -> None:
+        self._streams: set[_WriteStream] = set()
+        self._is_stopped = False
+        self._lock = threading.Lock()
 
-    def add(self, batch: Spool, sequence: int | None) -> None:
-        """Waits while the run is full. Once it returns, the spool is no longer the caller's."""
-        with self._changed:
-            if self._run and self._run.rows.nbytes + batch.nbytes > self._memory.step_bytes:
-                self._seal()
-            self._changed.wait_for(lambda: self._failure or not (self._run and self._run.is_sealed))
-            self._check()
-            self._last_added = time.monotonic()
-            if run := self._run:
-                run.rows.schema = batch.schema  # an empty batch may have come before any schema
-                for rows in batch.tables():
-                    run.rows.add(rows)
-                batch.close()
-            else:
-                run = self._run = Run(batch, self._last_added)
-                self._changed.notify_all()
-            run.batches.append((batch.num_rows, sequence))
-            if run.rows.num_rows >= self._settings.commit_rows or len(run.batches) >= _MOST_BATCHES:
-                self._seal()
-
-    def new_batch(self, schema: pa.Schema) -> Spool:
-        return Spool(schema, self._memory)
-
-    def flush(self) -> None:
-        """Returns once all that was added is committed and acknowledged."""
-        with self._changed:
-            self._seal()
-            self._changed.wait_for(lambda: self._failure or not (self._run or self._is_committing))
-            self._check()
-
-    def take(self) -> Run | None:
-        """The last run is done; waits until the next is due. None if there will be no more."""
-        with self._changed:
-            self._is_committing = False
-            self._changed.notify_all()
-            while not (self._is_closed or (self._failure and not self._run)):
-                seconds = self._seconds_left()
-                if seconds is not None and seconds <= 0:
-                    run, self._run, self._is_committing = self._run, None, True
-                    self._changed.notify_all()
-                    return run
-                self._changed.wait(seconds)
-        return None
-
-    def refuse_more(self, failure: Exception) -> None:
-        """What is here can still be taken, at once."""
-        with self._changed:
-            self._failure = failure
-            self._seal()
-
-    def close(self) -> None:
-        """Throws away what was not taken."""
-        with self._changed:
-            if self._run:
-                self._run.rows.close()
-            self._run, self._is_closed = None, True
-            self._changed.notify_all()
+    def serve(
+        self, session: Session, request: PutRequest, source: UploadSource, send_reply: SendReply
+    ) -> None:
+        """Receive and commit a stream's batches, until the client closes it or it fails."""
+        stream = _WriteStream(session, request, source, send_reply)
+        with self._lock:
+            self._streams.add(stream)
+            if self._is_stopped:
+                stream.stop()
+        try:
+            stream.run()
+        finally:
+            with self._lock:
+                self._streams.remove(stream)
 
     @property
-    def failure(self) -> Exception | None:
-        return self._failure
+    def num_finished(self) -> int:
+        """The streams that will commit no more, and only wait for their clients to leave."""
+        with self._lock:
+            return sum(stream.is_finished for stream in self._streams)
 
-    def _check(self) -> None:
-        if self._failure:
-            raise self._failure
+    def check_access(self) -> None:
+        """End the streams whose users may no longer write, even if they are idle."""
+        with self._lock:
+            for stream in self._streams:
+                stream.check_access()
 
-    def _seal(self) -> None:
-        if self._run:
-            self._run.is_sealed = True
-        self._changed.notify_all()
+    def stop_idle(self, since: float) -> None:
+        """Stop the streams that have had nothing to send for a while, counting from `since`."""
+        with self._lock:
+            for stream in self._streams:
+                if stream.idle_seconds(since) > _IDLE_AT_SHUTDOWN_SECONDS:
+                    stream.stop()
 
-    def _seconds_left(self) -> float | None:
-        if self._run is None:
-            return None
-        if self._run.is_sealed:
-            return 0
-        due = self._run.began + self._settings.commit_interval_ms / 1000
-        return min(due, self._last_added + self._idle_seconds) - time.monotonic()
-
-
-Reply = Callable[[Mapping[str, Any]], None]
-
-_SECONDS_TO_END = 0.5
-"""For the call to end with its error, before the client is taken to be waiting for a reply."""
+    def stop_all(self) -> None:
+        """Make each stream commit what it has received and end with `busy`. Does not wait."""
+        with self._lock:
+            self._is_stopped = True
+            for stream in self._streams:
+                stream.stop()
 
 
-class WriteStream:
-    def __init__(self, call: Call, request: PutRequest, backlog: BatchBuffer, reply: Reply) -> None:
-        self._catalog = catalog = call.catalog
-        self._call_id = call.id
-        catalog.require(Role.WRITE, request.table)
+class _WriteStream:
+    """One stream, with its receiving loop and its committing thread."""
+
+    def __init__(
+        self, session: Session, request: PutRequest, source: UploadSource, send_reply: SendReply
+    ) -> None:
+        check_write_options(request.operation, request)
+        check_stream(request.operation, request.writer_id)
+        session.require(Role.WRITE, request.table)
+        self._new_table_settings = check_destination(session, request)
+        """Set for as long as the table has yet to be created."""
+        self.is_finished = False
+        """Whether it will commit no more, and its client has been told everything."""
+        self._session = session
         self._request = request
-        self._backlog = backlog
-        self._reply = reply
-        self._is_missing = bool(request.create and is_missing(catalog, request, request.create))
-        if not self._is_missing:
-            catalog.table(request.table)  # a wrong name fails before the first batch
+        self._reader = UploadReader(session, source)
+        self._send_reply = send_reply
+        self._buffer = BatchBuffer(
+            request.stream or StreamSettings(),
+            max_bytes=session.runtime.memory.step_bytes,
+            idle_timeout=session.settings.idle_timeout,
+        )
         self._schema = pa.schema([])
-        self._listening_since: float | None = None
-        self.is_settled = False
-        """It will commit no more, and its client has been told all."""
-        self._has_ended = threading.Event()
-        self._committer = threading.Thread(target=self._commit_runs, name="hudi-stream")
+        self._waiting_since: float | None = None
+        self._receiver_ended = threading.Event()
+        self._committer = threading.Thread(target=self._commit_when_due, name="hudi-stream")
 
-    def serve(self, messages: Messages, watchdog: Watchdog) -> None:
+    def run(self) -> None:
         self._committer.start()
         try:
-            while self._receive_batch(messages, watchdog):
+            while self._receive_batch():
                 pass
-            self._backlog.flush()
+            self._buffer.flush()
         except Exception:
             self._end()
-            if failure := self._backlog.failure:  # which came first
-                raise failure from None
+            if earlier_failure := self._buffer.failure:
+                raise earlier_failure from None
             raise
         finally:
             self._end()
-        if self._is_missing and self._request.create:
-            rows = messages.schema().empty_table()
-            create_with_first_rows(self._catalog, self._request, rows, self._request.create)
+        if self._new_table_settings:  # no batch came, but the client did ask for a table
+            self._create_table_if_missing(self._reader.schema().empty_table())
 
     def stop(self) -> None:
-        """Commit what has come, and then send the client away. Any thread may call it."""
-        if not self._backlog.failure:
-            self._backlog.refuse_more(BusyError("the server is shutting down; connect again"))
-
-    def seconds_quiet(self, since: float) -> float:
-        listening = self._listening_since
-        return 0 if listening is None else time.monotonic() - max(since, listening)
+        """Commit what has come, and then send the client away. Any thread may call this."""
+        if not self._buffer.failure:
+            self._buffer.fail(BusyError("the server is shutting down; connect again"))
 
     def check_access(self) -> None:
         try:
-            self._catalog.require(Role.WRITE, self._request.table)
+            self._session.require(Role.WRITE, self._request.table)
         except AccessError as error:
-            self._backlog.refuse_more(error)
+            self._buffer.fail(error)
+
+    def idle_seconds(self, since: float) -> float:
+        """How long the stream has been waiting for its client, counting from `since` at most."""
+        waiting_since = self._waiting_since
+        return 0 if waiting_since is None else time.monotonic() - max(since, waiting_since)
 
     def _end(self) -> None:
-        self._has_ended.set()
-        if not self._backlog.failure:
-            self._backlog.close()
+        self._receiver_ended.set()
+        if not self._buffer.failure:  # a stream that was stopped still commits what it has
+            self._buffer.close()
         self._committer.join()
-        self._backlog.close()
+        self._buffer.close()
 
-    def _receive_batch(self, messages: Messages, watchdog: Watchdog) -> bool:
-        """False if the client has closed its side instead."""
-        batch, is_begun = self._backlog.new_batch(self._schema), False
+    def _receive_batch(self) -> bool:
+        """Receive one batch, which may span messages. Return False if the client closed instead."""
+        batch, is_continued = Spool(self._schema, self._session.runtime.memory), False
+        watchdog = self._session.watchdog
         try:
             while True:
-                # Between batches a client may be quiet for ever, since nothing is held for it.
-                with watchdog.waiting_for_client(batch.close) if is_begun else nullcontext():
-                    self._listening_since = time.monotonic()
-                    message = messages.next()
-                    self._listening_since = None
+                # Between batches a client may be idle for ever, since nothing is held for it.
+                with watchdog.waiting_for_client(batch.close) if is_continued else nullcontext():
+                    self._waiting_since = time.monotonic()
+                    message = self._reader.next_message()
+                    self._waiting_since = None
                 if message is None:
-                    if is_begun:
+                    if is_continued:
                         raise InvalidRequestError('the stream closed after {"more": true}')
                     return False
-                metadata = _metadata_of(message)
+                metadata = _decode_metadata(message)
                 if message.rows is not None:
-                    batch.schema = self._schema = self._schema or messages.schema()
-                    batch.add(message.rows)
+                    batch.schema = self._schema = self._schema or self._reader.schema()
+                    batch.add(pa.Table.from_batches([message.rows]))
                 if not metadata.more:
                     break
-                is_begun = True
-            if is_begun or message.rows is not None or metadata.sequence is not None:
-                self._check_numbered(metadata)
-                self._backlog.add(batch, metadata.sequence)
+                is_continued = True
+            if is_continued or message.rows is not None or metadata.sequence is not None:
+                self._check_sequence(metadata.sequence)
+                self._buffer.add(batch, metadata.sequence)
         except BaseException:
             batch.close()
             raise
         if metadata.commit:
-            self._backlog.flush()
+            self._buffer.flush()
         return True
 
-    def _check_numbered(self, metadata: PutMetadata) -> None:
-        if metadata.sequence is not None:
-            check_sequence(metadata.sequence)
+    def _check_sequence(self, sequence: int | None) -> None:
+        if sequence is not None:
+            check_sequence(sequence)
         elif self._request.writer_id is not None:
             raise InvalidRequestError(
                 'with "writer_id", each batch needs app metadata such as {"sequence": 17}'
             )
 
-    def _commit_runs(self) -> None:
+    def _commit_when_due(self) -> None:
+        """The loop of the committing thread."""
         try:
-            while run := self._backlog.take():
-                with closing(run.rows):
-                    self._commit(run)
+            while pending := self._buffer.take():
+                with closing(pending.rows):
+                    self._commit(pending)
         except Exception as error:
-            self._backlog.refuse_more(error)
-            self._backlog.close()
-        # Only the call's own thread can end it, and that may be waiting for the client.
-        if (failure := self._backlog.failure) and not self._has_ended.wait(_SECONDS_TO_END):
-            self._tell({"error": explain(failure, self._call_id)[1]})
-            self.is_settled = True
+            self._buffer.fail(error)
+            self._buffer.close()
+        # Only the request's own thread can end it with the error, but that thread may be waiting
+        # for a client that is itself waiting for a reply. So the error is sent as a reply too.
+        failure = self._buffer.failure
+        if failure and not self._receiver_ended.wait(_ERROR_REPLY_DELAY_SECONDS):
+            _, message = self._session.context.explain(failure)
+            self._reply({"error": message})
+            self.is_finished = True
 
-    def _commit(self, run: Run) -> None:
+    def _commit(self, pending: _PendingBatches) -> None:
         request = self._request
-        if self._is_missing and request.create:
-            create_with_first_rows(self._catalog, request, run.rows, request.create)
-            self._is_missing = False
-        # Only for one commit, so that an open stream does not keep the table from being dropped.
-        with self._catalog.changing(request.table) as table:
+        self._create_table_if_missing(pending.rows)
+        # The table is held for one commit only, so that an open stream does not block a drop.
+        with self._session.writing(request.table) as table:
             for result in table.write_batches(
                 request.operation,
-                with_columns(run.rows, table),
-                run.batches,
+                with_default_schema(pending.rows, table),
+                pending.batches,
                 writer_id=request.writer_id,
                 message=request.message,
                 partial=request.partial,
                 **schema_options(request),
             ):
-                self._tell(asdict(result))
+                self._reply(asdict(result))
 
-    def _tell(self, reply: Mapping[str, Any]) -> None:
-        with suppress(pa.ArrowException, OSError):  # the call's thread finds the client gone
-            self._reply(reply)
+    def _create_table_if_missing(self, first_rows: pa.Table | Spool) -> None:
+        if settings := self._new_table_settings:
+            create_with_first_rows(self._session, self._request, first_rows, settings)
+            self._new_table_settings = None
+
+    def _reply(self, reply: Mapping[str, Any]) -> None:
+        with suppress(pa.ArrowException, OSError):  # the receiving thread finds the client gone
+            self._send_reply(reply)
 
 
-def _metadata_of(message: UploadMessage) -> PutMetadata:
+def _decode_metadata(message: UploadMessage) -> PutMetadata:
     metadata = PutMetadata.decode(message.metadata) if message.metadata else PutMetadata()
     if metadata.more and (metadata.commit or metadata.sequence is not None):
         raise InvalidRequestError('"sequence" and "commit" go on the last message of a batch')
     return metadata
 
 
-_QUIET_SECONDS = 0.5
+@dataclass
+class _PendingBatches:
+    """The batches that wait for the next commit, in the order sent."""
+
+    rows: Spool
+    first_added: float
+    batches: list[tuple[int, int | None]] = field(default_factory=list)
+    """The number of rows and the sequence of each batch."""
+    is_sealed: bool = False
+    """Whether they take no more batches, and are due at once."""
 
 
-class OpenStreams:
-    def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
-        self._open: set[WriteStream] = set()
-        self._is_stopped = False
-        self._lock = threading.Lock()
+class BatchBuffer:
+    """Holds a stream's batches between its two threads, and decides when a commit is due.
 
-    def serve(
-        self,
-        call: Call,
-        request: PutRequest,
-        settings: StreamSettings,
-        messages: Messages,
-        reply: Reply,
-    ) -> None:
-        check_options(request.operation, request)
-        check_stream(request.operation, request.writer_id)
-        backlog = BatchBuffer(settings, call.catalog.runtime.memory, self._watchdog.seconds)
-        stream = WriteStream(call, request, backlog, reply)
-        with self._lock:
-            self._open.add(stream)
-            if self._is_stopped:
-                stream.stop()
-        try:
-            stream.serve(messages, self._watchdog)
-        finally:
-            with self._lock:
-                self._open.remove(stream)
+    The next commit's batches gather while the one before is being written. Once they are as many
+    as a commit takes, `add` blocks, which slows the client down. They stay under `max_bytes`,
+    unless a single batch is larger.
+    """
 
-    def check_access(self) -> None:
-        """Ends those whose users may no longer write, even if they are idle."""
-        with self._lock:
-            for stream in self._open:
-                stream.check_access()
+    def __init__(self, settings: StreamSettings, *, max_bytes: int, idle_timeout: float) -> None:
+        self.failure: Exception | None = None
+        """Why the buffer takes no more batches."""
+        self._settings = settings
+        self._max_bytes = max_bytes
+        self._idle_timeout = min(idle_timeout, threading.TIMEOUT_MAX / 2)
+        self._changed = threading.Condition()
+        self._pending: _PendingBatches | None = None
+        self._last_added = 0.0
+        self._is_committing = False
+        self._is_closed = False
 
-    @property
-    def num_settled(self) -> int:
-        with self._lock:
-            return sum(stream.is_settled for stream in self._open)
+    def add(self, batch: Spool, sequence: int | None) -> None:
+        """Add a batch, waiting while the buffer is full. Once this returns, the buffer owns it."""
+        with self._changed:
+            if self._pending and self._pending.rows.nbytes + batch.nbytes > self._max_bytes:
+                self._seal()
+            self._changed.wait_for(
+                lambda: self.failure or not (self._pending and self._pending.is_sealed)
+            )
+            if self.failure:
+                raise self.failure
+            self._last_added = time.monotonic()
+            if pending := self._pending:
+                pending.rows.schema = batch.schema  # an empty batch may have come before a schema
+                for rows in batch.tables():
+                    pending.rows.add(rows)
+                batch.close()
+            else:
+                pending = self._pending = _PendingBatches(batch, self._last_added)
+                self._changed.notify_all()
+            pending.batches.append((batch.num_rows, sequence))
+            if (
+                pending.rows.num_rows >= self._settings.commit_rows
+                or len(pending.batches) >= _MAX_BATCHES_PER_COMMIT
+            ):
+                self._seal()
 
-    def stop_quiet(self, since: float) -> None:
-        """As `stop`, for those that seem to have nothing more on the way."""
-        with self._lock:
-            for stream in self._open:
-                if stream.seconds_quiet(since) > _QUIET_SECONDS:
-                    stream.stop()
+    def flush(self) -> None:
+        """Wait until every batch that was added is committed and acknowledged."""
+        with self._changed:
+            self._seal()
+            self._changed.wait_for(
+                lambda: self.failure or not (self._pending or self._is_committing)
+            )
+            if self.failure:
+                raise self.failure
 
-    def stop(self) -> None:
-        """Each commits what it has received, and ends with `busy`. This does not wait for them."""
-        with self._lock:
-            self._is_stopped = True
-            for stream in self._open:
-                stream.stop()
+    def take(self) -> _PendingBatches | None:
+        """Wait until a commit is due and return its batches, or None if there will be no more.
+
+        Calling this also says that the batches which it returned last time are committed.
+        """
+        with self._changed:
+            self._is_committing = False
+            self._changed.notify_all()
+            while not (self._is_closed or (self.failure and not self._pending)):
+                seconds = self._seconds_until_due()
+                if seconds is not None and seconds <= 0:
+                    due, self._pending, self._is_committing = self._pending, None, True
+                    self._changed.notify_all()
+                    return due
+                self._changed.wait(seconds)
+        return None
+
+    def fail(self, failure: Exception) -> None:
+        """Refuse further batches with this error. Those that are here become due at once."""
+        with self._changed:
+            self.failure = failure
+            self._seal()
+
+    def close(self) -> None:
+        """Throw away the batches that were not taken."""
+        with self._changed:
+            if self._pending:
+                self._pending.rows.close()
+            self._pending, self._is_closed = None, True
+            self._changed.notify_all()
+
+    def _seal(self) -> None:
+        if self._pending:
+            self._pending.is_sealed = True
+        self._changed.notify_all()
+
+    def _seconds_until_due(self) -> float | None:
+        if self._pending is None:
+            return None
+        if self._pending.is_sealed:
+            return 0
+        interval_end = self._pending.first_added + self._settings.commit_interval_ms / 1000
+        return min(interval_end, self._last_added + self._idle_timeout) - time.monotonic()

@@ -1,4 +1,10 @@
-"""The warehouse."""
+"""The warehouse: the folder, on a disk or in an object store, that holds a server's tables.
+
+Clients name tables and never paths. The table `sales.trips` lies in the folder `sales/trips`, and
+dropped tables go to `.trash`.
+"""
+
+from __future__ import annotations
 
 import os
 import re
@@ -21,111 +27,39 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.services.drop import remove_locks, split_by_deletion_order
-from hudi_flight_engine.storage.local import LocalStorage
-from hudi_flight_engine.storage.remote import RemoteStorage
+from hudi_flight_engine.storage.locations import open_storage
+from hudi_flight_server.settings import Settings
 
-_MAX_PARTS = 8
+_MAX_NAME_PARTS = 8
 _MAX_NAME_BYTES = 200
-_PART = re.compile(r"\w[\w-]*")
+_NAME_PART = re.compile(r"\w[\w-]*")
+_DROP_MARKER = ".dropping"
+"""In an object store, this file keeps a new table out of a folder until the old one is gone."""
 
 
-def _is_table_name(name: str) -> bool:
-    parts = name.split(".")
-    return (
-        all(_PART.fullmatch(part) for part in parts)
-        and len(parts) <= _MAX_PARTS
-        and len(name.encode()) <= _MAX_NAME_BYTES
+def open_warehouse(settings: Settings) -> Warehouse:
+    if not is_object_store(settings.warehouse):
+        return _DiskWarehouse(settings.warehouse)
+    return _ObjectStoreWarehouse(
+        settings.warehouse, settings.storage_options, single_writer=settings.single_writer
     )
 
 
 def check_table_name(name: str) -> None:
+    """Refuse a name that could not safely become a path in the warehouse."""
     if not _is_table_name(name):
         raise InvalidRequestError(
-            f"{name!r} is not a table name; use letters, digits, _ and -, in up to {_MAX_PARTS} "
-            f"parts joined by dots, and at most {_MAX_NAME_BYTES} bytes"
+            f"{name!r} is not a table name; use letters, digits, _ and -, in up to "
+            f"{_MAX_NAME_PARTS} parts joined by dots, and at most {_MAX_NAME_BYTES} bytes"
         )
 
 
-class Warehouse(ABC):
-    """The rules of the layout. Subclasses know the storage, and take table names for folders."""
-
-    def names(self) -> list[str]:
-        found: list[str] = []
-        level = [""]
-        while level:
-            names = [
-                name
-                for parent in level
-                for child in self._subfolders(parent)
-                if "." not in child
-                and _is_table_name(name := f"{parent}.{child}".removeprefix("."))
-            ]
-            tables = self._tables_among(names)
-            found += tables
-            level = sorted(set(names) - set(tables))
-        return found
-
-    def find(self, name: str) -> str | None:
-        """The table's location, if there is a table of that name."""
-        location = self.location(name)
-        return location if self._tables_among([*_parents(name), name]) == [name] else None
-
-    def vacant_folder(self, name: str) -> str:
-        """A place for a new table, which must own its folder since a drop takes all of it."""
-        location = self.location(name)
-        for outer in self._tables_among(_parents(name)):
-            raise InvalidRequestError(f'"{name}" would lie inside the table "{outer}"')
-        for outer in filter(self.is_half_removed, _parents(name)):
-            raise InvalidRequestError(
-                f'"{name}" would lie inside "{outer}", which is being dropped'
-            )
-        if self._is_occupied(name):
-            raise InvalidRequestError(f'the folder of "{name}" holds other tables or files')
-        return location
-
-    def is_half_removed(self, name: str) -> bool:
-        """Whether a drop was interrupted, and should be run again."""
-        return False
-
-    @abstractmethod
-    def location(self, name: str) -> str:
-        """Where a table of that name would be."""
-
-    @abstractmethod
-    def end(self, name: str, *, purge: bool) -> str:
-        """The quick step of a drop, after which nobody finds the table or its lock.
-
-        Returns its place in the trash.
-        """
-
-    @abstractmethod
-    def clear(self, name: str, trash: str, *, purge: bool) -> None:
-        """The rest of a drop, which takes time in proportion to the table."""
-
-    @abstractmethod
-    def _subfolders(self, name: str) -> list[str]:
-        """With an empty name, those of the warehouse itself."""
-
-    @abstractmethod
-    def _tables_among(self, names: Iterable[str]) -> list[str]: ...
-
-    @abstractmethod
-    def _is_occupied(self, name: str) -> bool:
-        """`.hoodie` alone does not count, since an interrupted create leaves it."""
-
-
-def trash_folder(name: str) -> str:
-    """A new place for a dropped table, relative to the warehouse."""
-    return f".trash/{name}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:8]}"
-
-
-def _parents(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[:count]) for count in range(1, len(parts))]
+def is_object_store(location: object) -> bool:
+    return isinstance(location, str) and "://" in location and not location.startswith("file://")
 
 
 def local_folder(location: str | Path) -> Path:
-    """The folder that a path or a `file://` URI names."""
+    """Resolve a path or a `file://` URI to an absolute folder."""
     if isinstance(location, str) and location.startswith("file://"):
         uri = urlsplit(location)
         if uri.netloc not in ("", "localhost"):
@@ -134,10 +68,85 @@ def local_folder(location: str | Path) -> Path:
     return Path(location).expanduser().resolve()
 
 
-class DiskWarehouse(Warehouse):
-    def __init__(self, location: str | Path) -> None:
+class Warehouse(ABC):
+    """The rules of the layout. A subclass supplies the storage.
+
+    Folders are named as tables are, with dots, whether or not they hold a table.
+    """
+
+    def names(self) -> list[str]:
+        """List the tables, one level of folders at a time. No table is searched for others."""
+        tables: list[str] = []
+        parents = [""]
+        while parents:
+            folders = [
+                name
+                for parent in parents
+                for child in self._subfolders(parent)
+                if "." not in child
+                and _is_table_name(name := f"{parent}.{child}".removeprefix("."))
+            ]
+            found = self._tables_among(folders)
+            tables += found
+            parents = sorted(set(folders) - set(found))
+        return tables
+
+    def find(self, name: str) -> str | None:
+        """Return the table's location, if there is a table of that name."""
+        location = self.location(name)
+        return location if self._tables_among([*_ancestors(name), name]) == [name] else None
+
+    def vacant_location(self, name: str) -> str:
+        """Return the location for a new table. It must own its folder, as a drop takes it all."""
+        location = self.location(name)
+        for outer in self._tables_among(_ancestors(name)):
+            raise InvalidRequestError(f'"{name}" would lie inside the table "{outer}"')
+        for outer in filter(self.is_being_dropped, _ancestors(name)):
+            raise InvalidRequestError(
+                f'"{name}" would lie inside "{outer}", which is being dropped'
+            )
+        if self._is_occupied(name):
+            raise InvalidRequestError(f'the folder of "{name}" holds other tables or files')
+        return location
+
+    def is_being_dropped(self, name: str) -> bool:
+        """Whether a drop has begun and not finished. If it was interrupted, it can be run again."""
+        return False
+
+    @abstractmethod
+    def location(self, name: str) -> str:
+        """Return where a table of that name is, or would be."""
+
+    @abstractmethod
+    def begin_drop(self, name: str, *, purge: bool) -> str:
+        """Take the quick step of a drop, after which nobody finds the table or its lock.
+
+        Returns the table's folder in the trash.
+        """
+
+    @abstractmethod
+    def finish_drop(self, name: str, trash: str, *, purge: bool) -> None:
+        """Do the rest of a drop, which takes time in proportion to the table."""
+
+    @abstractmethod
+    def _subfolders(self, name: str) -> list[str]:
+        """List the folders in a folder. The empty name stands for the warehouse itself."""
+
+    @abstractmethod
+    def _tables_among(self, names: Iterable[str]) -> list[str]:
+        """Return those of the folders that hold a table."""
+
+    @abstractmethod
+    def _is_occupied(self, name: str) -> bool:
+        """Whether a folder holds anything but `.hoodie`, which an interrupted create leaves."""
+
+
+class _DiskWarehouse(Warehouse):
+    """A warehouse on a local disk, where a drop is one atomic rename into the trash."""
+
+    def __init__(self, location: str) -> None:
         self._root = local_folder(location)
-        with _failures("make the warehouse folder"):
+        with _reporting_os_errors("make the warehouse folder"):
             self._root.mkdir(parents=True, exist_ok=True)
 
     def location(self, name: str) -> str:
@@ -147,41 +156,40 @@ class DiskWarehouse(Warehouse):
             raise InvalidRequestError(f'"{name}" is a link; mount its target with --table')
         return folder
 
-    def end(self, name: str, *, purge: bool) -> str:
-        """Even a purge moves the folder first."""
-        folder, trash = Path(self.location(name)), trash_folder(name)
-        trashed = self._root / trash
-        with _failures(f'remove "{name}"'):
-            trashed.parent.mkdir(exist_ok=True)
-            folder.rename(trashed)
-        with suppress(OSError):  # the first that is not empty ends it
+    def begin_drop(self, name: str, *, purge: bool) -> str:
+        folder, trash = Path(self.location(name)), _new_trash_folder(name)
+        destination = self._root / trash
+        with _reporting_os_errors(f'remove "{name}"'):
+            destination.parent.mkdir(exist_ok=True)
+            folder.rename(destination)
+        with suppress(OSError):  # raised by the first parent that is not empty
             for parent in folder.relative_to(self._root).parents[:-1]:
                 (self._root / parent).rmdir()
         return trash
 
-    def clear(self, name: str, trash: str, *, purge: bool) -> None:
+    def finish_drop(self, name: str, trash: str, *, purge: bool) -> None:
         if purge:
-            with _failures(f'remove "{name}"'):
+            with _reporting_os_errors(f'remove "{name}"'):
                 shutil.rmtree(self._root / trash)
         else:
-            remove_locks(LocalStorage(self._root / trash))
+            remove_locks(open_storage(self._root / trash, None))
 
     def _subfolders(self, name: str) -> list[str]:
-        """Those that the server may enter, so that a stray `lost+found` hides no other table."""
+        # Only those that the server may enter, so that a stray `lost+found` hides no table.
         with (
-            _failures("list the warehouse"),
+            _reporting_os_errors("list the warehouse"),
             suppress(FileNotFoundError, PermissionError),
             os.scandir(self._folder(name)) as entries,
         ):
-            found = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
-            return [child.name for child in found if os.access(child, os.X_OK)]
+            folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
+            return [folder.name for folder in folders if os.access(folder, os.X_OK)]
         return []
 
     def _tables_among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if Table.exists(self._folder(name))]
 
     def _is_occupied(self, name: str) -> bool:
-        with _failures(f'look at the folder of "{name}"'):
+        with _reporting_os_errors(f'look at the folder of "{name}"'):
             try:
                 return bool(set(os.listdir(self._folder(name))) - {".hoodie"})
             except FileNotFoundError:
@@ -190,104 +198,122 @@ class DiskWarehouse(Warehouse):
                 return True
 
     def _folder(self, name: str) -> Path:
-        return self._root.joinpath(*name.split("."))
+        return self._root / _relative_folder(name)
 
 
-@contextmanager
-def _failures(task: str) -> Iterator[None]:
-    """Report what the disk refused, without the path that `OSError` carries."""
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"cannot {task}: {error.strerror or 'input/output error'}") from error
+class _ObjectStoreWarehouse(Warehouse):
+    """A warehouse in an object store, which cannot rename a folder.
 
+    A drop writes a marker and removes the table's properties, after which it is no table. The
+    other files follow one by one, and the marker goes last.
+    """
 
-_REMOVING = ".dropping"
-"""Keeps a new table out of a folder until all of the old one is gone."""
-
-
-def is_object_store(location: object) -> bool:
-    return isinstance(location, str) and "://" in location and not location.startswith("file://")
-
-
-class StoreWarehouse(Warehouse):
     def __init__(self, uri: str, options: Mapping[str, str], *, single_writer: bool) -> None:
         self._uri = uri.rstrip("/")
         self._options = options
-        self._storage = RemoteStorage(uri, options, single_writer=single_writer)
-        self._storage.names("")  # a wrong bucket or key shows at the start, not at the first call
+        self._storage = open_storage(uri, options, single_writer=single_writer)
+        self._storage.names("")  # a wrong bucket or key shows at start-up, not at the first request
 
     def location(self, name: str) -> str:
         check_table_name(name)
-        return f"{self._uri}/{_folder(name)}"
+        return f"{self._uri}/{_relative_folder(name)}"
 
-    def is_half_removed(self, name: str) -> bool:
+    def is_being_dropped(self, name: str) -> bool:
         check_table_name(name)
-        return self._storage.modified(f"{_folder(name)}/{_REMOVING}") is not None
+        return self._storage.modified(f"{_relative_folder(name)}/{_DROP_MARKER}") is not None
 
-    def end(self, name: str, *, purge: bool) -> str:
-        """A store cannot rename a folder. The table ends when its properties go."""
-        storage, folder = self._storage, _folder(name)
+    def begin_drop(self, name: str, *, purge: bool) -> str:
+        storage, folder = self._storage, _relative_folder(name)
         storage.check_safe_to_write()
-        marker, properties = f"{folder}/{_REMOVING}", f"{folder}/{PROPERTIES_FILE}"
-        trash = trash_folder(name)
+        marker, properties = f"{folder}/{_DROP_MARKER}", f"{folder}/{PROPERTIES_FILE}"
+        trash = _new_trash_folder(name)
         if not storage.swap(marker, trash.encode(), None):
             if (earlier := storage.load(marker)) is None:
                 raise NotFoundError(f'"{name}" has just been dropped by another server')
             trash = earlier.data.decode()
-        self._discard(name, [properties, f"{properties}.backup"], None if purge else trash)
-        remove_locks(RemoteStorage(self.location(name), self._options))
+        self._remove_files(folder, [properties, f"{properties}.backup"], None if purge else trash)
+        remove_locks(open_storage(self.location(name), self._options))
         return trash
 
-    def clear(self, name: str, trash: str, *, purge: bool) -> None:
-        storage, folder = self._storage, _folder(name)
-        marker = f"{folder}/{_REMOVING}"
+    def finish_drop(self, name: str, trash: str, *, purge: bool) -> None:
+        storage, folder = self._storage, _relative_folder(name)
+        marker = f"{folder}/{_DROP_MARKER}"
 
         def is_unfinished() -> bool:
-            """Once another server has finished this drop, a listing may show a new table."""
-            found = storage.load(marker)
-            return found is not None and found.data.decode() == trash
+            # Once another server has finished this drop, a listing may show a new table.
+            stored = storage.load(marker)
+            return stored is not None and stored.data.decode() == trash
 
         files = set(storage.paths_under(folder)) - {marker}
         if not is_unfinished():
             return
         for paths in split_by_deletion_order(files):
-            self._discard(name, paths, None if purge else trash)
-        folders = storage.listing(folder).folders  # real directories outlast their files
+            self._remove_files(folder, paths, None if purge else trash)
+        empty_folders = storage.listing(folder).folders  # some stores have real directories
         if not is_unfinished():
             return
-        for left in folders:
-            storage.delete_folder(f"{folder}/{left}")
+        for empty_folder in empty_folders:
+            storage.delete_folder(f"{folder}/{empty_folder}")
         storage.delete([marker])
 
-    def _discard(self, name: str, paths: list[str], trash: str | None) -> None:
-        def keep(path: str) -> None:
+    def _remove_files(self, folder: str, paths: list[str], trash: str | None) -> None:
+        """Delete files of a table's folder, after copying them to the trash if one is given."""
+
+        def copy_to_trash(path: str) -> None:
             with suppress(FileNotFoundError):
-                self._storage.copy(path, f"{trash}{path.removeprefix(_folder(name))}")
+                self._storage.copy(path, f"{trash}{path.removeprefix(folder)}")
 
         if trash:
-            concurrent_map(self._storage, keep, paths)
+            concurrent_map(self._storage, copy_to_trash, paths)
         self._storage.delete(paths)
 
     def _subfolders(self, name: str) -> list[str]:
-        return self._storage.listing(_folder(name)).folders
+        return self._storage.listing(_relative_folder(name)).folders
 
     def _tables_among(self, names: Iterable[str]) -> list[str]:
-        def if_table(name: str) -> str | None:
-            return (
-                name if Table.exists(self.location(name), storage_options=self._options) else None
-            )
+        def name_if_table(name: str) -> str | None:
+            exists = Table.exists(self.location(name), storage_options=self._options)
+            return name if exists else None
 
-        return list(filter(None, concurrent_map(self._storage, if_table, names)))
+        return list(filter(None, concurrent_map(self._storage, name_if_table, names)))
 
     def _is_occupied(self, name: str) -> bool:
-        found = set(self._storage.names(_folder(name)))
-        if _REMOVING in found:
+        entries = set(self._storage.names(_relative_folder(name)))
+        if _DROP_MARKER in entries:
             raise InvalidRequestError(
                 f'"{name}" is still being dropped; if that was interrupted, drop it again'
             )
-        return bool(found - {".hoodie"})
+        return bool(entries - {".hoodie"})
 
 
-def _folder(name: str) -> str:
+def _is_table_name(name: str) -> bool:
+    parts = name.split(".")
+    return (
+        all(_NAME_PART.fullmatch(part) for part in parts)
+        and len(parts) <= _MAX_NAME_PARTS
+        and len(name.encode()) <= _MAX_NAME_BYTES
+    )
+
+
+def _relative_folder(name: str) -> str:
     return name.replace(".", "/")
+
+
+def _ancestors(name: str) -> list[str]:
+    """For `a.b.c`, they are `a` and `a.b`."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts))]
+
+
+def _new_trash_folder(name: str) -> str:
+    """Choose a folder for a dropped table, relative to the warehouse."""
+    return f".trash/{name}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:8]}"
+
+
+@contextmanager
+def _reporting_os_errors(task: str) -> Iterator[None]:
+    """Report what the disk refused, without the server's path that an `OSError` carries."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot {task}: {error.strerror or 'input/output error'}") from error

@@ -1,4 +1,11 @@
-"""Writes."""
+"""The operations that write rows as one commit, and that create a table for its first rows.
+
+`put` is the main path. Writes reach the engine side by side, with no queue here, so that it can
+put several of them into one commit.
+
+A table is never removed because its first write failed: by then another server may have written
+to it, and the write itself may yet take effect. The rows are checked beforehand instead.
+"""
 
 import hashlib
 from dataclasses import asdict, fields, replace
@@ -7,7 +14,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import flight
 
 from hudi_flight.protocol.requests import (
     CreateTableRequest,
@@ -24,130 +30,100 @@ from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.write.coordinator import dry_run_write
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
 from hudi_flight_engine.write.request import (
-    Advance,
     CommitOptions,
     SchemaOptions,
     SequenceUpdate,
     WriteOptions,
+    WriteRows,
 )
-from hudi_flight_engine.write.request import WriteRows as Rows
 from hudi_flight_server.core.auth import Role
-from hudi_flight_server.core.catalog import new_table
+from hudi_flight_server.core.catalog import create_table_at
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
-from hudi_flight_server.flight.descriptors import table_of_path
 
-# TODO fold into a docstring (routes.writing):
-# DoPut, and the step that it shares with the actions that bring rows.
-#
-# Writes reach the engine side by side, so that it can put several into one commit.
+# The table properties by which a repeated request knows that it created the table itself.
+_CREATING_REQUEST = "hoodie.flight.creating.request"
+_CREATING_FINGERPRINT = "hoodie.flight.creating.fingerprint"
 
 
-def request_of(descriptor: flight.FlightDescriptor) -> PutRequest | str:
-    """For a path, the name of its table."""
-    if (name := table_of_path(descriptor)) is not None:
-        return name
-    return PutRequest.decode(descriptor.command or b"")
+def put(session: Session, request: PutRequest, upload: Upload) -> dict[str, Any]:
+    """Receive an upload and commit it, or stage it if the request names a transaction."""
+    # Whatever is sure to be refused is refused before the client sends its rows.
+    session.require(Role.WRITE, request.table)
+    check_write_options(request.operation, request)
+    progress = SequenceUpdate(request.writer_id, request.sequence, sequence_moves(request))
+    new_table_settings = check_destination(session, request)
+    if new_table_settings:
+        progress.check({})  # a new table has no writer sequences to move from
 
-
-def put(catalog: Session, request: PutRequest | str, upload: Upload) -> dict[str, Any]:
-    if isinstance(request, str):
-        return asdict(_put_path(catalog, request, upload))
-    data = _receive(catalog, request, upload)
-    with catalog.changing(request.table) as table:
+    rows = upload.receive_until_end(request.rows)
+    if new_table_settings:
+        create_with_first_rows(session, request, rows, new_table_settings)
+    with session.writing(request.table) as table:
         if request.transaction is None:
-            return asdict(write_rows(table, request.operation, data, request))
-        return {"part": _stage(table, request.transaction, data, request)}
+            return asdict(write_rows(table, request.operation, rows, request))
+        part = table.stage(
+            request.transaction,
+            request.operation,
+            with_default_schema(rows, table),
+            partial=request.partial,
+            **schema_options(request),
+        )
+        return {"part": part}
+
+
+def put_by_name(session: Session, name: str, upload: Upload) -> dict[str, Any]:
+    """Receive and commit the upload of a generic tool, which can give only the table's name."""
+    session.require(Role.WRITE, name)
+    session.table(name)  # a wrong name fails before the upload, not after it
+    rows = upload.receive_until_close()
+    return asdict(upsert_or_append(session, name, rows))
+
+
+def upsert_or_append(
+    session: Session, name: str, rows: RowData, request_id: str | None = None
+) -> WriteResult:
+    """Upsert the rows if the table has a key, and append them otherwise."""
+    with session.writing(name) as table:
+        operation: Operation = "upsert" if table.describe().key else "append"
+        return write_rows(
+            table, operation, rows, RowUploadRequest(table=name, request_id=request_id)
+        )
 
 
 def write_rows(
     table: Table,
     operation: Operation,
-    data: RowData,
+    rows: RowData,
     request: RowUploadRequest,
     fingerprint: str | None = None,
 ) -> WriteResult:
-    check_options(operation, request)
-    data = with_columns(data, table)
+    """Commit rows with the options of a request, to a table from `Session.writing`.
+
+    A `fingerprint` stands for the rows when a repeat of the request is compared with it.
+    """
+    check_write_options(operation, request)
+    rows = with_default_schema(rows, table)
     if operation == "delete":
-        return table.delete(data, **commit_options(request))
+        return table.delete(rows, **commit_options(request))
     options: WriteOptions = {
         **commit_options(request),
         **schema_options(request),
         "fingerprint": fingerprint,
     }
-    if operation == "upsert":
-        return table.upsert(data, partial=request.partial, **options)
-    write = {
-        "append": table.append,
-        "overwrite": table.overwrite,
-        "overwrite_table": table.overwrite_table,
-    }[operation]
-    return write(data, **options)
+    match operation:
+        case "upsert":
+            return table.upsert(rows, partial=request.partial, **options)
+        case "append":
+            return table.append(rows, **options)
+        case "overwrite":
+            return table.overwrite(rows, **options)
+        case "overwrite_table":
+            return table.overwrite_table(rows, **options)
 
 
-def commit_options(request: RowChangeRequest) -> CommitOptions:
-    return {
-        "message": request.message,
-        "request_id": request.request_id,
-        "writer_id": request.writer_id,
-        "sequence": request.sequence,
-        "advance": advance_of(request),
-    }
-
-
-def advance_of(request: RowChangeRequest) -> Advance:
-    return {writer: (move.from_, move.to) for writer, move in (request.advance or {}).items()}
-
-
-def _put_path(catalog: Session, name: str, upload: Upload) -> WriteResult:
-    catalog.require(Role.WRITE, name)
-    catalog.table(name)  # a wrong name fails before the upload, not after it
-    data = upload.until_close()
-    with catalog.changing(name) as table:
-        operation: Operation = "upsert" if table.describe().key else "append"
-        return write_rows(table, operation, data, RowUploadRequest(table=name))
-
-
-def _receive(catalog: Session, request: PutRequest, upload: Upload) -> RowData:
-    """The rows, once their table is there. A sure refusal comes before they are sent."""
-    catalog.require(Role.WRITE, request.table)
-    check_options(request.operation, request)
-    progress = SequenceUpdate(request.writer_id, request.sequence, advance_of(request))
-    if request.create is None or not is_missing(catalog, request, request.create):
-        catalog.table(request.table)
-        return upload.until_end(request.rows)
-    progress.check({})
-    data = upload.until_end(request.rows)
-    create_with_first_rows(catalog, request, data, request.create)
-    return data
-
-
-def create_with_first_rows(
-    catalog: Session, request: PutRequest, first_rows: RowData, settings: TableSettings
-) -> None:
-    check_first_rows(request, first_rows, settings, catalog.runtime)
-    create_table(catalog, request, first_rows.schema, settings)
-
-
-def _stage(table: Table, transaction: str, data: RowData, request: PutRequest) -> str:
-    data, options = with_columns(data, table), schema_options(request)
-    return table.stage(transaction, request.operation, data, partial=request.partial, **options)
-
-
-def with_columns(data: RowData, table: Table) -> RowData:
-    """An empty list of rows has no columns to get wrong."""
-    return table.describe().schema.empty_table() if not (data.schema or data.num_rows) else data
-
-
-def schema_options(request: RowUploadRequest) -> SchemaOptions:
-    return {
-        "schema_strategy": request.schema_strategy,
-        "drop_unknown_columns": request.drop_unknown_columns,
-    }
-
-
-def check_options(operation: Operation, request: RowUploadRequest) -> None:
+def check_write_options(operation: Operation, request: RowUploadRequest) -> None:
+    """Refuse options that mean nothing for the operation."""
     if request.partial and operation != "upsert":
         raise InvalidRequestError(f'"partial" is for upsert, not for {operation}')
     if operation == "delete" and (request.schema_strategy or request.drop_unknown_columns):
@@ -156,81 +132,118 @@ def check_options(operation: Operation, request: RowUploadRequest) -> None:
         )
 
 
-# TODO fold into a docstring (routes.creation):
-# Creating a table, on its own or for a first write.
-#
-# A table is never removed because its first write failed: by then another server may have written
-# to it, and the write itself may yet take effect. Its rows are checked beforehand instead.
+def with_default_schema(rows: RowData, table: Table) -> RowData:
+    """Give the table's columns to an upload that has neither rows nor columns."""
+    return rows if rows.schema or rows.num_rows else table.describe().schema.empty_table()
 
 
-_CREATING_REQUEST = "hoodie.flight.creating.request"
-_CREATING_FINGERPRINT = "hoodie.flight.creating.fingerprint"
-"""By these properties a request that comes again knows the table for its own."""
+def commit_options(request: RowChangeRequest) -> CommitOptions:
+    """Return a request's message, id and sequences, as the engine's writes take them."""
+    return {
+        "message": request.message,
+        "request_id": request.request_id,
+        "writer_id": request.writer_id,
+        "sequence": request.sequence,
+        "advance": sequence_moves(request),
+    }
 
 
-def is_missing(catalog: Session, request: IdempotentRequest, settings: TableSettings) -> bool:
-    """Refuses a table that is there, if it must not be; and a user who may not make it."""
-    if not catalog.exists(request.table):
-        catalog.require(Role.ADMIN, request.table, " to create it")
-        return True
-    if settings.if_not_exists or _was_made_by(catalog, request, settings):
-        return False
-    raise AlreadyExistsError(f'there is a table "{request.table}" already')
+def schema_options(request: RowUploadRequest) -> SchemaOptions:
+    """Return what a request wants done with unknown columns, as the engine's writes take it."""
+    return {
+        "schema_strategy": request.schema_strategy,
+        "drop_unknown_columns": request.drop_unknown_columns,
+    }
 
 
-def create_table(
-    catalog: Session, request: IdempotentRequest, schema: pa.Schema, settings: TableSettings
-) -> bool:
-    """Returns whether this same request had made the table before."""
-    properties = dict(settings.properties)
-    if request.request_id:
-        properties[_CREATING_REQUEST] = _digest(request.request_id)
-        properties[_CREATING_FINGERPRINT] = _fingerprint(request, settings)
-    try:
-        catalog.create(request.table, schema, replace(settings, properties=properties))
-        return False
-    except AlreadyExistsError:
-        if is_missing(catalog, request, settings):
-            raise  # something else is in the way
-        return _was_made_by(catalog, request, settings)
+def sequence_moves(request: RowChangeRequest) -> dict[str, tuple[int | None, int]]:
+    """Return the old and the new sequence of each writer that the request advances."""
+    return {writer: (move.from_, move.to) for writer, move in (request.advance or {}).items()}
 
 
-def was_created_by(catalog: Session, name: str, request_id: str | None) -> bool:
-    """Whether a request with this id made the table."""
-    if request_id is None:
-        return False
-    return catalog.table(name).describe().properties.get(_CREATING_REQUEST) == _digest(request_id)
+# Creating tables
+
+
+def check_destination(session: Session, request: PutRequest) -> TableSettings | None:
+    """Check that an upload's table exists or may be created. If it must be, return its settings."""
+    if request.create and _must_create(session, request, request.create):
+        return request.create
+    session.table(request.table)
+    return None
+
+
+def create_with_first_rows(
+    session: Session, request: PutRequest, first_rows: RowData, settings: TableSettings
+) -> None:
+    """Create an empty table with the rows' schema, unless writing them to it would fail."""
+    check_first_rows(request, first_rows, settings, session.runtime)
+    create_table_once(session, request, first_rows.schema, settings)
 
 
 def check_first_rows(
-    request: PutRequest, data: RowData, settings: TableSettings, runtime: Runtime
+    request: PutRequest, rows: RowData, settings: TableSettings, runtime: Runtime
 ) -> None:
-    """Plans the write on an empty table with the same settings, in a scratch folder."""
-    rows = Rows(
+    """Raise what writing the rows to a new table would, by a dry run in a scratch folder."""
+    write = WriteRows(
         request.operation,
-        data,
+        rows,
         request.partial,
         request.schema_strategy,
         request.drop_unknown_columns,
     )
-    with _scratch_folder() as scratch:
-        folder = Path(scratch, "table")
-        new_table(folder, data.schema, settings, runtime)
-        dry_run_write(folder, rows, runtime)
-
-
-def _scratch_folder() -> TemporaryDirectory[str]:
     try:
-        return TemporaryDirectory(prefix="hudi-flight-")
+        scratch = TemporaryDirectory(prefix="hudi-flight-")
     except OSError as error:
         raise StorageError("cannot make a folder in the server's temporary directory") from error
+    with scratch:
+        folder = Path(scratch.name, "table")
+        create_table_at(folder, rows.schema, settings, runtime)
+        dry_run_write(folder, write, runtime)
 
 
-def _was_made_by(catalog: Session, request: IdempotentRequest, settings: TableSettings) -> bool:
-    if not was_created_by(catalog, request.table, request.request_id):
+def create_table_once(
+    session: Session, request: IdempotentRequest, schema: pa.Schema, settings: TableSettings
+) -> bool:
+    """Create a table in a way that is safe to repeat. Return whether this was such a repeat."""
+    properties = dict(settings.properties)
+    if request.request_id:
+        properties[_CREATING_REQUEST] = _hash_request_id(request.request_id)
+        properties[_CREATING_FINGERPRINT] = _fingerprint_creation(request, settings)
+    try:
+        session.create_table(request.table, schema, replace(settings, properties=properties))
         return False
-    properties = catalog.table(request.table).describe().properties
-    if properties.get(_CREATING_FINGERPRINT) not in (None, _fingerprint(request, settings)):
+    except AlreadyExistsError:
+        if _must_create(session, request, settings):
+            raise  # there is no such table, so something else is in the way
+        return _is_repeated_creation(session, request, settings)
+
+
+def was_created_by(session: Session, name: str, request_id: str | None) -> bool:
+    """Whether a request with this id created the table."""
+    if request_id is None:
+        return False
+    properties = session.table(name).describe().properties
+    return properties.get(_CREATING_REQUEST) == _hash_request_id(request_id)
+
+
+def _must_create(session: Session, request: IdempotentRequest, settings: TableSettings) -> bool:
+    """Whether the table is missing. Raises if the user may not create it, or it must not exist."""
+    if not session.table_exists(request.table):
+        session.require(Role.ADMIN, request.table, " to create it")
+        return True
+    if settings.if_not_exists or _is_repeated_creation(session, request, settings):
+        return False
+    raise AlreadyExistsError(f'there is a table "{request.table}" already')
+
+
+def _is_repeated_creation(
+    session: Session, request: IdempotentRequest, settings: TableSettings
+) -> bool:
+    """Whether this very request created the table. Raises if another one with its id did."""
+    if not was_created_by(session, request.table, request.request_id):
+        return False
+    stored = session.table(request.table).describe().properties.get(_CREATING_FINGERPRINT)
+    if stored not in (None, _fingerprint_creation(request, settings)):
         raise InvalidRequestError(
             f'a different request with the same request id made the table "{request.table}", '
             "with other columns or settings; nothing was changed now"
@@ -238,14 +251,14 @@ def _was_made_by(catalog: Session, request: IdempotentRequest, settings: TableSe
     return True
 
 
-def _fingerprint(request: IdempotentRequest, settings: TableSettings) -> str:
-    """A first write's columns are left out, since that write compares its own rows."""
-    asked = {one.name: getattr(settings, one.name) for one in fields(TableSettings)}
-    del asked["if_not_exists"]
+def _fingerprint_creation(request: IdempotentRequest, settings: TableSettings) -> str:
+    # A first write's columns are left out, since that write compares its own rows.
+    values = {field.name: getattr(settings, field.name) for field in fields(TableSettings)}
+    del values["if_not_exists"]
     return compute_fingerprint(
-        asked, request.schema if isinstance(request, CreateTableRequest) else None
+        values, request.schema if isinstance(request, CreateTableRequest) else None
     )
 
 
-def _digest(request_id: str) -> str:
+def _hash_request_id(request_id: str) -> str:
     return hashlib.sha256(request_id.encode()).hexdigest()[:32]

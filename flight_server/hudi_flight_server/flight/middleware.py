@@ -1,191 +1,179 @@
-"""What every call passes through: it gets an id, a user, a place and a view of the catalog.
+"""What surrounds every Flight call: its session, its login, and its errors on the wire.
 
-gRPC's middleware makes the call and ends it, since a DoGet outlives its handler, and its stream
-may be dropped before it ever runs.
+gRPC's middleware begins and ends the request, and not the handler. A DoGet outlives its handler,
+and its stream may be dropped before it ever runs.
 """
 
-import logging
-import os
-import random
-import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, Protocol
+from typing import Any, TypeVar, cast
 
-import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight.protocol.flight_sql import INGEST_ID_HEADER
-from hudi_flight_engine.errors import BusyError, CorruptError, TooLargeError
-from hudi_flight_server.core.auth import ANONYMOUS, Caller, Identify, parse_authorization
-from hudi_flight_server.core.session import Session
-from hudi_flight_server.flight.status import coded_errors, explain, wire_error
+from hudi_flight_server.core.auth import parse_authorization
+from hudi_flight_server.core.manager import SessionManager
+from hudi_flight_server.core.session import RequestContext, Session
 
-MIDDLEWARE = "calls"
-TRAFFIC = ("rows_sent", "bytes_sent", "rows_received", "bytes_received")
-_log = logging.getLogger(__name__)
+MIDDLEWARE_KEY = "calls"
+_ERROR_TRAILER = "x-hudi-flight-error"
 
-
-class Observer(Protocol):
-    """Both run on the call's own thread."""
-
-    def began(self, call: "Call") -> None:
-        """The user is known. Raising a coded error refuses the call."""
-
-    def ended(self, call: "Call") -> None:
-        """Once for every call, also for one that was refused before `began`."""
+_Item = TypeVar("_Item")
 
 
-class Call(flight.ServerMiddleware):
-    context: flight.ServerCallContext
-    catalog: Session
-    """As this call's user may see it. Handlers get no other."""
+class FlightCall(RequestContext, flight.ServerMiddleware):
+    """The context of a request that came by Flight."""
 
-    def __init__(self, calls: "Calls", id: str, received: Mapping[str, Any]) -> None:
-        self.id = id
-        self.started = time.monotonic()
-        self.kind = "other"
-        """One of a fixed few, never a client's text: `read`, `sql`, an action's name and so on."""
-        self.user: str | None = None
-        self.tables: list[str] = []
-        """The valid names that it asked for, whether or not it got the tables."""
-        self.code = "ok"
-        """Or `cancelled`, or the code of the error."""
-        self.error: str | None = None
-        """As the client was told."""
-        self.traffic = dict.fromkeys(TRAFFIC, 0)
-        self.authorization: Sequence[str] = received.get("authorization", ())
-        self.ingest_ids: Sequence[str] = received.get(INGEST_ID_HEADER, ())
-        self.headers = {"x-request-id": id}
-        self._calls = calls
-
-    @contextmanager
-    def coded_errors(self) -> Iterator[None]:
-        """For a stream, which fails after its handler has returned."""
-        with coded_errors(self.context, self.id, self.fail):
-            try:
-                yield
-            except (CorruptError, FileNotFoundError):
-                self.catalog.check_not_dropped()
-                raise
-
-    def count(self, way: Literal["sent", "received"], batch: pa.RecordBatch) -> None:
-        self.traffic[f"rows_{way}"] += batch.num_rows
-        self.traffic[f"bytes_{way}"] += pa.ipc.get_record_batch_size(batch)
-
-    def fail(self, code: str, message: str) -> None:
-        self.code, self.error = code, message
-
-    def sending_headers(self) -> dict[str, Any]:
-        return self.headers
-
-    def call_completed(self, exception: Any) -> None:
-        is_cancelled = hasattr(self, "context") and self.context.is_cancelled()
-        if is_cancelled and self.code in ("ok", "invalid_request"):
-            self.code = "cancelled"
-        elif exception is not None and self.code == "ok":  # Arrow refused it by itself
-            self.code = "invalid_request"
-        self._calls.end(self)
-
-
-class Calls(flight.ServerMiddlewareFactory):
-    def __init__(
-        self, catalog: Session, identify: Identify | None, observers: Sequence[Observer]
-    ) -> None:
-        self._catalog = catalog
-        self._identify = identify
-        self._observers = observers
-        self._running: set[Call] = set()
-        self._is_refusing = False
-        self._lock = threading.Lock()
-        self._ids = random.Random(os.urandom(16))
-
-    @property
-    def num_running(self) -> int:
-        return len(self._running)
-
-    def refuse_more(self) -> None:
-        with self._lock:
-            self._is_refusing = True
-
-    def start_call(self, info: flight.CallInfo, headers: Mapping[str, Any]) -> Call:
-        call = Call(self, f"{self._ids.getrandbits(64):016x}", headers)
-        if info.method == flight.FlightMethod.HANDSHAKE:
-            self._log_in(call)
-        elif info.method == flight.FlightMethod.GET_SCHEMA:  # its handler cannot give the status
-            self._turn_strangers_away(call, "schema")
-        return call
+    def __init__(self, manager: SessionManager, headers: Mapping[str, Sequence[str]]) -> None:
+        super().__init__()
+        self.headers = headers
+        self._manager = manager
+        self._authorization = headers.get("authorization", ())
+        self._response_headers = {"x-request-id": self.id}
+        self._grpc: flight.ServerCallContext | None = None
+        self._has_ended = False
 
     @contextmanager
     def serving(
-        self, context: flight.ServerCallContext, kind: str, request_size: int = 0
-    ) -> Iterator[Call]:
-        """Wraps the whole of a handler."""
-        call: Any = context.get_middleware(MIDDLEWARE)
-        call.context, call.kind = context, kind
-        with call.coded_errors():
-            caller = self._caller_of(call)
-            call.catalog = self._catalog.seen_by(caller, call.tables, context.is_cancelled)
-            self._admit(call, request_size)
-            for observer in self._observers:
-                observer.began(call)
-            yield call
+        self, grpc: flight.ServerCallContext, kind: str, request_size: int = 0
+    ) -> Iterator[Session]:
+        """Wrap the whole of a handler: open its session, and send its errors as coded ones."""
+        self._grpc, self.kind = grpc, kind
+        with self._sending_errors():
+            session = self._manager.open_session(self, self._authorization, request_size)
+            with session.detecting_drops():
+                yield session
 
-    def end(self, call: Call) -> None:
-        self._running.discard(call)
-        for observer in self._observers:
-            try:
-                observer.ended(call)
-            except Exception:
-                _log.exception("an observer failed at the end of the request %s", call.id)
+    def stream(self, session: Session, items: Iterable[_Item]) -> Iterator[_Item]:
+        """Wrap results that gRPC pulls after the handler has returned, as `serving` wraps that."""
+        with self._sending_errors(), session.detecting_drops():
+            yield from items
 
-    def _caller_of(self, call: Call) -> Caller:
-        if self._identify is None:
-            return ANONYMOUS
-        caller = self._identify(parse_authorization(call.authorization))
-        call.user = caller.name
-        return caller
+    def is_cancelled(self) -> bool:
+        # gRPC frees its context when the call ends, so it must not be asked after that.
+        return self._has_ended or (self._grpc is not None and self._grpc.is_cancelled())
 
-    def _log_in(self, call: Call) -> None:
-        """The password comes back as the bearer token, so a login holds on every server."""
-        self._turn_strangers_away(call, "login")
-        token = parse_authorization(call.authorization).token if self._identify else "anonymous"
-        call.headers["authorization"] = f"Bearer {token}"
+    def log_in(self) -> None:
+        """Answer a handshake. The password becomes the bearer token, so it works on any server."""
+        self.authenticate_early("login")
+        has_token = self._manager.requires_token
+        token = parse_authorization(self._authorization).token if has_token else "anonymous"
+        self._response_headers["authorization"] = f"Bearer {token}"
 
-    def _turn_strangers_away(self, call: Call, kind: str) -> None:
-        """Before any handler, where there is no context to put a trailer in."""
-        call.kind = kind
+    def authenticate_early(self, kind: str) -> None:
+        """Refuse an unknown user before any handler runs, and so with no trailer."""
+        self.kind = kind
         try:
-            self._caller_of(call)
+            self._manager.authenticate(self, self._authorization)
         except Exception as error:
-            code, message = explain(error, call.id)
-            call.fail(code, message)
-            self.end(call)
-            raise wire_error(code, message) from None
+            self.record_failure(error)
+            self._manager.end_request(self)  # gRPC completes no call that it did not start
+            raise self._wire_error() from None
 
-    def _admit(self, call: Call, request_size: int) -> None:
-        settings = self._catalog.settings
-        if request_size > settings.max_request_size:
-            raise TooLargeError(
-                f"the request has {request_size:,} bytes, over the server's --max-request-size "
-                f"of {settings.max_request_size:,}; send many rows or keys by DoPut"
-            )
-        with self._lock:
-            if self._is_refusing:
-                raise BusyError("the server is shutting down; connect again")
-            if len(self._running) >= settings.max_calls:
-                raise BusyError(
-                    f"{settings.max_calls} calls are running, the server's --max-calls; try again"
-                )
-            self._running.add(call)
+    def sending_headers(self) -> dict[str, Any]:
+        return self._response_headers
+
+    def call_completed(self, exception: Any) -> None:
+        if exception is not None and self.code == "ok":  # Arrow refused the call by itself
+            self.code = "invalid_request"
+        self._manager.end_request(self)
+        self._has_ended = True
+
+    @contextmanager
+    def _sending_errors(self) -> Iterator[None]:
+        """Let a failure out only as a code, a short message and the gRPC status of that code."""
+        try:
+            yield
+        except Exception as error:
+            self.record_failure(error)
+        else:
+            return
+        if self._grpc is not None and not self._has_ended:
+            self._grpc.add_trailer(_ERROR_TRAILER, self.code)
+        raise self._wire_error()
+
+    def _wire_error(self) -> Exception:
+        return _ERRORS_BY_CODE.get(self.code, flight.FlightInternalError)(self.error)
 
 
-class NoHandshake(flight.ServerAuthHandler):
-    """A login is all in the headers, but without a handler Arrow refuses the handshake."""
+class FlightCallFactory(flight.ServerMiddlewareFactory):
+    """Makes a `FlightCall` for each call that arrives."""
+
+    def __init__(self, manager: SessionManager) -> None:
+        self._manager = manager
+
+    def start_call(self, info: flight.CallInfo, headers: Mapping[str, Any]) -> FlightCall:
+        call = FlightCall(self._manager, headers)
+        if info.method == flight.FlightMethod.HANDSHAKE:
+            call.log_in()
+        elif info.method == flight.FlightMethod.GET_SCHEMA:
+            call.authenticate_early("schema")  # its handler cannot give UNAUTHENTICATED
+        return call
+
+
+def current_call(grpc: flight.ServerCallContext) -> FlightCall:
+    """Return the call that the middleware made for a handler."""
+    return cast(FlightCall, grpc.get_middleware(MIDDLEWARE_KEY))
+
+
+class EmptyHandshake(flight.ServerAuthHandler):
+    """Accepts any handshake. A login is all in the headers, but Arrow demands a handler."""
 
     def authenticate(self, outgoing: Any, incoming: Any) -> None:
         pass
 
     def is_valid(self, token: Any) -> Any:
         return b""
+
+
+# From error codes to gRPC statuses
+
+
+class _WithoutTraceback:
+    """A mixin that keeps Arrow from sending an exception's traceback to the client.
+
+    Some statuses come only from built-in exceptions, whose traceback Arrow sends along. It sends
+    just the class name when formatting fails, as this property makes it. The alternative,
+    `sys.tracebacklimit`, would blind every log in the process.
+    """
+
+    args: tuple[object, ...]
+
+    @property
+    def __suppress_context__(self) -> bool:
+        raise NotImplementedError("this exception is for the wire and has no traceback")
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # a KeyError would quote it
+
+
+def _status_error(name: str, builtin: type[Exception]) -> type[Exception]:
+    """Make an exception class that Arrow sends with the status of a built-in one."""
+    return type(name, (_WithoutTraceback, builtin), {})
+
+
+_INVALID_ARGUMENT = _status_error("InvalidArgument", ValueError)
+_UNKNOWN = _status_error("Unknown", Exception)
+_ERRORS_BY_CODE: dict[str, type[Exception]] = {
+    "invalid_request": _INVALID_ARGUMENT,
+    "schema_mismatch": _INVALID_ARGUMENT,
+    "already_exists": _INVALID_ARGUMENT,
+    "too_large": _INVALID_ARGUMENT,
+    "history_expired": _INVALID_ARGUMENT,
+    "not_found": _status_error("NotFound", KeyError),
+    "unsupported": _status_error("Unimplemented", NotImplementedError),
+    "conflict": flight.FlightUnavailableError,
+    "busy": flight.FlightUnavailableError,
+    "storage": flight.FlightUnavailableError,
+    "unauthenticated": flight.FlightUnauthenticatedError,
+    "denied": flight.FlightUnauthorizedError,
+}
+"""Any other code is sent as INTERNAL."""
+
+
+@contextmanager
+def hiding_flight_tracebacks() -> Iterator[None]:
+    """Wrap GetSchema, where pyarrow sends a `FlightError` as UNKNOWN and with its traceback."""
+    try:
+        yield
+    except flight.FlightError as error:
+        raise _UNKNOWN(error.args[0]) from None

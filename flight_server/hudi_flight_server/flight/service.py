@@ -1,157 +1,208 @@
-"""The Flight service."""
+"""The Flight service, which has a handler for each of Flight's methods.
 
-import json
+A handler opens its call's session, decodes the request, runs an operation of `core`, and encodes
+the result. Flight SQL shares these methods, and its messages go on to `sql_service`.
+"""
+
+from __future__ import annotations
+
 import ssl
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from threading import Event
-from typing import Any
+from threading import Lock
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from pyarrow import flight
 
+from hudi_flight.protocol.requests import PutRequest
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_server.core import actions, read, write
-from hudi_flight_server.core.stream import OpenStreams
-from hudi_flight_server.core.upload import Messages, Upload
-from hudi_flight_server.core.watchdog import Watchdog
-from hudi_flight_server.flight import sql_door
-from hudi_flight_server.flight.descriptors import read_of_descriptor, read_of_ticket, size_of
-from hudi_flight_server.flight.middleware import MIDDLEWARE, Call, Calls, NoHandshake
-from hudi_flight_server.flight.sql_door import SqlDoor, is_flight_sql
-from hudi_flight_server.flight.status import without_flight_errors
+from hudi_flight_server.core.manager import SessionManager
+from hudi_flight_server.core.upload import Upload
+from hudi_flight_server.flight import wire
+from hudi_flight_server.flight.middleware import (
+    MIDDLEWARE_KEY,
+    EmptyHandshake,
+    FlightCallFactory,
+    current_call,
+    hiding_flight_tracebacks,
+)
 from hudi_flight_server.settings import SettingError, Settings, read_file
 
-Context = flight.ServerCallContext
+if TYPE_CHECKING:
+    from hudi_flight_server.flight.sql_service import FlightSqlService
 
 
 class FlightService(flight.FlightServerBase):
-    """It holds no catalog: a handler reaches tables only through its call's view."""
+    """Listens for Flight calls from when it is made until `close`."""
 
-    def __init__(
-        self,
-        location: str,
-        tls: Mapping[str, Any],
-        calls: Calls,
-        watchdog: Watchdog,
-        sql: SqlDoor,
-        streams: OpenStreams,
-    ) -> None:
-        # Calls may arrive as soon as the base class is made.
-        self._calls, self._watchdog, self._sql, self._streams = calls, watchdog, sql, streams
-        self.closing = Event()
-        super().__init__(location, NoHandshake(), middleware={MIDDLEWARE: calls}, **tls)
+    def __init__(self, manager: SessionManager) -> None:
+        # Calls may arrive as soon as the base class is made, so these come first.
+        self._manager = manager
+        self._sql_service: FlightSqlService | None = None
+        self._sql_lock = Lock()
 
-    def list_flights(self, context: Context, criteria: Any) -> Iterator[flight.FlightInfo]:
-        with self._calls.serving(context, "list_tables") as call:
-            if criteria:
-                raise UnsupportedError("this server does not support criteria in ListFlights")
-            yield from read.list_tables(call.catalog)
+        settings = manager.settings
+        tls = _load_tls_options(settings)
+        # With the plain scheme, Arrow would ignore the certificates.
+        address = f"{'grpc+tls' if tls else 'grpc'}://{settings.url_host}"
+        middleware = {MIDDLEWARE_KEY: FlightCallFactory(manager)}
+        try:
+            location = f"{address}:{settings.port}"
+            super().__init__(location, EmptyHandshake(), middleware=middleware, **tls)
+        except pa.ArrowException as error:
+            raise InvalidRequestError(
+                f"cannot listen on {settings.url_host}:{settings.port}; "
+                "is the port in use, or the host not this machine?"
+            ) from error
+        self.url = f"{address}:{self.port}"
 
-    def get_flight_info(
-        self, context: Context, descriptor: flight.FlightDescriptor
-    ) -> flight.FlightInfo:
-        is_sql = is_flight_sql(descriptor.command)
-        with self._calls.serving(context, "sql" if is_sql else "plan", size_of(descriptor)) as call:
+    def close(self) -> None:
+        """Stop listening, and wait for the calls in flight."""
+        self.shutdown()
+        if self._sql_service:
+            self._sql_service.close()
+
+    def do_get(
+        self, context: flight.ServerCallContext, ticket: flight.Ticket
+    ) -> flight.FlightDataStream:
+        """Send the rows of a read."""
+        call, raw = current_call(context), ticket.ticket
+        is_sql = wire.is_flight_sql(raw)
+        with call.serving(context, "sql" if is_sql else "read", len(raw)) as session:
             if is_sql:
-                return self._sql.service.plan(call, descriptor)
-            return read.plan(call.catalog, read_of_descriptor(descriptor), descriptor)
-
-    def get_schema(  # type: ignore[override]  # the stubs name the wrong result
-        self, context: Context, descriptor: flight.FlightDescriptor
-    ) -> flight.SchemaResult:
-        kind = "sql" if is_flight_sql(descriptor.command) else "schema"
-        with (
-            without_flight_errors(),
-            self._calls.serving(context, kind, size_of(descriptor)) as call,
-        ):
-            if kind == "sql":
-                return flight.SchemaResult(self._sql.service.schema(call, descriptor))
-            request = read_of_descriptor(descriptor)
-            return flight.SchemaResult(read.schema_of(call.catalog, request))
-
-    def do_get(self, context: Context, ticket: flight.Ticket) -> flight.FlightDataStream:
-        raw = ticket.ticket
-        is_sql = is_flight_sql(raw)
-        with self._calls.serving(context, "sql" if is_sql else "read", len(raw)) as call:
-            if is_sql:
-                return self._sql.service.stream(call, raw)
-            request = read_of_ticket(raw)
+                schema, batches = self._sql().do_get(session, raw)
+                return flight.GeneratorStream(schema, call.stream(session, batches))
+            request = wire.decode_ticket(raw)
+            options = pa.ipc.IpcWriteOptions(compression=request.compression)
             if request.follow:
                 call.kind = "follow"
-            return read.stream(call, request, self._watchdog, self.closing.is_set)
+                follower = read.Follower(session, request)
+                messages = wire.encode_checkpoints(follower.schema, follower.send_batches())
+                return flight.GeneratorStream(
+                    follower.schema, call.stream(session, messages), options
+                )
+            scan = read.open_scan(session, request)
+            batches = read.send_batches(session, scan, request.batch_size)
+            return flight.GeneratorStream(scan.schema, call.stream(session, batches), options)
 
     def do_put(
         self,
-        context: Context,
+        context: flight.ServerCallContext,
         descriptor: flight.FlightDescriptor,
         reader: flight.MetadataRecordBatchReader,
         writer: flight.FlightMetadataWriter,
     ) -> None:
-        def reply(result: Mapping[str, Any]) -> None:
-            writer.write(pa.py_buffer(_json(result)))
+        """Write uploaded rows as one commit, or as many if the request is a stream."""
 
-        kind = "sql" if is_flight_sql(descriptor.command) else "write"
-        with self._calls.serving(context, kind, size_of(descriptor)) as call:
-            catalog, messages = call.catalog, Messages(reader, call)
-            if kind == "sql":
-                writer.write(pa.py_buffer(self._sql.service.put(call, descriptor, messages)))
-                return
-            request = write.request_of(descriptor)
-            if not isinstance(request, str) and request.stream:
+        def reply(result: Mapping[str, Any]) -> None:
+            writer.write(pa.py_buffer(wire.encode_result(result)))
+
+        call, command = current_call(context), descriptor.command or b""
+        is_sql, size = wire.is_flight_sql(command), wire.descriptor_size(descriptor)
+        source = wire.DoPutSource(reader)
+        with (
+            call.serving(context, "sql" if is_sql else "write", size) as session,
+            closing(Upload(session, source)) as upload,
+        ):
+            if is_sql:
+                result = self._sql().do_put(session, command, upload, call.headers)
+                writer.write(pa.py_buffer(result))
+            elif (name := wire.decode_path(descriptor)) is not None:
+                reply(write.put_by_name(session, name, upload))
+            elif (request := PutRequest.decode(command)).stream:
                 call.kind = "stream"
-                self._streams.serve(call, request, request.stream, messages, reply)
-                return
-            with closing(Upload(messages, catalog.runtime.memory, self._watchdog)) as upload:
-                reply(write.put(catalog, request, upload))
+                self._manager.streams.serve(session, request, source, reply)
+            else:
+                reply(write.put(session, request, upload))
+
+    def do_action(
+        self, context: flight.ServerCallContext, action: flight.Action
+    ) -> Iterable[bytes]:
+        """Run one of the actions in `core.actions`, or one of Flight SQL's."""
+        call = current_call(context)
+        with call.serving(context, "other", action.body.size) as session:
+            name, body = wire.decode_action_name(action), action.body.to_pybytes()
+            if name in wire.SQL_ACTIONS or wire.is_flight_sql(body):
+                call.kind = "sql"
+                return self._sql().do_action(session, name, body)
+            if actions.is_action(name):
+                call.kind = name
+            results = actions.stream_action(session, name, actions.decode_action(name, body))
+            return call.stream(session, map(wire.encode_result, results))
+
+    def get_flight_info(
+        self, context: flight.ServerCallContext, descriptor: flight.FlightDescriptor
+    ) -> flight.FlightInfo:
+        """Plan a read, and return its schema and a ticket for each of its parts."""
+        call, command = current_call(context), descriptor.command or b""
+        is_sql, size = wire.is_flight_sql(command), wire.descriptor_size(descriptor)
+        with call.serving(context, "sql" if is_sql else "plan", size) as session:
+            if is_sql:
+                schema, tickets = self._sql().get_flight_info(session, command)
+            else:
+                schema, parts = read.split_read(session, wire.decode_read_descriptor(descriptor))
+                tickets = [part.encode() for part in parts]
+            return wire.encode_flight_info(schema, descriptor, tickets)
+
+    def get_schema(  # type: ignore[override]  # the stubs name the wrong result
+        self, context: flight.ServerCallContext, descriptor: flight.FlightDescriptor
+    ) -> flight.SchemaResult:
+        call, command = current_call(context), descriptor.command or b""
+        is_sql, size = wire.is_flight_sql(command), wire.descriptor_size(descriptor)
+        with (
+            hiding_flight_tracebacks(),
+            call.serving(context, "sql" if is_sql else "schema", size) as session,
+        ):
+            if is_sql:
+                return flight.SchemaResult(self._sql().get_schema(session, command))
+            request = wire.decode_read_descriptor(descriptor)
+            return flight.SchemaResult(read.read_result_schema(session, request))
+
+    def list_flights(
+        self, context: flight.ServerCallContext, criteria: Any
+    ) -> Iterator[flight.FlightInfo]:
+        """List the tables that the user may read."""
+        with current_call(context).serving(context, "list_tables") as session:
+            if criteria:
+                raise UnsupportedError("this server does not support criteria in ListFlights")
+            for name, schema in read.list_tables(session):
+                descriptor = flight.FlightDescriptor.for_path(name)
+                yield wire.encode_flight_info(schema, descriptor, [name.encode()])
+
+    def list_actions(  # type: ignore[override]  # the stubs name the wrong result
+        self, context: flight.ServerCallContext
+    ) -> list[flight.ActionType]:
+        with current_call(context).serving(context, "list_actions"):
+            descriptions = actions.describe_actions() | wire.SQL_ACTIONS
+            return [flight.ActionType(name, text) for name, text in descriptions.items()]
 
     def do_exchange(
         self,
-        context: Context,
+        context: flight.ServerCallContext,
         descriptor: flight.FlightDescriptor,
         reader: flight.MetadataRecordBatchReader,
         writer: flight.MetadataRecordBatchWriter,
     ) -> None:
-        with self._calls.serving(context, "other"):
+        with current_call(context).serving(context, "other"):
             raise UnsupportedError("this server does not support DoExchange; use DoGet or DoPut")
 
-    def list_actions(  # type: ignore[override]  # the stubs name the wrong result
-        self, context: Context
-    ) -> list[flight.ActionType]:
-        with self._calls.serving(context, "list_actions"):
-            described = actions.descriptions() | sql_door.ACTIONS
-            return [flight.ActionType(*action) for action in described.items()]
+    def _sql(self) -> FlightSqlService:
+        """Load Flight SQL on first use, since DuckDB, sqlglot and protobuf are slow to import."""
+        with self._sql_lock:
+            if self._sql_service is None:
+                from hudi_flight_server.flight.sql_service import FlightSqlService
 
-    def do_action(self, context: Context, action: flight.Action) -> Iterable[bytes]:
-        with self._calls.serving(context, "other", action.body.size) as call:
-            name, body = _name_of(action), action.body.to_pybytes()
-            if name in sql_door.ACTIONS or is_flight_sql(body):
-                call.kind = "sql"
-                return self._sql.service.act(call, name, body)
-            if actions.is_known(name):
-                call.kind = name
-            return _bodies(call, actions.results(call.catalog, name, body, self.closing.is_set))
+                self._sql_service = FlightSqlService(self._manager.runtime)
+            return self._sql_service
 
 
-def _bodies(call: Call, results: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:
-    with call.coded_errors():
-        yield from map(_json, results)
+def _load_tls_options(settings: Settings) -> dict[str, Any]:
+    """Read the TLS files into the arguments that Arrow's server takes.
 
-
-def _name_of(action: flight.Action) -> str:
-    """No action has a long name, and looking for the nearest one takes time by the length."""
-    try:
-        return action.type[:100]
-    except UnicodeDecodeError:
-        raise InvalidRequestError("the name of the action is not UTF-8") from None
-
-
-def _json(reply: Mapping[str, Any]) -> bytes:
-    return json.dumps(reply).encode()
-
-
-def tls_arguments(settings: Settings) -> dict[str, Any]:
-    """The files are tried first, since gRPC reports any fault in them as a failure to listen."""
+    They are tried out first, since gRPC reports any fault in them as a failure to listen.
+    """
     if not (settings.tls_cert and settings.tls_key):
         return {}
     pair = read_file(settings.tls_cert, "--tls-cert"), read_file(settings.tls_key, "--tls-key")

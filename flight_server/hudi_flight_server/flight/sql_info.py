@@ -1,4 +1,4 @@
-"""What the server says about itself."""
+"""What the server tells Flight SQL drivers about its features and its column types."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -7,19 +7,17 @@ from typing import Any
 import pyarrow as pa
 
 from hudi_flight_engine.schema.column_types import MAX_PRECISION, type_name
-from hudi_flight_server.flight.sql_messages import ProtoMessage
 
 
-def required(name: str, type: pa.DataType) -> "pa.Field[Any]":
+def required_field(name: str, type: pa.DataType) -> "pa.Field[Any]":
     return pa.field(name, type, nullable=False)
 
 
-def table_of(schema: pa.Schema, rows: Sequence[Sequence[object]]) -> pa.Table:
-    return pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in rows], schema)
-
+# SQL info: the features of the server, by the ids of the protocol
 
 _TEXT, _FLAG, _LONG, _INT, _WORDS, _MAP = range(6)
-_MEMBERS: list["pa.Field[Any]"] = [
+"""The kinds of value, as positions in the union below."""
+_UNION_MEMBERS: list["pa.Field[Any]"] = [
     pa.field("string_value", pa.string()),
     pa.field("bool_value", pa.bool_()),
     pa.field("bigint_value", pa.int64()),
@@ -28,9 +26,10 @@ _MEMBERS: list["pa.Field[Any]"] = [
     pa.field("int32_to_int32_list_map", pa.map_(pa.int32(), pa.list_(pa.int32()))),
 ]
 SQL_INFO_SCHEMA = pa.schema(
-    [required("info_name", pa.uint32()), pa.field("value", pa.dense_union(_MEMBERS))]
+    [required_field("info_name", pa.uint32()), pa.field("value", pa.dense_union(_UNION_MEMBERS))]
 )
 
+# Flight SQL's codes of types, for the table of casts
 _BIGINT, _BIT, _DATE, _DECIMAL, _FLOAT, _INTEGER, _REAL = 0, 2, 4, 5, 6, 7, 13
 _TIME, _TIMESTAMP, _VARBINARY, _VARCHAR = 15, 16, 18, 19
 _NUMBERS = [_BIGINT, _BIT, _DECIMAL, _FLOAT, _INTEGER, _REAL]
@@ -43,13 +42,18 @@ _CASTS = {
     _VARCHAR: [*_NUMBERS, _DATE, _TIME, _TIMESTAMP, _VARBINARY, _VARCHAR],
 }
 _KEYWORDS = "ANTI ASOF EXCLUDE ILIKE LIMIT OFFSET PIVOT POSITIONAL QUALIFY SEMI SHOW UNPIVOT"
-_NUMERIC = (
+_NUMERIC_FUNCTIONS = (
     "ABS ACOS ASIN ATAN ATAN2 CEILING COS COT DEGREES EXP FLOOR LOG10 MOD PI POWER RADIANS "
     "ROUND SIGN SIN SQRT TAN"
 )
-_STRING = "ASCII CONCAT LCASE LEFT LENGTH LTRIM REPEAT REPLACE RIGHT RTRIM SUBSTRING UCASE"
-_DATETIME = "DAYNAME DAYOFMONTH DAYOFYEAR HOUR MINUTE MONTH MONTHNAME NOW QUARTER SECOND WEEK YEAR"
+_STRING_FUNCTIONS = (
+    "ASCII CONCAT LCASE LEFT LENGTH LTRIM REPEAT REPLACE RIGHT RTRIM SUBSTRING UCASE"
+)
+_DATETIME_FUNCTIONS = (
+    "DAYNAME DAYOFMONTH DAYOFYEAR HOUR MINUTE MONTH MONTHNAME NOW QUARTER SECOND WEEK YEAR"
+)
 
+# JDBC fails on any id that is missing.
 _INFO: dict[int, tuple[int, object]] = {
     0: (_TEXT, "hudi-flight"),
     1: (_TEXT, version("hudi-flight")),
@@ -74,10 +78,10 @@ _INFO: dict[int, tuple[int, object]] = {
     506: (_FLAG, True),  # all tables can be read
     507: (_INT, 3),  # nulls sort last
     508: (_WORDS, _KEYWORDS.split()),
-    509: (_WORDS, _NUMERIC.split()),
-    510: (_WORDS, _STRING.split()),
+    509: (_WORDS, _NUMERIC_FUNCTIONS.split()),
+    510: (_WORDS, _STRING_FUNCTIONS.split()),
     511: (_WORDS, ["IFNULL"]),  # system functions
-    512: (_WORDS, _DATETIME.split()),
+    512: (_WORDS, _DATETIME_FUNCTIONS.split()),
     513: (_TEXT, "\\"),  # the escape in name patterns
     514: (_TEXT, ""),  # other characters of names
     515: (_FLAG, True),  # column aliases
@@ -127,9 +131,9 @@ _INFO: dict[int, tuple[int, object]] = {
 
 
 def list_sql_info(ids: Sequence[int]) -> pa.Table:
-    """All of them if none is asked for. Unknown ids are left out."""
+    """Return the SQL info with these ids, or all of it for none. Unknown ids are skipped."""
     known = [id for id in dict.fromkeys(ids or _INFO) if id in _INFO]
-    values: list[list[Any]] = [[] for _ in _MEMBERS]
+    values: list[list[Any]] = [[] for _ in _UNION_MEMBERS]
     kinds, offsets = [], []
     for kind, value in (_INFO[id] for id in known):
         kinds.append(kind)
@@ -138,31 +142,36 @@ def list_sql_info(ids: Sequence[int]) -> pa.Table:
     union = pa.UnionArray.from_dense(
         pa.array(kinds, pa.int8()),
         pa.array(offsets, pa.int32()),
-        [pa.array(some, member.type) for some, member in zip(values, _MEMBERS, strict=True)],
-        [member.name for member in _MEMBERS],
+        [
+            pa.array(member_values, member.type)
+            for member_values, member in zip(values, _UNION_MEMBERS, strict=True)
+        ],
+        [member.name for member in _UNION_MEMBERS],
     )
     return pa.table([pa.array(known, pa.uint32()), union], schema=SQL_INFO_SCHEMA)
 
 
-_INT32, _STRING_TYPE, _BOOL = pa.int32(), pa.string(), pa.bool_()
+# Type info: the column types, as JDBC and ODBC describe them
+
+_INT32, _STRING, _BOOL = pa.int32(), pa.string(), pa.bool_()
 TYPE_INFO_SCHEMA = pa.schema(
     [
-        required("type_name", _STRING_TYPE),
-        required("data_type", _INT32),
+        required_field("type_name", _STRING),
+        required_field("data_type", _INT32),
         pa.field("column_size", _INT32),
-        pa.field("literal_prefix", _STRING_TYPE),
-        pa.field("literal_suffix", _STRING_TYPE),
-        pa.field("create_params", pa.list_(required("item", _STRING_TYPE))),
-        required("nullable", _INT32),
-        required("case_sensitive", _BOOL),
-        required("searchable", _INT32),
+        pa.field("literal_prefix", _STRING),
+        pa.field("literal_suffix", _STRING),
+        pa.field("create_params", pa.list_(required_field("item", _STRING))),
+        required_field("nullable", _INT32),
+        required_field("case_sensitive", _BOOL),
+        required_field("searchable", _INT32),
         pa.field("unsigned_attribute", _BOOL),
-        required("fixed_prec_scale", _BOOL),
+        required_field("fixed_prec_scale", _BOOL),
         pa.field("auto_increment", _BOOL),
-        pa.field("local_type_name", _STRING_TYPE),
+        pa.field("local_type_name", _STRING),
         pa.field("minimum_scale", _INT32),
         pa.field("maximum_scale", _INT32),
-        required("sql_data_type", _INT32),
+        required_field("sql_data_type", _INT32),
         pa.field("datetime_subcode", _INT32),
         pa.field("num_prec_radix", _INT32),
         pa.field("interval_precision", _INT32),
@@ -172,11 +181,11 @@ TYPE_INFO_SCHEMA = pa.schema(
 _NULLABLE = 1
 _SEARCHABLE_WITHOUT_LIKE, _SEARCHABLE = 2, 3
 _SQL_DATETIME = 9
-_LONGEST = 2**31 - 1
-_COLUMN_KEY = "ARROW:FLIGHT:SQL:"
+_MAX_LENGTH = 2**31 - 1
+_COLUMN_METADATA_PREFIX = "ARROW:FLIGHT:SQL:"
 
 
-def _type(name: str, code: int, size: int, **others: object) -> dict[str, Any]:
+def _type_info(name: str, code: int, size: int, **others: object) -> dict[str, Any]:
     return {
         "type_name": name,
         "data_type": code,
@@ -190,23 +199,23 @@ def _type(name: str, code: int, size: int, **others: object) -> dict[str, Any]:
     }
 
 
-def _number(name: str, code: int, digits: int, **others: object) -> dict[str, Any]:
+def _numeric_type_info(name: str, code: int, digits: int, **others: object) -> dict[str, Any]:
     fixed = {"unsigned_attribute": False, "auto_increment": False, "num_prec_radix": 10}
-    return _type(name, code, digits, **fixed, **others)
+    return _type_info(name, code, digits, **fixed, **others)
 
 
-def _moment(name: str, code: int, size: int, word: str) -> dict[str, Any]:
-    quotes = {"literal_prefix": f"{word} '", "literal_suffix": "'"}
-    return _type(
+def _datetime_type_info(name: str, code: int, size: int, keyword: str) -> dict[str, Any]:
+    quotes = {"literal_prefix": f"{keyword} '", "literal_suffix": "'"}
+    return _type_info(
         name, code, size, sql_data_type=_SQL_DATETIME, datetime_subcode=code % 10, **quotes
     )
 
 
 _TYPES = [
-    _type("BOOLEAN", -7, 1),
-    _number("BIGINT", -5, 19),
-    _type("BINARY", -3, _LONGEST),
-    _number(
+    _type_info("BOOLEAN", -7, 1),
+    _numeric_type_info("BIGINT", -5, 19),
+    _type_info("BINARY", -3, _MAX_LENGTH),
+    _numeric_type_info(
         "DECIMAL",
         3,
         MAX_PRECISION,
@@ -214,33 +223,36 @@ _TYPES = [
         minimum_scale=0,
         maximum_scale=MAX_PRECISION,
     ),
-    _number("INT", 4, 10),
-    _number("FLOAT", 7, 7),
-    _number("DOUBLE", 8, 15),
-    _type(
+    _numeric_type_info("INT", 4, 10),
+    _numeric_type_info("FLOAT", 7, 7),
+    _numeric_type_info("DOUBLE", 8, 15),
+    _type_info(
         "STRING",
         12,
-        _LONGEST,
+        _MAX_LENGTH,
         literal_prefix="'",
         literal_suffix="'",
         case_sensitive=True,
         searchable=_SEARCHABLE,
     ),
-    _moment("DATE", 91, 10, "DATE"),
-    _moment("TIMESTAMP", 93, 26, "TIMESTAMPTZ"),
-    _moment("TIMESTAMP_NTZ", 93, 26, "TIMESTAMP"),
+    _datetime_type_info("DATE", 91, 10, "DATE"),
+    _datetime_type_info("TIMESTAMP", 93, 26, "TIMESTAMPTZ"),
+    _datetime_type_info("TIMESTAMP_NTZ", 93, 26, "TIMESTAMP"),
 ]
 
 
-def list_type_info(command: ProtoMessage) -> pa.Table:
-    wanted = command.data_type if command.HasField("data_type") else None
+def list_type_info(data_type: int | None) -> pa.Table:
+    """Describe the column types: all of them, or those with this JDBC type code."""
     return pa.Table.from_pylist(
-        [t for t in _TYPES if wanted in (None, t["data_type"])], TYPE_INFO_SCHEMA
+        [t for t in _TYPES if data_type in (None, t["data_type"])], TYPE_INFO_SCHEMA
     )
 
 
 def with_column_metadata(field: "pa.Field[Any]") -> "pa.Field[Any]":
-    facts = {"TYPE_NAME": type_name(field.type).upper(), "IS_AUTO_INCREMENT": "0"}
+    """Add the metadata from which drivers learn a column's SQL type."""
+    metadata = {"TYPE_NAME": type_name(field.type).upper(), "IS_AUTO_INCREMENT": "0"}
     if pa.types.is_decimal(field.type):
-        facts |= {"PRECISION": str(field.type.precision), "SCALE": str(field.type.scale)}
-    return field.with_metadata({_COLUMN_KEY + key: value for key, value in facts.items()})
+        metadata |= {"PRECISION": str(field.type.precision), "SCALE": str(field.type.scale)}
+    return field.with_metadata(
+        {_COLUMN_METADATA_PREFIX + key: value for key, value in metadata.items()}
+    )

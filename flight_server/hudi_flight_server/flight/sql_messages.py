@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 
 ProtoMessage = Any
+"""A decoded message. Its class is made at run time, so type checkers cannot know it."""
 
 _PACKAGE = "arrow.flight.protocol.sql"
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -68,9 +69,10 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "SessionOption": {"key": (1, "string"), "value": (2, "OptionValue")},
     "SessionOptions": {"options": (1, "repeated SessionOption")},
 }
+"""The fields of each message, with their numbers and types."""
 
 
-def _declare() -> dict[str, type[ProtoMessage]]:
+def _build_classes() -> dict[str, type[ProtoMessage]]:
     # In proto2, every field tells whether it was sent. The bytes are those of proto3.
     file = descriptor_pb2.FileDescriptorProto(name="sql.proto", package=_PACKAGE, syntax="proto2")
     for name, fields in _MESSAGES.items():
@@ -87,20 +89,22 @@ def _declare() -> dict[str, type[ProtoMessage]]:
     return {name: classes[f"{_PACKAGE}.{name}"] for name in _MESSAGES}
 
 
-_CLASSES = _declare()
+_CLASSES = _build_classes()
 
 
 def encode(name: str, **fields: object) -> bytes:
+    """Encode a bare message, as the replies of a DoPut and Flight's own messages are sent."""
     return bytes(_CLASSES[name](**fields).SerializeToString())
 
 
 def pack(name: str, **fields: object) -> bytes:
-    """Wrapped in an `Any`, as commands, tickets and the bodies of actions are."""
+    """Encode a message inside an `Any`, as commands, tickets and the bodies of actions are sent."""
     url = f"type.googleapis.com/{_PACKAGE}.{name}"
     return any_pb2.Any(type_url=url, value=encode(name, **fields)).SerializeToString()
 
 
 def decode(name: str, raw: bytes) -> ProtoMessage:
+    """Decode a bare message, and refuse one that belongs to a transaction."""
     try:
         message = _CLASSES[name].FromString(raw)
     except DecodeError:
@@ -114,7 +118,7 @@ def decode(name: str, raw: bytes) -> ProtoMessage:
 
 
 def unpack(raw: bytes, expected: str | None = None) -> tuple[str, ProtoMessage]:
-    """The name of the message in an `Any`, and the message."""
+    """Decode a message inside an `Any`, and return its name with it."""
     try:
         wrapper = any_pb2.Any.FromString(raw)
     except DecodeError:

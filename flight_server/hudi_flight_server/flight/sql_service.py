@@ -1,125 +1,118 @@
-"""Flight SQL."""
+"""The Flight SQL half of each Flight method: it decodes protobuf, calls `sql`, and encodes.
 
-from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import closing
+The server keeps no state for a client. A prepared statement's handle and a ticket hold all that
+they stand for, so any server can take them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from typing import Literal
 
 import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight.protocol.ipc import split_batch
+from hudi_flight.protocol.flight_sql import INGEST_ID_HEADER
 from hudi_flight_engine import Runtime
-from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
-from hudi_flight_engine.runtime.spool import read_whole
-from hudi_flight_server.core.upload import Messages, Upload
-from hudi_flight_server.core.watchdog import Watchdog
-from hudi_flight_server.flight.middleware import Call
-from hudi_flight_server.flight.sql_door import is_flight_sql
+from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
+from hudi_flight_server.core.session import Session
+from hudi_flight_server.core.upload import Upload
 from hudi_flight_server.flight.sql_messages import ProtoMessage, decode, encode, pack, unpack
-from hudi_flight_server.flight.sql_metadata import LISTINGS
-from hudi_flight_server.sql import service
-from hudi_flight_server.sql.bulk_ingest import ingest
-from hudi_flight_server.sql.cancellation import CancellationToken
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.parameters import normalize_parameters
-from hudi_flight_server.sql.sandbox import SandboxPool
-from hudi_flight_server.sql.service import StatementHandle
-from hudi_flight_server.sql.tables import CATALOG, DEFAULT_SCHEMA, StatementTables
+from hudi_flight_server.flight.sql_metadata import (
+    METADATA_COMMANDS,
+    metadata_rows,
+    metadata_schema,
+)
+from hudi_flight_server.flight.wire import is_flight_sql
+from hudi_flight_server.sql.bulk_ingest import BulkIngest, run_bulk_ingest
+from hudi_flight_server.sql.service import SqlEngine, StatementHandle, receive_parameters
+from hudi_flight_server.sql.tables import CATALOG, DEFAULT_SCHEMA, join_table_name
 
-_MOST_CANCELLED = 1024
-_DONE = 1
-"""The first value of the statuses of cancelling and of closing a session."""
-_NOT_CANCELLABLE = 3
+# Values of Flight's enums
+_CANCELLED, _NOT_CANCELLABLE = 1, 3
+_SESSION_CLOSED = 1
+_CREATE_IF_MISSING = 1
+_IF_EXISTS: dict[int, Literal["append", "replace"]] = {2: "append", 3: "replace"}
+
+_SESSION_OPTIONS = {"catalog": CATALOG, "schema": DEFAULT_SCHEMA}
+"""Nothing outlasts a call, so each option has the only value that it can have."""
 
 
 class FlightSqlService:
-    def __init__(self, runtime: Runtime, watchdog: Watchdog) -> None:
-        self._memory = runtime.memory
-        self._watchdog = watchdog
-        self._sandboxes = SandboxPool(runtime.workers)
-        self._cancelled: deque[str] = deque(maxlen=_MOST_CANCELLED)
+    """Serves the Flight calls that carry Flight SQL messages."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._sql = SqlEngine(runtime)
 
     def close(self) -> None:
-        self._sandboxes.close()
+        self._sql.close()
 
-    def plan(self, call: Call, descriptor: flight.FlightDescriptor) -> flight.FlightInfo:
-        name, command = unpack(descriptor.command or b"")
-        if name in LISTINGS:
-            schema, tickets = LISTINGS[name].schema(command), [descriptor.command or b""]
-        else:
-            schema, handles = service.plan(self._execution(call), _handle(name, command, "Query"))
-            tickets = [pack("TicketStatementQuery", handle=one.encode()) for one in handles]
-        endpoints = [flight.FlightEndpoint(ticket, []) for ticket in tickets]
-        return flight.FlightInfo(schema, descriptor, endpoints, -1, -1)
-
-    def schema(self, call: Call, descriptor: flight.FlightDescriptor) -> pa.Schema:
-        name, command = unpack(descriptor.command or b"")
-        if name in LISTINGS:
-            return LISTINGS[name].schema(command)
-        return service.result_schema(self._execution(call), _handle(name, command, "Query").sql)
-
-    def stream(self, call: Call, raw: bytes) -> flight.FlightDataStream:
+    def get_flight_info(self, session: Session, raw: bytes) -> tuple[pa.Schema, list[bytes]]:
+        """Plan a statement or a metadata command, and return its schema and tickets."""
         name, command = unpack(raw)
-        if name in LISTINGS:
-            ticket = StatementHandle(
-                rows=LISTINGS[name].rows(StatementTables(call.catalog), command)
-            )
+        if name in METADATA_COMMANDS:
+            return metadata_schema(name, command), [raw]
+        schema, handles = self._sql.plan(session, _decode_statement(name, command, "Query"))
+        return schema, [pack("TicketStatementQuery", handle=one.encode()) for one in handles]
+
+    def get_schema(self, session: Session, raw: bytes) -> pa.Schema:
+        name, command = unpack(raw)
+        if name in METADATA_COMMANDS:
+            return metadata_schema(name, command)
+        return self._sql.result_schema(session, _decode_statement(name, command, "Query").sql)
+
+    def do_get(self, session: Session, raw: bytes) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+        """Return the schema and the rows of a ticket."""
+        name, command = unpack(raw)
+        if name in METADATA_COMMANDS:
+            ticket = StatementHandle(rows=metadata_rows(session, name, command))
         elif name == "TicketStatementQuery":
             ticket = StatementHandle.decode(command.handle)
         else:
             raise InvalidRequestError(f"a {name} is not a ticket")
-        execution = self._execution(call, ticket)
-        batches = service.fetch(execution, ticket)
-        first = next(batches)
-        messages = self._messages(call, first, batches, execution.cancellation)
-        return flight.GeneratorStream(first.schema, messages)
+        return self._sql.fetch(session, ticket)
 
-    def put(self, call: Call, descriptor: flight.FlightDescriptor, messages: Messages) -> bytes:
-        with closing(Upload(messages, self._memory, self._watchdog)) as upload:
-            return self._put(call, *unpack(descriptor.command or b""), upload)
-
-    def _put(self, call: Call, name: str, command: ProtoMessage, upload: Upload) -> bytes:
+    def do_put(
+        self, session: Session, raw: bytes, upload: Upload, headers: Mapping[str, Sequence[str]]
+    ) -> bytes:
+        """Ingest rows, bind a query's parameters, or run an update. Return the encoded reply."""
+        name, command = unpack(raw)
         if name == "CommandStatementIngest":
-            count = ingest(StatementTables(call.catalog), command, upload, call.ingest_ids)
+            request = _decode_ingest(command, headers.get(INGEST_ID_HEADER, ()))
+            count = run_bulk_ingest(session, request, upload)
             return encode("DoPutUpdateResult", record_count=count)
         if name == "CommandPreparedStatementQuery":
-            bound = replace(StatementHandle.decode(command.handle), rows=self._parameters(upload))
+            handle = StatementHandle.decode(command.handle)
+            bound = replace(handle, rows=receive_parameters(session, upload))
             return encode("DoPutPreparedStatementResult", handle=bound.encode())
-        handle = replace(_handle(name, command, "Update"), rows=self._parameters(upload))
-        count = service.update(self._execution(call), handle)
-        return encode("DoPutUpdateResult", record_count=count)
+        handle = _decode_statement(name, command, "Update")
+        bound = replace(handle, rows=receive_parameters(session, upload))
+        return encode("DoPutUpdateResult", record_count=self._sql.update(session, bound))
 
-    def act(self, call: Call, action: str, body: bytes) -> list[bytes]:
+    def do_action(self, session: Session, action: str, body: bytes) -> list[bytes]:
+        """Run one of `wire.SQL_ACTIONS`, and return its encoded results."""
         match action:
             case "CreatePreparedStatement":
                 _, request = unpack(body, "ActionCreatePreparedStatementRequest")
-                return [self._prepare(call, request.query)]
+                return [self._prepare(session, request.query)]
             case "ClosePreparedStatement":
                 return []
             case "CancelFlightInfo":
                 status = self._cancel(decode("CancelFlightInfoRequest", body).info)
                 return [encode("StatusResult", status=status)]
             case "CancelQuery":
-                status = self._cancel(unpack(body, "ActionCancelQueryRequest")[1].info)
-                return [pack("ActionCancelQueryResult", result=status)]
+                _, request = unpack(body, "ActionCancelQueryRequest")
+                return [pack("ActionCancelQueryResult", result=self._cancel(request.info))]
             case "GetSessionOptions":
-                return [get_options()]
+                return [_encode_session_options()]
             case "SetSessionOptions":
-                return [set_options(body)]
+                _check_session_options(body)
+                return [b""]  # a result with no errors
             case "CloseSession":
-                return [encode("StatusResult", status=_DONE)]
+                return [encode("StatusResult", status=_SESSION_CLOSED)]
         raise UnsupportedError(f"this server does not support the Flight SQL action {action}")
 
-    def _execution(self, call: Call, ticket: StatementHandle | None = None) -> Execution:
-        run, parts = (ticket.run, ticket.parts) if ticket else ("", None)
-        seconds, has_left = call.catalog.settings.sql_timeout, call.context.is_cancelled
-        control = CancellationToken(seconds, lambda: run in self._cancelled or has_left())
-        return Execution(StatementTables(call.catalog, parts), control, self._sandboxes)
-
-    def _prepare(self, call: Call, sql: str) -> bytes:
-        result, parameters = service.describe(self._execution(call), sql)
+    def _prepare(self, session: Session, sql: str) -> bytes:
+        result, parameters = self._sql.describe(session, sql)
         return pack(
             "ActionCreatePreparedStatementResult",
             handle=StatementHandle(sql).encode(),
@@ -129,13 +122,8 @@ class FlightSqlService:
             is_update=result is None,
         )
 
-    def _parameters(self, upload: Upload) -> pa.Table:
-        rows = upload.until_close()
-        if rows.nbytes > self._memory.step_bytes:
-            raise TooLargeError("the parameters are too large; send fewer rows, or use bulk ingest")
-        return normalize_parameters(read_whole(rows))
-
     def _cancel(self, raw_info: bytes) -> int:
+        """Cancel the query of a serialized FlightInfo, and return the status."""
         try:
             endpoints = flight.FlightInfo.deserialize(raw_info).endpoints
         except pa.ArrowException:
@@ -143,47 +131,55 @@ class FlightSqlService:
         if not endpoints or not is_flight_sql(raw := endpoints[0].ticket.ticket):
             return _NOT_CANCELLABLE
         name, ticket = unpack(raw)
-        if name != "TicketStatementQuery" or not (run := StatementHandle.decode(ticket.handle).run):
+        if name != "TicketStatementQuery":
             return _NOT_CANCELLABLE
-        self._cancelled.append(run)
-        return _DONE
-
-    def _messages(
-        self,
-        call: Call,
-        first: pa.RecordBatch,
-        rest: Generator[pa.RecordBatch, None, None],
-        control: CancellationToken,
-    ) -> Iterator[pa.RecordBatch]:
-        with call.coded_errors(), closing(rest):
-            for message in chain.from_iterable(map(split_batch, chain([first], rest))):
-                control.check()
-                call.count("sent", message)
-                with control.paused(), self._watchdog.waiting_for_client(rest.close):
-                    yield message
+        is_cancelled = self._sql.cancel(StatementHandle.decode(ticket.handle))
+        return _CANCELLED if is_cancelled else _NOT_CANCELLABLE
 
 
-def _handle(name: str, command: ProtoMessage, purpose: str) -> StatementHandle:
-    if name == f"CommandStatement{purpose}":
+def _decode_statement(
+    name: str, command: ProtoMessage, kind: Literal["Query", "Update"]
+) -> StatementHandle:
+    """Return the statement of a command, which is plain text or a prepared handle."""
+    if name == f"CommandStatement{kind}":
         return StatementHandle(command.query)
-    if name == f"CommandPreparedStatement{purpose}":
+    if name == f"CommandPreparedStatement{kind}":
         return StatementHandle.decode(command.handle)
     raise InvalidRequestError(f"a {name} does not go with this call")
 
 
-_OPTIONS = {"catalog": CATALOG, "schema": DEFAULT_SCHEMA}
+def _decode_ingest(command: ProtoMessage, header_ids: Sequence[str]) -> BulkIngest:
+    """Decode a bulk ingest. Its request id may come as an option, or in a header."""
+    for option in command.options:
+        if option.key != "request_id":
+            raise InvalidRequestError(f'unknown ingest option "{option.key}"')
+    request_ids = {*header_ids, *(option.value for option in command.options)}
+    if len(request_ids) > 1:
+        raise InvalidRequestError("the request id is given twice")
+    if command.temporary:
+        raise UnsupportedError("this server has no temporary tables")
+    if command.catalog not in ("", CATALOG):
+        raise NotFoundError(f'no catalog "{command.catalog}"; there is only "{CATALOG}"')
+    options = command.table_definition_options
+    return BulkIngest(
+        join_table_name([command.schema, command.table] if command.schema else [command.table]),
+        create_if_missing=options.if_not_exist == _CREATE_IF_MISSING,
+        if_exists=_IF_EXISTS.get(options.if_exists) or "fail",
+        request_id=next(iter(request_ids), None),
+    )
 
 
-def get_options() -> bytes:
-    options = [{"key": key, "value": {"string_value": text}} for key, text in _OPTIONS.items()]
+def _encode_session_options() -> bytes:
+    options = [
+        {"key": key, "value": {"string_value": value}} for key, value in _SESSION_OPTIONS.items()
+    ]
     return encode("SessionOptions", options=options)
 
 
-def set_options(body: bytes) -> bytes:
+def _check_session_options(body: bytes) -> None:
     for option in decode("SessionOptions", body).options:
-        if _OPTIONS.get(option.key) != option.value.string_value:
+        if _SESSION_OPTIONS.get(option.key) != option.value.string_value:
             raise UnsupportedError(
                 f'cannot set "{option.key}": there are no sessions, so the catalog is always '
                 f'"{CATALOG}" and the schema "{DEFAULT_SCHEMA}"; write schema.table for others'
             )
-    return b""  # a result with no errors

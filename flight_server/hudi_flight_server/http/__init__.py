@@ -1,1 +1,1 @@
-"""TODO say what this package is."""
+"""The ports beside Flight's, for operators: metrics and health. Read `monitor.py` first."""

@@ -1,4 +1,4 @@
-"""The standard gRPC health service. Arrow cannot add it to the Flight port."""
+"""The standard gRPC health service, on a port of its own since Arrow cannot add it to Flight's."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,10 +7,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 _SERVICES = ("", "arrow.flight.protocol.FlightService")
 _OPTIONS = [("grpc.so_reuseport", 0)]
-"""Otherwise two servers share a port, and answer for each other."""
+"""Otherwise two servers could share a port, and answer for each other."""
 
 
 class HealthPort:
+    """Listens from when it is made, and answers NOT_SERVING until it is set ready."""
+
     def __init__(self, host: str, port: int) -> None:
         self._servicer = health.HealthServicer()
         self.set_ready(False)

@@ -146,7 +146,7 @@ def _text(value: str) -> str:
 
 def _existing(execution: Execution, name: str) -> str | None:
     """Without opening the table, so that a damaged one can be dropped."""
-    if execution.tables.session.exists(name):
+    if execution.tables.session.table_exists(name):
         return name
     try:
         return execution.tables.find(name)

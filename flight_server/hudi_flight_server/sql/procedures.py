@@ -76,7 +76,9 @@ def _arguments(execution: Execution, tree: exp.Expr) -> dict[str, Any]:
         arguments[name] = _json_value(name, execution.constant(value))
     if isinstance(table := arguments.get("table"), str):
         name = join_table_name(table.split("."))
-        is_exact = execution.tables.session.exists(name)  # `verify` takes one that cannot be opened
+        is_exact = execution.tables.session.table_exists(
+            name
+        )  # `verify` takes one that cannot be opened
         arguments["table"] = name if is_exact else execution.tables.find(name)
     return arguments
 

@@ -77,7 +77,7 @@ class StatementTables:
         self._is_ticket = bool(parts)
 
     def names(self) -> list[str]:
-        return self.session.names()
+        return self.session.table_names()
 
     def find(self, name: str) -> str:
         """The table's own name. Case is ignored unless it tells two tables apart."""
@@ -89,10 +89,10 @@ class StatementTables:
         return self.session.table(self.find(name))
 
     def changing(self, name: str) -> AbstractContextManager[Table]:
-        return self.session.changing(self.find(name))
+        return self.session.writing(self.find(name))
 
     def run_action(self, action: str, body: bytes) -> dict[str, Any]:
-        return actions.run_action(self.session, action, body)
+        return actions.run_action(self.session, action, actions.decode_action(action, body))
 
     def create_with_rows(
         self, name: str, rows: RowData, settings: TableSettings, request: RequestId
@@ -102,7 +102,7 @@ class StatementTables:
             table=name, operation="upsert" if settings.key else "append", request_id=request.id
         )
         create_with_first_rows(self.session, put, rows, settings)
-        with self.session.changing(name) as table:
+        with self.session.writing(name) as table:
             return write_rows(table, put.operation, rows, put, request.fingerprint)
 
     def has_read(self, name: str) -> bool:

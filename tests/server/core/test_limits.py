@@ -7,7 +7,7 @@ import pytest
 from pyarrow import flight
 
 from hudi_flight.protocol.ipc import encode_schema
-from hudi_flight_server.core.upload import repeated_bytes
+from hudi_flight_server.core.upload import expanded_bytes
 from tests.processes.control import wait_until
 from tests.support.access import ingest, query, sql_command, sql_put
 from tests.support.server import command, refused, serving, ticket, trips
@@ -180,11 +180,11 @@ def test_batch_size(wire, name, column):
 
 def test_repeated_values_are_counted_exactly():
     texts = pa.array(["skipped", "a", None, "x" * 20, "a"])
-    assert repeated_bytes(texts.cast(pa.string_view())[1:]) == 22
-    assert repeated_bytes(texts.dictionary_encode()[1:]) == 22
-    assert repeated_bytes(texts.cast(pa.string_view())[:0]) == 0
-    assert repeated_bytes(pa.array([5, 5, 5]).dictionary_encode()) == 24
-    assert repeated_bytes(pa.MapArray.from_arrays([0, 101], ["k"] * 101, REPEATED)) == 101_000
+    assert expanded_bytes(texts.cast(pa.string_view())[1:]) == 22
+    assert expanded_bytes(texts.dictionary_encode()[1:]) == 22
+    assert expanded_bytes(texts.cast(pa.string_view())[:0]) == 0
+    assert expanded_bytes(pa.array([5, 5, 5]).dictionary_encode()) == 24
+    assert expanded_bytes(pa.MapArray.from_arrays([0, 101], ["k"] * 101, REPEATED)) == 101_000
 
 
 def falling_offsets(kind, buffers, children=None):

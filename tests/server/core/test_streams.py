@@ -45,7 +45,7 @@ class Stream:
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(stream_module, "_SECONDS_TO_END", 0.05)
+    monkeypatch.setattr(stream_module, "_ERROR_REPLY_DELAY_SECONDS", 0.05)
 
 
 def ids(wire, name):

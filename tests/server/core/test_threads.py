@@ -42,7 +42,7 @@ def test_the_watchdog_goes_on(caplog):
 
 
 def test_the_token_file_is_still_watched(tmp_path, monkeypatch):
-    monkeypatch.setattr(auth, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(auth, "_POLL_SECONDS", 0.01)
     path, on_change = tmp_path / "tokens", Failing()
     write_users(path, ada={"*": "read"})
     watched = auth.TokenFile(str(path), on_change)

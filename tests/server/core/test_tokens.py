@@ -36,7 +36,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def url(tmp_path, file, monkeypatch, caplog):
-    monkeypatch.setattr(auth, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(auth, "_POLL_SECONDS", 0.01)
     caplog.set_level(logging.DEBUG, "hudi_flight_server")
     roots = {"out": tmp_path / "out"}
     with Server(

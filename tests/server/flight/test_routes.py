@@ -10,8 +10,9 @@ from pyarrow import flight
 
 from hudi_flight.protocol.requests import Operation, Query
 from hudi_flight_server.core import actions
-from hudi_flight_server.flight import sql_door, sql_messages
+from hudi_flight_server.flight import sql_messages
 from hudi_flight_server.flight.service import FlightService
+from hudi_flight_server.flight.wire import SQL_ACTIONS
 from hudi_flight_server.server import Server
 from hudi_flight_server.sql import procedures, resolver, statements
 from tests.server.flight import routes
@@ -92,17 +93,17 @@ def test_no_route_is_left_out():
     methods = {name for name in vars(FlightService) if hasattr(flight.FlightServerBase, name)}
     served = {
         *(name for name in methods if not name.startswith("_")),
-        *(f"do_action {name}" for name in actions.descriptions()),
+        *(f"do_action {name}" for name in actions.describe_actions()),
         *get_args(Query),
         *get_args(Operation),
-        *sql_door.ACTIONS,
+        *SQL_ACTIONS,
         *(name for name in sql_messages._MESSAGES if name.startswith(("Command", "Ticket"))),
         *(kind.__name__ for kind in statements._KINDS),
         *(f"Call {name}" for name in procedures._RESULTS),
         *resolver._FUNCTIONS,
     }
     covered = {" ".join(route.split()[:words]) for route in ROUTES for words in (1, 2)}
-    assert served - covered == set(), "add these to tests/server/auth/routes.py"
+    assert served - covered == set(), "add these to tests/server/flight/routes.py"
 
 
 @pytest.fixture(scope="module")

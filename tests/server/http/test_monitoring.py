@@ -128,7 +128,7 @@ def test_a_log_that_nobody_reads_stalls_nothing(monkeypatch):
     reading, writing = os.pipe()
     with open(reading) as pipe, open(writing, "w") as stderr, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stderr)
-        patch.setattr(logs, "_MOST_WAITING", 10)
+        patch.setattr(logs, "_MAX_QUEUED_LINES", 10)
         writer = logs.LogWriter()
         for _ in range(100):
             writer.emit(logging.makeLogRecord({"msg": "x" * 100_000}))

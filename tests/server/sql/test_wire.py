@@ -122,7 +122,7 @@ def test_an_error_after_the_first_rows_keeps_its_code(wire):
 @pytest.mark.parametrize("way", ["CancelFlightInfo", "CancelQuery", "deadline", "mid-stream"])
 def test_cancelling_stops_the_work(tmp_path, way):
     with Server(tmp_path) as server, flight.connect(server.url) as client:
-        memory = server._runtime.memory
+        memory = server.manager.runtime.memory
         writer, _ = client.do_put(
             flight.FlightDescriptor.for_command(
                 '{"table": "t", "operation": "append", "rows": 1000, "create": {}}'

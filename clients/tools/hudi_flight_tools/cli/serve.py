@@ -60,7 +60,7 @@ def _serve_until_stopped(settings: Settings) -> None:
     try:
         with closing(Monitor(settings, lambda: writer.num_dropped)) as monitor:
             server = Server(settings, observers=monitor.observers)
-            monitor.started(server.catalog)
+            monitor.started(server.manager)
             gc.freeze()  # or calls would stall while the collector scans every library's objects
             _announce_start(server, monitor)
             signals.get()
