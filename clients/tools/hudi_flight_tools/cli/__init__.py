@@ -61,7 +61,7 @@ def _root(
     """
 
 
-def _demo() -> None:
+def demo_command() -> None:
     """Write, read and compact a table through a temporary server."""
     from hudi_flight_tools.cli.demo import run_demo
 
@@ -71,7 +71,7 @@ def _demo() -> None:
 # In the order in which `--help` lists them.
 _COMMANDS = (
     serve.serve,
-    _demo,
+    demo_command,
     inspection.tables,
     inspection.describe,
     inspection.history,
@@ -100,5 +100,5 @@ _COMMANDS = (
     tables.ddl,
 )
 for _command in _COMMANDS:
-    app.command(_command.__name__.lstrip("_"))(_command)
+    app.command(_command.__name__.removesuffix("_command"))(_command)
 app.add_typer(ingest.app, name="ingest")

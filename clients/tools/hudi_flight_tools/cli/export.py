@@ -57,7 +57,7 @@ def export(
     ] = None,
     max_size: Annotated[str, typer.Option(metavar="SIZE", help="Start a new file here.")] = "100M",
     follow: Annotated[
-        bool, typer.Option("--follow", help="ExportRequest changes as they come, until stopped.")
+        bool, typer.Option("--follow", help="Export changes as they come, until stopped.")
     ] = False,
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="With --follow: how long rows wait for a file.")

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hudi_flight import Description
 
 _TABLE_TYPES = {"mor": "merge-on-read", "cow": "copy-on-write"}
+_NOT_ADOPTED = "only on request, until it is adopted"
 _KEY_SCOPES = {"table": "in the whole table", "partition": "within each partition"}
 
 
@@ -138,16 +139,13 @@ def verify(
     with connection_options.open_table(table_name) as table:
         result = table.verify()
     totals = ", ".join(f"{count:,} {kind}" for kind, count in result.totals.items())
-    checked = (
-        f"Checked {pluralize(result.num_files, 'file')} and {pluralize(result.num_rows, 'row')}"
-    )
+    checked = f"{pluralize(result.num_files, 'file')} and {pluralize(result.num_rows, 'row')}"
     findings = (
         ": ".join(part for part in (one.kind, one.path, one.key, one.message) if part)
         for one in result.findings
     )
-    print_result(
-        result, as_json, *findings, f"{checked}: {'all is well' if result.ok else totals}."
-    )
+    summary = f"Checked {checked}: {'all is well' if result.ok else totals}."
+    print_result(result, as_json, *findings, summary)
     if not result.ok:
         sys.exit(ExitCode.DAMAGED.value)
 
@@ -162,6 +160,7 @@ def print_description(description: "Description", as_json: bool) -> None:
         values = {one.name: getattr(description, one.name) for one in fields(description)}
         print_result(values | {"schema": columns}, as_json=True)
         return
+    writers = description.writers.items()
     backlog = (
         pluralize(count, name.replace("_", " ").removesuffix("s"))
         for name, count in description.backlog.items()
@@ -178,16 +177,10 @@ def print_description(description: "Description", as_json: bool) -> None:
             ("checkpoint", description.checkpoint),
             ("history from", description.earliest_retained),
             ("savepoints", ", ".join(description.savepoints)),
-            (
-                "maintenance",
-                None if description.adopted else "only on request, until it is adopted",
-            ),
+            ("maintenance", None if description.adopted else _NOT_ADOPTED),
             ("backlog", ", ".join(backlog)),
             ("last error", description.last_error),
-            *(
-                (f"writer {name}", f"at sequence {last}")
-                for name, last in description.writers.items()
-            ),
+            *((f"writer {name}", f"at sequence {last}") for name, last in writers),
         ]
     )
     print()

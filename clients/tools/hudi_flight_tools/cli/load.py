@@ -249,9 +249,8 @@ def _load_and_report(
     with ExitStack() as stack:
         inputs = stack.enter_context(open_input_files(files))
         try:
-            db = stack.enter_context(
-                connection_options.connect(creates=load_options.create and not dry_run)
-            )
+            creates = load_options.create and not dry_run
+            db = stack.enter_context(connection_options.connect(creates=creates))
         except NotFoundError:
             if not (load_options.create and dry_run):
                 raise

@@ -58,10 +58,8 @@ def compact(
         raise typer.BadParameter("with --warehouse, no server would go on", param_hint="--no-wait")
     with connection_options.open_table(table_name) as table:
         result = table.compact(wait=wait)
-    logs, groups = (
-        pluralize(result.num_log_files, "log file"),
-        pluralize(result.num_file_groups, "file group"),
-    )
+    logs = pluralize(result.num_log_files, "log file")
+    groups = pluralize(result.num_file_groups, "file group")
     done = f"{'Compacted' if wait else 'Compacting'} {logs} of {groups}."
     print_result(result, as_json, done if result.requested_time else "Nothing to compact.")
 
@@ -107,18 +105,14 @@ def clean(
         def question() -> str:
             plan = run(dry_run=True)
             loss = plan.earliest_retained and f", and its history before {plan.earliest_retained}"
-            return (
-                f'Delete {pluralize(plan.num_files_deleted, "file")} of "{table_name}"{loss or ""}?'
-            )
+            files = pluralize(plan.num_files_deleted, "file")
+            return f'Delete {files} of "{table_name}"{loss or ""}?'
 
         confirm(yes or dry_run, question)
         result = run(dry_run=dry_run)
-    done = (
-        f"{'Would delete' if dry_run else 'Deleted'} {pluralize(result.num_files_deleted, 'file')}."
-    )
-    print_result(
-        result, as_json, done, None if dry_run else describe_retention(result.earliest_retained)
-    )
+    verb = "Would delete" if dry_run else "Deleted"
+    expiry = None if dry_run else describe_retention(result.earliest_retained)
+    print_result(result, as_json, f"{verb} {pluralize(result.num_files_deleted, 'file')}.", expiry)
 
 
 @client_command
@@ -145,9 +139,8 @@ def index(
         "Dropped": result.dropped,
         "Indexes": result.indexes or ["none"],
     }
-    print_result(
-        result, as_json, *(f"{label}: {', '.join(some)}." for label, some in lists.items() if some)
-    )
+    lines = [f"{label}: {', '.join(names)}." for label, names in lists.items() if names]
+    print_result(result, as_json, *lines)
 
 
 @client_command

@@ -86,13 +86,8 @@ def sql(
     from hudi_flight_tools.cli.sql_session import run_sql_session
 
     output_format = _choose_format(format, as_json)
-    run_sql_session(
-        connection_options,
-        _read_script(statement, file),
-        output_format,
-        escape_formulas,
-        request_id,
-    )
+    script = _read_script(statement, file)
+    run_sql_session(connection_options, script, output_format, escape_formulas, request_id)
 
 
 @client_command

@@ -44,16 +44,16 @@ def delete(
 ) -> None:
     """Delete the rows that match. History keeps them."""
     with connection_options.open_table(table_name) as table:
+
+        def question() -> str:
+            return f'Delete {pluralize(_count_rows(table, filter), "row")} from "{table_name}"?'
+
         if dry_run:
             count = _count_rows(table, filter)
-            print_result(
-                {"num_deletes": count}, as_json, f"Would delete {pluralize(count, 'row')}."
-            )
+            line = f"Would delete {pluralize(count, 'row')}."
+            print_result({"num_deletes": count}, as_json, line)
             return
-        confirm(
-            yes,
-            lambda: f'Delete {pluralize(_count_rows(table, filter), "row")} from "{table_name}"?',
-        )
+        confirm(yes, question)
         result = table.delete(filter, message=message, request_id=request_id)
     print_result(result, as_json, _describe_commit(result))
 
@@ -74,9 +74,11 @@ def update(
     """Set columns to SQL expressions."""
     expressions = {name.strip(): text for name, text in parse_key_values(set, "--set").items()}
     with connection_options.open_table(table_name) as table:
-        confirm(
-            yes, lambda: f'Update {pluralize(_count_rows(table, filter), "row")} of "{table_name}"?'
-        )
+
+        def question() -> str:
+            return f'Update {pluralize(_count_rows(table, filter), "row")} of "{table_name}"?'
+
+        confirm(yes, question)
         result = table.update(expressions, filter, message=message, request_id=request_id)
     print_result(result, as_json, _describe_commit(result))
 
@@ -101,11 +103,8 @@ def restore(
 
         confirm(yes or dry_run, question)
         result = table.restore(as_of, dry_run=dry_run, message=message, request_id=request_id)
-    print_result(
-        result,
-        as_json,
-        f"Would make {_describe_changes(result)}." if dry_run else _describe_commit(result),
-    )
+    line = f"Would make {_describe_changes(result)}." if dry_run else _describe_commit(result)
+    print_result(result, as_json, line)
 
 
 @client_command
@@ -133,12 +132,8 @@ def erase(
         result = table.erase(filter, dry_run=dry_run, message=message, request_id=request_id)
     verb = "Would erase" if dry_run else "Erased"
     expiry = None if dry_run else describe_retention(result.earliest_retained)
-    print_result(
-        result,
-        as_json,
-        f"{verb} {_describe_erasure(result.num_deletes, result.num_files)}.",
-        expiry,
-    )
+    extent = _describe_erasure(result.num_deletes, result.num_files)
+    print_result(result, as_json, f"{verb} {extent}.", expiry)
 
 
 def describe_retention(time: str | None) -> str | None:
@@ -161,9 +156,8 @@ def _describe_changes(result: "WriteResult") -> str:
         "update": result.num_updates,
         "delete": result.num_deletes,
     }
-    return (
-        ", ".join(pluralize(count, kind) for kind, count in counts.items() if count) or "no change"
-    )
+    changes = [pluralize(count, kind) for kind, count in counts.items() if count]
+    return ", ".join(changes) or "no change"
 
 
 def _describe_commit(result: "WriteResult") -> str:
