@@ -93,7 +93,7 @@ def test_a_request_that_timed_out_during_a_pause_is_sent_again(proxied_s3, monke
     proxy, place = proxied_s3
     storage = place.storage()
     storage.replace("x", b"1")
-    monkeypatch.setattr("hudi_flight_engine.storage.clouds.connection._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("hudi_flight_engine.storage.clouds.connection._RETRY_DEADLINE_SECONDS", 0)
     answers = iter([lambda _: None])
     proxy.intercept = lambda request: next(answers, proxy.forward)(request)
     storage.replace("x", b"2")
@@ -125,7 +125,7 @@ def test_an_unreachable_store_loses_nothing_and_heals(proxied):
 
 def test_a_store_that_says_nothing_is_given_up(proxied, monkeypatch):
     proxy, place = proxied
-    monkeypatch.setattr(connection, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(connection, "_RETRY_DEADLINE_SECONDS", 0)
     timeout = {"s3.config_kwargs.read_timeout": "1", "az.read_timeout": "1"}
     timeout["gs.requests_timeout"] = "1"
     proxy.intercept = lambda _: proxy.closed.wait() and None

@@ -1,4 +1,6 @@
-"""What the engine needs from storage."""
+"""The `Storage` protocol: all that the engine needs from a disk or an object store."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -11,8 +13,10 @@ from hudi_flight_engine.errors import CorruptError
 
 
 class FolderListing(NamedTuple):
+    """What lies directly in a folder."""
+
     files: dict[str, int]
-    """Names and sizes."""
+    """The size of each file, by its name."""
     folders: list[str]
 
 
@@ -24,20 +28,22 @@ class ByteRange(NamedTuple):
 
 
 class TaggedBytes(NamedTuple):
+    """The content of a file, with the tag that a compare-and-swap of it needs."""
+
     data: bytes
     tag: str
-    """Changes when the bytes do. On S3, the same bytes written again get the same tag."""
+    """It changes when the bytes do. On S3, the same bytes written again get the same tag."""
 
 
 class Storage(Protocol):
-    """One table's folder. Paths are relative to it, with `/` between names.
+    """Access to the files in one table's folder. Paths are relative to it, with `/` between names.
 
-    A missing file is `FileNotFoundError`, since only the caller knows what that means.
-    Other failures are `StorageError`.
+    A missing file is `FileNotFoundError`, since only the caller knows what that means. Other
+    failures are `StorageError`.
     """
 
     is_local: bool
-    """Whether it is a disk, where Spark locks by a plain file and requests cost nothing."""
+    """Whether this is a disk, where Spark locks by a plain file and requests cost nothing."""
     uri: str
     """How Spark names the folder. It must not reach a client."""
 
@@ -45,50 +51,52 @@ class Storage(Protocol):
         """Refuse a store that ignores the conditions of `create` and `swap`."""
 
     def names(self, folder: str) -> list[str]:
-        """What is directly in a folder; nothing if it is missing."""
+        """Return the names of the files and folders in a folder; none if it is missing."""
 
     def listing(self, folder: str) -> FolderListing:
-        """As `names`, with kinds and sizes."""
+        """Like `names`, but with files apart from folders, and with their sizes."""
 
-    def read(self, path: str) -> bytes: ...
+    def read(self, path: str) -> bytes:
+        """Read a whole file."""
 
-    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
-        """Parts of a file, fetched together. Those that pass its end come back short."""
+    def read_ranges(self, path: str, ranges: Sequence[ByteRange]) -> list[bytes]:
+        """Read several parts of a file together. Those that pass its end come back short."""
 
     def open(self, path: str) -> pa.NativeFile:
-        """A file to seek in. An object store fetches all of it."""
+        """Open a file for random access. On an object store, this fetches all of it."""
 
     def modified(self, path: str) -> datetime | None:
-        """When a file was last written, by the store's clock; None if it is missing."""
+        """Return when a file was last written, by the store's clock; None if it is missing."""
 
     def create(self, path: str, data: bytes, *, durable: bool = True) -> None:
-        """Publish a whole file, or raise `FileExistsError`.
+        """Write a new file atomically, or raise `FileExistsError`.
 
         When a reply is lost, the file that is in the way may be the caller's own.
         """
 
     def replace(self, path: str, data: bytes | memoryview) -> None:
-        """Publish a whole file durably, over any that is there."""
+        """Write a file atomically and durably, over any that is there."""
 
     def touch(self, path: str) -> None:
         """Write an empty file that need not survive a power cut."""
 
     def output(self, path: str) -> AbstractContextManager[pa.NativeFile]:
-        """Stream a new file, durable once the block ends. It may be seen half written."""
+        """Open a new file to stream into. It may be seen half written, and ends up durable."""
 
     def delete(self, paths: Iterable[str]) -> None:
         """Remove files, in any order. Missing ones are fine."""
 
-    def delete_folder(self, folder: str) -> None: ...
+    def delete_folder(self, folder: str) -> None:
+        """Remove a folder and all that is in it. A missing one is fine."""
 
     def load(self, path: str) -> TaggedBytes | None:
-        """A file that is written only by `swap`; None if there is none yet."""
+        """Read a file that is written only by `swap`. Returns None if there is none yet."""
 
     def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
-        """Replace a small file if it still has this tag, or with None, if it is missing.
+        """Compare-and-swap: replace a small file if it still has this tag, or with None, create it.
 
-        Returns the new tag, or None if the condition failed. As with `create`, the write that
-        made it fail may be the caller's own. The file need not survive a power cut.
+        Returns the new tag, or None if the condition failed. As with `create`, the write that made
+        it fail may be the caller's own. The file need not survive a power cut.
         """
 
 
@@ -97,11 +105,17 @@ def join_path(folder: str, name: str) -> str:
 
 
 def check_inside_table(path: str) -> None:
-    """Paths also come from a table's own metadata, which anyone may have written."""
+    """Refuse a path that leaves the table's folder.
+
+    Paths also come from a table's own metadata, which anyone may have written.
+    """
     if path.startswith("/") or ".." in path.split("/") or "\0" in path:
         raise CorruptError(f"the path {path!r} leaves the table's folder")
 
 
 def is_checksum_file(name: str) -> bool:
-    """Hadoop keeps one beside each file on a disk, and copies of a table bring them along."""
+    """Whether this is one of the `.crc` files that Hadoop keeps beside each file on a disk.
+
+    Copies of a table bring them along to object stores too.
+    """
     return name.startswith(".") and name.endswith(".crc")

@@ -1,4 +1,6 @@
-"""A table on a local disk."""
+"""Storage on a local disk."""
+
+from __future__ import annotations
 
 import errno
 import os
@@ -14,7 +16,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from hudi_flight_engine.errors import StorageError
+from hudi_flight_engine.errors import StorageError, describe_os_error
 from hudi_flight_engine.runtime.threads import start_task
 from hudi_flight_engine.storage.base import (
     ByteRange,
@@ -28,7 +30,13 @@ _MISSING = (FileNotFoundError, NotADirectoryError)
 _SYNC_SECONDS = 0.05
 
 
+_CURRENT_PREFIX = "current-"
+_MAX_LISTINGS = 1000
+
+
 class LocalStorage:
+    """The files under a local folder. See `Storage` for what the methods do."""
+
     is_local = True
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
@@ -38,16 +46,20 @@ class LocalStorage:
         self._has_existed = os.path.isdir(self._root)
 
     def check_safe_to_write(self) -> None:
-        """Hard links and renames are atomic."""
+        """A disk is always safe: hard links and renames are atomic."""
 
     def names(self, folder: str) -> list[str]:
-        with _failures("list", folder), suppress(*_MISSING):
+        with _reporting_failures("list", folder), suppress(*_MISSING):
             return [name for name in os.listdir(self._path(folder)) if not is_checksum_file(name)]
         return []
 
     def listing(self, folder: str) -> FolderListing:
         found = FolderListing({}, [])
-        with _failures("list", folder), suppress(*_MISSING), os.scandir(self._path(folder)) as scan:
+        with (
+            _reporting_failures("list", folder),
+            suppress(*_MISSING),
+            os.scandir(self._path(folder)) as scan,
+        ):
             for entry in scan:
                 if entry.is_dir():
                     found.folders.append(entry.name)
@@ -57,29 +69,29 @@ class LocalStorage:
         return found
 
     def read(self, path: str) -> bytes:
-        with _failures("read", path):
+        with _reporting_failures("read", path):
             try:
                 with open(self._path(path), "rb", buffering=0) as file:
                     return file.readall()
             except NotADirectoryError:
                 raise FileNotFoundError(path) from None
 
-    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
+    def read_ranges(self, path: str, ranges: Sequence[ByteRange]) -> list[bytes]:
         parts = []
-        with _failures("read", path), open(self._path(path), "rb") as file:
-            for span in spans:
-                file.seek(span.start)
-                parts.append(file.read(span.end - span.start))
+        with _reporting_failures("read", path), open(self._path(path), "rb") as file:
+            for byte_range in ranges:
+                file.seek(byte_range.start)
+                parts.append(file.read(byte_range.end - byte_range.start))
         return parts
 
     def open(self, path: str) -> pa.NativeFile:
-        with _failures("read", path):
+        with _reporting_failures("read", path):
             return pa.OSFile(self._path(path), "rb")
 
     def modified(self, path: str) -> datetime | None:
         target = self._path(path)
-        for place in (target, cas_folder(target)):
-            with _failures("read", path), suppress(*_MISSING):
+        for place in (target, _cas_folder(target)):
+            with _reporting_failures("read", path), suppress(*_MISSING):
                 return datetime.fromtimestamp(os.stat(place).st_mtime, UTC)
         return None
 
@@ -90,12 +102,12 @@ class LocalStorage:
     def replace(self, path: str, data: bytes | memoryview) -> None:
         with self._staged(path, data) as (staged, target):
             # Hadoop refuses a file whose checksum is stale.
-            _remove(_checksum_of(target))
+            _remove(_checksum_path(target))
             os.replace(staged, target)
 
     def touch(self, path: str) -> None:
         target = self._path(path)
-        with _failures("write", path):
+        with _reporting_failures("write", path):
             self._make_folder(dirname(target), durable=False)
             with open(target, "ab", buffering=0) as file:
                 os.utime(file.fileno())
@@ -103,10 +115,10 @@ class LocalStorage:
     @contextmanager
     def output(self, path: str) -> Iterator[pa.NativeFile]:
         target = self._path(path)
-        with _failures("write", path):
+        with _reporting_failures("write", path):
             self._make_folder(dirname(target))
             is_base_file = path.endswith(".parquet")  # most logs are too small to gain
-            syncing = _syncing_meanwhile(target) if is_base_file else nullcontext()
+            syncing = _syncing_in_background(target) if is_base_file else nullcontext()
             with pa.OSFile(target, "wb") as file, syncing:
                 yield file
             _sync(target)
@@ -115,20 +127,20 @@ class LocalStorage:
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
             target = self._path(path)
-            with _failures("delete", path):
-                _remove(_checksum_of(target))
+            with _reporting_failures("delete", path):
+                _remove(_checksum_path(target))
                 _remove(target)
 
     def delete_folder(self, folder: str) -> None:
-        with _failures("delete", folder), suppress(FileNotFoundError):
+        with _reporting_failures("delete", folder), suppress(FileNotFoundError):
             shutil.rmtree(self._path(folder))
 
     def load(self, path: str) -> TaggedBytes | None:
-        with _failures("read", path):
+        with _reporting_failures("read", path):
             return LocalCasFile(self._path(path)).load()
 
     def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
-        with _failures("write", path):
+        with _reporting_failures("write", path):
             return LocalCasFile(self._path(path)).swap(data, tag)
 
     def _path(self, path: str) -> str:
@@ -136,7 +148,10 @@ class LocalStorage:
         return f"{self._root}/{path}"
 
     def _make_folder(self, folder: str, *, durable: bool = True) -> None:
-        """The root is made only once, or a late writer would bring back a dropped table's."""
+        """Make a folder and its parents.
+
+        The root is made only once, or a late writer would bring back the folder of a dropped table.
+        """
         if not os.path.isdir(folder):
             if folder == self._root and self._has_existed:
                 raise FileNotFoundError("the table's folder")
@@ -152,11 +167,11 @@ class LocalStorage:
     def _staged(
         self, path: str, data: bytes | memoryview, durable: bool = True
     ) -> Iterator[tuple[str, str]]:
-        """The data in a file beside the target, under a name that Hudi ignores."""
+        """Write the data beside the target, under a name that Hudi ignores. Yields both paths."""
         target = self._path(path)
         folder = dirname(target)
         staged = f"{folder}/.{uuid.uuid4().hex}.tmp"
-        with _failures("write", path):
+        with _reporting_failures("write", path):
             self._make_folder(folder)
             try:
                 with open(staged, "wb") as file:
@@ -171,21 +186,89 @@ class LocalStorage:
                 _sync(folder)
 
 
+class LocalCasFile:
+    """A file with compare-and-swap, and no lock that a stopped process could keep.
+
+    It is stored as a folder, which holds each content as `TAG`, and one empty file `current-TAG`.
+    Renaming that file is the swap: of all who know its name, exactly one succeeds.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._folder = Path(_cas_folder(path))
+
+    def load(self) -> TaggedBytes | None:
+        for _ in range(_MAX_LISTINGS):  # a listing may miss a file that is being renamed
+            try:
+                names = os.listdir(self._folder)
+            except FileNotFoundError:
+                return None
+            for tag in (
+                name.removeprefix(_CURRENT_PREFIX)
+                for name in names
+                if name.startswith(_CURRENT_PREFIX)
+            ):
+                with suppress(FileNotFoundError):
+                    return TaggedBytes((self._folder / tag).read_bytes(), tag)
+                if (self._folder / f"{_CURRENT_PREFIX}{tag}").exists():
+                    return TaggedBytes(b"", tag)  # the content was lost in a power cut
+        # There is no current file, as after a copy of the table that left out empty files.
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return None
+
+    def swap(self, data: bytes, tag: str | None) -> str | None:
+        new = uuid.uuid4().hex
+        swapped = self._create(data, new) if tag is None else self._replace(data, tag, new)
+        return new if swapped else None
+
+    def _create(self, data: bytes, new: str) -> bool:
+        self._folder.parent.mkdir(exist_ok=True)
+        staged = self._folder.with_name(f".{new}.tmp")
+        staged.mkdir()
+        try:
+            (staged / new).write_bytes(data)
+            (staged / f"{_CURRENT_PREFIX}{new}").touch()
+            staged.rename(self._folder)
+        except OSError as error:
+            shutil.rmtree(staged)
+            if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+                return False
+            raise
+        return True
+
+    def _replace(self, data: bytes, old: str, new: str) -> bool:
+        folder, unused = str(self._folder), new
+        try:
+            with open(f"{folder}/{new}", "wb") as file:
+                file.write(data)
+            os.rename(f"{folder}/{_CURRENT_PREFIX}{old}", f"{folder}/{_CURRENT_PREFIX}{new}")
+            unused = old
+        except FileNotFoundError:
+            return False
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(f"{folder}/{unused}")
+        return True
+
+
+def _cas_folder(path: str) -> str:
+    return f"{path}.d"
+
+
 @contextmanager
-def _failures(verb: str, path: str) -> Iterator[None]:
-    """Report what the disk refused, without the absolute path that `OSError` carries."""
+def _reporting_failures(verb: str, path: str) -> Iterator[None]:
+    """Turn an `OSError` into a `StorageError` without the absolute path that it carries."""
     try:
         yield
     except (FileNotFoundError, FileExistsError):
         raise
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else "input/output error"
+        reason = describe_os_error(error)
         raise StorageError(f"cannot {verb} {path or 'the table folder'}: {reason}") from error
 
 
 @contextmanager
-def _syncing_meanwhile(path: str) -> Iterator[None]:
-    """The disk works while rows are encoded, so that little is left for the last `fsync`."""
+def _syncing_in_background(path: str) -> Iterator[None]:
+    """Keep syncing a file while it is written, so that little is left for the last `fsync`."""
     written = threading.Event()
 
     def keep_syncing() -> None:
@@ -214,75 +297,6 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-def _checksum_of(path: str) -> str:
+def _checksum_path(path: str) -> str:
     folder, name = os.path.split(path)
     return f"{folder}/.{name}.crc"
-
-
-# TODO fold into a docstring (storage.register):
-# Compare-and-swap on a local disk, with no lock that a stopped process could keep.
-#
-# A folder holds each content as `TAG`, and one empty file `current-TAG`. Renaming that file is
-# the swap: of all who know its name, exactly one succeeds.
-
-
-_CURRENT = "current-"
-_LOOKS = 1000
-
-
-def cas_folder(path: str) -> str:
-    return f"{path}.d"
-
-
-class LocalCasFile:
-    def __init__(self, path: str) -> None:
-        self._folder = Path(cas_folder(path))
-
-    def load(self) -> TaggedBytes | None:
-        for _ in range(_LOOKS):  # a listing may miss a file that is being renamed
-            try:
-                names = os.listdir(self._folder)
-            except FileNotFoundError:
-                return None
-            for tag in (name.removeprefix(_CURRENT) for name in names if name.startswith(_CURRENT)):
-                with suppress(FileNotFoundError):
-                    return TaggedBytes((self._folder / tag).read_bytes(), tag)
-                if (self._folder / f"{_CURRENT}{tag}").exists():
-                    return TaggedBytes(b"", tag)  # lost in a power cut
-        # A copy of the table dropped the empty file.
-        shutil.rmtree(self._folder, ignore_errors=True)
-        return None
-
-    def swap(self, data: bytes, tag: str | None) -> str | None:
-        new = uuid.uuid4().hex
-        swapped = self._start(data, new) if tag is None else self._advance(data, tag, new)
-        return new if swapped else None
-
-    def _start(self, data: bytes, new: str) -> bool:
-        self._folder.parent.mkdir(exist_ok=True)
-        staged = self._folder.with_name(f".{new}.tmp")
-        staged.mkdir()
-        try:
-            (staged / new).write_bytes(data)
-            (staged / f"{_CURRENT}{new}").touch()
-            staged.rename(self._folder)
-        except OSError as error:
-            shutil.rmtree(staged)
-            if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
-                return False
-            raise
-        return True
-
-    def _advance(self, data: bytes, old: str, new: str) -> bool:
-        folder, unused = str(self._folder), new
-        try:
-            with open(f"{folder}/{new}", "wb") as file:
-                file.write(data)
-            os.rename(f"{folder}/{_CURRENT}{old}", f"{folder}/{_CURRENT}{new}")
-            unused = old
-        except FileNotFoundError:
-            return False
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(f"{folder}/{unused}")
-        return True

@@ -1,4 +1,4 @@
-"""From a location, as a user spells it, to its storage."""
+"""Opening the storage of a location, which a user gives as a path or a URI."""
 
 import os
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ Location = str | os.PathLike[str]
 def open_storage(
     location: Location, options: Mapping[str, str] | None = None, *, single_writer: bool = False
 ) -> Storage:
-    """A local folder needs no options, and ignores them."""
+    """Return the storage for a location. A local folder needs no options, and ignores them."""
     if "://" in (text := os.fspath(location)):
         return RemoteStorage(text, options, single_writer=single_writer)
     return LocalStorage(location)
 
 
 def folder_name(location: Location) -> str:
-    """The name of the last folder."""
+    """Return the name of the last folder in a location."""
     _, is_uri, path = os.fspath(location).partition("://")
     return path.rstrip("/").rpartition("/")[2] if is_uri else Path(location).resolve().name

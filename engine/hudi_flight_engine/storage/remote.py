@@ -1,4 +1,4 @@
-"""A folder in an object store."""
+"""Storage in an object store: maps the paths of a table to the keys of a bucket."""
 
 import uuid
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -18,14 +18,17 @@ from hudi_flight_engine.storage.base import (
     join_path,
 )
 from hudi_flight_engine.storage.clouds.address import parse_uri
-from hudi_flight_engine.storage.clouds.bucket import bucket_of
-from hudi_flight_engine.storage.clouds.driver import Fault, RequestError
+from hudi_flight_engine.storage.clouds.bucket import shared_bucket
+from hudi_flight_engine.storage.clouds.driver import FailureKind, RequestError
 
 Result = TypeVar("Result")
 
 
 class RemoteStorage:
-    """The files under an `s3://`, `gs://`, `az://` or `abfs://` URI. See `Storage`."""
+    """The files under an `s3://`, `gs://`, `az://` or `abfs://` URI.
+
+    See `Storage` for what the methods do.
+    """
 
     is_local = False
 
@@ -33,7 +36,7 @@ class RemoteStorage:
         self, uri: str, options: Mapping[str, str] | None = None, *, single_writer: bool = False
     ) -> None:
         store, self._root = parse_uri(uri, options or {})
-        self._bucket = bucket_of(store)
+        self._bucket = shared_bucket(store)
         self._single_writer = single_writer
         self.uri = uri.rstrip("/")
 
@@ -54,7 +57,7 @@ class RemoteStorage:
         page = self._run("list", folder, self._bucket.list_keys(prefix, deep=False))
         folders = {key[len(prefix) :].rstrip("/") for key in page.prefixes} - {""}
         sizes = {key[len(prefix) :]: size for key, size in page.sizes.items()}
-        # Hadoop and the consoles stand an empty object in for a folder.
+        # Hadoop and the web consoles mark a folder with an empty object, which is no file.
         files = {
             name: size
             for name, size in sizes.items()
@@ -63,15 +66,15 @@ class RemoteStorage:
         return FolderListing(files, sorted(folders))
 
     def paths_under(self, folder: str) -> list[str]:
-        """Every object in a folder, at any depth."""
+        """Return the path of every object in a folder, at any depth."""
         page = self._run("list", folder, self._bucket.list_keys(self._prefix(folder), deep=True))
         return [key[len(self._prefix("")) :] for key in page.sizes]
 
     def read(self, path: str) -> bytes:
         return self._run("read", path, self._bucket.get(self._key(path))).data
 
-    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
-        return self._run("read", path, self._bucket.get_spans(self._key(path), spans))
+    def read_ranges(self, path: str, ranges: Sequence[ByteRange]) -> list[bytes]:
+        return self._run("read", path, self._bucket.get_ranges(self._key(path), ranges))
 
     def open(self, path: str) -> pa.NativeFile:
         return pa.BufferReader(self.read(path))
@@ -92,13 +95,13 @@ class RemoteStorage:
 
     @contextmanager
     def output(self, path: str) -> Iterator[pa.NativeFile]:
-        """Gathered in memory, so that Arrow never calls back into Python."""
+        """Build the file in memory first, so that Arrow never calls back into Python."""
         key, file = self._key(path), pa.BufferOutputStream()
         yield file
         self._run("write", path, self._bucket.put(key, memoryview(file.getvalue())))
 
     def copy(self, source: str, target: str) -> None:
-        """Within the store, over any file that is there."""
+        """Copy a file within the store, over any that is there."""
         self._run("copy", source, self._bucket.copy(self._key(source), self._key(target)))
 
     def delete(self, paths: Iterable[str]) -> None:
@@ -114,12 +117,12 @@ class RemoteStorage:
         return None
 
     def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
-        by_hand = self._single_writer and not self._honours_conditions()
-        put = self._bucket.look_and_put if by_hand else self._bucket.put_if
+        must_emulate = self._single_writer and not self._honours_conditions()
+        put = self._bucket.check_and_put if must_emulate else self._bucket.put_if
         return self._run("write", path, put(self._key(path), data, tag))
 
     def _honours_conditions(self) -> bool:
-        # Inside the table, since the credentials may reach no further.
+        # The probe lies inside the table, since the credentials may reach no further.
         scratch = self._key(f".hoodie/.probe-{uuid.uuid4().hex}")
         return self._run("write", "", self._bucket.honours_conditions(scratch))
 
@@ -132,9 +135,10 @@ class RemoteStorage:
         return f"{key}/" if key else ""
 
     def _run(self, verb: str, path: str, work: Coroutine[Any, Any, Result]) -> Result:
+        """Run an operation of the bucket, and raise its failure as `Storage` specifies."""
         try:
             return self._bucket.run(work)
         except RequestError as error:
-            if error.fault is Fault.MISSING and verb in ("read", "copy"):
+            if error.kind is FailureKind.MISSING and verb in ("read", "copy"):
                 raise FileNotFoundError(path) from None
             raise StorageError(f"cannot {verb} {path or 'the folder'}: {error}") from None

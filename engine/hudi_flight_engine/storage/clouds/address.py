@@ -1,4 +1,4 @@
-"""Where in which store a URI points, and the options for reaching it."""
+"""Parsing the URI of a folder in an object store, and the storage options for reaching it."""
 
 import json
 import re
@@ -11,34 +11,34 @@ from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 _CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az", "abfs": "az", "abfss": "az"}
 _BUCKET = re.compile(r"[\w.-]+")
 _AZURE_HOST = re.compile(r"([\w-]+)@(\w+)\.(?:dfs|blob)\.([\w.-]+)")
-_NUMERIC = ("timeout", "size", "concurrency", "connections")
-"""How the names of numeric options end. A secret may be all digits too."""
+_NUMERIC_SUFFIXES = ("timeout", "size", "concurrency", "connections")
+"""Numeric options are known by their names, since a secret may be all digits too."""
 
 
 @dataclass(frozen=True)
 class BucketAddress:
-    """One bucket, reached one way."""
+    """A bucket, with the options by which it is reached."""
 
     cloud: str
     bucket: str
     options: frozenset[tuple[str, str]] = field(repr=False)
 
     def arguments(self) -> dict[str, Any]:
-        """The options as the file system takes them: typed, and with `a.b` inside `a`."""
+        """Return the options as the fsspec file system takes them: typed, with `a.b` inside `a`."""
         arguments: dict[str, Any] = {}
         for name, text in sorted(self.options):
             *outer, last = name.split(".")
-            place = arguments
+            nested = arguments
             for part in outer:
-                place = place.setdefault(part, {})
-                if not isinstance(place, dict):
+                nested = nested.setdefault(part, {})
+                if not isinstance(nested, dict):
                     raise InvalidRequestError(f'the storage option "{part}" must be a JSON object')
-            place[last] = _typed(name, text)
+            nested[last] = _parse_option(name, text)
         return arguments
 
 
 def parse_uri(uri: str, options: Mapping[str, str]) -> tuple[BucketAddress, str]:
-    """The store, and the folder in it. Names are taken as they stand, with no % escapes."""
+    """Return the bucket, and the folder in it. Names are taken as they stand, with no % escapes."""
     scheme, _, rest = uri.partition("://")
     if scheme not in _CLOUDS:
         raise UnsupportedError(
@@ -46,7 +46,7 @@ def parse_uri(uri: str, options: Mapping[str, str]) -> tuple[BucketAddress, str]
         )
     cloud = _CLOUDS[scheme]
     bucket, _, folder = rest.rstrip("/").partition("/")
-    chosen = _options_for(cloud, options)
+    chosen = _select_options(cloud, options)
     if cloud == "az" and (host := _AZURE_HOST.fullmatch(bucket)):
         bucket, account, domain = host.groups()
         chosen = {"account_name": account, "account_host": f"{account}.blob.{domain}", **chosen}
@@ -55,8 +55,8 @@ def parse_uri(uri: str, options: Mapping[str, str]) -> tuple[BucketAddress, str]
     return BucketAddress(cloud, bucket, frozenset(chosen.items())), folder
 
 
-def _options_for(cloud: str, options: Mapping[str, str]) -> dict[str, str]:
-    """`s3.NAME` is for that cloud alone, and wins over a plain `NAME`."""
+def _select_options(cloud: str, options: Mapping[str, str]) -> dict[str, str]:
+    """Keep the options for one cloud. `s3.NAME` is for S3 alone, and wins over a plain `NAME`."""
     shared, own = {}, {}
     for name, text in options.items():
         scheme, _, rest = name.partition(".")
@@ -67,10 +67,10 @@ def _options_for(cloud: str, options: Mapping[str, str]) -> dict[str, str]:
     return shared | own
 
 
-def _typed(name: str, text: str) -> Any:
+def _parse_option(name: str, text: str) -> Any:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    if not text.startswith("{") and not name.endswith(_NUMERIC):
+    if not text.startswith("{") and not name.endswith(_NUMERIC_SUFFIXES):
         return text
     try:
         return json.loads(text)

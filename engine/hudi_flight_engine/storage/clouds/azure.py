@@ -1,7 +1,8 @@
-"""Azure Blob Storage."""
+"""The driver for Azure Blob Storage."""
 
 import asyncio
 import uuid
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,12 +16,12 @@ from azure.storage.blob.aio import BlobClient, ContainerClient
 from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 from hudi_flight_engine.storage.clouds import driver
 from hudi_flight_engine.storage.clouds.driver import (
-    Condition,
-    Fault,
-    Head,
+    FailureKind,
+    ListingPage,
     MultipartUpload,
-    Page,
+    ObjectInfo,
     RequestError,
+    WriteCondition,
 )
 
 _COPY_POLL_SECONDS = 0.5
@@ -33,18 +34,20 @@ _NO_REPLY = (
 
 
 class AzureDriver:
-    most_deletes = 256
-    parts_in_order = False
+    """Makes requests with the client of Azure's SDK that adlfs sets up. See `Driver`."""
+
+    max_deletes = 256
+    needs_parts_in_order = False
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         driver.check_options(options, AzureBlobFileSystem)
         self._system = AzureBlobFileSystem(**options, skip_instance_cache=True)
-        driver.detach_finalizers(self._system)
+        _detach_finalizers(self._system)
         self._container: ContainerClient = self._system.service_client.get_container_client(bucket)
-        self._once: dict[str, Any] = {
+        self._request_options: dict[str, Any] = {
             "retry_total": 0,
-            "connection_timeout": options.get("connection_timeout", driver.CONNECT_SECONDS),
-            "read_timeout": options.get("read_timeout", driver.SILENCE_SECONDS),
+            "connection_timeout": options.get("connection_timeout", driver.CONNECT_TIMEOUT_SECONDS),
+            "read_timeout": options.get("read_timeout", driver.READ_TIMEOUT_SECONDS),
         }
 
     async def open(self) -> None:
@@ -55,60 +58,66 @@ class AzureDriver:
         if isinstance(self._system.credential, AsyncTokenCredential):
             await self._system.credential.close()
 
-    def explain(self, error: Exception) -> RequestError | None:
+    def translate_error(self, error: Exception) -> RequestError | None:
         if isinstance(error, _NO_REPLY):
-            return driver.unreachable()
+            return driver.unreachable_error()
         if not isinstance(error, exceptions.HttpResponseError):
             return None
         if error.status_code is None:
             is_login = isinstance(error, exceptions.ClientAuthenticationError)
-            return driver.no_credentials() if is_login else driver.unreachable()
+            return driver.no_credentials_error() if is_login else driver.unreachable_error()
         found = getattr(error, "error_code", None) or ""
         code = getattr(found, "value", found)
         if code == "ContainerNotFound":
-            return driver.no_bucket()
-        fault = Fault.CONDITION if code == "BlobAlreadyExists" else None
-        return driver.answered(error.status_code, code, fault)
+            return driver.no_bucket_error()
+        kind = FailureKind.CONDITION if code == "BlobAlreadyExists" else None
+        return driver.status_error(error.status_code, code, kind)
 
-    async def get(self, key: str, span: ByteRange | None) -> TaggedBytes:
-        offset, length = (span.start, span.end - span.start) if span else (None, None)
-        download = await self._blob(key).download_blob(offset, length, **self._once)
+    async def get(self, key: str, byte_range: ByteRange | None) -> TaggedBytes:
+        offset, length = (
+            (byte_range.start, byte_range.end - byte_range.start) if byte_range else (None, None)
+        )
+        download = await self._blob(key).download_blob(offset, length, **self._request_options)
         return TaggedBytes(await download.readall(), download.properties.etag)
 
-    async def head(self, key: str) -> Head:
-        found = await self._blob(key).get_blob_properties(**self._once)
-        return Head(found.last_modified, found.etag, found.metadata.get(driver.WRITER))
+    async def head(self, key: str) -> ObjectInfo:
+        found = await self._blob(key).get_blob_properties(**self._request_options)
+        return ObjectInfo(found.last_modified, found.etag, found.metadata.get(driver.WRITE_ID_KEY))
 
-    async def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
+    async def list_page(self, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         lister = self._container.list_blobs if deep else self._container.walk_blobs
         include = ["metadata"] if deep else None
-        pages: Any = lister(name_starts_with=prefix, include=include, **self._once).by_page(token)
+        pages: Any = lister(
+            name_starts_with=prefix, include=include, **self._request_options
+        ).by_page(token)
         entries = [entry async for entry in await anext(pages)]
         blobs = [one for one in entries if isinstance(one, BlobProperties)]
-        return Page(
+        return ListingPage(
             {one.name: one.size for one in blobs if not _is_directory(one)},
             [one.name for one in entries if not isinstance(one, BlobProperties)],
             pages.continuation_token,
             [one.name for one in blobs if _is_directory(one)],
         )
 
-    async def put(self, key: str, data: bytes, condition: Condition | None) -> str:
+    async def put(self, key: str, data: bytes, condition: WriteCondition | None) -> str:
         more: dict[str, Any] = {"overwrite": condition is None or condition.tag is not None}
         if condition:
-            more["metadata"] = {driver.WRITER: condition.writer}
+            more["metadata"] = {driver.WRITE_ID_KEY: condition.write_id}
         if condition and condition.tag:
             more |= {"etag": condition.tag, "match_condition": MatchConditions.IfNotModified}
-        return str((await self._blob(key).upload_blob(data, **more, **self._once))["etag"])
+        return str(
+            (await self._blob(key).upload_blob(data, **more, **self._request_options))["etag"]
+        )
 
     async def copy(self, source: str, target: str) -> None:
         blob = self._blob(target)
-        started = await blob.start_copy_from_url(self._blob(source).url, **self._once)
+        started = await blob.start_copy_from_url(self._blob(source).url, **self._request_options)
         status: object = started["copy_status"]
         while status == "pending":
             await asyncio.sleep(_COPY_POLL_SECONDS)
-            status = (await blob.get_blob_properties(**self._once)).copy.status
+            status = (await blob.get_blob_properties(**self._request_options)).copy.status
         if status != "success":
-            raise RequestError(Fault.BUSY, "the store gave up a copy")
+            raise RequestError(FailureKind.BUSY, "the store gave up a copy")
 
     async def delete(self, keys: Sequence[str]) -> None:
         # An emulator has the account in the path, which the SDK allows for only on "localhost".
@@ -117,15 +126,15 @@ class AzureDriver:
             *keys,
             raise_on_any_failure=False,
             url_prepend=account,
-            raw_request_hook=_plain_boundary,
-            **self._once,
+            raw_request_hook=_simplify_boundary,
+            **self._request_options,
         )
         for status in {reply.status_code async for reply in replies} - {202, 404}:
-            raise driver.answered(status)
+            raise driver.status_error(status)
 
     async def delete_directory(self, key: str) -> None:
         try:
-            await self._blob(key).delete_blob(**self._once)
+            await self._blob(key).delete_blob(**self._request_options)
         except exceptions.HttpResponseError as error:
             if error.status_code not in (404, 409):
                 raise
@@ -133,13 +142,17 @@ class AzureDriver:
     async def begin_upload(self, key: str) -> str:
         return uuid.uuid4().hex
 
-    async def put_part(self, upload: MultipartUpload, number: int, span: ByteRange) -> str:
+    async def put_part(self, upload: MultipartUpload, number: int, byte_range: ByteRange) -> str:
         block = f"{upload.id}{number:06}"
-        await self._blob(upload.key).stage_block(block, upload.part(span), **self._once)
+        await self._blob(upload.key).stage_block(
+            block, upload.part(byte_range), **self._request_options
+        )
         return block
 
     async def finish_upload(self, upload: MultipartUpload, receipts: list[str]) -> None:
-        await self._blob(upload.key).commit_block_list(list(map(BlobBlock, receipts)), **self._once)
+        await self._blob(upload.key).commit_block_list(
+            list(map(BlobBlock, receipts)), **self._request_options
+        )
 
     async def abort_upload(self, upload: MultipartUpload) -> None:
         """Blocks that were never committed expire."""
@@ -148,13 +161,23 @@ class AzureDriver:
         return self._container.get_blob_client(key)
 
 
+def _detach_finalizers(system: AzureBlobFileSystem) -> None:
+    """Cancel the clean-up of adlfs, which would hang at the exit of a forked child.
+
+    The driver closes the sessions itself.
+    """
+    for reference in weakref.getweakrefs(system):
+        if isinstance(reference.__callback__, weakref.finalize):
+            reference.__callback__.detach()
+
+
 def _is_directory(blob: BlobProperties) -> bool:
-    """With a hierarchical namespace, a deep listing shows each as an empty blob."""
+    """Whether an empty blob stands for a directory, as with a hierarchical namespace."""
     return (blob.metadata or {}).get("hdi_isfolder") == "true"
 
 
-def _plain_boundary(sending: Any) -> None:
-    """The SDK's multipart boundary has `=` in it, unquoted, which Azurite cannot parse."""
+def _simplify_boundary(sending: Any) -> None:
+    """Take the unquoted `=` out of the SDK's multipart boundary, which Azurite cannot parse."""
     request = sending.http_request
     kind, _, boundary = request.headers["Content-Type"].partition("boundary=")
     plain = boundary.replace("=", "b")

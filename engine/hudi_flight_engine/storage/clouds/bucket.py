@@ -1,4 +1,9 @@
-"""Whole operations on a bucket, each made of as few requests as it can be."""
+"""Whole operations on a bucket, each made of as few requests as it can be.
+
+A file of up to 16 MiB is written in one request, and a larger one in parts of 8 MiB, 8 at a time
+(on GCS, in turn). Ranges are fetched side by side, in parts of the same size. Objects are deleted
+in batches, of as many as the cloud allows.
+"""
 
 import asyncio
 import uuid
@@ -9,60 +14,66 @@ from functools import partial
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 from hudi_flight_engine.storage.clouds.address import BucketAddress
-from hudi_flight_engine.storage.clouds.connection import StoreConnection, together
+from hudi_flight_engine.storage.clouds.connection import StoreConnection, gather_all
 from hudi_flight_engine.storage.clouds.driver import (
-    Condition,
     Driver,
-    Fault,
-    Head,
+    FailureKind,
+    ListingPage,
     MultipartUpload,
-    Page,
+    ObjectInfo,
     RequestError,
+    WriteCondition,
 )
 
 _PART_BYTES = 8 << 20
-_PARTS_AT_ONCE = 8
+_MAX_CONCURRENT_PARTS = 8
 
 _buckets: dict[BucketAddress, "Bucket"] = {}
 
 
-def bucket_of(store: BucketAddress) -> "Bucket":
-    """All tables of a store share its connection, for as long as the process lives."""
+def shared_bucket(store: BucketAddress) -> "Bucket":
+    """Return the one `Bucket` for an address. Its tables share it for the life of the process."""
     return _buckets.get(store) or _buckets.setdefault(store, Bucket(StoreConnection(store)))
 
 
 class Bucket:
-    """Pass its coroutines to `run`. They raise `RequestError`."""
+    """The operations on one bucket, as coroutines to pass to `run`. They raise `RequestError`."""
 
     def __init__(self, connection: StoreConnection) -> None:
         self.run = connection.run
         self._request = connection.request
         self._driver = connection.driver
         self._honours_conditions: bool | None = None
-        init_per_process(self._start)
+        init_per_process(self._reset)
 
-    def _start(self) -> None:
-        self._one_at_a_time = asyncio.Lock()
+    def _reset(self) -> None:
+        self._lock = asyncio.Lock()
 
     async def get(self, key: str) -> TaggedBytes:
         return await self._request(lambda driver: driver.get(key, None))
 
-    async def get_spans(self, key: str, spans: Sequence[ByteRange]) -> list[bytes]:
-        async def get_span(span: ByteRange) -> bytes:
-            return b"".join(await together(self._get_part(key, part) for part in _parts(span)))
+    async def get_ranges(self, key: str, ranges: Sequence[ByteRange]) -> list[bytes]:
+        async def get_range(byte_range: ByteRange) -> bytes:
+            return b"".join(
+                await gather_all(
+                    self._get_part(key, part) for part in _split_into_parts(byte_range)
+                )
+            )
 
-        return await together(map(get_span, spans))
+        return await gather_all(map(get_range, ranges))
 
-    async def head(self, key: str) -> Head | None:
+    async def head(self, key: str) -> ObjectInfo | None:
+        """Return what the store knows of an object, or None if it is missing."""
         try:
             return await self._request(lambda driver: driver.head(key))
         except RequestError as error:
-            if error.fault is Fault.MISSING:
+            if error.kind is FailureKind.MISSING:
                 return None
             raise
 
-    async def list_keys(self, prefix: str, *, deep: bool) -> Page:
-        found, token = Page({}, [], None), None
+    async def list_keys(self, prefix: str, *, deep: bool) -> ListingPage:
+        """List all the keys with a prefix, or unless `deep`, only down to the next slash."""
+        found, token = ListingPage({}, [], None), None
         directories: list[str] = []
         while True:
             page = await self._page(prefix, token, deep)
@@ -86,29 +97,34 @@ class Bucket:
             raise
 
     async def put_if(self, key: str, data: bytes, tag: str | None) -> str | None:
-        """The new tag, or None if the object has another tag, or with None, if it exists."""
-        condition = Condition(tag, uuid.uuid4().hex)
+        """Write an object if it has this tag, or with None, if it is missing.
+
+        Returns the new tag, or None if the condition failed.
+        """
+        condition = WriteCondition(tag, uuid.uuid4().hex)
         try:
             return await self._request(lambda driver: driver.put(key, data, condition))
         except RequestError as error:
-            if error.fault is not Fault.CONDITION and not (tag and error.fault is Fault.MISSING):
+            if error.kind is not FailureKind.CONDITION and not (
+                tag and error.kind is FailureKind.MISSING
+            ):
                 raise
-        # It may have run into itself: we send it again after a lost reply, and so does aiohttp.
+        # The write may have conflicted with itself: after a lost reply, we or aiohttp resend it.
         found = await self.head(key)
-        return found.tag if found and found.writer == condition.writer else None
+        return found.tag if found and found.write_id == condition.write_id else None
 
-    async def look_and_put(self, key: str, data: bytes, tag: str | None) -> str | None:
-        """As `put_if`, for a store with no conditions. It holds only within this process."""
-        async with self._one_at_a_time:
+    async def check_and_put(self, key: str, data: bytes, tag: str | None) -> str | None:
+        """Emulate `put_if` on a store without conditions. It is safe only within this process."""
+        async with self._lock:
             found = await self.head(key)
             if (found.tag if found else None) != tag:
                 return None
             return await self._request(lambda driver: driver.put(key, data, None))
 
     async def honours_conditions(self, scratch_key: str) -> bool:
-        """Found out once, by trying it."""
+        """Whether the store refuses a second create and a stale swap. It is tried only once."""
         if self._honours_conditions is None:
-            async with self._one_at_a_time:
+            async with self._lock:
                 if self._honours_conditions is None:
                     self._honours_conditions = await self._probe(scratch_key)
         return self._honours_conditions
@@ -117,26 +133,26 @@ class Bucket:
         await self._request(lambda driver: driver.copy(source, target))
 
     async def delete(self, keys: Sequence[str]) -> None:
-        most = (await self._driver()).most_deletes
-        await together(self._delete(keys[at : at + most]) for at in range(0, len(keys), most))
+        step = (await self._driver()).max_deletes
+        await gather_all(self._delete(keys[at : at + step]) for at in range(0, len(keys), step))
 
     async def delete_folder(self, prefix: str) -> None:
-        """A real directory can go only once it is empty."""
+        """Delete all the objects with a prefix, and then any real directories, deepest first."""
         found = await self.list_keys(prefix, deep=True)
         await self.delete(list(found.sizes))
         directories = [*found.directories, *([prefix.removesuffix("/")] if prefix else [])]
         for depth in sorted({key.count("/") for key in directories}, reverse=True):
             level = (key for key in directories if key.count("/") == depth)
-            await together(map(self._delete_directory, level))
+            await gather_all(map(self._delete_directory, level))
 
     async def _probe(self, key: str) -> bool:
         try:
             first = await self.put_if(key, b"1", None)
             if first is None or await self.put_if(key, b"2", first) is None:
                 return False
-            return all(await together(self._refuses(key, b"3", tag) for tag in (None, first)))
+            return all(await gather_all(self._refuses(key, b"3", tag) for tag in (None, first)))
         except RequestError as error:
-            if error.fault is Fault.NOT_IMPLEMENTED:
+            if error.kind is FailureKind.NOT_IMPLEMENTED:
                 return False
             raise
         finally:
@@ -144,18 +160,18 @@ class Bucket:
                 await self._delete([key])
 
     async def _refuses(self, key: str, data: bytes, tag: str | None) -> bool:
-        """Unlike `put_if`, it need not ask whose write was in the way."""
-        condition = Condition(tag, uuid.uuid4().hex)
+        """Whether a conditional write fails. Unlike `put_if`, it does not ask who won."""
+        condition = WriteCondition(tag, uuid.uuid4().hex)
         try:
             await self._request(lambda driver: driver.put(key, data, condition))
         except RequestError as error:
-            if error.fault is not Fault.CONDITION:
+            if error.kind is not FailureKind.CONDITION:
                 raise
             return True
         return False
 
-    async def _page(self, prefix: str, token: str | None, deep: bool) -> Page:
-        return await self._request(lambda driver: driver.page(prefix, token, deep=deep))
+    async def _page(self, prefix: str, token: str | None, deep: bool) -> ListingPage:
+        return await self._request(lambda driver: driver.list_page(prefix, token, deep=deep))
 
     async def _delete(self, keys: Sequence[str]) -> None:
         await self._request(lambda driver: driver.delete(keys))
@@ -163,27 +179,27 @@ class Bucket:
     async def _delete_directory(self, key: str) -> None:
         await self._request(lambda driver: driver.delete_directory(key))
 
-    async def _get_part(self, key: str, span: ByteRange) -> bytes:
+    async def _get_part(self, key: str, byte_range: ByteRange) -> bytes:
         try:
-            return (await self._request(lambda driver: driver.get(key, span))).data
+            return (await self._request(lambda driver: driver.get(key, byte_range))).data
         except RequestError as error:
-            if error.fault is Fault.RANGE:
+            if error.kind is FailureKind.RANGE:
                 return b""
             raise
 
     async def _put_parts(self, upload: MultipartUpload) -> list[str]:
-        at_once = 1 if (await self._driver()).parts_in_order else _PARTS_AT_ONCE
-        waiting = enumerate(_parts(ByteRange(0, len(upload.data))), 1)
+        concurrency = 1 if (await self._driver()).needs_parts_in_order else _MAX_CONCURRENT_PARTS
+        waiting = enumerate(_split_into_parts(ByteRange(0, len(upload.data))), 1)
         receipts: dict[int, str] = {}
 
-        async def put(number: int, span: ByteRange, driver: Driver) -> str:
-            return await driver.put_part(upload, number, span)
+        async def put(number: int, byte_range: ByteRange, driver: Driver) -> str:
+            return await driver.put_part(upload, number, byte_range)
 
         async def keep_putting() -> None:
-            for number, span in waiting:
-                receipts[number] = await self._request(partial(put, number, span))
+            for number, byte_range in waiting:
+                receipts[number] = await self._request(partial(put, number, byte_range))
 
-        await together(keep_putting() for _ in range(at_once))
+        await gather_all(keep_putting() for _ in range(concurrency))
         return [receipts[number] for number in sorted(receipts)]
 
     async def _finish(self, upload: MultipartUpload, receipts: list[str]) -> None:
@@ -193,10 +209,13 @@ class Bucket:
             # If the first reply was lost, S3 has forgotten the upload by the second attempt.
             end = len(upload.data)
             last = ByteRange(end - 1, end + 1)
-            if error.fault is not Fault.MISSING or len(await self._get_part(upload.key, last)) != 1:
+            if (
+                error.kind is not FailureKind.MISSING
+                or len(await self._get_part(upload.key, last)) != 1
+            ):
                 raise
 
 
-def _parts(span: ByteRange) -> list[ByteRange]:
-    starts = range(span.start, span.end, _PART_BYTES)
-    return [ByteRange(start, min(start + _PART_BYTES, span.end)) for start in starts]
+def _split_into_parts(byte_range: ByteRange) -> list[ByteRange]:
+    starts = range(byte_range.start, byte_range.end, _PART_BYTES)
+    return [ByteRange(start, min(start + _PART_BYTES, byte_range.end)) for start in starts]

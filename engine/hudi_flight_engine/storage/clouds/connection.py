@@ -1,4 +1,6 @@
-"""Getting requests through to a store: retries, fresh credentials, and the thread they run on."""
+"""Getting requests through to an object store: retries, fresh credentials and an event loop."""
+
+from __future__ import annotations
 
 import asyncio
 import atexit
@@ -17,53 +19,50 @@ from hudi_flight_engine.runtime.forking import init_per_process, never_free
 from hudi_flight_engine.runtime.threads import finish_queued_work, start_task
 from hudi_flight_engine.storage.clouds.address import BucketAddress
 from hudi_flight_engine.storage.clouds.driver import (
-    MOST_REQUESTS,
+    MAX_REQUESTS,
     Driver,
-    Fault,
+    FailureKind,
     RequestError,
-    unreachable,
+    unreachable_error,
 )
 
 Result = TypeVar("Result")
 
 _DRIVERS = {"s3": ("s3", "S3Driver"), "gs": ("gcs", "GcsDriver"), "az": ("azure", "AzureDriver")}
-_PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
-_PATIENCE_SECONDS = 12
+_RETRYABLE = (FailureKind.BUSY, FailureKind.UNREACHABLE)
+_BACKOFF_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_RETRY_DEADLINE_SECONDS = 12
 """No third attempt starts later. A second may, since the process may have been paused."""
-_LONGEST_ATTEMPT_SECONDS = 300
+_ATTEMPT_TIMEOUT_SECONDS = 300
 _RELOGIN_SECONDS = 1
 """Credentials that never worked are looked up again no more often than this."""
 
 
-@dataclass(eq=False)
-class _Session:
-    driver: Driver
-    opened: float = field(default_factory=time.monotonic)
-    has_worked: bool = False
-    users: int = 0
-
-
 class StoreConnection:
-    """Callers block in `run`; everything else happens on the connection's own event loop."""
+    """The session with one bucket, over which a limited number of requests are in flight.
+
+    Callers block in `run`. Everything else happens on the connection's own event loop.
+    """
 
     def __init__(self, store: BucketAddress) -> None:
         self._store = store
         self._arguments = store.arguments()
-        self._make_driver = _driver_class(store.cloud)
+        self._make_driver = _import_driver(store.cloud)
         self._session: _Session | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        init_per_process(self._start)
+        init_per_process(self._reset)
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
         if self._loop:  # the parent's
             never_free((self._loop, self._session))
         self._loop = self._session = None
         self._starting = threading.Lock()
         self._opening = asyncio.Lock()
-        self._slots = asyncio.Semaphore(MOST_REQUESTS)
+        self._slots = asyncio.Semaphore(MAX_REQUESTS)
         self._is_down = False
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Run a coroutine on the connection's event loop, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(work, self._running_loop()).result()
 
     def _running_loop(self) -> asyncio.AbstractEventLoop:
@@ -81,42 +80,46 @@ class StoreConnection:
             self.run(self._close())
 
     async def request(self, send: Callable[[Driver], Awaitable[Result]]) -> Result:
-        """Send until there is an answer, or raise `RequestError`. It may take effect twice."""
+        """Send a request until the store answers it, or raise `RequestError`.
+
+        A busy or unreachable store is retried with backoff, and rejected credentials are looked up
+        again once. So a request may take effect twice.
+        """
         async with self._slots:
             # While the store is known to be down, the steps of a failing write do not each wait.
-            pauses = iter(_PAUSES_SECONDS[:1] if self._is_down else _PAUSES_SECONDS)
-            deadline = time.monotonic() + (1 if self._is_down else _PATIENCE_SECONDS)
-            logins_left, may_be_late = 1, not self._is_down
+            pauses = iter(_BACKOFF_SECONDS[:1] if self._is_down else _BACKOFF_SECONDS)
+            deadline = time.monotonic() + (1 if self._is_down else _RETRY_DEADLINE_SECONDS)
+            logins_left, ignores_deadline = 1, not self._is_down
             while True:
                 try:
                     return await self._attempt(send)
                 except RequestError as error:
-                    if error.fault is Fault.CREDENTIALS and logins_left:
+                    if error.kind is FailureKind.CREDENTIALS and logins_left:
                         logins_left -= 1
                         continue
-                    is_in_time = may_be_late or time.monotonic() < deadline
+                    is_in_time = ignores_deadline or time.monotonic() < deadline
                     pause = next(pauses, None) if is_in_time else None
-                    may_be_late = False
-                    if pause is None or error.fault not in (Fault.BUSY, Fault.UNREACHABLE):
-                        self._is_down = error.fault is Fault.UNREACHABLE
+                    ignores_deadline = False
+                    if pause is None or error.kind not in _RETRYABLE:
+                        self._is_down = error.kind is FailureKind.UNREACHABLE
                         raise
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
 
     async def driver(self) -> Driver:
-        return (await self._current()).driver
+        return (await self._current_session()).driver
 
     async def _attempt(self, send: Callable[[Driver], Awaitable[Result]]) -> Result:
-        session = await self._current()
+        session = await self._current_session()
         session.users += 1
         try:
-            async with asyncio.timeout(_LONGEST_ATTEMPT_SECONDS):
+            async with asyncio.timeout(_ATTEMPT_TIMEOUT_SECONDS):
                 result = await send(session.driver)
         except Exception as error:
-            failure = _explained(error, session.driver)
-            STORE_REQUESTS.add(failure.fault.name.lower())
-            if failure.fault is Fault.CREDENTIALS:
-                self._retire(session)
-            session.has_worked |= failure.fault in (Fault.MISSING, Fault.CONDITION)
+            failure = _translate_error(error, session.driver)
+            STORE_REQUESTS.add(failure.kind.name.lower())
+            if failure.kind is FailureKind.CREDENTIALS:
+                self._retire_session(session)
+            session.has_worked |= failure.kind in (FailureKind.MISSING, FailureKind.CONDITION)
             raise failure from None
         else:
             STORE_REQUESTS.add("ok")
@@ -127,13 +130,13 @@ class StoreConnection:
             if session is not self._session and not session.users:
                 await session.driver.close()
 
-    def _retire(self, session: _Session) -> None:
-        """The next session goes through the credential chain again, and so finds rotated keys."""
+    def _retire_session(self, session: _Session) -> None:
+        """Have the next request go through the credential chain again, and so find rotated keys."""
         is_due = session.has_worked or time.monotonic() > session.opened + _RELOGIN_SECONDS
         if session is self._session and is_due:
             self._session = None
 
-    async def _current(self) -> _Session:
+    async def _current_session(self) -> _Session:
         async with self._opening:
             if self._session is None:
                 self._session = _Session(await self._open())
@@ -147,7 +150,7 @@ class StoreConnection:
             raise
         except Exception as error:
             reason = f"check the storage options and credentials ({type(error).__name__})"
-            raise RequestError(Fault.OTHER, reason) from None
+            raise RequestError(FailureKind.OTHER, reason) from None
         return driver
 
     async def _close(self) -> None:
@@ -157,8 +160,18 @@ class StoreConnection:
             self._session = None
 
 
-async def together(steps: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Results in order. A failure is raised only once no step is left running."""
+@dataclass(eq=False)
+class _Session:
+    """An open driver with its credentials. Once retired, it is closed by its last user."""
+
+    driver: Driver
+    opened: float = field(default_factory=time.monotonic)
+    has_worked: bool = False
+    users: int = 0
+
+
+async def gather_all(steps: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Like `asyncio.gather`, but a failure is raised only once no step is left running."""
     results = []
     for outcome in await asyncio.gather(*steps, return_exceptions=True):
         if isinstance(outcome, BaseException):
@@ -167,17 +180,18 @@ async def together(steps: Iterable[Awaitable[Result]]) -> list[Result]:
     return results
 
 
-def _explained(error: Exception, driver: Driver) -> RequestError:
+def _translate_error(error: Exception, driver: Driver) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    if known := driver.explain(error):
+    if known := driver.translate_error(error):
         return known
     if isinstance(error, TimeoutError | ConnectionError):
-        return unreachable()
-    return RequestError(Fault.OTHER, f"the request failed with {type(error).__name__}")
+        return unreachable_error()
+    return RequestError(FailureKind.OTHER, f"the request failed with {type(error).__name__}")
 
 
-def _driver_class(cloud: str) -> Callable[[str, dict[str, Any]], Driver]:
+def _import_driver(cloud: str) -> Callable[[str, dict[str, Any]], Driver]:
+    """Import a cloud's driver only when it is needed, since its SDK is slow to load."""
     module, name = _DRIVERS[cloud]
     try:
         found: type[Driver] = getattr(import_module(f"{__package__}.{module}"), name)

@@ -1,4 +1,4 @@
-"""Amazon S3, and the stores that speak its protocol."""
+"""The driver for Amazon S3, and for the stores that speak its protocol."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,30 +10,30 @@ from s3fs import S3FileSystem
 from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 from hudi_flight_engine.storage.clouds import driver
 from hudi_flight_engine.storage.clouds.driver import (
-    Condition,
-    Fault,
-    Head,
+    FailureKind,
+    ListingPage,
     MultipartUpload,
-    Page,
+    ObjectInfo,
     RequestError,
+    WriteCondition,
 )
 
 _CONFIG = {
-    "connect_timeout": driver.CONNECT_SECONDS,
-    "read_timeout": driver.SILENCE_SECONDS,
-    "max_pool_connections": driver.MOST_REQUESTS,
+    "connect_timeout": driver.CONNECT_TIMEOUT_SECONDS,
+    "read_timeout": driver.READ_TIMEOUT_SECONDS,
+    "max_pool_connections": driver.MAX_REQUESTS,
     "retries": {"total_max_attempts": 1},
 }
 _BY_CODE = {
-    "400": Fault.CREDENTIALS,  # the reply to a HEAD has no body to say that a token expired
-    "ExpiredToken": Fault.CREDENTIALS,
-    "InvalidToken": Fault.CREDENTIALS,
-    "TokenRefreshRequired": Fault.CREDENTIALS,
-    "ConditionalRequestConflict": Fault.BUSY,
-    "OperationAborted": Fault.BUSY,
-    "RequestTimeout": Fault.BUSY,
-    "InternalError": Fault.BUSY,
-    "SlowDown": Fault.BUSY,
+    "400": FailureKind.CREDENTIALS,  # the reply to a HEAD has no body to say that a token expired
+    "ExpiredToken": FailureKind.CREDENTIALS,
+    "InvalidToken": FailureKind.CREDENTIALS,
+    "TokenRefreshRequired": FailureKind.CREDENTIALS,
+    "ConditionalRequestConflict": FailureKind.BUSY,
+    "OperationAborted": FailureKind.BUSY,
+    "RequestTimeout": FailureKind.BUSY,
+    "InternalError": FailureKind.BUSY,
+    "SlowDown": FailureKind.BUSY,
 }
 _NO_REPLY = (
     exceptions.ConnectionError,
@@ -51,63 +51,68 @@ _NO_CREDENTIALS = (
 
 
 class S3Driver:
-    most_deletes = 1000
-    parts_in_order = False
+    """Makes requests with the aiobotocore client that s3fs sets up. See `Driver`."""
+
+    max_deletes = 1000
+    needs_parts_in_order = False
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         driver.check_options(options, S3FileSystem, ["profile"])
         options = {**options, "config_kwargs": _CONFIG | options.get("config_kwargs", {})}
         self._bucket = bucket
+        self._clients: set[Any] = set()
         self._system = S3FileSystem(**options, asynchronous=True, skip_instance_cache=True)
-        self._system.retries = 1
+        self._extra_arguments = dict(options.get("s3_additional_kwargs") or {})
+        if options.get("requester_pays"):
+            self._extra_arguments["RequestPayer"] = "requester"
 
     async def open(self) -> None:
-        client = await self._system.set_session()
-        # Asking leave to send each body would double the time of a small write.
-        client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
+        self._adopt(await self._system.set_session())
 
     async def close(self) -> None:
-        await self._system._s3creator.__aexit__(None, None, None)
+        for client in self._clients:
+            await client.close()
 
-    def explain(self, error: Exception) -> RequestError | None:
+    def translate_error(self, error: Exception) -> RequestError | None:
+        # s3fs wraps the errors of its own requests, such as the one for a bucket's region.
         cause = error if isinstance(error, exceptions.ClientError) else error.__cause__
         if isinstance(cause, exceptions.ClientError):
             code = cause.response.get("Error", {}).get("Code") or ""
             status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
             if code == "NoSuchBucket":
-                return driver.no_bucket()
-            return driver.answered(status, code, _BY_CODE.get(code))
+                return driver.no_bucket_error()
+            return driver.status_error(status, code, _BY_CODE.get(code))
         if isinstance(error, _NO_CREDENTIALS):
-            return driver.no_credentials()
-        return driver.unreachable() if isinstance(error, _NO_REPLY) else None
+            return driver.no_credentials_error()
+        return driver.unreachable_error() if isinstance(error, _NO_REPLY) else None
 
-    async def get(self, key: str, span: ByteRange | None) -> TaggedBytes:
-        wanted = {"Range": f"bytes={span.start}-{span.end - 1}"} if span else {}
+    async def get(self, key: str, byte_range: ByteRange | None) -> TaggedBytes:
+        wanted = {"Range": f"bytes={byte_range.start}-{byte_range.end - 1}"} if byte_range else {}
         reply = await self._call("get_object", Key=key, **wanted)
         async with reply["Body"]:
             return TaggedBytes(await reply["Body"].read(), reply["ETag"])
 
-    async def head(self, key: str) -> Head:
+    async def head(self, key: str) -> ObjectInfo:
         reply = await self._call("head_object", Key=key)
         metadata = {name.lower(): value for name, value in reply["Metadata"].items()}
-        return Head(reply["LastModified"], reply["ETag"], metadata.get(driver.WRITER))
+        return ObjectInfo(reply["LastModified"], reply["ETag"], metadata.get(driver.WRITE_ID_KEY))
 
-    async def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
+    async def list_page(self, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         more = ({} if deep else {"Delimiter": "/"}) | (
             {"ContinuationToken": token} if token else {}
         )
         reply = await self._call("list_objects_v2", Prefix=prefix, **more)
-        return Page(
+        return ListingPage(
             {entry["Key"]: entry["Size"] for entry in reply.get("Contents", ())},
             [entry["Prefix"] for entry in reply.get("CommonPrefixes", ())],
             reply.get("NextContinuationToken"),
         )
 
-    async def put(self, key: str, data: bytes, condition: Condition | None) -> str:
+    async def put(self, key: str, data: bytes, condition: WriteCondition | None) -> str:
         more: dict[str, Any] = {}
         if condition:
             more = {"IfMatch": condition.tag} if condition.tag else {"IfNoneMatch": "*"}
-            more["Metadata"] = {driver.WRITER: condition.writer}
+            more["Metadata"] = {driver.WRITE_ID_KEY: condition.write_id}
         return str((await self._call("put_object", Key=key, Body=data, **more))["ETag"])
 
     async def copy(self, source: str, target: str) -> None:
@@ -121,16 +126,16 @@ class S3Driver:
         objects = [{"Key": key} for key in keys]
         reply = await self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
         for code in {error["Code"] for error in reply.get("Errors", ())} - {"NoSuchKey"}:
-            raise driver.answered(200, code, _BY_CODE.get(code))
+            raise driver.status_error(200, code, _BY_CODE.get(code))
 
     async def delete_directory(self, key: str) -> None:
-        """A folder is listed only while it holds something."""
+        """S3 has no directories: a folder is listed only while it holds something."""
 
     async def begin_upload(self, key: str) -> str:
         return str((await self._call("create_multipart_upload", Key=key))["UploadId"])
 
-    async def put_part(self, upload: MultipartUpload, number: int, span: ByteRange) -> str:
-        part = {"PartNumber": number, "Body": upload.part(span)}
+    async def put_part(self, upload: MultipartUpload, number: int, byte_range: ByteRange) -> str:
+        part = {"PartNumber": number, "Body": upload.part(byte_range)}
         reply = await self._call("upload_part", Key=upload.key, UploadId=upload.id, **part)
         return str(reply["ETag"])
 
@@ -147,5 +152,21 @@ class S3Driver:
         await self._call("abort_multipart_upload", Key=upload.key, UploadId=upload.id)
 
     async def _call(self, operation: str, **arguments: Any) -> Any:
-        """Through s3fs, which adds what the options ask for, such as encryption."""
-        return await self._system._call_s3(operation, Bucket=self._bucket, **arguments)
+        """Make one request, with those extra arguments, such as for encryption, that it takes."""
+        client = await self._system.get_s3(self._bucket)  # with `cache_regions`, the region's own
+        self._adopt(client)
+        model = client.meta.service_model.operation_model(
+            client.meta.method_to_api_mapping[operation]
+        )
+        extra = {
+            name: value
+            for name, value in self._extra_arguments.items()
+            if name in model.input_shape.members
+        }
+        return await getattr(client, operation)(**extra | arguments | {"Bucket": self._bucket})
+
+    def _adopt(self, client: Any) -> None:
+        if client not in self._clients:
+            self._clients.add(client)
+            # Waiting for "100 Continue" before each body would double the time of a small write.
+            client.meta.events.unregister("before-call.s3", handlers.add_expect_header)

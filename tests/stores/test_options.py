@@ -1,0 +1,32 @@
+"""Storage options that change the requests reach the store."""
+
+from dataclasses import replace
+
+import pytest
+
+pytestmark = pytest.mark.stores
+
+
+def write_and_read(place, **options):
+    storage = replace(place, options=place.options | options).storage()
+    storage.replace("file", b"content")
+    assert storage.read("file") == b"content"
+
+
+def test_s3_gets_extra_arguments_with_the_requests_that_take_them(proxied_s3):
+    proxy, place = proxied_s3
+    write_and_read(place, requester_pays="true", s3_additional_kwargs='{"CacheControl": "private"}')
+    put, get = (request.headers for request in proxy.requests)
+    assert (put["cache-control"], get.get("cache-control")) == ("private", None)
+    assert put["x-amz-request-payer"] == get["x-amz-request-payer"] == "requester"
+
+
+@pytest.mark.parametrize(("requester_pays", "project"), [("true", "test"), ("other", "other")])
+def test_gcs_gets_the_paying_project_and_the_sessions_arguments(fake_gcs, requester_pays, project):
+    with fake_gcs.proxied() as (proxy, place):
+        session = '{"headers": {"x-team": "lake"}}'
+        write_and_read(place, requester_pays=requester_pays, session_kwargs=session)
+    assert len(proxy.requests) == 2
+    for request in proxy.requests:
+        assert f"userProject={project}" in request.target
+        assert request.headers["x-team"] == "lake"
