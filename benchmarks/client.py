@@ -12,26 +12,26 @@ from benchmarks.timing import Timing, print_table
 from benchmarks.trips import LAYOUT, make_trips
 from tests.support.server import serve_process
 
-MOST_ADDED = 0.2
+MAX_OVERHEAD = 0.2
 STOCK, OURS = "Stock `DoGet`, then `Table.to_pandas`", "`scan().to_pandas()`"
 FETCH, CONVERT = "`scan().to_arrow()`", "`Table.to_pandas` alone"
 
 
 def measure(url, table, count, rounds):
-    """The ways take turns, so that a change in the machine's load touches all of them."""
+    """Time the methods in turn, so that a change in the machine's load touches all of them."""
     ticket, rows = flight.Ticket(json.dumps({"table": table.name})), table.scan().to_arrow()
     with flight.connect(url) as stock:
-        ways = {
+        methods = {
             STOCK: lambda: len(stock.do_get(ticket).read_all().to_pandas()),
             OURS: lambda: len(table.scan().to_pandas()),
             FETCH: lambda: len(table.scan().to_arrow()),
             CONVERT: lambda: len(rows.to_pandas()),
             "`scan().to_batches()`": lambda: sum(map(len, table.scan().to_batches())),
         }
-        timings = {name: Timing() for name in ways}
+        timings = {name: Timing() for name in methods}
         for is_warm in [False] + [True] * rounds:
-            for name, way in ways.items():
-                if (found := timings[name].measure(way) if is_warm else way()) != count:
+            for name, method in methods.items():
+                if (found := timings[name].measure(method) if is_warm else method()) != count:
                     raise SystemExit(f"{name} gave {found} rows, not {count}")
     return timings
 
@@ -51,8 +51,8 @@ def main():
     print_table([f"{arguments.rows:,} rows", "Seconds"], timings.items())
     ours, own = timings[OURS].median, timings[FETCH].median + timings[CONVERT].median
     for name, base in [("a stock read and", timings[STOCK].median), ("`to_arrow` and", own)]:
-        verdict = "met" if ours / base - 1 < MOST_ADDED else "MISSED"
-        print(f"`to_pandas` adds {ours / base - 1:+.0%} to {name} Arrow's conversion: {verdict}")
+        outcome = "met" if ours / base - 1 < MAX_OVERHEAD else "MISSED"
+        print(f"`to_pandas` adds {ours / base - 1:+.0%} to {name} Arrow's conversion: {outcome}")
 
 
 if __name__ == "__main__":

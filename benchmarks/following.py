@@ -77,7 +77,7 @@ def delays(writer, query, also, commits):
     return found[1:]  # the first one includes connecting
 
 
-def run_followers(url, orders):
+def run_followers(url, pipe):
     """Followers are other programs, so they have a process of their own."""
 
     def drain(reader):
@@ -87,14 +87,14 @@ def run_followers(url, orders):
 
     client, readers = flight.connect(url), []
     while True:
-        tickets = orders.recv()
+        tickets = pipe.recv()
         for reader in readers:
             reader.cancel()
         readers = [client.do_get(flight.Ticket(ticket)) for ticket in tickets]
         for reader in readers:
             reader.read_chunk()
             threading.Thread(target=drain, args=[reader], daemon=True).start()
-        orders.send("following")
+        pipe.send("following")
 
 
 @contextmanager
@@ -103,12 +103,12 @@ def followers(url):
 
     def follow(table, count):
         request = {"table": table.name, "query": "changes", "follow": True}
-        orders.send([json.dumps(request | {"start": table.describe().checkpoint})] * count)
-        orders.recv()
+        pipe.send([json.dumps(request | {"start": table.describe().checkpoint})] * count)
+        pipe.recv()
         time.sleep(SETTLING_SECONDS)
 
     context = multiprocessing.get_context("spawn")
-    orders, theirs = context.Pipe()
+    pipe, theirs = context.Pipe()
     process = context.Process(target=run_followers, args=[url, theirs], daemon=True)
     process.start()
     theirs.close()

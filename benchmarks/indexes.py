@@ -56,16 +56,16 @@ def main():
     isolate_from_clouds()
     lines = []
     with tempfile.TemporaryDirectory() as folder, running_minio(Path(folder)) as minio:
-        for name, build in {"filter": filtering, "upsert": upserting}.items():
+        for name, build in {"filter": prepare_filter, "upsert": prepare_upsert}.items():
             if options.only in (None, name):
                 local, place = Path(folder, "t"), minio.place()
                 title, call = build(local, options)
-                move(local, place / "t")
+                move_to_store(local, place / "t")
                 lines += compare(title, call, minio, place, options)
     print_table(["First call", "Indexes", "s", "Requests", "In sequence", "MB", "Speed-up"], lines)
 
 
-def filtering(folder, options):
+def prepare_filter(folder, options):
     """Each commit gives each partition a file, and each file has its own stretch of `ts`."""
     partitions = options.files // COMMITS
     count = partitions * ROWS_PER_FILE
@@ -85,7 +85,7 @@ def filtering(folder, options):
     return f"Filter on {len(table.file_slices()):,} files", call
 
 
-def upserting(folder, options):
+def prepare_upsert(folder, options):
     """Keys are random, so that their ranges rule out no file."""
     sizes = [min(STEP_ROWS, options.rows - start) for start in range(0, options.rows, STEP_ROWS)]
     some = make_trips(sizes[0])
@@ -107,7 +107,7 @@ def upserting(folder, options):
     )
 
 
-def move(folder, place):
+def move_to_store(folder, place):
     storage = place.storage()
 
     def copy(file):

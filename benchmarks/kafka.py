@@ -52,13 +52,13 @@ def as_wrapped_events(rows):
     return concatenated(before, as_events(rows), after)
 
 
-def produce(broker, rows, spell):
+def produce(broker, rows, encode):
     topic = broker.create_topic(PARTITIONS)
     producer = broker.producer(
         **{"linger.ms": 100, "compression.type": "lz4", "queue.buffering.max.messages": 0}
     )
     for batch in rows.to_batches(100_000):
-        keys, values = as_json(batch.select(["id"])), spell(batch)
+        keys, values = as_json(batch.select(["id"])), encode(batch)
         for key, value in zip(keys.to_pylist(), values.to_pylist(), strict=True):
             producer.produce(topic, value, key)
         producer.flush()
@@ -100,12 +100,12 @@ def ingest(broker, topic, url, options, rows):
 
 def measure(broker, url, rows, runs):
     debezium = ["--format", "debezium"]
-    for spell, cases in (
+    for encode, cases in (
         (as_json, {"JSON, append": [], "JSON, upsert": ["--key", "id"]}),
         (as_events, {"Debezium": debezium}),
         (as_wrapped_events, {"Debezium with schemas": debezium}),
     ):
-        topic, size = produce(broker, rows, spell), len(spell(rows.slice(0, 1))[0].as_py())
+        topic, size = produce(broker, rows, encode), len(encode(rows.slice(0, 1))[0].as_py())
         polling = polling_seconds(broker, topic, len(rows), runs)
         for case, options in cases.items():
             taken = Timing([ingest(broker, topic, url, options, rows) for _ in range(runs)]).median

@@ -55,14 +55,14 @@ def compare(folder, megabytes, repeats):
             line = [COMMAND, "load", "trips", path, "--url", url, *flags]
             subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
 
-        ways = {
+        methods = {
             BASELINE: lambda: db.table("trips").append(pyarrow.csv.read_csv(path)),
             "load": command,
             "load --create": lambda: command("--create"),
         }
         expected = None
         for _ in range(repeats):
-            for name, work in ways.items():
+            for name, work in methods.items():
                 if "--create" not in name:
                     db.create_table("trips", schema)
                 before = cpu_seconds(server)
@@ -88,8 +88,8 @@ def main():
     ratios = {name: wall.median / walls[BASELINE].median for name, wall in walls.items()}
     rows = [[name, walls[name], cpus[name], f"{ratio:.2f}"] for name, ratio in ratios.items()]
     print_table(["", "Seconds", "CPU seconds", "Times the first"], rows)
-    verdict = "met" if max(ratios.values()) <= TARGET else "missed"
-    print(f"The target, at most {TARGET:g} times, is {verdict}. A load includes Python's start.")
+    outcome = "met" if max(ratios.values()) <= TARGET else "missed"
+    print(f"The target, at most {TARGET:g} times, is {outcome}. A load includes Python's start.")
 
 
 if __name__ == "__main__":

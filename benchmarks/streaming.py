@@ -60,10 +60,10 @@ class Meter:
         self.lines = []
 
     @property
-    def seconds_unnoted(self):
+    def seconds_since_sample(self):
         return time.monotonic() - self._last
 
-    def note(self, rows, backlog):
+    def sample(self, rows, backlog):
         now, cpu, status = time.monotonic(), self._cpu_seconds(), self._read("status")
         memory = [
             int(re.search(rf"{name}:\s*(\d+)", status)[1]) // 1024 for name in ("VmRSS", "VmHWM")
@@ -88,8 +88,8 @@ class Meter:
 def run(table, meter, seconds, rate):
     """Returns the number of batches, once all are acknowledged."""
 
-    def note():
-        meter.note((stream.acknowledged or 0) * 2 * HALF, table.describe().backlog["log_files"])
+    def sample():
+        meter.sample((stream.acknowledged or 0) * 2 * HALF, table.describe().backlog["log_files"])
 
     count = 0
     with table.stream("benchmark", commit_interval_ms=1000) as stream:
@@ -98,9 +98,9 @@ def run(table, meter, seconds, rate):
                 time.sleep(max(0, count * 2 * HALF / rate - elapsed))
             stream.write(batch(count)[1])
             count += 1
-            if meter.seconds_unnoted >= 60 and elapsed < seconds - 10:
-                note()
-    note()
+            if meter.seconds_since_sample >= 60 and elapsed < seconds - 10:
+                sample()
+    sample()
     return count
 
 

@@ -90,7 +90,7 @@ def update_lineitem(connection, folder):
 
 def same_rows(ours, theirs):
     """Sums of floats depend on their order, and so does the order of rows that tie."""
-    left, right = (sorted(map(tuple_of, t.to_pylist()), key=str) for t in (ours, theirs))
+    left, right = (sorted(map(row_values, t.to_pylist()), key=str) for t in (ours, theirs))
     return len(left) == len(right) and all(
         math.isclose(a, b, rel_tol=1e-9) if isinstance(a, float) else a == b
         for one, other in zip(left, right, strict=True)
@@ -98,12 +98,12 @@ def same_rows(ours, theirs):
     )
 
 
-def tuple_of(row):
+def row_values(row):
     return tuple(row.values())
 
 
 @dataclass
-class Measured:
+class QueryTimings:
     seconds: list[float]
     """Of each query, once the caches are warm."""
     first_seconds: float
@@ -119,7 +119,7 @@ def measure(run, queries, runs, server):
         for query, timing in zip(queries, timings, strict=True):
             timing.measure(run, query)
     cpu = (cpu_time(server) - start) / runs
-    return Measured([timing.median for timing in timings], sum(first.seconds), cpu, answers)
+    return QueryTimings([timing.median for timing in timings], sum(first.seconds), cpu, answers)
 
 
 def cpu_time(server):
@@ -176,8 +176,8 @@ def report(found):
     print_table(["Query", *found], rows)
     for name, target in TARGETS.items():
         ratio = sum(found[name].seconds) / sum(found["DuckDB"].seconds)
-        verdict = "met" if ratio <= target else "missed"
-        print(f"{name}: {ratio:.2f} times DuckDB's time; the target of {target:g} is {verdict}")
+        outcome = "met" if ratio <= target else "missed"
+        print(f"{name}: {ratio:.2f} times DuckDB's time; the target of {target:g} is {outcome}")
 
 
 if __name__ == "__main__":

@@ -14,14 +14,14 @@ from statistics import median
 from benchmarks.speed.chart import draw_chart
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.contenders.base import ROOT, SkippedError
-from benchmarks.speed.inputs import FULL_ROWS, DataSet, shapes
+from benchmarks.speed.inputs import FULL_ROWS, DataSet, data_set_specs
 from benchmarks.speed.report import fill_page, make_tables
 from benchmarks.speed.results import Results
 from benchmarks.speed.trial import Trial
 from benchmarks.speed.workload import SECTIONS
 from tests.support.isolation import isolate_from_clouds
 
-_LEAST_ROWS = 20_000  # the changes need this many keys
+_MIN_ROWS = 20_000  # the changes need this many keys
 _SECTIONS = {section.__name__: section for section in SECTIONS}
 
 
@@ -30,8 +30,8 @@ def main():
     options = _parse_arguments()
     folder = options.folder.resolve() / str(options.rows)
     if options.prepare:
-        for name, shape in shapes(options.rows).items():
-            DataSet(folder / "inputs" / name, shape)
+        for name, spec in data_set_specs(options.rows).items():
+            DataSet(folder / "inputs" / name, spec)
         return
     results = Results(folder / "results")
     chosen = [
@@ -58,8 +58,8 @@ def _parse_arguments():
     add("--prepare", action="store_true", help="only make the inputs")
     add("--report", action="store_true", help="only report the kept figures")
     options = parser.parse_args()
-    if options.rows < _LEAST_ROWS or min(options.runs, options.rounds) < 1:
-        parser.error(f"--rows must be at least {_LEAST_ROWS}, --runs and --rounds at least 1")
+    if options.rows < _MIN_ROWS or min(options.runs, options.rounds) < 1:
+        parser.error(f"--rows must be at least {_MIN_ROWS}, --runs and --rounds at least 1")
     return options
 
 

@@ -5,8 +5,8 @@ from statistics import median
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.speed.report import amount
-from benchmarks.speed.rows import FLIGHT, OURS, SIDES, Rows
+from benchmarks.speed.report import format_amount
+from benchmarks.speed.rows import FLIGHT, OURS, SIDES, ReportRows
 
 _COLOURS = {OURS: "#0969da", FLIGHT: "#d0d7de"}
 _PEER_COLOUR, _TEXT_COLOUR = "#8c959f", "#1f2328"
@@ -20,7 +20,7 @@ _STYLE = {
 
 def draw_chart(results, rows, file):
     """It has its own white ground, so that it reads the same on a light page and a dark one."""
-    compared = Rows(rows).compared()
+    compared = ReportRows(rows).compared()
     with rc_context(_STYLE):
         figure = Figure(figsize=(9, 7.5), layout="constrained", facecolor="white")
         figure.get_layout_engine().set(w_pad=0.15, h_pad=0.08)
@@ -40,7 +40,7 @@ def draw_chart(results, rows, file):
 def _draw(panel, row, medians):
     colours = [_COLOURS.get(side, _PEER_COLOUR) for side in medians]
     bars = panel.barh(range(len(medians)), list(medians.values()), color=colours, height=0.75)
-    panel.bar_label(bars, [amount(row, value) for value in medians.values()], padding=3)
+    panel.bar_label(bars, [format_amount(row, value) for value in medians.values()], padding=3)
     panel.set_title(row.label, loc="left", fontsize=10, fontweight="bold")
     panel.set_yticks(range(len(medians)), list(medians))
     panel.set(xticks=[], xlim=(0, 1.25 * max(medians.values(), default=1)))

@@ -4,10 +4,10 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks.speed.inputs import CALLS_A_CLIENT, CLIENT_ROUNDS, CLIENTS, SMALL_ROWS
+from benchmarks.speed.inputs import CALLS_PER_CLIENT, CLIENT_ROUNDS, CLIENTS, SMALL_ROWS
 from benchmarks.speed.workers import client
 
-_READS_A_CLIENT = 2
+_READS_PER_CLIENT = 2
 
 
 def clients(trial):
@@ -26,15 +26,17 @@ def clients(trial):
             return max(ends) - min(starts)
 
         rows = trial.data.base.effect["num_rows"]
-        read = partial(client.read, times=_READS_A_CLIENT, expected_rows=rows)
+        read = partial(client.read, times=_READS_PER_CLIENT, expected_rows=rows)
         together([read, read])
         for _ in trial.runs():
             for count in (1, 2):
-                trial.record(f"readers {count}", together([read] * count) / count / _READS_A_CLIENT)
+                trial.record(
+                    f"readers {count}", together([read] * count) / count / _READS_PER_CLIENT
+                )
 
         for _ in trial.runs()[:CLIENT_ROUNDS]:
             for count in (1, CLIENTS):
                 sources = [trial.take("client").path for _ in range(count)]
                 jobs = [partial(client.upsert, source=one, size=SMALL_ROWS) for one in sources]
-                trial.record(f"writers {count}", together(jobs) / count / CALLS_A_CLIENT)
+                trial.record(f"writers {count}", together(jobs) / count / CALLS_PER_CLIENT)
     trial.check()

@@ -12,7 +12,7 @@ def digest_query(columns, source):
     return f"SELECT count(*) AS num_rows, {', '.join(sums)} FROM {source}"
 
 
-def digest_of(rows, schema):
+def compute_digest(rows, schema):
     rows = rows.select(schema.names).cast(schema)
     if not rows.num_rows:
         return Counter()

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.speed.contenders.base import SkippedError
 
 _PY_SPY = Path(sys.executable).with_name("py-spy")
-_SAMPLES_A_SECOND = 200
+_SAMPLES_PER_SECOND = 200
 
 
 def gil(trial):
@@ -48,7 +48,7 @@ def _sampled(trial, work):
     """Records the time with the GIL held, as shares of the elapsed time and of the CPU time."""
     pid = trial.contender.server.pid
     line = [_PY_SPY, "record", "--gil", "--nonblocking", f"--pid={pid}", "--format=raw"]
-    line += [f"--rate={_SAMPLES_A_SECOND}", f"--output={trial.contender.folder / '.samples'}"]
+    line += [f"--rate={_SAMPLES_PER_SECOND}", f"--output={trial.contender.folder / '.samples'}"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as sampler:
         try:
             if not any("Sampling process" in said for said in sampler.stdout):
@@ -60,7 +60,7 @@ def _sampled(trial, work):
             sampler.send_signal(signal.SIGINT)
         counts = re.search(r"Samples: (\d+) Errors: (\d+)", sampler.stdout.read())
     # A sample fails when the stack changes under it, which takes the GIL.
-    held = (int(counts[1]) + int(counts[2])) / _SAMPLES_A_SECOND
+    held = (int(counts[1]) + int(counts[2])) / _SAMPLES_PER_SECOND
     trial.record(f"{work}, of time", held / seconds)
     trial.record(f"{work}, of CPU", held / cpu)
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.speed.digest import digest_of
+from benchmarks.speed.digest import compute_digest
 from benchmarks.trips import make_trips
 
 FULL_ROWS = 4_000_000
 SMALL_ROWS = 10
 CLIENTS = 16
-CALLS_A_CLIENT = 25
+CALLS_PER_CLIENT = 25
 CLIENT_ROUNDS = 3
 WIDE_COLUMNS = 200
 GROWTH = 10
@@ -27,33 +27,33 @@ _BATCH_ROWS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangeSpec:
     files: int
     updates: int
     inserts: int = 0
 
 
 @dataclass(frozen=True)
-class Shape:
+class DataSetSpec:
     rows: int
-    changes: dict[str, Change] = field(default_factory=dict)
+    changes: dict[str, ChangeSpec] = field(default_factory=dict)
     partitions: int = 8
     columns: int = 9
 
 
-def shapes(rows):
+def data_set_specs(rows):
     """Every data set, in proportion to the rows of the main one."""
-    small = Change(22, SMALL_ROWS)
-    medium = Change(5, rows // 400)
-    mixed = Change(5, rows // 400, rows // 4000)
-    client = Change(CLIENT_ROUNDS * (CLIENTS + 1), CALLS_A_CLIENT * SMALL_ROWS)
-    changes = {"large": Change(4, rows // 40), "medium": medium, "mixed": mixed, "small": small}
+    small = ChangeSpec(22, SMALL_ROWS)
+    medium = ChangeSpec(5, rows // 400)
+    mixed = ChangeSpec(5, rows // 400, rows // 4000)
+    client = ChangeSpec(CLIENT_ROUNDS * (CLIENTS + 1), CALLS_PER_CLIENT * SMALL_ROWS)
+    changes = {"large": ChangeSpec(4, rows // 40), "medium": medium, "mixed": mixed, "small": small}
     return {
-        "trips": Shape(rows, changes | {"client": client}),
-        "warm-up": Shape(rows // 100, {"medium": Change(1, rows // 1000)}),
-        "wide": Shape(rows // 20, {"medium": medium}, columns=WIDE_COLUMNS),
-        "partitions": Shape(rows // 10, partitions=rows // 400),
-        "large": Shape(rows * GROWTH, {"small": small}),
+        "trips": DataSetSpec(rows, changes | {"client": client}),
+        "warm-up": DataSetSpec(rows // 100, {"medium": ChangeSpec(1, rows // 1000)}),
+        "wide": DataSetSpec(rows // 20, {"medium": medium}, columns=WIDE_COLUMNS),
+        "partitions": DataSetSpec(rows // 10, partitions=rows // 400),
+        "large": DataSetSpec(rows * GROWTH, {"small": small}),
     }
 
 
@@ -72,11 +72,11 @@ class Input:
 
 
 class DataSet:
-    def __init__(self, folder, shape):
+    def __init__(self, folder, spec):
         index = folder / "effects.json"
         if not index.exists():
             folder.mkdir(parents=True, exist_ok=True)
-            index.write_text(json.dumps(_generate(folder, shape)))
+            index.write_text(json.dumps(_generate(folder, spec)))
         inputs = {
             name: Input(folder / f"{name}.arrow", Counter(effect))
             for name, effect in json.loads(index.read_text()).items()
@@ -85,7 +85,7 @@ class DataSet:
         self.schema = self.base.rows().schema
         self.changes = {
             kind: [inputs[f"{kind}-{number}"] for number in range(change.files)]
-            for kind, change in shape.changes.items()
+            for kind, change in spec.changes.items()
         }
 
 
@@ -93,37 +93,37 @@ def read_arrow(path):
     return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
 
-def _generate(folder, shape):
+def _generate(folder, spec):
     random = np.random.default_rng(0)
-    schema = _rows(shape, 1, seed=0).schema
-    wanted = sum(change.files * change.updates for change in shape.changes.values())
+    schema = _rows(spec, 1, seed=0).schema
+    wanted = sum(change.files * change.updates for change in spec.changes.values())
     effects, chosen = {"base": Counter()}, []
     with pa.ipc.new_file(folder / "base.arrow", schema) as writer:
-        for start in range(0, shape.rows, _PART_ROWS):
-            part = _rows(shape, min(_PART_ROWS, shape.rows - start), seed=start)
+        for start in range(0, spec.rows, _PART_ROWS):
+            part = _rows(spec, min(_PART_ROWS, spec.rows - start), seed=start)
             writer.write_table(part, _BATCH_ROWS)
-            effects["base"].update(digest_of(part, schema))
-            share = -(-wanted * part.num_rows // shape.rows)
+            effects["base"].update(compute_digest(part, schema))
+            share = -(-wanted * part.num_rows // spec.rows)
             chosen.append(part.take(random.choice(part.num_rows, share, replace=False)))
     unchanged = pa.concat_tables(chosen)
     unchanged = unchanged.take(random.permutation(unchanged.num_rows))
 
-    for kind, change in shape.changes.items():
+    for kind, change in spec.changes.items():
         for number in range(change.files):
             old, unchanged = unchanged[: change.updates], unchanged[change.updates :]
-            inserted = _rows(shape, change.inserts, seed=random.integers(1 << 62))
+            inserted = _rows(spec, change.inserts, seed=random.integers(1 << 62))
             new = pa.concat_tables([_updated(old, random), inserted]).combine_chunks()
             with pa.ipc.new_file(folder / f"{kind}-{number}.arrow", schema) as writer:
                 writer.write_table(new, _BATCH_ROWS)
-            effects[f"{kind}-{number}"] = effect = digest_of(new, schema)
-            effect.subtract(digest_of(old, schema))
+            effects[f"{kind}-{number}"] = effect = compute_digest(new, schema)
+            effect.subtract(compute_digest(old, schema))
     return effects
 
 
-def _rows(shape, count, seed):
-    rows = make_trips(count, seed, shape.partitions)
+def _rows(spec, count, seed):
+    rows = make_trips(count, seed, spec.partitions)
     random = np.random.default_rng([seed, 1])
-    for number in range(rows.num_columns, shape.columns):
+    for number in range(rows.num_columns, spec.columns):
         values = random.random(count) if number % 2 else random.integers(0, 1000, count)
         rows = rows.append_column(f"extra{number}", pa.array(values))
     return rows

@@ -4,28 +4,28 @@ import re
 from dataclasses import replace
 from statistics import median
 
-from benchmarks.speed.rows import OURS, SIDES, Rows
+from benchmarks.speed.rows import OURS, SIDES, ReportRows
 from benchmarks.timing import format_table
 
 
 def make_tables(results, rows):
     """By the name of their marker."""
-    chosen = Rows(rows)
+    chosen = ReportRows(rows)
     return {
         "setup": _setup(results, rows),
-        "compared": _compared(results, chosen.compared()),
+        "compared": _comparison_table(results, chosen.compared()),
         "targets": format_table(
             ["Work", OURS, "Against", "Its figure", "Target", "Ratio", "Result"],
-            [_judged(results, target) for target in chosen.targets()],
+            [_target_cells(results, target) for target in chosen.targets()],
         ),
-        "also compared": _compared(results, chosen.also_compared()),
+        "also compared": _comparison_table(results, chosen.also_compared()),
         "ours alone": format_table(
             ["Work", OURS],
             [[row.label, _cell(row, row.figure(results))] for row in chosen.ours_alone()],
         ),
         "gil": format_table(
             ["Work", "Of the elapsed time", "Of the server's CPU time"],
-            [[row.label, *_shares(results, row)] for row in chosen.gil()],
+            [[row.label, *_gil_cells(results, row)] for row in chosen.gil()],
         ),
     }
 
@@ -33,14 +33,14 @@ def make_tables(results, rows):
 def fill_page(page, tables):
     """Replaces what is between `<!-- NAME -->` and `<!-- end -->`."""
     for name, table in tables.items():
-        place = re.search(f"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
-        page = f"{page[: place.start(1)]}\n{table}\n\n{page[place.end(1) :]}"
+        marker = re.search(f"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
+        page = f"{page[: marker.start(1)]}\n{table}\n\n{page[marker.end(1) :]}"
     return page
 
 
-def amount(row, value):
+def format_amount(row, value):
     unit, size = _unit(row)
-    return f"{_number(value / size)} {unit}"
+    return f"{_format_number(value / size)} {unit}"
 
 
 def _unit(row):
@@ -61,12 +61,12 @@ def _setup(results, rows):
     return "\n".join(lines)
 
 
-def _compared(results, rows):
+def _comparison_table(results, rows):
     lines = [[row.label, *(_cell(row, row.figure(results, s)) for s in SIDES)] for row in rows]
     return format_table(["Work", *SIDES], lines)
 
 
-def _judged(results, target):
+def _target_cells(results, target):
     ours, theirs = target.row.figure(results), target.against.figure(results, target.side)
     against = target.against.label if target.side == OURS else target.side
     goal = f"its / ours ≥ {target.least}" if target.least else f"ours / its ≤ {target.most}"
@@ -76,10 +76,10 @@ def _judged(results, target):
     share = median(ours) / target.scale / median(theirs)
     ratio = 1 / share if target.least else share
     met = ratio >= target.least if target.least else ratio <= target.most
-    return [target.row.label, *figures, goal, _number(ratio), "met" if met else "**missed**"]
+    return [target.row.label, *figures, goal, _format_number(ratio), "met" if met else "**missed**"]
 
 
-def _shares(results, row):
+def _gil_cells(results, row):
     for whole in ("time", "CPU"):
         found = replace(row, measure=f"{row.measure}, of {whole}").figure(results)
         yield found if isinstance(found, str) else f"{median(found):.0%}"
@@ -89,9 +89,9 @@ def _cell(row, values):
     if isinstance(values, str):
         return values
     _, size = _unit(row)
-    spread = f" ({_number(min(values) / size)} to {_number(max(values) / size)}; {len(values)})"
-    return amount(row, median(values)) + (spread if len(values) > 1 else "")
+    spread = f" ({_format_number(min(values) / size)} to {_format_number(max(values) / size)}; {len(values)})"
+    return format_amount(row, median(values)) + (spread if len(values) > 1 else "")
 
 
-def _number(value):
+def _format_number(value):
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"

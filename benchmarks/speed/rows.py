@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from benchmarks.speed.inputs import CLIENTS, GROWTH, WIDE_COLUMNS, shapes
+from benchmarks.speed.inputs import CLIENTS, GROWTH, WIDE_COLUMNS, data_set_specs
 from benchmarks.speed.workload import SECTIONS
 
 OURS, HUDI_RS, FLIGHT = "hudi-flight", "hudi-rs", "Flight + Parquet"
@@ -27,11 +27,11 @@ _TIMES_HUDI_RS = {
 }
 _SPARK = {"Spark": "main"}  # its own logs are the Avro ones
 _DELTA = {"delta-rs": "main"}  # its merges always copy on write
-_ENTRANTS = {section.__name__: contenders for section, contenders in SECTIONS.items()}
+_CONTENDERS_BY_SECTION = {section.__name__: contenders for section, contenders in SECTIONS.items()}
 
 
 @dataclass(frozen=True)
-class Row:
+class ReportRow:
     label: str
     section: str
     measure: str
@@ -41,18 +41,18 @@ class Row:
     def figure(self, results, side=OURS):
         """The values of the runs, or else a word for why there are none."""
         section = self.elsewhere.get(side, self.section)
-        contenders = [name for name in _CONTENDERS[side] if name in _ENTRANTS[section]]
+        contenders = [name for name in _CONTENDERS[side] if name in _CONTENDERS_BY_SECTION[section]]
         # Only a server has a first call that differs from the later ones.
         measure = self.measure if side == OURS else self.measure.removeprefix("first ")
         return results.best(section, contenders, measure) if contenders else ""
 
 
 @dataclass(frozen=True)
-class Target:
+class SpeedTarget:
     """Our figure divided by the other may be `most`, or the other by ours must be `least`."""
 
-    row: Row
-    against: Row
+    row: ReportRow
+    against: ReportRow
     side: str = OURS
     least: float | None = None
     most: float | None = None
@@ -60,9 +60,9 @@ class Target:
     """How many times the other's work our figure stands for."""
 
 
-class Rows:
+class ReportRows:
     def __init__(self, rows):
-        sets = shapes(rows)
+        sets = data_set_specs(rows)
         changes = sets["trips"].changes
         self._medium = f"{changes['medium'].updates:,}"
         self._large_rows = f"{sets['large'].rows:,} rows"
@@ -80,7 +80,9 @@ class Rows:
             "peak bytes": "Peak memory",
             "upsert medium": f"Upsert {self._medium}",
         }
-        self._avro = Row("Read, Spark's Avro logs, new server", "avro", "first read logs", _SPARK)
+        self._avro = ReportRow(
+            "Read, Spark's Avro logs, new server", "avro", "first read logs", _SPARK
+        )
 
     def compared(self):
         reads = self._rows("main", "read", "first read logs", "read logs")
@@ -89,37 +91,44 @@ class Rows:
 
     def also_compared(self):
         return [
-            Row("Read, Spark's Avro logs, warm", "avro", "read logs", _SPARK),
+            ReportRow("Read, Spark's Avro logs, warm", "avro", "read logs", _SPARK),
             *self._rows("cow", "upsert mixed", "upsert small", of="Copy-on-write", others=_DELTA),
             *self._rows("wide", "load", "read", "upsert medium", of=self._wide),
         ]
 
     def targets(self):
         read, *others = self.compared()
-        full_read = Row("A full read", "lookups", "read")
-        incremental = Row(f"Incremental read of {self._medium}", "lookups", "read incremental")
-        writers = Row(f"{CLIENTS} clients upsert 10, a call", "clients", f"writers {CLIENTS}")
-        readers = Row("Two clients read, a read", "clients", "readers 2")
+        full_read = ReportRow("A full read", "lookups", "read")
+        incremental = ReportRow(
+            f"Incremental read of {self._medium}", "lookups", "read incremental"
+        )
+        writers = ReportRow(f"{CLIENTS} clients upsert 10, a call", "clients", f"writers {CLIENTS}")
+        readers = ReportRow("Two clients read, a read", "clients", "readers 2")
         *by_row, upsert = self._rows("large", "load", "read", "upsert small", of=self._large_rows)
         writes = "load", "upsert large", "upsert mixed", "upsert small"
         indexed = self._rows(
             "indexed", *writes, of="All indexes", others={_DEFAULT_HUDI_RS: "main"}
         )
         return [
-            Target(read, read, FLIGHT, most=1.25),
-            *(Target(row, row, HUDI_RS, least=_TIMES_HUDI_RS[row.measure]) for row in others),
-            Target(Row("Read one row by key", "lookups", "read key"), full_read, most=0.01),
-            Target(incremental, full_read, most=0.05),
-            Target(writers, Row("One client", "clients", "writers 1"), least=5),
-            Target(readers, Row("One client", "clients", "readers 1"), least=1),
+            SpeedTarget(read, read, FLIGHT, most=1.25),
+            *(SpeedTarget(row, row, HUDI_RS, least=_TIMES_HUDI_RS[row.measure]) for row in others),
+            SpeedTarget(
+                ReportRow("Read one row by key", "lookups", "read key"), full_read, most=0.01
+            ),
+            SpeedTarget(incremental, full_read, most=0.05),
+            SpeedTarget(writers, ReportRow("One client", "clients", "writers 1"), least=5),
+            SpeedTarget(readers, ReportRow("One client", "clients", "readers 1"), least=1),
             *(
-                Target(
-                    row, Row("The main table, by row", "main", row.measure), most=1.5, scale=GROWTH
+                SpeedTarget(
+                    row,
+                    ReportRow("The main table, by row", "main", row.measure),
+                    most=1.5,
+                    scale=GROWTH,
                 )
                 for row in by_row
             ),
-            Target(upsert, Row("The main table", "main", upsert.measure), most=1.5),
-            *(Target(row, row, _DEFAULT_HUDI_RS, least=2) for row in indexed),
+            SpeedTarget(upsert, ReportRow("The main table", "main", upsert.measure), most=1.5),
+            *(SpeedTarget(row, row, _DEFAULT_HUDI_RS, least=2) for row in indexed),
         ]
 
     def ours_alone(self):
@@ -133,9 +142,12 @@ class Rows:
             "read pruned": "read one, warm",
         }
         return [
-            Row(f"Upsert {self._medium}, new server", "main", "first upsert"),
+            ReportRow(f"Upsert {self._medium}, new server", "main", "first upsert"),
             *self._rows("metadata", *upserts, of="With a metadata table"),
-            *(Row(f"{self._partitions}: {to}", "partitions", at) for at, to in partitions.items()),
+            *(
+                ReportRow(f"{self._partitions}: {to}", "partitions", at)
+                for at, to in partitions.items()
+            ),
             *self._rows("minio", *on_minio, of="MinIO"),
             *self._rows("large", "peak bytes", of=self._large_rows),
         ]
@@ -148,4 +160,4 @@ class Rows:
             text = self._labels[measure]
             return f"{of}: {text[0].lower()}{text[1:]}" if of else text
 
-        return [Row(label(measure), section, measure, others or {}) for measure in measures]
+        return [ReportRow(label(measure), section, measure, others or {}) for measure in measures]

@@ -1,4 +1,4 @@
-"""One contender's go at one section: it does the work, keeps the figures and checks the rows."""
+"""One contender's run of one section: it does the work, records figures and checks the rows."""
 
 import os
 import shutil
@@ -8,24 +8,24 @@ from itertools import count
 
 from benchmarks.speed.contenders.base import SkippedError
 from benchmarks.speed.digest import require_same
-from benchmarks.speed.inputs import DataSet, shapes
+from benchmarks.speed.inputs import DataSet, data_set_specs
 
 
 class Trial:
     """Works on one table at a time, and knows the digest that it must have."""
 
-    def __init__(self, contender, folder, rows, most_runs):
+    def __init__(self, contender, folder, rows, max_runs):
         self.contender = contender
         self.values = defaultdict(list)
         self.table = None
         self._folder = folder
-        self._shapes = shapes(rows)
-        self._most_runs = most_runs
+        self._specs = data_set_specs(rows)
+        self._max_runs = max_runs
         self._names = (f"trips{number}" for number in count())
         self._way = contender.ways[0]
 
     def runs(self, length="usual"):
-        return range(min(getattr(self.contender.runs, length), self._most_runs))
+        return range(min(getattr(self.contender.runs, length), self._max_runs))
 
     def record(self, measure, value):
         """Work with no measure is only preparation."""
@@ -85,7 +85,7 @@ class Trial:
         original = self.contender.folder / ".original"
         shutil.copytree(self.contender.folder / self.table, original)
         for _ in self.runs("long"):
-            self._adopt(original)
+            self._copy_in(original)
             before = self._base_files()
             self.record(measure, self.contender.compact(self.table))
             if self._base_files() <= before:
@@ -108,10 +108,10 @@ class Trial:
         for _ in self.data.changes["large"]:
             self.take("large")
         self.contender.restart(maintenance=False)
-        self._adopt(self._folder / "spark-table")
+        self._copy_in(self._folder / "spark-table")
 
     def _use(self, name):
-        self.data = DataSet(self._folder / "inputs" / name, self._shapes[name])
+        self.data = DataSet(self._folder / "inputs" / name, self._specs[name])
         self._expected = Counter(self.data.base.effect)
         self._unused = {kind: iter(changes) for kind, changes in self.data.changes.items()}
 
@@ -121,7 +121,7 @@ class Trial:
         self.table = next(self._names)
         os.sync()  # earlier writes must not slow the work that is timed next
 
-    def _adopt(self, source):
+    def _copy_in(self, source):
         self._next_table()
         shutil.copytree(source, self.contender.folder / self.table)
         os.sync()

@@ -5,9 +5,9 @@ import pyarrow.compute as pc
 from benchmarks.speed.clients import clients
 from benchmarks.speed.contenders import CONTENDERS, BareFlight, Ours, Spark
 from benchmarks.speed.contenders.base import SkippedError
-from benchmarks.speed.digest import digest_of, require_same
+from benchmarks.speed.digest import compute_digest, require_same
 from benchmarks.speed.gil import gil
-from benchmarks.speed.workers.calls import seconds_of
+from benchmarks.speed.workers.calls import time_call
 from tests.support.stores import PROGRAMS, running_minio
 
 
@@ -18,7 +18,7 @@ def main(trial):
         trial.reads("read")
         return
     if isinstance(contender, Spark):
-        _rehearse(trial)
+        _warm_up_jvm(trial)
 
     trial.load("trips", "load", runs=len(trial.runs("long")))
     trial.reads("read")
@@ -61,10 +61,10 @@ def lookups(trial):
     for run in trial.runs("short"):
         row = (logged, unlogged)[run % 2].slice(run, 1)
         options = {"filter": [("id", "=", row["id"][0].as_py())]}
-        _timed_scan(trial, "read key", digest_of(row, schema), options)
+        _timed_scan(trial, "read key", compute_digest(row, schema), options)
     for _ in trial.runs():
         options = {"query": "incremental", "start": start}
-        _timed_scan(trial, "read incremental", digest_of(logged, schema), options)
+        _timed_scan(trial, "read incremental", compute_digest(logged, schema), options)
 
 
 def cow(trial):
@@ -78,7 +78,7 @@ def cow(trial):
 
 def metadata(trial):
     trial.use_spark_table()
-    _compact_and_go_on(trial)
+    _compact_and_upsert(trial)
 
 
 def indexed(trial):
@@ -90,7 +90,7 @@ def indexed(trial):
     if len(listed["hoodie.table.metadata.partitions"].split(",")) != 1 + len(indexes):
         raise AssertionError("the table lacks an index")
     trial.fill_logs("upsert large")
-    _compact_and_go_on(trial)
+    _compact_and_upsert(trial)
 
 
 def wide(trial):
@@ -113,11 +113,11 @@ def partitions(trial):
     for run in trial.runs("long"):
         ours.restart(maintenance=True)
         for measure in ("first plan", "plan"):
-            trial.record(measure, seconds_of(plan))
+            trial.record(measure, time_call(plan))
         ours.restart(maintenance=True)
         for step, measure in enumerate(("first read pruned", "read pruned")):
             city = f"city{2 * run + step}"
-            expected = digest_of(rows.filter(pc.field("city") == city), rows.schema)
+            expected = compute_digest(rows.filter(pc.field("city") == city), rows.schema)
             _timed_scan(trial, measure, expected, {"filter": [("city", "=", city)]})
     trial.check()
 
@@ -133,7 +133,7 @@ def minio(trial):
     trial.fill_logs("upsert large")
     trial.first_reads("first read logs")
     trial.reads("read logs")
-    _compact_and_go_on(trial, "compact")
+    _compact_and_upsert(trial, "compact")
 
 
 def large(trial):
@@ -162,7 +162,7 @@ SECTIONS = {
 }
 
 
-def _rehearse(trial):
+def _warm_up_jvm(trial):
     """The JVM loads and compiles the code for each kind of work."""
     trial.load("warm-up")
     trial.upsert("medium")
@@ -170,7 +170,7 @@ def _rehearse(trial):
     trial.contender.compact(trial.table)
 
 
-def _compact_and_go_on(trial, measure=None):
+def _compact_and_upsert(trial, measure=None):
     """As the main section does, whose peers these figures are held against."""
     trial.record(measure, trial.contender.compact(trial.table))
     trial.contender.restart(maintenance=True)
@@ -193,5 +193,5 @@ def _before_its_updates(trial, kind):
 def _timed_scan(trial, measure, expected, options):
     found = []
     ours = trial.contender
-    trial.record(measure, seconds_of(lambda: found.append(ours.fetch(trial.table, **options))))
-    require_same(digest_of(found[0], trial.data.schema), expected)
+    trial.record(measure, time_call(lambda: found.append(ours.fetch(trial.table, **options))))
+    require_same(compute_digest(found[0], trial.data.schema), expected)

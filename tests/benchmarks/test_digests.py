@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from benchmarks.speed.digest import digest_of, require_same
-from benchmarks.speed.inputs import Change, DataSet, Shape
+from benchmarks.speed.digest import compute_digest, require_same
+from benchmarks.speed.inputs import ChangeSpec, DataSet, DataSetSpec
 from benchmarks.trips import make_trips
 
 TRIPS = make_trips(100)
@@ -16,7 +16,7 @@ REVERSED = TRIPS.take(np.arange(100)[::-1])
 
 
 def digest(rows):
-    return digest_of(rows, TRIPS.schema)
+    return compute_digest(rows, TRIPS.schema)
 
 
 def test_the_order_of_rows_and_columns_does_not_count():
@@ -37,7 +37,9 @@ def test_missing_and_repeated_rows_are_found(rows):
 
 
 def test_the_effects_of_changes_add_up_to_the_digest_of_the_table(tmp_path):
-    data = DataSet(tmp_path, Shape(100, {"mixed": Change(files=3, updates=10, inserts=2)}))
+    data = DataSet(
+        tmp_path, DataSetSpec(100, {"mixed": ChangeSpec(files=3, updates=10, inserts=2)})
+    )
     table, expected = data.base.rows(), Counter(data.base.effect)
     for change in data.changes["mixed"][1:]:
         rows = change.rows()

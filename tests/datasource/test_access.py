@@ -7,7 +7,7 @@ from hudi_flight.spark._types import to_spark_schema
 from hudi_flight_server.server import Server
 from tests.datasource.scene import TRIPS, run_tasks, source
 from tests.server.flight.test_tls import pem
-from tests.support.access import token_of, write_users
+from tests.support.access import make_token, write_users
 from tests.support.server import trips
 
 __all__ = ["pem"]
@@ -22,7 +22,7 @@ def test_a_job_needs_only_the_right_to_write_over_mutual_tls(pair, table, name, 
         token_file=write_users(tmp_path / "users.toml", etl={"*": "write"}),
         maintenance=False,
     ) as server:
-        options = {"url": server.url, "token": token_of("etl"), "tls_ca": pem / "server.crt"}
+        options = {"url": server.url, "token": make_token("etl"), "tls_ca": pem / "server.crt"}
         with pytest.raises(hudi_flight.TransportError):
             source(pair, name, **options, retries=0).schema()
 

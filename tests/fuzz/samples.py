@@ -68,7 +68,7 @@ def time(random):
 
 def type_name(random, depth=0):
     form = random.choice([*_COLUMNS.values(), "array<?>", "map<?,?>", "struct<`a b`:?,c ?>", "?[]"])
-    return _filled(form, lambda: type_name(random, depth + 1) if depth < 4 else "void")
+    return _fill_template(form, lambda: type_name(random, depth + 1) if depth < 4 else "void")
 
 
 def expression(random, depth=2):
@@ -76,7 +76,7 @@ def expression(random, depth=2):
         return random.choice(random.choice([SCHEMA.names, _LITERALS]))
     holes = ", ".join("?" * random.choice([1, 1, 2, 2, 3]))
     form = random.choice([random.choice(_FORMS), f"{random.choice(list(_FUNCTIONS))}({holes})"])
-    return _filled(form, lambda: expression(random, random.randrange(depth)))
+    return _fill_template(form, lambda: expression(random, random.randrange(depth)))
 
 
 def request(random):
@@ -136,7 +136,7 @@ def _value(random, depth=2):
     return random.choice(_SCALARS)
 
 
-def _filled(form, part):
+def _fill_template(form, part):
     first, *rest = form.split("?")
     return first + "".join(part() + text for text in rest)
 

@@ -34,7 +34,7 @@ from hudi_flight_server.core.read import scan_table
 from hudi_flight_server.flight.wire import decode_ticket
 from hudi_flight_server.records import records_to_table
 from tests.fuzz import samples
-from tests.support.mutation import mutated
+from tests.support.mutation import mutate
 
 _PLAIN = [1, 1, 1.5, 1.5, Decimal("1.5"), Decimal("1.5"), "a", b"a", True, date(2026, 3, 15)]
 _PLAIN += [datetime(2026, 3, 15, tzinfo=UTC), datetime(2026, 3, 15), {"a": 1}, [1], []]
@@ -46,7 +46,7 @@ ROWS = pa.Table.from_pylist(
 )
 
 
-class Target(NamedTuple):
+class FuzzTarget(NamedTuple):
     parse: Callable
     sample: Callable
 
@@ -61,7 +61,7 @@ class Target(NamedTuple):
         """Half of the inputs have damaged bytes too."""
         sample = self.sample(random)
         data = sample.encode() if isinstance(sample, str) else sample
-        return mutated(data, random) if random.random() < 0.5 else data
+        return mutate(data, random) if random.random() < 0.5 else data
 
 
 def _request(data):
@@ -148,13 +148,13 @@ def _part():
 
 
 TARGETS = {
-    "requests": Target(_request, samples.request),
-    "reads": Target(_read, lambda random: samples.read(random, _part())),
-    "records": Target(_records, samples.records),
-    "types": Target(_type, samples.type_name),
-    "times": Target(_time, samples.time),
-    "expressions": Target(_expression, samples.expression),
-    "properties": Target(_properties, samples.properties),
-    "logs": Target(_log_file, samples.log_file),
-    "hfiles": Target(_hfile, samples.hfile),
+    "requests": FuzzTarget(_request, samples.request),
+    "reads": FuzzTarget(_read, lambda random: samples.read(random, _part())),
+    "records": FuzzTarget(_records, samples.records),
+    "types": FuzzTarget(_type, samples.type_name),
+    "times": FuzzTarget(_time, samples.time),
+    "expressions": FuzzTarget(_expression, samples.expression),
+    "properties": FuzzTarget(_properties, samples.properties),
+    "logs": FuzzTarget(_log_file, samples.log_file),
+    "hfiles": FuzzTarget(_hfile, samples.hfile),
 }

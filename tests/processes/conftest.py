@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.stores import Place, minio
+from tests.support.stores import StoreLocation, minio
 
 __all__ = ["minio"]
 
@@ -9,5 +9,5 @@ __all__ = ["minio"]
 def place(request, tmp_path):
     """An empty warehouse."""
     if request.param == "disk":
-        return Place(str(tmp_path), {})
+        return StoreLocation(str(tmp_path), {})
     return request.getfixturevalue("minio").place()

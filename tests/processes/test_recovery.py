@@ -8,7 +8,7 @@ import pytest
 import hudi_flight
 from tests.processes.control import lock_claim, pending, stop_when
 from tests.support.server import serve_process
-from tests.support.stores import Place
+from tests.support.stores import StoreLocation
 
 pytestmark = pytest.mark.processes
 
@@ -42,7 +42,7 @@ def test_clients_upsert_the_same_new_keys_through_two_servers(place):
 
 @pytest.mark.parametrize("version", [6, 9])
 def test_a_compaction_that_was_killed_midway_needs_no_repair(tmp_path, version):
-    count, folder = 50_000, Place(str(tmp_path / "trips"), {})
+    count, folder = 50_000, StoreLocation(str(tmp_path / "trips"), {})
 
     def has_written_a_file():
         files = [tmp_path.glob(f"trips/*/*_{one.requested_time}.*") for one in pending(observer)]

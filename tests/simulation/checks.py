@@ -13,7 +13,7 @@ from hudi_flight_engine.timeline.commit_metadata import MESSAGE
 from hudi_flight_engine.timeline.instants import SAVEPOINT, parse_instant
 from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
 from tests.simulation.operations import RECORDED, SCHEMA, SEQUENCE, SEQUENCED, is_erased
-from tests.support.indexes import assert_sound, partitions_of
+from tests.support.indexes import assert_verifies, list_metadata_partitions
 
 
 def check(scene):
@@ -192,8 +192,10 @@ def _check_files(scene, state):
 
 
 def _check_indexes(scene, table):
-    assert len(partitions_of(table)) == (3 if scene.shape.version == 6 else 4), "an index is gone"
-    assert_sound(table)
+    assert len(list_metadata_partitions(table)) == (3 if scene.shape.version == 6 else 4), (
+        "an index is gone"
+    )
+    assert_verifies(table)
 
 
 def _check_metadata_timeline(scene):

@@ -16,7 +16,7 @@ from statistics import median
 import hudi_flight
 from tests.server.http.served import served
 from tests.soak import model
-from tests.soak.clients import STILL, STILL_ROWS, Client, code_of
+from tests.soak.clients import READ_ONLY_ROWS, READ_ONLY_TABLE, Client, find_error_code
 
 _WRITERS = {"upserts": 10, "streams": 4, "sql_writes": 2}
 _OTHERS = {"reads": 12, "planned_reads": 4, "sql_reads": 8, "cancels": 5, "bad_requests": 5}
@@ -24,8 +24,8 @@ _TABLES = ("mor", "cow")
 _ALLOWED = {"ok", "busy", "cancelled", "not_found", "invalid_request", "schema_mismatch"}
 """In the servers' own counts. Only `bad_requests` tolerates the last three."""
 _SAMPLES = 40
-_PATIENCE_SECONDS = 120
-_SECONDS_TO_JUDGE_MEMORY = 300
+_TIMEOUT_SECONDS = 120
+_MIN_SECONDS_TO_CHECK_MEMORY = 300
 _FLAT_GROWTH = 1.1
 _MIB = 1 << 20
 
@@ -43,7 +43,7 @@ class Soak:
 
     def create_tables(self):
         with hudi_flight.connect(self._servers[0].wire.url) as connection:
-            connection.create_table(STILL, model.rows(range(STILL_ROWS), 0))
+            connection.create_table(READ_ONLY_TABLE, model.rows(range(READ_ONLY_ROWS), 0))
             for name in _TABLES:
                 layout = {"key": "id", "partition_by": "part", "ordering": "step", "type": name}
                 connection.create_table(name, model.rows([], 0).schema, **layout)
@@ -77,7 +77,7 @@ class Soak:
                             if self.is_over.wait(random.uniform(0, pause)):
                                 break
                 except Exception as error:
-                    if code_of(error) == "busy":
+                    if find_error_code(error) == "busy":
                         self._count(self.busy, kind)
                     else:
                         self.faults.append(f"{kind}: {traceback.format_exc()}")
@@ -101,12 +101,12 @@ def main():
         soak = Soak(servers, options.seed)
         soak.create_tables()
         threads = soak.start()
-        samples = _watch(soak, servers, options.seconds)
+        samples = _sample_memory(soak, servers, options.seconds)
         _finish(soak, threads)
         for number, server in enumerate(servers):
-            soak.faults += _faults_of(server)
+            soak.faults += _stop_and_list_faults(server)
             is_flat = _report_memory(number, [sample[number] for sample in samples])
-            if not is_flat and options.seconds >= _SECONDS_TO_JUDGE_MEMORY:
+            if not is_flat and options.seconds >= _MIN_SECONDS_TO_CHECK_MEMORY:
                 soak.faults.append(f"the memory of server {number} is not flat")
     for kind in _WRITERS | _OTHERS:
         print(f"{kind:14}{soak.rounds[kind]:8,} rounds{soak.busy[kind]:6,} busy")
@@ -115,7 +115,7 @@ def main():
     return int(bool(soak.faults))
 
 
-def _watch(soak, servers, seconds):
+def _sample_memory(soak, servers, seconds):
     """Each server's resident MiB over time."""
     samples, began = [], time.monotonic()
     print("seconds  rounds   resident MiB   open files")
@@ -130,7 +130,7 @@ def _watch(soak, servers, seconds):
 
 def _finish(soak, threads):
     soak.is_over.set()
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
     if stuck := [thread.name for thread in threads if thread.is_alive()]:
@@ -139,15 +139,17 @@ def _finish(soak, threads):
         soak.check_tables()
 
 
-def _faults_of(server):
-    """It must let go of all that its clients held, and then stop when it is told to."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while (held := _held(metrics := server.metrics())) and time.monotonic() < deadline:
+def _stop_and_list_faults(server):
+    """Check that the server has released what its clients held, and that it stops cleanly."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while (
+        held := _list_held_resources(metrics := server.metrics())
+    ) and time.monotonic() < deadline:
         time.sleep(0.5)
     codes = {key.split()[1] for key in metrics if key.startswith("calls_total ")}
     print({key: int(n) for key, n in metrics.items() if key.startswith(("commits", "conflicts"))})
     server.process.terminate()
-    status = server.process.wait(_PATIENCE_SECONDS)
+    status = server.process.wait(_TIMEOUT_SECONDS)
     return [
         *([f"still held: {held}"] if held else []),
         *(f"calls ended with {code}" for code in codes - _ALLOWED),
@@ -156,7 +158,7 @@ def _faults_of(server):
     ]
 
 
-def _held(metrics):
+def _list_held_resources(metrics):
     names = "running_calls", "memory_reserved_bytes"
     return {key: value for key, value in metrics.items() if key.startswith(names) and value}
 

@@ -13,10 +13,10 @@ from tests.soak import model
 from tests.soak.model import KEYS, check_read, is_delete
 from tests.support.server import Wire, command, ticket
 
-STILL = "still"
+READ_ONLY_TABLE = "still"
 """A table that nobody writes, large enough for a read to be cancelled midway."""
-STILL_ROWS = 400_000
-_STRAY_KEYS = range(10**9, 10**9 + 100)
+READ_ONLY_ROWS = 400_000
+_UNCOMMITTED_KEYS = range(10**9, 10**9 + 100)
 
 
 class Client:
@@ -91,17 +91,20 @@ class Client:
 
     def bad_requests(self):
         wire, name = self.wire, self._writers[0].table
-        stray = model.rows(_STRAY_KEYS, 0)
+        uncommitted = model.rows(_UNCOMMITTED_KEYS, 0)
         requests = [
             ("not_found", lambda: wire.get(table=f"missing_{self._random.getrandbits(32)}")),
             ("invalid_request", lambda: wire.get(table=name, filter="id >")),
             ("invalid_request", lambda: wire.act_raw("describe", "{")),
-            ("invalid_request", lambda: wire.put(stray, table=name, operation="upsert", rows=101)),
+            (
+                "invalid_request",
+                lambda: wire.put(uncommitted, table=name, operation="upsert", rows=101),
+            ),
             ("invalid_request", lambda: self.connection.sql("SELECT nothing FROM still")),
             (
                 "schema_mismatch",
                 lambda: wire.put(
-                    stray.append_column("x", stray[0]), table=name, operation="upsert"
+                    uncommitted.append_column("x", uncommitted[0]), table=name, operation="upsert"
                 ),
             ),
         ]
@@ -110,7 +113,7 @@ class Client:
             try:
                 send()
             except Exception as error:
-                if code_of(error) != expected:
+                if find_error_code(error) != expected:
                     raise
             else:
                 raise AssertionError(f"a request that should be {expected} was served")
@@ -138,7 +141,7 @@ class Client:
             yield
 
     def _drop_read(self, _name):
-        reader = self.wire.client.do_get(ticket(table=STILL, batch_size=1000))
+        reader = self.wire.client.do_get(ticket(table=READ_ONLY_TABLE, batch_size=1000))
         reader.read_chunk()
         reader.cancel()
 
@@ -148,22 +151,22 @@ class Client:
         reader.cancel()
 
     def _drop_query(self, _name):
-        with closing(self.connection.sql(f"SELECT id + 1, text FROM {STILL}")) as reader:
+        with closing(self.connection.sql(f"SELECT id + 1, text FROM {READ_ONLY_TABLE}")) as reader:
             reader.read_next_batch()
 
     def _drop_upload(self, name):
         """Its deadline passes before its last row."""
-        stray = model.rows(_STRAY_KEYS, 0)
-        descriptor = command(table=name, operation="upsert", rows=len(stray) + 1)
+        uncommitted = model.rows(_UNCOMMITTED_KEYS, 0)
+        descriptor = command(table=name, operation="upsert", rows=len(uncommitted) + 1)
         options = flight.FlightCallOptions(timeout=0.3)
         with suppress(flight.FlightTimedOutError):
-            writer, _ = self.wire.client.do_put(descriptor, stray.schema, options)
+            writer, _ = self.wire.client.do_put(descriptor, uncommitted.schema, options)
             with writer:
-                writer.write(stray)
+                writer.write(uncommitted)
                 time.sleep(0.5)
 
 
-def code_of(error):
+def find_error_code(error):
     if isinstance(error, hudi_flight.HudiFlightError):
         return error.code
     return str(error).partition("[")[2].partition("]")[0]

@@ -6,7 +6,7 @@ from itertools import islice
 from random import Random
 
 from tests.soak import model
-from tests.soak.clients import STILL, Client
+from tests.soak.clients import READ_ONLY_TABLE, Client
 from tests.support.server import serving
 
 ROUNDS = 12
@@ -26,7 +26,7 @@ def test_each_kind_of_client_agrees_with_the_model(tmp_path):
     ]
     with serving(tmp_path) as wire:
         create = partial(wire.put, operation="append")
-        create(model.rows(range(10), 0), table=STILL, create={})
+        create(model.rows(range(10), 0), table=READ_ONLY_TABLE, create={})
         layout = {"key": ["id"], "partition_by": ["part"], "ordering": ["step"]}
         create(model.rows([], 0), table="t", create=layout)
         for number, kind in enumerate(kinds):

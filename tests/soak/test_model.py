@@ -1,4 +1,4 @@
-"""The soak's judge notices each kind of wrong answer."""
+"""The soak's model check notices each kind of wrong answer."""
 
 import pyarrow as pa
 import pytest

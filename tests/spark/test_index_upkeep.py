@@ -10,7 +10,7 @@ import pytest
 
 from tests.spark.harness import layout
 from tests.spark.sharing import Shared, listed, trips
-from tests.support.indexes import ALL_INDEXES, partitions_of
+from tests.support.indexes import ALL_INDEXES, list_metadata_partitions
 
 SKIPPING = {
     "hoodie.metadata.enable": True,
@@ -57,17 +57,17 @@ def thirty_commits_and_services(table):
 def test_sparks_indexes_outlast_our_commits(spark, tmp_path, options):
     shared = Shared(spark, tmp_path / "t", options)
     shared.spark_write(trips(range(6), 10), options=layout("id", "city", "ts", merge_on_read=True))
-    before = partitions_of(shared.ours)
+    before = list_metadata_partitions(shared.ours)
     shared.ours.alter(properties=OFTEN)
     thirty_commits_and_services(shared.ours)
 
-    assert partitions_of(shared.ours) == before
+    assert list_metadata_partitions(shared.ours) == before
     assert_filters_agree(shared, "ts = 31", "tip IS NULL AND id > 100", "id = 24")
     sent = trips([0, 3, 24, 23], 40).append_column("tip", [[1, 2, 3, 4]])
     untouched = shared.ours.scan(filter="id NOT IN (0, 3, 24, 23)").to_arrow()
     shared.spark_write(sent)
     shared.check(untouched, sent)
-    assert partitions_of(shared.ours) == before
+    assert list_metadata_partitions(shared.ours) == before
     assert shared.ours.verify().findings == ()
 
 
@@ -98,7 +98,7 @@ def test_spark_uses_the_indexes_that_we_built(each_spark, tmp_path):
     table.upsert(awkward([2], "lima", at=datetime(2030, 1, 1, tzinfo=UTC), **odd))
     table.upsert(awkward([3], "oslo", note=None))
     table.upsert(awkward([4], "oslo", note="z" * 99))
-    before = partitions_of(table)
+    before = list_metadata_partitions(table)
 
     everything_odd = "fare > 5 AND price < 0 AND day > DATE '2025-01-01' AND note = 'k😀'"
     assert_filters_agree(
@@ -117,7 +117,7 @@ def test_spark_uses_the_indexes_that_we_built(each_spark, tmp_path):
     shared.spark_write(moved, options=SKIPPING)
     assert listed(table.scan(filter="ts = 20").to_arrow()) == listed(moved)
     assert sorted(each_spark.read(shared.path)["id"].to_pylist()) == list(range(6))
-    assert partitions_of(table) == before
+    assert list_metadata_partitions(table) == before
     assert table.verify().findings == ()
 
 

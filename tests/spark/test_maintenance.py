@@ -3,7 +3,7 @@
 import pytest
 
 from tests.spark.sharing import Shared, listed, trips
-from tests.support.tables import unfinish
+from tests.support.tables import make_inflight
 
 OURS = {"hoodie.keep.min.commits": "2", "hoodie.metadata.compact.max.delta.commits": "2"}
 SPARK_SERVICES = {
@@ -81,7 +81,7 @@ def test_spark_upgrades_a_table_that_we_archived_and_finishes_our_clean(spark, t
 
     files = {file: file.read_bytes() for file in shared.path.glob("*/*.parquet")}
     deleted = table.clean(retain_commits=1).num_files_deleted
-    unfinish(tmp_path, table.timeline()[-1].requested_time)
+    make_inflight(tmp_path, table.timeline()[-1].requested_time)
     for file, content in files.items():
         file.write_bytes(content)
     shared.spark_write(trips([1], 30))

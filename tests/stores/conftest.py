@@ -1,6 +1,9 @@
 import pytest
 
-from tests.support.stores import Place, azurite, fake_gcs, minio  # noqa: F401
+from tests.support.stores import (
+    StoreLocation,
+    minio,  # noqa: F401
+)
 
 EMULATORS = ["minio", "azurite", "fake_gcs"]
 
@@ -9,7 +12,7 @@ EMULATORS = ["minio", "azurite", "fake_gcs"]
 def place(request, tmp_path):
     """An empty folder, on each kind of storage."""
     if request.param == "disk":
-        return Place(str(tmp_path), {})
+        return StoreLocation(str(tmp_path), {})
     return request.getfixturevalue(request.param).place()
 
 

@@ -4,7 +4,7 @@ from pyarrow import parquet
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.storage.locations import open_storage
-from tests.support.command import json_of
+from tests.support.command import run_for_json
 from tests.support.server import refused, serving, trips
 
 pytestmark = pytest.mark.stores
@@ -17,7 +17,9 @@ def test_the_command_and_the_action_export_to_a_store(place, tmp_path_factory):
         wire.create_trips("trips", (1, "são/paulo", 1, 1.0))
         results = [
             wire.act("export", table="trips", to="out/a", partition_by=["city"]),
-            json_of("export trips --partition-by city --url", wire.url, f"{place.uri}/a", *flags),
+            run_for_json(
+                "export trips --partition-by city --url", wire.url, f"{place.uri}/a", *flags
+            ),
         ]
     storage = open_storage(f"{place.uri}/a", place.options)
     paths = [f"city=são%2Fpaulo/{name}" for name in sorted(storage.names("city=são%2Fpaulo"))]

@@ -10,7 +10,7 @@ from hudi_flight_server.flight.sql_messages import pack
 from tests.support.server import Wire
 
 
-def token_of(user):
+def make_token(user):
     return f"s3cret-of-{user}"
 
 
@@ -18,7 +18,7 @@ def write_users(path, **access_by_user):
     entries = []
     for user, access in access_by_user.items():
         grants = ", ".join(f"{json.dumps(pattern)} = '{role}'" for pattern, role in access.items())
-        entries.append(f"[[user]]\nname = '{user}'\ntoken = '{token_of(user)}'\n")
+        entries.append(f"[[user]]\nname = '{user}'\ntoken = '{make_token(user)}'\n")
         entries.append(f"access = {{ {grants} }}\n")
     return replace_file(path, "".join(entries))
 
@@ -50,7 +50,7 @@ def wire_with(url, authorization):
 
 
 def wire_as(url, user):
-    return wire_with(url, f"Bearer {token_of(user)}")
+    return wire_with(url, f"Bearer {make_token(user)}")
 
 
 def sql_command(message, **fields):

@@ -12,14 +12,14 @@ def versions(source):
     return rows.to_pylist()
 
 
-def applied(before, changes, global_keys=False):
+def apply_changes(before, changes, global_keys=False):
     def key(row):
         return row[KEY] if global_keys else (row[PARTITION], row[KEY])
 
     kinds = [row["_change"] for row in changes]
     assert kinds == sorted(kinds, key=lambda kind: kind != "delete"), "deletes come first"
     deletes, updates, inserts = (
-        [_stored(row) for row in changes if row["_change"] == kind]
+        [_without_change_column(row) for row in changes if row["_change"] == kind]
         for kind in ("delete", "update", "insert")
     )
     assert len(deletes) + len(updates) + len(inserts) == len(changes)
@@ -31,8 +31,8 @@ def applied(before, changes, global_keys=False):
     assert not {*map(repr, updates)} & {*map(repr, before)}, "an update changes something"
     for one in deleted:
         assert sent[one] != 2 or held[one] == 2, "one row for another is an update"
-    kept = [row for row in before if key(row) not in deleted and key(row) not in updated]
-    return [*kept, *updates, *inserts]
+    unchanged = [row for row in before if key(row) not in deleted and key(row) not in updated]
+    return [*unchanged, *updates, *inserts]
 
 
 def check_window(table, start, end, before, **request):
@@ -40,7 +40,7 @@ def check_window(table, start, end, before, **request):
     request["meta_fields"] = True
     changes = versions(table.scan(query="changes", start=start, end=end, **request))
     after = versions(table.scan(query="incremental", end=end, **request))
-    assert same_rows(applied(before, changes, table.describe().global_keys), after)
+    assert same_rows(apply_changes(before, changes, table.describe().global_keys), after)
     return changes
 
 
@@ -49,5 +49,5 @@ def same_rows(some, others):
     return sorted(map(repr, some)) == sorted(map(repr, others))
 
 
-def _stored(row):
+def _without_change_column(row):
     return {name: value for name, value in row.items() if name != "_change"}

@@ -14,11 +14,11 @@ def run(line, *more, input=None, env=None):
     return CliRunner().invoke(app, arguments, input, env, False, prog_name="hudi-flight")
 
 
-def output_of(line, *more):
+def run_for_output(line, *more):
     result = run(line, *more)
     assert result.exit_code == 0, result.output
     return result.stdout
 
 
-def json_of(line, *more):
-    return json.loads(output_of(line, *more, "--json"))
+def run_for_json(line, *more):
+    return json.loads(run_for_output(line, *more, "--json"))

@@ -13,7 +13,7 @@ from hudi_flight_engine.write.staged_files import StagedFiles
 from tests.support.server import refused, trips
 
 OLD, LATE, NEW = (1, "oslo", 1, 1.0), (2, "lima", 1, 2.0), (3, "rome", 1, 3.0)
-PATIENCE = 60
+TIMEOUT_SECONDS = 60
 
 
 def before_first(monkeypatch, owner, method, step):
@@ -43,7 +43,7 @@ class DropsAcrossServers:
 
         with ThreadPoolExecutor(2) as pool:
             writers = [pool.submit(write, first) for first in (0, 1000)]
-            assert is_writing.wait(PATIENCE)
+            assert is_writing.wait(TIMEOUT_SECONDS)
             wire.act("drop_table", table="t", purge=purge)
             for writer in writers:
                 writer.result()
@@ -78,7 +78,7 @@ class DropsAcrossServers:
         "moment",
         [(committer, "write_file_groups"), (WriteHandle, "write"), (InflightCommit, "commit")],
     )
-    def test_a_large_write_that_is_overtaken(
+    def test_a_large_write_whose_table_is_dropped_meanwhile(
         self, wire, other, place, monkeypatch, moment, is_made_again
     ):
         def drop():

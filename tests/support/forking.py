@@ -20,7 +20,7 @@ from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import InvalidRequestError
 from tests.support.tables import SCHEMA, marked, read, rows
 
-PATIENCE = 180
+TIMEOUT_SECONDS = 180
 
 
 def run(program, *arguments):
@@ -34,7 +34,7 @@ def run(program, *arguments):
 def child(work, *arguments):
     """Runs `work` meanwhile. The child then exits as a program does, with its finalizers."""
     if (process := os.fork()) == 0:
-        signal.alarm(PATIENCE // 2)
+        signal.alarm(TIMEOUT_SECONDS // 2)
         work(*arguments)
         sys.exit()
     yield
@@ -43,8 +43,8 @@ def child(work, *arguments):
 
 def reading_and_writing(uri, options, version):
     runtime = Runtime(randomness=Random(1))
-    place = {"storage_options": options, "runtime": runtime}
-    table = Table.create(uri, SCHEMA, key="id", ordering="ts", table_version=version, **place)
+    location = {"storage_options": options, "runtime": runtime}
+    table = Table.create(uri, SCHEMA, key="id", ordering="ts", table_version=version, **location)
     table.append(rows((0, 1, "old"), (9, 1, "gone")))
     table.upsert(marked(rows((0, 2, "new"), (9, 2, None)), False, True))
     assert read(table) == [(0, 2, "new")]
@@ -87,7 +87,7 @@ def forking_while_threads_work(folder):
     for id in range(1, 5):
         process = multiprocessing.get_context("fork").Process(target=work, args=[id], daemon=True)
         process.start()
-        process.join(PATIENCE)
+        process.join(TIMEOUT_SECONDS)
         assert process.exitcode == 0
     stopped.set()
     thread.join()
@@ -136,5 +136,5 @@ def connecting(target):
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGALRM, chain=True)  # to show where it hangs
-    signal.alarm(PATIENCE)
+    signal.alarm(TIMEOUT_SECONDS)
     globals()[sys.argv[1]](*json.loads(sys.argv[2]))

@@ -32,7 +32,7 @@ CONDITIONS = {
 
 
 @dataclass(frozen=True)
-class Shape:
+class TableShape:
     type: str
     version: int
     key: tuple
@@ -71,7 +71,7 @@ class Shape:
         )
 
 
-class Writer:
+class RandomWriter:
     """Each write returns the table's result and the model's counts."""
 
     def __init__(self, random, shape, path):
@@ -184,8 +184,8 @@ class Writer:
         """Of duplicates that one commit wrote with one ordering value, any may count as best."""
 
         def has_one_best(row):
-            merits = [self.model.merit(one) for one in self.model.versions(row)]
-            return not merits or merits.count(max(merits)) == 1
+            precedences = [self.model.precedence(one) for one in self.model.versions(row)]
+            return not precedences or precedences.count(max(precedences)) == 1
 
         return list(filter(has_one_best, rows))
 

@@ -17,17 +17,17 @@ RECORD_INDEX = {
 ALL_INDEXES = STATISTICS | RECORD_INDEX
 
 
-def partitions_of(table):
+def list_metadata_partitions(table):
     return table.describe().properties.get("hoodie.table.metadata.partitions", "").split(",")
 
 
-def assert_sound(table):
+def assert_verifies(table):
     found = table.verify()
     assert not found.findings, found.findings
     assert not found.warnings, found.warnings
 
 
-def stored(path, index):
+def read_index_records(path, index):
     """Every key and record in the files of an index, current or not. A removal has no record."""
     for file in sorted((path / ".hoodie/metadata" / index).iterdir()):
         data = file.read_bytes()

@@ -13,17 +13,17 @@ class Counts(NamedTuple):
     deletes: int = 0
 
 
-class Stored(NamedTuple):
+class StoredRow(NamedTuple):
     values: dict
     write: int
     """The number of the write that last wrote it."""
     origin: tuple = ()
-    """What stands in for a key where the table has none: the write and place that it came from."""
+    """What stands in for a key where the table has none: the write and position that it came from."""
 
 
 @dataclass
 class Model:
-    """Each write returns the counts that the table must report. No `Stored` is ever changed."""
+    """Each write returns the counts that the table must report. No `StoredRow` is ever changed."""
 
     columns: list
     key: tuple = ()
@@ -50,9 +50,9 @@ class Model:
         inserts = updates = deletes = 0
         for row in self._winners(rows):
             versions = self.versions(row)
-            best = max(versions, key=self.merit).values if versions else None
+            best = max(versions, key=self.precedence).values if versions else None
             if partial and best:
-                row = overlaid(best, row)
+                row = merge_partial_row(best, row)
             late = bool(best) and self._has_ordering(row) and self._rank(row) < self._rank(best)
             if late and (row.get(DELETED) or len(versions) == 1):
                 continue
@@ -117,22 +117,22 @@ class Model:
         """The stored rows with this row's key; `append` can leave several."""
         return [one for one in self.stored if self._identity(one.values) == self._identity(row)]
 
-    def merit(self, stored):
+    def precedence(self, stored):
         return self._rank(stored.values), stored.write
 
     def _winners(self, rows):
         winners = {}
         for row in rows:
-            rival = winners.get(self._identity(row))
-            if not rival or not self._has_ordering(row) or self._rank(row) >= self._rank(rival):
+            current = winners.get(self._identity(row))
+            if not current or not self._has_ordering(row) or self._rank(row) >= self._rank(current):
                 winners[self._identity(row)] = row
         return list(winners.values())
 
     def _add(self, rows, origins=()):
-        for place, row in enumerate(rows):
+        for position, row in enumerate(rows):
             values = {name: row.get(name) for name in self.columns}
-            origin = origins[place] if origins else (self.writes, place)
-            self.stored.append(Stored(values, self.writes, origin))
+            origin = origins[position] if origins else (self.writes, position)
+            self.stored.append(StoredRow(values, self.writes, origin))
 
     def _remove(self, matches):
         before = len(self.stored)
@@ -158,10 +158,10 @@ class Model:
         return tuple(row[name] for name in self.ordering)
 
 
-def overlaid(stored, sent):
+def merge_partial_row(stored, sent):
     """What is not sent keeps its value, also inside structs."""
     merged = stored | sent
     for name, value in sent.items():
         if isinstance(value, dict) and isinstance(stored.get(name), dict):
-            merged[name] = overlaid(stored[name], value)
+            merged[name] = merge_partial_row(stored[name], value)
     return merged

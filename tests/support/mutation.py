@@ -3,7 +3,7 @@
 HUGE_VARINTS = [b"\xfe" + b"\xff" * length + b"\x01" for length in (3, 4, 7, 8)]
 
 
-def mutated(data, random):
+def mutate(data, random):
     """A flipped bit, a cut, a lost or doubled stretch, or a huge number in place of a small one."""
     at = random.randrange(len(data))
     before, after = data[:at], data[at + 1 :]

@@ -20,22 +20,22 @@ SENT_TYPES = [
 _EDGES = [2**bits + step for bits in (7, 24, 31, 53, 63) for step in (-1, 0, 1)]
 
 
-def number_text(chance):
+def number_text(random):
     """A JSON number: at the edge of some type, or of any length and size."""
-    sign = chance.choice(["", "-"])
-    if chance.random() < 0.3:
-        return f"{sign}{chance.choice(_EDGES)}"
-    digits = chance.randrange(1, 10 ** chance.choice([1, 3, 9, 18, 37, 45, 80]))
-    exponent = chance.choice([0, 0, -1, -3, -len(str(digits)), -45, 20, 60, 400, -400])
+    sign = random.choice(["", "-"])
+    if random.random() < 0.3:
+        return f"{sign}{random.choice(_EDGES)}"
+    digits = random.randrange(1, 10 ** random.choice([1, 3, 9, 18, 37, 45, 80]))
+    exponent = random.choice([0, 0, -1, -3, -len(str(digits)), -45, 20, 60, 400, -400])
     number = Decimal(f"{sign}{digits}e{exponent}")
-    return format(number, "e" if abs(exponent) > 45 or chance.random() < 0.2 else "f")
+    return format(number, "e" if abs(exponent) > 45 or random.random() < 0.2 else "f")
 
 
-def numbers(chance, kind, count):
+def numbers(random, kind, count):
     """Python values that the type holds. The first is 0, which every type does."""
     found = [Decimal(0) if pa.types.is_decimal(kind) else 0]
     while len(found) < count:
-        number = Decimal(number_text(chance))
+        number = Decimal(number_text(random))
         if pa.types.is_floating(kind):
             with np.errstate(over="ignore"):
                 found.append(float(np.dtype(f"f{kind.byte_width}").type(number)))
@@ -48,14 +48,14 @@ def numbers(chance, kind, count):
     return found
 
 
-def array_of(values, kind):
+def make_array(values, kind):
     if pa.types.is_decimal(kind) and kind.scale < 0:  # which Arrow does not take from Python
         steps = [int(Fraction(value) / 10**-kind.scale) for value in values]
         return pa.array(steps, pa.decimal128(kind.precision, 0)).view(kind)
     return pa.array(values, kind)
 
 
-def meanings(value, kind):
+def exact_values(value, kind):
     """A float stands both for its exact value and for the shortest text that gives it."""
     if not pa.types.is_floating(kind):
         return {Fraction(value)}
@@ -67,9 +67,9 @@ def meanings(value, kind):
     }
 
 
-def spells(text, value, kind):
+def matches_text(text, value, kind):
     """Whether a stored value is the number that was written. A float's digits go on for ever."""
-    if Fraction(text) in meanings(value, kind):
+    if Fraction(text) in exact_values(value, kind):
         return True
     last_place = Fraction(10) ** Decimal(text).as_tuple().exponent
     is_float = pa.types.is_floating(kind) and math.isfinite(value)

@@ -1,4 +1,4 @@
-"""An HTTP proxy in front of one emulator, which counts requests and can spoil them."""
+"""An HTTP proxy in front of one emulator, which counts requests and can make them fail."""
 
 import http.client
 import threading
@@ -72,9 +72,11 @@ class Proxy:
         self._server.server_close()
 
     def forward(self, request):
-        with closing(http.client.HTTPConnection("127.0.0.1", self._upstream_port)) as link:
-            link.request(request.method, request.target, request.body or None, request.headers)
-            reply = link.getresponse()
+        with closing(http.client.HTTPConnection("127.0.0.1", self._upstream_port)) as connection:
+            connection.request(
+                request.method, request.target, request.body or None, request.headers
+            )
+            reply = connection.getresponse()
             return Reply(reply.status, reply.read(), reply.getheaders())
 
     def during(self, action, *arguments):
@@ -107,8 +109,8 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         headers = {name.lower(): text for name, text in self.headers.items()}
         body = self.rfile.read(int(headers.get("content-length", 0)))
-        kept = {name: text for name, text in headers.items() if name not in _HOP_HEADERS}
-        request = Request(self.command, self.path, kept, body)
+        forwarded = {name: text for name, text in headers.items() if name not in _HOP_HEADERS}
+        request = Request(self.command, self.path, forwarded, body)
         self.server.proxy.requests.append(request)
         if reply := self.server.proxy.intercept(request):
             request.received = len(reply.body)

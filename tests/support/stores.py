@@ -30,7 +30,7 @@ _START_SECONDS = 90
 
 
 @dataclass(frozen=True)
-class Place:
+class StoreLocation:
     """A location, with the options that reach it."""
 
     uri: str
@@ -77,7 +77,7 @@ class Emulator:
         return {"connection_string": f"{account};BlobEndpoint={self.endpoint}/{AZURE_ACCOUNT}"}
 
     def place(self):
-        return Place(f"{self.scheme}://{BUCKET}/f{uuid.uuid4().hex[:12]}", self.options)
+        return StoreLocation(f"{self.scheme}://{BUCKET}/f{uuid.uuid4().hex[:12]}", self.options)
 
     @contextmanager
     def proxied(self):
@@ -180,9 +180,12 @@ def _running(pattern, arguments, settings):
 def _wait_for(process, port, path, status):
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port, 5)) as link:
-            link.request("GET", path)
-            if link.getresponse().status == status:
+        with (
+            suppress(OSError),
+            closing(http.client.HTTPConnection("127.0.0.1", port, 5)) as connection,
+        ):
+            connection.request("GET", path)
+            if connection.getresponse().status == status:
                 return
         time.sleep(0.1)
     raise AssertionError(f"{process.args[0]} did not start")

@@ -41,7 +41,7 @@ def records(source):
     if isinstance(source, pa.Table):
         source.validate(full=True)
         source = source.to_pylist()
-    return sorted(source, key=_spelling)
+    return sorted(source, key=_sort_key)
 
 
 def counts(result):
@@ -49,17 +49,17 @@ def counts(result):
 
 
 def stages(table, folder):
-    """The table as it is, then freshly opened, then compacted. A test must hold at each."""
+    """The table as it is, then newly opened, then compacted. A test must hold at each."""
     yield table
     yield Table.open(folder / "t")
     table.compact()
     yield table
 
 
-def _spelling(value):
+def _sort_key(value):
     if isinstance(value, dict):
-        return str([(name, _spelling(value[name])) for name in sorted(value)])
-    return str([_spelling(one) for one in value] if isinstance(value, list) else value)
+        return str([(name, _sort_key(value[name])) for name in sorted(value)])
+    return str([_sort_key(one) for one in value] if isinstance(value, list) else value)
 
 
 def rewrite(table, count, start=0):
@@ -73,7 +73,7 @@ def data_files(folder):
     return sorted(files, key=lambda file: file.name.rpartition("_")[2])
 
 
-def unfinish(folder, time):
+def make_inflight(folder, time):
     """Make a completed instant look inflight."""
     for file in (folder / "t/.hoodie").glob(f"**/{time}*"):
         if file.suffix not in (".requested", ".inflight"):

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.speed.digest import digest_of
+from benchmarks.speed.digest import compute_digest
 from benchmarks.speed.inputs import read_arrow
 
 ROOT = Path(__file__).parents[3]
@@ -21,7 +21,7 @@ class SkippedError(Exception):
 
 
 @dataclass(frozen=True)
-class Runs:
+class RunCounts:
     long: int
     """Loads and compactions."""
     usual: int
@@ -32,7 +32,7 @@ class Runs:
 class Contender(ExitStack):
     """Keeps its tables in `folder`. Each piece of work returns the seconds that it took."""
 
-    runs: Runs
+    runs: RunCounts
     version: str
     ways = ("read",)
     """Its ways to read a table. The fastest counts."""
@@ -118,14 +118,14 @@ class Worker(Contender):
     def digest(self, table, schema, way):
         target = self.folder / "export.arrow"
         self.call("export", table, columns=schema.names, way=way, target=target)
-        found = digest_of(read_arrow(target), schema)
+        found = compute_digest(read_arrow(target), schema)
         target.unlink()
         return found
 
     def peak_bytes(self):
-        return peak_bytes_of(self._process.pid)
+        return read_peak_bytes(self._process.pid)
 
 
-def peak_bytes_of(pid):
+def read_peak_bytes(pid):
     """The most that a process has had resident. Needs Linux."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10

@@ -4,11 +4,11 @@ import sys
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from benchmarks.speed.contenders.base import Runs, SkippedError, Worker
+from benchmarks.speed.contenders.base import RunCounts, SkippedError, Worker
 
 
 class Delta(Worker):
-    runs = Runs(long=3, usual=3, short=3)
+    runs = RunCounts(long=3, usual=3, short=3)
     ways = ("pyarrow", "datafusion")
     compacts = False  # a merge rewrites files, so there are no logs
 

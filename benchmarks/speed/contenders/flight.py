@@ -7,13 +7,13 @@ from itertools import repeat
 import pyarrow as pa
 from pyarrow import flight
 
-from benchmarks.speed.contenders.base import Runs, Worker
-from benchmarks.speed.digest import digest_of
-from benchmarks.speed.workers.calls import seconds_of
+from benchmarks.speed.contenders.base import RunCounts, Worker
+from benchmarks.speed.digest import compute_digest
+from benchmarks.speed.workers.calls import time_call
 
 
 class BareFlight(Worker):
-    runs = Runs(long=1, usual=5, short=5)
+    runs = RunCounts(long=1, usual=5, short=5)
     version = f"pyarrow {pa.__version__}"
     ways = tuple((reader, streams) for reader in ("batches", "scanner") for streams in (2, 4, 8))
 
@@ -22,10 +22,10 @@ class BareFlight(Worker):
         self._client = self.enter_context(flight.connect(self.call("url")))
 
     def read(self, table, schema, way):
-        return seconds_of(self._fetch, table, way)
+        return time_call(self._fetch, table, way)
 
     def digest(self, table, schema, way):
-        return digest_of(self._fetch(table, way), schema)
+        return compute_digest(self._fetch(table, way), schema)
 
     def _fetch(self, table, way):
         reader, streams = way

@@ -3,7 +3,7 @@
 import os
 import tomllib
 
-from benchmarks.speed.contenders.base import ROOT, Runs, SkippedError, Worker
+from benchmarks.speed.contenders.base import ROOT, RunCounts, SkippedError, Worker
 
 _MANIFEST = ROOT / "benchmarks/speed/workers/hudi_rs/Cargo.toml"
 
@@ -11,7 +11,7 @@ _MANIFEST = ROOT / "benchmarks/speed/workers/hudi_rs/Cargo.toml"
 class HudiRs(Worker):
     """Its default: a metadata table with a record index."""
 
-    runs = Runs(long=1, usual=3, short=3)
+    runs = RunCounts(long=1, usual=3, short=3)
     ways = ("read", "read_stream")
     flags = ()
 
@@ -26,5 +26,5 @@ class HudiRs(Worker):
 
 
 class HudiRsBare(HudiRs):
-    runs = Runs(long=1, usual=2, short=2)
+    runs = RunCounts(long=1, usual=2, short=2)
     flags = ("--no-metadata-table",)

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 from importlib.metadata import version
 
 import hudi_flight
-from benchmarks.speed.contenders.base import Contender, Runs, peak_bytes_of
-from benchmarks.speed.digest import digest_of
-from benchmarks.speed.workers.calls import seconds_of
+from benchmarks.speed.contenders.base import Contender, RunCounts, read_peak_bytes
+from benchmarks.speed.digest import compute_digest
+from benchmarks.speed.workers.calls import time_call
 from benchmarks.trips import LAYOUT
 from tests.support.server import serve_process
 
@@ -14,7 +14,7 @@ _WARM_UP_ROWS = 100  # enough to reach every partition
 
 
 class Ours(Contender):
-    runs = Runs(long=3, usual=5, short=21)
+    runs = RunCounts(long=3, usual=5, short=21)
     version = f"hudi-flight {version('hudi-flight')}"
 
     def start(self):
@@ -46,25 +46,25 @@ class Ours(Contender):
             settings = {"type": type, "properties": self.properties, **LAYOUT}
             self._connection.create_table(table, rows.schema, **settings).append(rows)
 
-        return seconds_of(work, source.in_memory())
+        return time_call(work, source.in_memory())
 
     def upsert(self, table, source):
-        return seconds_of(lambda rows: self.table(table).upsert(rows), source.in_memory())
+        return time_call(lambda rows: self.table(table).upsert(rows), source.in_memory())
 
     def compact(self, table):
-        return seconds_of(self.table(table).compact)
+        return time_call(self.table(table).compact)
 
     def read(self, table, schema, way):
-        return seconds_of(self.fetch, table)
+        return time_call(self.fetch, table)
 
     def digest(self, table, schema, way):
-        return digest_of(self.fetch(table), schema)
+        return compute_digest(self.fetch(table), schema)
 
     def fetch(self, table, **options):
         return self.table(table).scan(**options).to_arrow()
 
     def peak_bytes(self):
-        return max(self._earlier_peak, peak_bytes_of(self.server.pid))
+        return max(self._earlier_peak, read_peak_bytes(self.server.pid))
 
     def drop(self, table):
         self._connection.drop_table(table, purge=True)

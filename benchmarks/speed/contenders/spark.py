@@ -1,10 +1,10 @@
-"""Spark with Hudi, on every core, warmed by a rehearsal."""
+"""Spark with Hudi, on every core, after a warm-up run."""
 
 from collections import Counter
 
 import pyarrow.parquet as pq
 
-from benchmarks.speed.contenders.base import Runs, SkippedError, Worker, peak_bytes_of
+from benchmarks.speed.contenders.base import RunCounts, SkippedError, Worker, read_peak_bytes
 from benchmarks.speed.digest import digest_query
 from tests.spark.process import ENVIRONMENT, HUDI_DEFAULTS, worker_environment
 
@@ -12,7 +12,7 @@ _RELEASE = "1.2.0"
 
 
 class Spark(Worker):
-    runs = Runs(long=1, usual=2, short=2)
+    runs = RunCounts(long=1, usual=2, short=2)
 
     def start(self):
         jar = ENVIRONMENT / "jars" / f"hudi-spark3.5-bundle_2.12-{_RELEASE}.jar"
@@ -35,7 +35,7 @@ class Spark(Worker):
         return Counter(self.call("query", table, statement=digest_query(schema.names, "queried")))
 
     def peak_bytes(self):
-        return super().peak_bytes() + peak_bytes_of(self.call("java_pid"))
+        return super().peak_bytes() + read_peak_bytes(self.call("java_pid"))
 
     def _as_parquet(self, source):
         """Spark reads no Arrow files."""

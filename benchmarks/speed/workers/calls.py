@@ -16,7 +16,7 @@ def serve(make_worker):
         print(json.dumps(getattr(worker, request.pop("call"))(**request)), file=replies)
 
 
-def seconds_of(work, *arguments):
+def time_call(work, *arguments):
     start = time.perf_counter()
     result = work(*arguments)
     seconds = time.perf_counter() - start

@@ -5,7 +5,7 @@ from functools import cache
 import pyarrow as pa
 from deltalake import DeltaTable, write_deltalake
 
-from benchmarks.speed.workers.calls import seconds_of, serve
+from benchmarks.speed.workers.calls import serve, time_call
 
 _opened = cache(DeltaTable)
 
@@ -13,13 +13,13 @@ _opened = cache(DeltaTable)
 class Delta:
     def load(self, path, source, type):
         rows = pa.ipc.open_file(source).read_all()
-        return seconds_of(lambda: write_deltalake(path, rows, partition_by=["city"]))
+        return time_call(lambda: write_deltalake(path, rows, partition_by=["city"]))
 
     def upsert(self, path, source):
-        return seconds_of(_merge, _opened(path), pa.ipc.open_file(source).read_all())
+        return time_call(_merge, _opened(path), pa.ipc.open_file(source).read_all())
 
     def read(self, path, columns, way):
-        return seconds_of(_read, _opened(path), way)
+        return time_call(_read, _opened(path), way)
 
     def export(self, path, columns, way, target):
         rows = _read(_opened(path), way)

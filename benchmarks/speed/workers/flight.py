@@ -8,7 +8,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from pyarrow import flight
 
-from benchmarks.speed.workers.calls import seconds_of, serve
+from benchmarks.speed.workers.calls import serve, time_call
 
 _GROUP_ROWS = 1 << 17
 _BATCH_ROWS = 1 << 15
@@ -22,7 +22,7 @@ class Server(flight.FlightServerBase):
         return f"grpc://127.0.0.1:{self.port}"
 
     def load(self, path, source, type):
-        return seconds_of(_write, Path(path), pa.ipc.open_file(source).read_all())
+        return time_call(_write, Path(path), pa.ipc.open_file(source).read_all())
 
     def do_get(self, context, ticket):
         reader, path = ticket.ticket.decode().split(" ", 1)

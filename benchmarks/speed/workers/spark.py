@@ -5,7 +5,7 @@ import sys
 
 from pyspark.sql import SparkSession
 
-from benchmarks.speed.workers.calls import seconds_of, serve
+from benchmarks.speed.workers.calls import serve, time_call
 from tests.spark.worker import SETTINGS
 
 _CORES = len(os.sched_getaffinity(0))
@@ -50,13 +50,13 @@ class Spark:
     def compact(self, path):
         options = "hoodie.compact.inline.max.delta.commits=1,hoodie.embed.timeline.server=false"
         statement = f"CALL run_compaction(op => 'run', path => '{path}', options => '{options}')"
-        return seconds_of(lambda: self._spark.sql(statement).collect())
+        return time_call(lambda: self._spark.sql(statement).collect())
 
     def read(self, path, columns, way):
         def work():
             self._open(path).select(columns).write.format("noop").mode("overwrite").save()
 
-        return seconds_of(work)
+        return time_call(work)
 
     def query(self, path, statement):
         self._open(path).createOrReplaceTempView("queried")
@@ -70,7 +70,7 @@ class Spark:
         rows.count()  # like the others, it starts with the rows in memory
         options = _OPTIONS | {_WRITE + "operation": operation, _WRITE + "table.type": self._type}
         writer = rows.write.format("hudi").options(**options).mode("append")
-        seconds = seconds_of(writer.save, path)
+        seconds = time_call(writer.save, path)
         rows.unpersist(blocking=True)
         return seconds
 

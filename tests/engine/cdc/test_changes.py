@@ -7,7 +7,7 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.cdc.matching import serialize_rows
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, UnsupportedError
-from tests.support.changes import FILE, applied, check_window, same_rows, versions
+from tests.support.changes import FILE, apply_changes, check_window, same_rows, versions
 from tests.support.foreign import NAMES, unpack
 from tests.support.tables import (
     PARTITIONED,
@@ -15,9 +15,9 @@ from tests.support.tables import (
     both_types,
     create,
     data_files,
+    make_inflight,
     read,
     rows,
-    unfinish,
 )
 
 NEW_GROUPS = {"hoodie.parquet.small.file.limit": "0"}
@@ -212,7 +212,7 @@ def test_version_6_stops_before_a_pending_write(tmp_path):
     times = [table.append(rows((n, 1, "v"))).requested_time for n in range(3)]
     completed = tmp_path / f"t/.hoodie/{times[1]}.deltacommit"
     content = completed.read_bytes()
-    unfinish(tmp_path, times[1])
+    make_inflight(tmp_path, times[1])
     feed = Table.open(tmp_path / "t").follow(columns=["id"])
     scans = feed.scans(heartbeat=60)
     assert next(scans).to_arrow()["id"].to_pylist() == [0]
@@ -243,7 +243,7 @@ def test_changes_lead_from_commit_to_commit_of_a_spark_table(tmp_path, name):
         schema = table.scan(query="incremental", end=end).schema
         if schema != names:  # the copy would have to change its schema too
             start, copy, names = None, [], schema
-        copy = applied(copy, check_window(table, start, end, copy))
+        copy = apply_changes(copy, check_window(table, start, end, copy))
     assert same_rows(copy, foreign.snapshot.drop_columns(FILE).select(list(copy[0])).to_pylist())
     if name != "schema_on_read_v9":
         first = versions(table.scan(query="incremental", end=times[0], meta_fields=True))

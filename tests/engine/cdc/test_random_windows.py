@@ -8,7 +8,7 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import HistoryExpiredError
 from tests.support.changes import check_window, versions
-from tests.support.histories import CONDITIONS, Shape, Writer
+from tests.support.histories import CONDITIONS, RandomWriter, TableShape
 from tests.support.tables import SHORT_TIMELINE, all_versions, both_types, records
 
 SEEDS = range(int(os.environ.get("SEEDS", "1")))
@@ -37,9 +37,9 @@ def rows_until(scans, checkpoint):
 @both_types
 def test_changes_lead_from_start_to_end(tmp_path, cramped, type, version, seed):
     random, path = Random(f"changes {type} {version} {seed}"), tmp_path / "t"
-    shape = Shape.random(random, type, version)
+    shape = TableShape.random(random, type, version)
     shape.properties.update(SHORT_TIMELINE)
-    writer = Writer(random, shape, path)
+    writer = RandomWriter(random, shape, path)
     print(shape)
     table, condition = writer.table, random.choice(list(CONDITIONS))
     readers = [table, table, Table.open(path, runtime=cramped)]

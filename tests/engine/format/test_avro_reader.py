@@ -11,7 +11,7 @@ import fastavro
 import pytest
 
 from hudi_flight_engine.format.avro_reader import decode_data_block
-from tests.support.mutation import mutated
+from tests.support.mutation import mutate
 
 POINT = {"type": "record", "name": "point", "fields": [{"name": "x", "type": ["null", "int"]}]}
 DECIMAL = {"type": "fixed", "name": "fixed", "size": 9, "logicalType": "decimal", "precision": 20}
@@ -81,7 +81,7 @@ def test_damage_is_refused_or_leaves_the_other_rows_alone():
     whole = decode_data_block(content, schema)
     for seed in range(250):
         try:
-            found = decode_data_block(mutated(content, Random(seed)), schema)
+            found = decode_data_block(mutate(content, Random(seed)), schema)
         except ValueError:
             continue
         assert found.num_rows == len(rows), seed

@@ -12,7 +12,7 @@ import pytest
 
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.delete_blocks import decode_deletes, encode_deletes
-from tests.support.mutation import mutated
+from tests.support.mutation import mutate
 
 
 def record(name, **types):
@@ -123,7 +123,7 @@ def test_kryo_blocks_are_unsupported():
 def test_damage_is_refused_or_loses_no_delete():
     body = block_of([wrapped("long", 1000 + n) for n in range(6)])[8:]
     for seed in range(150):
-        damaged = mutated(body, Random(seed))
+        damaged = mutate(body, Random(seed))
         try:
             deletes = decode_deletes(struct.pack(">ii", 3, len(damaged)) + damaged, "a.log")
         except ValueError:

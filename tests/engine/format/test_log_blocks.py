@@ -12,7 +12,7 @@ from hudi_flight_engine.format.log_blocks import (
     read_blocks,
     scan_blocks,
 )
-from tests.support.mutation import mutated
+from tests.support.mutation import mutate
 
 KINDS = [kind for kind in BlockType if kind != BlockType.DAMAGED]
 
@@ -53,7 +53,7 @@ def test_damage_is_corrupt_or_stays_within_one_block():
         random = Random(seed)
         blocks = random_blocks(random)
         try:
-            found = parsed(mutated(b"".join(frame_block(*block) for block in blocks), random))
+            found = parsed(mutate(b"".join(frame_block(*block) for block in blocks), random))
         except CorruptError:
             continue
         assert len(found) <= len(blocks), seed

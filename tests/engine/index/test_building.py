@@ -6,7 +6,13 @@ from hudi_flight_engine import Table
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.services.index import IndexBuilder
 from tests.engine.index.scene import indexed, placed
-from tests.support.indexes import RECORD_INDEX, STATISTICS, assert_sound, partitions_of, stored
+from tests.support.indexes import (
+    RECORD_INDEX,
+    STATISTICS,
+    assert_verifies,
+    list_metadata_partitions,
+    read_index_records,
+)
 from tests.support.tables import read
 
 TWO_GROUPS = {"hoodie.metadata.record.index.min.filegroup.count": "2"}
@@ -27,22 +33,24 @@ def test_indexes_are_built_and_dropped_by_name(tmp_path):
         "partition_stats",
         "record_index",
     )
-    assert_sound(table)
-    places = {key: one["partitionName"] for key, one in stored(tmp_path / "t", "record_index")}
+    assert_verifies(table)
+    places = {
+        key: one["partitionName"] for key, one in read_index_records(tmp_path / "t", "record_index")
+    }
     assert places == {"1": "p=x", "2": "p=y", "3": "p=y"}
 
     assert table.index(drop="column_stats").dropped == ("column_stats", "partition_stats")
-    assert partitions_of(table) == ["files", "record_index"]
+    assert list_metadata_partitions(table) == ["files", "record_index"]
     assert not list((tmp_path / "t").glob(".hoodie/metadata/*_stats"))
 
 
 def test_properties_build_and_drop_them_too(tmp_path):
     table = filled(tmp_path)
     table.alter(properties=STATISTICS | {"hoodie.metadata.index.column.stats.column.list": "v"})
-    columns = {one["columnName"] for _, one in stored(tmp_path / "t", "column_stats")}
+    columns = {one["columnName"] for _, one in read_index_records(tmp_path / "t", "column_stats")}
     assert columns == {"_hoodie_commit_time", "_hoodie_partition_path", "_hoodie_record_key", "v"}
     table.alter(properties=RECORD_INDEX | dict.fromkeys(STATISTICS, "false"))
-    assert partitions_of(table) == ["files", "record_index"]
+    assert list_metadata_partitions(table) == ["files", "record_index"]
 
 
 @pytest.mark.parametrize("is_anew", [False, True])
@@ -62,7 +70,7 @@ def test_what_others_commit_during_a_build_is_in_it(tmp_path, monkeypatch, versi
     monkeypatch.setattr(IndexBuilder, "write_bases", interrupted)
     table.index(["column_stats", "record_index"])
     assert len(attempts) == 1 + is_anew
-    assert_sound(table)
+    assert_verifies(table)
     assert read(Table.open(tmp_path / "t"), filter="id = 9") == [(9, 5, "new", "z")]
 
 
@@ -100,4 +108,4 @@ def test_verify_finds_what_an_index_lacks_and_a_build_mends_it(tmp_path):
     }
     assert any(message.startswith("column_stats leaves out") for message in messages)
     table.index()
-    assert_sound(table)
+    assert_verifies(table)

@@ -9,7 +9,7 @@ from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.read import index_access
 from hudi_flight_engine.write import committer
 from tests.engine.index.scene import MANY_FILES, indexed, placed
-from tests.support.indexes import ALL_INDEXES, RECORD_INDEX, STATISTICS, assert_sound
+from tests.support.indexes import ALL_INDEXES, RECORD_INDEX, STATISTICS, assert_verifies
 from tests.support.tables import read
 from tests.support.watching import ColdTable
 
@@ -52,7 +52,7 @@ def test_a_write_that_began_first_and_ends_last_still_widens_its_partition(tmp_p
     table.append(placed((5, 5, "m", "x")))
     meanwhile(monkeypatch, lambda: Table.open(tmp_path / "t").append(placed((1, 1, "a", "x"))))
     table.append(placed((9, 9, "z", "x")))
-    assert_sound(table)
+    assert_verifies(table)
     assert read(table, filter="id = 9") == [(9, 9, "z", "x")]
 
 
@@ -75,7 +75,7 @@ def test_a_write_outlasts_a_rebuild_or_a_drop(tmp_path, monkeypatch, version, wh
     when(monkeypatch, lambda: Table.open(tmp_path / "t").index(drop=drop))
     table.append(placed((3, 1, "b", "y")))
     assert read(table) == [(1, 1, "a", "x"), (3, 1, "b", "y")]
-    assert_sound(table)
+    assert_verifies(table)
 
 
 def test_a_write_measures_the_columns_that_a_build_took_on_meanwhile(tmp_path, monkeypatch):
@@ -86,7 +86,7 @@ def test_a_write_measures_the_columns_that_a_build_took_on_meanwhile(tmp_path, m
         table.alter(properties={COLUMN_LIST: "id,ts"})
     meanwhile(monkeypatch, Table.open(tmp_path / "t").index)
     table.append(placed((3, 9, "a", "x")))
-    assert_sound(table)
+    assert_verifies(table)
 
 
 def test_a_read_is_not_misled_by_a_name_that_changes_hands(tmp_path, monkeypatch, eager):

@@ -18,9 +18,9 @@ from tests.support.indexes import (
     ALL_INDEXES,
     RECORD_INDEX,
     STATISTICS,
-    assert_sound,
-    partitions_of,
-    stored,
+    assert_verifies,
+    list_metadata_partitions,
+    read_index_records,
 )
 from tests.support.tables import SHORT_TIMELINE, create, read, rows
 
@@ -33,7 +33,7 @@ SHAPES = [("mor", 6), ("cow", 8), ("mor", 9)]
 def test_every_kind_of_commit_keeps_them_true(tmp_path, type, version, seed):
     random, clock = Random(f"{type} {version} {seed}"), iter(range(1000))
     table = indexed(tmp_path, ALL_INDEXES | SHORT_TIMELINE, type=type, table_version=version)
-    before = partitions_of(table)
+    before = list_metadata_partitions(table)
     assert len(before) == (3 if version == 6 else 4)
 
     def some(ids=range(12)):
@@ -64,19 +64,19 @@ def test_every_kind_of_commit_keeps_them_true(tmp_path, type, version, seed):
     table.upsert(some())
     for step in random.sample(steps, len(steps)):
         step()
-        assert_sound(table)
-    assert partitions_of(table) == before
+        assert_verifies(table)
+    assert list_metadata_partitions(table) == before
 
 
 @pytest.mark.parametrize("name", ["all_types_v8", "pending_compaction_v9", "record_index_v9"])
 def test_a_table_of_sparks_keeps_the_indexes_it_came_with(tmp_path, name):
     table = Table.open(unpack(name, tmp_path).path)
-    before, data = partitions_of(table), table.scan().to_arrow()
+    before, data = list_metadata_partitions(table), table.scan().to_arrow()
     table.alter(properties=SHORT_TIMELINE)
     table.delete(data[:2])
     table.upsert(data[1:].set_column(1, "ts", pa.repeat(999, len(data) - 1)))
     table.compact()
-    assert partitions_of(table) == before
+    assert list_metadata_partitions(table) == before
     assert table.verify().findings == ()
     assert table.scan(filter="ts = 999").to_arrow().num_rows == len(data) - 1
 
@@ -94,7 +94,7 @@ def test_a_key_never_comes_to_be_in_two_places(tmp_path):
             write(data)
     table.overwrite_table(placed((1, 3, "c", "y")))
     assert read(table) == [(1, 3, "c", "y")]
-    assert_sound(table)
+    assert_verifies(table)
 
 
 @pytest.mark.parametrize("version", [6, 9])
@@ -111,8 +111,8 @@ def test_statistics_follow_their_columns_through_changes(tmp_path, version):
         {"drop": "n"},
     ):
         table.alter(**change)
-        assert_sound(table)
-    assert "column_stats" in partitions_of(table)
+        assert_verifies(table)
+    assert "column_stats" in list_metadata_partitions(table)
     assert [row[0] for row in read(table, filter="w = 'b' AND v IS NULL")] == [2]
 
 
@@ -129,7 +129,7 @@ def test_statistics_that_cannot_be_kept_true_are_refused_by_name(tmp_path):
         indexed(tmp_path, STATISTICS | fill)
     table = indexed(tmp_path, STATISTICS, table_version=6)
     table.alter(add={"huge": pa.decimal128(38, 2)})
-    assert partitions_of(table) == ["files"]
+    assert list_metadata_partitions(table) == ["files"]
     with pytest.raises(UnsupportedError, match='"huge"'):
         table.index()
 
@@ -143,8 +143,8 @@ def test_an_erased_key_or_value_is_in_no_metadata_file(tmp_path, version):
     table.clean(retain_commits=1)  # so that only the indexes still know the second
 
     def everything():
-        indexes = [name for name in partitions_of(table) if name != "files"]
-        records = [one for name in indexes for one in stored(tmp_path / "t", name)]
+        indexes = [name for name in list_metadata_partitions(table) if name != "files"]
+        records = [one for name in indexes for one in read_index_records(tmp_path / "t", name)]
         values = [(r or {}).get(end) for _, r in records for end in ("minValue", "maxValue")]
         return {key for key, _ in records} | {str(one[1]["value"]) for one in values if one}
 
@@ -152,7 +152,7 @@ def test_an_erased_key_or_value_is_in_no_metadata_file(tmp_path, version):
     table.erase("id > 700")
     assert everything().isdisjoint({"777", "secret", "888", "zecret"})
     assert "1" in everything()
-    assert_sound(table)
+    assert_verifies(table)
 
 
 def test_many_keys_are_sorted_through_disk_and_merged_by_copying_blocks(tmp_path, monkeypatch):
@@ -168,7 +168,7 @@ def test_many_keys_are_sorted_through_disk_and_merged_by_copying_blocks(tmp_path
         for ids in ([1], [20_001, 7], [39_999], [-5]):
             table.upsert(numbered(ids))
             table.delete(numbered([ids[0] + 10_001]))
-        assert_sound(table)
+        assert_verifies(table)
     assert len(list((tmp_path / "t/.hoodie/metadata/record_index").glob("*.hfile"))) == 4
 
 
@@ -179,7 +179,7 @@ def test_a_compaction_in_version_6_has_the_time_that_spark_would_give_it(tmp_pat
     compactions = {one.stem for one in (tmp_path / "t/.hoodie/metadata/.hoodie").glob("*.commit")}
     assert compactions
     assert compactions <= {f"{time}001" for time in times}
-    assert_sound(table)
+    assert_verifies(table)
 
 
 def test_a_long_compaction_is_left_to_maintenance_and_runs_beside_writers(tmp_path, monkeypatch):
@@ -201,7 +201,7 @@ def test_a_long_compaction_is_left_to_maintenance_and_runs_beside_writers(tmp_pa
         assert table.describe().last_error is None
         assert list((tmp_path / "t/.hoodie/metadata/.hoodie/timeline").glob("*_*.commit"))
         assert [row[0] for row in read(table)] == [1, 9]
-        assert_sound(table)
+        assert_verifies(table)
 
 
 def test_a_table_that_asks_for_bloom_filters_gets_real_ones(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.arrow.hashing import hash_strings
 from hudi_flight_engine.errors import CorruptError
-from tests.support.histories import Shape, Writer
+from tests.support.histories import RandomWriter, TableShape
 from tests.support.tables import all_versions, both_types, create, read, records, rows
 
 KEY_FILTERS = {
@@ -45,10 +45,10 @@ def spoil_row_group(path, number):
 @all_versions
 def test_filters_on_the_key_match_the_model(tmp_path, version, seed):
     random = Random(f"by key {version} {seed}")
-    shape = Shape.random(random, "mor", version)
+    shape = TableShape.random(random, "mor", version)
     while len(shape.key) != 1 + seed:
-        shape = Shape.random(random, "mor", version)
-    writer = Writer(random, shape, tmp_path / "t")
+        shape = TableShape.random(random, "mor", version)
+    writer = RandomWriter(random, shape, tmp_path / "t")
     for _ in range(8):
         writer.choose()()
         for condition, matches in random.sample(list(KEY_FILTERS.items()), 4):

@@ -10,7 +10,7 @@ from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, StorageError
 from hudi_flight_engine.runtime.spool import Spool
 from tests.support import foreign
-from tests.support.histories import Shape, Writer
+from tests.support.histories import RandomWriter, TableShape
 from tests.support.tables import SCHEMA, both_types, counts, create, read, records, rows
 
 SEEDS = range(int(os.environ.get("SEEDS", "3")))
@@ -27,7 +27,7 @@ def runtime():
 @both_types
 def test_a_table_matches_its_model(tmp_path, runtime, type, seed):
     random, path = Random(f"steps {type} {seed}"), tmp_path / "t"
-    writer = Writer(random, Shape.random(random, type, 9), path)
+    writer = RandomWriter(random, TableShape.random(random, type, 9), path)
     writer.table = Table.open(path, runtime=runtime)
     for _ in range(12):
         result, expected = writer.choose()()

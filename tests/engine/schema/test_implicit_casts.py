@@ -19,11 +19,11 @@ from hudi_flight_server.records import records_to_table
 from tests.support.numbers import (
     SENT_TYPES,
     STORED_TYPES,
-    array_of,
-    meanings,
+    exact_values,
+    make_array,
+    matches_text,
     number_text,
     numbers,
-    spells,
 )
 from tests.support.tables import both_types, create, read
 
@@ -49,12 +49,16 @@ def test_a_number_that_is_sent_is_kept_or_refused(to):
         kept = 0
         for value in numbers(chance, kind, 40):
             wrap, unwrap = chance.choice(PLACES)
-            sent = array_of([value], kind)
+            sent = make_array([value], kind)
             if chance.random() < 0.2:
                 sent = pa.DictionaryArray.from_arrays([0], sent)
             with suppress(SchemaMismatchError):
                 (stored,) = cast_losslessly(wrap(sent), wrap(pa.nulls(1, to)).type, "v").to_pylist()
-                assert meanings(unwrap(stored), to) & meanings(value, kind), (kind, value, stored)
+                assert exact_values(unwrap(stored), to) & exact_values(value, kind), (
+                    kind,
+                    value,
+                    stored,
+                )
                 kept += 1
         assert kept, kind
 
@@ -80,9 +84,9 @@ def test_a_number_that_an_update_computes_is_kept_or_refused(to):
             with suppress(InvalidRequestError):
                 stored = updated(rows, v=sql)["v"][0].as_py()
                 # By way of a double, the value may take on that double's other meaning.
-                allowed = meanings(value, kind)
-                allowed |= meanings(value, pa.float64()) if float(value) == value else set()
-                assert meanings(stored, to) & allowed, (kind, sql, value, stored)
+                allowed = exact_values(value, kind)
+                allowed |= exact_values(value, pa.float64()) if float(value) == value else set()
+                assert exact_values(stored, to) & allowed, (kind, sql, value, stored)
                 kept += 1
         assert kept, kind
 
@@ -93,7 +97,7 @@ def test_a_literal_is_kept_or_refused(to):
     for text in (number_text(chance) for _ in range(200)):
         with suppress(InvalidRequestError):
             stored = updated(rows, v=chance.choice([text, f"'{text}'"]))["v"][0].as_py()
-            assert spells(text, stored, to), (text, stored)
+            assert matches_text(text, stored, to), (text, stored)
             kept += 1
     assert kept
 
@@ -107,10 +111,13 @@ def test_a_number_in_a_json_record_is_kept_or_refused(to):
             sent = records_to_table(records, pa.schema({"v": pa.list_(to)}))["v"]
             ((stored,),) = cast_losslessly(sent, pa.list_(to), "v").to_pylist()
             if pa.types.is_floating(to) and not text.lstrip("-").isdigit():  # JSON's own double
-                assert meanings(stored, to) & meanings(float(text), pa.float64()), (text, stored)
+                assert exact_values(stored, to) & exact_values(float(text), pa.float64()), (
+                    text,
+                    stored,
+                )
                 assert stored, text
             else:
-                assert Fraction(text) in meanings(stored, to), (text, stored)
+                assert Fraction(text) in exact_values(stored, to), (text, stored)
             kept += 1
     assert kept
 

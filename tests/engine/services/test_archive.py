@@ -14,10 +14,10 @@ from tests.support.tables import (
     both_types,
     create,
     data_files,
+    make_inflight,
     read,
     rewrite,
     rows,
-    unfinish,
 )
 
 old_and_new = pytest.mark.parametrize("version", [6, 9])
@@ -68,7 +68,7 @@ def test_a_window_in_cleaned_history_is_whole_or_refused(tmp_path, type):
 def test_the_files_of_a_pending_write_never_become_data(tmp_path, version):
     table = create(tmp_path, table_version=version, properties=OWN_FILES)
     times = add(table, range(6))
-    unfinish(tmp_path, times[2])
+    make_inflight(tmp_path, times[2])
     broken = f"stray-0_0-0-0_{times[2]}.parquet"
     (tmp_path / "t" / broken).write_bytes(b"PAR1")
     assert table.archive().blocked_by == f"the deltacommit {times[2]} is pending"

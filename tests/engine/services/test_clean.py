@@ -14,10 +14,10 @@ from tests.support.tables import (
     both_types,
     create,
     data_files,
+    make_inflight,
     read,
     rewrite,
     rows,
-    unfinish,
 )
 
 old_and_new = pytest.mark.parametrize("version", [6, 9])
@@ -88,7 +88,7 @@ def test_old_change_logs_go_too(tmp_path):
 def test_a_pending_write_keeps_what_it_may_be_reading(tmp_path):
     table = create(tmp_path, type="cow")
     times = rewrite(table, 5)
-    unfinish(tmp_path, times[2])
+    make_inflight(tmp_path, times[2])
     assert table.clean(retain_commits=1).earliest_retained == times[1]
 
 
@@ -128,7 +128,7 @@ def test_a_pending_clean_counts_and_is_finished(tmp_path, version):
     table.clean(retain_commits=1)
     for file, content in contents.items():
         file.write_bytes(content)
-    unfinish(tmp_path, table.timeline()[-1].requested_time)
+    make_inflight(tmp_path, table.timeline()[-1].requested_time)
     with pytest.raises(HistoryExpiredError):
         table.scan(as_of=times[0])
     assert table.clean().num_files_deleted == 2

@@ -5,7 +5,15 @@ import shutil
 import pytest
 
 from hudi_flight_engine import Table
-from tests.support.tables import SHORT_TIMELINE, create, data_files, read, rewrite, rows, unfinish
+from tests.support.tables import (
+    SHORT_TIMELINE,
+    create,
+    data_files,
+    make_inflight,
+    read,
+    rewrite,
+    rows,
+)
 
 
 @pytest.mark.parametrize("version", [6, 9])
@@ -39,7 +47,7 @@ def test_a_pending_log_of_an_archived_slice_is_not_missed_once_it_is_gone(tmp_pa
     assert table.archive().num_instants > 2
     before = set(data_files(tmp_path))
     (failed,) = rewrite(table, 1, start=5)
-    unfinish(tmp_path, failed)
+    make_inflight(tmp_path, failed)
     newcomer = Table.open(tmp_path / "t")
     newcomer.describe()
 

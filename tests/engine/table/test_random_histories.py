@@ -10,7 +10,7 @@ from hudi import HudiTableBuilder
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import HistoryExpiredError
-from tests.support.histories import CONDITIONS, Shape, Writer
+from tests.support.histories import CONDITIONS, RandomWriter, TableShape
 from tests.support.tables import SHORT_TIMELINE, all_versions, both_types, counts, records
 
 SEEDS = range(int(os.environ.get("SEEDS", "2")))
@@ -22,7 +22,7 @@ STEPS = 16
 @both_types
 def test_a_table_matches_its_model(tmp_path, type, version, seed):
     random, path = Random(f"{type} {version} {seed}"), tmp_path / "t"
-    writer = Writer(random, Shape.random(random, type, version), path)
+    writer = RandomWriter(random, TableShape.random(random, type, version), path)
     print(writer.shape)
     tables = [writer.table, Table.open(path)]
     past = []
@@ -56,10 +56,10 @@ def test_a_table_matches_its_model(tmp_path, type, version, seed):
 @both_types
 def test_services_keep_every_retained_snapshot(tmp_path, type, version, seed):
     random, path = Random(f"services {type} {version} {seed}"), tmp_path / "t"
-    shape = Shape.random(random, type, version)
+    shape = TableShape.random(random, type, version)
     shape.properties.update(SHORT_TIMELINE)
     shape.properties["hoodie.archive.beyond.savepoint"] = random.choice(["true", "false"])
-    writer = Writer(random, shape, path)
+    writer = RandomWriter(random, shape, path)
     print(shape)
     tables, past, services = [writer.table, Table.open(path)], [], Services(random)
     for _ in range(STEPS):
@@ -92,9 +92,9 @@ def test_services_keep_every_retained_snapshot(tmp_path, type, version, seed):
 @both_types
 def test_an_erasure_leaves_the_other_rows_and_no_match(tmp_path, type, version, seed):
     random, path = Random(f"erase {type} {version} {seed}"), tmp_path / "t"
-    shape = Shape.random(random, type, version)
+    shape = TableShape.random(random, type, version)
     shape.properties.update(SHORT_TIMELINE)
-    writer = Writer(random, shape, path)
+    writer = RandomWriter(random, shape, path)
     print(shape)
     table, model = writer.table, writer.model
     for condition, matches in random.sample(list(CONDITIONS.items()), 2):

@@ -9,7 +9,7 @@ from hudi_flight_engine.storage.local import LocalCasFile
 from hudi_flight_engine.timeline.state import StateLoader
 from tests.support.drops import DropsAcrossServers, before_first
 from tests.support.server import refused, serving, trips
-from tests.support.stores import Place
+from tests.support.stores import StoreLocation
 
 ROW = (1, "sf", 1, 10.0)
 
@@ -142,7 +142,7 @@ class TestDrops(DropsAcrossServers):
 
     @pytest.fixture
     def place(self, warehouse):
-        return Place(str(warehouse), {})
+        return StoreLocation(str(warehouse), {})
 
     def test_a_purge_makes_room_on_a_full_disk(self, wire, warehouse, monkeypatch):
         def refuse(*_):

@@ -13,7 +13,7 @@ from hudi_flight_server.core.manager import SessionManager
 from hudi_flight_server.core.session import RequestContext
 from hudi_flight_server.core.upload import Upload, UploadMessage
 from hudi_flight_server.settings import Settings
-from tests.support.access import token_of, write_users
+from tests.support.access import make_token, write_users
 from tests.support.server import trips, tuples
 
 USERS = {"reader": {"*": "read"}, "writer": {"*": "write"}, "admin": {"*": "admin"}}
@@ -54,7 +54,9 @@ class Lake:
         self.requests.append(context)
 
     def session(self, user, context=None, size=0):
-        return self.manager.session(context or RequestContext(), [f"Bearer {token_of(user)}"], size)
+        return self.manager.session(
+            context or RequestContext(), [f"Bearer {make_token(user)}"], size
+        )
 
     def upsert(self, user, rows, **options):
         request = requests.PutRequest(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.command import json_of, output_of, run
+from tests.support.command import run, run_for_json, run_for_output
 from tests.support.server import refused, trips
 from tests.support.sql import connected
 
@@ -17,18 +17,18 @@ def commits(wire, name):
 
 def test_the_times_that_are_printed_mean_their_commits(wire, name, commits):
     server = "--url", wire.url
-    printed = output_of(f"history {name}", *server)
+    printed = run_for_output(f"history {name}", *server)
     assert all(commit["requested_time"] in printed for commit in commits)
     with connected(wire.url) as sql:
         for kind in ("requested_time", "completion_time"):
             start, end = commits[0][kind], commits[2][kind]
             window = f"read {name} --query changes --start {start} --end {end} --json"
-            lines = output_of(window, *server).splitlines()
+            lines = run_for_output(window, *server).splitlines()
             assert sorted(json.loads(line)["id"] for line in lines) == [1, 2]
             changes = f"SELECT id FROM hudi_changes('{name}', {start}, '{end}') ORDER BY id"
             assert sql.rows(changes) == [(1,), (2,)]
             assert sql.rows(f"SELECT max(id) FROM {name} TIMESTAMP AS OF '{end}'") == [(2,)]
-            undone = json_of(f"restore {name} --as-of {end} --dry-run", *server)
+            undone = run_for_json(f"restore {name} --as-of {end} --dry-run", *server)
             assert undone["num_deletes"] == 1
 
 

@@ -21,10 +21,10 @@ from hudi_flight_tools.cli import app
 from tests.processes.control import wait_until
 from tests.server.core.test_streams import Stream, record
 from tests.server.sql.test_jdbc import DRIVER
-from tests.support.access import replace_file, token_of, wire_as, wire_with, write_users
+from tests.support.access import make_token, replace_file, wire_as, wire_with, write_users
 from tests.support.server import refused, ticket, trips
 
-TOKEN = token_of("etl")
+TOKEN = make_token("etl")
 ALL = {"*": "admin"}
 ROW = (1, "sf", 1, 10.0)
 

@@ -8,7 +8,7 @@ from pyarrow import flight
 import hudi_flight
 from hudi_flight_server.server import Server
 from hudi_flight_server.settings import SettingError
-from tests.support.access import token_of, write_users
+from tests.support.access import make_token, write_users
 from tests.support.server import Wire
 
 
@@ -58,7 +58,7 @@ def test_mutual_tls_goes_with_tokens(tmp_path, pem):
         with pytest.raises(flight.FlightUnauthenticatedError):
             is_served(url, **trust, cert_chain=own["tls_cert"], private_key=own["tls_key"])
         with hudi_flight.connect(
-            url, token=token_of("etl"), tls_ca=pem / "server.crt", **own
+            url, token=make_token("etl"), tls_ca=pem / "server.crt", **own
         ) as db:
             assert db.table_names() == []
 

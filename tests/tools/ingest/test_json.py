@@ -11,7 +11,7 @@ import pytest
 from hudi_flight_tools.ingest.decoding.json_parser import parse_objects
 from hudi_flight_tools.ingest.errors import BadMessageError
 from tests.support.events import dumps
-from tests.support.numbers import STORED_TYPES, meanings, number_text
+from tests.support.numbers import STORED_TYPES, exact_values, number_text
 from tests.tools.ingest.decoding import decode
 
 GOOD = b'{"a":1}'
@@ -256,8 +256,8 @@ def test_a_number_of_any_size_is_kept_or_refused(to):
         if not reasons:
             kind, ((value,),) = rows["a"].type.value_type, rows["a"].to_pylist()
             is_double = pa.types.is_floating(to) and not text.lstrip("-").isdigit()
-            sent = meanings(float(text), pa.float64()) if is_double else {Fraction(text)}
-            assert meanings(value, kind) & sent, (text, value)
+            sent = exact_values(float(text), pa.float64()) if is_double else {Fraction(text)}
+            assert exact_values(value, kind) & sent, (text, value)
             kept += 1
     assert kept
 

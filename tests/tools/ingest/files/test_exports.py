@@ -21,7 +21,7 @@ from hudi_flight_tools.ingest.errors import LoadError
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.input_files import open_input_files
 from hudi_flight_tools.ingest.sources.files.input_reader import InputReader, TableRules
-from tests.support.command import output_of, run
+from tests.support.command import run, run_for_output
 from tests.support.server import name, warehouse, wire
 
 __all__ = ["name", "warehouse", "wire"]
@@ -183,8 +183,8 @@ def test_a_table_goes_out_and_comes_back(wire, name):
     rows = pa.table({"id": range(len(SHOPS)), "shop": SHOPS})
     with hudi_flight.connect(wire.url) as db:
         table = db.create_table(name, rows, key="id")
-        output_of(f"export {name} out --partition-by shop --url {wire.url}")
-        output_of(f"load {name} out/**/*.parquet --url {wire.url}")
+        run_for_output(f"export {name} out --partition-by shop --url {wire.url}")
+        run_for_output(f"load {name} out/**/*.parquet --url {wire.url}")
         assert table.scan().to_arrow().sort_by("id").to_pydict() == rows.to_pydict()
 
 
