@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 
 from hudi_flight.protocol.codec import JsonNumber
 from hudi_flight_engine.errors import SchemaMismatchError
-from hudi_flight_engine.schema.columns import Array
-from hudi_flight_engine.schema.leaf_casts import cast_decimal
+from hudi_flight_engine.spi import Array, cast_decimal
 
 # TODO fold into a docstring (records.columns):
 # Builds columns from JSON values.

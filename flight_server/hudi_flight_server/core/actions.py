@@ -18,8 +18,7 @@ from hudi_flight.protocol import requests
 from hudi_flight.protocol.ipc import decode_schema, encode_schema
 from hudi_flight_engine import Table, Verification
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, did_you_mean
-from hudi_flight_engine.schema.column_types import parse_type, type_name
-from hudi_flight_engine.write.fingerprint import compute_fingerprint
+from hudi_flight_engine.spi import compute_fingerprint, parse_type, type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.export.action import export_continuously, export_once
 from hudi_flight_server.core.limits import check_expressions

@@ -16,9 +16,7 @@ import pyarrow as pa
 from hudi_flight.protocol.requests import TableSettings
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, NotFoundError
-from hudi_flight_engine.services.drop import locked_for_drop
-from hudi_flight_engine.storage.locations import open_storage
-from hudi_flight_engine.write.request import ANONYMOUS_AUTHOR, Author
+from hudi_flight_engine.spi import ANONYMOUS_AUTHOR, Author, locked_for_drop, open_storage
 from hudi_flight_server.core.warehouse import (
     check_table_name,
     is_object_store,

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import BusyError, HudiError, TooLargeError
-from hudi_flight_engine.runtime.limits import Limits
+from hudi_flight_engine.spi import Limits
 from hudi_flight_server.core.auth import (
     ANONYMOUS,
     OwnerToken,

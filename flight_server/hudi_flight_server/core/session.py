@@ -25,7 +25,7 @@ from hudi_flight_engine.errors import (
     did_you_mean,
     to_resource_error,
 )
-from hudi_flight_engine.write.request import Author
+from hudi_flight_engine.spi import Author
 from hudi_flight_server.core.auth import Principal, Role
 from hudi_flight_server.core.catalog import Catalog
 from hudi_flight_server.core.warehouse import check_table_name

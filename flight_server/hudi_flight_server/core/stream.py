@@ -17,9 +17,7 @@ import pyarrow as pa
 
 from hudi_flight.protocol.requests import PutMetadata, PutRequest, StreamSettings
 from hudi_flight_engine.errors import BusyError, InvalidRequestError
-from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.write.request import check_sequence
-from hudi_flight_engine.write.stream import check_stream
+from hudi_flight_engine.spi import Spool, check_sequence, check_stream
 from hudi_flight_server.core.auth import AccessError, Role
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import UploadMessage, UploadReader, UploadSource

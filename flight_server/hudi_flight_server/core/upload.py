@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from hudi_flight.protocol.ipc import check_utf8_names
 from hudi_flight.protocol.requests import PutMetadata
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError
-from hudi_flight_engine.runtime.spool import Spool
+from hudi_flight_engine.spi import Spool
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.process import release_free_memory
 

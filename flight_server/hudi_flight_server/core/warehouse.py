@@ -18,16 +18,19 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.config.table_config import PROPERTIES_FILE
 from hudi_flight_engine.errors import (
     InvalidRequestError,
     NotFoundError,
     StorageError,
     UnsupportedError,
 )
-from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.services.drop import remove_locks, split_by_deletion_order
-from hudi_flight_engine.storage.locations import open_storage
+from hudi_flight_engine.spi import (
+    PROPERTIES_FILE,
+    concurrent_map,
+    open_storage,
+    remove_locks,
+    split_by_deletion_order,
+)
 from hudi_flight_server.settings import Settings
 
 _MAX_NAME_PARTS = 8

@@ -26,15 +26,15 @@ from hudi_flight.protocol.requests import (
 )
 from hudi_flight_engine import Runtime, Table, WriteResult
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, StorageError
-from hudi_flight_engine.runtime.spool import RowData
-from hudi_flight_engine.write.coordinator import dry_run_write
-from hudi_flight_engine.write.fingerprint import compute_fingerprint
-from hudi_flight_engine.write.request import (
+from hudi_flight_engine.spi import (
     CommitOptions,
+    RowData,
     SchemaOptions,
     SequenceUpdate,
     WriteOptions,
     WriteRows,
+    compute_fingerprint,
+    dry_run_write,
 )
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.catalog import create_table_at

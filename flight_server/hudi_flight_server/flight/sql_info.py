@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from hudi_flight_engine.schema.column_types import MAX_PRECISION, type_name
+from hudi_flight_engine.spi import MAX_PRECISION, type_name
 
 
 def required_field(name: str, type: pa.DataType) -> "pa.Field[Any]":

@@ -19,7 +19,7 @@ import pyarrow as pa
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 
-from hudi_flight_engine.runtime import counters
+from hudi_flight_engine.spi import counters
 from hudi_flight_server.core.manager import SessionManager
 from hudi_flight_server.core.session import TRAFFIC_COUNTERS, RequestContext
 

@@ -17,8 +17,7 @@ from hudi_flight_engine.errors import (
     SchemaMismatchError,
     StorageError,
 )
-from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.schema.column_types import type_name
+from hudi_flight_engine.spi import Spool, type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload

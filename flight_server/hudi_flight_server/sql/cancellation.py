@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from hudi_flight_engine.errors import HudiError, TooLargeError
-from hudi_flight_engine.runtime.scheduler import run_periodically
+from hudi_flight_engine.spi import run_periodically
 from hudi_flight_server.core.session import CancelledError
 
 _POLL_SECONDS = 0.05

@@ -12,8 +12,7 @@ from hudi_flight.protocol.requests import (
     DropTableRequest,
     TableSettings,
 )
-from hudi_flight_engine.config.property_rules import TableDefinition, non_default_properties
-from hudi_flight_engine.config.table_config import TableConfig
+from hudi_flight_engine import Description
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
@@ -21,8 +20,7 @@ from hudi_flight_engine.errors import (
     UnsupportedError,
     did_you_mean,
 )
-from hudi_flight_engine.read.description import Description
-from hudi_flight_engine.schema.column_types import type_name
+from hudi_flight_engine.spi import TableConfig, TableDefinition, non_default_properties, type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.write import was_created_by
 from hudi_flight_server.sql.dml.target import spelling, table_name

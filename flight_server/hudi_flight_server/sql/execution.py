@@ -10,7 +10,7 @@ from sqlglot import exp
 
 from hudi_flight_engine import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.runtime.spool import Spool
+from hudi_flight_engine.spi import Spool
 from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.query import (
     Plan,

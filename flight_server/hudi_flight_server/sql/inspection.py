@@ -3,10 +3,8 @@
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight_engine.arrow.arrays import top_level_columns
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.schema.column_types import type_name
-from hudi_flight_engine.schema.columns import META_COLUMNS
+from hudi_flight_engine.spi import META_COLUMNS, top_level_columns, type_name
 from hudi_flight_server.sql.ddl import create_statement
 from hudi_flight_server.sql.execution import Execution, StatementHandler
 from hudi_flight_server.sql.grammar import ShowCreate

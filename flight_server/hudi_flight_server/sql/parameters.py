@@ -8,10 +8,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
-from hudi_flight_engine.schema.coercion import cast_losslessly
-from hudi_flight_engine.schema.columns import META_COLUMNS
-from hudi_flight_engine.schema.infinity import replace_infinities
-from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.spi import META_COLUMNS, TableSchema, cast_losslessly, replace_infinities
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.resolver import is_cte_reference
 from hudi_flight_server.sql.syntax import to_literal, to_sql_type

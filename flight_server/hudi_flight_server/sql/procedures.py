@@ -6,15 +6,18 @@ from typing import Any, get_type_hints
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight_engine import Verification, WriteResult
+from hudi_flight_engine import (
+    ArchiveResult,
+    CleanResult,
+    ClusteringResult,
+    CompactionResult,
+    EraseResult,
+    IndexResult,
+    SavepointResult,
+    Verification,
+    WriteResult,
+)
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
-from hudi_flight_engine.services.archive import ArchiveResult
-from hudi_flight_engine.services.clean import CleanResult
-from hudi_flight_engine.services.cluster import ClusteringResult
-from hudi_flight_engine.services.erase import EraseResult
-from hudi_flight_engine.services.index import IndexResult
-from hudi_flight_engine.services.savepoint import SavepointResult
-from hudi_flight_engine.write.compactor import CompactionResult
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.grammar import CallProcedure
 from hudi_flight_server.sql.parameters import bind_parameters

@@ -17,8 +17,7 @@ from duckdb._sources.nodes import Binary, Col, In, Lit, Node, Postfix, Unary, ex
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import parse_filter
-from hudi_flight_engine.runtime.memory import MemoryBudget
+from hudi_flight_engine.spi import MemoryBudget, parse_filter
 from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.resolver import TableUse
 from hudi_flight_server.sql.syntax import quoted

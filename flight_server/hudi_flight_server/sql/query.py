@@ -9,10 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from hudi_flight_engine import Runtime, Scan
-from hudi_flight_engine.runtime.cache import Cache
-from hudi_flight_engine.runtime.memory import MemoryBudget
-from hudi_flight_engine.schema.columns import decoded_type
-from hudi_flight_engine.schema.infinity import replace_infinities
+from hudi_flight_engine.spi import Cache, MemoryBudget, decoded_type, replace_infinities
 from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewritten
 from hudi_flight_server.sql.pushdown import Feeds, Open, TableSource

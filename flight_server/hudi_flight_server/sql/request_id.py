@@ -13,9 +13,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from hudi_flight.protocol.flight_sql import REQUEST_ID
-from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.errors import InvalidRequestError, StorageError, UnsupportedError
-from hudi_flight_engine.write.fingerprint import compute_fingerprint
+from hudi_flight_engine.spi import OutcomeUnknownError, compute_fingerprint
 from hudi_flight_server.sql.syntax import tokenize
 
 EXAMPLE = f"/* {REQUEST_ID} = 'a-unique-text' */"

@@ -11,7 +11,7 @@ from sqlglot import exp
 
 from hudi_flight_engine import SliceFiles
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
-from hudi_flight_engine.schema.columns import META_COLUMNS
+from hudi_flight_engine.spi import META_COLUMNS
 from hudi_flight_server.sql.syntax import quoted, render
 from hudi_flight_server.sql.tables import (
     StatementTables,

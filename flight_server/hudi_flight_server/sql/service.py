@@ -16,7 +16,7 @@ from hudi_flight.protocol.flight_sql import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight.protocol.ipc import check_utf8_names, split_batch
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError
-from hudi_flight_engine.runtime.spool import read_whole
+from hudi_flight_engine.spi import read_whole
 from hudi_flight_server.core.limits import check_statement
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload

@@ -12,7 +12,7 @@ from sqlglot.generators.duckdb import DuckDBGenerator
 from sqlglot.parsers.duckdb import DuckDBParser
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.schema.columns import decoded_type, is_bytes, is_text
+from hudi_flight_engine.spi import decoded_type, is_bytes, is_text
 from hudi_flight_server.sql.grammar import Grammar
 
 TOO_DEEP = "the statement is nested too deeply"

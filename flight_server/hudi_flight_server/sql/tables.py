@@ -11,9 +11,8 @@ from sqlglot import exp
 
 from hudi_flight.protocol.requests import PutRequest, TableSettings
 from hudi_flight_engine import Scan, Table, WriteResult
-from hudi_flight_engine.cdc.changes import CHANGE_COLUMN
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
-from hudi_flight_engine.runtime.spool import RowData
+from hudi_flight_engine.spi import CHANGE_COLUMN, RowData
 from hudi_flight_server.core import actions
 from hudi_flight_server.core.auth import DeniedError
 from hudi_flight_server.core.session import Session

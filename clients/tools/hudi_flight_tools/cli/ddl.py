@@ -10,12 +10,17 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from hudi_flight import Description
-from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.keygen import partition_ranges
-from hudi_flight_engine.keygen.partition_paths import DEFAULT_PARTITION
-from hudi_flight_engine.schema.column_types import type_name
-from hudi_flight_engine.schema.columns import META_FIELDS, NodeKind, child_types, node_kind
+from hudi_flight_engine.spi import (
+    DEFAULT_PARTITION,
+    META_FIELDS,
+    NodeKind,
+    TableConfig,
+    child_types,
+    node_kind,
+    partition_ranges,
+    type_name,
+)
 from hudi_flight_server.core.warehouse import is_object_store, local_folder
 
 _SERDE = "org.apache.hadoop.hive.ql.io.parquet.serde.ParquetHiveSerDe"

@@ -152,7 +152,7 @@ def verify(
 
 def print_description(description: "Description", as_json: bool) -> None:
     """Print a table's settings and columns."""
-    from hudi_flight_engine.schema.column_types import type_name
+    from hudi_flight_engine.spi import type_name
     from hudi_flight_tools.cli.row_output import print_records
 
     columns = [{"name": field.name, "type": type_name(field.type)} for field in description.schema]

@@ -224,7 +224,7 @@ def load(
 
 def _parse_column_types(texts: Mapping[str, str]) -> "dict[str, pa.DataType]":
     from hudi_flight_engine.errors import HudiError
-    from hudi_flight_engine.schema.column_types import parse_type
+    from hudi_flight_engine.spi import parse_type
 
     try:
         return {name: parse_type(text) for name, text in texts.items()}
@@ -294,7 +294,7 @@ def _show_progress(inputs: "Sequence[InputFile]") -> Iterator[Callable[[int], No
 def _summarize_as_json(
     outcome: "LoadResult", load_options: "LoadOptions", inputs: "Sequence[InputFile]"
 ) -> dict[str, Any]:
-    from hudi_flight_engine.schema.column_types import type_name
+    from hudi_flight_engine.spi import type_name
 
     schema = outcome.preview.schema
     return {
@@ -335,7 +335,7 @@ def _describe_columns(rows: "pa.RecordBatch") -> Iterator[str]:
     """Yield a line for each column, with its type and a few of its values."""
     import pyarrow as pa
 
-    from hudi_flight_engine.schema.column_types import type_name
+    from hudi_flight_engine.spi import type_name
 
     types = [type_name(kind) for kind in rows.schema.types]
     name_width, type_width = max(map(len, rows.schema.names)), max(map(len, types))

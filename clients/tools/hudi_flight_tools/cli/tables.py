@@ -53,7 +53,7 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Make an empty table. To make one from files, see load."""
-    from hudi_flight_engine.schema.column_types import parse_columns
+    from hudi_flight_engine.spi import parse_columns
 
     columns, settings = parse_columns(schema), parse_key_values(properties, "--property")
     with connection_options.connect(creates=True) as connection:

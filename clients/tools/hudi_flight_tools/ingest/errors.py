@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from hudi_flight.errors import InvalidRequestError
 from hudi_flight_engine.errors import SchemaMismatchError
-from hudi_flight_engine.schema.columns import Array
+from hudi_flight_engine.spi import Array
 
 
 class IngestError(Exception):

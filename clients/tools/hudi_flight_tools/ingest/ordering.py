@@ -10,15 +10,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import (
+from hudi_flight_engine.spi import (
+    IS_DELETED,
+    Array,
     Indices,
     Mask,
+    child_arrays,
+    child_types,
     column_at,
     dictionary_encode,
+    nulls,
     to_mask,
     top_level_columns,
 )
-from hudi_flight_engine.schema.columns import IS_DELETED, Array, child_arrays, child_types, nulls
 from hudi_flight_tools.ingest.decoding.changes import Changes, common_type, widened
 from hudi_flight_tools.ingest.decoding.messages import TargetLayout
 

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import group_positions, to_mask
-from hudi_flight_engine.schema.columns import IS_DELETED
+from hudi_flight_engine.spi import IS_DELETED, group_positions, to_mask
 from hudi_flight_tools.ingest.connection import ReconnectingClient
 from hudi_flight_tools.ingest.decoding.changes import Changes, untyped, widened, without_blanks
 from hudi_flight_tools.ingest.decoding.messages import (

@@ -16,8 +16,7 @@ from hudi_flight import (
     TooLargeError,
 )
 from hudi_flight.protocol.requests import Operation, SchemaStrategy
-from hudi_flight_engine.arrow.arrays import column_at, top_level_columns
-from hudi_flight_engine.schema.columns import IS_DELETED
+from hudi_flight_engine.spi import IS_DELETED, column_at, top_level_columns
 from hudi_flight_tools.ingest.connection import ReconnectingClient
 from hudi_flight_tools.ingest.decoding.messages import TargetLayout, key_of
 from hudi_flight_tools.ingest.errors import BadMessageError, IngestError, OffsetsMovedError

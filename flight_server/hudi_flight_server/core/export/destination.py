@@ -16,10 +16,7 @@ from typing import IO
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import HudiError, InvalidRequestError, StorageError
-from hudi_flight_engine.runtime.threads import BoundedExecutor
-from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.storage.clouds.address import parse_uri
-from hudi_flight_engine.storage.locations import open_storage
+from hudi_flight_engine.spi import BoundedExecutor, join_path, open_storage, parse_uri
 from hudi_flight_server.core.warehouse import is_object_store, local_folder
 
 _MAX_CONCURRENT_UPLOADS = 8

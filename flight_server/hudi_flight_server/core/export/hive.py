@@ -8,10 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import Indices, dictionary_encode
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
-from hudi_flight_engine.keygen.partition_paths import DEFAULT_PARTITION, escape_folder_name
-from hudi_flight_engine.schema.column_types import type_name
+from hudi_flight_engine.spi import (
+    DEFAULT_PARTITION,
+    Indices,
+    dictionary_encode,
+    escape_folder_name,
+    type_name,
+)
 from hudi_flight_server.core.export.text import is_number, is_text, to_text
 
 PARTITION_TYPES = b"hudi.flight.partition_types"

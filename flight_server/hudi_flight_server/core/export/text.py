@@ -177,7 +177,7 @@ def _time_text(values: Values) -> Values:
         return text
     if _types.is_time(type):
         return pc.if_else(is_out_of_range, "24:00:00", text)
-    from hudi_flight_engine.schema.infinity import replace_infinities
+    from hudi_flight_engine.spi import replace_infinities
 
     out_of_range = replace_infinities(values.filter(is_out_of_range)).to_numpy(zero_copy_only=False)
     spelled = pa.array(np.datetime_as_string(out_of_range, "D" if _types.is_date(type) else None))

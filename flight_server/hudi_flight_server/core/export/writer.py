@@ -21,9 +21,8 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from hudi_flight.protocol.requests import ExportRequest
-from hudi_flight_engine.arrow.arrays import group_positions, rebatch, take
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.runtime.spill import SpilledPartitions
+from hudi_flight_engine.spi import SpilledPartitions, group_positions, rebatch, take
 from hudi_flight_server.core.export.destination import ExportDestination
 from hudi_flight_server.core.export.hive import drop_partition_columns, partition_folders
 from hudi_flight_server.core.export.text import CsvWriter, json_lines

@@ -11,17 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from hudi_flight_engine.arrow.arrays import Mask, column_at, to_mask, top_level_columns
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
-from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.schema.coercion import coerce_rows
-from hudi_flight_engine.transaction import MergeInto
-from hudi_flight_engine.write.batch import require_columns
-from hudi_flight_engine.write.merge_into import (
+from hudi_flight_engine.spi import (
     ACTION,
     IDENTITY,
     CardinalityViolationError,
+    Mask,
+    MergeInto,
     RowAction,
+    Spool,
+    coerce_rows,
+    column_at,
+    require_columns,
+    to_mask,
+    top_level_columns,
 )
 from hudi_flight_server.sql.dml.target import (
     Offer,

@@ -7,11 +7,14 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
-from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.schema.columns import IS_DELETED, META_COLUMNS
-from hudi_flight_engine.transaction import Write
-from hudi_flight_engine.write.overwrite import StaticOverwrite
-from hudi_flight_engine.write.request import WriteRows
+from hudi_flight_engine.spi import (
+    IS_DELETED,
+    META_COLUMNS,
+    Spool,
+    StaticOverwrite,
+    Write,
+    WriteRows,
+)
 from hudi_flight_server.sql.dml.target import (
     Offer,
     TargetTable,

@@ -7,9 +7,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
-from hudi_flight_engine.runtime.spool import Spool
-from hudi_flight_engine.schema.columns import IS_DELETED, META_COLUMNS
-from hudi_flight_engine.write.merge_into import RowAction
+from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, RowAction, Spool
 from hudi_flight_server.sql.dml.evaluation import (
     Branch,
     Clause,

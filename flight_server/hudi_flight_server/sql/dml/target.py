@@ -9,10 +9,7 @@ from sqlglot import exp
 
 from hudi_flight_engine import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
-from hudi_flight_engine.schema.columns import META_COLUMNS
-from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.transaction import Write
-from hudi_flight_engine.write.target import reconcile_write_schema
+from hudi_flight_engine.spi import META_COLUMNS, TableSchema, Write, reconcile_write_schema
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.execution import Execution

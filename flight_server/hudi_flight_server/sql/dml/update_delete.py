@@ -8,10 +8,18 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight_engine.arrow.arrays import filter_rows, positions_in, with_column
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.runtime.spool import Spool, read_in_steps
-from hudi_flight_engine.write.merge_into import ACTION, IDENTITY, RowAction, row_ids
+from hudi_flight_engine.spi import (
+    ACTION,
+    IDENTITY,
+    RowAction,
+    Spool,
+    filter_rows,
+    positions_in,
+    read_in_steps,
+    row_ids,
+    with_column,
+)
 from hudi_flight_server.sql.dml.evaluation import (
     Branch,
     Clause,

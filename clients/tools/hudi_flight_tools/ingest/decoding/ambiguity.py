@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from hudi_flight_engine.schema.columns import Array
+from hudi_flight_engine.spi import Array
 from hudi_flight_tools.ingest.errors import first_true, refuse_lost
 from hudi_flight_tools.ingest.options import FileOptions
 

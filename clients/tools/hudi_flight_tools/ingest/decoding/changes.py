@@ -8,8 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import Indices, Mask, to_mask
-from hudi_flight_engine.schema.columns import Array, child_arrays, child_types, nulls, reassemble
+from hudi_flight_engine.spi import (
+    Array,
+    Indices,
+    Mask,
+    child_arrays,
+    child_types,
+    nulls,
+    reassemble,
+    to_mask,
+)
 from hudi_flight_tools.ingest.errors import BadMessageError
 
 _WIDENING: tuple[pa.DataType, ...] = (pa.int32(), pa.int64(), pa.float64())

@@ -11,12 +11,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import Indices, group_positions, to_mask
-from hudi_flight_engine.expr import types
-from hudi_flight_engine.schema.column_types import type_name
-from hudi_flight_engine.schema.columns import Array, child_arrays, nulls
-from hudi_flight_engine.schema.infinity import cast_times, parse_infinities
-from hudi_flight_engine.schema.leaf_casts import cast_leaf
+from hudi_flight_engine.spi import (
+    Array,
+    Indices,
+    cast_leaf,
+    cast_times,
+    child_arrays,
+    group_positions,
+    nulls,
+    parse_infinities,
+    to_mask,
+    type_name,
+    types,
+)
 from hudi_flight_tools.ingest.decoding.json_parser import trimmed
 from hudi_flight_tools.ingest.errors import BadMessageError, IngestError
 

@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import Mask, to_mask
-from hudi_flight_engine.schema.columns import Array, child_arrays, reassemble
+from hudi_flight_engine.spi import Array, Mask, child_arrays, reassemble, to_mask
 from hudi_flight_tools.ingest.decoding.json_types import Slot
 
 _ITEMS_WITH_PLACEHOLDER = (

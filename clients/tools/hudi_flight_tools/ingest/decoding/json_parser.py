@@ -13,9 +13,16 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from hudi_flight.protocol.codec import JsonNumber
-from hudi_flight_engine.arrow.arrays import Mask, to_mask
 from hudi_flight_engine.errors import SchemaMismatchError
-from hudi_flight_engine.schema.columns import VALUE, Array, child_arrays, child_types, reassemble
+from hudi_flight_engine.spi import (
+    VALUE,
+    Array,
+    Mask,
+    child_arrays,
+    child_types,
+    reassemble,
+    to_mask,
+)
 from hudi_flight_server.records import records_to_table
 from hudi_flight_tools.ingest.errors import BadMessageError
 

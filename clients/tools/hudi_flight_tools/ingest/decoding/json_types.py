@@ -11,11 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import to_mask
-from hudi_flight_engine.schema.column_types import type_name
-from hudi_flight_engine.schema.columns import Array, child_arrays, child_types, nulls, reassemble
-from hudi_flight_engine.schema.infinity import is_time
-from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
+from hudi_flight_engine.spi import (
+    Array,
+    cast_leaf,
+    child_arrays,
+    child_types,
+    is_castable,
+    is_time,
+    nulls,
+    reassemble,
+    to_mask,
+    type_name,
+)
 from hudi_flight_server.records import narrow_if_lossless
 from hudi_flight_tools.ingest.decoding import connect
 from hudi_flight_tools.ingest.decoding.changes import common_type, widened

@@ -9,8 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import Indices, Mask, to_mask, top_level_columns
-from hudi_flight_engine.schema.columns import Array, child_arrays, nulls
+from hudi_flight_engine.spi import (
+    Array,
+    Indices,
+    Mask,
+    child_arrays,
+    nulls,
+    to_mask,
+    top_level_columns,
+)
 from hudi_flight_tools.ingest.decoding.changes import Changes, common_type, joined
 from hudi_flight_tools.ingest.decoding.connect import (
     ConnectSchema,

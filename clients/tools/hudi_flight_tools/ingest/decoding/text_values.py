@@ -10,11 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import Mask, to_mask
-from hudi_flight_engine.schema.coercion import cast_losslessly
-from hudi_flight_engine.schema.column_types import type_name
-from hudi_flight_engine.schema.columns import Array, child_arrays, nulls
-from hudi_flight_engine.schema.infinity import cast_times, parse_infinities
+from hudi_flight_engine.spi import (
+    Array,
+    Mask,
+    cast_losslessly,
+    cast_times,
+    child_arrays,
+    nulls,
+    parse_infinities,
+    to_mask,
+    type_name,
+)
 from hudi_flight_tools.ingest.decoding.ambiguity import Context
 from hudi_flight_tools.ingest.decoding.connect import from_base64
 from hudi_flight_tools.ingest.decoding.json_parser import parse_objects

@@ -11,9 +11,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.schema.coercion import cast_losslessly
-from hudi_flight_engine.schema.column_types import new_column, type_name
-from hudi_flight_engine.schema.columns import Array, child_types, decoded, is_text, nulls
+from hudi_flight_engine.spi import (
+    Array,
+    cast_losslessly,
+    child_types,
+    decoded,
+    is_text,
+    new_column,
+    nulls,
+    type_name,
+)
 from hudi_flight_tools.ingest.decoding.ambiguity import Context, Doubt, Fork, Forks
 from hudi_flight_tools.ingest.decoding.changes import common_type
 from hudi_flight_tools.ingest.decoding.json_types import Slot, typed

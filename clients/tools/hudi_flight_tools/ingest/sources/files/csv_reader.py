@@ -15,8 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import to_mask
-from hudi_flight_engine.schema.columns import Array
+from hudi_flight_engine.spi import Array, to_mask
 from hudi_flight_server.core.export.text import CsvWriter, looks_escaped, unescape_formulas
 from hudi_flight_tools.ingest.decoding.text_values import is_number, respelled
 from hudi_flight_tools.ingest.errors import LoadError, first_true, shown

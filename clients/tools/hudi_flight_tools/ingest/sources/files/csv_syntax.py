@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from hudi_flight_engine.arrow.arrays import to_mask
-from hudi_flight_engine.schema.columns import Array
+from hudi_flight_engine.spi import Array, to_mask
 from hudi_flight_tools.ingest.errors import LoadError
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.input_files import (

@@ -26,11 +26,8 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import Mask
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_engine.keygen.partition_paths import DEFAULT_PARTITION
-from hudi_flight_engine.schema.column_types import parse_type
-from hudi_flight_engine.schema.columns import Array
+from hudi_flight_engine.spi import DEFAULT_PARTITION, Array, Mask, parse_type
 from hudi_flight_server.core.export.hive import EMPTY_MARK, PARTITION_TYPES, partition_value_texts
 from hudi_flight_tools.ingest.errors import LoadError
 from hudi_flight_tools.ingest.options import FileFormat, FileOptions

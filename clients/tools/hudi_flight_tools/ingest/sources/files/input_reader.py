@@ -11,8 +11,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import to_mask
-from hudi_flight_engine.schema.columns import IS_DELETED, Array, nulls
+from hudi_flight_engine.spi import IS_DELETED, Array, nulls, to_mask
 from hudi_flight_tools.ingest.errors import LoadError, first_true
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.columns import Column, settle

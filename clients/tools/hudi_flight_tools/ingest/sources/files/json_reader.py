@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight.protocol.codec import JsonNumber
-from hudi_flight_engine.arrow.arrays import Mask, to_mask
-from hudi_flight_engine.schema.columns import Array, child_arrays
+from hudi_flight_engine.spi import Array, Mask, child_arrays, to_mask
 from hudi_flight_server.records import records_to_table
 from hudi_flight_tools.ingest.decoding.json_parser import (
     parse_objects,

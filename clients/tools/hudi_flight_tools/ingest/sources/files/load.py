@@ -10,20 +10,24 @@ import pyarrow.compute as pc
 from hudi_flight import Connection, Description, WriteResult
 from hudi_flight.errors import NotFoundError
 from hudi_flight.protocol.requests import PutRequest, TableSettings
-from hudi_flight_engine.arrow.hashing import factorize_strings
-from hudi_flight_engine.config.property_rules import TableDefinition, new_config
-from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.keygen import check_key_columns, generator_properties
-from hudi_flight_engine.keygen.partition_paths import possible_path_formats
-from hudi_flight_engine.keygen.record_keys import possible_key_formats
-from hudi_flight_engine.runtime.sorting import Shuffle
-from hudi_flight_engine.schema.coercion import coerce_rows
-from hudi_flight_engine.schema.columns import IS_DELETED
-from hudi_flight_engine.schema.evolution import evolve_schema
-from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.write.plan import repeated_key_warnings
-from hudi_flight_engine.write.precombine import shift_row_number
+from hudi_flight_engine.spi import (
+    IS_DELETED,
+    Shuffle,
+    TableConfig,
+    TableDefinition,
+    TableSchema,
+    check_key_columns,
+    coerce_rows,
+    evolve_schema,
+    factorize_strings,
+    generator_properties,
+    new_config,
+    possible_key_formats,
+    possible_path_formats,
+    repeated_key_warnings,
+    shift_row_number,
+)
 from hudi_flight_tools.ingest.errors import LoadError
 from hudi_flight_tools.ingest.options import FileOptions, LoadOperation, LoadOptions
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.errors import did_you_mean
-from hudi_flight_engine.schema.columns import IS_DELETED, META_COLUMNS, Array, child_types
+from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, Array, child_types
 from hudi_flight_tools.ingest.errors import LoadError, shown
 from hudi_flight_tools.ingest.sources.files.input_files import Cells, Chunk
 

@@ -1,0 +1,226 @@
+"""The engine's interface for the server and the tools, beyond its public names.
+
+They import only `hudi_flight_engine`, its `errors` and this module, so `__all__` below is the
+whole of what a change to the engine can break for them. These names are not public: they may
+change in any release. Before adding one, see whether a method of `Table` or `Scan` would do.
+"""
+
+from hudi_flight_engine.arrow.arrays import (
+    Indices,
+    Mask,
+    column_at,
+    dictionary_encode,
+    filter_rows,
+    group_positions,
+    positions_in,
+    rebatch,
+    take,
+    to_mask,
+    top_level_columns,
+    with_column,
+)
+from hudi_flight_engine.arrow.hashing import factorize_strings
+from hudi_flight_engine.cdc.changes import CHANGE_COLUMN
+from hudi_flight_engine.commit.inflight import OutcomeUnknownError
+from hudi_flight_engine.config.property_rules import (
+    TableDefinition,
+    new_config,
+    non_default_properties,
+)
+from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
+from hudi_flight_engine.expr import parse_filter, types
+from hudi_flight_engine.keygen import check_key_columns, generator_properties, partition_ranges
+from hudi_flight_engine.keygen.partition_paths import (
+    DEFAULT_PARTITION,
+    escape_folder_name,
+    possible_path_formats,
+)
+from hudi_flight_engine.keygen.record_keys import possible_key_formats
+from hudi_flight_engine.runtime import counters
+from hudi_flight_engine.runtime.cache import Cache
+from hudi_flight_engine.runtime.limits import Limits
+from hudi_flight_engine.runtime.memory import MemoryBudget
+from hudi_flight_engine.runtime.scheduler import run_periodically
+from hudi_flight_engine.runtime.sorting import Shuffle
+from hudi_flight_engine.runtime.spill import SpilledPartitions
+from hudi_flight_engine.runtime.spool import RowData, Spool, read_in_steps, read_whole
+from hudi_flight_engine.runtime.threads import BoundedExecutor, concurrent_map
+from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
+from hudi_flight_engine.schema.column_types import (
+    MAX_PRECISION,
+    new_column,
+    parse_columns,
+    parse_type,
+    type_name,
+)
+from hudi_flight_engine.schema.columns import (
+    IS_DELETED,
+    META_COLUMNS,
+    META_FIELDS,
+    VALUE,
+    Array,
+    NodeKind,
+    child_arrays,
+    child_types,
+    decoded,
+    decoded_type,
+    is_bytes,
+    is_text,
+    node_kind,
+    nulls,
+    reassemble,
+)
+from hudi_flight_engine.schema.evolution import evolve_schema
+from hudi_flight_engine.schema.infinity import (
+    cast_times,
+    is_time,
+    parse_infinities,
+    replace_infinities,
+)
+from hudi_flight_engine.schema.leaf_casts import cast_decimal, cast_leaf, is_castable
+from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.services.drop import locked_for_drop, remove_locks, split_by_deletion_order
+from hudi_flight_engine.storage.base import join_path
+from hudi_flight_engine.storage.clouds.address import parse_uri
+from hudi_flight_engine.storage.locations import open_storage
+from hudi_flight_engine.transaction import MergeInto, Write
+from hudi_flight_engine.write.batch import require_columns
+from hudi_flight_engine.write.coordinator import dry_run_write
+from hudi_flight_engine.write.fingerprint import compute_fingerprint
+from hudi_flight_engine.write.merge_into import (
+    ACTION,
+    IDENTITY,
+    CardinalityViolationError,
+    RowAction,
+    row_ids,
+)
+from hudi_flight_engine.write.overwrite import StaticOverwrite
+from hudi_flight_engine.write.plan import repeated_key_warnings
+from hudi_flight_engine.write.precombine import shift_row_number
+from hudi_flight_engine.write.request import (
+    ANONYMOUS_AUTHOR,
+    Author,
+    CommitOptions,
+    SchemaOptions,
+    SequenceUpdate,
+    WriteOptions,
+    WriteRows,
+    check_sequence,
+)
+from hudi_flight_engine.write.stream import check_stream
+from hudi_flight_engine.write.target import reconcile_write_schema
+
+__all__ = [  # noqa: RUF022  # grouped by subject
+    # Transactions and row actions, for SQL that changes rows
+    "ACTION",
+    "IDENTITY",
+    "CardinalityViolationError",
+    "MergeInto",
+    "RowAction",
+    "StaticOverwrite",
+    "Write",
+    "row_ids",
+    # Write requests: their authors, options and fingerprints, and checking one beforehand
+    "ANONYMOUS_AUTHOR",
+    "Author",
+    "CommitOptions",
+    "OutcomeUnknownError",
+    "SchemaOptions",
+    "SequenceUpdate",
+    "WriteOptions",
+    "WriteRows",
+    "check_sequence",
+    "check_stream",
+    "compute_fingerprint",
+    "dry_run_write",
+    "reconcile_write_schema",
+    "repeated_key_warnings",
+    "require_columns",
+    "shift_row_number",
+    # Scans and filters
+    "CHANGE_COLUMN",
+    "parse_filter",
+    "types",
+    # Table definitions, record keys and partition paths
+    "DEFAULT_PARTITION",
+    "PROPERTIES_FILE",
+    "TableConfig",
+    "TableDefinition",
+    "check_key_columns",
+    "escape_folder_name",
+    "generator_properties",
+    "new_config",
+    "non_default_properties",
+    "partition_ranges",
+    "possible_key_formats",
+    "possible_path_formats",
+    # Storage, and dropping a table
+    "join_path",
+    "locked_for_drop",
+    "open_storage",
+    "parse_uri",
+    "remove_locks",
+    "split_by_deletion_order",
+    # The memory budget, and rows that spill to disk
+    "Cache",
+    "MemoryBudget",
+    "RowData",
+    "Shuffle",
+    "SpilledPartitions",
+    "Spool",
+    "read_in_steps",
+    "read_whole",
+    # Limits, threads and counters
+    "BoundedExecutor",
+    "Limits",
+    "concurrent_map",
+    "counters",
+    "run_periodically",
+    # Schemas, column types and nested columns
+    "IS_DELETED",
+    "MAX_PRECISION",
+    "META_COLUMNS",
+    "META_FIELDS",
+    "VALUE",
+    "Array",
+    "NodeKind",
+    "TableSchema",
+    "child_arrays",
+    "child_types",
+    "decoded",
+    "decoded_type",
+    "evolve_schema",
+    "is_bytes",
+    "is_text",
+    "new_column",
+    "node_kind",
+    "nulls",
+    "parse_columns",
+    "parse_type",
+    "reassemble",
+    "type_name",
+    # Converting values without loss
+    "cast_decimal",
+    "cast_leaf",
+    "cast_losslessly",
+    "cast_times",
+    "coerce_rows",
+    "is_castable",
+    "is_time",
+    "parse_infinities",
+    "replace_infinities",
+    # Array functions that pyarrow lacks
+    "Indices",
+    "Mask",
+    "column_at",
+    "dictionary_encode",
+    "factorize_strings",
+    "filter_rows",
+    "group_positions",
+    "positions_in",
+    "rebatch",
+    "take",
+    "to_mask",
+    "top_level_columns",
+    "with_column",
+]
