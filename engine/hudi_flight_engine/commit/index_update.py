@@ -8,7 +8,7 @@ An `IndexUpdate` goes through four steps:
 4. `write` stores the logs as the commit is buffered. They are too large for a commit intent, so
    most go straight to storage, where they count only once the commit has completed.
 
-Building an index and verifying one use the same `RecordIndexEncoder` and `measure_slices`.
+The services that build and verify an index share the helpers at the end of this module.
 """
 
 from __future__ import annotations
@@ -66,10 +66,7 @@ from hudi_flight_engine.metadata.record_index import (
     encode_location,
     resolve_key_events,
 )
-from hudi_flight_engine.metadata.value_ranges import (
-    ValueRanges,
-    merge_ranges,
-)
+from hudi_flight_engine.metadata.value_ranges import ValueRanges, merge_ranges
 from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, list_file_groups
 from hudi_flight_engine.metadata.writer import (
     EncodedLog,
@@ -262,9 +259,7 @@ class IndexUpdate:
     def _measure_again(self, now: TableState, commit: CommitMetadata) -> None:
         """Measure a service's files again, since their schema is no longer the table's."""
         snapshot, runtime = Snapshot(now), self._context.runtime
-        self._indexes = MaintainedIndexes.of(
-            now.storage, now.config, snapshot.schema, snapshot.schema
-        )
+        self._indexes = MaintainedIndexes.of(now.storage, now.config, snapshot.schema)
         slices = [
             FileSlice(stat.partition, stat.file_id, DataFile(stat.partition, name, stat.size), ())
             for stat in commit.stats
@@ -280,9 +275,7 @@ class IndexUpdate:
         runtime, snapshot, indexes = self._context.runtime, Snapshot(now), self._indexes
         earlier = indexes.columns
         if snapshot.schema != self._reader.schema:
-            earlier = MaintainedIndexes.of(
-                now.storage, now.config, snapshot.schema, snapshot.schema
-            ).columns
+            earlier = MaintainedIndexes.of(now.storage, now.config, snapshot.schema).columns
             definitions = indexes.definitions
             if definitions and definitions.columns and list(earlier) != list(indexes.columns):
                 definitions.with_columns(list(indexes.columns)).store(buffer)
@@ -368,6 +361,7 @@ class _StatsRefresh:
         if retyped and "isTightBound" not in self.schema:
             # Hudi 0.15 would merge records of two types. It skips no file that has none at all.
             return column_stats_deletes(files, {*self.columns, *dropped})
+        # One column shows which files have statistics at all. The others stay without.
         sample_column = next(iter(self.earlier_columns), "")
         keys = [str(key) for key in column_stats_keys(sample_column, self._remeasured).to_pylist()]
         stored = look_up_records(open_index(), keys)
@@ -451,17 +445,19 @@ def measure_slices(
 ) -> dict[PartitionAndName, ValueRanges]:
     """Measure file slices in parallel, and return each file's ranges, widened for storing."""
 
-    def work(one: FileSlice) -> dict[PartitionAndName, ValueRanges]:
-        return widen_file_ranges(measure_slice(reader, one, columns, known), columns)
+    def work(file_slice: FileSlice) -> dict[PartitionAndName, ValueRanges]:
+        return widen_file_ranges(measure_slice(reader, file_slice, columns, known), columns)
 
     storage = reader.snapshot.state.storage
-    measured = runtime.map(work, slices if columns else (), storage, lambda one: one.size)
+    measured = runtime.map(
+        work, slices if columns else (), storage, lambda file_slice: file_slice.size
+    )
     return {file: ranges for files in measured for file, ranges in files.items()}
 
 
 def measure_slice(
     reader: SnapshotReader,
-    one: FileSlice,
+    file_slice: FileSlice,
     columns: Collection[str],
     known: Collection[PartitionAndName] = (),
     *,
@@ -472,28 +468,27 @@ def measure_slice(
     Files that are `known` may be left out. Unless `as_stored`, a log of partial updates gets the
     ranges of the whole slice.
     """
-    blocks = [block for block in reader.log_blocks(one) if not block.holds_deletes]
+    blocks = [block for block in reader.log_blocks(file_slice) if not block.holds_deletes]
     has_partial_updates = not as_stored and any(block.is_partial for block in blocks)
     needed = top_level_columns(*columns)
 
     def tables(path: str) -> Iterator[pa.Table]:
-        if one.base and one.base.path == path:
-            for chunk in reader.chunks(one.base):
-                yield from reader.read_base_rows(one.base, chunk, needed)
+        if file_slice.base and file_slice.base.path == path:
+            for chunk in reader.chunks(file_slice.base):
+                yield from reader.read_base_rows(file_slice.base, chunk, needed)
         yield from (
             reader.read_block_rows(block, needed) for block in blocks if block.file.path == path
         )
 
     found: dict[PartitionAndName, ValueRanges] = {}
-    for file in one.files:
+    for file in file_slice.files:
         if has_partial_updates or (file.partition, str(file.name)) not in known:
             pieces = (measure_rows(rows, columns, {}) for rows in tables(file.path))
             found[file.partition, str(file.name)] = merge_ranges(pieces)
-    if (
-        has_partial_updates
-    ):  # a filter may match a row that is made of several files, and none of them
+    if has_partial_updates:
+        # A filter may match a row that is merged from several files, but none of them alone.
         total = merge_ranges(found.values())
-        found |= {(log.partition, str(log.name)): total for log in one.logs}
+        found |= {(log.partition, str(log.name)): total for log in file_slice.logs}
     return found
 
 
@@ -582,16 +577,18 @@ class RecordIndexEncoder:
                 self.met_stale_entries = True
 
     def _first_live_key(self, keys: Any, group: FileGroupId) -> str | None:
-        for one in (one for one in self.reader.snapshot.slices(group[0]) if one.group == group):
-            for rows in chain.from_iterable(open_slice(self.reader, one, [RECORD_KEY])):
+        for file_slice in self.reader.snapshot.slices(group[0]):
+            if file_slice.group != group:
+                continue
+            for rows in chain.from_iterable(open_slice(self.reader, file_slice, [RECORD_KEY])):
                 if len(live := rows[RECORD_KEY].filter(pc.is_in(rows[RECORD_KEY], keys))):
                     return str(live[0])
         return None
 
 
 def add_slice_keys(
-    events: KeyEvents, reader: SnapshotReader, one: FileSlice, event: KeyEvent
+    events: KeyEvents, reader: SnapshotReader, file_slice: FileSlice, event: KeyEvent
 ) -> None:
     """Read the live keys of a file slice, and add them to `events`."""
-    for rows in chain.from_iterable(open_slice(reader, one, [RECORD_KEY])):
-        events.add(rows[RECORD_KEY], event, one.group)
+    for rows in chain.from_iterable(open_slice(reader, file_slice, [RECORD_KEY])):
+        events.add(rows[RECORD_KEY], event, file_slice.group)

@@ -34,7 +34,12 @@ from hudi_flight_engine.metadata.compaction import (
 from hudi_flight_engine.metadata.files_partition import FileSizes, listing_changes
 from hudi_flight_engine.metadata.indexes import MaintainedIndexes
 from hudi_flight_engine.metadata.metadata_table import COMPACT_AFTER, compaction_interval
-from hudi_flight_engine.metadata.partitions import COLUMN_STATS, declared_indexes, supported_indexes
+from hudi_flight_engine.metadata.partitions import (
+    COLUMN_STATS,
+    PARTITION_STATS,
+    declared_indexes,
+    supported_indexes,
+)
 from hudi_flight_engine.metadata.record_index import record_index_completeness
 from hudi_flight_engine.metadata.view import (
     METADATA_FOLDER,
@@ -72,32 +77,35 @@ def drop_unmaintained_indexes(
     Returns the state after that, and the indexes that are left. `schema` is the new schema, if the
     write changes the table's.
     """
-    indexes, storage = MaintainedIndexes(), state.storage
     if not state.config.metadata_partitions:
-        return state, indexes
-    folders: list[str] = []
-    if supported_indexes(state.config):
-        before = Snapshot(state).schema
-        find_indexes = partial(
-            MaintainedIndexes.of, storage, state.config, before, schema or before
-        )
-        indexes, folders = concurrent_pair(
-            storage, find_indexes, partial(storage.names, METADATA_FOLDER)
-        )
-        # An index whose folder has been deleted is dropped too.
-        names = [name for name in indexes.names if name in folders]
-        if indexes.columns and COLUMN_STATS not in names:
-            indexes = replace(indexes, columns={})
-            names = [name for name in names if not name.endswith("_stats")]
-        indexes = replace(indexes, names=names)
+        return state, MaintainedIndexes()
+    indexes, folders = _find_maintained_indexes(state, schema)
     config = context.metadata.prepare(state.config, state.timeline, indexes.names, folders)
-    if indexes.unsupported_reason:
-        _log.warning(
-            "dropping the statistics of %s, given %s", config.name, indexes.unsupported_reason
-        )
-    return _with_config(state, config), indexes if supported_indexes(
-        config
-    ) else MaintainedIndexes()
+    if reason := indexes.unsupported_reason:
+        _log.warning("dropping the statistics of %s, given %s", config.name, reason)
+    if not supported_indexes(config):
+        indexes = MaintainedIndexes()
+    return _with_config(state, config), indexes
+
+
+def _find_maintained_indexes(
+    state: TableState, new_schema: TableSchema | None
+) -> tuple[MaintainedIndexes, list[str]]:
+    """Return the indexes that a write can maintain, and the metadata table's folders if listed."""
+    if not supported_indexes(state.config):
+        return MaintainedIndexes(), []
+    storage, schema = state.storage, Snapshot(state).schema
+    indexes, folders = concurrent_pair(
+        storage,
+        partial(MaintainedIndexes.of, storage, state.config, schema, new_schema),
+        partial(storage.names, METADATA_FOLDER),
+    )
+    # An index whose folder has been deleted is dropped too.
+    names = [name for name in indexes.names if name in folders]
+    if indexes.columns and COLUMN_STATS not in names:
+        indexes = replace(indexes, columns={})
+        names = [name for name in names if name != PARTITION_STATS]
+    return replace(indexes, names=names), folders
 
 
 def ensure_metadata_table(context: TableContext, state: TableState) -> TableState:
@@ -107,8 +115,10 @@ def ensure_metadata_table(context: TableContext, state: TableState) -> TableStat
     listed = list_without_orphans(
         context.storage, state.history, partial(list_folders, context.storage)
     )
-    index = state.files_in(listed)  # with those that only time travel needs
-    known = {file.path for name in index.partitions for file in index.in_partition(name)}
+    table_files = state.files_in(listed)  # with those that only time travel needs
+    known = {
+        file.path for name in table_files.partitions for file in table_files.in_partition(name)
+    }
     # A clean is completed before it deletes, and would not tell the new table.
     retained = state.history.earliest_retained
     if retained and (earliest := state.history.find_commit(retained)):
@@ -117,7 +127,7 @@ def ensure_metadata_table(context: TableContext, state: TableState) -> TableStat
     files = {
         partition: {name: size for name, size in own.items() if join_path(partition, name) in known}
         for partition, own in listed.items()
-        if partition in index.partitions
+        if partition in table_files.partitions
     }
     clock = timeline_clock(context, state)
     return _with_config(
@@ -190,9 +200,8 @@ def maintain_metadata(context: TableContext, state: TableState) -> None:
         return
     has_background = context.runtime.maintenance and state.config.is_adopted
     postponed_until = 0 if state.config.text(COMPACT_AFTER) else metadata.postponed_until
-    is_due = (metadata.deltas_since_compaction or 0) >= max(
-        compaction_interval(state.config), postponed_until
-    )
+    due_after = max(compaction_interval(state.config), postponed_until)
+    is_due = (metadata.deltas_since_compaction or 0) >= due_after
     if is_due and not (has_background and metadata.awaits_compaction):
         compact_metadata(context, only_if_small=has_background)
 
@@ -235,7 +244,8 @@ def _plan_compaction(
     view, indexes = open_view(MetadataFolder(context.storage), None), supported_indexes(config)
     if view is None or declared_indexes(config, indexes):
         return None
-    # What may yet be rolled back must stay out of base files. To Hudi 0.15, they cover all before.
+    # What may yet be rolled back must stay out of base files. In version 6 nothing may be pending,
+    # since Hudi 0.15 assumes that a compaction covers every instant before it.
     if any(config.version == 6 or time in view.timeline.commits for time in data_timeline.pending):
         return None
     if config.version == 6:

@@ -24,7 +24,7 @@ from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY, Chunke
 _SAMPLE_ROWS = 1000
 _INFINITY_CODE = re.compile(r"92233720368\d{8}")
 """Matches another system's code for infinity. We read that as another value than its key has."""
-_Format = TypeVar("_Form", KeyFormat, PathFormat)
+_Format = TypeVar("_Format", KeyFormat, PathFormat)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class KeyGenerator:
         cls, config: TableConfig, schema: pa.Schema, stored: Callable[[], pa.Table | None]
     ) -> "KeyGenerator":
         """Infer a table's formats. `stored` loads a few rows with their meta columns, or None."""
-        generator_type(config)
+        generator_type(config)  # refuses one that is Java code
         if not config.has_meta_fields:
             # Such a table is only ever read, and stores no keys or paths to learn from.
             return cls(_infer_key_format(config, schema, None), None)
@@ -51,7 +51,7 @@ class KeyGenerator:
         )
 
     def record_keys(self, rows: pa.Table, strict: bool = True) -> Chunked:
-        """Return each row's key. Unless `strict`, null and empty values get Spark's placeholders."""
+        """Return each row's key. Unless `strict`, null and empty values get placeholders."""
         if self._key_format is None:
             raise InvalidRequestError("the table has no key")
         return self._key_format.spell(rows, strict)
@@ -86,11 +86,8 @@ def _infer_key_format(
         candidates = _matching_formats(candidates, _key_strings, sample, RECORD_KEY, subject)
     elif config.version >= 9:
         # Only an upgrade brings bare keys to this version, and it brings rows with them.
-        candidates = [
-            candidate
-            for candidate in candidates
-            if candidate.has_field_names == candidates[0].has_field_names
-        ]
+        usual = candidates[0]
+        candidates = [one for one in candidates if one.has_field_names == usual.has_field_names]
     unstable_columns = [name for name, data_type in types.items() if not has_stable_text(data_type)]
     return _choose_format(config, candidates, sample, unstable_columns, subject)
 
@@ -109,7 +106,7 @@ def _infer_path_format(
             candidates = _matching_formats(
                 candidates, _path_strings, sample, PARTITION_PATH, subject
             )
-        except UnsupportedError:
+        except UnsupportedError:  # Spark may have turned the dashes of dates into slashes
             slashed = possible_path_formats(config, schema, dashes_to_slashes=True)
             candidates = _matching_formats(slashed, _path_strings, sample, PARTITION_PATH, subject)
     unstable_columns = [

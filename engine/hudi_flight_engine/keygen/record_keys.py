@@ -35,7 +35,7 @@ class KeyFormat:
     timestamp_style: TimestampStyle = TimestampStyle.MICROS
 
     def spell(self, rows: pa.Table, strict: bool) -> Chunked:
-        """Return each row's key. Null and empty keys are refused if `strict`, or get placeholders."""
+        """Return each row's key. If `strict`, a null or empty key is refused."""
         texts = [field_text(rows, name, self.timestamp_style) for name in self.fields]
         if strict:
             self._check(texts)

@@ -1,8 +1,8 @@
 """Compacting and cleaning the metadata table, so that a reader opens few files.
 
-Hudi takes one compaction to cover every partition. The `files` partition is small, and is compacted
-as the compaction commits. The file groups of indexes are compacted beforehand, each by an
-`IndexCompaction`. `commit.metadata_maintenance` decides when.
+Hudi assumes that one compaction covers every partition. The file groups of the indexes are merged
+first, each by an `IndexCompaction`. Then `commit_metadata_compaction` merges the small `files`
+partition, and commits the whole. `commit.metadata_maintenance` decides when all that is due.
 """
 
 from __future__ import annotations
@@ -84,9 +84,10 @@ def compact_files_partition(
 
 def deltas_since_compaction(view: MetadataView) -> list[str]:
     """Return the times of the deltacommits that no compaction covers."""
-    commits = view.timeline.commits
-    start = max((time for time in commits if commits[time].action != DELTA_COMMIT), default="")
-    return [time for time in commits if time != start and view.slice_time(time) >= start]
+    start = last_compaction(view)
+    return [
+        time for time in view.timeline.commits if time != start and view.slice_time(time) >= start
+    ]
 
 
 def last_compaction(view: MetadataView) -> str:

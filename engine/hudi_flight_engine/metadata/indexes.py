@@ -40,8 +40,7 @@ _ENABLING_PROPERTIES = {
         "hoodie.metadata.global.record.level.index.enable",
     ],
 }
-"""The properties that turn each index on. We set the first, and the others if the table has them.
-"""
+"""The properties that turn each index on. We set the first, and any other that the table has."""
 _PARTITIONED_RECORD_INDEX = "hoodie.metadata.record.level.index.enable"
 _KEYS_PER_GROUP = 10_000_000
 
@@ -59,26 +58,29 @@ class MaintainedIndexes:
 
     @classmethod
     def of(
-        cls, storage: Storage, config: TableConfig, before: TableSchema, after: TableSchema
+        cls,
+        storage: Storage,
+        config: TableConfig,
+        schema: TableSchema,
+        new_schema: TableSchema | None = None,
     ) -> MaintainedIndexes:
-        """Find them for a commit that takes the table from one schema to another, or the same."""
+        """Work them out from the definitions. `new_schema` is for a commit that changes it."""
         present = supported_indexes(config)
         if not present:
             return cls()
         definitions = IndexDefinitions.load(storage, config)
-        names = [RECORD_INDEX] if RECORD_INDEX in present else []
+        record_index = [RECORD_INDEX] if RECORD_INDEX in present else []
         if definitions.records_are_partitioned or definitions.version_of(RECORD_INDEX) != "V1":
-            names = []
+            record_index = []
         # Partition statistics cannot stand alone, since Spark derives them from those of files.
         if COLUMN_STATS not in present:
-            return cls(names, {}, definitions)
+            return cls(record_index, {}, definitions)
         try:
-            columns = choose_stats_columns(config, definitions, before, after)
+            columns = choose_stats_columns(config, definitions, schema, new_schema or schema)
         except UnsupportedError as error:
-            return cls(names, {}, definitions, str(error))
-        return cls(
-            [*(name for name in present if name != RECORD_INDEX), *names], columns, definitions
-        )
+            return cls(record_index, {}, definitions, str(error))
+        statistics = [name for name in present if name != RECORD_INDEX]
+        return cls([*statistics, *record_index], columns, definitions)
 
 
 def choose_payload_schema(view: MetadataView, columns: StatsColumns) -> str:
@@ -130,11 +132,12 @@ def with_related_indexes(config: TableConfig, names: Collection[str]) -> list[st
     wanted = set(names)
     if wanted & {COLUMN_STATS, PARTITION_STATS}:
         wanted.add(COLUMN_STATS)
-        # Dropping the statistics turns both off, which does not mean that one is unwanted.
-        is_disabled = [
-            _is_enabled(config, name) is False for name in (COLUMN_STATS, PARTITION_STATS)
-        ]
-        by_default = supports_partition_stats(config) and is_disabled != [False, True]
+        # Dropping the statistics turns both off, which is no choice against partition statistics.
+        is_opted_out = (
+            _is_enabled(config, PARTITION_STATS) is False
+            and _is_enabled(config, COLUMN_STATS) is not False
+        )
+        by_default = supports_partition_stats(config) and not is_opted_out
         if by_default or PARTITION_STATS in config.metadata_partitions:
             wanted.add(PARTITION_STATS)
     return sorted(wanted)

@@ -2,7 +2,8 @@
 
 A scan uses it to rule out whole partitions before it looks at their files. The records are those of
 `column_stats`, with a partition's name in place of a file's. Unlike a file's range, a partition's
-changes with every write, so a reader must check the index's `coverage`.
+changes with every write, so a reader must check the index's `coverage`. It only grows, until the
+partition is overwritten or the index is rebuilt.
 """
 
 from collections.abc import Mapping

@@ -2,7 +2,7 @@
 
 A file group of an index is a base file and some logs. `IndexReader.parts` turns them into *parts*,
 oldest first: a `RecordRun` for each HFile, and `DeletedKeys` for each delete block. Only the HFile
-blocks that a question needs are fetched.
+blocks that a look-up needs are fetched.
 
 Scans ask `IndexReader.with_keys` and `with_prefixes`, which return every version of a record.
 Writers use `newest_records` and `live_entries`, which return the last.
@@ -142,16 +142,18 @@ class IndexReader:
         decode: _Decoder,
     ) -> pa.Table:
         """Decode the cells that `pick` takes from each run of these file groups."""
-        parts = zip(numbers, self.parts([self.groups[number] for number in numbers]), strict=True)
+        groups = [self.groups[number] for number in numbers]
         runs = [
-            (number, one) for number, some in parts for one in some if isinstance(one, RecordRun)
+            (number, part)
+            for number, parts in zip(numbers, self.parts(groups), strict=True)
+            for part in parts
+            if isinstance(part, RecordRun)
         ]
         picked = concurrent_map(self.view.folder, lambda task: list(pick(*task)), runs)
+        with_schemas = zip((run.schema for _, run in runs), picked, strict=True)
         tables = [self._decode_cells([], "", decode)]
-        for schema, same_schema in groupby(
-            zip(runs, picked, strict=True), lambda one: one[0][1].schema
-        ):
-            cells = list(chain.from_iterable(some for _, some in same_schema))
+        for schema, same_schema in groupby(with_schemas, key=lambda pair: pair[0]):
+            cells = list(chain.from_iterable(batches for _, batches in same_schema))
             tables.append(self._decode_cells(cells, schema, decode))
         return pa.concat_tables(tables)
 
@@ -186,6 +188,7 @@ class IndexReader:
     def _counted_parts(
         self, group: MetadataFileGroup, files: list[tuple[AnyFile, IndexFileContents]]
     ) -> list[RecordRun | DeletedKeys]:
+        """Drop the blocks of instants that do not count, or that a rollback block cancels."""
         counted: list[RecordRun | DeletedKeys | _DamagedBlock] = []
         for file, contents in files:
             all_count = file is group.base or bool(self._log_writer(group, file))
@@ -215,20 +218,20 @@ class RecordRun:
     index: HFileIndex
     schema: str
     _source: _FileBytes
-    _span: ByteRange
+    _range: ByteRange
 
     def cells(self, blocks: Sequence[int]) -> HFileCells:
         """Return the records of some blocks, which are fetched together."""
         with _reporting_damage(self._source.file):
-            data = self._source.fetch(self._spans(blocks))
-            return self.index.cells(_FileRegion(data, self._span), blocks)
+            data = self._source.fetch(self._block_ranges(blocks))
+            return self.index.cells(_FileRegion(data, self._range), blocks)
 
     def raw_blocks(self, blocks: Sequence[int]) -> list[bytes]:
         """Return some blocks undecoded, as the file holds them."""
-        spans = self._spans(blocks)
+        ranges = self._block_ranges(blocks)
         with _reporting_damage(self._source.file):
-            data = self._source.fetch(spans)
-            return [data[span.start : span.end] for span in spans]
+            data = self._source.fetch(ranges)
+            return [data[byte_range.start : byte_range.end] for byte_range in ranges]
 
     def batches(self, blocks: Sequence[int] | None = None) -> Iterator[HFileCells]:
         """Yield the records of some blocks, or of all, in key order and a few blocks at a time."""
@@ -239,21 +242,20 @@ class RecordRun:
     def batches_near(self, sorted_keys: Iterable[bytes]) -> Iterator[HFileCells]:
         """Yield the records of the blocks that may hold these keys. New keys are mostly in none."""
         keys_by_block = list(self.index.keys_by_block(sorted_keys).items())
-        if len(keys_by_block) == len(
-            self.index.blocks
-        ):  # read whole, its count of keys is checked too
+        if len(keys_by_block) == len(self.index.blocks):
+            # When a file is read whole, its count of keys is checked too.
             yield from self.batches()
             return
         for start in range(0, len(keys_by_block), _BATCH_BLOCKS):
             batch = dict(keys_by_block[start : start + _BATCH_BLOCKS])
             with _reporting_damage(self._source.file):
-                data = self._source.fetch(self._spans(list(batch)))
-                cells = self.index.cells_near(_FileRegion(data, self._span), batch)
+                data = self._source.fetch(self._block_ranges(list(batch)))
+                cells = self.index.cells_near(_FileRegion(data, self._range), batch)
             if len(cells.keys):
                 yield cells
 
-    def _spans(self, blocks: Sequence[int]) -> list[ByteRange]:
-        positions, start = (self.index.blocks[number] for number in blocks), self._span.start
+    def _block_ranges(self, blocks: Sequence[int]) -> list[ByteRange]:
+        positions, start = (self.index.blocks[number] for number in blocks), self._range.start
         return [ByteRange(start + one.offset, start + one.offset + one.size) for one in positions]
 
 
@@ -263,13 +265,13 @@ class DeletedKeys:
 
     instant: str
     _source: _FileBytes
-    _span: ByteRange
+    _range: ByteRange
 
     def keys(self) -> pa.Array[Any]:
         """Read the keys, as large binary and in any order."""
         file = self._source.file
         with _reporting_damage(file):
-            content = self._source.fetch([self._span])[self._span.start : self._span.end]
+            content = self._source.fetch([self._range])[self._range.start : self._range.end]
             return decode_deletes(content, metadata_path(file.path)).keys.cast(pa.large_binary())
 
 
@@ -332,27 +334,29 @@ def read_index_file(folder: Storage, file: AnyFile) -> IndexFileContents:
 def _read_log_block(
     source: _FileBytes, data: Sliceable, block: LogBlock
 ) -> RecordRun | DeletedKeys | _RollbackBlock | _DamagedBlock:
-    span = ByteRange(block.start, block.end)
+    byte_range = ByteRange(block.start, block.end)
     if block.type == BlockType.COMMAND and Header.TARGET_INSTANT in block.header:
         return _RollbackBlock(block.header[Header.TARGET_INSTANT])
     if block.type == BlockType.DELETE and block.instant:
-        return DeletedKeys(block.instant, source, span)
+        return DeletedKeys(block.instant, source, byte_range)
     if block.type != BlockType.HFILE or not block.instant:
         path = metadata_path(source.file.path)
         return _DamagedBlock(block.instant, f"{path} is damaged or cut short at byte {block.start}")
     try:
-        return _open_run(block.instant, source, data, span, block.header.get(Header.SCHEMA, ""))
+        return _open_run(
+            block.instant, source, data, byte_range, block.header.get(Header.SCHEMA, "")
+        )
     except CorruptError as error:
         return _DamagedBlock(block.instant, str(error))
 
 
 def _open_run(
-    instant: str, source: _FileBytes, data: Sliceable, span: ByteRange, schema: str
+    instant: str, source: _FileBytes, data: Sliceable, byte_range: ByteRange, schema: str
 ) -> RecordRun:
-    index = HFileIndex(_FileRegion(data, span), metadata_path(source.file.path))
+    index = HFileIndex(_FileRegion(data, byte_range), metadata_path(source.file.path))
     # The HFile's copy of the schema is under a checksum, and a header's is not.
     schema = index.info.get("schema", b"").decode("utf-8", "replace") or schema
-    return RecordRun(instant, index, schema, source, span)
+    return RecordRun(instant, index, schema, source, byte_range)
 
 
 @dataclass(frozen=True)
@@ -364,11 +368,11 @@ class _FileBytes:
     content: bytes | None
     """All of a small file, which one request fetches anyway."""
 
-    def fetch(self, spans: Sequence[ByteRange]) -> Sliceable:
+    def fetch(self, ranges: Sequence[ByteRange]) -> Sliceable:
         if self.content is not None:
             return self.content
         ranged = RangedFile(self.folder, self.file.path, self.file.size)
-        ranged.hold(spans)
+        ranged.hold(ranges)
         return ranged
 
 
@@ -377,7 +381,7 @@ class _FileRegion:
     """A range of a file's bytes that behaves as a file of its own."""
 
     data: Sliceable
-    span: ByteRange
+    byte_range: ByteRange
 
     def __len__(self) -> int:
         return self.span.end - self.span.start

@@ -1,7 +1,8 @@
 """The `record_index` partition, which maps each record key to the file group that holds it.
 
 With it, an upsert or a look-up by key opens only the files that hold its keys. An entry's key is
-the record key itself, and its value is a *location*: a partition and a file id.
+the record key itself, and its value is a *location*: a partition and a file id. The index holds no
+ordering values and no deleted keys, so an upsert still reads those from the files.
 
 The module has three parts: the encoding of locations; whether the index is complete; and the
 sorting of a write's keys into entries.
@@ -45,7 +46,9 @@ PARTITION, FILE_ID = "partition", "file_id"
 """The columns of decoded locations."""
 
 TRUSTED = "hoodie.flight.record.index.trusted"
-"""The property by which a table's owner declares that no key is stored twice."""
+"""The property that makes us take the index at its word, as Spark does. If a key does have a second
+row, that row is then neither found nor replaced.
+"""
 KEYS_DISTINCT = "hudi.flight.keys.distinct"
 """In the commit of a build or compaction: whether each key in its base files has one location."""
 _KEYS_MATCH_COLUMNS = "hudi.flight.keys.spelled"
@@ -81,7 +84,7 @@ def encode_location(schema: str, partition: str, file_id: str, time: str, *, utc
         "instantTime": _epoch_ms(time, utc),
         "fileIdEncoding": 0 if match else 1,
     }
-    return encode_payload({"type": _LOCATION_TYPE, "recordIndexMetadata": location}, schema)
+    return encode_payload({"type": _LOCATION_TYPE, _LOCATION_FIELD: location}, schema)
 
 
 def _epoch_ms(time: str, utc: bool) -> int:
@@ -200,7 +203,7 @@ def _has_exact_counts(config: TableConfig, commit: CommitMetadata) -> bool:
 
 
 def _count_inserts(commit: CommitMetadata) -> int:
-    """Count the rows that came into a file group. A compaction's count has old rows of logs."""
+    """Count the rows that came into a file group. A compaction reports rows of logs as such."""
     if commit.operation in _COMPACTIONS:
         return 0
     return sum(stat.num_inserts for stat in commit.stats)
@@ -287,8 +290,7 @@ class ResolvedKeys(NamedTuple):
     entries: pa.Table
     """The entries to write: a location for a key that came or moved, and null for one that left."""
     new: Any
-    """The keys that were added without being removed anywhere, so that the index should lack them.
-    """
+    """The keys that were added and not removed anywhere, so that the index should lack them."""
     duplicates: Any
     """The keys that were added twice, or added although they also stayed."""
 

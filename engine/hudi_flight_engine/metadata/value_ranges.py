@@ -131,7 +131,8 @@ def widen_range(exact: ValueRange, ticks_per_day: int = 0) -> ValueRange:
     elif isinstance(low, bytes):  # to Java bytes have signs, so only these bounds suit both
         low, high = b"", b"\xff" * (len(high) - len(high.lstrip(b"\xff")) + 1)
     elif isinstance(low, float):
-        # Spark caches bounds in batches that it prunes as if NaN were not there.
+        # Spark overlooks a bound that is NaN, so infinity stands in. With data skipping, Spark's
+        # `x > 5` and `isnan(x)` then find NaN, though its `x = 'NaN'` does not.
         if math.isnan(high):
             low, high = min(low, _HUGE, key=_sort_key), math.inf
         low, high = low or -0.0, high or 0.0  # to Java the two zeros differ
@@ -210,13 +211,11 @@ def _v1_encoding(data_type: Any) -> BoundEncoding | None:
         return BoundEncoding(PLAIN_WRAPPERS[data_type][0])
     if pa.types.is_fixed_size_binary(data_type):
         return BoundEncoding("Bytes")
-    if (
-        pa.types.is_decimal(data_type)
-        and max(data_type.scale, data_type.precision - data_type.scale) <= _V1_DIGITS
-    ):
-        return BoundEncoding(
-            "Decimal", is_decimal=True, multiplier=10 ** (_V1_DIGITS - data_type.scale)
-        )
+    if pa.types.is_decimal(data_type):
+        if max(data_type.scale, data_type.precision - data_type.scale) > _V1_DIGITS:
+            return None
+        multiplier = 10 ** (_V1_DIGITS - data_type.scale)
+        return BoundEncoding("Decimal", is_decimal=True, multiplier=multiplier)
     if data_type == pa.date32():
         return BoundEncoding("Date", ticks_per_day=1)
     if pa.types.is_timestamp(data_type) and data_type.unit == "us":
@@ -237,9 +236,7 @@ def _v2_encoding(data_type: Any) -> BoundEncoding | None:
     if data_type == pa.date32():
         return BoundEncoding("Int", DATE_ORDINAL, ticks_per_day=1)
     if pa.types.is_timestamp(data_type):
-        ordinal, divisor = (
-            TIMESTAMP_ORDINALS[data_type.unit, bool(data_type.tz)],
-            1000 if data_type.unit == "ms" else 1,
-        )
+        ordinal = TIMESTAMP_ORDINALS[data_type.unit, bool(data_type.tz)]
+        divisor = 1000 if data_type.unit == "ms" else 1
         return BoundEncoding("Long", ordinal, divisor=divisor, ticks_per_day=_MICROS_PER_DAY)
     return None

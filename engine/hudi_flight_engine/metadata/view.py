@@ -70,7 +70,7 @@ class MetadataView:
 
     folder: Storage
     config: TableConfig
-    """The metadata table's own properties, not the data table's. So is the timeline."""
+    """The metadata table's own properties. `timeline` is its own too, not the data table's."""
     timeline: ActiveTimeline
     cache: _DecodedFiles
     stale_plans: tuple[Instant, ...] = ()
@@ -92,10 +92,8 @@ class MetadataView:
     @cached_property
     def names(self) -> list[BaseName | LogName]:
         """The files of the `files` partition."""
-        file_names = self.prefetched.get(FILES) or self.folder.names(FILES)
-        names = list(
-            filter(None, (_parse_name(metadata_path(FILES), file_name) for file_name in file_names))
-        )
+        listed = self.prefetched.get(FILES) or self.folder.names(FILES)
+        names = list(filter(None, (_parse_name(metadata_path(FILES), name) for name in listed)))
         if len({name.file_id for name in names}) > 1:
             raise UnsupportedError("a metadata table with several file groups of files")
         return names
@@ -136,13 +134,9 @@ class MetadataView:
         """
         commit = self.timeline.commits.get(instant)
         # A compaction starts a slice, and may complete after the time that the next one takes.
-        if (
-            commit is None
-            or commit.action != DELTA_COMMIT
-            or instant <= self._last_version_6_instant
-        ):
+        if commit is None or commit.action != DELTA_COMMIT:
             return instant
-        return commit.effective
+        return instant if instant <= self._last_version_6_instant else commit.effective
 
     def log_writer(self, log: LogName) -> str:
         """Return the instant that wrote a log, or "" if the log is named after its base file."""
@@ -162,10 +156,8 @@ class MetadataView:
         """Decode a log of the `files` partition, or take it from the cache."""
         blocks = self.cache.logs.get(name)
         if blocks is None:
-            writer = self.log_writer(name)
-            blocks = list(
-                decode_files_log(self._read(name), metadata_path(path_in_files(name)), writer)
-            )
+            writer, path = self.log_writer(name), metadata_path(path_in_files(name))
+            blocks = list(decode_files_log(self._read(name), path, writer))
             if blocks and all(map(self._is_final, blocks)):
                 self.cache.logs[name] = blocks
         return blocks
@@ -277,6 +269,9 @@ def _parse_config(properties: bytes) -> TableConfig:
     return config
 
 
+# The file groups of an index
+
+
 @dataclass(frozen=True)
 class MetadataFileGroup:
     """The latest slice of one file group of the metadata table."""
@@ -323,11 +318,15 @@ def _latest_file_group(
 
 
 def _check_numbered(partition: str, file_ids: list[str]) -> None:
+    """Check that file ids such as `record-index-0003-0` are numbered from 0 with no gap."""
     parts = [file_id.split("-") for file_id in file_ids]
     if any(len(one) > 4 for one in parts):
         raise UnsupportedError(f"a {partition} with file groups for each partition of the table")
     if not parts or any(one[2:3] != [f"{number:04}"] for number, one in enumerate(parts)):
         raise CorruptError(f"{metadata_path(partition)} lacks a file group")
+
+
+# The `files` partition
 
 
 def read_files_slice(
@@ -415,6 +414,9 @@ def _wrote_listings(view: MetadataView, commit: Instant) -> bool:
     return bool((record.get("partitionToWriteStats") or {}).get(FILES))
 
 
+# The metadata table's folder
+
+
 def metadata_path(path: str) -> str:
     """Turn a path in the metadata table into one relative to the data table."""
     return f"{METADATA_FOLDER}/{path}" if path else METADATA_FOLDER
@@ -445,8 +447,8 @@ class MetadataFolder:
     def read(self, path: str) -> bytes:
         return self._data_storage.read(metadata_path(path))
 
-    def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
-        return self._data_storage.read_ranges(metadata_path(path), spans)
+    def read_ranges(self, path: str, ranges: Sequence[ByteRange]) -> list[bytes]:
+        return self._data_storage.read_ranges(metadata_path(path), ranges)
 
     def open(self, path: str) -> pa.NativeFile:
         return self._data_storage.open(metadata_path(path))
@@ -454,11 +456,11 @@ class MetadataFolder:
     def modified(self, path: str) -> datetime | None:
         return self._data_storage.modified(metadata_path(path))
 
-    def create(self, path: str, data_timeline: bytes, *, durable: bool = True) -> None:
-        self._data_storage.create(metadata_path(path), data_timeline, durable=durable)
+    def create(self, path: str, data: bytes, *, durable: bool = True) -> None:
+        self._data_storage.create(metadata_path(path), data, durable=durable)
 
-    def replace(self, path: str, data_timeline: bytes | memoryview) -> None:
-        self._data_storage.replace(metadata_path(path), data_timeline)
+    def replace(self, path: str, data: bytes | memoryview) -> None:
+        self._data_storage.replace(metadata_path(path), data)
 
     def touch(self, path: str) -> None:
         self._data_storage.touch(metadata_path(path))
@@ -475,5 +477,5 @@ class MetadataFolder:
     def load(self, path: str) -> TaggedBytes | None:
         return self._data_storage.load(metadata_path(path))
 
-    def swap(self, path: str, data_timeline: bytes, tag: str | None) -> str | None:
-        return self._data_storage.swap(metadata_path(path), data_timeline, tag)
+    def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
+        return self._data_storage.swap(metadata_path(path), data, tag)

@@ -62,7 +62,7 @@ class Projection:
         return pa.Table.from_arrays(columns, schema=self.schema)
 
     def statistics_path(self, path: ColumnPath) -> ColumnPath | None:
-        """Return the file's path for a wanted column or field, or None if its bounds are unusable."""
+        """Return the file's path for a wanted column or field, if its bounds can be used."""
         sources, file_path = self._sources, []
         for depth, name in enumerate(path, start=1):
             source = sources.get(name)

@@ -15,10 +15,13 @@ from functools import partial
 
 import pyarrow as pa
 
-from hudi_flight_engine.commit import index_update
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext, new_instant_time, timeline_clock
-from hudi_flight_engine.commit.index_update import RecordIndexEncoder, add_slice_keys
+from hudi_flight_engine.commit.index_update import (
+    RecordIndexEncoder,
+    add_slice_keys,
+    measure_slices,
+)
 from hudi_flight_engine.commit.metadata_maintenance import (
     drop_unmaintained_indexes,
     ensure_metadata_table,
@@ -265,10 +268,10 @@ def _plan_build(context: TableContext, names: Sequence[str], is_purge: bool) -> 
     definitions, schema = IndexDefinitions.load(state.storage, state.config), Snapshot(state).schema
     columns: StatsColumns = {}
     if COLUMN_STATS in names:
-        are_columns_chosen = any(map(state.config.text, (STATS_COLUMN_LIST, MAX_STATS_COLUMNS)))
-        if not is_purge and (
-            are_columns_chosen or COLUMN_STATS not in state.config.metadata_partitions
-        ):
+        # A rebuild keeps the columns that it had, unless properties choose them.
+        is_chosen = any(map(state.config.text, (STATS_COLUMN_LIST, MAX_STATS_COLUMNS)))
+        is_new = COLUMN_STATS not in state.config.metadata_partitions
+        if not is_purge and (is_chosen or is_new):
             definitions = definitions.without(COLUMN_STATS, PARTITION_STATS)
         columns = choose_stats_columns(state.config, definitions, schema, schema)
     with context.buffering():
@@ -291,7 +294,7 @@ def _plan_build(context: TableContext, names: Sequence[str], is_purge: bool) -> 
 
 def _count_file_groups(snapshot: Snapshot, view: MetadataView, index: str) -> int:
     if index in snapshot.config.metadata_partitions:
-        with suppress(CorruptError):  # which this build then mends
+        with suppress(CorruptError):  # which this build then repairs
             return len(list_file_groups(view, index))
     rows = sum(one.size for one in snapshot.all_slices()) // _STORED_ROW_BYTES
     return choose_file_group_count(snapshot.config, index, rows)
@@ -337,11 +340,9 @@ def _commit_files(
     if not ours <= present:
         raise RetryableConflictError("another writer removed the files of the index")
     completion = next_completion_time(plan.time, view, timeline_clock(context, now))
-    extra = (
-        {KEYS_DISTINCT: str(builder.duplicate_key is None).lower()}
-        if RECORD_INDEX in plan.group_counts
-        else {}
-    )
+    extra = {}
+    if RECORD_INDEX in plan.group_counts:
+        extra[KEYS_DISTINCT] = "true" if builder.duplicate_key is None else "false"
     markers = {join_path(index, PARTITION_MARKER) for index in plan.group_counts}
     others = sorted(path for path in present - ours - markers if not path.endswith(".crc"))
     # Leftovers go before a new index is declared. An old index stays until the new one commits.
@@ -356,10 +357,7 @@ def _commit_files(
 def _declare_indexes(buffer: Storage, plan: _BuildPlan, now: TableState) -> None:
     """Record the new indexes in the table's properties and index definitions."""
     config, definitions = now.config, plan.definitions
-    properties = {
-        METADATA_ENABLED: "true",
-        **index_properties(config, plan.group_counts, on=True),
-    }
+    properties = {METADATA_ENABLED: "true", **index_properties(config, plan.group_counts, on=True)}
     if plan.columns and (config.version > 6 or config.text(DEFINITIONS_PATH)):
         definitions = definitions.with_columns(list(plan.columns))
     if RECORD_INDEX in plan.group_counts and config.version > 8:
@@ -404,9 +402,7 @@ class IndexBuilder:
     def write_bases(self) -> None:
         """Read the snapshot, and write a base file for each file group of each index."""
         slices = self._reader.snapshot.all_slices()
-        self._ranges = index_update.measure_slices(
-            self._runtime, self._reader, slices, self._columns
-        )
+        self._ranges = measure_slices(self._runtime, self._reader, slices, self._columns)
         for index, records in self._stats_records(self._ranges, ranges_by_partition(self._ranges)):
             by_group = {
                 number: [entries]
@@ -423,46 +419,40 @@ class IndexBuilder:
     def catch_up(self, now: Snapshot) -> None:
         """Write logs for the commits since the snapshot, whose writers knew of no such index."""
         reader, before = SnapshotReader(now, self._runtime.memory), self._reader.snapshot
-        old, new = ({one.group: one for one in some.all_slices()} for some in (before, now))
-        changed = {
-            one for one in old.keys() | new.keys() if _file_paths(old, one) != _file_paths(new, one)
-        }
-
-        grown = [new[group] for group in changed if group in new]
-        added = index_update.measure_slices(
-            self._runtime, reader, grown, self._columns, self._ranges
-        )
-        live = {(one.partition, str(file.name)) for one in new.values() for file in one.files}
-        ranges = {file: one for file, one in (self._ranges | added).items() if file in live}
-        totals = ranges_by_partition(ranges)
-        touched = {partition: totals.get(partition, {}) for partition, _ in changed}
-        gone = column_stats_deletes(self._ranges.keys() - live, self._columns)
-        for index, records in self._stats_records(added, touched):
-            records |= gone if index == COLUMN_STATS else {}
-            self._write_logs(
-                index,
-                encode_index_logs(
-                    index, self._time, records, self._group_counts[index], self._schema
-                ),
-            )
+        old = {one.group: one for one in before.all_slices()}
+        new = {one.group: one for one in now.all_slices()}
+        groups = old.keys() | new.keys()
+        changed = {group for group in groups if _file_paths(old, group) != _file_paths(new, group)}
+        self._catch_up_statistics(reader, new, changed)
 
         if RECORD_INDEX in self._group_counts:
             changed -= _groups_with_same_keys(before, now)
             encoder = self._new_encoder()
-            self._add_keys(
-                encoder.events,
-                self._reader,
-                [old[group] for group in changed & old.keys()],
-                KeyEvent.LEFT,
-            )
-            self._add_keys(
-                encoder.events,
-                reader,
-                [new[group] for group in changed & new.keys()],
-                KeyEvent.CAME,
-            )
+            old_slices = [old[group] for group in changed & old.keys()]
+            new_slices = [new[group] for group in changed & new.keys()]
+            self._add_keys(encoder.events, self._reader, old_slices, KeyEvent.LEFT)
+            self._add_keys(encoder.events, reader, new_slices, KeyEvent.CAME)
             self._write_logs(RECORD_INDEX, encoder.encode_logs(self._record_index_parts))
             self.duplicate_key = self.duplicate_key or encoder.duplicate_key
+
+    def _catch_up_statistics(
+        self,
+        reader: SnapshotReader,
+        slices: Mapping[FileGroupId, FileSlice],
+        changed: Collection[FileGroupId],
+    ) -> None:
+        grown = [slices[group] for group in changed if group in slices]
+        added = measure_slices(self._runtime, reader, grown, self._columns, self._ranges)
+        live = {(one.partition, str(file.name)) for one in slices.values() for file in one.files}
+        ranges = {file: one for file, one in (self._ranges | added).items() if file in live}
+        totals = ranges_by_partition(ranges)
+        touched = {partition: totals.get(partition, {}) for partition, _ in changed}
+        for index, records in self._stats_records(added, touched):
+            if index == COLUMN_STATS:
+                records |= column_stats_deletes(self._ranges.keys() - live, self._columns)
+            count = self._group_counts[index]
+            logs = encode_index_logs(index, self._time, records, count, self._schema)
+            self._write_logs(index, logs)
 
     def _stats_records(
         self, files: Mapping[PartitionAndName, ValueRanges], partitions: Mapping[str, ValueRanges]
@@ -486,6 +476,8 @@ class IndexBuilder:
         list(self._runtime.map(work, slices, self._folder, lambda one: one.size))
 
     def _write_bases(self, index: str, entries: Callable[[int], Iterable[pa.Table]]) -> None:
+        """Write each file group's base file. `entries` gives a group's, by its number."""
+
         def write(number: int) -> WriteStat:
             file_id, fill = _file_id(index, number), partial(add_entries, entries(number))
             return write_index_base(self._folder, index, file_id, self._time, self._schema, fill)
@@ -498,14 +490,13 @@ class IndexBuilder:
         self.stats += write_index_logs(self._folder, version, index, groups, self._time, logs)
 
     def _groups(self, index: str) -> list[MetadataFileGroup]:
-        bases = [stat for stat in self.stats if stat.partition == index][
-            : self._group_counts[index]
-        ]
-        names = (BaseName(stat.file_id, self._time, extension="hfile") for stat in bases)
-        return [
-            MetadataFileGroup(name.file_id, DataFile(index, name, stat.size), ())
-            for name, stat in zip(names, bases, strict=True)
-        ]
+        """Return the index's file groups, with the base files that were written first."""
+        written = [stat for stat in self.stats if stat.partition == index]
+        groups = []
+        for stat in written[: self._group_counts[index]]:
+            name = BaseName(stat.file_id, self._time, extension="hfile")
+            groups.append(MetadataFileGroup(stat.file_id, DataFile(index, name, stat.size), ()))
+        return groups
 
     def _record_index_parts(self, number: int) -> IndexParts:
         (base,) = self._groups(RECORD_INDEX)[number].files
