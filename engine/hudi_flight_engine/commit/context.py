@@ -73,7 +73,7 @@ class TableContext:
             self._buffer.clear()
             if not is_stored:
                 # It may have cached buffered files, whose names another writer will use again.
-                self.metadata.forget()
+                self.metadata.clear_cache()
 
     def commit_buffered(self, state: TableState, reserve: str = "") -> None:
         """Store the buffered changes atomically: `log_intent`, and then `lock.apply`."""

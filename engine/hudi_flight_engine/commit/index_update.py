@@ -114,7 +114,7 @@ class IndexUpdate:
         self._has_record_index = RECORD_INDEX in indexes.names
         self.keys_leave = False
         """Set it before any file is written, so that the keys which stay are tracked too."""
-        self.has_looked_up = False
+        self.has_checked_new_keys = False
         """Whether new keys were checked against the table, so that any partition can conflict."""
         self._context = context
         self._state = state
@@ -174,7 +174,7 @@ class IndexUpdate:
             with self._retrying_if_index_changed():
                 self._encode_keys(commit)
 
-    def check(self, now: TableState, commit: CommitMetadata) -> None:
+    def validate(self, now: TableState, commit: CommitMetadata) -> None:
         """Refuse a duplicate key. Call it under the lock, after the check for conflicts."""
         if self._duplicate_key is not None:
             raise _duplicate_key_error(self._duplicate_key)
@@ -185,7 +185,7 @@ class IndexUpdate:
         if commit.is_service and Snapshot(now).schema != self._reader.schema:
             self._measure_again(now, commit)
 
-    def publish(
+    def write(
         self,
         buffer: Storage,
         now: TableState,
@@ -252,7 +252,7 @@ class IndexUpdate:
         self._key_logs = encoder.encode_logs(
             self._record_index_parts if needs_check and has_rows else None
         )
-        self.has_looked_up = needs_check and encoder.has_new_keys
+        self.has_checked_new_keys = needs_check and encoder.has_new_keys
         self._duplicate_key = encoder.duplicate_key if needs_check else None
         self._met_stale_entries = encoder.met_stale_entries
 
@@ -516,7 +516,7 @@ class RecordIndexEncoder:
         utc = self.reader.config.utc_timeline
         encoded = [
             encode_location(self.schema, *group, times[group] if times else self.time, utc=utc)
-            for group in self.events.places
+            for group in self.events.locations
         ]
         return pa.array(encoded, pa.large_binary())
 
@@ -527,7 +527,7 @@ class RecordIndexEncoder:
 
         If `stored` gives a file group's present parts, new keys are checked against them.
         """
-        for events in self.events.share(number):
+        for events in self.events.sorted_events(number):
             entries, new_keys, duplicates = resolve_key_events(events, locations)
             self.has_new_keys |= len(new_keys) > 0
             if len(duplicates):

@@ -211,7 +211,7 @@ class InflightCommit:
         extra = {**metadata.extra, **schema.commit_metadata()}
         if self.indexes:  # before the lock is taken, since this is slow
             self.indexes.encode(metadata)
-            if self.indexes.has_looked_up:
+            if self.indexes.has_checked_new_keys:
                 self._read_write_set = replace(self._read_write_set, partitions=None)
 
         with context.lock.held(), context.lock.checking_lease_on_damage():
@@ -221,7 +221,7 @@ class InflightCommit:
                 raise RetryableConflictError("another writer finished or rolled back this work")
             check()
             if self.indexes:
-                self.indexes.check(now, metadata)
+                self.indexes.validate(now, metadata)
 
             # Alone among commits, a compaction may follow a change of schema that it has not seen.
             schema_history = (Snapshot(now).schema if metadata.is_service else schema).history_json
@@ -331,7 +331,7 @@ class InflightCommit:
             state = context.current()
             if not state.history.find_commit(self.time):
                 with context.buffering():
-                    context.metadata.undo(state.config, self.time)
+                    context.metadata.roll_back(state.config, self.time)
                     context.commit_buffered(state)
             self._may_be_logged = False
 

@@ -155,7 +155,7 @@ def record_commit(
     if view is None:
         return
     changes = listing_changes(written_files(commit), {})
-    stats = index_update.publish(buffer, state, commit, completion, view) if index_update else []
+    stats = index_update.write(buffer, state, commit, completion, view) if index_update else []
     metadata.record_instant(view, time, changes, timeline_clock(context, state), stats)
 
 

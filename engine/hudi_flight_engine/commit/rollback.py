@@ -155,7 +155,7 @@ def _roll_back(context: TableContext, time: str) -> None:
         with context.buffering() as buffer:
             # Without its inflight file the write can never commit, even if it was only paused.
             buffer.delete([state.timeline.path(instant.in_state(InstantState.INFLIGHT))])
-            context.metadata.undo(state.config, time)
+            context.metadata.roll_back(state.config, time)
             context.commit_buffered(state)
 
     paths = list_marked_files(storage, time) or _find_files_by_name(storage, time)

@@ -54,7 +54,7 @@ class KeyGenerator:
         """Return each row's key. Unless `strict`, null and empty values get placeholders."""
         if self._key_format is None:
             raise InvalidRequestError("the table has no key")
-        return self._key_format.spell(rows, strict)
+        return self._key_format.format(rows, strict)
 
     def ambiguous(self, rows: pa.Table) -> "Chunked | None":
         """Mark the rows whose key could also come from other values. None if there are none."""
@@ -62,11 +62,11 @@ class KeyGenerator:
 
     def partition_paths(self, rows: pa.Table) -> tuple[list[str], Codes]:
         """Return the distinct paths, all safe to use as folders, and each row's index into them."""
-        return self._require_path_format().spell(rows, strict=True)
+        return self._require_path_format().format(rows, strict=True)
 
     def partition_ids(self, rows: pa.Table, columns: Sequence[str]) -> tuple[list[str], Codes]:
         """As `partition_paths`, for some partition columns, but no two values share a string."""
-        return self._require_path_format().exact(columns).spell(rows, strict=False)
+        return self._require_path_format().exact(columns).format(rows, strict=False)
 
     def _require_path_format(self) -> PathFormat:
         if self._path_format is None:
@@ -161,11 +161,11 @@ def _choose_format(
 
 
 def _key_strings(candidate: KeyFormat, rows: pa.Table) -> list[str]:
-    return [str(key) for key in candidate.spell(rows, strict=False).to_pylist()]
+    return [str(key) for key in candidate.format(rows, strict=False).to_pylist()]
 
 
 def _path_strings(candidate: PathFormat, rows: pa.Table) -> list[str]:
-    paths, codes = candidate.spell(rows, strict=False)
+    paths, codes = candidate.format(rows, strict=False)
     return [paths[code] for code in codes]
 
 

@@ -51,7 +51,7 @@ class PathFormat:
     hive_style: bool
     url_encoded: bool
 
-    def spell(self, rows: pa.Table, strict: bool) -> tuple[list[str], Codes]:
+    def format(self, rows: pa.Table, strict: bool) -> tuple[list[str], Codes]:
         """Return the distinct paths, and each row's index into them.
 
         If `strict`, a path that is not safe to use as a folder is refused.

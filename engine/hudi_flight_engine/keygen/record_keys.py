@@ -34,7 +34,7 @@ class KeyFormat:
     """Whether keys are `field:value` pairs. Otherwise they are the value of the one field."""
     timestamp_style: TimestampStyle = TimestampStyle.MICROS
 
-    def spell(self, rows: pa.Table, strict: bool) -> Chunked:
+    def format(self, rows: pa.Table, strict: bool) -> Chunked:
         """Return each row's key. If `strict`, a null or empty key is refused."""
         texts = [field_text(rows, name, self.timestamp_style) for name in self.fields]
         if strict:

@@ -173,7 +173,7 @@ class MetadataTable:
         write_delta_commit(view, instant, changes, completion_time, index_stats)
         self.deltas_since_compaction = len(deltas_since_compaction(view)) + 1
 
-    def undo(self, config: TableConfig, instant: str) -> None:
+    def roll_back(self, config: TableConfig, instant: str) -> None:
         """Remove an instant that never completed, before it leaves the data table's timeline."""
         if view := self.open(config):
             remove_delta_commit(view, instant, supported_indexes(config))
@@ -200,7 +200,7 @@ class MetadataTable:
         indexes = supported_indexes(config)
         return resolve_pending_compactions(view, timeline, indexes, self._direct_folder)
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Drop the decoded files, so that the next use reads them again."""
         self._last_view = None
 

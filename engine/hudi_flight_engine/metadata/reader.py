@@ -123,7 +123,7 @@ class IndexReader:
 
         return self._gather(list(keys_by_group), pick, decode)
 
-    def under(self, prefixes: Sequence[str], decode: _Decoder) -> pa.Table:
+    def with_prefixes(self, prefixes: Sequence[str], decode: _Decoder) -> pa.Table:
         """Return the records whose keys start with these prefixes, which are all of one length."""
         encoded = [prefix.encode() for prefix in prefixes]
         wanted = pa.array(encoded, pa.large_binary())
@@ -384,11 +384,11 @@ class _FileRegion:
     byte_range: ByteRange
 
     def __len__(self) -> int:
-        return self.span.end - self.span.start
+        return self.byte_range.end - self.byte_range.start
 
     def __getitem__(self, part: slice) -> bytes:
         start, end, _ = part.indices(len(self))
-        return self.data[self.span.start + start : self.span.start + end]
+        return self.data[self.byte_range.start + start : self.byte_range.start + end]
 
     def find(self, wanted: bytes, start: int, /) -> int:
         return self[:].find(wanted, start)

@@ -238,7 +238,7 @@ class KeyEvents:
         """`count_groups` is asked for the index's number of file groups once there is a key."""
         self.num_groups = 0
         self.nbytes = 0
-        self.places: dict[FileGroupId, int] = {}
+        self.locations: dict[FileGroupId, int] = {}
         """The data's file groups that have events, each with the number that codes give it."""
         self._count_groups = count_groups
         self._max_held_bytes, self._run_bytes = step_bytes // 2, max(1, step_bytes // 4)
@@ -256,7 +256,7 @@ class KeyEvents:
             return
         with self._lock:
             self.num_groups = self.num_groups or self._count_groups()
-            code = event << _LOCATION_BITS | self.places.setdefault(group, len(self.places))
+            code = event << _LOCATION_BITS | self.locations.setdefault(group, len(self.locations))
         stored: Any = keys.cast(pa.large_binary())
         stored = single_chunk(stored) if isinstance(stored, pa.ChunkedArray) else stored
         for number, members in group_positions(file_group_numbers(keys, self.num_groups)):
@@ -275,7 +275,7 @@ class KeyEvents:
                 self._file = self._file or SpillFile()
         return self._file.spill(held) if self._file else held
 
-    def share(self, number: int) -> Iterator[pa.Table]:
+    def sorted_events(self, number: int) -> Iterator[pa.Table]:
         """Return the keys and codes for one file group of the index, sorted by key.
 
         All the events of a key are in the same piece.

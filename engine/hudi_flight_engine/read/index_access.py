@@ -231,7 +231,7 @@ class IndexedColumn:
             prefixes = [column_prefix(self.name)]
         records, may_be_renamed = concurrent_pair(
             index.view.folder,
-            partial(index.under, prefixes, partial(decode_file_bounds, self.kind)),
+            partial(index.with_prefixes, prefixes, partial(decode_file_bounds, self.kind)),
             partial(_may_have_later_schema, reader.snapshot.state, index),
         )
         if may_be_renamed:

@@ -351,7 +351,7 @@ class KeyFilter:
         if (rows := _list_key_combinations(predicate, reader)) is not None:
             with suppress(HudiError):  # a key generator or a type that we do not support
                 forms = tuple(possible_key_formats(reader.config, reader.schema.arrow))
-                chunks = [chunk for form in forms for chunk in form.spell(rows, False).chunks]
+                chunks = [chunk for form in forms for chunk in form.format(rows, False).chunks]
                 distinct = pa.chunked_array(chunks, pa.string()).unique()
                 return cls(predicate, KeyRun.from_keys(distinct), forms)
         return None
@@ -404,7 +404,7 @@ class KeyFilter:
 
     def _check_rows(self, tables: Iterable[pa.Table]) -> CachedValue[bool]:
         for rows in tables:
-            if not any(form.spell(rows, False).equals(rows[RECORD_KEY]) for form in self.forms):
+            if not any(form.format(rows, False).equals(rows[RECORD_KEY]) for form in self.forms):
                 return CachedValue(False)
         return CachedValue(True)
 

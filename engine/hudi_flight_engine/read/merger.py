@@ -272,7 +272,7 @@ def find_missing_values(rows: pa.Table, rules: MergeRules, schema: TableSchema) 
     for name in schema.arrow.names if rules.fill else ():
         column = rows[name]
         if rules.fill is PartialUpdateMode.DEFAULTS:
-            default = schema.default_of(name)
+            default = schema.column_default(name)
             found = pc.equal(column, default) if default.is_valid else column.is_null()
         elif pa.types.is_string(column.type) or pa.types.is_binary(column.type):
             found = pc.equal(column, pa.scalar(rules.unavailable_value).cast(column.type))

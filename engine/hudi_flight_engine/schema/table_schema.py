@@ -129,7 +129,7 @@ class TableSchema:
             return self
         return self.changed_to(copy_known_ids(later.row, self.row)).stamped(instant)
 
-    def default_of(self, column: str) -> "pa.Scalar[Any]":
+    def column_default(self, column: str) -> "pa.Scalar[Any]":
         """Return a column's Avro default, or null if it has none."""
         return default_value(META_NODES.get(column) or self.row.by_name[column])
 

@@ -15,7 +15,7 @@ def opened(name, folder, properties=None):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "virtual_keys_v9"])
-def test_one_stored_row_is_enough_to_spell_the_rest(name, tmp_path):
+def test_one_stored_row_is_enough_to_generate_the_rest(name, tmp_path):
     config, rows = opened(name, tmp_path)
     generator = KeyGenerator.for_table(config, rows.schema, lambda: rows.slice(0, 1))
     paths, codes = generator.partition_paths(rows)

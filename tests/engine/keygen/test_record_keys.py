@@ -67,7 +67,7 @@ def test_null_and_empty_keys_are_refused(key, message):
         keys_of(config(key), rows)
 
 
-def test_virtual_keys_spell_nulls_and_need_no_stored_rows():
+def test_virtual_keys_get_placeholders_for_nulls_and_need_no_stored_rows():
     rows = pa.table({"id": [1], "s": pa.array([None], pa.string()), "at": AT[:1]})
     virtual = generator(config("id,s", "at", {"hoodie.populate.meta.fields": "false"}), rows)
     assert virtual.record_keys(rows, strict=False).to_pylist() == ["id:1,s:__null__"]
@@ -108,12 +108,12 @@ def test_a_one_field_complex_key_in_an_empty_table():
 
 
 @pytest.mark.parametrize("keys", [["1", "id:2"], ["one", "two"]])
-def test_mixed_or_unknown_forms_are_refused(keys):
+def test_mixed_or_unknown_formats_are_refused(keys):
     with pytest.raises(UnsupportedError, match=r"record keys of the COMPLEX .* \(id\)"):
         generator(config("id", "", OURS, kind="COMPLEX"), pa.table({"id": [1, 2]}), keys=keys)
 
 
-def test_bulk_inserted_timestamps_keep_their_form_and_may_collide():
+def test_bulk_inserted_timestamps_keep_their_format_and_may_collide():
     rows = pa.table({"at": AT})
     learned = generator(config("at"), rows, keys=["2024-01-02 03:04:05.123"])
     fractions = [key.partition(".")[2] for key in learned.record_keys(rows).to_pylist()]
@@ -122,12 +122,12 @@ def test_bulk_inserted_timestamps_keep_their_form_and_may_collide():
 
 
 @pytest.mark.parametrize("values", [AT, [b"ab"], [1.5]])
-def test_doubtful_types_need_a_stored_value(values):
+def test_types_with_unstable_text_need_a_stored_value(values):
     with pytest.raises(UnsupportedError, match="no stored row"):
         generator(config("k"), pa.table({"k": values}))
 
 
-def test_a_stored_null_vouches_for_nothing():
+def test_a_stored_null_confirms_no_format():
     rows = pa.table({"id": [1, 2], "blob": [None, b"ab"]})
     with pytest.raises(UnsupportedError, match="no stored row"):
         generator(config("id,blob"), rows, keys=["id:1,blob:__null__"])

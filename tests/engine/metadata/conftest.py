@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.metadata.scene import Scene
+from tests.engine.metadata.fake_data_table import FakeDataTable
 
 
 @pytest.fixture(params=[6, 9], ids="v{}".format)
@@ -10,5 +10,5 @@ def version(request):
 
 
 @pytest.fixture
-def scene(tmp_path, version):
-    return Scene(tmp_path, version)
+def fake(tmp_path, version):
+    return FakeDataTable(tmp_path, version)

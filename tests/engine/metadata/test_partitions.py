@@ -1,67 +1,69 @@
+"""Creating the metadata table, and dropping the partitions that a write cannot maintain."""
+
 import pytest
 
 from hudi_flight_engine.errors import ConflictError, UnsupportedError
 from hudi_flight_engine.timeline.instants import INDEXING
-from tests.engine.metadata.scene import PARTITIONS, Crash, Scene
+from tests.engine.metadata.fake_data_table import PARTITIONS, Crash, FakeDataTable
 
 DROP_INDEXES = "hoodie.flight.metadata.drop.indexes"
 
 
-def add_partitions(scene, *names, listed_in=PARTITIONS):
-    scene.set({listed_in: ",".join([*scene.state()[0].names(listed_in), *names])})
+def add_partitions(fake, *names, listed_in=PARTITIONS):
+    fake.set({listed_in: ",".join([*fake.state()[0].names(listed_in), *names])})
     for name in names:
-        scene.folder.touch(f"{name}/a-file")
+        fake.folder.touch(f"{name}/a-file")
 
 
-def folders(scene):
-    return sorted(scene.folder.names(""))
+def folders(fake):
+    return sorted(fake.folder.names(""))
 
 
 def test_without_a_metadata_table_nothing_is_listed_or_written(tmp_path, version):
-    scene = Scene(tmp_path, version, initialize=False)
-    scene.commit()
-    scene.roll_back(scene.begin())
-    assert scene.listed() is None
-    assert folders(scene) == []
+    fake = FakeDataTable(tmp_path, version, initialize=False)
+    fake.commit()
+    fake.roll_back(fake.begin())
+    assert fake.listed() is None
+    assert folders(fake) == []
 
 
 @pytest.mark.parametrize("version", [6, 8, 9])
 def test_it_can_be_built_for_a_table_with_commits(tmp_path, version):
-    scene = Scene(tmp_path, version, initialize=False)
-    scene.commit({"p": {"one": 1}})
-    scene.folder.touch("files/.files-0000-0_1.log.1_0-0-0")
+    fake = FakeDataTable(tmp_path, version, initialize=False)
+    fake.commit({"p": {"one": 1}})
+    fake.folder.touch("files/.files-0000-0_1.log.1_0-0-0")
     found = {"p": {"one": 1, "empty": 0, ".hoodie_partition_metadata": 96}}
 
-    config = scene.metadata.initialize(*scene.state(), found, scene.now)
-    scene.commit({"q": {"two": 2}})
+    config = fake.metadata.initialize(*fake.state(), found, fake.now)
+    fake.commit({"q": {"two": 2}})
 
-    assert config == scene.state()[0]
-    assert scene.listed() == {"p": {"one": 1}, "q": {"two": 2}}
+    assert config == fake.state()[0]
+    assert fake.listed() == {"p": {"one": 1}, "q": {"two": 2}}
 
 
-def test_statistics_that_are_not_kept_up_are_unlisted_and_deleted(scene):
-    add_partitions(scene, "column_stats", "bloom_filters")
-    add_partitions(scene, "partition_stats", listed_in=f"{PARTITIONS}.inflight")
-    scene.set({"someone.elses": "setting"})
+def test_statistics_that_are_not_maintained_are_unlisted_and_deleted(fake):
+    add_partitions(fake, "column_stats", "bloom_filters")
+    add_partitions(fake, "partition_stats", listed_in=f"{PARTITIONS}.inflight")
+    fake.set({"someone.elses": "setting"})
 
-    config = scene.metadata.prepare(*scene.state())
+    config = fake.metadata.prepare(*fake.state())
 
-    assert config == scene.state()[0]
+    assert config == fake.state()[0]
     assert config.metadata_partitions == ("files",)
     assert config.text(f"{PARTITIONS}.inflight") == ""
     assert config.text("someone.elses") == "setting"
-    assert folders(scene) == [".hoodie", "files"]
+    assert folders(fake) == [".hoodie", "files"]
 
 
-def test_a_drop_unlists_first_and_is_finished_by_the_next_write(scene):
-    add_partitions(scene, "bloom_filters")
-    scene.storage.writes_left = 1
+def test_a_drop_unlists_first_and_is_finished_by_the_next_write(fake):
+    add_partitions(fake, "bloom_filters")
+    fake.storage.writes_left = 1
     with pytest.raises(Crash):
-        scene.metadata.prepare(*scene.state())
-    assert scene.state()[0].metadata_partitions == ("files",)
-    assert "bloom_filters" in folders(scene)
-    scene.commit()
-    assert folders(scene) == [".hoodie", "files"]
+        fake.metadata.prepare(*fake.state())
+    assert fake.state()[0].metadata_partitions == ("files",)
+    assert "bloom_filters" in folders(fake)
+    fake.commit()
+    assert folders(fake) == [".hoodie", "files"]
 
 
 @pytest.mark.parametrize(
@@ -74,32 +76,32 @@ def test_a_drop_unlists_first_and_is_finished_by_the_next_write(scene):
     ],
 )
 def test_an_index_is_dropped_only_with_consent(tmp_path, name, kind):
-    scene = Scene(tmp_path, 9)
-    add_partitions(scene, "column_stats", name)
+    fake = FakeDataTable(tmp_path, 9)
+    add_partitions(fake, "column_stats", name)
     with pytest.raises(UnsupportedError, match=f'the {kind} index "{name}".*{DROP_INDEXES}=true'):
-        scene.metadata.prepare(*scene.state())
-    assert {"column_stats", name} < set(folders(scene))
+        fake.metadata.prepare(*fake.state())
+    assert {"column_stats", name} < set(folders(fake))
 
-    scene.set({DROP_INDEXES: "true"})
-    assert scene.metadata.prepare(*scene.state()).metadata_partitions == ("files",)
-    assert folders(scene) == [".hoodie", "files"]
+    fake.set({DROP_INDEXES: "true"})
+    assert fake.metadata.prepare(*fake.state()).metadata_partitions == ("files",)
+    assert folders(fake) == [".hoodie", "files"]
 
 
-def test_writing_is_refused_while_an_index_is_being_built(scene):
-    scene.set({DROP_INDEXES: "true"})
-    time = scene.begin(INDEXING).requested
+def test_writing_is_refused_while_an_index_is_being_built(fake):
+    fake.set({DROP_INDEXES: "true"})
+    time = fake.begin(INDEXING).requested
     with pytest.raises(UnsupportedError, match=f"indexing instant {time}"):
-        scene.metadata.prepare(*scene.state())
+        fake.metadata.prepare(*fake.state())
 
 
-def test_a_metadata_table_whose_folder_was_deleted_is_unlisted(scene):
-    scene.folder.delete_folder("")
-    assert scene.listed() is None
-    assert scene.metadata.prepare(*scene.state()).metadata_partitions == ()
+def test_a_metadata_table_whose_folder_was_deleted_is_unlisted(fake):
+    fake.folder.delete_folder("")
+    assert fake.listed() is None
+    assert fake.metadata.prepare(*fake.state()).metadata_partitions == ()
 
 
-def test_a_partition_that_appears_during_a_write_is_a_conflict(scene):
-    pending = scene.begin()
-    add_partitions(scene, "column_stats")
+def test_a_partition_that_appears_during_a_write_is_a_conflict(fake):
+    pending = fake.begin()
+    add_partitions(fake, "column_stats")
     with pytest.raises(ConflictError, match="column_stats"):
-        scene.record(pending, {"p": {"one": 1}})
+        fake.record(pending, {"p": {"one": 1}})

@@ -1,3 +1,5 @@
+"""Metadata tables that Spark wrote."""
+
 import json
 from datetime import UTC, datetime
 
@@ -10,7 +12,7 @@ from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.instants import list_timeline
 from hudi_flight_engine.timeline.table_properties import load_config, store_config
-from tests.engine.metadata.scene import COMPACT_AFTER
+from tests.engine.metadata.fake_data_table import COMPACT_AFTER
 from tests.support.foreign import unpack
 
 

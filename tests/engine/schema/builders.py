@@ -22,7 +22,7 @@ def foreign(*fields):
     return TableSchema.from_avro(json.dumps({"type": "record", "name": "r", "fields": fields}))
 
 
-def spelled(schema):
+def column_list(schema):
     return type_name(pa.struct(list(schema.arrow))).removeprefix("struct<").removesuffix(">")
 
 

@@ -1,10 +1,12 @@
+"""Explicit changes of schema, and the column ids that they need."""
+
 import json
 
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.schema.evolution import columns_to_verify
-from tests.engine.schema.builders import altered, spelled, table_schema
+from tests.engine.schema.builders import altered, column_list, table_schema
 
 
 @pytest.mark.parametrize(
@@ -26,7 +28,7 @@ from tests.engine.schema.builders import altered, spelled, table_schema
 )
 def test_changes_apply_at_any_depth(change, after, on_read):
     schema = altered(table_schema("a int, l array<struct<x int, y int>>"), **change)
-    assert (spelled(schema), schema.on_read) == (after, on_read)
+    assert (column_list(schema), schema.on_read) == (after, on_read)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,7 @@ def test_changes_apply_at_any_depth(change, after, on_read):
 )
 def test_allowed_retypes(old, new, on_read):
     schema = altered(table_schema(f"v {old}"), retype={"v": new})
-    assert (spelled(schema), schema.on_read) == (f"v:{new}", on_read)
+    assert (column_list(schema), schema.on_read) == (f"v:{new}", on_read)
 
 
 @pytest.mark.parametrize(

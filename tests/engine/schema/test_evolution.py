@@ -1,11 +1,13 @@
+"""What a write with other columns does to the table's schema."""
+
 import pytest
 
 from hudi_flight_engine.errors import SchemaMismatchError
 from hudi_flight_engine.schema.evolution import evolve_schema
-from tests.engine.schema.builders import arrow, spelled, table_schema
+from tests.engine.schema.builders import arrow, column_list, table_schema
 
 
-def fitted(schema, sent, **settings):
+def evolved(schema, sent, **settings):
     defaults = {"merge": True, "drop_unknown": False, "protected": (), "allow_on_read": True}
     return evolve_schema(schema, arrow(sent), **(defaults | settings))
 
@@ -22,15 +24,15 @@ def fitted(schema, sent, **settings):
 )
 def test_a_batch_that_brings_nothing_new_changes_nothing(sent, merge):
     schema = table_schema("n bigint, d decimal(10,2), s struct<x int, y int>")
-    assert fitted(schema, sent, merge=merge).schema is schema
+    assert evolved(schema, sent, merge=merge).schema is schema
 
 
 def test_enforce_refuses_or_drops_unknown_columns():
     schema = table_schema("fare int, l array<struct<x int>>")
     sent = "Fare bigint, l array<struct<x bigint, y int>>"
     with pytest.raises(SchemaMismatchError, match='no column "Fare"; did you mean "fare"'):
-        fitted(schema, sent, merge=False)
-    result = fitted(schema, sent, merge=False, drop_unknown=True)
+        evolved(schema, sent, merge=False)
+    result = evolved(schema, sent, merge=False, drop_unknown=True)
     assert result.schema is schema
     assert result.dropped == ("Fare", "l.element.y")
 
@@ -55,14 +57,14 @@ def test_enforce_refuses_or_drops_unknown_columns():
     ],
 )
 def test_merge_grows_the_table(before, sent, after, on_read):
-    schema = fitted(table_schema(before), sent).schema
-    assert (spelled(schema), schema.on_read) == (after, on_read)
+    schema = evolved(table_schema(before), sent).schema
+    assert (column_list(schema), schema.on_read) == (after, on_read)
 
 
 def test_merge_leaves_protected_columns_as_they_are():
     schema = table_schema("id int, s struct<ts int>")
     sent = "id bigint, s struct<ts bigint>"
-    assert fitted(schema, sent, protected=["id", "s.ts"]).schema is schema
+    assert evolved(schema, sent, protected=["id", "s.ts"]).schema is schema
 
 
 @pytest.mark.parametrize(
@@ -78,4 +80,4 @@ def test_merge_leaves_protected_columns_as_they_are():
 )
 def test_merge_refuses_what_it_cannot_do(sent, message):
     with pytest.raises(SchemaMismatchError, match=message):
-        fitted(table_schema("v int, d decimal(5,2)"), sent, allow_on_read=False)
+        evolved(table_schema("v int, d decimal(5,2)"), sent, allow_on_read=False)

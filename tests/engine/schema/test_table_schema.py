@@ -16,7 +16,14 @@ from hudi_flight_engine.errors import (
 from hudi_flight_engine.schema.columns import META_COLUMNS
 from hudi_flight_engine.schema.evolution import alter_schema
 from hudi_flight_engine.schema.table_schema import TableSchema
-from tests.engine.schema.builders import altered, arrow, committed, foreign, spelled, table_schema
+from tests.engine.schema.builders import (
+    altered,
+    arrow,
+    column_list,
+    committed,
+    foreign,
+    table_schema,
+)
 
 POINT = {"type": "record", "name": "Point", "fields": [{"name": "x", "type": "int"}]}
 SUIT = {"type": "enum", "name": "Suit", "symbols": ["hearts", "clubs"]}
@@ -113,7 +120,7 @@ def test_foreign_details_survive_a_change():
     suit, n, _, b, _ = json.loads(after.avro)["fields"]
     assert (suit["doc"], suit["type"]["symbols"]) == ("kept", SUIT["symbols"])
     assert (n["type"], n["default"], b["type"]) == (["long", "null"], 7, "Point")
-    assert spelled(after).endswith("b:struct<x:int>,c:struct<x:int,y:int>")
+    assert column_list(after).endswith("b:struct<x:int>,c:struct<x:int,y:int>")
 
 
 def test_defaults_are_in_the_canonical_type():
@@ -124,7 +131,7 @@ def test_defaults_are_in_the_canonical_type():
         {"name": "p", "type": {"type": "array", "items": POINT}, "default": [{"x": 1}]},
         {"name": "none", "type": "int"},
     )
-    assert [schema.default_of(name).as_py() for name in schema.arrow.names] == [
+    assert [schema.column_default(name).as_py() for name in schema.arrow.names] == [
         datetime(1970, 1, 1, 0, 0, 1, tzinfo=UTC),
         Decimal("-0.01"),
         [{"x": 1}],
@@ -149,7 +156,7 @@ def test_a_damaged_schema_is_corrupt(text):
 def test_only_missing_columns_are_appended():
     schema = table_schema("a int")
     assert schema.with_columns(arrow("a string")) is schema
-    assert spelled(schema.with_columns(arrow("a int, city string"))) == "a:int,city:string"
+    assert column_list(schema.with_columns(arrow("a int, city string"))) == "a:int,city:string"
 
 
 def test_a_change_by_id_is_dated_by_its_commit():

@@ -140,9 +140,11 @@ class _IndexCheck:
         events = KeyEvents(lambda: len(index.groups), self._runtime.memory.step_bytes)
         work = partial(add_slice_keys, events, reader, event=KeyEvent.CAME)
         list(self._runtime.map(work, self._snapshot.all_slices()))
-        places = pa.array([join_path(*group) for group in events.places], pa.string())
+        places = pa.array([join_path(*group) for group in events.locations], pa.string())
         for number in range(len(index.groups)):
-            for both in merge_sorted([events.share(number), _entries(index, number, places)]):
+            for both in merge_sorted(
+                [events.sorted_events(number), _entries(index, number, places)]
+            ):
                 self._compare_locations(both)
 
     def _compare_locations(self, both: pa.Table) -> None:

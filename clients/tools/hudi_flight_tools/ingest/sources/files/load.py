@@ -58,11 +58,11 @@ class Repeats:
         if not rows.num_rows:
             return
         try:
-            keys = self._keys.spell(rows, strict=True)
+            keys = self._keys.format(rows, strict=True)
         except InvalidRequestError as error:
             raise LoadError(shift_row_number(str(error), self._num_rows)) from None
         for form in self._paths:
-            paths, codes = form.spell(rows, strict=False)
+            paths, codes = form.format(rows, strict=False)
             folders = pa.array(paths, pa.string()).take(codes)
             keys = pc.call_function("binary_join_element_wise", [folders, keys, "\0"])
         self._shuffle.add(pa.table({"key": keys}), keys)

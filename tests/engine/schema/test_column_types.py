@@ -1,3 +1,5 @@
+"""The SQL names of types."""
+
 import pyarrow as pa
 import pytest
 

@@ -11,7 +11,7 @@ from hudi_flight_engine.write import committer
 from tests.engine.index.scene import MANY_FILES, indexed, placed
 from tests.support.indexes import ALL_INDEXES, RECORD_INDEX, STATISTICS, assert_verifies
 from tests.support.tables import read
-from tests.support.watching import ColdTable
+from tests.support.watching import ColdTable, eager  # noqa: F401
 
 COLUMN_LIST = "hoodie.metadata.index.column.stats.column.list"
 
@@ -89,7 +89,7 @@ def test_a_write_measures_the_columns_that_a_build_took_on_meanwhile(tmp_path, m
     assert_verifies(table)
 
 
-def test_a_read_is_not_misled_by_a_name_that_changes_hands(tmp_path, monkeypatch, eager):
+def test_a_read_is_not_misled_by_a_name_that_changes_hands(tmp_path, monkeypatch, eager):  # noqa: F811
     table = indexed(tmp_path, STATISTICS)
     then = table.upsert(placed((1, 1, "a", "x"))).requested_time
 

@@ -1,3 +1,5 @@
+"""Numbers are converted as Hudi's Java code converts them."""
+
 from decimal import ROUND_HALF_UP, Decimal
 
 import numpy as np
@@ -25,7 +27,7 @@ def test_any_double_parses_back_from_its_text():
     np.testing.assert_array_equal(parsed, values)
 
 
-def test_a_widened_float_is_the_double_that_its_text_spells():
+def test_a_widened_float_is_the_double_that_its_text_denotes():
     random = np.random.default_rng(2)
     floats = np.concatenate(
         [

@@ -75,7 +75,7 @@ class WatchedStorage(LocalStorage):
             self.writes_left -= 1
 
 
-class Scene:
+class FakeDataTable:
     def __init__(self, root, version, *, initialize=True):
         self.version = version
         self.storage = WatchedStorage(root)
@@ -138,7 +138,7 @@ class Scene:
 
     def roll_back(self, pending):
         config = load_config(self.storage)
-        self.metadata.undo(config, pending.requested)
+        self.metadata.roll_back(config, pending.requested)
         delete_pending_instant(self.storage, config, pending)
 
     def maintain(self):

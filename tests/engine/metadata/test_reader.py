@@ -67,7 +67,9 @@ def test_statistics_bound_their_files(name, tmp_path):
     for field in Table.open(table.path).scan().schema:
         if pa.types.is_nested(field.type):
             continue
-        records = index.under([column_prefix(field.name)], partial(decode_file_bounds, field.type))
+        records = index.with_prefixes(
+            [column_prefix(field.name)], partial(decode_file_bounds, field.type)
+        )
         for path in table.path.glob("[!.]*/*.parquet"):
             (key,) = column_stats_keys(field.name, [(path.parent.name, path.name)])
             found = records.filter(pc.equal(records["key"], key.cast(pa.large_binary())))

@@ -1,3 +1,5 @@
+"""Rows are cast to the table's types without changing a value, or are refused."""
+
 import io
 from datetime import UTC, date, datetime
 from decimal import Decimal

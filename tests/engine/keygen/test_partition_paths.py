@@ -1,3 +1,5 @@
+"""Partition paths, in each format that Hudi writes."""
+
 from datetime import UTC, date, datetime
 
 import pyarrow as pa

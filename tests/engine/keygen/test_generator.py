@@ -1,3 +1,5 @@
+"""Which key and partition columns a new table may have."""
+
 import pyarrow as pa
 import pytest
 
@@ -28,7 +30,7 @@ DAYS = {"hoodie.keygen.timebased.output.dateformat": "yyyy/MM/dd"}
         config("id", "city:SIMPLE,at:TIMESTAMP", DAYS, kind="CUSTOM"),
     ],
 )
-def test_accepted_layouts(table):
+def test_accepted_key_and_partition_columns(table):
     assert check_key_columns(table, SCHEMA) is None
 
 
@@ -48,7 +50,7 @@ def test_accepted_layouts(table):
         (config("id", "city", kind="NON_PARTITION"), "no partition columns"),
     ],
 )
-def test_refused_layouts(table, message):
+def test_refused_key_and_partition_columns(table, message):
     with pytest.raises(InvalidRequestError, match=message):
         check_key_columns(table, SCHEMA)
 

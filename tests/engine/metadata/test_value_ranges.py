@@ -63,25 +63,27 @@ def test_nan_is_the_greatest_number_and_nulls_are_counted():
 )
 def test_each_type_is_stored_as_hudi_stores_it(kind, value, version, wrapper, held):
     read_as = pa.timestamp("us", "UTC") if pa.types.is_timestamp(kind) else kind
-    schema, form, found = (
+    schema, encoding, found = (
         new_payload_schema(9),
         bound_encoding(kind, version),
         measure_range(pa.array([value], read_as)),
     )
-    encoded = encode_range(schema, 3, "file", "c", form, found)
+    encoded = encode_range(schema, 3, "file", "c", encoding, found)
     name, bound = decode_payload(encoded, schema)["ColumnStatsMetadata"]["minValue"]
     assert (name.rpartition(".")[2], bound["value"]) == (f"{wrapper}Wrapper", held)
-    assert decode_range(encoded, schema, form, is_merged=False) == found
+    assert decode_range(encoded, schema, encoding, is_merged=False) == found
 
 
 def test_records_that_are_not_tight_add_up():
-    schema, form = new_payload_schema(9), bound_encoding(pa.decimal128(9, 0), "V2")
-    older, newer = (encode_range(schema, 3, "f", "c", form, ValueRange(n, n, 1)) for n in (-300, 5))
+    schema, encoding = new_payload_schema(9), bound_encoding(pa.decimal128(9, 0), "V2")
+    older, newer = (
+        encode_range(schema, 3, "f", "c", encoding, ValueRange(n, n, 1)) for n in (-300, 5)
+    )
     assert merge_stats_records(older, newer, schema) == newer
     record = decode_payload(newer, schema)
     record["ColumnStatsMetadata"]["isTightBound"] = False
     summed = merge_stats_records(older, encode_payload(record, schema), schema)
-    assert decode_range(summed, schema, form, is_merged=True) == ValueRange(-300, 5, 2)
+    assert decode_range(summed, schema, encoding, is_merged=True) == ValueRange(-300, 5, 2)
 
 
 def test_runs_merge_by_their_bytes_and_keep_the_order_of_ties():

@@ -53,10 +53,10 @@ def test_properties_build_and_drop_them_too(tmp_path):
     assert list_metadata_partitions(table) == ["files", "record_index"]
 
 
-@pytest.mark.parametrize("is_anew", [False, True])
+@pytest.mark.parametrize("is_rebuild", [False, True])
 @pytest.mark.parametrize("version", [6, 9])
-def test_what_others_commit_during_a_build_is_in_it(tmp_path, monkeypatch, version, is_anew):
-    table = filled(tmp_path, RECORD_INDEX if is_anew else TWO_GROUPS, table_version=version)
+def test_what_others_commit_during_a_build_is_in_it(tmp_path, monkeypatch, version, is_rebuild):
+    table = filled(tmp_path, RECORD_INDEX if is_rebuild else TWO_GROUPS, table_version=version)
     write_bases, attempts = IndexBuilder.write_bases, []
 
     def interrupted(files):
@@ -69,7 +69,7 @@ def test_what_others_commit_during_a_build_is_in_it(tmp_path, monkeypatch, versi
 
     monkeypatch.setattr(IndexBuilder, "write_bases", interrupted)
     table.index(["column_stats", "record_index"])
-    assert len(attempts) == 1 + is_anew
+    assert len(attempts) == 1 + is_rebuild
     assert_verifies(table)
     assert read(Table.open(tmp_path / "t"), filter="id = 9") == [(9, 5, "new", "z")]
 
