@@ -23,13 +23,15 @@ from hudi_flight_engine.runtime.spool import RowData, RowSource, spool_stream
 from hudi_flight_engine.services.archive import ArchiveResult, archive
 from hudi_flight_engine.services.clean import CleanResult, clean
 from hudi_flight_engine.services.cluster import ClusteringResult, cluster
-from hudi_flight_engine.services.erase import EraseResult, ErasureSearch, dry_run_erase, erase
+from hudi_flight_engine.services.erase import EraseResult, dry_run_erase, erase
+from hudi_flight_engine.services.erase_search import ErasureSearch
 from hudi_flight_engine.services.index import IndexResult, apply_index_properties, update_indexes
 from hudi_flight_engine.services.restore import restore
 from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.services.savepoint import SavepointResult, remove_savepoint, savepoint
 from hudi_flight_engine.services.scheduling import CompactionRequests
-from hudi_flight_engine.services.verify import Verification, verify
+from hudi_flight_engine.services.verify.checks import verify
+from hudi_flight_engine.services.verify.report import Verification
 from hudi_flight_engine.staging import StagedTransactions
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.storage.locations import Location, folder_name, open_storage

@@ -1,1 +1,6 @@
-"""Work that rearranges a table's files and changes no row."""
+"""Table services: the work on a table that is not a user's write or read.
+
+`compact`, `cluster`, `clean` and `archive` keep a table fast and small, and change no row.
+`scheduling` runs them in the background, and is the module to read first. The others run only on
+request: `index`, `savepoint`, `restore`, `erase`, `verify` and `drop`.
+"""

@@ -35,6 +35,8 @@ from hudi_flight_engine.timeline.state import TableState
 
 @dataclass(frozen=True)
 class CleanResult:
+    """What a clean deleted, or in a dry run would delete."""
+
     num_files_deleted: int
     earliest_retained: str | None
     """The earliest time that can still be read; None if no history has expired."""
@@ -48,9 +50,11 @@ def clean(
     dry_run: bool = False,
     up_to: str = "",
 ) -> CleanResult:
-    """Arguments that are given replace the table's policy. May raise `OvertakenError`.
+    """Finish any pending cleans, then delete the files that the retention policy lets go.
 
-    History from the commit `up_to` on stays, even where they would let it go.
+    `retain_commits` and `retain_hours`, if either is given, replace the table's policy. History
+    from the commit `up_to` on stays, even where they would let it go. May raise
+    `RetryableConflictError`.
     """
     state = context.current()
     if retain_commits is None and retain_hours is None:
@@ -60,14 +64,14 @@ def clean(
     check_no_restore(state)
     deleted = 0
     if not dry_run and (pending := pending_cleans(state)):
-        deleted = sum(_finish(context, instant) for instant in pending)
+        deleted = sum(_finish_pending(context, instant) for instant in pending)
         state = context.current()
 
-    plan = _plan(context, state, retention, up_to)
+    plan = _plan_clean(context, state, retention, up_to)
     if plan is None:
         return CleanResult(deleted, state.history.earliest_retained or None)
     if not dry_run:
-        _carry_out(context, state, plan)
+        _execute(context, state, plan)
     return CleanResult(deleted + len(plan.paths), plan.earliest_retained)
 
 
@@ -76,14 +80,16 @@ def pending_cleans(state: TableState) -> list[Instant]:
 
 
 def check_no_restore(state: TableState) -> None:
+    """Refuse to work on a table that Spark is restoring, or has left half restored."""
     for time, instant in state.timeline.pending.items():
         if instant.action == RESTORE:
             raise ConflictError(f"the restore {time} is pending; finish it in Spark first")
 
 
-def _plan(
+def _plan_clean(
     context: TableContext, state: TableState, retention: Retention, up_to: str
 ) -> CleanPlan | None:
+    """Choose the files to delete; None if there are none."""
     earliest = earliest_to_retain(state, retention, context.runtime.clock())
     if earliest and up_to and earliest.requested > up_to:
         earliest = state.history.find_commit(up_to)
@@ -96,17 +102,17 @@ def _plan(
     return CleanPlan(files, retention.policy, retained, action, max(state.timeline.commits))
 
 
-def _carry_out(context: TableContext, planned: TableState, plan: CleanPlan) -> None:
+def _execute(context: TableContext, planned: TableState, plan: CleanPlan) -> None:
     with context.lock.held():
         state = context.current()
-        _check_still_holds(planned, state)
+        _check_plan_holds(planned, state)
         retained = max(plan.earliest_retained, state.history.earliest_retained)
         requested = Instant(new_instant_time(context, state), CLEAN, InstantState.REQUESTED)
-        _complete(context, state, requested, replace(plan, earliest_retained=retained))
+        _commit_clean(context, state, requested, replace(plan, earliest_retained=retained))
     context.storage.delete(plan.paths)
 
 
-def _check_still_holds(planned: TableState, now: TableState) -> None:
+def _check_plan_holds(planned: TableState, now: TableState) -> None:
     check_no_restore(now)
     before, after = planned.timeline, now.timeline
     if now.config != planned.config or not after.savepoints <= before.savepoints:
@@ -115,8 +121,11 @@ def _check_still_holds(planned: TableState, now: TableState) -> None:
         raise RetryableConflictError("another writer rolled a commit back")
 
 
-def _finish(context: TableContext, instant: Instant) -> int:
-    """Its plan is trusted only as far as it names old data files."""
+def _finish_pending(context: TableContext, instant: Instant) -> int:
+    """Complete a clean that another writer began. Returns the number of files deleted.
+
+    Its plan is trusted only as far as it names data files that no snapshot or savepoint needs.
+    """
     listed = list_folders(context.storage)
     with context.lock.held():
         state = context.current()
@@ -126,16 +135,21 @@ def _finish(context: TableContext, instant: Instant) -> int:
         needed = savepointed_paths(state, state.files_in(listed))
         needed.update(snapshot_paths(state.files, Snapshot(state)))
         files = {
-            partition: [n for n in names if _is_data(n) and join_path(partition, n) not in needed]
+            partition: [
+                n for n in names if _is_data_file(n) and join_path(partition, n) not in needed
+            ]
             for partition, names in plan.files.items()
         }
         plan = replace(plan, files=files)
-        _complete(context, state, instant, plan)
+        _commit_clean(context, state, instant, plan)
     context.storage.delete(plan.paths)
     return len(plan.paths)
 
 
-def _complete(context: TableContext, state: TableState, pending: Instant, plan: CleanPlan) -> None:
+def _commit_clean(
+    context: TableContext, state: TableState, pending: Instant, plan: CleanPlan
+) -> None:
+    """Write the clean's instant, and take its files out of the metadata table, in one intent."""
     time, clock = pending.requested, timeline_clock(context, state)
     with context.buffering() as buffer:
         state, indexes = drop_unmaintained_indexes(context, state)
@@ -153,5 +167,5 @@ def _complete(context: TableContext, state: TableState, pending: Instant, plan: 
         context.commit_buffered(state, reserve=time)
 
 
-def _is_data(name: str) -> bool:
+def _is_data_file(name: str) -> bool:
     return bool(parse_file_name(name) or parse_change_log_name(name))

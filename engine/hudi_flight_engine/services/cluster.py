@@ -1,4 +1,10 @@
-"""Clustering: putting the rows of small file groups together in new ones."""
+"""Clustering: putting the rows of small file groups together in new ones, sorted if asked.
+
+Our writers do not wait for a clustering. If one gets in first, the clustering takes a small step
+while it holds the lock, and then goes on. Spark's writers treat it as any pending clustering.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -26,110 +32,177 @@ from hudi_flight_engine.write.handles import location_columns, write_parquet_row
 from hudi_flight_engine.write.partitioner import is_bucketed
 from hudi_flight_engine.write.target import WriteTarget
 
-_TARGET_BYTES = "hoodie.clustering.plan.strategy.target.file.max.bytes"
-_SMALL_BYTES = "hoodie.clustering.plan.strategy.small.file.limit"
+_TARGET_BYTES_PROPERTY = "hoodie.clustering.plan.strategy.target.file.max.bytes"
+_SMALL_BYTES_PROPERTY = "hoodie.clustering.plan.strategy.small.file.limit"
 _STEP_BYTES = 2048 * MIB
+"""The most that one commit rewrites. Any step takes at least one bin."""
 _LOCKED_STEP_BYTES = 32 * MIB
-"""Writers wait for such a step. Any step takes at least one bin."""
+"""The same after a conflict, when the step holds the lock and writers wait for it."""
 _BUSY_STEP_BYTES = 256 * MIB
+"""The same for busy groups, for which writers always wait."""
 
-Bin = list[FileSlice]
+_Bin = list[FileSlice]
+"""The file slices that become one new file group."""
+
+MAX_SMALL_GROUPS = 32
+"""A partition with this many small file groups is due for clustering."""
+
+_TIER_RATIO = 4
+"""Busy groups count as being of like size within this factor."""
+
+_MAX_GROUPS_IN_TIER = 5
 
 
 @dataclass(frozen=True)
 class ClusteringResult:
+    """What a clustering rewrote, over all its commits."""
+
     requested_time: str | None = None
-    """Of the last commit; None if there was nothing to do."""
+    """The time of the last commit; None if there was nothing to do."""
     num_file_groups: int = 0
-    """Those that were replaced."""
+    """How many file groups were replaced."""
     num_files_written: int = 0
 
 
-class Clustering:
-    """One run over the file groups that a table had when it began, a commit at each step."""
+def cluster(
+    context: TableContext, sort_by: Sequence[str] = (), *, min_groups: int = 1
+) -> ClusteringResult:
+    """Cluster each partition that has at least `min_groups` small file groups."""
+    clustering = _Clustering(context, sort_by, min_groups=min_groups)
+    with context.clustering_mutex:
+        while with_retries(context, clustering.step):
+            pass
+    return clustering.result
+
+
+def is_clustering_due(snapshot: Snapshot) -> bool:
+    """Whether a partition has too many small file groups.
+
+    Our own writes join small groups, so this is for what other engines leave.
+    """
+    config = snapshot.config
+    counts = (
+        sum(one.size < config.small_file_bytes for one in snapshot.slices(partition))
+        for partition in snapshot.partitions()
+    )
+    is_crowded = ServicePolicy.of(config).clusters and max(counts, default=0) >= MAX_SMALL_GROUPS
+    return is_crowded and not is_bucketed(snapshot.state)
+
+
+def join_busy_groups(context: TableContext) -> None:
+    """Cluster the groups that `find_busy_groups` finds.
+
+    This holds the lock, since the writes that make them busy would always get in first.
+    """
+    memory = context.runtime.memory
+    with context.clustering_mutex, memory.reserve_once(memory.working_bytes), context.lock.held():
+        snapshot = Snapshot(context.current())
+        target = WriteTarget(context, snapshot, snapshot.schema)
+        tiers = ({one.group for one in slices} for slices in find_busy_groups(snapshot))
+        bins = [one for tier in tiers for one in _pack_bins(target, tier) if len(one) > 1]
+        if bins:
+            _rewrite_bins(target, next(_split_by_size(bins, _BUSY_STEP_BYTES)), sort_by=())
+
+
+def find_busy_groups(snapshot: Snapshot) -> list[list[FileSlice]]:
+    """Find sets of file groups of like size that updates keep hitting.
+
+    Each group that an upsert touches costs it a log file, and a stream of inserts and updates makes
+    ever more groups. Joining only those of like size rewrites a row just a few times.
+    """
+    config = snapshot.config
+    if not (ServicePolicy.of(config).clusters and config.small_file_bytes):
+        return []
+    tiers: dict[tuple[str, int], list[FileSlice]] = {}
+    for one in snapshot.all_slices():
+        if one.logs and config.small_file_bytes <= one.size <= config.max_file_bytes // 2:
+            tier = int(math.log(one.size / config.small_file_bytes, _TIER_RATIO))
+            tiers.setdefault((one.partition, tier), []).append(one)
+    full = [slices for slices in tiers.values() if len(slices) >= _MAX_GROUPS_IN_TIER]
+    return full if full and not is_bucketed(snapshot.state) else []
+
+
+class _Clustering:
+    """One run over the file groups that a table had when it began, with a commit at each step."""
 
     def __init__(
-        self, context: TableContext, sort_by: Sequence[str] = (), *, least_groups: int = 1
+        self, context: TableContext, sort_by: Sequence[str] = (), *, min_groups: int = 1
     ) -> None:
-        """Partitions with fewer than `least_groups` small file groups are left alone."""
         self.result = ClusteringResult()
         self._context = context
         self._sort_by = sort_by
-        self._least_groups = least_groups
-        self._waiting: set[FileGroupId] | None = None
-        self._was_overtaken = False
+        self._min_groups = min_groups
+        self._remaining: set[FileGroupId] | None = None
+        self._last_step_failed = False
 
     def step(self, snapshot: Snapshot) -> bool:
-        """Returns whether work remains. A step that failed is taken again under the lock."""
-        most_bytes = _LOCKED_STEP_BYTES if self._was_overtaken else _STEP_BYTES
-        self._was_overtaken = True
+        """Rewrite the next bins in one commit. Returns whether work remains.
+
+        `with_retries` repeats a step that failed while it holds the lock, so that one is small.
+        """
+        max_bytes = _LOCKED_STEP_BYTES if self._last_step_failed else _STEP_BYTES
+        self._last_step_failed = True  # until it is seen to succeed
         target = WriteTarget(self._context, snapshot, snapshot.schema)
         if is_bucketed(snapshot.state):
             raise UnsupportedError("clustering a bucketed table, whose file groups are fixed")
         sort_by = self._sort_by or target.config.names(SORT_COLUMNS)
         check_sortable(target.schema.arrow, sort_by)
 
-        if self._waiting is None:
-            self._waiting = self._candidates(target)
+        if self._remaining is None:
+            self._remaining = self._find_small_groups(target)
         # A sort that was asked for is worth rewriting a file group on its own.
-        all_bins = [one for one in _bins(target, self._waiting) if len(one) > 1 or self._sort_by]
-        bins = next(_runs(all_bins, most_bytes), [])
+        all_bins = [
+            one for one in _pack_bins(target, self._remaining) if len(one) > 1 or self._sort_by
+        ]
+        bins = next(_split_by_size(all_bins, max_bytes), [])
         if bins:
-            time = _replace(target, bins, sort_by)
+            time = _rewrite_bins(target, bins, sort_by)
             groups = {one.group for slices in bins for one in slices}
-            self._waiting -= groups
+            self._remaining -= groups
             self.result = ClusteringResult(
                 time,
                 self.result.num_file_groups + len(groups),
                 self.result.num_files_written + len(bins),
             )
-        self._was_overtaken = False
+        self._last_step_failed = False
         return len(bins) < len(all_bins)
 
-    def _candidates(self, target: WriteTarget) -> set[FileGroupId]:
+    def _find_small_groups(self, target: WriteTarget) -> set[FileGroupId]:
         # Above half the target, a group would be rewritten again and again for little gain.
-        usual = _target_bytes(target) if self._sort_by else _target_bytes(target) // 2
-        limit = target.config.number(_SMALL_BYTES, usual)
+        default = _target_bytes(target) if self._sort_by else _target_bytes(target) // 2
+        limit = target.config.number(_SMALL_BYTES_PROPERTY, default)
         groups = set()
         for partition in target.snapshot.partitions():
             small = {one.group for one in target.snapshot.slices(partition) if one.size <= limit}
-            if len(small) >= self._least_groups:
+            if len(small) >= self._min_groups:
                 groups |= small
         return groups
 
 
-def join_busy_groups(context: TableContext) -> None:
-    """Under the lock, since the writes that make them busy would always get in first."""
-    memory = context.runtime.memory
-    with context.clustering_mutex, memory.reserve_once(memory.working_bytes), context.lock.held():
-        snapshot = Snapshot(context.current())
-        target = WriteTarget(context, snapshot, snapshot.schema)
-        tiers = ({one.group for one in slices} for slices in busy_groups(snapshot))
-        bins = [one for tier in tiers for one in _bins(target, tier) if len(one) > 1]
-        if bins:
-            _replace(target, next(_runs(bins, _BUSY_STEP_BYTES)), sort_by=())
-
-
 def _target_bytes(target: WriteTarget) -> int:
-    return target.config.number(_TARGET_BYTES, target.config.max_file_bytes)
+    return target.config.number(_TARGET_BYTES_PROPERTY, target.config.max_file_bytes)
 
 
-def _bins(target: WriteTarget, among: Collection[FileGroupId]) -> Iterator[Bin]:
-    """Oldest first, so that rows that were written together stay together."""
+def _pack_bins(target: WriteTarget, among: Collection[FileGroupId]) -> Iterator[_Bin]:
+    """Pack these file groups into bins of the target size, partition by partition.
+
+    The oldest come first, so that rows that were written together stay together.
+    """
     for partition in target.snapshot.partitions():
         slices = [one for one in target.snapshot.slices(partition) if one.group in among]
-        free = [one for one in slices if not target.pending.claims(one.group)]
-        free.sort(key=lambda one: one.base_instant)
-        for run in _runs([[one] for one in free], _target_bytes(target)):
+        unclaimed = [one for one in slices if not target.pending.claims(one.group)]
+        unclaimed.sort(key=lambda one: one.base_instant)
+        for run in _split_by_size([[one] for one in unclaimed], _target_bytes(target)):
             yield [one for (one,) in run]
 
 
-def _runs(bins: list[Bin], most_bytes: int) -> Iterator[list[Bin]]:
-    run: list[Bin] = []
+def _split_by_size(bins: list[_Bin], max_bytes: int) -> Iterator[list[_Bin]]:
+    """Split bins into consecutive runs of at most `max_bytes`, or of one bin if that is larger."""
+    run: list[_Bin] = []
     total = 0
     for slices in bins:
         size = sum(one.size for one in slices)
-        if run and total + size > most_bytes:
+        if run and total + size > max_bytes:
             yield run
             run, total = [], 0
         run.append(slices)
@@ -138,7 +211,8 @@ def _runs(bins: list[Bin], most_bytes: int) -> Iterator[list[Bin]]:
         yield run
 
 
-def _replace(target: WriteTarget, bins: list[Bin], sort_by: Sequence[str]) -> str:
+def _rewrite_bins(target: WriteTarget, bins: list[_Bin], sort_by: Sequence[str]) -> str:
+    """Replace the file groups of each bin with a new one, in one commit. Returns its time."""
     slices = [one for members in bins for one in members]
     if any(one.logs for one in slices):
         check_mergeable(target.reader)
@@ -151,77 +225,38 @@ def _replace(target: WriteTarget, bins: list[Bin], sort_by: Sequence[str]) -> st
     memory, state = target.runtime.memory, target.snapshot.state
     with (
         memory.reserve_once(3 * memory.step_bytes if sort_by else memory.working_bytes),
-        begin_commit(target.context, state, action, read_write_set, target.schema, plan) as opened,
+        begin_commit(
+            target.context, state, action, read_write_set, target.schema, plan
+        ) as inflight,
     ):
-        alone = bool(sort_by) or len(bins) == 1  # a sort takes all the memory that was reserved
+        one_at_a_time = (
+            bool(sort_by) or len(bins) == 1
+        )  # a sort takes all the memory that was reserved
         written = target.runtime.map(
-            lambda one: _write(target, opened, one, sort_by), bins, inline=alone
+            lambda one: _write_bin(target, inflight, one, sort_by), bins, inline=one_at_a_time
         )
         stats = list(written)
-        opened.commit(CommitMetadata("CLUSTER", stats, replaced=replaced), target.schema)
-    return opened.time
+        inflight.commit(CommitMetadata("CLUSTER", stats, replaced=replaced), target.schema)
+    return inflight.time
 
 
-def _write(
-    target: WriteTarget, opened: InflightCommit, slices: Bin, sort_by: Sequence[str]
+def _write_bin(
+    target: WriteTarget, inflight: InflightCommit, slices: _Bin, sort_by: Sequence[str]
 ) -> WriteStat:
-    """The rows keep their commit time, so incremental reads do not see them again."""
+    """Write a bin's rows as one base file.
+
+    They keep their commit time, so incremental reads do not see them again.
+    """
     partition = slices[0].partition
-    name = BaseName(target.new_file_id(), opened.time, opened.token)
+    name = BaseName(target.new_file_id(), inflight.time, inflight.token)
     constants = location_columns(partition, str(name))
     tables: Iterable[pa.Table] = (rows for one in slices for rows in read_slice(target.reader, one))
     if sort_by:
         tables = external_sort(tables, sort_by, target.runtime.memory.step_bytes)
-    if indexes := opened.indexes:
+    if indexes := inflight.indexes:
         tables = indexes.measured((partition, str(name)), constants, tables)
         tables = indexes.noted(tables, KeyEvent.CAME, (partition, name.file_id))
-    with opened.output(partition, name) as file:
+    with inflight.output(partition, name) as file:
         count = write_parquet_rows(target, file, constants, tables)
         size = file.tell()
     return WriteStat(partition, name.file_id, str(name), size, num_writes=count, num_inserts=count)
-
-
-MOST_SMALL_GROUPS = 32
-
-_TIER_RATIO = 4
-
-_MOST_IN_A_TIER = 5
-
-
-def busy_groups(snapshot: Snapshot) -> list[list[FileSlice]]:
-    """Sets of file groups of like size that updates keep hitting, at the cost of a log for each.
-
-    A stream of inserts and updates makes ever more of them. Joining only those of like size
-    rewrites a row just a few times.
-    """
-    config = snapshot.config
-    if not (ServicePolicy.of(config).clusters and config.small_file_bytes):
-        return []
-    tiers: dict[tuple[str, int], list[FileSlice]] = {}
-    for one in snapshot.all_slices():
-        if one.logs and config.small_file_bytes <= one.size <= config.max_file_bytes // 2:
-            tier = int(math.log(one.size / config.small_file_bytes, _TIER_RATIO))
-            tiers.setdefault((one.partition, tier), []).append(one)
-    full = [slices for slices in tiers.values() if len(slices) >= _MOST_IN_A_TIER]
-    return full if full and not is_bucketed(snapshot.state) else []
-
-
-def is_clustering_due(snapshot: Snapshot) -> bool:
-    """Our own writes join small groups, so this is for what other writers leave."""
-    config = snapshot.config
-    counts = (
-        sum(one.size < config.small_file_bytes for one in snapshot.slices(partition))
-        for partition in snapshot.partitions()
-    )
-    is_crowded = ServicePolicy.of(config).clusters and max(counts, default=0) >= MOST_SMALL_GROUPS
-    return is_crowded and not is_bucketed(snapshot.state)
-
-
-def cluster(
-    context: TableContext, sort_by: Sequence[str] = (), *, least_groups: int = 1
-) -> ClusteringResult:
-    clustering = Clustering(context, sort_by, least_groups=least_groups)
-    with context.clustering_mutex:
-        while with_retries(context, clustering.step):
-            pass
-    return clustering.result

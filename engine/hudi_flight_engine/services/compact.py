@@ -1,6 +1,12 @@
-"""Compaction: merging each file slice that has logs into a new base file."""
+"""Compaction: choosing the file slices whose logs to merge into new base files.
 
-from collections.abc import Callable, Iterator
+Writes go on meanwhile, since the lock is held only to plan and to commit. `write.compactor`
+executes the plans.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 
@@ -14,28 +20,36 @@ from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.compactor import (
     CompactionResult,
-    _open,
-    _result,
-    _run,
-    _step,
+    begin_compaction,
+    execute_compaction,
     finish_pending_compactions,
+    summarize_compaction,
+    summarize_slices,
 )
 from hudi_flight_engine.write.partitioner import SMALL_GROUPS_WITH_LOGS
 from hudi_flight_engine.write.target import WriteTarget
 
-Planned = Callable[[CompactionResult], None]
-"""Is told of a new plan before the work begins."""
+PlanListener = Callable[[CompactionResult], None]
+"""A function that is told of a new plan before the work begins."""
+
+_BYTES_PER_OPEN = 256 << 10
+"""Opening a log costs a read about as much as this many of its bytes."""
+_TOLERABLE_SHARE = 0.2
+"""What merging its logs may add to the cost of reading a base file."""
+_MAX_LOGS = 32
 
 
 def compact(
-    context: TableContext, finished: list[CompactionResult], planned: Planned = lambda _: None
+    context: TableContext,
+    finished: list[CompactionResult],
+    on_planned: PlanListener = lambda _: None,
 ) -> CompactionResult:
-    """Finish the compactions that any writer left pending, then compact what remains.
+    """Finish the compactions that any writer left pending, then merge all remaining logs.
 
-    `finished` collects the work done, over all attempts. Writes go on meanwhile.
+    `finished` collects the work that is done, over all attempts, and the result adds that up.
     """
     finish_pending_compactions(context, finished)
-    if result := compact_chosen(context, _all_with_logs, planned):
+    if result := _plan_and_execute(context, _all_slices_with_logs, on_planned):
         finished.append(result)
     return CompactionResult(
         finished[-1].requested_time if finished else None,
@@ -44,66 +58,65 @@ def compact(
     )
 
 
-def compact_chosen(
+def compact_due_slices(context: TableContext, *, background: bool = False) -> None:
+    """Compact the slices that the table's policy calls for, as the scheduler does."""
+    _plan_and_execute(context, _due_slices, background=background)
+
+
+def is_compaction_due(snapshot: Snapshot) -> bool:
+    """Whether the table's policy calls for compacting any file slice."""
+    return any(_due_slices(snapshot))
+
+
+def pending_compactions(state: TableState) -> list[CompactionResult]:
+    """Summarize the plans of the compactions that have not completed."""
+    return [
+        summarize_compaction(
+            instant.requested, compaction_operations(state.history.request(instant))
+        )
+        for instant in state.timeline.of_action(COMPACTION)
+    ]
+
+
+def _plan_and_execute(
     context: TableContext,
-    choose: Callable[[Snapshot], list[FileSlice]],
-    planned: Planned = lambda _: None,
+    choose: Callable[[Snapshot], Iterable[FileSlice]],
+    on_planned: PlanListener = lambda _: None,
     *,
     background: bool = False,
 ) -> CompactionResult | None:
-    with context.compaction_mutex, ExitStack() as running:
+    with context.compaction_mutex, ExitStack() as stack:
         with context.lock.held(verify_on_exit=True):  # or a busy writer would always get in first
             snapshot = Snapshot(context.current())
             target = WriteTarget(context, snapshot, snapshot.schema)
             slices = [one for one in choose(snapshot) if not target.pending.claims(one.group)]
             if not slices:
                 return None
-            opened = running.enter_context(_open(target, slices, COMPACTION))
-        planned(_result(opened.time, map(_step, slices)))
-        return _run(target, slices, opened, background=background)
+            inflight = stack.enter_context(begin_compaction(target, slices, COMPACTION))
+        on_planned(summarize_slices(inflight.time, slices))
+        return execute_compaction(target, slices, inflight, background=background)
 
 
-def pending_compactions(state: TableState) -> list[CompactionResult]:
-    return [
-        _result(instant.requested, compaction_operations(state.history.request(instant)))
-        for instant in state.timeline.of_action(COMPACTION)
-    ]
-
-
-def _all_with_logs(snapshot: Snapshot) -> list[FileSlice]:
+def _all_slices_with_logs(snapshot: Snapshot) -> list[FileSlice]:
     return [one for one in snapshot.all_slices() if one.logs]
 
 
-_BYTES_PER_OPEN = 256 << 10
-"""Opening a log costs a read about as much as this many of its bytes."""
-_TOLERABLE_SHARE = 0.2
-"""What merging its logs may add to the cost of reading a base file."""
-_MOST_LOGS = 32
-
-
-def slices_to_compact(snapshot: Snapshot) -> list[FileSlice]:
-    return list(_due_slices(snapshot))
-
-
-def is_compaction_due(snapshot: Snapshot) -> bool:
-    return any(_due_slices(snapshot))
-
-
 def _due_slices(snapshot: Snapshot) -> Iterator[FileSlice]:
+    """Yield the slices that the table's policy wants compacted, and that no service has claimed."""
     policy = ServicePolicy.of(snapshot.config)
-    if not policy.compacts or _delta_commits(snapshot, policy) < policy.delta_commits:
+    if not policy.compacts or _count_delta_commits(snapshot, policy) < policy.delta_commits:
         return
     pending = PendingServices(snapshot.state)
     for partition, groups in sorted(snapshot.state.files.partitions.items()):
         if not any(group.logs for group in groups.values()):
             continue  # far cheaper than working out its slices
-        free = [one for one in snapshot.slices(partition) if not pending.claims(one.group)]
-        due = [one for one in free if one.logs and (policy.compacts_all or _is_costly(one))]
-        yield from _sparing_one(due, free, snapshot.config.small_file_bytes)
+        unclaimed = [one for one in snapshot.slices(partition) if not pending.claims(one.group)]
+        due = [one for one in unclaimed if one.logs and (policy.compacts_all or _is_costly(one))]
+        yield from _spare_one_small_group(due, unclaimed, snapshot.config.small_file_bytes)
 
 
-def _delta_commits(snapshot: Snapshot, policy: ServicePolicy) -> int:
-    """Since the last compaction was planned, counted only as far as it matters."""
+def _count_delta_commits(snapshot: Snapshot, policy: ServicePolicy) -> int:
+    """Count the delta commits since the last compaction was planned, as far as it matters."""
     commits = snapshot.state.history.newest_first()
     recent = list(islice(commits, 2 * policy.delta_commits))
     since = max((one.requested for one in recent if one.action == COMMIT), default="")
@@ -111,15 +124,21 @@ def _delta_commits(snapshot: Snapshot, policy: ServicePolicy) -> int:
 
 
 def _is_costly(one: FileSlice) -> bool:
+    """Whether a slice's logs slow reads down enough to be worth merging."""
     cost = sum(log.size + _BYTES_PER_OPEN for log in one.logs)
     tolerable = _TOLERABLE_SHARE * one.base.size if one.base else 0
-    return cost >= tolerable or len(one.logs) >= _MOST_LOGS
+    return cost >= tolerable or len(one.logs) >= _MAX_LOGS
 
 
-def _sparing_one(due: list[FileSlice], free: list[FileSlice], limit: int) -> Iterator[FileSlice]:
-    """New rows need a small group that is not being compacted, or they start yet another."""
-    small = [one for one in free if one.size < limit]
-    spared, taken = None, {one.group for one in due}
-    if len(small) > SMALL_GROUPS_WITH_LOGS and all(one.group in taken for one in small):
+def _spare_one_small_group(
+    due: list[FileSlice], unclaimed: list[FileSlice], limit: int
+) -> Iterator[FileSlice]:
+    """Yield the due slices, but for one if they are all of a partition's many small groups.
+
+    New rows need a small group that is not being compacted, or they start yet another.
+    """
+    small = [one for one in unclaimed if one.size < limit]
+    spared, due_groups = None, {one.group for one in due}
+    if len(small) > SMALL_GROUPS_WITH_LOGS and all(one.group in due_groups for one in small):
         spared = min(small, key=lambda one: len(one.logs))
-    return (one for one in due if one is not spared or len(one.logs) >= _MOST_LOGS)
+    return (one for one in due if one is not spared or len(one.logs) >= _MAX_LOGS)

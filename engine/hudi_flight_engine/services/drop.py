@@ -13,15 +13,16 @@ from hudi_flight_engine.timeline.instants import InstantState, parse_instant
 
 @contextmanager
 def locked_for_drop(storage: Storage, runtime: Runtime) -> Iterator[None]:
-    """No commit is under way in the block, which must take away the properties and the lock.
+    """Hold a table's lock while the block removes the table's properties and the lock itself.
 
     A table that nobody can lock must still be droppable: one that is damaged, or on a full disk.
+    Then the block runs without the lock.
     """
     storage.check_safe_to_write()
     lock = TableContext(storage, runtime).lock
-    with ExitStack() as holding:
+    with ExitStack() as stack:
         try:
-            holding.enter_context(lock.held())
+            stack.enter_context(lock.held())
         except (CorruptError, UnsupportedError):
             pass
         except StorageError:
@@ -32,17 +33,18 @@ def locked_for_drop(storage: Storage, runtime: Runtime) -> Iterator[None]:
 
 
 def remove_locks(storage: Storage) -> None:
-    """From a dropped table, so that it can be written at once if it is brought back."""
+    """Delete a dropped table's locks, so that it can be written at once if it is brought back."""
     storage.delete([LOCK_FILE, SPARK_LOCK_FILE])
     if storage.is_local:
         storage.delete_folder(f"{LOCK_FILE}.d")
 
 
 def split_by_deletion_order(paths: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The files of a table that has lost its properties, as those to delete first and the rest.
+    """Split the files of a dropped table into those to delete first and the rest.
 
-    A reader may have seen the properties just before. It knows a timeline that is being taken
-    apart by its lack of requested and inflight files, so those go before any that hold rows.
+    A reader may have seen the properties just before they went. It recognises a timeline that is
+    being taken apart by its lack of requested and inflight files, so those go before any file that
+    holds rows.
     """
     first: list[str] = []
     rest: list[str] = []

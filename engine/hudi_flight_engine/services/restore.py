@@ -1,4 +1,11 @@
-"""Restore: one new commit that makes the rows what they were at an earlier time."""
+"""Restore: one new commit that makes a table's rows what they were at an earlier time.
+
+History stays. The past and the present are compared by row identity, which is a row's key and
+commit sequence number. Rows that came since are deleted, rows that have gone are written again, and
+rows that are in both stay as they are, with their commit time.
+"""
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -47,121 +54,47 @@ from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, combine_plan
 from hudi_flight_engine.write.request import Author, CommitOptions, ServiceChange, WriteRequest
 from hudi_flight_engine.write.target import WriteTarget
 
-_PLACE = "place"
+_SOURCE = "place"
+"""The column that says which of the compared file slices a row is from."""
 
 _SliceSource = tuple[SnapshotReader, FileSlice]
 
-
-class _RowDifference:
-    def __init__(self, target: WriteTarget) -> None:
-        self.lost: dict[FileGroupId, RowSet] = defaultdict(RowSet)
-        """The identities of the past's rows that are gone, by the file group that they had."""
-        self.added: dict[FileGroupId, RowSet] = defaultdict(RowSet)
-        self.counts = RowCounts()
-        """Of the way back to the past."""
-        self._step = target.runtime.memory.step_bytes
-        # With a fill mode, a late row changes values and leaves the sequence number alone.
-        self._trusts_numbers = not target.config.merging.fill
-        self._file = SpillFile()
-
-    def compare(
-        self, then: SnapshotSlices, now: SnapshotSlices, groups: Sequence[FileGroupId]
-    ) -> None:
-        """Take in some file groups, among which a key means one row."""
-        past = [(then.reader, one) for one in then.select(groups)]
-        sources = [*past, *((now.reader, one) for one in now.select(groups))]
-
-        def total_bytes() -> int:
-            return ROW_BYTES * sum(count_live_rows(*one) for one in sources)
-
-        for rows in partition_by_key(_identities(sources), total_bytes, self._step):
-            places = np.asarray(rows[_PLACE])
-            differing = np.flatnonzero(self._differs(rows, places < len(past)))
-            for place, members in group_positions(places[differing]):
-                side = self.lost if place < len(past) else self.added
-                identities = take(rows.select(IDENTITY.names), differing[members])
-                side[sources[place][1].group] += self._file.spill(RowSet.from_table(identities))
-
-    def _differs(self, rows: pa.Table, is_past: Mask) -> Mask:
-        """Also counts them."""
-        unknown = pa.chunked_array([pa.nulls(len(rows), pa.string())])
-        matching = RowMatcher(
-            rows, is_past, join_identities(rows) if self._trusts_numbers else unknown
-        )
-        differs = matching.differs
-        lost, added = (
-            matching.count_per_key(differs & is_past),
-            matching.count_per_key(differs & ~is_past),
-        )
-        both = np.minimum(lost, added)
-        more = (lost - both).sum(), both.sum(), (added - both).sum()
-        self.counts = RowCounts(
-            *(old + int(new) for old, new in zip(self.counts, more, strict=True))
-        )
-        return differs
-
-
-def _identities(sources: list[_SliceSource]) -> Iterator[pa.Table]:
-    for place, (reader, one) in enumerate(sources):
-        for piece in open_slice(reader, one, IDENTITY.names):
-            for rows in piece:
-                yield rows.append_column(_PLACE, pa.array(np.full(len(rows), place, np.int32)))
-
-
-Arrival = tuple[FileSlice, RowSet]
+_ReturningRows = tuple[FileSlice, RowSet]
 """A slice of the past, and the identities of those of its rows that come back."""
 
 
-def restoring_edits(
-    blank: FileGroupEdit, leaving: RowSet, arrivals: Sequence[Arrival], past: SnapshotReader
-) -> Iterator[FileGroupEdit]:
-    """The pieces of one edit, each with a batch of rows at most."""
-    yield replace(blank, outdated=_test_for(leaving, past))
-    is_update = _test_for(_updates(leaving, arrivals), past)
-    columns = [*past.schema.arrow.names, RECORD_KEY]
-    for one, identities in arrivals:
-        is_wanted = _test_for(identities, past)
-        for stored in read_slice(past, one):
-            rows = filter_rows(stored, is_wanted(stored))
-            updates, own = is_update(rows), rows.select(columns)
-            inserted, updated = filter_rows(own, ~updates), filter_rows(own, updates)
-            yield replace(
-                blank, inserts=RowSet.from_table(inserted), updates=RowSet.from_table(updated)
-            )
+def restore(
+    context: TableContext,
+    writer: WriteCoordinator,
+    as_of: TimeLike,
+    dry_run: bool,
+    options: CommitOptions,
+    author: Author,
+) -> WriteResult:
+    """Restore the table to `as_of`, through the queue of writes. A dry run only counts rows."""
+
+    def count(snapshot: Snapshot) -> WriteResult:
+        target = WriteTarget(context, snapshot, snapshot.schema)
+        counts = _RestorePlanner(target, as_of).difference.counts
+        return WriteResult(None, None, *counts)
+
+    request = WriteRequest.of(_RestoreChange(as_of), author, options, "restore", as_of)
+    return with_retries(context, count, may_hold_lock=False) if dry_run else writer.write(request)
 
 
-def _updates(leaving: RowSet, arrivals: Sequence[Arrival]) -> RowSet:
-    """For each key that both goes and comes, one of the rows that come."""
-    arriving = RowSet.concat(identities for _, identities in arrivals).to_table(IDENTITY)
-    gone = leaving.to_table(IDENTITY)[RECORD_KEY]
-    replacing = filter_rows(arriving, to_mask(pc.is_in(arriving[RECORD_KEY], value_set=gone)))
-    _, firsts = np.unique(dictionary_encode(replacing[RECORD_KEY])[0], return_index=True)
-    return RowSet.from_table(take(replacing, firsts))
+@dataclass(frozen=True)
+class _RestoreChange(ServiceChange):
+    """A restore as the write coordinator sees it. Each attempt plans it anew."""
+
+    as_of: TimeLike
+
+    def plan(self, target: WriteTarget) -> WritePlan:
+        return _RestorePlanner(target, self.as_of).plan()
 
 
-def _test_for(identities: RowSet, reader: SnapshotReader) -> Callable[[pa.Table], Mask]:
-    """Tests are kept until the commit, so only the cache holds what makes them fast."""
-    name = object()
+class _RestorePlanner:
+    """Compares the present with the past, and plans the edits that undo the difference."""
 
-    def test(rows: pa.Table) -> Mask:
-        found = np.zeros(rows.num_rows, np.bool_)
-        if identities and rows.num_rows:
-            wanted = reader.cache.get(name, lambda: index_identities(identities.to_table(IDENTITY)))
-            found[index_identities(rows).matches(wanted)[0]] = True
-        return found
-
-    return test
-
-
-def plan_restore(target: WriteTarget, as_of: TimeLike) -> WritePlan:
-    return _Restore(target, as_of).plan()
-
-
-def count_restore(target: WriteTarget, as_of: TimeLike) -> RowCounts:
-    return _Restore(target, as_of).difference.counts
-
-
-class _Restore:
     def __init__(self, target: WriteTarget, as_of: TimeLike) -> None:
         past = _snapshot_to_restore(target, as_of)
         self._target = target
@@ -182,20 +115,23 @@ class _Restore:
 
     def _edits(self) -> Iterator[FileGroupEdit]:
         lost, added, now = self.difference.lost, self.difference.added, self._now
-        arrivals: dict[FileGroupId, list[Arrival]] = defaultdict(list)
-        for one, home in self._homes(sorted(lost)):
-            arrivals[home].append((one, lost[one.group]))
+        returning: dict[FileGroupId, list[_ReturningRows]] = defaultdict(list)
+        for one, group_id in self._assign_file_groups(sorted(lost)):
+            returning[group_id].append((one, lost[one.group]))
         # Spark's index sees a base row that a log has deleted, and would double its key elsewhere.
-        receiving = {partition for partition, _ in arrivals}
+        # So changed groups that have logs are rewritten wherever rows come back.
+        receiving = {partition for partition, _ in returning}
         with_logs = (one for one in now.select(self._changed) if one.logs)
-        hiding = [one.group for one in with_logs if one.partition in receiving]
+        with_deletes_in_logs = [one.group for one in with_logs if one.partition in receiving]
 
-        for group in sorted({*added, *arrivals, *hiding}):
+        for group in sorted({*added, *returning, *with_deletes_in_logs}):
             blank = FileGroupEdit(*group, now.slices.get(group))
-            yield from restoring_edits(blank, added[group], arrivals[group], self._then.reader)
+            yield from _restore_file_group(blank, added[group], returning[group], self._then.reader)
 
-    def _homes(self, groups: list[FileGroupId]) -> Iterator[tuple[FileSlice, FileGroupId]]:
-        """Where the rows of past file groups go: back, or else to one that takes their place."""
+    def _assign_file_groups(
+        self, groups: list[FileGroupId]
+    ) -> Iterator[tuple[FileSlice, FileGroupId]]:
+        """Choose where the rows of past file groups go: back, or to a group in their place."""
         target, present = self._target, self._now.slices
         buckets = (
             verified_buckets(target) if any(group not in present for group in groups) else None
@@ -206,7 +142,7 @@ class _Restore:
             if group in present:
                 yield one, group
             elif buckets:
-                bucket = _bucket_of(self._then.reader, one, buckets)
+                bucket = _find_bucket(self._then.reader, one, buckets)
                 new = bucket_file_id(bucket, target.new_file_id())
                 yield one, (one.partition, by_bucket.setdefault((one.partition, bucket), new))
             else:
@@ -226,7 +162,8 @@ def _snapshot_to_restore(target: WriteTarget, as_of: TimeLike) -> Snapshot:
     return past
 
 
-def _bucket_of(reader: SnapshotReader, one: FileSlice, buckets: Buckets) -> int:
+def _find_bucket(reader: SnapshotReader, one: FileSlice, buckets: Buckets) -> int:
+    """Find the bucket that a past slice's keys belong in now. They must all share one."""
     found: set[int] = set()
     for piece in open_slice(reader, one, [RECORD_KEY]):
         for rows in piece:
@@ -236,25 +173,104 @@ def _bucket_of(reader: SnapshotReader, one: FileSlice, buckets: Buckets) -> int:
     return found.pop()
 
 
-@dataclass(frozen=True)
-class _RestoreChange(ServiceChange):
-    as_of: TimeLike
+class _RowDifference:
+    """The rows that a restore must bring back and take away. Large sets spill to a file."""
 
-    def plan(self, target: WriteTarget) -> WritePlan:
-        return plan_restore(target, self.as_of)
+    def __init__(self, target: WriteTarget) -> None:
+        self.lost: dict[FileGroupId, RowSet] = defaultdict(RowSet)
+        """The identities of the past's rows that are gone, by the file group that they had."""
+        self.added: dict[FileGroupId, RowSet] = defaultdict(RowSet)
+        """The identities of the rows that have come since, by their file group."""
+        self.counts = RowCounts()
+        """What the restore inserts, updates and deletes."""
+        self._step_bytes = target.runtime.memory.step_bytes
+        # With a fill mode, a late row changes values and leaves the sequence number alone.
+        self._trusts_sequence_numbers = not target.config.merging.fill
+        self._spill_file = SpillFile()
+
+    def compare(
+        self, then: SnapshotSlices, now: SnapshotSlices, groups: Sequence[FileGroupId]
+    ) -> None:
+        """Add the difference in some file groups, among which a key means one row."""
+        past = [(then.reader, one) for one in then.select(groups)]
+        sources = [*past, *((now.reader, one) for one in now.select(groups))]
+
+        def total_bytes() -> int:
+            return ROW_BYTES * sum(count_live_rows(*one) for one in sources)
+
+        for rows in partition_by_key(_read_identities(sources), total_bytes, self._step_bytes):
+            source_numbers = np.asarray(rows[_SOURCE])
+            differing = np.flatnonzero(self._mark_and_count(rows, source_numbers < len(past)))
+            for source, members in group_positions(source_numbers[differing]):
+                side = self.lost if source < len(past) else self.added
+                identities = take(rows.select(IDENTITY.names), differing[members])
+                side[sources[source][1].group] += self._spill_file.spill(
+                    RowSet.from_table(identities)
+                )
+
+    def _mark_and_count(self, rows: pa.Table, is_past: Mask) -> Mask:
+        """Mark the rows that are on only one side, and add them to `counts`."""
+        unknown = pa.chunked_array([pa.nulls(len(rows), pa.string())])
+        matcher = RowMatcher(
+            rows, is_past, join_identities(rows) if self._trusts_sequence_numbers else unknown
+        )
+        differs = matcher.differs
+        lost = matcher.count_per_key(differs & is_past)
+        added = matcher.count_per_key(differs & ~is_past)
+        updated = np.minimum(lost, added)
+        more = (lost - updated).sum(), updated.sum(), (added - updated).sum()
+        self.counts = RowCounts(
+            *(old + int(new) for old, new in zip(self.counts, more, strict=True))
+        )
+        return differs
 
 
-def restore(
-    context: TableContext,
-    writer: WriteCoordinator,
-    as_of: TimeLike,
-    dry_run: bool,
-    options: CommitOptions,
-    author: Author,
-) -> WriteResult:
-    def count(snapshot: Snapshot) -> WriteResult:
-        counts = count_restore(WriteTarget(context, snapshot, snapshot.schema), as_of)
-        return WriteResult(None, None, *counts)
+def _read_identities(sources: list[_SliceSource]) -> Iterator[pa.Table]:
+    for source, (reader, one) in enumerate(sources):
+        for piece in open_slice(reader, one, IDENTITY.names):
+            for rows in piece:
+                yield rows.append_column(_SOURCE, pa.array(np.full(len(rows), source, np.int32)))
 
-    call = WriteRequest.of(_RestoreChange(as_of), author, options, "restore", as_of)
-    return with_retries(context, count, may_hold_lock=False) if dry_run else writer.write(call)
+
+def _restore_file_group(
+    blank: FileGroupEdit, leaving: RowSet, returning: Sequence[_ReturningRows], past: SnapshotReader
+) -> Iterator[FileGroupEdit]:
+    """Yield the pieces of one file group's edit, each with at most a batch of rows."""
+    yield replace(blank, outdated=_build_matcher(leaving, past))
+    is_update = _build_matcher(_choose_updates(leaving, returning), past)
+    columns = [*past.schema.arrow.names, RECORD_KEY]
+    for one, identities in returning:
+        is_wanted = _build_matcher(identities, past)
+        for stored in read_slice(past, one):
+            rows = filter_rows(stored, is_wanted(stored))
+            updates, own = is_update(rows), rows.select(columns)
+            inserted, updated = filter_rows(own, ~updates), filter_rows(own, updates)
+            yield replace(
+                blank, inserts=RowSet.from_table(inserted), updates=RowSet.from_table(updated)
+            )
+
+
+def _choose_updates(leaving: RowSet, returning: Sequence[_ReturningRows]) -> RowSet:
+    """Choose the returning rows that count as updates: one for each key that also leaves."""
+    arriving = RowSet.concat(identities for _, identities in returning).to_table(IDENTITY)
+    gone = leaving.to_table(IDENTITY)[RECORD_KEY]
+    replacing = filter_rows(arriving, to_mask(pc.is_in(arriving[RECORD_KEY], value_set=gone)))
+    _, firsts = np.unique(dictionary_encode(replacing[RECORD_KEY])[0], return_index=True)
+    return RowSet.from_table(take(replacing, firsts))
+
+
+def _build_matcher(identities: RowSet, reader: SnapshotReader) -> Callable[[pa.Table], Mask]:
+    """Build a function that marks the rows that have one of these identities.
+
+    Such functions are kept until the commit, so their hash indexes are left to the cache.
+    """
+    name = object()
+
+    def matches(rows: pa.Table) -> Mask:
+        found = np.zeros(rows.num_rows, np.bool_)
+        if identities and rows.num_rows:
+            wanted = reader.cache.get(name, lambda: index_identities(identities.to_table(IDENTITY)))
+            found[index_identities(rows).matches(wanted)[0]] = True
+        return found
+
+    return matches

@@ -21,22 +21,25 @@ from hudi_flight_engine.timeline.times import TimeLike, epoch_ms
 
 @dataclass(frozen=True)
 class SavepointResult:
+    """The savepoint that was made or removed."""
+
     requested_time: str
-    """That of the commit that is saved; pass it as `as_of`."""
+    """The time of the commit that is saved; pass it as `as_of`."""
     savepoints: tuple[str, ...]
-    """All that the table has now."""
+    """The times of all savepoints that the table has now."""
 
 
 def savepoint(
     context: TableContext, as_of: TimeLike | None, message: str | None
 ) -> SavepointResult:
+    """Save the snapshot of the commit at `as_of`, or of the latest, unless it is saved already."""
     with context.lock.held():
         state = context.current()
         time = _commit_to_save(context, state, as_of)
         inflight = Instant(time, SAVEPOINT, InstantState.INFLIGHT)
         saved = state.timeline.of_action(SAVEPOINT)
         if not any(one.requested == time and one.state is InstantState.COMPLETED for one in saved):
-            content = _encode(context, state, time, message)
+            content = _encode_savepoint(context, state, time, message)
             completion = completed_instant(inflight, new_instant_time(context, state), state.config)
             with context.buffering() as buffer:
                 write_instant(buffer, state.config, inflight)
@@ -46,6 +49,7 @@ def savepoint(
 
 
 def remove_savepoint(context: TableContext, as_of: TimeLike) -> SavepointResult:
+    """Remove the savepoint at `as_of`, so that the cleaner may delete its files."""
     with context.lock.held():
         state = context.current()
         timeline = state.timeline
@@ -66,6 +70,7 @@ def remove_savepoint(context: TableContext, as_of: TimeLike) -> SavepointResult:
 
 
 def _commit_to_save(context: TableContext, state: TableState, as_of: TimeLike | None) -> str:
+    """Find the last commit that was requested by `as_of`. It must be on the active timeline."""
     commits = state.timeline.commits
     limit = max(commits, default="")
     if as_of is not None:
@@ -78,7 +83,10 @@ def _commit_to_save(context: TableContext, state: TableState, as_of: TimeLike | 
     return time
 
 
-def _encode(context: TableContext, state: TableState, time: str, message: str | None) -> bytes:
+def _encode_savepoint(
+    context: TableContext, state: TableState, time: str, message: str | None
+) -> bytes:
+    """Encode the savepoint's file, which names every data file of the snapshot."""
     snapshot = Snapshot(state, InstantRange(requested=time))
     slices = snapshot.all_slices()
     snapshot.check_retained(slices)

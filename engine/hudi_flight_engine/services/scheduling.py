@@ -1,7 +1,14 @@
-"""Background maintenance of a table, from the first time that this process writes to it.
+"""Running a table's services in the background, from the first time that this process writes it.
 
-A table that another engine made gets none until it is adopted.
+The services run in rounds: one soon after a commit, and one every five minutes on an idle table. A
+round runs whatever is due, under a lease that keeps other servers from doing the same work, and is
+followed by a rest. A table that another engine made gets no services until it is adopted.
+
+A stopping server gives a running service three seconds. A compaction that it leaves unfinished is
+taken up by any writer once its heartbeat has run out, two minutes later.
 """
+
+from __future__ import annotations
 
 import json
 import logging
@@ -22,18 +29,17 @@ from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
 from hudi_flight_engine.services.archive import archive, is_archival_due
 from hudi_flight_engine.services.clean import clean, pending_cleans
 from hudi_flight_engine.services.cluster import (
-    MOST_SMALL_GROUPS,
-    busy_groups,
+    MAX_SMALL_GROUPS,
     cluster,
+    find_busy_groups,
     is_clustering_due,
     join_busy_groups,
 )
 from hudi_flight_engine.services.compact import (
     compact,
-    compact_chosen,
+    compact_due_slices,
     is_compaction_due,
     pending_compactions,
-    slices_to_compact,
 )
 from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.storage.base import Storage
@@ -44,13 +50,13 @@ from hudi_flight_engine.write.compactor import CompactionResult
 from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
 
 _IDLE_SECONDS = 300
-"""History expires by the clock, and other servers die, without any write to say so."""
+"""The longest time between rounds. History expires, and servers die, with no write to say so."""
 _RETRY_SECONDS = 10
 _LOCAL_REST_SECONDS, _REMOTE_REST_SECONDS = 0.05, 1.0
 _REST_PER_WORK = 2
-"""Which leaves two thirds of the time to writers alone."""
+"""A rest is this many times as long as the work, which leaves writers two thirds of the time."""
 _CLEANING_SHARE = 0.02
-"""Of the time, since a clean lists the whole table."""
+"""The share of the time that cleaning may take, since a clean lists the whole table."""
 _NEEDS_COMPACTING = (
     "the table needs compacting, and no server does that by itself until the table is adopted: "
     "compact it, here or in the engine that maintains it, or hand it over with `hudi-flight adopt`"
@@ -58,26 +64,37 @@ _NEEDS_COMPACTING = (
 
 _log = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.2
+
+_LEASE_FILE = ".hoodie/.flight/maintenance.json"
+MAINTENANCE_LEASE_SECONDS = 30
+_RENEW_SECONDS = 10
+
 
 class TableServiceScheduler:
-    def __init__(self, context: TableContext, upkeep: FailedWriteCleaner) -> None:
+    """Decides when compaction, clustering, cleaning and archival run on one table."""
+
+    def __init__(self, context: TableContext, cleaner: FailedWriteCleaner) -> None:
         self._context = context
-        self._upkeep = upkeep
+        self._cleaner = cleaner
         self._scheduler = context.runtime.scheduler
         self._lease = MaintenanceLease(context.storage, context.runtime)
-        self._in_round = threading.Lock()
+        self._round_mutex = threading.Lock()
         self._is_started = False
         self._is_stopped = False
         self._errors: dict[str, str] = {}
         self._next_round = self._work_began = 0.0
         self._not_before: dict[str, float] = {}
-        self._put_off: list[str] = []
+        """When each service may run again, by the monotonic clock."""
+        self._deferred: list[str] = []
+        """The services that were due in the last round, but could not run yet."""
         self._cleaned_to: object = None
-        self._logged: tuple[str, ...] = ()
+        """The earliest retained commit and the savepoints, as of the last clean."""
+        self._logged_warnings: tuple[str, ...] = ()
 
     @property
     def last_error(self) -> str | None:
-        """Of a service that has not succeeded since."""
+        """The last failure of a service that has not succeeded since."""
         return next(reversed(list(self._errors.values())), None)
 
     def after_commit(self, config: TableConfig) -> tuple[str, ...]:
@@ -89,13 +106,13 @@ class TableServiceScheduler:
             self.attempt("compaction", self._compact)
         state = None if config.is_adopted else self._context.loader.last_seen
         warnings = self.warnings(Snapshot(state)) if state else ()
-        for warning in set(warnings) - set(self._logged):
+        for warning in set(warnings) - set(self._logged_warnings):
             _log.warning("%s: %s", config.name, warning)
-        self._logged = warnings
+        self._logged_warnings = warnings
         return warnings
 
     def warnings(self, snapshot: Snapshot) -> tuple[str, ...]:
-        """What is due for a table that is not adopted, and so is left to its owner."""
+        """Say what is due for a table that is not adopted, and so is left to its owner."""
         with log_failures("looking for logs to compact"):
             if not snapshot.config.is_adopted and is_compaction_due(snapshot):
                 return (_NEEDS_COMPACTING,)
@@ -110,18 +127,19 @@ class TableServiceScheduler:
         return True
 
     def catch_up(self) -> None:
-        """Do now what would be done soon."""
+        """Run a round now, on this thread, with the services that are resting too."""
         if self._is_started:
-            self._job(at_once=True)
+            self._job(immediately=True)
 
     def stop(self) -> None:
+        """Wait for a round that is running, and start no more."""
         self._is_stopped = True
-        with self._in_round:  # after which no round schedules another
+        with self._round_mutex:  # after which no round schedules another
             self._is_started = False
         self._scheduler.cancel(self._job)
 
     def attempt(self, service: str, work: Callable[[], object]) -> None:
-        """A failure is kept for `describe`, and holds up no other service."""
+        """Run a service's work. A failure is kept for `describe`, and holds up no other service."""
         try:
             work()
         except Exception as error:
@@ -135,65 +153,68 @@ class TableServiceScheduler:
         else:
             self._errors.pop(service, None)
 
-    def _job(self, at_once: bool = False) -> None:
-        with self._in_round:
+    def _job(self, immediately: bool = False) -> None:
+        """Run one round, and schedule the next."""
+        with self._round_mutex:
             if self._is_stopped:
                 return
-            if at_once:
+            if immediately:
                 self._not_before.clear()
-            self._work_began, self._put_off = time.monotonic(), []
-            self.attempt("maintenance", self._round)
+            self._work_began, self._deferred = time.monotonic(), []
+            self.attempt("maintenance", self._run_round)
             now = time.monotonic()
-            least = _LOCAL_REST_SECONDS if self._context.storage.is_local else _REMOTE_REST_SECONDS
-            rest = max(least, _REST_PER_WORK * (now - self._work_began))
+            min_rest = (
+                _LOCAL_REST_SECONDS if self._context.storage.is_local else _REMOTE_REST_SECONDS
+            )
+            rest = max(min_rest, _REST_PER_WORK * (now - self._work_began))
             self._next_round = now + min(rest, _RETRY_SECONDS)
             if self._is_started:
-                waits = [self._not_before.get(service, now) - now for service in self._put_off]
+                waits = [self._not_before.get(service, now) - now for service in self._deferred]
                 self._scheduler.schedule(self._job, min([_IDLE_SECONDS, *waits]))
 
-    def _round(self) -> None:
+    def _run_round(self) -> None:
         try:
-            due = self._services(Snapshot(self._context.current()))
+            due = self._find_due_services(Snapshot(self._context.current()))
         except NotFoundError:
             self._is_started = False  # it was dropped
             return
         now = time.monotonic()
-        self._put_off = [service for service in due if self._not_before.get(service, now) > now]
-        ready = [service for service in due if service not in self._put_off]
+        self._deferred = [service for service in due if self._not_before.get(service, now) > now]
+        ready = [service for service in due if service not in self._deferred]
         if not ready:
             return
         with self._lease.attempt() as is_ours:
             for service in ready:
                 if not is_ours:
                     self._not_before[service] = now + _RETRY_SECONDS
-                    self._put_off.append(service)
+                    self._deferred.append(service)
                 elif not (self._is_stopped or self._scheduler.is_closed):
                     self.attempt(service, due[service])
 
-    def _services(self, snapshot: Snapshot) -> dict[str, Callable[[], object]]:
-        """Those that may have something to do, in the order in which they help each other."""
+    def _find_due_services(self, snapshot: Snapshot) -> dict[str, Callable[[], object]]:
+        """The services that may have work, by name, in the order in which they help each other."""
         context = self._context
         due: dict[str, Callable[[], object]] = {}
         if not snapshot.config.is_adopted:
             return due
         if snapshot.state.timeline.pending:
             due["recovery"] = self._recover
-        if busy_groups(snapshot):
-            due["joining file groups"] = partial(self._run, join_busy_groups)
+        if find_busy_groups(snapshot):
+            due["joining file groups"] = partial(self._run_if_adopted, join_busy_groups)
         if is_compaction_due(snapshot):
             due["compaction"] = self._compact_in_background
         if is_clustering_due(snapshot):
-            due["clustering"] = partial(cluster, context, least_groups=MOST_SMALL_GROUPS)
+            due["clustering"] = partial(cluster, context, min_groups=MAX_SMALL_GROUPS)
         if context.metadata.awaits_compaction:
-            due["compacting the indexes"] = partial(self._run, compact_metadata)
+            due["compacting the indexes"] = partial(self._run_if_adopted, compact_metadata)
         if ServicePolicy.of(snapshot.config).cleans:
             due["cleaning"] = self._clean
         if is_archival_due(snapshot):
-            due["archival"] = partial(self._run, archive)
+            due["archival"] = partial(self._run_if_adopted, archive)
         return due
 
-    def _run(self, service: Callable[[TableContext], object]) -> None:
-        """Each attempt looks again, since the owner may take the table back during a round."""
+    def _run_if_adopted(self, service: Callable[[TableContext], object]) -> None:
+        """Run a service with retries. The table's owner may take it back between attempts."""
 
         def attempt(snapshot: Snapshot) -> None:
             if snapshot.config.is_adopted:
@@ -203,14 +224,14 @@ class TableServiceScheduler:
 
     def _recover(self) -> None:
         self._not_before["recovery"] = time.monotonic() + _RETRY_SECONDS
-        self._upkeep.run(self._context.current())
+        self._cleaner.run(self._context.current())
 
     def _compact(self, *, background: bool = False) -> None:
         if is_compaction_due(Snapshot(self._context.current())):
-            self._run(partial(compact_chosen, choose=slices_to_compact, background=background))
+            self._run_if_adopted(partial(compact_due_slices, background=background))
 
     def _compact_in_background(self) -> None:
-        """It rests by itself, since the other services cannot wait as long."""
+        """Compact, and then rest compaction alone: the other services cannot wait as long."""
         started = time.monotonic()
         self._compact(background=True)
         now = time.monotonic()
@@ -218,93 +239,105 @@ class TableServiceScheduler:
         self._work_began += now - started
 
     def _clean(self) -> None:
+        """Clean, unless nothing has expired and no savepoint has changed since the last time."""
         context, started = self._context, time.monotonic()
         state = context.current()
         earliest = earliest_to_retain(state, Retention.of(state.config), context.runtime.clock())
         extent = earliest, state.timeline.savepoints
         if pending_cleans(state) or (earliest and extent != self._cleaned_to):
-            self._run(clean)
+            self._run_if_adopted(clean)
             self._cleaned_to = extent
         rest = (time.monotonic() - started) / _CLEANING_SHARE
         self._not_before["cleaning"] = time.monotonic() + min(max(1.0, rest), _IDLE_SECONDS)
 
 
-_POLL_SECONDS = 0.2
-
-
 class CompactionRequests:
-    def __init__(self, context: TableContext, maintainer: TableServiceScheduler) -> None:
+    """The compactions that callers ask for, whether or not they wait for them.
+
+    Requests that do not wait are numbered, and one background run serves all that came before it.
+    """
+
+    def __init__(self, context: TableContext, services: TableServiceScheduler) -> None:
         self._context = context
-        self._maintainer = maintainer
-        self._changed = threading.Condition()
-        self._asked = 0
-        self._served = 0
-        self._planned: tuple[int, CompactionResult] = 0, CompactionResult()
+        self._service_scheduler = services
+        self._condition = threading.Condition()
+        self._num_requested = 0
+        self._num_served = 0
+        self._last_plan: tuple[int, CompactionResult] = 0, CompactionResult()
         """The last plan, and how many requests it answers."""
         self._failure: Exception | None = None
 
-    def run(self, planned: Callable[[CompactionResult], None] = lambda _: None) -> CompactionResult:
+    def run(
+        self, on_planned: Callable[[CompactionResult], None] = lambda _: None
+    ) -> CompactionResult:
+        """Compact on this thread, and return when that is done."""
         finished: list[CompactionResult] = []
-        return run_service(self._context, lambda context: compact(context, finished, planned))
+        return run_service(self._context, lambda context: compact(context, finished, on_planned))
 
     def start(self) -> CompactionResult:
-        """Returns the plan as soon as there is one."""
+        """Start a compaction in the background, and return its plan as soon as there is one."""
         pending = pending_compactions(self._context.current())
-        with self._changed:
-            self._asked += 1
-            number = self._asked
+        with self._condition:
+            self._num_requested += 1
+            number = self._num_requested
             self._context.runtime.scheduler.schedule(self._job)
             if pending:
                 return pending[0]
-            self._wait_until(lambda: max(self._planned[0], self._served) >= number)
-            if self._planned[0] >= number:
-                return self._planned[1]
+            self._wait_until(lambda: max(self._last_plan[0], self._num_served) >= number)
+            if self._last_plan[0] >= number:
+                return self._last_plan[1]
             self._raise_failure()
         return CompactionResult()
 
     def wait(self) -> None:
-        """Until none is running or due here, nor running on another server."""
+        """Wait until no compaction is due or running here, or running on another server.
+
+        Raises the error of one that was not waited for.
+        """
         context = self._context
-        with self._changed:
-            number = self._asked
-            self._wait_until(lambda: self._served >= number)
+        with self._condition:
+            number = self._num_requested
+            self._wait_until(lambda: self._num_served >= number)
             self._raise_failure()
-        self._maintainer.catch_up()
+        self._service_scheduler.catch_up()
         for running in pending_compactions(context.current()):
-            time = running.requested_time or ""
-            while time in context.current().timeline.pending and has_live_heartbeat(context, time):
+            began = running.requested_time or ""
+            while began in context.current().timeline.pending and has_live_heartbeat(
+                context, began
+            ):
                 self._check_open()
                 context.runtime.sleep(_POLL_SECONDS)
 
     def stop(self) -> None:
+        """Cancel a run that has not begun, and release those that wait for it."""
         self._context.runtime.scheduler.cancel(self._job)
-        with self._changed:
-            self._served = self._asked
-            self._changed.notify_all()
+        with self._condition:
+            self._num_served = self._num_requested
+            self._condition.notify_all()
 
     def _job(self) -> None:
-        with self._changed:
-            number, self._failure = self._asked, None
+        with self._condition:
+            number, self._failure = self._num_requested, None
 
-        def planned(plan: CompactionResult) -> None:
-            with self._changed:
-                self._planned = number, plan
-                self._changed.notify_all()
+        def on_planned(plan: CompactionResult) -> None:
+            with self._condition:
+                self._last_plan = number, plan
+                self._condition.notify_all()
 
         def work() -> None:
             try:
-                self.run(planned)
+                self.run(on_planned)
             except Exception as error:
                 self._failure = error
                 raise
 
-        self._maintainer.attempt("compaction", work)
-        with self._changed:
-            self._served = number
-            self._changed.notify_all()
+        self._service_scheduler.attempt("compaction", work)
+        with self._condition:
+            self._num_served = number
+            self._condition.notify_all()
 
     def _wait_until(self, has_happened: Callable[[], bool]) -> None:
-        while not self._changed.wait_for(has_happened, _POLL_SECONDS):
+        while not self._condition.wait_for(has_happened, _POLL_SECONDS):
             self._check_open()
 
     def _check_open(self) -> None:
@@ -317,18 +350,13 @@ class CompactionRequests:
             raise failure
 
 
-# TODO fold into a docstring (services.lease):
-# The lease by which one server at a time maintains a table.
-#
-# It only spares duplicate work: every service is safe beside another run of itself.
-
-
-LEASE_FILE = ".hoodie/.flight/maintenance.json"
-LEASE_SECONDS = 30
-_RENEW_SECONDS = 10
-
-
 class MaintenanceLease:
+    """The lease by which one server at a time runs a table's services.
+
+    It only spares duplicate work: every service is safe beside another run of itself. It runs out
+    soon after its holder dies, and any other server that has written the table then takes over.
+    """
+
     def __init__(self, storage: Storage, runtime: Runtime) -> None:
         self._storage = storage
         self._runtime = runtime
@@ -336,20 +364,20 @@ class MaintenanceLease:
 
     @contextmanager
     def attempt(self) -> Iterator[bool]:
-        """Whether it was free. It runs out soon after its holder dies."""
-        found = self._storage.load(LEASE_FILE)
+        """Hold the lease for a block if it is free. The block is told whether it was."""
+        found = self._storage.load(_LEASE_FILE)
         is_ours = found is not None and found.tag == self._tag
         if found and not is_ours and self._is_live(found.data):
             yield False
             return
         self._tag = found.tag if found else None
-        if not self._write(LEASE_SECONDS):
+        if not self._write(MAINTENANCE_LEASE_SECONDS):
             self._tag = None
             yield False
             return
         try:
             with run_periodically(
-                _RENEW_SECONDS, lambda: self._write(LEASE_SECONDS), "renewing a lease"
+                _RENEW_SECONDS, lambda: self._write(MAINTENANCE_LEASE_SECONDS), "renewing a lease"
             ):
                 yield True
         finally:
@@ -364,6 +392,6 @@ class MaintenanceLease:
     def _write(self, seconds: int) -> bool:
         until = epoch_ms(self._runtime.clock()) + 1000 * seconds if seconds else 0
         data = json.dumps({"until": until, "nonce": self._runtime.new_uuid()}).encode()
-        tag = self._storage.swap(LEASE_FILE, data, self._tag)
+        tag = self._storage.swap(_LEASE_FILE, data, self._tag)
         self._tag = tag or self._tag
         return tag is not None

@@ -1,4 +1,4 @@
-"""What a writer does for those that failed before it. Reads never start any of it."""
+"""Cleaning up after writers that failed, which a writer does before it writes. Reads never do."""
 
 from datetime import datetime, timedelta
 from functools import partial
@@ -21,13 +21,19 @@ _SWEEP_INTERVAL = timedelta(minutes=5)
 
 
 class FailedWriteCleaner:
+    """Recovers a table from dead writers, often enough to need no manual step.
+
+    It rolls back their writes and finishes their compactions. Less often, it deletes the markers,
+    request ids and staged transactions that have expired, and repairs the table's settings.
+    """
+
     def __init__(self, context: TableContext, requests: RequestLog) -> None:
         self._context = context
         self._requests = requests
-        self._last: dict[timedelta, datetime] = {}
+        self._last_run: dict[timedelta, datetime] = {}
 
     def run(self, state: TableState) -> TableState:
-        """Returns the state afterwards. A failure here does not fail the write."""
+        """Do what is due, and return the state afterwards. A failure here is only logged."""
         context, now = self._context, self._context.runtime.clock()
         if state.timeline.pending and (
             context.abandoned_instants or self._is_due(_PENDING_INTERVAL, now)
@@ -52,17 +58,19 @@ class FailedWriteCleaner:
         context = self._context
         with log_failures("removing leftovers"):
             concurrent_pair(
-                context.storage, partial(remove_leftovers, context), partial(self._expire, now)
+                context.storage,
+                partial(remove_leftovers, context),
+                partial(self._delete_expired, now),
             )
 
-    def _expire(self, now: datetime) -> None:
-        self._context.lock.check_clock()
+    def _delete_expired(self, now: datetime) -> None:
+        self._context.lock.check_clock()  # a clock that is ahead would expire what is not old
         storage = self._context.storage
         staged = partial(StagedFiles(storage).remove_expired, now)
         concurrent_pair(storage, partial(self._requests.delete_expired_markers, now), staged)
 
     def _was_interrupted(self, instant: Instant, state: TableState) -> bool:
-        """Spark's plans are left to Spark, unless they are in the way."""
+        """Whether it is a compaction of ours whose server died. Spark's are left to Spark."""
         return (
             instant.action == COMPACTION
             and is_dead(self._context, state, instant)
@@ -70,7 +78,8 @@ class FailedWriteCleaner:
         )
 
     def _is_due(self, interval: timedelta, now: datetime) -> bool:
-        if interval in self._last and abs(now - self._last[interval]) < interval:
+        """Whether the work that runs at this interval is due. If so, it counts as done now."""
+        if interval in self._last_run and abs(now - self._last_run[interval]) < interval:
             return False
-        self._last[interval] = now
+        self._last_run[interval] = now
         return True

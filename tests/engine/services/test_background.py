@@ -9,9 +9,10 @@ from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError
 from hudi_flight_engine.runtime.scheduler import Scheduler
 from hudi_flight_engine.services import compact
-from hudi_flight_engine.services.cluster import MOST_SMALL_GROUPS
-from hudi_flight_engine.services.scheduling import LEASE_SECONDS, MaintenanceLease
+from hudi_flight_engine.services.cluster import MAX_SMALL_GROUPS
+from hudi_flight_engine.services.scheduling import MAINTENANCE_LEASE_SECONDS, MaintenanceLease
 from hudi_flight_engine.storage.local import LocalStorage
+from hudi_flight_engine.write import compactor
 from tests.support.tables import SHORT_TIMELINE, create, data_files, read, rewrite, rows
 
 DELTAS = "hoodie.compact.inline.max.delta.commits"
@@ -100,12 +101,12 @@ def test_new_rows_start_no_more_groups_while_the_others_are_compacted(tmp_path):
 
 def test_a_crowd_of_small_files_is_clustered(tmp_path, runtime):
     writer = create(tmp_path, properties={"hoodie.parquet.max.file.size": "1"})
-    writer.append(rows(*((id, 0, "v") for id in range(MOST_SMALL_GROUPS))))
+    writer.append(rows(*((id, 0, "v") for id in range(MAX_SMALL_GROUPS))))
     writer.alter(properties={"hoodie.parquet.max.file.size": None})
     table = Table.open(tmp_path / "t", runtime=runtime)
     table.append(rows((-1, 0, "v")))
     table.await_compaction()
-    assert (len(table.file_slices()), len(read(table))) == (1, MOST_SMALL_GROUPS + 1)
+    assert (len(table.file_slices()), len(read(table))) == (1, MAX_SMALL_GROUPS + 1)
 
 
 def test_groups_of_like_size_are_joined_once_updates_hit_them_all(tmp_path, runtime):
@@ -127,9 +128,11 @@ def test_groups_of_like_size_are_joined_once_updates_hit_them_all(tmp_path, runt
 
 
 def test_writes_go_on_beside_a_compaction_that_is_not_waited_for(tmp_path, monkeypatch):
-    may_finish, write = threading.Event(), compact.write_edits
+    may_finish, write = threading.Event(), compactor.write_file_groups
     monkeypatch.setattr(
-        compact, "write_edits", lambda *given, **how: may_finish.wait() and write(*given, **how)
+        compactor,
+        "write_file_groups",
+        lambda *given, **how: may_finish.wait() and write(*given, **how),
     )
     with Runtime() as runtime:
         table = create(tmp_path, runtime=runtime)
@@ -174,7 +177,7 @@ def test_one_server_maintains_and_another_takes_over(tmp_path):
         table = Table.open(tmp_path / "t", runtime=runtime)
         rewrite(table, 1, start=5)
         assert (is_held, logs(table)) == (True, 5)
-        ahead[0] = timedelta(seconds=2 * LEASE_SECONDS)
+        ahead[0] = timedelta(seconds=2 * MAINTENANCE_LEASE_SECONDS)
         assert logs(table) == 0
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.metadata import MetadataTable
-from hudi_flight_engine.services.verify import checks as row_check
+from hudi_flight_engine.services.verify import checks
 from tests.support import foreign
 from tests.support.server import trips
 
@@ -164,7 +164,7 @@ def test_duplicates_are_found_where_keys_must_be_unique(tmp_path, global_keys, e
 
 
 def test_keys_with_one_hash_are_not_duplicates(tmp_path, monkeypatch):
-    monkeypatch.setattr(row_check, "hash_strings", lambda keys: np.zeros(len(keys), np.uint64))
+    monkeypatch.setattr(checks, "hash_strings", lambda keys: np.zeros(len(keys), np.uint64))
     assert found(make(tmp_path)) == []
 
 

@@ -103,14 +103,14 @@ def test_a_sort_larger_than_memory_puts_nan_and_then_null_last(tmp_path):
 @all_versions
 def test_it_gives_way_to_a_write_and_then_gets_its_turn(tmp_path, monkeypatch, version):
     table = scattered(tmp_path, table_version=version)
-    write, results = cluster._write, []
+    write, results = cluster._write_bin, []
 
     def interrupted(*arguments):
         if not results:
             results.append(Table.open(tmp_path / "t").upsert(rows((0, 2, "meanwhile"))))
         return write(*arguments)
 
-    monkeypatch.setattr(cluster, "_write", interrupted)
+    monkeypatch.setattr(cluster, "_write_bin", interrupted)
     assert table.cluster().num_file_groups == 4
     assert counts(results[0]) == (0, 1, 0)
     assert read(table, filter="id = 0") == [(0, 2, "meanwhile")]

@@ -1,6 +1,5 @@
-"""Looking for damage, with nothing changed and no lock taken."""
+"""Verification: looking for damage in a table, with nothing changed and no lock taken.
 
-from hudi_flight_engine.services.verify.checks import verify
-from hudi_flight_engine.services.verify.report import Finding, Verification
-
-__all__ = ["Finding", "Verification", "verify"]
+`checks` runs the checks, and is the module to read first. `indexes` has those of the metadata
+table's indexes, and `report` collects what they find.
+"""

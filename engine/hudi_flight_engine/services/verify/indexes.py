@@ -1,4 +1,4 @@
-"""The indexes of the metadata table against the rows."""
+"""Verifying the metadata table's indexes against the rows that they describe."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -41,21 +41,26 @@ from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.sorting import key_column, mark_last_of_each_key, merge_sorted
-from hudi_flight_engine.services.verify.report import MOST_OF_A_KIND, Finding, ReportBuilder
+from hudi_flight_engine.services.verify.report import MAX_FINDINGS_PER_KIND, Finding, ReportBuilder
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import StateLoader, TableState
 
-_LOOKS = 5
-_Stored = Mapping[str, tuple[bytes, str]]
+_ATTEMPTS = 5
+_StoredRecords = Mapping[str, tuple[bytes, str]]
+"""An index's records by key, each as its Avro bytes and their schema."""
 
 
 def check_indexes(storage: Storage, runtime: Runtime, report: ReportBuilder) -> None:
-    """They speak only for the latest snapshot, so the two must be seen at one moment."""
+    """Check the column statistics, the partition statistics and the record index.
+
+    They describe only the latest snapshot, so the indexes and the timeline must be seen at one
+    moment. That is tried a few times while writers keep changing the table.
+    """
     loader = StateLoader(storage, list_files=lambda config, timeline: None)
     state = loader.current()
     try:
-        for _ in range(_LOOKS if declared_indexes(state.config) else 0):
+        for _ in range(_ATTEMPTS if declared_indexes(state.config) else 0):
             check, before, state = _IndexCheck(state, runtime, report), state, loader.current()
             if (state.config, state.timeline.names) == (before.config, before.timeline.names):
                 check.run()
@@ -72,18 +77,22 @@ def check_indexes(storage: Storage, runtime: Runtime, report: ReportBuilder) -> 
 
 
 class _IndexCheck:
+    """The indexes as they were when it was made, and their comparison with that snapshot."""
+
     def __init__(self, state: TableState, runtime: Runtime, report: ReportBuilder) -> None:
         self._runtime, self._report = runtime, report
         self._snapshot = snapshot = Snapshot(state)
         has_any = bool(supported_indexes(state.config) and snapshot.all_slices())
         view = open_view(MetadataFolder(state.storage), None) if has_any else None
-        self._kept = MaintainedIndexes()
+        self._maintained = MaintainedIndexes()
         self._indexes: dict[str, IndexReader] = {}
         if view:
-            self._kept = MaintainedIndexes.of(
+            self._maintained = MaintainedIndexes.of(
                 state.storage, state.config, snapshot.schema, snapshot.schema
             )
-            self._indexes = {n: IndexReader(view, state.timeline, n) for n in self._kept.names}
+            self._indexes = {
+                n: IndexReader(view, state.timeline, n) for n in self._maintained.names
+            }
 
     def run(self) -> None:
         if not self._snapshot.all_slices():
@@ -94,26 +103,26 @@ class _IndexCheck:
         reader = SnapshotReader(self._snapshot, memory)
         with memory.reserve_once(memory.working_bytes):
             if COLUMN_STATS in self._indexes:
-                self._check_statistics(reader, self._kept.columns)
+                self._check_statistics(reader, self._maintained.columns)
             if RECORD_INDEX in self._indexes:
                 self._check_locations(reader, self._indexes[RECORD_INDEX])
 
     def _check_statistics(self, reader: SnapshotReader, columns: StatsColumns) -> None:
         work = partial(measure_slice, reader, columns=columns, as_stored=True)
         measured = self._runtime.map(work, self._snapshot.all_slices())
-        truth: dict[PartitionAndName, ValueRanges] = {
+        actual: dict[PartitionAndName, ValueRanges] = {
             file: one for some in measured for file, one in some.items()
         }
-        stored = _records(self._indexes[COLUMN_STATS])
-        keys = {column: column_stats_keys(column, truth).to_pylist() for column in columns}
-        for number, (file, ranges) in enumerate(truth.items()):
+        stored = _read_records(self._indexes[COLUMN_STATS])
+        keys = {column: column_stats_keys(column, actual).to_pylist() for column in columns}
+        for number, (file, ranges) in enumerate(actual.items()):
             own = {column: stored.get(str(keys[column][number])) for column in columns}
             # Spark skips no file that has none, unless it works out its partition's from them.
             if any(own.values()) or PARTITION_STATS in self._indexes:
                 self._compare(COLUMN_STATS, join_path(*file), own, ranges)
         if PARTITION_STATS in self._indexes:
-            stored = _records(self._indexes[PARTITION_STATS])
-            for partition, ranges in ranges_by_partition(truth).items():
+            stored = _read_records(self._indexes[PARTITION_STATS])
+            for partition, ranges in ranges_by_partition(actual).items():
                 own = {name: stored.get(partition_stats_key(name, partition)) for name in columns}
                 self._compare(PARTITION_STATS, partition, own, ranges)
 
@@ -122,10 +131,11 @@ class _IndexCheck:
         index: str,
         path: str,
         stored: Mapping[str, tuple[bytes, str] | None],
-        truth: ValueRanges,
+        actual: ValueRanges,
     ) -> None:
-        for column, exact in truth.items():
-            record, form = stored[column], self._kept.columns[column]
+        """Report the columns whose stored range does not cover the values that the rows have."""
+        for column, exact in actual.items():
+            record, form = stored[column], self._maintained.columns[column]
             found = decode_range(*record, form, is_merged=True) if record else ValueRange(nulls=1)
             message = f'{index} leaves out values that the column "{column}" has in {path}'
             if found is None:
@@ -142,39 +152,42 @@ class _IndexCheck:
         list(self._runtime.map(work, self._snapshot.all_slices()))
         places = pa.array([join_path(*group) for group in events.locations], pa.string())
         for number in range(len(index.groups)):
-            for both in merge_sorted(
-                [events.sorted_events(number), _entries(index, number, places)]
+            for merged in merge_sorted(
+                [events.sorted_events(number), _read_record_index(index, number, places)]
             ):
-                self._compare_locations(both)
+                self._compare_locations(merged)
 
-    def _compare_locations(self, both: pa.Table) -> None:
-        """For each key come its rows, and then its entry."""
-        codes, ends = np.asarray(both.column(1)), np.flatnonzero(mark_last_of_each_key(both))
+    def _compare_locations(self, merged: pa.Table) -> None:
+        """Compare rows with the record index. In `merged`, each key's rows precede its entry."""
+        codes, ends = np.asarray(merged.column(1)), np.flatnonzero(mark_last_of_each_key(merged))
         counts = np.diff(ends, prepend=-1)
         is_row, has_entry = codes >= 0, codes[ends] < 0
-        is_meant = is_row & (location_numbers(codes) == np.repeat(-2 - codes[ends], counts))
-        rows, meant = (
-            np.add.reduceat(one, ends - counts + 1, dtype=int) for one in (is_row, is_meant)
+        is_indexed = is_row & (location_numbers(codes) == np.repeat(-2 - codes[ends], counts))
+        rows, indexed = (
+            np.add.reduceat(one, ends - counts + 1, dtype=int) for one in (is_row, is_indexed)
         )
         faults = {
             "lacks the key": ~has_entry,
-            "has the wrong file group for the key": has_entry & (rows > 0) & (meant == 0),
+            "has the wrong file group for the key": has_entry & (rows > 0) & (indexed == 0),
             "has the deleted key": rows == 0,
         }
         for fault, is_hit in faults.items():
             keys = (
-                key_column(both).take(ends[is_hit][:MOST_OF_A_KIND]).cast(pa.string()).to_pylist()
+                key_column(merged)
+                .take(ends[is_hit][:MAX_FINDINGS_PER_KIND])
+                .cast(pa.string())
+                .to_pylist()
             )
             self._report.add(
                 Finding("metadata_table", f'{RECORD_INDEX} {fault} "{key}"', key=key)
                 for key in keys
             )
             self._report.count_unlisted("metadata_table", int(is_hit.sum()) - len(keys))
-        if ((meant > 0) & (meant < rows)).any():
+        if ((indexed > 0) & (indexed < rows)).any():
             self._report.warn(f"{RECORD_INDEX} shows only one place of keys that have several")
 
 
-def _standing(index: IndexReader, number: int) -> Iterator[tuple[pa.Table, str]]:
+def _read_live_entries(index: IndexReader, number: int) -> Iterator[tuple[pa.Table, str]]:
     (parts,) = index.parts([index.groups[number]])
     schema = widest_schema(parts, index.view.schema)
     return (
@@ -182,18 +195,24 @@ def _standing(index: IndexReader, number: int) -> Iterator[tuple[pa.Table, str]]
     )
 
 
-def _records(index: IndexReader) -> _Stored:
+def _read_records(index: IndexReader) -> _StoredRecords:
     return {
         key.decode(): (value, schema)
         for number in range(len(index.groups))
-        for entries, schema in _standing(index, number)
+        for entries, schema in _read_live_entries(index, number)
         for key, value in zip(*entries.to_pydict().values(), strict=True)
     }
 
 
-def _entries(index: IndexReader, number: int, places: pa.StringArray) -> Iterator[pa.Table]:
-    """As events, with the code -2 less the place; -1 for a file group that the table lacks."""
-    for entries, schema in _standing(index, number):
+def _read_record_index(
+    index: IndexReader, number: int, places: pa.StringArray
+) -> Iterator[pa.Table]:
+    """Read one file group of the record index as keys and codes, to be merged with the rows'.
+
+    The code is -2 less the number of the key's file group, or -1 for a group that the table lacks.
+    So it is negative, where the code of a row is not.
+    """
+    for entries, schema in _read_live_entries(index, number):
         values = single_chunk(entries.column(1)).dictionary_encode()
         try:
             found = decode_locations(

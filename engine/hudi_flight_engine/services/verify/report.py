@@ -18,11 +18,13 @@ FindingKind = Literal[
     "future_commit",
 ]
 
-MOST_OF_A_KIND = 100
+MAX_FINDINGS_PER_KIND = 100
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault that a verification found."""
+
     kind: FindingKind
     message: str
     path: str | None = None
@@ -32,14 +34,16 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verification:
+    """The result of verifying a table. It is `ok` if nothing was found."""
+
     ok: bool
     findings: tuple[Finding, ...]
-    """The first hundred of each kind."""
+    """The first hundred findings of each kind."""
     totals: Mapping[str, int]
     """How many there are of each kind that was found."""
     num_files: int = 0
     num_rows: int = 0
-    """Those of the latest snapshot that were read."""
+    """How many rows of the latest snapshot were read."""
     warnings: tuple[str, ...] = ()
     """What could not be checked."""
 
@@ -49,7 +53,7 @@ class Verification:
 
 
 class ReportBuilder:
-    """A verification under way."""
+    """Collects the findings of a verification that is under way."""
 
     def __init__(self) -> None:
         self.num_files = 0
@@ -61,14 +65,15 @@ class ReportBuilder:
     def add(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             self._totals[finding.kind] += 1
-            if self._totals[finding.kind] <= MOST_OF_A_KIND:
+            if self._totals[finding.kind] <= MAX_FINDINGS_PER_KIND:
                 self._findings.append(finding)
 
     def count_unlisted(self, kind: FindingKind, count: int) -> None:
+        """Add findings to the totals without listing them."""
         self._totals += {kind: count}
 
     def warn(self, message: str) -> None:
-        if len(self._warnings) < MOST_OF_A_KIND:
+        if len(self._warnings) < MAX_FINDINGS_PER_KIND:
             self._warnings[message] = None
 
     def result(self) -> Verification:
