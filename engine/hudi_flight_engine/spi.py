@@ -36,6 +36,7 @@ from hudi_flight_engine.keygen.partition_paths import (
     possible_path_formats,
 )
 from hudi_flight_engine.keygen.record_keys import possible_key_formats
+from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime import counters
 from hudi_flight_engine.runtime.cache import Cache
 from hudi_flight_engine.runtime.limits import Limits
@@ -83,62 +84,62 @@ from hudi_flight_engine.services.drop import locked_for_drop, remove_locks, spli
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.storage.clouds.address import parse_uri
 from hudi_flight_engine.storage.locations import open_storage
-from hudi_flight_engine.transaction import MergeInto, Write
-from hudi_flight_engine.write.batch import require_columns
-from hudi_flight_engine.write.coordinator import dry_run_write
+from hudi_flight_engine.transaction import Transaction, TransactionRetries
+from hudi_flight_engine.write.coordinator import TransactionConflictError, dry_run_write
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
-from hudi_flight_engine.write.merge_into import (
-    ACTION,
-    IDENTITY,
-    CardinalityViolationError,
-    RowAction,
-    row_ids,
-)
-from hudi_flight_engine.write.overwrite import StaticOverwrite
+from hudi_flight_engine.write.merge_into import CardinalityViolationError, row_ids
 from hudi_flight_engine.write.plan import repeated_key_warnings
 from hudi_flight_engine.write.precombine import shift_row_number
 from hudi_flight_engine.write.request import (
+    ACTION,
     ANONYMOUS_AUTHOR,
+    ROW_IDENTITY,
     Author,
     CommitOptions,
+    MergeInto,
+    RowAction,
     SchemaOptions,
     SequenceUpdate,
+    StaticOverwrite,
     WriteOptions,
     WriteRows,
     check_sequence,
 )
 from hudi_flight_engine.write.stream import check_stream
-from hudi_flight_engine.write.target import reconcile_write_schema
+from hudi_flight_engine.write.target import reconcile_columns, require_columns
 
 __all__ = [  # noqa: RUF022  # grouped by subject
     # Transactions and row actions, for SQL that changes rows
-    "ACTION",
-    "IDENTITY",
     "CardinalityViolationError",
-    "MergeInto",
-    "RowAction",
-    "StaticOverwrite",
-    "Write",
+    "Transaction",
+    "TransactionRetries",
     "row_ids",
     # Write requests: their authors, options and fingerprints, and checking one beforehand
+    "ACTION",
     "ANONYMOUS_AUTHOR",
+    "ROW_IDENTITY",
     "Author",
     "CommitOptions",
+    "MergeInto",
     "OutcomeUnknownError",
+    "RowAction",
     "SchemaOptions",
     "SequenceUpdate",
+    "StaticOverwrite",
+    "TransactionConflictError",
     "WriteOptions",
     "WriteRows",
     "check_sequence",
     "check_stream",
     "compute_fingerprint",
     "dry_run_write",
-    "reconcile_write_schema",
+    "reconcile_columns",
     "repeated_key_warnings",
     "require_columns",
     "shift_row_number",
     # Scans and filters
     "CHANGE_COLUMN",
+    "ScanSplit",
     "parse_filter",
     "types",
     # Table definitions, record keys and partition paths

@@ -1,4 +1,9 @@
-"""Staged transactions: parts that come through any server, and land as one commit."""
+"""Staged transactions: parts that come through any server, and land as one commit.
+
+A part is stored in the table's folder, so the processes that stage and the one that commits share
+nothing else. Unlike a `Transaction`, a staged one reads nothing, and so has no snapshot: its commit
+is an ordinary write of all its rows. Its request id makes that commit safe to repeat.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -22,91 +27,98 @@ from hudi_flight_engine.runtime.spool import Spool, read_in_steps
 from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
 from hudi_flight_engine.schema.columns import IS_DELETED
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.coordinator import WriteCoordinator
-from hudi_flight_engine.write.plan import WritePlan
-from hudi_flight_engine.write.precombine import numbered
-from hudi_flight_engine.write.request import Author, CommitOptions, WriteRequest, WriteRows
-from hudi_flight_engine.write.staged_files import StagedFiles
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.precombine import check_in_steps
+from hudi_flight_engine.write.request import Author, CommitOptions, NoRows, WriteRequest, WriteRows
+from hudi_flight_engine.write.staged_files import StagedFiles, not_open_error
 
 _LIFETIME = "hoodie.flight.transaction.lifetime.seconds"
-_DAY = 24 * 60 * 60
+_DEFAULT_LIFETIME_SECONDS = 24 * 60 * 60
 
 
 class StagedTransactions:
-    def __init__(self, context: TableContext, writer: WriteCoordinator) -> None:
+    """Begins, stages, commits and aborts the staged transactions of one table."""
+
+    def __init__(self, context: TableContext, coordinator: WriteCoordinator) -> None:
         self._context = context
-        self._writer = writer
+        self._coordinator = coordinator
         self._files = StagedFiles(context.storage)
 
     def begin(self, transaction: str | None) -> str:
+        """Open a transaction, unless it is open already, and return its id."""
         transaction = self._context.runtime.new_uuid() if transaction is None else transaction
         config, now = self._context.current().config, self._context.runtime.clock()
         config.check_writable()
         self._context.storage.check_safe_to_write()
-        if self._earlier_request(transaction):
+        if self._find_commit_request(transaction):
             raise AlreadyExistsError(f'the transaction "{transaction}" was already committed')
         if not self._files.is_open(transaction, now):
             self._files.remove(transaction)  # what an expired one of this name left
-            self._files.open(transaction, now + timedelta(seconds=config.number(_LIFETIME, _DAY)))
+            self._files.open(
+                transaction,
+                now + timedelta(seconds=config.number(_LIFETIME, _DEFAULT_LIFETIME_SECONDS)),
+            )
         return transaction
 
     def stage(self, transaction: str, rows: WriteRows) -> str:
+        """Check rows against the table's schema, store them as a part, and return its id."""
         self._check_open(transaction)
         part, memory = self._context.runtime.new_uuid(), self._context.runtime.memory
-        schema = rows.fit(Snapshot(self._context.current())).schema
+        schema = rows.reconcile(Snapshot(self._context.current())).schema
         with memory.reserve_once(2 * min(memory.step_bytes, rows.data.nbytes)):
-            conformed = numbered(rows.data, memory.step_bytes, partial(_conformed, rows, schema))
+            checked = check_in_steps(
+                rows.data, memory.step_bytes, partial(_cast_part, rows, schema)
+            )
             with suppress(FileNotFoundError):  # its folder is gone
-                self._files.write_part(transaction, part, rows, (table for _, table in conformed))
+                self._files.write_part(transaction, part, rows, (table for _, table in checked))
                 if self._files.is_open(transaction, self._context.runtime.clock()):
                     return part
         # No rows stay behind an abort or a drop that came meanwhile.
         self._files.remove_part(transaction, part)
-        raise _not_open(transaction)
+        raise not_open_error(transaction)
 
     def commit(
         self, transaction: str, parts: Sequence[str], options: CommitOptions, author: Author
     ) -> WriteResult:
+        """Write these parts as one commit. A repeat returns the first result."""
         if len(set(parts)) < len(parts):
             raise InvalidRequestError("parts names a part twice")
-        check = partial(self._check_open, transaction)
         options = {**options, "request_id": _request_id(transaction)}
-        call = WriteRequest.of(_plan_nothing, author, options, "commit", parts)
+        request = WriteRequest.create(NoRows(), author, options, "commit", parts)
         try:
-            check()
+            self._check_open(transaction)
             with ExitStack() as spools:
-                plan = self._joined(transaction, parts, spools) if parts else _plan_nothing
-                result = self._writer.write(replace(call, plan=plan, check=check))
+                change = self._join_parts(transaction, parts, spools) if parts else NoRows()
+                request = replace(request, change=change, staged_transaction=transaction)
+                result = self._coordinator.write(request)
         except NotFoundError:
             with self._context.lock.held():  # which settles a commit whose outcome was unknown
-                if earlier := self._earlier_request(transaction):
-                    return earlier.repeated_by(call.fingerprint)
-                if call.progress.is_repeat(self._context.current().sequences):
-                    return WriteResult(duplicate=True)
+                snapshot = Snapshot(self._context.current())
+                if earlier := self._coordinator.find_earlier_result(request, snapshot):
+                    return earlier
             raise
         with log_failures("removing committed parts"):
             self._files.remove(transaction)
         return result
 
     def abort(self, transaction: str) -> None:
+        """Close a transaction that was not committed, and remove its parts."""
         # Under the lock, so that a commit is either seen here or sees this.
         with self._context.lock.held(verify_on_exit=True):
-            if self._earlier_request(transaction):
+            if self._find_commit_request(transaction):
                 raise AlreadyExistsError(f'the transaction "{transaction}" was already committed')
             self._files.close(transaction)
         self._files.remove(transaction)
 
-    def _joined(self, transaction: str, parts: Sequence[str], spools: ExitStack) -> WriteRows:
+    def _join_parts(self, transaction: str, parts: Sequence[str], spools: ExitStack) -> WriteRows:
         memory = self._context.runtime.memory
 
         def new_spool(schema: pa.Schema) -> Spool:
             return spools.enter_context(Spool(schema, memory))
 
         staged = [self._files.read_part(transaction, part, new_spool) for part in parts]
-        joined = new_spool(_common_schema(staged, self._context.current().config))
+        joined = new_spool(_unify_part_schemas(staged, self._context.current().config))
         nothing = joined.schema.empty_table()
         for rows in staged:
             for table in read_in_steps(rows.data, memory.step_bytes):
@@ -114,33 +126,22 @@ class StagedTransactions:
         return replace(staged[0], data=joined)
 
     def _check_open(self, transaction: str) -> None:
-        if not self._files.is_open(transaction, self._context.runtime.clock()):
-            raise _not_open(transaction)
+        self._files.check_open(transaction, self._context.runtime.clock())
 
-    def _earlier_request(self, transaction: str) -> EarlierRequest | None:
+    def _find_commit_request(self, transaction: str) -> EarlierRequest | None:
         state, now = self._context.current(), self._context.runtime.clock()
-        return self._writer.requests.find(_request_id(transaction), state, now)
-
-
-def _not_open(transaction: str) -> NotFoundError:
-    return NotFoundError(
-        f'no open transaction "{transaction}": it has expired or ended, or never began'
-    )
+        return self._coordinator.requests.find(_request_id(transaction), state, now)
 
 
 def _request_id(transaction: str) -> str:
     return f"transaction/{transaction}"
 
 
-def _plan_nothing(_: WriteTarget) -> WritePlan:
-    return WritePlan("INSERT", (), RowCounts())
-
-
-def _conformed(rows: WriteRows, schema: TableSchema, data: pa.Table) -> pa.Table:
-    """Rows that do not fit are refused now, and all parts come to have the table's types."""
+def _cast_part(rows: WriteRows, schema: TableSchema, data: pa.Table) -> pa.Table:
+    """Cast rows to the table's types, so that all parts agree and a misfit is refused early."""
     for name in data.column_names:
         values = data[name]
-        # Conforming a struct would fill in the fields that a partial upsert leaves out.
+        # Casting a struct would fill in the fields that a partial upsert leaves out.
         keeps_its_fields = rows.partial and pa.types.is_struct(values.type)
         if name in schema.arrow.names and not keeps_its_fields:
             stored = [name] if rows.operation == "delete" else []
@@ -153,7 +154,8 @@ def _conformed(rows: WriteRows, schema: TableSchema, data: pa.Table) -> pa.Table
     return data
 
 
-def _common_schema(parts: list[WriteRows], config: TableConfig) -> pa.Schema:
+def _unify_part_schemas(parts: list[WriteRows], config: TableConfig) -> pa.Schema:
+    """Return the schema that holds the rows of all parts, or raise if they cannot be one write."""
     first = parts[0]
     for part in parts:
         if replace(part, data=first.data) != first:

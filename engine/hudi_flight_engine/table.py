@@ -1,6 +1,6 @@
-"""The front door: one Hudi table."""
+"""`Table`, the engine's public interface. Each method hands its work to one module below."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cache, partial
 from typing import Unpack
@@ -10,7 +10,7 @@ import pyarrow as pa
 from hudi_flight_engine.cdc.changes import open_changes
 from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.idempotency import WriteResult
+from hudi_flight_engine.commit.idempotency import RequestLog, WriteResult
 from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.config.table_config import ADOPTED
 from hudi_flight_engine.read import description
@@ -27,9 +27,8 @@ from hudi_flight_engine.services.erase import EraseResult, dry_run_erase, erase
 from hudi_flight_engine.services.erase_search import ErasureSearch
 from hudi_flight_engine.services.index import IndexResult, apply_index_properties, update_indexes
 from hudi_flight_engine.services.restore import restore
-from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.services.savepoint import SavepointResult, remove_savepoint, savepoint
-from hudi_flight_engine.services.scheduling import CompactionRequests
+from hudi_flight_engine.services.scheduling import CompactionRequests, TableServiceScheduler
 from hudi_flight_engine.services.verify.checks import verify
 from hudi_flight_engine.services.verify.report import Verification
 from hudi_flight_engine.staging import StagedTransactions
@@ -38,33 +37,39 @@ from hudi_flight_engine.storage.locations import Location, folder_name, open_sto
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.table_properties import read_properties
 from hudi_flight_engine.timeline.times import TimeLike
-from hudi_flight_engine.transaction import Derive, Derived
-from hudi_flight_engine.write.by_filter import plan_delete_where, plan_update
+from hudi_flight_engine.transaction import Transaction, TransactionRetries
 from hudi_flight_engine.write.compactor import CompactionResult
-from hudi_flight_engine.write.coordinator import WriteCoordinator
+from hudi_flight_engine.write.coordinator import TransactionConflictError, WriteCoordinator
 from hudi_flight_engine.write.definition import Alteration, alter_table, create_table
+from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
 from hudi_flight_engine.write.request import (
     ANONYMOUS_AUTHOR,
     Advance,
     Author,
     CommitOptions,
+    DeleteByFilter,
+    DeleteByKey,
+    NoRows,
     RequestOptions,
     SchemaOptions,
+    TableChange,
+    UpdateByFilter,
     WriteOptions,
     WriteRequest,
     WriteRows,
-    rows_call,
 )
-from hudi_flight_engine.write.stream import BatchWrite, StreamResult
-from hudi_flight_engine.write.upsert import plan_delete_keys
+from hudi_flight_engine.write.retry import run_service, with_retries
+from hudi_flight_engine.write.stream import StreamResult, StreamWrite
 
 Names = str | Sequence[str]
 
 
 class Table:
-    """Safe across threads and forks. Every call sees what any writer has committed by then.
+    """One Hudi table, on a disk or in an object store.
 
-    Keep the object: it holds what makes later calls fast. Each write is one commit, or none.
+    Every call sees what any writer has committed by then, and each write is one commit or none.
+    The object is safe to share between threads and across a fork. Keep it: its caches make later
+    calls fast.
     """
 
     def __init__(self, storage: Storage, runtime: Runtime | None = None) -> None:
@@ -81,12 +86,14 @@ class Table:
         storage_options: Mapping[str, str] | None = None,
         runtime: Runtime | None = None,
     ) -> "Table":
-        table = cls(_storage(location, storage_options, runtime), runtime)
+        """Open an existing table, or raise `NotFoundError`."""
+        table = cls(_open_storage(location, storage_options, runtime), runtime)
         table._context.loader.read_config()
         return table
 
     @staticmethod
     def exists(location: Location, *, storage_options: Mapping[str, str] | None = None) -> bool:
+        """Whether there is a table at this location."""
         return read_properties(open_storage(location, storage_options)) is not None
 
     @classmethod
@@ -107,25 +114,27 @@ class Table:
         author: Author = ANONYMOUS_AUTHOR,
     ) -> "Table":
         """Make a table, named after its folder. `author` is that of its first commit only."""
-        layout = TableDefinition(
+        definition = TableDefinition(
             folder_name(location),
             type,
             table_version,
-            _listed(key),
-            _listed(partition_by),
-            _listed(ordering),
+            _as_list(key),
+            _as_list(partition_by),
+            _as_list(ordering),
             global_keys,
         )
-        table = cls(_storage(location, storage_options, runtime), runtime)
-        create_table(table._context, layout, schema, properties or {}, author.name)
+        table = cls(_open_storage(location, storage_options, runtime), runtime)
+        create_table(table._context, definition, schema, properties or {}, author.name)
         apply_index_properties(table._context, properties or {})
         return table
 
     def on_behalf_of(self, author: Author) -> "Table":
-        """The same table, with all its warm state, as a handle whose writes are this author's."""
+        """Return a handle on this table whose writes are the author's. It shares all caches."""
         handle = copy(self)
         handle._author = author
         return handle
+
+    # Reading
 
     def scan(
         self,
@@ -158,10 +167,12 @@ class Table:
         filter: Filter | None = None,
         meta_fields: bool = False,
     ) -> Feed:
-        """Commits as they come. With `resume`, `start` must be a checkpoint of this very table."""
+        """Follow commits as they come. With `resume`, `start` is a checkpoint of this table."""
         request = ReadRequest(query, None, start, None, columns, filter, None, meta_fields)
         context = self._context
         return Feed(request, resume, context.runtime, context.current, context.watcher)
+
+    # Writing
 
     def append(self, data: RowSource, **options: Unpack[WriteOptions]) -> WriteResult:
         """Add rows without looking their keys up, so a key may come to be there twice."""
@@ -184,50 +195,23 @@ class Table:
     def delete(self, data: RowSource, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete by the rows' keys. If they have an ordering value, a newer row stays."""
         with spool_stream(data, self._context.runtime.memory) as rows:
-            return self._writers.coordinator.write(
-                WriteRequest.of(WriteRows("delete", rows), self._author, options, "delete", rows)
-            )
+            return self._write(WriteRows("delete", rows), options, "delete", rows)
 
     def delete_keys(
         self, keys: Sequence[tuple[str, str | None]], **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Delete by record key and partition path, as the meta columns spell them."""
-        plan = partial(plan_delete_keys, keys=keys)
-        return self._writers.coordinator.write(
-            WriteRequest.of(plan, self._author, options, "delete_keys", keys)
-        )
+        return self._write(DeleteByKey(keys), options, "delete_keys", keys)
 
     def delete_where(self, filter: Filter, **options: Unpack[CommitOptions]) -> WriteResult:
-        plan = partial(plan_delete_where, condition=filter)
-        return self._writers.coordinator.write(
-            WriteRequest.of(plan, self._author, options, "delete_where", filter)
-        )
+        """Delete the rows that match a filter."""
+        return self._write(DeleteByFilter(filter), options, "delete_where", filter)
 
     def update(
         self, set: Mapping[str, str], filter: Filter | None = None, **options: Unpack[CommitOptions]
     ) -> WriteResult:
         """Give columns the values of SQL expressions, in the rows that match."""
-        plan = partial(plan_update, values=set, condition=filter)
-        return self._writers.coordinator.write(
-            WriteRequest.of(plan, self._author, options, "update", set, filter)
-        )
-
-    def write_derived(
-        self,
-        derive: Derive,
-        *,
-        needed_bytes: int = 0,
-        request_id: str | None = None,
-        fingerprint: str = "",
-    ) -> WriteResult:
-        """Write what follows from the table's rows. If they change first, derive it again.
-
-        With a `request_id`, the `fingerprint` must differ between any two different requests.
-        """
-        plan = Derived(derive, needed_bytes, self._context.runtime)
-        return self._writers.coordinator.write(
-            WriteRequest.of(plan, self._author, {"request_id": request_id}, "derive", fingerprint)
-        )
+        return self._write(UpdateByFilter(set, filter), options, "update", set, filter)
 
     def write_batches(
         self,
@@ -245,34 +229,64 @@ class Table:
         They share a commit where they can. Each commit is made when its result is asked for.
         """
         rows = WriteRows(operation, data, partial, **options)
-        return BatchWrite(
-            self._context, self._writers.coordinator, rows, writer_id, message, self._author
-        ).run(batches)
+        coordinator = self._writers.coordinator
+        stream = StreamWrite(self._context, coordinator, rows, writer_id, message, self._author)
+        return stream.run(batches)
 
-    def restore(
-        self, as_of: TimeLike, *, dry_run: bool = False, **options: Unpack[CommitOptions]
-    ) -> WriteResult:
-        """Make the rows what they were at that time, with one new commit. History stays."""
-        return restore(
-            self._context, self._writers.coordinator, as_of, dry_run, options, self._author
-        )
+    # Transactions
 
-    def erase(
+    def transaction(
         self,
-        filter: Filter | None = None,
         *,
-        keys: Sequence[tuple[str, str | None]] | None = None,
-        dry_run: bool = False,
+        exclusive: bool = False,
+        needed_bytes: int = 0,
+        fingerprint: str = "",
         **options: Unpack[RequestOptions],
-    ) -> EraseResult:
-        """Delete rows and every stored version of them. If there are any, history expires."""
-        context = self._context
-        search = ErasureSearch(filter, keys, context.runtime.clock())
-        if dry_run:
-            return dry_run_erase(context, search)
-        return erase(
-            context, self._writers.coordinator, search, options, (filter, keys), self._author
+    ) -> Transaction:
+        """Begin a transaction on the latest snapshot, for a write that depends on what it reads.
+
+        An `exclusive` one reserves `needed_bytes` for its reads. With a `request_id`, the
+        `fingerprint` must differ between any two different requests.
+        """
+        request = WriteRequest.create(NoRows(), self._author, {**options}, "derive", fingerprint)
+        context, coordinator = self._context, self._writers.coordinator
+        return Transaction(
+            context, coordinator, request, exclusive=exclusive, needed_bytes=needed_bytes
         )
+
+    def write_derived(
+        self,
+        derive: Callable[[str], RowSource],
+        *,
+        needed_bytes: int = 0,
+        request_id: str | None = None,
+        fingerprint: str = "",
+    ) -> WriteResult:
+        """Upsert rows that follow from the table's own, or append them if it has no key.
+
+        `derive` is given the `part` by which to `scan` a snapshot, and must not write to the table.
+        If another writer changes a row before the commit, it is called again.
+        """
+        retries, runtime = TransactionRetries(), self._context.runtime
+        while True:
+            try:
+                with self.transaction(
+                    exclusive=retries.needs_exclusive,
+                    needed_bytes=needed_bytes,
+                    request_id=request_id,
+                    fingerprint=fingerprint,
+                ) as transaction:
+                    if earlier := transaction.earlier_result():
+                        return earlier
+                    snapshot = transaction.snapshot
+                    part = ScanSplit.whole(snapshot, runtime.clock())
+                    with spool_stream(derive(str(part)), runtime.memory) as rows:
+                        transaction.add(
+                            WriteRows("upsert" if snapshot.config.key else "append", rows)
+                        )
+                        return transaction.commit()
+            except TransactionConflictError as conflict:
+                retries.note_conflict(conflict)
 
     def begin(self, transaction: str | None = None) -> str:
         """Open a staged transaction, and return its id."""
@@ -307,37 +321,70 @@ class Table:
         options = CommitOptions(
             message=message, writer_id=writer_id, sequence=sequence, advance=advance
         )
-        return self._writers.staging.commit(transaction, _listed(parts), options, self._author)
+        return self._writers.staging.commit(transaction, _as_list(parts), options, self._author)
 
     def abort(self, transaction: str) -> None:
+        """End a staged transaction without a commit, and throw its parts away."""
         self._writers.staging.abort(transaction)
+
+    # Altering and undoing
+
+    def alter(
+        self,
+        *,
+        add: Mapping[str, pa.DataType] | None = None,
+        drop: Sequence[str] = (),
+        rename: Mapping[str, str] | None = None,
+        retype: Mapping[str, pa.DataType] | None = None,
+        move: Mapping[str, str | None] | None = None,
+        properties: Mapping[str, str | None] | None = None,
+    ) -> tuple[str, ...]:
+        """Change columns and properties without rewriting any file. Returns warnings."""
+        change = Alteration(add, _as_list(drop), rename, retype, move, properties or {})
+        warnings = with_retries(
+            self._context, partial(alter_table, self._context, change, self._author.name)
+        )
+        apply_index_properties(self._context, change.properties)
+        return warnings
+
+    def restore(
+        self, as_of: TimeLike, *, dry_run: bool = False, **options: Unpack[CommitOptions]
+    ) -> WriteResult:
+        """Make the rows what they were at that time, with one new commit. History stays."""
+        return restore(
+            self._context, self._writers.coordinator, as_of, dry_run, options, self._author
+        )
+
+    def erase(
+        self,
+        filter: Filter | None = None,
+        *,
+        keys: Sequence[tuple[str, str | None]] | None = None,
+        dry_run: bool = False,
+        **options: Unpack[RequestOptions],
+    ) -> EraseResult:
+        """Delete rows and every stored version of them. If there are any, history expires."""
+        context = self._context
+        search = ErasureSearch(filter, keys, context.runtime.clock())
+        if dry_run:
+            return dry_run_erase(context, search)
+        return erase(
+            context, self._writers.coordinator, search, options, (filter, keys), self._author
+        )
+
+    # Table services
 
     def compact(self, *, wait: bool = True) -> CompactionResult:
         """Merge all logs into base files. Without `wait`, returns once that is planned."""
         return self._writers.compactions.run() if wait else self._writers.compactions.start()
 
     def await_compaction(self) -> None:
-        """Wait until none is running. Raises the error of one that was not waited for."""
+        """Wait until no compaction runs. Raises the error of one that was not waited for."""
         self._writers.compactions.wait()
-
-    def adopt(self, *, undo: bool = False) -> None:
-        """Let background services work on a table that another engine made, or stop them."""
-        self.alter(properties={ADOPTED: "false" if undo else "true"})
-        if not undo:
-            self._writers.coordinator.maintainer.start()
-
-    def stop_maintenance(self) -> None:
-        """Wait for this object's background work, and start no more, as before a drop."""
-        self._writers.coordinator.maintainer.stop()
-        self._writers.compactions.stop()
-
-    def verify(self) -> Verification:
-        """Read the whole table, and report damage and duplicate keys. Nothing is changed."""
-        return verify(self._context.storage, self._context.runtime)
 
     def cluster(self, *, sort_by: Names = ()) -> ClusteringResult:
         """Put the rows of each partition's small file groups together, sorted if asked."""
-        return cluster(self._context, _listed(sort_by))
+        return cluster(self._context, _as_list(sort_by))
 
     def index(self, build: Names | None = None, *, drop: Names = ()) -> IndexResult:
         """Build indexes of the metadata table, anew if they are there, or drop them.
@@ -345,7 +392,7 @@ class Table:
         With no argument, it builds the statistics and any record index that the table has.
         """
         return update_indexes(
-            self._context, None if build is None else _listed(build), _listed(drop)
+            self._context, None if build is None else _as_list(build), _as_list(drop)
         )
 
     def clean(
@@ -372,45 +419,37 @@ class Table:
         return run_service(self._context, partial(savepoint, as_of=as_of, message=message))
 
     def remove_savepoint(self, as_of: TimeLike) -> SavepointResult:
+        """Let the snapshot that a savepoint kept be cleaned again."""
         return run_service(self._context, partial(remove_savepoint, as_of=as_of))
 
-    def alter(
-        self,
-        *,
-        add: Mapping[str, pa.DataType] | None = None,
-        drop: Sequence[str] = (),
-        rename: Mapping[str, str] | None = None,
-        retype: Mapping[str, pa.DataType] | None = None,
-        move: Mapping[str, str | None] | None = None,
-        properties: Mapping[str, str | None] | None = None,
-    ) -> tuple[str, ...]:
-        """Change columns and properties without rewriting any file. Returns warnings."""
-        change = Alteration(add, _listed(drop), rename, retype, move, properties or {})
-        warnings = with_retries(
-            self._context, partial(alter_table, self._context, change, self._author.name)
-        )
-        apply_index_properties(self._context, change.properties)
-        return warnings
+    def adopt(self, *, undo: bool = False) -> None:
+        """Let background services work on a table that another engine made, or stop them."""
+        self.alter(properties={ADOPTED: "false" if undo else "true"})
+        if not undo:
+            self._writers.scheduler.start()
+
+    def stop_maintenance(self) -> None:
+        """Wait for this object's background work, and start no more, as before a drop."""
+        self._writers.scheduler.stop()
+        self._writers.compactions.stop()
+
+    # Inspecting
 
     def describe(self) -> Description:
-        snapshot, maintainer = (
-            Snapshot(self._context.current()),
-            self._writers.coordinator.maintainer,
-        )
-        return description.describe(snapshot, maintainer.last_error, maintainer.warnings(snapshot))
+        """Return the table's schema, settings, size, and the maintenance that is due."""
+        snapshot, scheduler = Snapshot(self._context.current()), self._writers.scheduler
+        return description.describe(snapshot, scheduler.last_error, scheduler.warnings(snapshot))
 
     def backlog(self) -> dict[str, int]:
-        """As in `describe`, but as of this object's last call, and so with no look at storage."""
+        """Count the maintenance that is due, as of the last call and with no look at storage."""
         state = self._context.loader.last_seen
         found = description.backlog(Snapshot(state)) if state else {}
-        return found | {
-            "failing_tables": int(self._writers.coordinator.maintainer.last_error is not None)
-        }
+        return found | {"failing_tables": int(self._writers.scheduler.last_error is not None)}
 
     def timeline(
         self, *, archived: bool = False, pending: bool = False, limit: int | None = None
     ) -> list[TimelineEntry]:
-        """Oldest first; with a limit, the newest instants."""
+        """List the instants, oldest first. A `limit` keeps the newest ones."""
         history = self._context.current().history
         return description.timeline_entries(
             history, archived=archived, pending=pending, limit=limit
@@ -419,7 +458,7 @@ class Table:
     def file_slices(
         self, *, as_of: TimeLike | None = None, filter: Filter | None = None
     ) -> list[SliceFiles]:
-        """The files of the partitions that may hold matching rows."""
+        """List the files of the partitions that may hold matching rows."""
         request = ReadRequest(as_of=as_of, filter=filter)
         plan = plan_read(self._context.current(), request, self._context.runtime)
         return plan.list_files()
@@ -427,29 +466,42 @@ class Table:
     def partitions(
         self, *, as_of: TimeLike | None = None, filter: Filter | None = None
     ) -> list[str]:
+        """List the paths of the partitions that may hold matching rows."""
         slices = self.file_slices(as_of=as_of, filter=filter)
         return list(dict.fromkeys(one.partition_path for one in slices))
+
+    def verify(self) -> Verification:
+        """Read the whole table, and report damage and duplicate keys. Nothing is changed."""
+        return verify(self._context.storage, self._context.runtime)
 
     def _write_rows(
         self, operation: str, data: RowSource, partial: bool, options: WriteOptions
     ) -> WriteResult:
         with spool_stream(data, self._context.runtime.memory) as rows:
-            return self._writers.coordinator.write(
-                rows_call(self._author, operation, rows, partial, options)
-            )
+            request = WriteRequest.for_rows(operation, rows, partial, self._author, options)
+            return self._writers.coordinator.write(request)
+
+    def _write(
+        self, change: TableChange, options: CommitOptions, *arguments: object
+    ) -> WriteResult:
+        request = WriteRequest.create(change, self._author, options, *arguments)
+        return self._writers.coordinator.write(request)
 
 
 class _Writers:
-    """What writes to one table in this process. A forked child gets its own."""
+    """All that writes to one table in this process. A forked child gets its own."""
 
     def __init__(self, context: TableContext) -> None:
         self._context = context
         init_per_process(self._start)
 
     def _start(self) -> None:
-        self.coordinator = WriteCoordinator(self._context)
-        self.staging = StagedTransactions(self._context, self.coordinator)
-        self.compactions = CompactionRequests(self._context, self.coordinator.maintainer)
+        context, requests = self._context, RequestLog(self._context.storage)
+        cleaner = FailedWriteCleaner(context, requests)
+        self.scheduler = TableServiceScheduler(context, cleaner)
+        self.coordinator = WriteCoordinator(context, requests, cleaner, self.scheduler)
+        self.staging = StagedTransactions(context, self.coordinator)
+        self.compactions = CompactionRequests(context, self.scheduler)
 
 
 @cache
@@ -457,11 +509,11 @@ def _default_runtime() -> Runtime:
     return Runtime()
 
 
-def _storage(
+def _open_storage(
     location: Location, options: Mapping[str, str] | None, runtime: Runtime | None
 ) -> Storage:
     return open_storage(location, options, single_writer=bool(runtime and runtime.single_writer))
 
 
-def _listed(names: Names) -> list[str]:
+def _as_list(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)

@@ -1,61 +1,145 @@
-"""A transaction: a snapshot, buffered changes, and validation at commit."""
+"""Transactions: read a snapshot, buffer a change, and commit it if what was read still holds.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Protocol
+A transaction reads outside the table's write queue and holds no lock, so other writes go on
+meanwhile. It is serializable because its commit is refused if any of them changed a row. The caller
+then begins again, and `TransactionRetries` says when to make the other writers wait instead:
 
-from hudi_flight_engine.read.plan import ScanSplit
-from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.runtime.spool import RowData
-from hudi_flight_engine.schema.evolution import ReconciledSchema
+    retries = TransactionRetries()
+    while True:
+        try:
+            with table.transaction(exclusive=retries.needs_exclusive) as transaction:
+                transaction.add(work_out_change(transaction.scan()))
+                return transaction.commit()
+        except TransactionConflictError as conflict:
+            retries.note_conflict(conflict)
+
+Transactions whose parts come from several processes are in `staging`.
+"""
+
+from dataclasses import replace
+from typing import Self
+
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.idempotency import WriteResult
+from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, UnsupportedError
+from hudi_flight_engine.read.plan import ReadRequest
+from hudi_flight_engine.read.scan import Scan, open_scan
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.merge_into import ACTION, plan_merge_into
-from hudi_flight_engine.write.plan import WritePlan
-from hudi_flight_engine.write.target import WriteTarget, reconcile_write_schema
+from hudi_flight_engine.write.coordinator import TransactionConflictError, WriteCoordinator
+from hudi_flight_engine.write.request import (
+    MergeInto,
+    NoRows,
+    StaticOverwrite,
+    WriteRequest,
+    WriteRows,
+)
+from hudi_flight_engine.write.retry import (
+    POSSIBLE_CONFLICTS,
+    count_conflict,
+    explain_conflict,
+    load_writable_state,
+)
+
+_OPTIMISTIC_ATTEMPTS = 2
 
 
-class Write(Protocol):
-    def fit(self, snapshot: Snapshot) -> ReconciledSchema: ...
+class Transaction:
+    """A snapshot of one table, and a change that is written only by `commit`.
 
-    def __call__(self, target: WriteTarget) -> WritePlan: ...
+    Get one from `Table.transaction`, use it on one thread, and close it with a `with` block.
+    An `exclusive` one keeps all other writers waiting from its start to its end, so that they
+    cannot cause a conflict. Its thread must not write to the table in any other way meanwhile.
+    """
+
+    def __init__(
+        self,
+        context: TableContext,
+        coordinator: WriteCoordinator,
+        request: WriteRequest,
+        *,
+        exclusive: bool,
+        needed_bytes: int,
+    ) -> None:
+        self._context = context
+        self._coordinator = coordinator
+        self._request = request
+        self._is_open = True
+        self._turn = (
+            coordinator.take_exclusive_turn(request.author, needed_bytes) if exclusive else None
+        )
+        try:
+            self.snapshot = Snapshot(load_writable_state(context))
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Close it. A read that failed because the snapshot was cleaned counts as a conflict."""
+        self.close()
+        if isinstance(error, (*POSSIBLE_CONFLICTS, HistoryExpiredError)) and (
+            conflict := explain_conflict(self._context, self.snapshot.state, error)
+        ):
+            raise TransactionConflictError(str(conflict)) from error
+
+    def earlier_result(self) -> WriteResult | None:
+        """The first result, if its request id shows that this transaction is a repeat.
+
+        `commit` would return the same. Asking first saves working the change out again.
+        """
+        return self._coordinator.find_earlier_result(self._request, self.snapshot)
+
+    def scan(self) -> Scan:
+        """Plan a read of all the snapshot's rows, with their meta columns."""
+        context, request = self._context, ReadRequest(meta_fields=True)
+        return open_scan(self.snapshot.state, request, context.runtime, context.current)
+
+    def add(self, change: WriteRows | StaticOverwrite | MergeInto) -> None:
+        """Buffer the change. Its rows must stay readable until the commit."""
+        self._check_open()
+        if not isinstance(self._request.change, NoRows):
+            raise UnsupportedError("more than one change in a transaction")
+        self._request = replace(self._request, change=change)
+
+    def commit(self) -> WriteResult:
+        """Write the change as one commit, which ends the transaction.
+
+        Raises `TransactionConflictError`, with nothing written, if the table's rows, schema or
+        properties have changed since the snapshot.
+        """
+        self._check_open()
+        self._is_open = False
+        request = replace(self._request, read_snapshot=self.snapshot)
+        return self._coordinator.write(request, self._turn)
+
+    def close(self) -> None:
+        """End the transaction. If it was not committed, nothing is written."""
+        self._is_open = False
+        if self._turn:
+            self._coordinator.end_turn(self._turn)
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise InvalidRequestError("the transaction has ended")
 
 
-Derive = Callable[[str], Write]
-"""Takes the `part` by which to scan the attempt's snapshot. It must not write."""
+class TransactionRetries:
+    """Counts the conflicts of a piece of work that begins a new transaction after each."""
 
+    def __init__(self) -> None:
+        self._num_conflicts = 0
 
-@dataclass(frozen=True)
-class MergeInto:
-    """Verdicts on stored rows, as `plan_revision` takes them."""
+    @property
+    def needs_exclusive(self) -> bool:
+        """Whether the next transaction should hold other writers up, so that it cannot starve."""
+        return self._num_conflicts >= _OPTIMISTIC_ATTEMPTS
 
-    data: RowData
+    def note_conflict(self, conflict: TransactionConflictError) -> None:
+        """Count a conflict, and raise `ConflictError` after too many.
 
-    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
-        if not self.data.num_rows:
-            return ReconciledSchema(snapshot.schema)
-        columns = self.data.schema.remove(self.data.schema.get_field_index(ACTION))
-        return reconcile_write_schema(snapshot, columns, None, False)
-
-    def __call__(self, target: WriteTarget) -> WritePlan:
-        return plan_merge_into(target, self.data)
-
-
-class Derived:
-    """`needed_bytes` are reserved with the write, since waiting again inside it could deadlock."""
-
-    _write: Write
-
-    def __init__(self, derive: Derive, needed_bytes: int, runtime: Runtime) -> None:
-        self.needed_bytes = needed_bytes
-        self._derive = derive
-        self._runtime = runtime
-
-    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
-        """The first step of an attempt."""
-        part = ScanSplit.whole(snapshot, self._runtime.clock())
-        with self._runtime.memory.under_reservation():
-            self._write = self._derive(str(part))
-        return self._write.fit(snapshot)
-
-    def __call__(self, target: WriteTarget) -> WritePlan:
-        return replace(self._write(target), reads=None)
+        Even an exclusive transaction can conflict, with a writer that takes no lock.
+        """
+        self._num_conflicts += 1
+        count_conflict(conflict, self._num_conflicts)

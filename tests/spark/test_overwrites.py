@@ -24,6 +24,8 @@ def test_spark_sees_only_the_named_rows_go(spark_for, tmp_path, type, version):
 
     table.overwrite(rows((6, "")))
     emptying = StaticOverwrite(SCHEMA.empty_table(), pa.table({"city": ["sf"]}))
-    table.write_derived(lambda part: emptying)
+    with table.transaction() as transaction:
+        transaction.add(emptying)
+        transaction.commit()
 
     assert sorted(spark_for(version).read(path)["id"].to_pylist()) == [1, 4, 6]

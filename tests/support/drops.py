@@ -76,7 +76,7 @@ class DropsAcrossServers:
     @pytest.mark.parametrize("is_made_again", [False, True])
     @pytest.mark.parametrize(
         "moment",
-        [(committer, "write_file_groups"), (WriteHandle, "write"), (InflightCommit, "commit")],
+        [(committer, "_add_partitions"), (WriteHandle, "write"), (InflightCommit, "commit")],
     )
     def test_a_large_write_whose_table_is_dropped_meanwhile(
         self, wire, other, place, monkeypatch, moment, is_made_again

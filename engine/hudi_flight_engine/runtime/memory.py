@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ _STEPS_PER_BUDGET = 16
 _MAX_STEP_BYTES = 512 << 20
 _BYTES_PER_WORKER = 96 << 20
 _TIMEOUT_SECONDS = 30.0
+_CANCELLATION_POLL_SECONDS = 0.05
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -46,6 +47,8 @@ class MemoryBudget:
         self.reserved_bytes = 0
         self._held_bytes = 0
         self._waiting: deque[object] = deque()
+        self._statement_bytes = 0
+        self._waiting_statements: deque[object] = deque()
         self._changed = threading.Condition()
         self._this_thread = _ThreadState()
         self.cache.resize(self.limit // 2)
@@ -103,6 +106,40 @@ class MemoryBudget:
             yield
         finally:
             self._this_thread.is_under_reservation = before
+
+    @contextmanager
+    def admit_statement(self, size: int, check_cancelled: Callable[[], None]) -> Iterator[None]:
+        """Wait in turn until a statement that changes a table may go on to reserve this much.
+
+        Such statements can run for minutes, so together they leave room for uploads and for a
+        small write. They wait here, since in `reserve` they would hold up all who came later.
+        """
+        if getattr(self._this_thread, "is_prepaid", False):
+            yield
+            return
+        room, ticket = self.limit * 3 // 4 - self.working_bytes - self.step_bytes, object()
+        size = min(size, room)
+
+        def is_admitted() -> bool:
+            return self._waiting_statements[0] is ticket and self._statement_bytes + size <= room
+
+        with self._changed:
+            self._waiting_statements.append(ticket)
+            try:
+                while not self._changed.wait_for(is_admitted, _CANCELLATION_POLL_SECONDS):
+                    check_cancelled()
+                self._statement_bytes += size
+            finally:
+                self._waiting_statements.remove(ticket)
+                self._changed.notify_all()
+        process_id = os.getpid()
+        try:
+            yield
+        finally:
+            if process_id == os.getpid():
+                with self._changed:
+                    self._statement_bytes -= size
+                    self._changed.notify_all()
 
     def try_hold(self, size: int) -> bool:
         """Take this many bytes until `release`, if they are free now.

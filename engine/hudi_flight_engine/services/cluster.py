@@ -22,7 +22,6 @@ from hudi_flight_engine.format.file_names import BaseName
 from hudi_flight_engine.metadata.record_index import KeyEvent
 from hudi_flight_engine.read.file_group_reader import check_mergeable, read_slice
 from hudi_flight_engine.runtime.sorting import check_sortable, external_sort
-from hudi_flight_engine.services.retry import with_retries
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.instants import CLUSTERING, REPLACE_COMMIT
@@ -30,6 +29,7 @@ from hudi_flight_engine.timeline.plans import SORT_COLUMNS, encode_clustering_pl
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.handles import location_columns, write_parquet_rows
 from hudi_flight_engine.write.partitioner import is_bucketed
+from hudi_flight_engine.write.retry import with_retries
 from hudi_flight_engine.write.target import WriteTarget
 
 _TARGET_BYTES_PROPERTY = "hoodie.clustering.plan.strategy.target.file.max.bytes"

@@ -17,18 +17,12 @@ from functools import partial
 
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import (
-    Mask,
-)
+from hudi_flight_engine.arrow.arrays import Mask
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.commit.rollback import is_dead, may_roll_back, roll_back_dead_writes
-from hudi_flight_engine.errors import (
-    ConflictError,
-    InvalidRequestError,
-    NotFoundError,
-)
+from hudi_flight_engine.errors import ConflictError, InvalidRequestError, NotFoundError
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.metadata.indexes import MaintainedIndexes
 from hudi_flight_engine.metadata.partitions import declared_indexes
@@ -45,13 +39,8 @@ from hudi_flight_engine.services.erase_search import (
     to_table_schema,
 )
 from hudi_flight_engine.services.index import rebuild_indexes
-from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
-from hudi_flight_engine.timeline.file_system_view import (
-    FileSlice,
-    FileSystemView,
-    list_folders,
-)
+from hudi_flight_engine.timeline.file_system_view import FileSlice, FileSystemView, list_folders
 from hudi_flight_engine.timeline.instants import CLEAN, COMPACTION
 from hudi_flight_engine.timeline.retention import savepointed_paths, snapshot_paths
 from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
@@ -61,6 +50,7 @@ from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
 from hudi_flight_engine.write.request import Author, RequestOptions, ServiceChange, WriteRequest
+from hudi_flight_engine.write.retry import run_service, with_retries
 from hudi_flight_engine.write.staged_files import StagedFiles
 from hudi_flight_engine.write.target import WriteTarget
 

@@ -87,12 +87,12 @@ from hudi_flight_engine.metadata.writer import (
     write_partition_marker,
 )
 from hudi_flight_engine.read.reader import SnapshotReader
-from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import WriteStat
 from hudi_flight_engine.timeline.file_system_view import DataFile, FileGroupId, FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.write.retry import run_service, with_retries
 
 _FILE_ID_PREFIXES = {
     COLUMN_STATS: "col-stats",

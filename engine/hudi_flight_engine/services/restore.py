@@ -42,7 +42,6 @@ from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slic
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.columns import RECORD_KEY
-from hudi_flight_engine.services.retry import with_retries
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -52,6 +51,7 @@ from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.partitioner import verified_buckets
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, combine_plans
 from hudi_flight_engine.write.request import Author, CommitOptions, ServiceChange, WriteRequest
+from hudi_flight_engine.write.retry import with_retries
 from hudi_flight_engine.write.target import WriteTarget
 
 _SOURCE = "place"
@@ -78,7 +78,7 @@ def restore(
         counts = _RestorePlanner(target, as_of).difference.counts
         return WriteResult(None, None, *counts)
 
-    request = WriteRequest.of(_RestoreChange(as_of), author, options, "restore", as_of)
+    request = WriteRequest.create(_RestoreChange(as_of), author, options, "restore", as_of)
     return with_retries(context, count, may_hold_lock=False) if dry_run else writer.write(request)
 
 

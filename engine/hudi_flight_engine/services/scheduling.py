@@ -41,13 +41,13 @@ from hudi_flight_engine.services.compact import (
     is_compaction_due,
     pending_compactions,
 )
-from hudi_flight_engine.services.retry import run_service, with_retries
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.retention import earliest_to_retain
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.times import epoch_ms
 from hudi_flight_engine.write.compactor import CompactionResult
 from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
+from hudi_flight_engine.write.retry import run_service, with_retries
 
 _IDLE_SECONDS = 300
 """The longest time between rounds. History expires, and servers die, with no write to say so."""

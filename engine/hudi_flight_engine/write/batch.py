@@ -1,4 +1,10 @@
-"""Incoming rows, checked, with their keys and partitions."""
+"""Incoming rows with their record keys and partition paths, and where those keys are stored.
+
+A `KeyedBatch` is what the steps of a write pass on. `tag_batch` looks its keys up in the key
+index, at a cost that follows the size of the batch and not that of the table.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -20,57 +26,64 @@ from hudi_flight_engine.arrow.arrays import (
     positions_in,
     take,
     to_mask,
-    type_at,
     with_column,
 )
 from hudi_flight_engine.arrow.hashing import factorize_strings
 from hudi_flight_engine.config.table_config import TableConfig
-from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
+from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.index.lookup import (
     KeyLocations,
     KeySearch,
     StoredVersions,
-    find_versions,
-    narrow_searches,
+    tag_location,
 )
 from hudi_flight_engine.read.file_group_reader import read_slice
 from hudi_flight_engine.read.key_index import KeyRun
-from hudi_flight_engine.read.merger import (
-    KEY,
-    KIND,
-    PartialUpdateMerger,
-    RecordMerger,
-    VersionKind,
-    find_missing_values,
-    marked_as_deleted,
-)
+from hudi_flight_engine.read.merger import KEY, KIND, VersionKind, marked_as_deleted
 from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
-from hudi_flight_engine.schema.columns import COMMIT_TIME, IS_DELETED, RECORD_KEY, Chunked
+from hudi_flight_engine.schema.columns import IS_DELETED, RECORD_KEY, Chunked
 from hudi_flight_engine.schema.infinity import keys_with_infinity_codes, tick_range
+from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.target import WriteTarget
 
 
 @dataclass(frozen=True)
 class KeyedBatch:
+    """Rows in the table's types, each with its record key, ordering values and partition path."""
+
     rows: pa.Table
     """The table's columns, then the record key, which is null if the table has none."""
     versions: pa.Table
+    """For each row: its key, whether it is a delete, and its ordering values."""
     paths: list[str]
+    """The distinct partition paths."""
     path_codes: Numbers
-    origins: Numbers
+    """For each row, the position of its path in `paths`."""
+    row_numbers: Numbers
     """Each row's number as it was sent, for messages."""
-    table_wide: bool
+    has_global_keys: bool
     """Whether a key means the same row in every partition."""
+    num_repeats: int = 0
+    """How many rows precombining has left out."""
+    stored: StoredVersions | None = None
+    """The stored versions of its keys, if precombining had to look them up already."""
+    never_late: Mask | None = None
+    """Rows that apply whatever their ordering value, since an earlier batch deleted their key."""
 
     @classmethod
-    def of(
-        cls, target: WriteTarget, rows: pa.Table, kinds: Any, *, placed: bool = True
-    ) -> "KeyedBatch":
-        """`rows` have the table's columns. Unless `placed`, their partition is not known."""
+    def from_rows(
+        cls, target: WriteTarget, rows: pa.Table, kinds: Any, *, has_partition: bool = True
+    ) -> KeyedBatch:
+        """Generate the keys and paths of rows that have the table's columns.
+
+        `kinds` is one `VersionKind`, or an array with one for each row.
+        """
         count = rows.num_rows
         keys = target.keys.record_keys(rows) if target.config.key else pa.nulls(count, pa.string())
         paths, codes = (
-            target.keys.partition_paths(rows) if placed else ([""], np.zeros(count, np.int32))
+            target.keys.partition_paths(rows)
+            if has_partition
+            else ([""], np.zeros(count, np.int32))
         )
         batch = cls(
             rows.append_column(RECORD_KEY, keys),
@@ -80,33 +93,20 @@ class KeyedBatch:
             np.arange(count, dtype=np.uint32),
             target.config.global_keys,
         )
-        return batch._with_stored_keys(target)
-
-    def _with_stored_keys(self, target: WriteTarget) -> "KeyedBatch":
-        """A stored key may spell a timestamp by another system's code for infinity. It is kept."""
-        is_end = np.zeros(self.rows.num_rows, np.bool_)
-        for name in target.config.key:
-            if pa.types.is_timestamp((column := column_at(self.rows, name)).type):
-                is_end |= np.isin(np.asarray(column.cast(pa.int64())), tick_range(column.type))
-        if not is_end.any():
-            return self
-        ends, keys = self.select_if(is_end), self.rows[RECORD_KEY]
-        spellings, choices = list(keys.chunks), np.arange(len(keys))
-        for number, coded in enumerate(keys_with_infinity_codes(ends.rows[RECORD_KEY])):
-            probe = ends._with_keys(coded)
-            live = np.flatnonzero(
-                KeyLocations(probe.look_up(target), probe.versions).row_live_counts
-            )
-            choices[ends.origins[live]] = len(keys) + number * len(coded) + live
-            spellings += coded.chunks
-        return self._with_keys(pa.chunked_array(spellings).take(choices))
-
-    def _with_keys(self, keys: Chunked) -> "KeyedBatch":
-        rows = with_column(self.rows, RECORD_KEY, keys)
-        return replace(self, rows=rows, versions=with_column(self.versions, KEY, keys))
+        return _keep_stored_key_spellings(target, batch)
 
     @classmethod
-    def concat(cls, batches: Sequence["KeyedBatch"]) -> "KeyedBatch":
+    def from_keyed_rows(
+        cls, target: WriteTarget, rows: pa.Table, kinds: Any, paths: Chunked, row_numbers: Numbers
+    ) -> KeyedBatch:
+        """Wrap rows that have their record keys already, given the path of each."""
+        codes, distinct = dictionary_encode(paths)
+        versions = target.reader.build_versions(rows, rows[RECORD_KEY], kinds)
+        names = [str(path) for path in distinct.to_pylist()]
+        return cls(rows, versions, names, codes, row_numbers, target.config.global_keys)
+
+    @classmethod
+    def concat(cls, batches: Sequence[KeyedBatch]) -> KeyedBatch:
         paths = list(dict.fromkeys(path for batch in batches for path in batch.paths))
         numbers = {path: number for number, path in enumerate(paths)}
         codes = [
@@ -117,42 +117,42 @@ class KeyedBatch:
             consolidate(pa.concat_tables(batch.versions for batch in batches)),
             paths,
             np.concatenate(codes),
-            np.concatenate([batch.origins for batch in batches]),
-            batches[0].table_wide,
+            np.concatenate([batch.row_numbers for batch in batches]),
+            batches[0].has_global_keys,
         )
 
     @property
-    def partitions_read(self) -> frozenset[str] | None:
-        """Where its keys are looked for. None is everywhere."""
-        return None if self.table_wide else frozenset(self.paths)
+    def num_rows(self) -> int:
+        return len(self.row_numbers)
 
     @property
     def is_row(self) -> Mask:
-        """False for deletes."""
+        """True for rows to write, and false for deletes."""
         is_row: Mask = np.asarray(self.versions[KIND]) == VersionKind.ROW
         return is_row
 
-    def select(self, indices: Indices) -> "KeyedBatch":
-        return replace(
-            self,
-            rows=take(self.rows, indices),
-            versions=take(self.versions, indices),
-            path_codes=self.path_codes[indices],
-            origins=self.origins[indices],
+    @property
+    def partitions_read(self) -> frozenset[str] | None:
+        """The partitions in which its keys are looked for. None is all."""
+        return None if self.has_global_keys else frozenset(self.paths)
+
+    def select(self, indices: Indices) -> KeyedBatch:
+        return KeyedBatch(
+            take(self.rows, indices),
+            take(self.versions, indices),
+            self.paths,
+            self.path_codes[indices],
+            self.row_numbers[indices],
+            self.has_global_keys,
         )
 
-    def select_if(self, wanted: Mask) -> "KeyedBatch":
+    def select_if(self, wanted: Mask) -> KeyedBatch:
         return self if wanted.all() else self.select(np.flatnonzero(wanted))
 
-    def ambiguous(self, target: WriteTarget) -> Mask:
-        """The rows whose record key a different key could spell too."""
-        found = target.keys.ambiguous(self.rows)
-        return np.zeros(self.rows.num_rows, np.bool_) if found is None else to_mask(found)
-
-    def identities(self) -> tuple[Indices, int]:
-        """A number for each row, shared by those that mean the same stored row; and how many."""
+    def number_keys(self) -> tuple[Indices, int]:
+        """Give rows that mean the same stored row one number. Returns the numbers, and how many."""
         codes, count = factorize_strings(self.versions[KEY])
-        if self.table_wide or len(self.paths) == 1 or count == len(codes):
+        if self.has_global_keys or len(self.paths) == 1 or count == len(codes):
             return codes, count
         path_of_key = np.empty(count, np.int64)
         path_of_key[codes] = self.path_codes
@@ -161,104 +161,56 @@ class KeyedBatch:
         distinct, codes = np.unique(codes * len(self.paths) + self.path_codes, return_inverse=True)
         return codes, len(distinct)
 
-    def reduced(
-        self, target: WriteTarget, identities: tuple[Indices, int] | None = None
-    ) -> "KeyedBatch":
-        """One winner for each key, in the order sent."""
-        codes, count = identities or self.identities()
-        if count == len(codes):
-            return self
-        contest = RecordMerger.from_versions(self.versions, codes, count)
-        if not target.config.merging.fill:
-            return self.select(np.sort(contest.winners))
-        lacking = find_missing_values(self.rows, target.config.merging, target.schema)
-        blend = PartialUpdateMerger(contest, lacking).merge_log_versions()
-        blend = blend[np.argsort(blend.winners)]
-        return replace(self.select(blend.winners), rows=blend.gather(self.rows))
-
-    def look_up(self, target: WriteTarget) -> StoredVersions:
-        snapshot, versions = target.snapshot, self.versions
-        if self.table_wide:
-            searches = [KeySearch(versions, np.arange(versions.num_rows), snapshot.all_slices())]
-        else:
-            searches = [
-                KeySearch(versions, rows, snapshot.slices(self.paths[code]))
-                for code, rows in group_positions(self.path_codes)
-            ]
-        searches = narrow_searches(target.reader, versions, searches if len(versions) else [])
-        return find_versions(target.reader, target.runtime, versions, searches)
+    def has_ambiguous_key(self, target: WriteTarget) -> Mask:
+        """Mark the rows whose record key could also be spelled by different key values."""
+        found = target.keys.ambiguous(self.rows)
+        return np.zeros(self.num_rows, np.bool_) if found is None else to_mask(found)
 
 
-def conform_rows(
-    target: WriteTarget,
-    sent: pa.Table,
-    columns: Collection[str] | None = None,
-    *,
-    stored: Collection[str] = (),
-) -> pa.Table:
-    """Every column of the table. Given `columns`, the others are null, even if required."""
-    arrow = target.schema.arrow
-    names = None if columns is None else list(columns)
-    known = coerce_rows(consolidate(sent), target.schema, names, stored=stored)
-    filled = [
-        known[field.name] if field.name in known.column_names else pa.nulls(len(sent), field.type)
-        for field in arrow
+@dataclass(frozen=True)
+class TaggedBatch:
+    """A batch with one row for each key, and the file slices that hold or held those keys."""
+
+    batch: KeyedBatch
+    locations: KeyLocations
+    applies: Mask
+    """For each row, whether it is to take effect. `drop_late_rows` clears it."""
+
+
+def tag_batch(target: WriteTarget, batch: KeyedBatch) -> TaggedBatch:
+    """Find the file groups that store each row's key, and the ordering values stored there."""
+    if batch.stored:
+        locations = KeyLocations(batch.stored, batch.versions, batch.never_late)
+    else:
+        searches = _plan_key_searches(target.snapshot, batch) if batch.num_rows else []
+        locations = tag_location(target.reader, target.runtime, batch.versions, searches)
+    return TaggedBatch(batch, locations, np.ones(batch.num_rows, np.bool_))
+
+
+def _plan_key_searches(snapshot: Snapshot, batch: KeyedBatch) -> list[KeySearch]:
+    """A key is looked for in its own partition or, if keys are global, in all."""
+    if batch.has_global_keys:
+        return [KeySearch(batch.versions, np.arange(batch.num_rows), snapshot.all_slices())]
+    return [
+        KeySearch(batch.versions, rows, snapshot.slices(batch.paths[code]))
+        for code, rows in group_positions(batch.path_codes)
     ]
-    return pa.table(filled, schema=arrow)
 
 
-def row_kinds(target: WriteTarget, sent: pa.Table, rows: pa.Table) -> Any:
-    """Which rows are delete markers. The table need not have the column that says so."""
-    deleted: Mask = marked_as_deleted(rows, target.config.merging)
-    if IS_DELETED in sent.column_names and IS_DELETED not in rows.column_names:
-        deleted |= to_mask(cast_losslessly(sent[IS_DELETED], pa.bool_(), IS_DELETED))
-    return np.where(deleted, np.int8(VersionKind.DELETE), np.int8(VersionKind.ROW))
-
-
-def check_ordering(target: WriteTarget, rows: pa.Table, origins: Numbers | None = None) -> None:
-    for name in target.reader.ordering:
-        values = column_at(rows, name)
-        if values.null_count:
-            row = int(np.argmax(np.asarray(values.is_null())))
-            number = row if origins is None else origins[row]
-            raise InvalidRequestError(f'the ordering column "{name}" is null in row {number}')
-
-
-def require_columns(sent: pa.Schema, names: Sequence[str], role: str) -> None:
-    for name in names:
-        if type_at(sent, name) is None:
-            raise SchemaMismatchError(f'the rows lack the {role} column "{name}"')
-
-
-def parse_keys(
-    config: TableConfig, keys: Sequence[tuple[str, str | None]]
-) -> tuple[AnyArray, list[str], Indices]:
-    """The record keys, the distinct partition paths, and each key's place among those."""
-    try:
-        record_keys, paths = (pa.array([key[n] for key in keys], pa.string()) for n in (0, 1))
-    except (TypeError, ValueError, IndexError):
-        raise InvalidRequestError("each key must be a record key and a partition path") from None
-    if record_keys.null_count:
-        raise InvalidRequestError("a record key cannot be null")
-    if paths.null_count and config.partition_by and not config.global_keys:
-        raise InvalidRequestError("keys are unique within a partition, so each needs its path")
-    codes, distinct = dictionary_encode(pa.table({"path": paths.fill_null("")})["path"])
-    return record_keys, [str(path) for path in distinct.to_pylist()], codes
-
-
-def stored_rows(
+def read_stored_rows(
     target: WriteTarget, found: StoredVersions, wanted: Mask
 ) -> tuple[pa.Table, Indices]:
-    """The live rows with the keys of the wanted batch rows, and for each its batch row."""
+    """Read the live rows that have the keys of the wanted batch rows, for writes that need values.
+
+    Returns them, and for each the batch row that has its key.
+    """
 
     def read(task: tuple[int, Indices]) -> list[tuple[pa.Table, Indices]]:
-        place, members = task
+        slice_number, members = task
         versions = chosen[members]
         keys = take(found.versions, versions)[KEY]
-        parts = []
-        for rows in read_slice(
-            target.reader, found.slices[place], keys=KeyRun.from_keys(keys.unique())
-        ):
+        run, parts = KeyRun.from_keys(keys.unique()), []
+        for rows in read_slice(target.reader, found.slices[slice_number], keys=run):
             matches = positions_in(rows[RECORD_KEY], keys)
             hits = np.flatnonzero(matches >= 0)
             parts.append((take(rows, hits), found.rows[versions[matches[hits]]]))
@@ -272,42 +224,116 @@ def stored_rows(
     return pa.concat_tables(rows for rows, _ in parts), np.concatenate([own for _, own in parts])
 
 
-def current_rows(
-    target: WriteTarget, found: StoredVersions, wanted: Mask
-) -> tuple[pa.Table, Indices]:
-    """As `stored_rows`, in the batch's order, and with only the best of any duplicates."""
-    rows, owners = stored_rows(target, found, wanted)
-    by_age = np.asarray(pc.sort_indices(rows[COMMIT_TIME])).astype(np.int64)
-    versions = take(target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW), by_age)
-    present, codes = np.unique(owners[by_age], return_inverse=True)
-    best = by_age[RecordMerger.from_versions(versions, codes, len(present)).winners]
-    return take(rows.select([*target.schema.arrow.names, RECORD_KEY]), best), present
+def refuse_key_collisions(
+    target: WriteTarget, batch: KeyedBatch, *, with_stored: bool = True
+) -> None:
+    """Raise if rows with different key values spell the same record key.
 
-
-def refuse_collisions(target: WriteTarget, batch: KeyedBatch, *, with_stored: bool = True) -> None:
-    """Hudi does not escape composite keys, so two different ones can spell the same string."""
-    ambiguous = batch.ambiguous(target)
-    if not ambiguous.any():
+    Hudi does not escape the parts of a composite key, so one row would silently replace the other.
+    """
+    is_ambiguous = batch.has_ambiguous_key(target)
+    if not is_ambiguous.any():
         return
     # A delete by record key names the string itself, and has no key columns to compare.
     has_columns = to_mask(column_at(batch.rows, target.config.key[0]).is_valid())
-    doubtful = batch.select(np.flatnonzero(ambiguous & has_columns))
-    codes, _ = doubtful.identities()
+    ambiguous = batch.select(np.flatnonzero(is_ambiguous & has_columns))
+    codes, _ = ambiguous.number_keys()
     _, firsts = np.unique(codes, return_index=True)
-    _compare(target, doubtful, take(doubtful.rows, firsts[codes]), "another row of the call")
+    _check_same_keys(
+        target, ambiguous, take(ambiguous.rows, firsts[codes]), "another row of the call"
+    )
     if with_stored:
-        distinct = doubtful.select(firsts)
-        everything = np.ones(len(firsts), np.bool_)
-        rows, owners = stored_rows(target, distinct.look_up(target), everything)
-        _compare(target, distinct.select(owners), rows, "a stored row")
+        distinct = ambiguous.select(firsts)
+        found = tag_batch(target, distinct).locations.found
+        rows, owners = read_stored_rows(target, found, np.ones(len(firsts), np.bool_))
+        _check_same_keys(target, distinct.select(owners), rows, "a stored row")
 
 
-def _compare(target: WriteTarget, batch: KeyedBatch, others: pa.Table, where: str) -> None:
+def _check_same_keys(target: WriteTarget, batch: KeyedBatch, others: pa.Table, where: str) -> None:
     for name in target.config.key:
         same = to_mask(pc.equal(column_at(batch.rows, name), column_at(others, name)))
         if not same.all():
             row = int(np.argmin(same))
             raise InvalidRequestError(
-                f'row {batch.origins[row]} differs from {where} in the key column "{name}", '
+                f'row {batch.row_numbers[row]} differs from {where} in the key column "{name}", '
                 f'but both spell the record key "{batch.rows[RECORD_KEY][row]}"'
             )
+
+
+def _keep_stored_key_spellings(target: WriteTarget, batch: KeyedBatch) -> KeyedBatch:
+    """Use the stored record key where it spells an infinite timestamp by another system's code."""
+    is_infinite = np.zeros(batch.num_rows, np.bool_)
+    for name in target.config.key:
+        if pa.types.is_timestamp((column := column_at(batch.rows, name)).type):
+            is_infinite |= np.isin(np.asarray(column.cast(pa.int64())), tick_range(column.type))
+    if not is_infinite.any():
+        return batch
+    infinite, keys = batch.select_if(is_infinite), batch.rows[RECORD_KEY]
+    spellings, choices = list(keys.chunks), np.arange(len(keys))
+    for number, coded in enumerate(keys_with_infinity_codes(infinite.rows[RECORD_KEY])):
+        locations = tag_batch(target, _with_keys(infinite, coded)).locations
+        live = np.flatnonzero(locations.row_live_counts)
+        choices[infinite.row_numbers[live]] = len(keys) + number * len(coded) + live
+        spellings += coded.chunks
+    return _with_keys(batch, pa.chunked_array(spellings).take(choices))
+
+
+def _with_keys(batch: KeyedBatch, keys: Chunked) -> KeyedBatch:
+    rows = with_column(batch.rows, RECORD_KEY, keys)
+    return replace(batch, rows=rows, versions=with_column(batch.versions, KEY, keys))
+
+
+def to_table_columns(
+    target: WriteTarget,
+    sent: pa.Table,
+    columns: Collection[str] | None = None,
+    *,
+    stored: Collection[str] = (),
+) -> pa.Table:
+    """Give the rows every column of the table, in the table's types and order.
+
+    Given `columns`, the others are null, even if required. The values of the `stored` columns
+    come from the table, or only name its rows, so they are spared the checks for new values.
+    """
+    arrow = target.schema.arrow
+    names = None if columns is None else list(columns)
+    known = coerce_rows(consolidate(sent), target.schema, names, stored=stored)
+    filled = [
+        known[field.name] if field.name in known.column_names else pa.nulls(len(sent), field.type)
+        for field in arrow
+    ]
+    return pa.table(filled, schema=arrow)
+
+
+def find_row_kinds(target: WriteTarget, sent: pa.Table, rows: pa.Table) -> Any:
+    """Return each row's `VersionKind`. The table need not have the column that marks deletes."""
+    deleted: Mask = marked_as_deleted(rows, target.config.merging)
+    if IS_DELETED in sent.column_names and IS_DELETED not in rows.column_names:
+        deleted |= to_mask(cast_losslessly(sent[IS_DELETED], pa.bool_(), IS_DELETED))
+    return np.where(deleted, np.int8(VersionKind.DELETE), np.int8(VersionKind.ROW))
+
+
+def check_ordering(target: WriteTarget, rows: pa.Table, row_numbers: Numbers | None = None) -> None:
+    """Raise if a row has no ordering value."""
+    for name in target.reader.ordering:
+        values = column_at(rows, name)
+        if values.null_count:
+            row = int(np.argmax(np.asarray(values.is_null())))
+            number = row if row_numbers is None else row_numbers[row]
+            raise InvalidRequestError(f'the ordering column "{name}" is null in row {number}')
+
+
+def parse_keys(
+    config: TableConfig, keys: Sequence[tuple[str, str | None]]
+) -> tuple[AnyArray, list[str], Indices]:
+    """Return the record keys, the distinct partition paths, and each key's position in those."""
+    try:
+        record_keys, paths = (pa.array([key[n] for key in keys], pa.string()) for n in (0, 1))
+    except (TypeError, ValueError, IndexError):
+        raise InvalidRequestError("each key must be a record key and a partition path") from None
+    if record_keys.null_count:
+        raise InvalidRequestError("a record key cannot be null")
+    if paths.null_count and config.partition_by and not config.global_keys:
+        raise InvalidRequestError("keys are unique within a partition, so each needs its path")
+    codes, distinct = dictionary_encode(pa.table({"path": paths.fill_null("")})["path"])
+    return record_keys, [str(path) for path in distinct.to_pylist()], codes

@@ -1,4 +1,10 @@
-"""Planning deletes and updates of the rows that match a filter."""
+"""Planning deletes and updates of the rows that match a filter.
+
+These do not go through `merge_into`, which finds each row again by its key. A filter is evaluated
+file slice by file slice, so each row's file group is known, and a rewrite just evaluates it again.
+That needs no index look-up on copy-on-write and no shuffle. It also works where keys do not: in a
+copy-on-write table whose merger is Java code, and among rows that are alike in every meta column.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -27,58 +33,66 @@ from hudi_flight_engine.write.target import WriteTarget
 
 
 def plan_delete_where(target: WriteTarget, condition: Filter) -> WritePlan:
+    """Plan to delete the rows that match a filter."""
     predicate = parse_filter(condition, target.reader.full_schema, now=target.runtime.clock())
 
     def plan(current: FileSlice, rows: pa.Table) -> WritePlan:
         versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
-        standing = _standing(target, current, versions)
-        rewrite = standing is None or bool(standing.is_duplicated.any())
-        edit = replace(_edit(current, predicate, rewrite), removals=RowSet.from_table(versions))
+        locations = _locate_keys(target, current, versions)
+        rewrite = locations is None or bool(locations.is_duplicated.any())
+        edit = replace(
+            _start_edit(current, predicate, rewrite), removals=RowSet.from_table(versions)
+        )
         return WritePlan("DELETE", [edit], RowCounts(deletes=rows.num_rows))
 
     columns = top_level_columns(RECORD_KEY, *target.reader.ordering, *sorted(predicate.columns))
-    plans = starmap(plan, _matches(target, predicate, columns))
+    plans = starmap(plan, _read_matches(target, predicate, columns))
     return replace(combine_plans("DELETE", plans, target.runtime), reads=None, by_row=True)
 
 
 def plan_update(
     target: WriteTarget, values: Mapping[str, str], condition: Filter | None
 ) -> WritePlan:
+    """Plan to give columns the values of SQL expressions, in the rows that match a filter."""
     schema, rules = target.reader.full_schema, target.config.merging
     now = target.runtime.clock()
     predicate = parse_filter("TRUE" if condition is None else condition, schema, now=now)
     assignments = parse_assignments(values, schema, now=now)
     _check_settable(target, assignments.targets)
-    kept = set(schema.names) - set(top_level_columns(*assignments.targets))
+    unchanged = set(schema.names) - set(top_level_columns(*assignments.targets))
 
     def plan(current: FileSlice, old: pa.Table) -> WritePlan:
         columns = [*target.schema.arrow.names, RECORD_KEY]
-        rows = coerce_rows(assignments.apply(old), target.schema, columns, stored=kept)
+        rows = coerce_rows(assignments.apply(old), target.schema, columns, stored=unchanged)
         check_ordering(target, rows)
         if marked_as_deleted(rows, rules).any():
             raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")
         versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
         # With a fill mode, a reader would put old values back in place of the nulls set here.
-        standing = None if rules.fill else _standing(target, current, versions)
-        rewrite = standing is None or bool((standing.is_duplicated | standing.log_would_lose).any())
-        edit = replace(_edit(current, predicate, rewrite), updates=RowSet.from_table(rows))
+        locations = None if rules.fill else _locate_keys(target, current, versions)
+        rewrite = locations is None or bool(
+            (locations.is_duplicated | locations.log_would_lose).any()
+        )
+        edit = replace(_start_edit(current, predicate, rewrite), updates=RowSet.from_table(rows))
         return WritePlan("UPSERT", [edit], RowCounts(updates=rows.num_rows))
 
-    plans = starmap(plan, _matches(target, predicate, schema.names))
+    plans = starmap(plan, _read_matches(target, predicate, schema.names))
     return replace(combine_plans("UPSERT", plans, target.runtime), reads=None, by_row=True)
 
 
-def _edit(current: FileSlice, predicate: Predicate, rewrite: bool) -> FileGroupEdit:
+def _start_edit(current: FileSlice, predicate: Predicate, rewrite: bool) -> FileGroupEdit:
+    """Start the edit of a file group whose matching rows go."""
+
     def outdated(rows: pa.Table) -> Mask:
         return to_mask(predicate.evaluate(rows))
 
     return FileGroupEdit(*current.group, current, rewrite=rewrite, outdated=outdated)
 
 
-def _matches(
+def _read_matches(
     target: WriteTarget, predicate: Predicate, columns: list[str]
 ) -> Iterator[tuple[FileSlice, pa.Table]]:
-    """The matching rows, a batch at a time. Those of a slice come in their stored order."""
+    """Yield the matching rows, a batch at a time. Those of a slice come in their stored order."""
 
     def read(one: FileSlice) -> Iterator[tuple[FileSlice, pa.Table]]:
         pieces = open_slice(target.reader, one, columns, predicate)
@@ -93,8 +107,10 @@ def _matches(
         yield from matches
 
 
-def _standing(target: WriteTarget, current: FileSlice, versions: pa.Table) -> KeyLocations | None:
-    """None if the table has no logs to consider."""
+def _locate_keys(
+    target: WriteTarget, current: FileSlice, versions: pa.Table
+) -> KeyLocations | None:
+    """Look keys up in one slice, to learn whether a log can change them. None on copy-on-write."""
     if not target.config.merge_on_read:
         return None
     check_mergeable(target.reader)
@@ -103,6 +119,7 @@ def _standing(target: WriteTarget, current: FileSlice, versions: pa.Table) -> Ke
 
 
 def _check_settable(target: WriteTarget, names: frozenset[str]) -> None:
+    """Refuse to set a column that decides a row's identity or its file group."""
     config = target.config
     roles = {"meta": META_COLUMNS, "key": config.key, "partition": config.partition_by}
     for role, fixed in roles.items():

@@ -1,11 +1,16 @@
-"""Turning a write's plan into files and one commit."""
+"""Carrying out the plan of a write: its instant, its data files, and its commit.
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+`commit_plan` does all of that. `upsert` calls the same steps itself. The protocol that makes the
+commit atomic is in the `commit` package.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from hudi_flight_engine.commit.conflicts import ReadWriteSet, RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.idempotency import record_no_op_requests
 from hudi_flight_engine.commit.inflight import InflightCommit, begin_commit
 from hudi_flight_engine.config.table_config import MIB
 from hudi_flight_engine.errors import InvalidRequestError
@@ -24,92 +29,104 @@ from hudi_flight_engine.timeline.commit_metadata import (
 from hudi_flight_engine.timeline.history import Sequences
 from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT, REPLACE_COMMIT, Instant
 from hudi_flight_engine.write.handles import WriteHandle
-from hudi_flight_engine.write.partitioner import with_new_rows_placed
+from hudi_flight_engine.write.partitioner import assign_new_rows
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
 from hudi_flight_engine.write.target import WriteTarget
 
 _SMALL_WRITE_BYTES = 16 * MIB
 """A write this small keeps the lock from start to end, which costs less than taking it twice."""
-_PARTITIONS_PER_TURN = 256
+_PARTITIONS_PER_LOCK = 256
 
 
 @dataclass(frozen=True)
 class CommitInfo:
-    """What a commit records and checks on behalf of the calls that it serves."""
+    """What a commit records about the requests that it serves."""
 
     message: str | None = None
     requests: Mapping[str, RequestRecord] = field(default_factory=dict)
-    check: Callable[[], None] = lambda: None
     sequences: Sequences = field(default_factory=dict)
     users: Sequence[str | None] = ()
+    has_read_table: bool = False
+    """Whether the rows were worked out from the table, so that any other write is a conflict."""
 
 
 class CompactionPendingError(RetryableConflictError):
     """A file group must be rewritten, which has to wait for its planned compaction."""
 
 
-def commit_plan(target: WriteTarget, plan: WritePlan, occasion: CommitInfo) -> Instant | None:
-    """None if there is nothing to commit."""
-    state, plan = target.snapshot.state, with_new_rows_placed(target, plan)
-    is_first = not state.timeline.commits
-    if not (plan.edits or plan.replaced or plan.even_if_empty or target.changes_schema or is_first):
-        if all(state.sequences.get(writer) == new for writer, new in occasion.sequences.items()):
-            return None
+def commit_plan(
+    target: WriteTarget, plan: WritePlan, info: CommitInfo, check: Callable[[], None] = lambda: None
+) -> Instant | None:
+    """Write the files of a plan and commit them. Returns None if there was nothing to commit.
+
+    `check` runs under the table's lock, just before the commit.
+    """
+    plan = assign_new_rows(target, plan)
+    if is_no_op(target, plan, info):
+        record_no_op(target, plan, info)
+        return None
+    if not _changes_table(target, plan):  # only a sequence moves, which needs no replace commit
         operation = plan.operation if plan.replaced is None else "INSERT"
         plan = WritePlan(operation, (), plan.counts, reads=plan.reads)
-    ended = {one.group for one in plan.replaced or ()}
-    _check_services(target, plan, ended)
+    with begin_write(target, plan, info) as inflight:
+        stats = write_file_groups(target, inflight, plan.edits)
+        metadata = build_commit_metadata(target, plan, info, stats)
+        return inflight.commit(metadata, target.schema, check=check)
+
+
+def is_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> bool:
+    """Whether a write changes no row, column or writer sequence, and so makes no commit."""
+    if _changes_table(target, plan):
+        return False
+    state = target.snapshot.state
+    return all(state.sequences.get(writer) == new for writer, new in info.sequences.items())
+
+
+def record_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> None:
+    """Remember the request ids of a write that made no commit, so that a repeat makes none."""
+    if info.requests:
+        read_write_set = _build_read_write_set(target, plan, info)
+        record_no_op_requests(target.context, target.snapshot.state, read_write_set, info.requests)
+
+
+@contextmanager
+def begin_write(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> Iterator[InflightCommit]:
+    """Put an inflight instant on the timeline. It is undone unless the block commits it."""
+    _check_no_pending_service(target, plan)
     target.check_partitions({edit.partition for edit in plan.edits})
-
     action, request = DELTA_COMMIT if target.config.merge_on_read else COMMIT, b""
-    replaced: dict[str, list[str]] | None = None
     if plan.replaced is not None:
-        action, replaced = REPLACE_COMMIT, {}
-        asked = {"operationType": plan.operation, "version": 1}
-        request = timeline_records.encode_avro(timeline_records.REPLACE_REQUEST, asked)
-        for one in plan.replaced:
-            replaced.setdefault(one.partition, []).append(one.file_id)
-    extra = build_extra_metadata(
-        plan.counts, occasion.message, occasion.requests, is_first=is_first
-    )
-    if names := set(filter(None, occasion.users)):
-        extra[USER] = ",".join(sorted(names))
-    if plan.by_row:
-        extra[BY_ROW] = "true"
-    groups = ended.union(edit.group for edit in plan.edits)
-    requests, sequences = occasion.requests.keys(), occasion.sequences
-    read_write_set = ReadWriteSet(
-        groups, plan.reads, requests, target.changes_schema, sequences=sequences
-    )
+        action, fields = REPLACE_COMMIT, {"operationType": plan.operation, "version": 1}
+        request = timeline_records.encode_avro(timeline_records.REPLACE_REQUEST, fields)
 
+    context, state = target.context, target.snapshot.state
+    read_write_set = _build_read_write_set(target, plan, info)
+    is_small = sum(edit.size for edit in plan.edits) < _SMALL_WRITE_BYTES
     with (
-        target.context.lock.held() if _is_brief(plan) else nullcontext(),
-        begin_commit(
-            target.context, state, action, read_write_set, target.schema, request
-        ) as opened,
+        context.lock.held() if is_small else nullcontext(),
+        begin_commit(context, state, action, read_write_set, target.schema, request) as inflight,
     ):
-        if opened.indexes:
-            opened.indexes.keys_leave = bool(ended) or any(edit.may_remove for edit in plan.edits)
-            opened.indexes.note_ended(plan.replaced or ())
-        commit = CommitMetadata(
-            plan.operation, write_file_groups(target, opened, plan.edits), extra, replaced
-        )
-        return opened.commit(commit, target.schema, check=occasion.check)
+        if inflight.indexes:
+            removes_keys = bool(plan.replaced) or any(edit.may_remove for edit in plan.edits)
+            inflight.indexes.keys_leave = removes_keys
+            inflight.indexes.note_ended(plan.replaced or ())
+        yield inflight
 
 
 def write_file_groups(
     target: WriteTarget,
-    opened: InflightCommit,
+    inflight: InflightCommit,
     edits: Sequence[FileGroupEdit],
     *,
     background: bool = False,
 ) -> list[WriteStat]:
+    """Run a write handle for each edit, in parallel, and return what each one wrote."""
     new = {edit.partition for edit in edits} - target.snapshot.state.files.partitions.keys()
     memory, storage = target.runtime.memory, target.context.storage
-    _add_partitions(target.context, new, opened.time)
+    _add_partitions(target.context, new, inflight.time)
 
     def write(number: int) -> WriteStat:
-        return WriteHandle(target, opened, edits[number], number).write()
+        return WriteHandle(target, inflight, edits[number], number).write()
 
     with memory.reserve_once(memory.working_bytes if edits else 0):
         written = target.runtime.map(
@@ -118,23 +135,68 @@ def write_file_groups(
         return list(written)
 
 
+def build_commit_metadata(
+    target: WriteTarget, plan: WritePlan, info: CommitInfo, stats: list[WriteStat]
+) -> CommitMetadata:
+    """Build the content of the completed instant."""
+    is_first = not target.snapshot.state.timeline.commits
+    extra = build_extra_metadata(plan.counts, info.message, info.requests, is_first=is_first)
+    if names := set(filter(None, info.users)):
+        extra[USER] = ",".join(sorted(names))
+    if plan.by_row:
+        extra[BY_ROW] = "true"
+    replaced: dict[str, list[str]] = {}
+    for one in plan.replaced or ():
+        replaced.setdefault(one.partition, []).append(one.file_id)
+    return CommitMetadata(plan.operation, stats, extra, None if plan.replaced is None else replaced)
+
+
+def _changes_table(target: WriteTarget, plan: WritePlan) -> bool:
+    is_first = not target.snapshot.state.timeline.commits
+    return bool(
+        plan.edits or plan.replaced or plan.even_if_empty or target.changes_schema or is_first
+    )
+
+
+def _build_read_write_set(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> ReadWriteSet:
+    groups = {one.group for one in plan.replaced or ()} | {edit.group for edit in plan.edits}
+    partitions = None if info.has_read_table else plan.reads
+    requests = info.requests.keys()
+    return ReadWriteSet(
+        groups, partitions, requests, target.changes_schema, sequences=info.sequences
+    )
+
+
+def _check_no_pending_service(target: WriteTarget, plan: WritePlan) -> None:
+    """Raise if a planned clustering or compaction has claimed a file group that the plan needs."""
+    replaced = [one.group for one in plan.replaced or ()]
+    for group in (*replaced, *(edit.group for edit in plan.edits)):
+        target.pending.check_not_clustering(group)
+    for group in (*replaced, *(edit.group for edit in plan.edits if edit.rewrite)):
+        if time := target.pending.compactions.get(group):
+            raise CompactionPendingError(f"the compaction {time} is pending")
+
+
 def _add_partitions(context: TableContext, partitions: set[str], time: str) -> None:
-    """Under the lock, since a marker outlasts a failed write, and must not outlast its table."""
+    """Mark folders as partitions.
+
+    That takes the lock, since a marker outlasts a failed write, and must not outlast its table.
+    """
     storage = context.storage
     for depth in sorted({partition.count("/") for partition in partitions}):  # parents first
         level = sorted(partition for partition in partitions if partition.count("/") == depth)
-        for start in range(0, len(level), _PARTITIONS_PER_TURN):
+        for start in range(0, len(level), _PARTITIONS_PER_LOCK):
             with context.lock.held():
                 if time not in context.current().timeline.pending:
                     raise RetryableConflictError("another writer finished or rolled back this work")
-                turn = level[start : start + _PARTITIONS_PER_TURN]
+                some = level[start : start + _PARTITIONS_PER_LOCK]
                 concurrent_map(
-                    storage, lambda partition: _add_partition(storage, partition, time), turn
+                    storage, lambda partition: _add_partition(storage, partition, time), some
                 )
 
 
 def _add_partition(storage: Storage, partition: str, time: str) -> None:
-    """Spark reads only the folders that have this file, and none below them."""
+    """Write the marker file. Spark reads only the folders that have one, and none below them."""
     parent = partition.rpartition("/")[0]
     while parent:
         if storage.modified(join_path(parent, PARTITION_MARKER)):
@@ -144,15 +206,3 @@ def _add_partition(storage: Storage, partition: str, time: str) -> None:
     with suppress(FileExistsError):
         content = f"commitTime={time}\npartitionDepth={depth}\n"
         storage.create(join_path(partition, PARTITION_MARKER), content.encode())
-
-
-def _is_brief(plan: WritePlan) -> bool:
-    return sum(edit.size for edit in plan.edits) < _SMALL_WRITE_BYTES
-
-
-def _check_services(target: WriteTarget, plan: WritePlan, ended: set[tuple[str, str]]) -> None:
-    for group in (*ended, *(edit.group for edit in plan.edits)):
-        target.pending.check_not_clustering(group)
-    for group in (*ended, *(edit.group for edit in plan.edits if edit.rewrite)):
-        if time := target.pending.compactions.get(group):
-            raise CompactionPendingError(f"the compaction {time} is pending")

@@ -1,117 +1,330 @@
-"""A table's writes in one process: the queue, group commit and retries."""
+"""The coordinator of a table's writes in one process: their queue, group commit and retries.
+
+Writes to a table take turns, so that they do not conflict with each other. There is no writer
+thread. The caller at the head of the queue does its own write, and takes the small writes behind
+it into the same commit. Writers in other processes are met only as conflicts, which are retried.
+"""
+
+from __future__ import annotations
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import islice
+from typing import Protocol
 
-from hudi_flight_engine.commit.conflicts import ReadWriteSet
-from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.idempotency import (
-    EarlierRequest,
-    RequestLog,
-    WriteResult,
-    build_write_result,
-    record_no_op_requests,
+from hudi_flight_engine.commit.conflicts import (
+    ReadWriteSet,
+    RetryableConflictError,
+    check_conflicts,
 )
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.idempotency import RequestLog, WriteResult
 from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.config.table_config import TableConfig
-from hudi_flight_engine.errors import HudiError
+from hudi_flight_engine.errors import ConflictError, HudiError
 from hudi_flight_engine.read.index_access import remember_metadata_view
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.scheduler import log_failures
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
-from hudi_flight_engine.services.retry import with_retries
-from hudi_flight_engine.services.scheduling import TableServiceScheduler
 from hudi_flight_engine.storage.locations import Location, open_storage
-from hudi_flight_engine.timeline.commit_metadata import RequestOutcome, RequestRecord
+from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.write.committer import CommitInfo, commit_plan
+from hudi_flight_engine.write.by_filter import plan_delete_where, plan_update
+from hudi_flight_engine.write.committer import commit_plan
 from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
-from hudi_flight_engine.write.group_commit import plan_together
-from hudi_flight_engine.write.plan import WritePlan, repeated_key_warnings
-from hudi_flight_engine.write.request import WriteRequest, WriteRows
+from hudi_flight_engine.write.group_commit import MAX_GROUP_REQUESTS, CommitGroup
+from hudi_flight_engine.write.merge_into import plan_merge_into
+from hudi_flight_engine.write.overwrite import plan_overwrite
+from hudi_flight_engine.write.plan import WritePlan, combine_plans
+from hudi_flight_engine.write.precombine import precombine
+from hudi_flight_engine.write.request import (
+    Author,
+    DeleteByFilter,
+    DeleteByKey,
+    MergeInto,
+    NoRows,
+    ServiceChange,
+    StaticOverwrite,
+    TableChange,
+    UpdateByFilter,
+    WriteRequest,
+    WriteRows,
+    reconcile_schema,
+)
+from hudi_flight_engine.write.retry import POSSIBLE_CONFLICTS, Attempts
 from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.upsert import plan_append, plan_insert, plan_upsert, upsert
+
+_CANCELLATION_POLL_SECONDS = 0.05
+_MAX_GROUP_WAIT_SECONDS = 0.05
 
 Answer = WriteResult | BaseException
-Serve = Callable[[Sequence[WriteRequest]], Sequence[Answer]]
-"""Answers the first call, and as many of those that follow as suits it."""
-
-_LONGEST_WAIT_SECONDS = 0.05
 
 
-class _Place:
-    def __init__(self, call: WriteRequest) -> None:
-        self.call = call
-        self.answer: Answer | None = None
-        self.woken = threading.Event()
+class CommitListener(Protocol):
+    """Is told of each commit. That is the `TableServiceScheduler`, which lies a layer above."""
+
+    def after_commit(self, config: TableConfig) -> tuple[str, ...]:
+        """Start what the commit has made due, and return warnings for the write's result."""
 
 
-class WriteQueue:
-    def __init__(self, serve: Serve) -> None:
-        self._serve = serve
-        self._places: deque[_Place] = deque()
-        self._lock = threading.Condition()
-        self._num_expected = 0
-        self._expected_until = 0.0
+class TransactionConflictError(ConflictError):
+    """The rows that a transaction read have changed. It must begin again, on a new snapshot."""
 
-    def submit(self, call: WriteRequest) -> WriteResult:
-        place = _Place(call)
-        with self._lock:
-            self._places.append(place)
-            if len(self._places) == 1:
-                place.woken.set()
-            if len(self._places) >= self._num_expected:
-                self._lock.notify()
-        try:
-            place.woken.wait()
-            if place.answer is None:
-                self._lead()
-        finally:
-            self._leave(place)
-        if isinstance(place.answer, WriteResult):
-            return place.answer
-        raise place.answer or RuntimeError("a write was left unanswered")
 
-    def _lead(self) -> None:
-        with self._lock:
-            patience = self._expected_until - time.monotonic()
-            self._lock.wait_for(lambda: len(self._places) >= self._num_expected, patience)
-            places = list(self._places)
-        start = time.monotonic()
-        answers = self._serve([place.call for place in places])
-        with self._lock:
-            self._expect_again(len(answers), start)
-            for place, answer in zip(places, answers, strict=False):
-                place.answer = answer
-            for place in places[1 : len(answers)]:
-                if place in self._places:
-                    self._places.remove(place)
-                place.woken.set()
+class WriteCoordinator:
+    """Commits the write requests of one table. Any number of threads may call `write`."""
 
-    def _expect_again(self, num_answered: int, start: float) -> None:
-        """Callers that shared a commit tend to come back at once.
+    def __init__(
+        self,
+        context: TableContext,
+        requests: RequestLog,
+        cleaner: FailedWriteCleaner,
+        listener: CommitListener,
+    ) -> None:
+        self.requests = requests
+        self._context = context
+        self._cleaner = cleaner
+        self._listener = listener
+        self._queue = _WriteQueue()
+        self._last_config: TableConfig | None = None
+        self._is_cold = not context.storage.is_local
 
-        Without a short wait for them, they split into two groups that take turns.
+    def write(self, request: WriteRequest, turn: Turn | None = None) -> WriteResult:
+        """Wait in the queue, commit a request, and return its result.
+
+        A `turn` from `take_exclusive_turn` is at the head already, and ends here.
         """
-        now = time.monotonic()
-        self._num_expected = len(self._places) if num_answered > 1 else 0
-        self._expected_until = now + min(_LONGEST_WAIT_SECONDS, (now - start) / 2)
+        turn = turn or Turn(request.author)
+        turn.request = request
+        try:
+            if not turn.is_exclusive:
+                self._queue.wait(turn)
+            if turn.answer is None:  # or an earlier caller has committed this request with its own
+                self._lead(turn, request)
+        finally:
+            self.end_turn(turn)
+        if not isinstance(turn.answer, WriteResult):
+            raise turn.answer or RuntimeError("a write was left unanswered")
+        return self._notify_listener(turn.answer)
 
-    def _leave(self, place: _Place) -> None:
-        with self._lock:
-            if place in self._places:
-                self._places.remove(place)
-                if self._places:
-                    self._places[0].woken.set()
+    def take_exclusive_turn(self, author: Author, needed_bytes: int) -> Turn:
+        """Wait until no other writer can commit, for a transaction that must not conflict again.
+
+        The turn holds the head of the queue, the table's lock, and memory for the write and for
+        `needed_bytes` of this thread's reads. Waiting for memory later could deadlock.
+        """
+        memory, turn = self._context.runtime.memory, Turn(author, is_exclusive=True)
+        size = memory.working_bytes + max(4 * memory.step_bytes, needed_bytes)
+        try:
+            turn.memory.enter_context(memory.admit_statement(size, author.check_cancelled))
+            self._queue.wait(turn)
+            turn.memory.enter_context(memory.reserve_once(size))
+            turn.memory.enter_context(memory.under_reservation())
+            self._context.storage.check_safe_to_write()
+            turn.table_lock.enter_context(self._context.lock.held())
+        except BaseException:
+            self.end_turn(turn)
+            raise
+        return turn
+
+    def end_turn(self, turn: Turn) -> None:
+        """Release all that a turn holds, and let the next write go. It may be called twice."""
+        try:
+            with turn.memory:
+                turn.table_lock.close()
+        finally:
+            self._queue.leave(turn)
+
+    def find_earlier_result(self, request: WriteRequest, snapshot: Snapshot) -> WriteResult | None:
+        """Return the result for a request that repeats an earlier one, by id or by sequence."""
+        if request.request_id is not None:
+            now = self._context.runtime.clock()
+            if earlier := self.requests.find(request.request_id, snapshot.state, now):
+                return earlier.repeated_by(request.fingerprint)
+        if request.sequence_update.is_repeat(snapshot.state.sequences):
+            return WriteResult(duplicate=True)
+        return None
+
+    def _lead(self, turn: Turn, request: WriteRequest) -> None:
+        """Commit the request at the head of the queue, and answer all that shared its commit."""
+        self._queue.wait_for_returning_writers()
+        started = time.monotonic()
+        for may_share in (not turn.is_exclusive, False):
+            answers: Sequence[Answer]
+            try:
+                answers = self._commit_with_retries(turn, request, may_share)
+            except BaseException as error:
+                answers = _answers_after_failure(turn.group, error)
+            if answers:
+                self._queue.answer(turn, answers, started)
+                return
+
+    def _commit_with_retries(
+        self, turn: Turn, request: WriteRequest, may_share: bool
+    ) -> list[WriteResult]:
+        context, memory = self._context, self._context.runtime.memory
+        attempts = Attempts(context)
+        with memory.reserve_once(memory.working_bytes + request.planning_bytes(memory.step_bytes)):
+            while True:
+                turn.group = None
+                try:
+                    # An exclusive turn's lock ends with the first attempt: a retry may have to
+                    # wait for a compaction, which needs the lock.
+                    with turn.table_lock, attempts.begin() as snapshot:
+                        if attempts.is_first and not turn.is_exclusive:
+                            snapshot = self._clean_up_and_warm(snapshot)
+                        if earlier := self.find_earlier_result(request, snapshot):
+                            return [earlier]
+                        _check_preconditions(request, snapshot)
+                        turn.group = group = self._form_group(turn, request, snapshot, may_share)
+                        self._last_config = snapshot.config
+                        if change := _as_upsert(request.change):
+                            return upsert(context, snapshot, change, group)
+                        return _plan_and_commit(context, snapshot, group)
+                except POSSIBLE_CONFLICTS as error:
+                    attempts.note_failure(error)
+
+    def _form_group(
+        self, turn: Turn, request: WriteRequest, snapshot: Snapshot, may_share: bool
+    ) -> CommitGroup:
+        """Choose the requests that share this attempt. They cannot be cancelled meanwhile."""
+        group = CommitGroup(self._context, request)
+        waiting = self._queue.claim_followers(turn, MAX_GROUP_REQUESTS - 1 if may_share else 0)
+        if waiting:
+            group.admit(snapshot, list(self._take_while_new(request, waiting, snapshot)))
+            # Asked after the snapshot was taken, since a repeat may have overtaken a request.
+            ids = [one.request_id for one in group.requests[1:] if one.request_id]
+            if any(concurrent_map(self._context.storage, self.requests.changed_nothing, ids)):
+                group = CommitGroup(self._context, request)
+            self._queue.release_followers(turn, keep=len(group.requests) - 1)
+        return group
+
+    def _take_while_new(
+        self, leader: WriteRequest, waiting: Sequence[WriteRequest], snapshot: Snapshot
+    ) -> Iterator[WriteRequest]:
+        """Yield the first requests that are no repeats, and whose sequences hold in turn."""
+        state, now = snapshot.state, self._context.runtime.clock()
+        sequences = {**state.sequences, **leader.sequence_update.new_sequences}
+        for request in waiting:
+            if request.request_id and self.requests.committed(request.request_id, state, now):
+                return
+            if request.sequence_update.is_repeat(sequences):
+                return
+            try:
+                request.sequence_update.check(sequences)
+            except HudiError:
+                return  # it fails alone, when its turn comes
+            sequences.update(request.sequence_update.new_sequences)
+            yield request
+
+    def _clean_up_and_warm(self, snapshot: Snapshot) -> Snapshot:
+        """Roll back failed writes. A first write to an object store fills the caches meanwhile."""
+        context, clean_up = self._context, partial(self._cleaner.run, snapshot.state)
+        if self._is_cold:
+            self._is_cold = False
+            warm = partial(_warm_caches, context, snapshot.state)
+            state, _ = concurrent_pair(context.storage, clean_up, warm)
+        else:
+            state = clean_up()
+        return snapshot if state is snapshot.state else Snapshot(state)
+
+    def _notify_listener(self, result: WriteResult) -> WriteResult:
+        if result.requested_time and self._last_config:
+            with log_failures("starting maintenance"):
+                if warnings := self._listener.after_commit(self._last_config):
+                    return replace(result, warnings=(*result.warnings, *warnings))
+        return result
 
 
-def warm_up(context: TableContext, state: TableState) -> None:
-    """It only fills caches, so an error is left to the step that needs what failed."""
+def dry_run_write(location: Location, rows: WriteRows, runtime: Runtime) -> None:
+    """Raise whatever planning these rows for the table would raise, and write nothing."""
+    context, request = TableContext(open_storage(location, None), runtime), WriteRequest(rows)
+    with runtime.memory.reserve_once(request.planning_bytes(runtime.memory.step_bytes)):
+        _plan_change(reconcile_schema(context, Snapshot(context.current()), request), rows)
+
+
+def _check_preconditions(request: WriteRequest, snapshot: Snapshot) -> None:
+    """Raise if the table has moved on from the sequences or rows that the request depends on."""
+    request.sequence_update.check(snapshot.state.sequences)
+    if request.read_snapshot is not None:
+        try:
+            # Table services are no conflict here. They keep every row's identity and values, and
+            # the write is planned on the files as they are now.
+            read_set = ReadWriteSet(partitions=None)
+            check_conflicts(request.read_snapshot.state, snapshot.state, read_set)
+        except RetryableConflictError as conflict:
+            raise TransactionConflictError(str(conflict)) from None
+
+
+def _as_upsert(change: TableChange) -> WriteRows | DeleteByKey | None:
+    """Return the change if `upsert` carries it out."""
+    if isinstance(change, WriteRows):
+        return change if change.operation in ("upsert", "delete") else None
+    return change if isinstance(change, DeleteByKey) else None
+
+
+def _plan_and_commit(
+    context: TableContext, snapshot: Snapshot, group: CommitGroup
+) -> list[WriteResult]:
+    """Make one attempt at any write but an upsert. Among these, only appends share commits."""
+    target = reconcile_schema(context, snapshot, group.leader)
+    if group.batches:
+        plan = plan_insert(target, *group.batches)
+    else:
+        plan = _plan_change(target, group.leader.change)
+    info = group.describe_commit(target, plan)
+    return group.results(commit_plan(target, plan, info, group.before_commit))
+
+
+def _plan_change(target: WriteTarget, change: TableChange) -> WritePlan:
+    match change:
+        case WriteRows(operation="append"):
+            return plan_append(target, change)
+        case WriteRows(operation="overwrite" | "overwrite_table") | StaticOverwrite():
+            return plan_overwrite(target, change)
+        case WriteRows() | DeleteByKey():  # only in a dry run; the real one is `upsert`
+            columns = change.partial_columns(target) if isinstance(change, WriteRows) else None
+            plans = (plan_upsert(target, batch, columns) for batch in precombine(target, change))
+            return combine_plans("UPSERT", plans, target.runtime)
+        case MergeInto():
+            return plan_merge_into(target, change.data)
+        case DeleteByFilter():
+            return plan_delete_where(target, change.filter)
+        case UpdateByFilter():
+            return plan_update(target, change.values, change.filter)
+        case ServiceChange():
+            return change.plan(target)
+        case NoRows():
+            return WritePlan("INSERT", (), RowCounts())
+
+
+def _answers_after_failure(group: CommitGroup | None, error: BaseException) -> list[Answer]:
+    """Decide who is told of an error. With no answers, the leader tries again alone.
+
+    A request that gets no answer runs again, so every one that may be committed must get one.
+    """
+    if group is None:
+        return [error]
+    is_interrupt = not isinstance(error, Exception)  # meant for the leader's thread only
+    # Our own errors say whether they came too late. Any other may have come at any point.
+    is_ours = isinstance(error, HudiError)
+    if isinstance(error, OutcomeUnknownError) or (group.has_reached_commit and not is_ours):
+        unknown = error if is_ours else OutcomeUnknownError(error)
+        return [error if is_interrupt else unknown, *[unknown] * (len(group.requests) - 1)]
+    if is_interrupt or len(group.requests) == 1:
+        return [error]
+    return []  # any one of the requests may be to blame
+
+
+def _warm_caches(context: TableContext, state: TableState) -> None:
+    """Fetch at once what a first write would fetch in turn. An error is left to that write."""
     with suppress(HudiError):
         snapshot = Snapshot(state)
         target = WriteTarget(context, snapshot, snapshot.schema)
@@ -121,153 +334,113 @@ def warm_up(context: TableContext, state: TableState) -> None:
         remember_metadata_view(target.reader, view)
 
 
-@dataclass
-class _Group:
-    """The calls that an attempt tries to put into one commit, and how far it has come."""
-
-    calls: Sequence[WriteRequest] = ()
-    reached_commit: bool = False
-
-    def before_commit(self) -> None:
-        if check := self.calls[0].check:
-            check()
-        self.reached_commit = True
-
-    def may_be_committed(self, error: BaseException) -> bool:
-        """Our own errors say whether they came too late. Any other may have come at any point."""
-        if isinstance(error, HudiError):
-            return isinstance(error, OutcomeUnknownError)
-        return self.reached_commit
+# The queue
 
 
-class WriteCoordinator:
-    def __init__(self, context: TableContext) -> None:
-        self._context = context
-        self.requests = RequestLog(context.storage)
-        self.upkeep = FailedWriteCleaner(context, self.requests)
-        self.maintainer = TableServiceScheduler(context, self.upkeep)
-        self._config: TableConfig | None = None
-        """As of the last commit."""
-        self._queue = WriteQueue(self._serve)
-        self._is_cold = not context.storage.is_local
+class Turn:
+    """One caller's place in a table's write queue."""
 
-    def write(self, call: WriteRequest) -> WriteResult:
-        result = self._queue.submit(call)
-        if result.requested_time and self._config:
-            with log_failures("starting maintenance"):
-                if warnings := self.maintainer.after_commit(self._config):
-                    result = replace(result, warnings=(*result.warnings, *warnings))
-        return result
+    def __init__(self, author: Author, *, is_exclusive: bool = False) -> None:
+        self.author = author
+        self.is_exclusive = is_exclusive
+        self.request: WriteRequest | None = None
+        """None while an exclusive transaction has yet to say what it writes."""
+        self.answer: Answer | None = None
+        self.woken = threading.Event()
+        """Set when it has reached the head of the queue, or has its answer."""
+        self.is_claimed = False
+        """Whether the caller at the head may be committing its request."""
 
-    def _serve(self, calls: Sequence[WriteRequest]) -> Sequence[Answer]:
-        """A call that gets no answer here runs again, so all that may be committed get one."""
-        group = _Group()
-        memory = self._context.runtime.memory
-        try:
-            with memory.reserve_once(
-                memory.working_bytes + calls[0].bytes_to_plan(memory.step_bytes)
-            ):
-                attempt = partial(self._attempt, calls, group)
-                return with_retries(self._context, attempt, self._prepare)
-        except BaseException as error:
-            is_interrupt = not isinstance(error, Exception)  # meant for the first caller's thread
-            if group.may_be_committed(error):
-                unknown = error if isinstance(error, HudiError) else OutcomeUnknownError(error)
-                return [error if is_interrupt else unknown, *[unknown] * (len(group.calls) - 1)]
-            if is_interrupt or len(group.calls) < 2:
-                return [error]
-        return self._serve(calls[:1])  # any one of them may be to blame
+        # The rest is used only at the head of the queue.
+        self.followers: list[Turn] = []
+        self.group: CommitGroup | None = None
+        self.memory = ExitStack()
+        self.table_lock = ExitStack()
 
-    def _prepare(self, state: TableState) -> TableState:
-        if not self._is_cold:
-            return self.upkeep.run(state)
-        self._is_cold, context = False, self._context
-        upkeep, warming = partial(self.upkeep.run, state), partial(warm_up, context, state)
-        return concurrent_pair(context.storage, upkeep, warming)[0]
 
-    def _attempt(
-        self, calls: Sequence[WriteRequest], group: _Group, snapshot: Snapshot
-    ) -> list[Answer]:
-        context = self._context
-        group.calls, group.reached_commit = (), False
-        if earlier := self._committed(calls[0], snapshot) or self._changed_nothing(calls[0]):
-            return [earlier.repeated_by(calls[0].fingerprint)]
-        if calls[0].progress.is_repeat(snapshot.state.sequences):
-            return [WriteResult(duplicate=True)]
-        calls[0].progress.check(snapshot.state.sequences)
-        fresh = list(self._while_fresh(calls, snapshot))
-        fit = calls[0].fit(snapshot)
-        target = WriteTarget(context, snapshot, fit.schema)
-        if target.changes_schema and target.config.schema_strategy != "merge":
-            calls[0].author.check_may_alter()
-        together = None
-        if not target.changes_schema:
-            with suppress(HudiError):  # alone, each call shows whether the fault is its own
-                together = plan_together(target, fresh)
-        if together is None or self._any_changed_nothing(calls[1 : len(together[1])]):
-            plan = calls[0].plan(target)
-            warnings = target.warnings + repeated_key_warnings(plan.num_repeats)
-            together = plan, [RequestOutcome(plan.counts, fit.dropped, warnings)]
-        plan, outcomes = together
-        group.calls = calls[: len(outcomes)]
-        return self._commit(target, plan, group, outcomes)
+class _WriteQueue:
+    """The callers that want to write, in the order in which they came."""
 
-    def _commit(
-        self, target: WriteTarget, plan: WritePlan, group: _Group, outcomes: list[RequestOutcome]
-    ) -> list[Answer]:
-        calls = group.calls
-        requests = {
-            call.request_id: RequestRecord(call.fingerprint, outcome)
-            for call, outcome in zip(calls, outcomes, strict=True)
-            if call.request_id
-        }
-        sequences = {name: new for call in calls for name, new in call.progress.sequences.items()}
-        authors = [call.author.name for call in calls]
-        occasion = CommitInfo(calls[0].message, requests, group.before_commit, sequences, authors)
-        commit = commit_plan(target, plan, occasion)
-        self._config = target.config
-        if commit is None and requests:
-            read_write_set = ReadWriteSet(
-                partitions=plan.reads, requests=requests.keys(), sequences=sequences
-            )
-            record_no_op_requests(self._context, target.snapshot.state, read_write_set, requests)
-        return [build_write_result(commit, outcome) for outcome in outcomes]
+    def __init__(self) -> None:
+        self._turns: deque[Turn] = deque()
+        self._lock = threading.Condition()
+        self._num_expected = 0
+        self._expected_until = 0.0
 
-    def _while_fresh(
-        self, calls: Sequence[WriteRequest], snapshot: Snapshot
-    ) -> Iterator[WriteRequest]:
-        """The first calls that are no repeats, and whose sequences hold when taken in turn."""
-        stored = snapshot.state.sequences
-        for call in calls:
-            if self._committed(call, snapshot) or call.progress.is_repeat(stored):
+    def wait(self, turn: Turn) -> None:
+        """Join the queue, and wait for the head or an answer. Raises if the author cancels."""
+        with self._lock:
+            self._turns.append(turn)
+            if len(self._turns) >= self._num_expected:
+                self._lock.notify()
+            if len(self._turns) == 1:
                 return
-            try:
-                call.progress.check(stored)
-            except HudiError:
-                return  # it fails alone, when its turn comes
-            if moved := call.progress.sequences:
-                stored = {**stored, **moved}
-            yield call
+        while not turn.woken.wait(_CANCELLATION_POLL_SECONDS):
+            self._leave_if_cancelled(turn)
+        self._leave_if_cancelled(turn)
 
-    def _changed_nothing(self, call: WriteRequest) -> EarlierRequest | None:
-        """Asked after the snapshot was taken, since a repeat may have overtaken this call."""
-        return self.requests.changed_nothing(call.request_id) if call.request_id else None
+    def leave(self, turn: Turn) -> None:
+        with self._lock:
+            self.release_followers(turn)
+            if turn in self._turns:
+                self._turns.remove(turn)
+                if self._turns:
+                    self._turns[0].woken.set()
 
-    def _any_changed_nothing(self, calls: Sequence[WriteRequest]) -> bool:
-        named = [call for call in calls if call.request_id]
-        return any(concurrent_map(self._context.storage, self._changed_nothing, named))
+    def wait_for_returning_writers(self) -> None:
+        """Wait briefly for the callers that shared the last commit, who tend to come back at once.
 
-    def _committed(self, call: WriteRequest, snapshot: Snapshot) -> EarlierRequest | None:
-        if call.request_id is None:
-            return None
-        return self.requests.committed(
-            call.request_id, snapshot.state, self._context.runtime.clock()
-        )
+        Without that, they split into two groups that take turns.
+        """
+        with self._lock:
+            timeout = self._expected_until - time.monotonic()
+            self._lock.wait_for(lambda: len(self._turns) >= self._num_expected, timeout)
+
+    def claim_followers(self, head: Turn, limit: int) -> list[WriteRequest]:
+        """Return the next requests in the queue, which cannot be cancelled until released."""
+        with self._lock:
+            self.release_followers(head)
+            requests = []
+            for turn in islice(self._turns, 1, 1 + limit):
+                if turn.request is None or _is_cancelled(turn.author):
+                    break
+                turn.is_claimed = True
+                head.followers.append(turn)
+                requests.append(turn.request)
+            return requests
+
+    def release_followers(self, head: Turn, keep: int = 0) -> None:
+        with self._lock:
+            for turn in head.followers[keep:]:
+                turn.is_claimed = False
+            del head.followers[keep:]
+
+    def answer(self, head: Turn, answers: Sequence[Answer], started: float) -> None:
+        """Give the head and its first followers their answers, and wake those."""
+        with self._lock:
+            now = time.monotonic()
+            self._num_expected = len(self._turns) if len(answers) > 1 else 0
+            self._expected_until = now + min(_MAX_GROUP_WAIT_SECONDS, (now - started) / 2)
+            head.answer = answers[0]
+            for turn, answer in zip(head.followers, answers[1:], strict=False):
+                turn.answer = answer
+                if turn in self._turns:
+                    self._turns.remove(turn)
+                turn.woken.set()
+
+    def _leave_if_cancelled(self, turn: Turn) -> None:
+        with self._lock:  # so that no leader claims it between the check and its leaving
+            if turn.answer is None and not turn.is_claimed:
+                try:
+                    turn.author.check_cancelled()
+                except BaseException:
+                    self.leave(turn)
+                    raise
 
 
-def dry_run_write(location: Location, rows: WriteRows, runtime: Runtime) -> None:
-    """Raises what planning the write would."""
-    context = TableContext(open_storage(location, None), runtime)
-    snapshot = Snapshot(context.current())
-    with runtime.memory.reserve_once(WriteRequest(rows).bytes_to_plan(runtime.memory.step_bytes)):
-        rows(WriteTarget(context, snapshot, rows.fit(snapshot).schema))
+def _is_cancelled(author: Author) -> bool:
+    try:
+        author.check_cancelled()
+    except HudiError:
+        return True
+    return False

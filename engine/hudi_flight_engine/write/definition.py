@@ -1,4 +1,4 @@
-"""Creating and altering a table."""
+"""Creating a table, and altering its columns and properties. Neither writes a data file."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -42,8 +42,66 @@ from hudi_flight_engine.write.plan import WritePlan
 from hudi_flight_engine.write.target import WriteTarget
 
 
+def create_table(
+    context: TableContext,
+    definition: TableDefinition,
+    columns: pa.Schema,
+    properties: Mapping[str, str],
+    user: str | None = None,
+) -> None:
+    """Check a definition, write `hoodie.properties`, and make an empty first commit."""
+    context.runtime.limits.check_schema(columns)
+    schema = TableSchema.from_arrow(columns, definition.name)
+    for name in (*definition.key, *definition.partition_by, *definition.ordering):
+        if not name or name != name.strip() or "," in name:
+            raise InvalidRequestError(f'no column "{name}"; give several as a list')
+    defaults = {
+        CREATE_SCHEMA: schema.avro,
+        CREATED_HERE: "true",
+        **generator_properties(definition.key, definition.partition_by, definition.version),
+        **(multi_writer_properties(properties) if context.storage.is_local else {}),
+    }
+    config = new_config(definition, defaults, properties)
+    check_key_columns(config, schema.arrow)
+    _check_ordering(config, schema.arrow)
+    Buckets.for_table(config)
+    check_requested_indexes(config, schema, properties)
+
+    storage = context.storage
+    storage.check_safe_to_write()
+    if read_properties(storage) is None and set(storage.names("")) - {".hoodie"}:
+        raise AlreadyExistsError("the folder for the table already holds other files")
+    check_clock_for_new_table(storage, context.runtime.clock)
+    # The comment tells our own file, when a reply was lost, from another creator's.
+    content = f"#{context.runtime.new_uuid()}\n".encode() + render_properties(config.properties)
+    try:
+        storage.create(PROPERTIES_FILE, content)
+    except FileExistsError:
+        if read_properties(storage) != content:
+            raise AlreadyExistsError(f'the table "{definition.name}" already exists') from None
+    # With no completed commit before it, Spark would show the files of a write that failed.
+    # If another writer commits first, the table is there all the same.
+    with suppress(RetryableConflictError), context.lock.held():
+        repair_settings(context)
+        snapshot = Snapshot(context.current())
+        target = WriteTarget(context, snapshot, snapshot.schema)
+        commit_plan(target, WritePlan("INSERT", (), RowCounts()), CommitInfo(users=[user]))
+
+
+def _check_ordering(config: TableConfig, schema: pa.Schema) -> None:
+    for name in (*config.ordering, *config.merging.ordering):
+        kind = type_at(schema, name)
+        if kind is None:
+            hint = did_you_mean(name, schema.names)
+            raise InvalidRequestError(f'the ordering column "{name}" is not in the schema{hint}')
+        if pa.types.is_nested(kind) or pa.types.is_binary(kind):
+            raise InvalidRequestError(f'the {kind} column "{name}" cannot order rows')
+
+
 @dataclass(frozen=True)
 class Alteration:
+    """The changes of one `Table.alter`. A property that is set to None is removed."""
+
     add: Mapping[str, pa.DataType] | None
     drop: Sequence[str]
     rename: Mapping[str, str] | None
@@ -55,7 +113,7 @@ class Alteration:
 def alter_table(
     context: TableContext, change: Alteration, user: str | None, snapshot: Snapshot
 ) -> tuple[str, ...]:
-    """Returns warnings."""
+    """Try once to commit the new schema, and then store the properties. Returns warnings."""
     config = changed_config(snapshot.config, change.properties)
     Buckets.for_table(config)
     schema = alter_schema(
@@ -73,11 +131,22 @@ def alter_table(
     target = WriteTarget(context, snapshot, schema)
     if target.changes_schema:
         _refuse_rounding(target)
-        _try_conversions(target)
+        _check_conversions(target)
         commit_plan(target, WritePlan("ALTER_SCHEMA", (), RowCounts()), CommitInfo(users=[user]))
     if change.properties:
         _change_properties(context, change.properties)
     return target.warnings
+
+
+def repair_settings(context: TableContext) -> None:
+    """Put back the settings that Spark SQL removed, or else bring their copy up to date."""
+    configs = context.loader.configs
+    with context.lock.held():
+        state = context.current()
+        with context.buffering() as buffer:
+            store = store_config if configs.relies_on_copy else store_settings_copy
+            store(buffer, state.config.properties)
+            context.commit_buffered(state)
 
 
 def _change_properties(context: TableContext, changes: Mapping[str, str | None]) -> None:
@@ -93,19 +162,8 @@ def _change_properties(context: TableContext, changes: Mapping[str, str | None])
                 context.lock.reacquire()
 
 
-def repair_settings(context: TableContext) -> None:
-    """Put back the settings that Spark SQL removed, or else bring their copy up to date."""
-    configs = context.loader.configs
-    with context.lock.held():
-        state = context.current()
-        with context.buffering() as buffer:
-            store = store_config if configs.relies_on_copy else store_settings_copy
-            store(buffer, state.config.properties)
-            context.commit_buffered(state)
-
-
 def _refuse_rounding(target: WriteTarget) -> None:
-    """A new type must give every stored value as the same number."""
+    """Raise unless the new types give every stored value as the same number."""
     snapshot = target.snapshot
     changes = rounding_changes(snapshot.schema, target.schema)
     columns = list(dict.fromkeys(path[0] for path in changes))
@@ -120,8 +178,8 @@ def _refuse_rounding(target: WriteTarget) -> None:
         list(before.map_slices(check, snapshot.all_slices()))
 
 
-def _try_conversions(target: WriteTarget) -> None:
-    """One stored value that does not fit its new type would make the table unreadable."""
+def _check_conversions(target: WriteTarget) -> None:
+    """Read the retyped columns, since one value that does not fit would make reads fail."""
 
     def count(one: FileSlice) -> int:
         pieces = open_slice(target.reader, one, columns)
@@ -129,58 +187,3 @@ def _try_conversions(target: WriteTarget) -> None:
 
     if columns := columns_to_verify(target.snapshot.schema, target.schema):
         list(target.map_slices(count, target.snapshot.all_slices()))
-
-
-def create_table(
-    context: TableContext,
-    layout: TableDefinition,
-    columns: pa.Schema,
-    properties: Mapping[str, str],
-    user: str | None = None,
-) -> None:
-    context.runtime.limits.check_schema(columns)
-    schema = TableSchema.from_arrow(columns, layout.name)
-    for name in (*layout.key, *layout.partition_by, *layout.ordering):
-        if not name or name != name.strip() or "," in name:
-            raise InvalidRequestError(f'no column "{name}"; give several as a list')
-    defaults = {
-        CREATE_SCHEMA: schema.avro,
-        CREATED_HERE: "true",
-        **generator_properties(layout.key, layout.partition_by, layout.version),
-        **(multi_writer_properties(properties) if context.storage.is_local else {}),
-    }
-    config = new_config(layout, defaults, properties)
-    check_key_columns(config, schema.arrow)
-    _check_ordering(config, schema.arrow)
-    Buckets.for_table(config)
-    check_requested_indexes(config, schema, properties)
-
-    storage = context.storage
-    storage.check_safe_to_write()
-    if read_properties(storage) is None and set(storage.names("")) - {".hoodie"}:
-        raise AlreadyExistsError("the folder for the table already holds other files")
-    check_clock_for_new_table(storage, context.runtime.clock)
-    # The comment tells our own file, when a reply was lost, from another creator's.
-    content = f"#{context.runtime.new_uuid()}\n".encode() + render_properties(config.properties)
-    try:
-        storage.create(PROPERTIES_FILE, content)
-    except FileExistsError:
-        if read_properties(storage) != content:
-            raise AlreadyExistsError(f'the table "{layout.name}" already exists') from None
-    # With no completed commit before it, Spark would show the files of a write that failed.
-    # If this one is overtaken, the table is there all the same.
-    with suppress(RetryableConflictError), context.lock.held():
-        repair_settings(context)
-        snapshot = Snapshot(context.current())
-        target = WriteTarget(context, snapshot, snapshot.schema)
-        commit_plan(target, WritePlan("INSERT", (), RowCounts()), CommitInfo(users=[user]))
-
-
-def _check_ordering(config: TableConfig, schema: pa.Schema) -> None:
-    for name in (*config.ordering, *config.merging.ordering):
-        kind = type_at(schema, name)
-        if kind is None:
-            hint = did_you_mean(name, schema.names)
-            raise InvalidRequestError(f'the ordering column "{name}" is not in the schema{hint}')
-        if pa.types.is_nested(kind) or pa.types.is_binary(kind):
-            raise InvalidRequestError(f'the {kind} column "{name}" cannot order rows')

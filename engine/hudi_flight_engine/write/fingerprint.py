@@ -24,7 +24,7 @@ _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def compute_fingerprint(*arguments: object) -> str:
-    """Of rows and of plain values, such as a filter or a list of keys."""
+    """Hash rows and plain values, such as a filter or a list of keys."""
     text = json.dumps(arguments, sort_keys=True, default=_as_json)
     return xxhash.xxh3_64_hexdigest(text.encode())
 
@@ -39,7 +39,7 @@ def _as_json(value: object) -> object:
 
 
 def _summary_of_rows(data: RowData) -> object:
-    """The order of the rows counts, since the last row of a key wins. That of columns does not."""
+    """Hash rows. Their order counts, since the last of a key wins. That of columns does not."""
     if not data.num_rows:
         return []
     hashes = _ColumnHashes()
@@ -102,7 +102,7 @@ class _ColumnHashes:
 
 
 def _decoded(values: Any) -> Any:
-    """The same values in a plain layout, with a map as the list of its entries."""
+    """Return the same values in a plain layout, with a map as the list of its entries."""
     kind = values.type
     if isinstance(kind, pa.BaseExtensionType):
         return _decoded(values.storage)

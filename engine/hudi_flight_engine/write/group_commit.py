@@ -1,101 +1,166 @@
-"""Group commit: small writes that wait together become one commit."""
+"""Group commit: small writes that wait in the queue together become one commit.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Only requests with no key in common share a commit, so applying them at once is the same as
+applying them in order. Each still gets its own counts, and its own record of its request id.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.idempotency import WriteResult, build_write_result
 from hudi_flight_engine.config.table_config import MIB
-from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
+from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.runtime.spool import read_whole
-from hudi_flight_engine.timeline.commit_metadata import RequestOutcome
-from hudi_flight_engine.write import upsert
+from hudi_flight_engine.timeline.commit_metadata import RequestOutcome, RequestRecord
+from hudi_flight_engine.timeline.instants import Instant
+from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.batch import KeyedBatch
-from hudi_flight_engine.write.plan import WritePlan, repeated_key_warnings
-from hudi_flight_engine.write.request import WriteRequest, WriteRows
+from hudi_flight_engine.write.committer import CommitInfo
+from hudi_flight_engine.write.plan import WritePlan, repeated_key_warnings, sum_row_counts
+from hudi_flight_engine.write.precombine import check_rows
+from hudi_flight_engine.write.request import DeleteByKey, TableChange, WriteRequest, WriteRows
+from hudi_flight_engine.write.staged_files import StagedFiles
 from hudi_flight_engine.write.target import WriteTarget
 
-# TODO fold into a docstring (calls.sharing):
-# Group commit: small calls that wait together become one write.
-#
-# Only calls with no key in common share, so applying them at once is applying them in order.
+MAX_GROUP_REQUESTS = 256
+_MAX_GROUP_BYTES = 8 * MIB
+_SHARING_OPERATIONS = ("append", "upsert", "delete")
 
 
-_SHARED_BYTES = 8 * MIB
-_MOST_CALLS = 256
-_BATCHES = {
-    "append": upsert.batch_to_append,
-    "upsert": upsert.batch_to_upsert,
-    "delete": upsert.batch_to_delete,
-}
+class CommitGroup:
+    """The requests that one attempt puts into one commit. Most often there is just one."""
+
+    def __init__(self, context: TableContext, leader: WriteRequest) -> None:
+        self.leader = leader
+        """The request at the head of the queue, whose thread does the work."""
+        self.requests = [leader]
+        self.batches: list[KeyedBatch] = []
+        """If several requests share the commit: one batch with the checked rows of them all."""
+        self.has_reached_commit = False
+        self._context = context
+        self._members: list[_Member] = []
+        self._outcomes: list[RequestOutcome] = []
+
+    def admit(self, snapshot: Snapshot, waiting: Sequence[WriteRequest]) -> None:
+        """Let the first few of the waiting requests share the leader's commit, if they can."""
+        if not waiting:
+            return
+        target = WriteTarget(self._context, snapshot, snapshot.schema)
+        members = _check_members(target, [self.leader, *waiting])
+        if len(members) < 2:
+            return
+        batch = KeyedBatch.concat([member.batch for member in members])
+        ends = np.cumsum([member.batch.num_rows for member in members])
+        count = _count_without_shared_keys(batch, ends) if target.config.key else len(members)
+        if count > 1:
+            self.batches = [batch.select_if(np.arange(batch.num_rows) < ends[count - 1])]
+            self._members = members[:count]
+            self.requests += waiting[: count - 1]
+
+    @property
+    def only_deletes(self) -> bool:
+        return all(_is_delete(request.change) for request in self.requests)
+
+    def describe_commit(self, target: WriteTarget, plan: WritePlan) -> CommitInfo:
+        """Work out each request's outcome from the plan, and return what the commit records."""
+        self._outcomes = list(self._split_outcome(target, plan))
+        records = {
+            request.request_id: RequestRecord(request.fingerprint, outcome)
+            for request, outcome in zip(self.requests, self._outcomes, strict=True)
+            if request.request_id
+        }
+        sequences = {
+            writer: sequence
+            for request in self.requests
+            for writer, sequence in request.sequence_update.new_sequences.items()
+        }
+        users = [request.author.name for request in self.requests]
+        has_read_table = self.leader.read_snapshot is not None
+        return CommitInfo(self.leader.message, records, sequences, users, has_read_table)
+
+    def before_commit(self) -> None:
+        """Make the last check, under the table's lock. After it, the commit may have happened."""
+        if (transaction := self.leader.staged_transaction) is not None:
+            context = self._context
+            StagedFiles(context.storage).check_open(transaction, context.runtime.clock())
+        self.has_reached_commit = True
+
+    def results(self, instant: Instant | None) -> list[WriteResult]:
+        """Each request's result, given the completed instant, or None if nothing changed."""
+        return [build_write_result(instant, outcome) for outcome in self._outcomes]
+
+    def _split_outcome(self, target: WriteTarget, plan: WritePlan) -> Iterator[RequestOutcome]:
+        if not self._members or plan.counts_by_row is None:
+            warnings = target.warnings + _warn_of_repeats(self.leader.change, plan.num_repeats)
+            yield RequestOutcome(plan.counts, target.dropped_columns, warnings)
+            return
+        start = 0
+        for request, (batch, dropped_columns) in zip(self.requests, self._members, strict=True):
+            counts = sum_row_counts(plan.counts_by_row[start : start + batch.num_rows])
+            warnings = _warn_of_repeats(request.change, batch.num_repeats)
+            yield RequestOutcome(counts, dropped_columns, warnings)
+            start += batch.num_rows
 
 
-@dataclass(frozen=True)
-class _Member:
-    operation: str
+class _Member(NamedTuple):
+    """The checked rows of one request in a shared commit."""
+
     batch: KeyedBatch
-    dropped: tuple[str, ...]
-    warnings: tuple[str, ...]
+    dropped_columns: tuple[str, ...]
 
 
-def plan_together(
-    target: WriteTarget, calls: Sequence[WriteRequest]
-) -> tuple[WritePlan, list[RequestOutcome]] | None:
-    """A plan for the first few calls, with the outcome of each; None if the first goes alone."""
-    members = _members(target, calls[:_MOST_CALLS]) if len(calls) > 1 else []
-    if len(members) < 2:
-        return None
-    batch = KeyedBatch.concat([member.batch for member in members])
-    ends = np.cumsum([len(member.batch.origins) for member in members])
-    if target.config.key:
-        count = _count_without_shared_keys(batch, ends)
-        if count < 2:
-            return None
-        members, ends = members[:count], ends[:count]
-        batch = batch.select_if(np.arange(len(batch.origins)) < ends[-1])
-
-    operations = {member.operation for member in members}
-    if operations == {"append"}:
-        plan = upsert.plan_insert(target, batch)
-    else:
-        plan = upsert.plan_merge(target, batch, "DELETE" if operations == {"delete"} else "UPSERT")
-    spans = zip([0, *ends], ends, members, strict=False)
-    return plan, [
-        RequestOutcome(plan.counts_of(start, end), one.dropped, one.warnings)
-        for start, end, one in spans
-    ]
-
-
-def _members(target: WriteTarget, calls: Sequence[WriteRequest]) -> list[_Member]:
+def _check_members(target: WriteTarget, requests: Sequence[WriteRequest]) -> list[_Member]:
+    """Check the rows of the requests in order, up to the first that must have its own commit."""
     members: list[_Member] = []
-    size, request_ids = 0, set()
-    for call in calls:
-        rows = call.plan
-        if not isinstance(rows, WriteRows) or rows.operation not in _BATCHES:
-            break
-        if rows.batch_sizes or rows.upserted_columns(target) is not None:
+    size, request_ids, appends = 0, set[str](), set[bool]()
+    for request in requests:
+        rows = request.change
+        if not (isinstance(rows, WriteRows) and _may_share(target, request, rows)):
             break
         size += rows.data.nbytes
-        if size > _SHARED_BYTES or call.message or call.check or call.request_id in request_ids:
-            break
-        if members and (rows.operation == "append") != (members[0].operation == "append"):
+        appends.add(rows.operation == "append")  # which does not mix with the other operations
+        if size > _MAX_GROUP_BYTES or len(appends) > 1 or request.request_id in request_ids:
             break
         try:
-            fit = call.fit(target.snapshot)
-            if fit.schema != target.schema:
+            reconciled = rows.reconcile(target.snapshot)
+            if reconciled.schema != target.schema:
                 break
-            batch = _BATCHES[rows.operation](target, read_whole(rows.data))
-        except (InvalidRequestError, SchemaMismatchError):
+            batch = check_rows(target, rows, read_whole(rows.data))
+        except HudiError:
             break  # it fails alone, when its turn comes
-        repeats = rows.data.num_rows - len(batch.origins) if rows.operation == "upsert" else 0
-        members.append(_Member(rows.operation, batch, fit.dropped, repeated_key_warnings(repeats)))
-        request_ids |= {call.request_id} if call.request_id else set()
+        members.append(_Member(batch, reconciled.dropped))
+        request_ids |= {request.request_id} if request.request_id else set()
     return members
 
 
+def _may_share(target: WriteTarget, request: WriteRequest, rows: WriteRows) -> bool:
+    if request.message or request.staged_transaction or request.read_snapshot is not None:
+        return False
+    is_plain = not rows.batch_sizes and rows.partial_columns(target) is None
+    return is_plain and rows.operation in _SHARING_OPERATIONS
+
+
 def _count_without_shared_keys(batch: KeyedBatch, ends: np.ndarray) -> int:
-    codes, _ = batch.identities()
+    """Count the requests before the first that repeats an earlier one's key."""
+    codes, _ = batch.number_keys()
     owners = np.searchsorted(ends, np.arange(len(codes)), side="right")
-    _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
-    repeats = owners[owners != owners[firsts[places]]]
-    return int(repeats.min(initial=len(ends)))
+    _, firsts, key_of_row = np.unique(codes, return_index=True, return_inverse=True)
+    repeating = owners[owners != owners[firsts[key_of_row]]]
+    return int(repeating.min(initial=len(ends)))
+
+
+def _is_delete(change: TableChange) -> bool:
+    return isinstance(change, DeleteByKey) or (
+        isinstance(change, WriteRows) and change.operation == "delete"
+    )
+
+
+def _warn_of_repeats(change: TableChange, num_repeats: int) -> tuple[str, ...]:
+    """Deleting a key twice loses nothing, and the batches of a stream may well repeat one."""
+    is_stream = isinstance(change, WriteRows) and change.batch_sizes
+    return () if is_stream or _is_delete(change) else repeated_key_warnings(num_repeats)

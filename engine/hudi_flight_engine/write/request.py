@@ -1,28 +1,84 @@
-"""A write as it was asked for."""
+"""A write as it was asked for: the change, its options, and its author.
+
+A `WriteRequest` is plain data. It stays the same through the queue and through every attempt,
+and may be committed by another caller's thread.
+"""
+
+from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from enum import IntEnum
 from typing import TypedDict
 
 import pyarrow as pa
 
+from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError
-from hudi_flight_engine.runtime.spool import RowData, read_whole
+from hudi_flight_engine.read.plan import Filter
+from hudi_flight_engine.runtime.spool import RowData
+from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.schema.evolution import ReconciledSchema
 from hudi_flight_engine.timeline.history import Sequences
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.transaction import Derived
-from hudi_flight_engine.write import upsert
-from hudi_flight_engine.write.batch import require_columns
-from hudi_flight_engine.write.by_batches import plan_batches
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
-from hudi_flight_engine.write.overwrite import plan_overwrite
 from hudi_flight_engine.write.plan import WritePlan
-from hudi_flight_engine.write.target import WriteTarget, reconcile_write_schema
+from hudi_flight_engine.write.target import WriteTarget, reconcile_columns, require_columns
+
+_MAX_REQUEST_ID_LENGTH = 256
+_MAX_WRITER_ID_LENGTH = 256
+_MAX_SEQUENCE = 2**63 - 1
+_MAX_WRITERS = 10_000
+"""Every commit lists them all, and none is ever forgotten."""
+_ROW_OPERATIONS = ("append", "upsert", "delete", "overwrite", "overwrite_table")
+
+ACTION = "the action"
+"""The column that holds a row's `RowAction`. No column of a table has a space in its name."""
+ROW_IDENTITY = (RECORD_KEY, PARTITION_PATH, SEQUENCE_NUMBER)
+"""The columns that tell a stored row from all others, even from one with the same key."""
+
+Advance = Mapping[str, tuple[int | None, int]]
+"""For each writer, the sequence that it must have now, or None for none, and its new one."""
+
+
+class RequestOptions(TypedDict, total=False):
+    """The options that every write takes."""
+
+    message: str | None
+    """Free text, shown by the timeline."""
+    request_id: str | None
+    """For at least an hour, a repeat changes nothing and returns the first result.
+
+    Any other request with this id is refused.
+    """
+
+
+class CommitOptions(RequestOptions, total=False):
+    """The options of a write that may also move writer sequences."""
+
+    writer_id: str | None
+    sequence: int | None
+    """A write at or below its writer's last committed sequence is skipped, however late."""
+    advance: Advance | None
+    """Moves several writers' sequences with the rows, or is a conflict and writes nothing."""
+
+
+class SchemaOptions(TypedDict, total=False):
+    """The options that say what happens to columns that the table lacks."""
+
+    schema_strategy: str | None
+    """`enforce` or `merge`; by default, the table's."""
+    drop_unknown_columns: bool
+
+
+class WriteOptions(CommitOptions, SchemaOptions, total=False):
+    """The options of a write that brings rows."""
+
+    fingerprint: str | None
+    """Stands for the rows when a repeat is compared, for rows that were converted from text."""
 
 
 class Author:
@@ -44,167 +100,98 @@ class Author:
 ANONYMOUS_AUTHOR = Author()
 
 
-class ServiceChange(ABC):
-    """A change that a table service plans by itself, as a restore and an erasure do."""
-
-    @abstractmethod
-    def plan(self, target: WriteTarget) -> WritePlan:
-        """Decide what to write. It is called once in each attempt."""
-
-    def __call__(self, target: WriteTarget) -> WritePlan:
-        return self.plan(target)
-
-
-Advance = Mapping[str, tuple[int | None, int]]
-"""For each writer, the sequence that it must have now, or None for none, and its new one."""
-
-_LONGEST_WRITER_ID = 256
-_LARGEST_SEQUENCE = 2**63 - 1
-_MOST_WRITERS = 10_000
-"""Every commit lists them all, and none is ever forgotten."""
-
-
-class SequenceMovedError(ConflictError):
-    """A writer's sequence is not the one that the call rests on."""
-
-
 @dataclass(frozen=True)
-class SequenceUpdate:
-    writer_id: str | None = None
-    sequence: int | None = None
-    advance: Advance = field(default_factory=dict)
+class WriteRequest:
+    """One change to a table, with all that its commit records and checks."""
+
+    change: TableChange
+    message: str | None = None
+    request_id: str | None = None
+    fingerprint: str = ""
+    """A hash of what it asks for, if it has a request id. The message is no part of that."""
+    sequence_update: SequenceUpdate = field(default_factory=lambda: SequenceUpdate())
+    author: Author = ANONYMOUS_AUTHOR
+    read_snapshot: Snapshot | None = None
+    """For a `Transaction`: the snapshot that it read, whose rows must still be the table's."""
+    staged_transaction: str | None = None
+    """The staged transaction that it commits, which must still be open at the commit."""
 
     def __post_init__(self) -> None:
-        if (self.writer_id is None) != (self.sequence is None):
-            raise InvalidRequestError('give both of "writer_id" and "sequence", or neither')
-        if self.writer_id in self.advance:
-            raise InvalidRequestError(f'"advance" names the call\'s own writer "{self.writer_id}"')
-        for writer, sequence in self.sequences.items():
-            check_writer_id(writer)
-            check_sequence(sequence)
-        for writer, (old, new) in self.advance.items():
-            if old is not None and check_sequence(old) > new:
-                raise InvalidRequestError(
-                    f'the sequence of "{writer}" cannot go back from {old} to {new}'
-                )
+        if self.request_id is not None and not 0 < len(self.request_id) <= _MAX_REQUEST_ID_LENGTH:
+            raise InvalidRequestError(f"a request_id has 1 to {_MAX_REQUEST_ID_LENGTH} characters")
 
-    @property
-    def sequences(self) -> Sequences:
-        """What its writers have once the call is committed."""
-        moved = {writer: new for writer, (_, new) in self.advance.items()}
-        if self.writer_id is not None and self.sequence is not None:
-            moved[self.writer_id] = self.sequence
-        return moved
+    @classmethod
+    def create(
+        cls, change: TableChange, author: Author, options: CommitOptions, *arguments: object
+    ) -> WriteRequest:
+        """Build a request from a caller's options.
 
-    def is_repeat(self, stored: Sequences) -> bool:
-        if self.writer_id is None or self.sequence is None:
-            return False
-        return self.sequence <= stored.get(self.writer_id, -1)
-
-    def check(self, stored: Sequences) -> None:
-        for writer, (old, _) in self.advance.items():
-            if stored.get(writer) != old:
-                raise SequenceMovedError(
-                    f'the writer "{writer}" has the sequence {json.dumps(stored.get(writer))}, '
-                    f"not {json.dumps(old)}; nothing was written"
-                )
-        new = sum(writer not in stored for writer in self.sequences)
-        if new and len(stored) + new > _MOST_WRITERS:
-            raise InvalidRequestError(
-                f"a table has at most {_MOST_WRITERS} writers; keep an id from run to run"
+        `arguments` are the operation's name and all that the change was made from. Their
+        fingerprint is stored with the table, so what each operation passes must never change.
+        """
+        for name in options.keys() - CommitOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        advance = options.get("advance") or {}
+        update = SequenceUpdate(options.get("writer_id"), options.get("sequence"), advance)
+        request_id, fingerprint = options.get("request_id"), ""
+        if request_id:
+            fingerprint = compute_fingerprint(
+                *arguments, update.writer_id, update.sequence, advance
             )
+        return cls(change, options.get("message"), request_id, fingerprint, update, author)
 
+    @classmethod
+    def for_rows(
+        cls, operation: str, data: RowData, partial: bool, author: Author, options: WriteOptions
+    ) -> WriteRequest:
+        """Build the request of an append, an upsert or an overwrite."""
+        rest = options.copy()
+        strategy, drop = rest.pop("schema_strategy", None), rest.pop("drop_unknown_columns", False)
+        rows = WriteRows(operation, data, partial, strategy, drop)
+        content = rest.pop("fingerprint", None) or data
+        return cls.create(rows, author, rest, operation, content, partial, strategy, drop)
 
-def check_writer_id(writer_id: object) -> None:
-    if not (isinstance(writer_id, str) and 0 < len(writer_id) <= _LONGEST_WRITER_ID):
-        raise InvalidRequestError(f"a writer id has 1 to {_LONGEST_WRITER_ID} characters")
-
-
-def check_sequence(sequence: object) -> int:
-    if type(sequence) is not int or not 0 <= sequence <= _LARGEST_SEQUENCE:
-        raise InvalidRequestError(f"a sequence is an integer from 0 to 2^63 - 1, not {sequence!r}")
-    return sequence
-
-
-_LONGEST_REQUEST_ID = 256
-_PLANNERS: dict[str, Callable[[WriteTarget, RowData], WritePlan]] = {
-    "append": upsert.plan_append,
-    "upsert": upsert.plan_upsert,
-    "delete": upsert.plan_delete,
-    "overwrite": partial(plan_overwrite, whole_table=False),
-    "overwrite_table": partial(plan_overwrite, whole_table=True),
-}
-
-
-class RequestOptions(TypedDict, total=False):
-    message: str | None
-    """Free text, shown by the timeline."""
-    request_id: str | None
-    """For at least an hour, a repeat changes nothing and returns the first result.
-
-    Any other request with this id is refused.
-    """
-
-
-class CommitOptions(RequestOptions, total=False):
-    writer_id: str | None
-    sequence: int | None
-    """A write at or below its writer's last committed sequence is skipped, however late."""
-    advance: Advance | None
-    """Moves several writers' sequences with the rows, or is a conflict and writes nothing."""
-
-
-class SchemaOptions(TypedDict, total=False):
-    schema_strategy: str | None
-    """`enforce` or `merge`; by default, the table's."""
-    drop_unknown_columns: bool
-
-
-class WriteOptions(CommitOptions, SchemaOptions, total=False):
-    fingerprint: str | None
-    """Stands for the rows when a repeat is compared, for rows that were converted from text."""
+    def planning_bytes(self, step_bytes: int) -> int:
+        """The memory to reserve: rows are planned a step at a time, in a few times their size."""
+        if isinstance(self.change, WriteRows | StaticOverwrite | MergeInto):
+            return 4 * min(step_bytes, self.change.data.nbytes)
+        return 2 * step_bytes
 
 
 @dataclass(frozen=True)
 class WriteRows:
+    """Rows to append, upsert, delete by key, or overwrite with."""
+
     operation: str
     data: RowData
     partial: bool = False
     schema_strategy: str | None = None
     drop_unknown_columns: bool = False
     batch_sizes: tuple[int, ...] = ()
-    """For an upsert whose rows are several batches, which apply in order."""
+    """For an upsert whose rows are several batches of a stream, which apply in order."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.data, RowData):
             raise InvalidRequestError(
                 f"rows come as a pyarrow Table or reader, not {type(self.data).__name__}"
             )
-        if self.operation not in _PLANNERS:
-            known = ", ".join(_PLANNERS)
+        if self.operation not in _ROW_OPERATIONS:
+            known = ", ".join(_ROW_OPERATIONS)
             raise InvalidRequestError(f'no operation "{self.operation}"; use one of {known}')
         if self.partial and self.operation != "upsert":
             raise InvalidRequestError("only an upsert can be partial")
 
-    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
+    def reconcile(self, snapshot: Snapshot) -> ReconciledSchema:
+        """Return the schema to write these rows under, or raise if the table cannot take them."""
         strategy = "enforce" if self.operation == "delete" else self.schema_strategy
-        fit = reconcile_write_schema(
-            snapshot, self.data.schema, strategy, self.drop_unknown_columns
-        )
+        sent = self.data.schema
+        reconciled = reconcile_columns(snapshot, sent, strategy, self.drop_unknown_columns)
         if self.data.num_rows:
-            require_columns(self.data.schema, self._partition_columns(snapshot.config), "partition")
-        return fit
+            require_columns(sent, self._required_partition_columns(snapshot.config), "partition")
+        return reconciled
 
-    def __call__(self, target: WriteTarget) -> WritePlan:
-        columns = self.upserted_columns(target)
-        if self.batch_sizes:
-            return plan_batches(target, read_whole(self.data), self.batch_sizes, columns)
-        if columns is not None:
-            return upsert.plan_upsert(target, self.data, columns)
-        return _PLANNERS[self.operation](target, self.data)
-
-    def upserted_columns(self, target: WriteTarget) -> pa.Schema | None:
-        """The columns that an upsert sets, if stored rows keep their values in others."""
+    def partial_columns(self, target: WriteTarget) -> pa.Schema | None:
+        """The columns that an upsert sets, if stored rows keep their values in the others."""
         if self.partial:
             return self.data.schema
         arrow = target.schema.arrow
@@ -213,8 +200,8 @@ class WriteRows:
             return pa.schema(column for column in arrow if column.name not in unsent)
         return None
 
-    def _partition_columns(self, config: TableConfig) -> Sequence[str]:
-        """Those that must be sent, or the write would change the null partition by mistake."""
+    def _required_partition_columns(self, config: TableConfig) -> Sequence[str]:
+        """Without these, the write would change the null partition by mistake."""
         if self.operation in ("append", "overwrite_table"):
             return ()
         if self.operation == "overwrite" or not config.global_keys:
@@ -226,60 +213,167 @@ class WriteRows:
 
 
 @dataclass(frozen=True)
-class WriteRequest:
-    plan: WriteRows | Callable[[WriteTarget], WritePlan]
-    message: str | None = None
-    request_id: str | None = None
-    fingerprint: str = ""
-    """Of what it asks for, if it has a request id. The message is no part of that."""
-    check: Callable[[], None] | None = None
-    """Runs under the table's lock, just before the commit."""
-    progress: SequenceUpdate = field(default_factory=SequenceUpdate)
-    author: Author = ANONYMOUS_AUTHOR
+class DeleteByKey:
+    """A delete by record key and partition path, as the meta columns spell them."""
 
-    @classmethod
-    def of(
-        cls,
-        plan: WriteRows | Callable[[WriteTarget], WritePlan],
-        author: Author,
-        options: CommitOptions,
-        *arguments: object,
-    ) -> "WriteRequest":
-        """`arguments` are the operation's name and all that the plan was made from."""
-        for name in options.keys() - CommitOptions.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {name!r}")
-        advance = options.get("advance") or {}
-        progress = SequenceUpdate(options.get("writer_id"), options.get("sequence"), advance)
-        request_id = options.get("request_id")
-        sequences = progress.writer_id, progress.sequence, advance
-        fingerprint = compute_fingerprint(*arguments, *sequences) if request_id else ""
-        return cls(
-            plan, options.get("message"), request_id, fingerprint, progress=progress, author=author
-        )
+    keys: Sequence[tuple[str, str | None]]
+
+
+@dataclass(frozen=True)
+class DeleteByFilter:
+    """A delete of the rows that match a filter."""
+
+    filter: Filter
+
+
+@dataclass(frozen=True)
+class UpdateByFilter:
+    """An update that gives columns the values of SQL expressions, in the rows that match."""
+
+    values: Mapping[str, str]
+    filter: Filter | None
+
+
+@dataclass(frozen=True)
+class StaticOverwrite:
+    """An overwrite of the partitions that have some values, whether or not it has rows for them."""
+
+    data: RowData
+    partition: pa.Table
+    """One row, with some or all of the partition columns. The data has the same values."""
+
+
+@dataclass(frozen=True)
+class MergeInto:
+    """Row actions: what becomes of particular stored rows, as SQL's DML works it out."""
+
+    data: RowData
+    """The table's columns, a stored row's `ROW_IDENTITY` (null for an insert), and `ACTION`."""
+
+
+class RowAction(IntEnum):
+    """What one row of a `MergeInto` does. The order of the values matters to the planner."""
+
+    KEEP = 0
+    """Changes nothing, but claims the row: no other action may name it."""
+    DELETE = 1
+    UPDATE = 2
+    """Applies whatever its ordering value. The key and partition columns must be as they were."""
+    MOVE = 3
+    """An update of key or partition columns. The new key must be free."""
+    INSERT = 4
+    """As an upsert, or an append if the table has no key."""
+
+
+class NoRows:
+    """No change to any row. Its commit can still record a request id or move a sequence."""
+
+
+class ServiceChange(ABC):
+    """A change that a table service plans by itself, as a restore and an erasure do."""
+
+    @abstractmethod
+    def plan(self, target: WriteTarget) -> WritePlan:
+        """Decide what to write. It is called once in each attempt."""
+
+
+TableChange = (
+    WriteRows
+    | DeleteByKey
+    | DeleteByFilter
+    | UpdateByFilter
+    | StaticOverwrite
+    | MergeInto
+    | NoRows
+    | ServiceChange
+)
+
+
+def reconcile_schema(
+    context: TableContext, snapshot: Snapshot, request: WriteRequest
+) -> WriteTarget:
+    """Compare the columns that a request brings with the table's, and pick the schema to commit."""
+    match change := request.change:
+        case WriteRows():
+            reconciled = change.reconcile(snapshot)
+        case StaticOverwrite():
+            reconciled = WriteRows("overwrite", change.data).reconcile(snapshot)
+        case MergeInto(data=data) if data.num_rows:
+            columns = data.schema.remove(data.schema.get_field_index(ACTION))
+            reconciled = reconcile_columns(snapshot, columns)
+        case _:
+            reconciled = ReconciledSchema(snapshot.schema)
+    target = WriteTarget(context, snapshot, reconciled.schema, reconciled.dropped)
+    if target.changes_schema and target.config.schema_strategy != "merge":
+        request.author.check_may_alter()
+    return target
+
+
+@dataclass(frozen=True)
+class SequenceUpdate:
+    """The writer sequences that a request moves.
+
+    A writer numbers its writes, and the table stores each writer's last number with the rows.
+    That makes a stream or a job that starts again write everything exactly once.
+    """
+
+    writer_id: str | None = None
+    sequence: int | None = None
+    advance: Advance = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.request_id is not None and not 0 < len(self.request_id) <= _LONGEST_REQUEST_ID:
-            raise InvalidRequestError(f"a request_id has 1 to {_LONGEST_REQUEST_ID} characters")
+        if (self.writer_id is None) != (self.sequence is None):
+            raise InvalidRequestError('give both of "writer_id" and "sequence", or neither')
+        if self.writer_id in self.advance:
+            raise InvalidRequestError(f'"advance" names the call\'s own writer "{self.writer_id}"')
+        for writer, sequence in self.new_sequences.items():
+            check_writer_id(writer)
+            check_sequence(sequence)
+        for writer, (old, new) in self.advance.items():
+            if old is not None and check_sequence(old) > new:
+                raise InvalidRequestError(
+                    f'the sequence of "{writer}" cannot go back from {old} to {new}'
+                )
 
-    def bytes_to_plan(self, step: int) -> int:
-        """Rows are planned a step at a time, and take a few times their size meanwhile."""
-        if isinstance(self.plan, Derived):
-            return max(4 * step, self.plan.needed_bytes)
-        return (
-            4 * min(step, self.plan.data.nbytes) if isinstance(self.plan, WriteRows) else 2 * step
-        )
+    @property
+    def new_sequences(self) -> Sequences:
+        """The sequences that its writers have once the request is committed."""
+        moved = {writer: new for writer, (_, new) in self.advance.items()}
+        if self.writer_id is not None and self.sequence is not None:
+            moved[self.writer_id] = self.sequence
+        return moved
 
-    def fit(self, snapshot: Snapshot) -> ReconciledSchema:
-        if isinstance(self.plan, WriteRows | Derived):
-            return self.plan.fit(snapshot)
-        return ReconciledSchema(snapshot.schema)
+    def is_repeat(self, stored: Sequences) -> bool:
+        """Whether the writer has committed this sequence, or a later one, before."""
+        if self.writer_id is None or self.sequence is None:
+            return False
+        return self.sequence <= stored.get(self.writer_id, -1)
+
+    def check(self, stored: Sequences) -> None:
+        """Raise unless the stored sequences are those that `advance` expects."""
+        for writer, (old, _) in self.advance.items():
+            if stored.get(writer) != old:
+                raise SequenceMovedError(
+                    f'the writer "{writer}" has the sequence {json.dumps(stored.get(writer))}, '
+                    f"not {json.dumps(old)}; nothing was written"
+                )
+        new = sum(writer not in stored for writer in self.new_sequences)
+        if new and len(stored) + new > _MAX_WRITERS:
+            raise InvalidRequestError(
+                f"a table has at most {_MAX_WRITERS} writers; keep an id from run to run"
+            )
 
 
-def rows_call(
-    author: Author, operation: str, data: RowData, partial: bool, options: WriteOptions
-) -> WriteRequest:
-    rest = options.copy()
-    strategy, drop = rest.pop("schema_strategy", None), rest.pop("drop_unknown_columns", False)
-    rows = WriteRows(operation, data, partial, strategy, drop)
-    content = rest.pop("fingerprint", None) or data
-    return WriteRequest.of(rows, author, rest, operation, content, partial, strategy, drop)
+class SequenceMovedError(ConflictError):
+    """A writer's sequence is not the one that the request expects."""
+
+
+def check_writer_id(writer_id: object) -> None:
+    if not (isinstance(writer_id, str) and 0 < len(writer_id) <= _MAX_WRITER_ID_LENGTH):
+        raise InvalidRequestError(f"a writer id has 1 to {_MAX_WRITER_ID_LENGTH} characters")
+
+
+def check_sequence(sequence: object) -> int:
+    if type(sequence) is not int or not 0 <= sequence <= _MAX_SEQUENCE:
+        raise InvalidRequestError(f"a sequence is an integer from 0 to 2^63 - 1, not {sequence!r}")
+    return sequence

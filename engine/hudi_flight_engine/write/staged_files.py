@@ -1,4 +1,8 @@
-"""Where the parts of staged transactions lie, inside the table's folder."""
+"""The files of staged transactions, inside the table's folder.
+
+Each transaction has a folder. It is open while that holds a deadline which has not passed. Each of
+its parts is an Arrow IPC file, with the options of the write in the metadata of its schema.
+"""
 
 import json
 import re
@@ -20,10 +24,12 @@ _FOLDER = ".hoodie/.flight/staged"
 _DEADLINE = "deadline"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _OPTIONS = b"hudi.flight.options"
-_DAMAGE = (KeyError, OSError, TypeError, ValueError)
+_DAMAGE_ERRORS = (KeyError, OSError, TypeError, ValueError)
 
 
 class StagedFiles:
+    """Reads and writes the staged files of one table."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
@@ -37,6 +43,10 @@ class StagedFiles:
             return now < datetime.fromisoformat(deadline)
         return False
 
+    def check_open(self, transaction: str, now: datetime) -> None:
+        if not self.is_open(transaction, now):
+            raise not_open_error(transaction)
+
     def close(self, transaction: str) -> None:
         self._storage.delete([_path(transaction, _DEADLINE)])
 
@@ -46,14 +56,16 @@ class StagedFiles:
     def remove_expired(self, now: datetime) -> None:
         for transaction in filter(_NAME.fullmatch, self._storage.names(_FOLDER)):
             path = _path(transaction, _DEADLINE)
-            is_being_opened = not self._storage.modified(path) and not self._parts(transaction)
+            is_being_opened = not self._storage.modified(path) and not self._list_part_files(
+                transaction
+            )
             if not is_being_opened and not self.is_open(transaction, now):
                 self.remove(transaction)
 
     def write_part(
         self, transaction: str, part: str, rows: WriteRows, tables: Iterator[pa.Table]
     ) -> None:
-        """`rows` gives the options, and there is at least one table."""
+        """Store one or more tables as a part, with the options that `rows` has."""
         options = [rows.operation, rows.partial, rows.schema_strategy, rows.drop_unknown_columns]
         first = next(tables)
         schema = first.schema.with_metadata({_OPTIONS: json.dumps(options).encode()})
@@ -69,54 +81,62 @@ class StagedFiles:
     def read_part(
         self, transaction: str, part: str, new_spool: Callable[[pa.Schema], Spool]
     ) -> WriteRows:
-        with self._reading(transaction, part) as reader:
+        """Load a part into a spool that `new_spool` makes."""
+        with self._open_part(transaction, part) as reader:
             operation, *options = json.loads(reader.schema.metadata[_OPTIONS])
             spool = new_spool(reader.schema.remove_metadata())
-            for rows in _tables(reader):
+            for rows in _read_tables(reader):
                 spool.add(rows)
         return WriteRows(operation, spool, *options)
 
     def tables(self, transaction: str, part: str) -> Iterator[pa.Table]:
-        with self._reading(transaction, part) as reader:
-            yield from _tables(reader)
+        """Yield the rows of a part."""
+        with self._open_part(transaction, part) as reader:
+            yield from _read_tables(reader)
 
     def all_parts(self) -> list[tuple[str, str]]:
-        """Those of every transaction, open or not, each after the name of that."""
+        """List the parts of every transaction, open or not, as pairs of transaction and part."""
         return [
             (transaction, name.removesuffix(".arrow"))
             for transaction in sorted(filter(_NAME.fullmatch, self._storage.names(_FOLDER)))
-            for name in sorted(filter(_NAME.fullmatch, self._parts(transaction)))
+            for name in sorted(filter(_NAME.fullmatch, self._list_part_files(transaction)))
         ]
 
     def remove_part(self, transaction: str, part: str) -> None:
         self._storage.delete([_path(transaction, f"{part}.arrow")])
 
     @contextmanager
-    def _reading(self, transaction: str, part: str) -> Iterator[pa.ipc.RecordBatchFileReader]:
-        path = _path(transaction, f"{_checked(part, 'part')}.arrow")
+    def _open_part(self, transaction: str, part: str) -> Iterator[pa.ipc.RecordBatchFileReader]:
+        path = _path(transaction, f"{_check_name(part, 'part')}.arrow")
         try:
             with (
-                as_corrupt(f"{path} is damaged or cut short", *_DAMAGE),
+                as_corrupt(f"{path} is damaged or cut short", *_DAMAGE_ERRORS),
                 self._storage.open(path) as file,
             ):
                 yield pa.ipc.open_file(file)
         except FileNotFoundError:
             raise NotFoundError(f'the transaction "{transaction}" has no part "{part}"') from None
 
-    def _parts(self, transaction: str) -> list[str]:
+    def _list_part_files(self, transaction: str) -> list[str]:
         return [name for name in self._storage.names(_path(transaction)) if name.endswith(".arrow")]
 
 
-def _tables(reader: pa.ipc.RecordBatchFileReader) -> Iterator[pa.Table]:
+def not_open_error(transaction: str) -> NotFoundError:
+    return NotFoundError(
+        f'no open transaction "{transaction}": it has expired or ended, or never began'
+    )
+
+
+def _read_tables(reader: pa.ipc.RecordBatchFileReader) -> Iterator[pa.Table]:
     for number in range(reader.num_record_batches):
         yield pa.Table.from_batches([reader.get_batch(number)], reader.schema.remove_metadata())
 
 
 def _path(transaction: str, *names: str) -> str:
-    return "/".join([_FOLDER, _checked(transaction, "transaction"), *names])
+    return "/".join([_FOLDER, _check_name(transaction, "transaction"), *names])
 
 
-def _checked(name: str, kind: str) -> str:
+def _check_name(name: str, kind: str) -> str:
     if not _NAME.fullmatch(name):
         raise InvalidRequestError(
             f'"{name}" cannot name a {kind}: use up to 128 letters, digits, "_", "." and "-"'

@@ -1,6 +1,6 @@
-"""The table as one write sees it."""
+"""The target of a write: the table at one snapshot, under the schema that the write commits."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -8,11 +8,11 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import take, top_level_columns
+from hudi_flight_engine.arrow.arrays import take, top_level_columns, type_at
 from hudi_flight_engine.commit.conflicts import PendingServices
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.config.table_config import SCHEMA_STRATEGIES
-from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.reader import SnapshotReader
@@ -33,13 +33,25 @@ _ON_READ_WARNING = (
 
 
 class WriteTarget:
-    def __init__(self, context: TableContext, snapshot: Snapshot, schema: TableSchema) -> None:
-        """`schema` is the one that the write will commit."""
+    """The table as one attempt at a write sees it. Every step of the write is given one.
+
+    `schema` is the one that the write will commit, and `dropped_columns` are those that it was
+    sent and leaves out.
+    """
+
+    def __init__(
+        self,
+        context: TableContext,
+        snapshot: Snapshot,
+        schema: TableSchema,
+        dropped_columns: tuple[str, ...] = (),
+    ) -> None:
         self.context = context
         self.runtime = context.runtime
         self.snapshot = snapshot
         self.config = snapshot.config
         self.schema = schema
+        self.dropped_columns = dropped_columns
         self.changes_schema = schema != snapshot.schema
         if self.changes_schema:
             self.runtime.limits.check_schema(schema.arrow)
@@ -48,6 +60,7 @@ class WriteTarget:
 
     @cached_property
     def pending(self) -> PendingServices:
+        """The compactions and clusterings that are planned and not finished."""
         return PendingServices(self.snapshot.state)
 
     @cached_property
@@ -55,6 +68,7 @@ class WriteTarget:
         return KeyGenerator.for_table(self.config, self.schema.arrow, self.sample)
 
     def check_partitions(self, written: Collection[str]) -> None:
+        """Raise if writing to these partitions would pass a limit on their number."""
         self.runtime.limits.check_partitions(written, self.snapshot.state.files.partitions)
 
     def new_file_id(self) -> str:
@@ -72,6 +86,7 @@ class WriteTarget:
     def map_slices(
         self, work: Callable[[FileSlice], Result], slices: Iterable[FileSlice]
     ) -> Iterator[Result]:
+        """Run `work` on each file slice in parallel, and yield the results in order."""
         return self.runtime.map(work, slices, self.context.storage, lambda one: one.size)
 
     def _read_sample(self) -> pa.Table:
@@ -88,12 +103,13 @@ class WriteTarget:
 
 
 class _NoRowsError(Exception):
-    """Raised, so that the cache does not remember it."""
+    """The table has no row to sample. It is raised, so that the cache does not remember it."""
 
 
-def reconcile_write_schema(
-    snapshot: Snapshot, sent: pa.Schema, strategy: str | None, drop_unknown: bool
+def reconcile_columns(
+    snapshot: Snapshot, sent: pa.Schema, strategy: str | None = None, drop_unknown: bool = False
 ) -> ReconciledSchema:
+    """Return the schema under which the table takes these columns, by a schema strategy."""
     config = snapshot.config
     if strategy not in (None, *SCHEMA_STRATEGIES):
         raise InvalidRequestError(f'schema_strategy is "enforce" or "merge", not "{strategy}"')
@@ -108,3 +124,10 @@ def reconcile_write_schema(
         allow_on_read=config.allows_schema_on_read,
         past=lambda: past_schemas(snapshot.state),
     )
+
+
+def require_columns(sent: pa.Schema, names: Sequence[str], role: str) -> None:
+    """Raise unless all these columns were sent. `role` says what they are, for the message."""
+    for name in names:
+        if type_at(sent, name) is None:
+            raise SchemaMismatchError(f'the rows lack the {role} column "{name}"')

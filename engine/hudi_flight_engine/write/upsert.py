@@ -1,178 +1,115 @@
-"""Planning the writes that bring rows or keys."""
+"""Upserts, deletes by key, and appends: the writes that are decided by the keys of their rows.
 
-from collections.abc import Sequence
+A write is planned in full before any file is written. The key index gives each key's file group
+and ordering value, so late rows are dropped at write time and the counts are exact. Reads and
+writes pick winners with the same code, so both table types agree, before and after compaction.
+"""
+
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import Mask, top_level_columns
-from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.index.lookup import KeyLocations, StoredVersions
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.keygen import Buckets
-from hudi_flight_engine.read.file_group_reader import check_mergeable
-from hudi_flight_engine.read.merger import VersionKind
-from hudi_flight_engine.runtime.spool import RowData
-from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
-from hudi_flight_engine.write.batch import (
-    KeyedBatch,
-    check_ordering,
-    conform_rows,
-    parse_keys,
-    refuse_collisions,
-    require_columns,
-    row_kinds,
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.batch import KeyedBatch, TaggedBatch, tag_batch
+from hudi_flight_engine.write.committer import (
+    begin_write,
+    build_commit_metadata,
+    is_no_op,
+    record_no_op,
+    write_file_groups,
 )
-from hudi_flight_engine.write.partial_update import (
-    collapse_duplicates,
-    fill_from_loser,
-    keep_unsent_values,
+from hudi_flight_engine.write.group_commit import CommitGroup
+from hudi_flight_engine.write.partial_update import merge_stored_values
+from hudi_flight_engine.write.partitioner import assign_file_groups, assign_new_rows, group_new_rows
+from hudi_flight_engine.write.plan import PlanBuilder, WritePlan
+from hudi_flight_engine.write.precombine import (
+    batches_in_steps,
+    check_rows,
+    needs_steps,
+    precombine,
 )
-from hudi_flight_engine.write.partitioner import new_rows, place
-from hudi_flight_engine.write.plan import WritePlan
-from hudi_flight_engine.write.precombine import Operation, plan_in_steps
+from hudi_flight_engine.write.request import DeleteByKey, WriteRows, reconcile_schema
 from hudi_flight_engine.write.target import WriteTarget
 
 
-def plan_append(target: WriteTarget, data: RowData) -> WritePlan:
-    append = Operation("INSERT", batch_to_append, plan_insert, one_per_key=False)
-    return plan_in_steps(target, append, data)
+def upsert(
+    context: TableContext, snapshot: Snapshot, change: WriteRows | DeleteByKey, group: CommitGroup
+) -> list[WriteResult]:
+    """Make one attempt at an upsert, from its rows to its commit. Returns each request's result.
+
+    `change` is that of the group's first request. A delete by key is an upsert of delete markers.
+    """
+    # 1. Reconcile the schema of the rows with the table's.
+    target = reconcile_schema(context, snapshot, group.leader)
+    partial_columns = change.partial_columns(target) if isinstance(change, WriteRows) else None
+
+    # 2. Precombine. A small write is one batch, and a group's rows were precombined as it formed.
+    builder = PlanBuilder("DELETE" if group.only_deletes else "UPSERT", context.runtime)
+    for batch in group.batches or precombine(target, change):
+        # 3. Tag each row with the location of its key, and compare it with what is stored there.
+        tagged = tag_batch(target, batch)
+        tagged = merge_stored_values(target, tagged, partial_columns)
+        tagged = drop_late_rows(tagged)
+
+        # 4. Assign file groups: first to stored keys, and to new keys once all are known.
+        builder.add(assign_file_groups(target, tagged), spill=needs_steps(target, change))
+        del batch, tagged  # or two steps of a large write would be in memory at once
+    plan = assign_new_rows(target, builder.build())
+
+    info = group.describe_commit(target, plan)
+    if is_no_op(target, plan, info):
+        record_no_op(target, plan, info)
+        return group.results(None)
+    with begin_write(target, plan, info) as inflight:
+        # 5. Write a base file or a log file for each file group, each through a write handle.
+        stats = write_file_groups(target, inflight, plan.edits)
+
+        # 6. Commit. Nothing is visible before this call, and without it the files are removed.
+        metadata = build_commit_metadata(target, plan, info, stats)
+        instant = inflight.commit(metadata, target.schema, check=group.before_commit)
+    return group.results(instant)
 
 
-def plan_upsert(target: WriteTarget, data: RowData, columns: pa.Schema | None = None) -> WritePlan:
-    """Given `columns`, a stored row keeps its values in the others."""
-    check = partial(batch_to_upsert, columns=columns)
-    plan = partial(plan_upsert_of, columns=columns)
-    return plan_in_steps(target, Operation("UPSERT", check, plan), data)
+def drop_late_rows(tagged: TaggedBatch) -> TaggedBatch:
+    """Drop the rows, and the deletes, whose ordering value is lower than their stored row's.
+
+    A dropped row is not written and not counted. `KeyLocations` makes the comparison.
+    """
+    return replace(tagged, applies=tagged.applies & ~tagged.locations.row_is_late)
 
 
-def plan_delete(target: WriteTarget, data: RowData) -> WritePlan:
-    plan = partial(plan_merge, operation="DELETE")
-    return plan_in_steps(target, Operation("DELETE", batch_to_delete, plan), data)
+def plan_upsert(
+    target: WriteTarget, batch: KeyedBatch, partial_columns: pa.Schema | None = None
+) -> WritePlan:
+    """Take a precombined batch through steps 3 and 4 of `upsert`, as part of another write."""
+    tagged = merge_stored_values(target, tag_batch(target, batch), partial_columns)
+    return assign_file_groups(target, drop_late_rows(tagged))
 
 
-def plan_upsert_of(target: WriteTarget, batch: KeyedBatch, columns: pa.Schema | None) -> WritePlan:
-    found = batch.look_up(target)
-    if columns is not None:
-        batch = keep_unsent_values(target, batch, KeyLocations(found, batch.versions), columns)
-    return plan_merge(target, batch, "UPSERT", found)
+def plan_append(target: WriteTarget, change: WriteRows) -> WritePlan:
+    """Plan to add rows without looking their keys up."""
+    builder, check = PlanBuilder("INSERT", target.runtime), partial(check_rows, target, change)
+    for batch in batches_in_steps(target, change.data, check, one_per_key=False):
+        builder.add(plan_insert(target, batch), spill=needs_steps(target, change))
+        del batch
+    return builder.build()
 
 
 def plan_insert(target: WriteTarget, batch: KeyedBatch) -> WritePlan:
-    count = len(batch.origins)
+    """Plan to write every row of a checked batch as a new one."""
     # Two writers must not each start a file group for one bucket, nor bring colliding keys.
-    depends = Buckets.for_table(target.config) or batch.ambiguous(target).any()
+    may_conflict = Buckets.for_table(target.config) or batch.has_ambiguous_key(target).any()
     return WritePlan(
         "INSERT",
         (),
-        RowCounts(inserts=count),
-        reads=batch.partitions_read if depends else set(),
-        new_rows=new_rows(target, batch),
-        effects=np.broadcast_to(np.array([1, 0, 0]), (count, 3)),
+        RowCounts(inserts=batch.num_rows),
+        reads=batch.partitions_read if may_conflict else set(),
+        new_rows=group_new_rows(target, batch),
+        counts_by_row=np.broadcast_to(np.array([1, 0, 0]), (batch.num_rows, 3)),
     )
-
-
-def plan_merge(
-    target: WriteTarget,
-    batch: KeyedBatch,
-    operation: str,
-    found: StoredVersions | None = None,
-    *,
-    never_late: Mask | None = None,
-) -> WritePlan:
-    """For a batch with one row for each key."""
-    found = found or batch.look_up(target)
-    standing = KeyLocations(found, batch.versions, never_late)
-    for amend in (fill_from_loser, collapse_duplicates):
-        amended = amend(target, batch, standing)
-        if amended is not batch:
-            batch, standing = amended, KeyLocations(found, amended.versions, never_late)
-    return place(target, batch, standing, operation)
-
-
-def batch_to_append(target: WriteTarget, sent: pa.Table) -> KeyedBatch:
-    batch = whole_rows(target, sent)
-    markers = np.flatnonzero(~batch.is_row)
-    if len(markers):
-        raise InvalidRequestError(f"row {markers[0]} is a delete marker, which needs an upsert")
-    refuse_collisions(target, batch)
-    return batch
-
-
-def batch_to_upsert(
-    target: WriteTarget, sent: pa.Table, columns: pa.Schema | None = None
-) -> KeyedBatch:
-    return rows_to_upsert(target, sent, columns).reduced(target)
-
-
-def rows_to_upsert(target: WriteTarget, sent: pa.Table, columns: pa.Schema | None) -> KeyedBatch:
-    """Checked, but not yet reduced."""
-    _require_key(target, "an upsert", "append the rows")
-    batch = whole_rows(target, sent) if columns is None else _partial_rows(target, sent, columns)
-    return _mergeable(target, batch)
-
-
-def batch_to_delete(target: WriteTarget, sent: pa.Table) -> KeyedBatch:
-    _require_key(target, "a delete by rows", "delete by filter")
-    config, ordering = target.config, target.reader.ordering
-    if not any(name in sent.column_names for name in top_level_columns(*ordering)):
-        ordering = ()
-    partition_by = () if config.global_keys else config.partition_by
-    require_columns(sent.schema, config.key, "key")
-    require_columns(sent.schema, ordering, "ordering")
-
-    names = top_level_columns(*config.key, *partition_by, *ordering)
-    rows = conform_rows(target, sent, names, stored=names)
-    if ordering:
-        check_ordering(target, rows)
-    kind = VersionKind.DELETE if ordering else VersionKind.UNORDERED_DELETE
-    batch = KeyedBatch.of(target, rows, kind, placed=not config.global_keys)
-    return _one_per_key(target, batch)
-
-
-def plan_delete_keys(target: WriteTarget, keys: Sequence[tuple[str, str | None]]) -> WritePlan:
-    record_keys, paths, codes = parse_keys(target.config, keys)
-    rows = conform_rows(target, pa.table({RECORD_KEY: record_keys}), ())
-    batch = KeyedBatch(
-        rows.append_column(RECORD_KEY, record_keys),
-        target.reader.build_versions(rows, record_keys, VersionKind.UNORDERED_DELETE),
-        paths,
-        codes,
-        np.arange(len(keys)),
-        target.config.global_keys,
-    )
-    return plan_merge(target, _one_per_key(target, batch), "DELETE")
-
-
-def _one_per_key(target: WriteTarget, batch: KeyedBatch) -> KeyedBatch:
-    return _mergeable(target, batch).reduced(target)
-
-
-def _mergeable(target: WriteTarget, batch: KeyedBatch) -> KeyedBatch:
-    check_mergeable(target.reader)
-    refuse_collisions(target, batch)
-    return batch
-
-
-def whole_rows(target: WriteTarget, sent: pa.Table) -> KeyedBatch:
-    rows = conform_rows(target, sent)
-    batch = KeyedBatch.of(target, rows, row_kinds(target, sent, rows))
-    check_ordering(target, rows)
-    target.check_partitions(batch.paths)  # the commit does too, but planning them all takes long
-    return batch
-
-
-def _partial_rows(target: WriteTarget, sent: pa.Table, columns: pa.Schema) -> KeyedBatch:
-    config = target.config
-    require_columns(sent.schema, config.key, "key")
-    names = [name for name in target.schema.arrow.names if name in columns.names]
-    rows = conform_rows(target, sent, names)
-    if set(top_level_columns(*target.reader.ordering)) <= set(names):
-        check_ordering(target, rows)
-    return KeyedBatch.of(target, rows, row_kinds(target, sent, rows), placed=not config.global_keys)
-
-
-def _require_key(target: WriteTarget, work: str, instead: str) -> None:
-    if not target.config.key:
-        raise InvalidRequestError(f"{work} needs a table with a key; {instead} instead")

@@ -23,7 +23,7 @@ from hudi_flight_engine.errors import (
 from hudi_flight_engine.spi import TableConfig, TableDefinition, non_default_properties, type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.write import was_created_by
-from hudi_flight_server.sql.dml.target import spelling, table_name
+from hudi_flight_server.sql.dml.target import match_name, resolve_target
 from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.execution import Execution, RowsChanged
 from hudi_flight_server.sql.grammar import Alter, Create, Definition
@@ -72,11 +72,11 @@ def create(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChan
 def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChanged:
     execution.request.refuse_id("ALTER TABLE")
     request: AlterTableRequest = tree.meta["request"]
-    name = table_name(execution, tree.this)
+    name = resolve_target(execution, tree.this)
     columns = execution.tables.open(name).describe().schema.names
 
     def own(column: str) -> str:
-        return spelling(column, columns) or column
+        return match_name(column, columns) or column
 
     request = replace(
         request,
@@ -217,6 +217,6 @@ def _needs_global_keys(fields: dict[str, Any], properties: dict[str, str]) -> bo
 def _value(setting: str, text: str, columns: list[str]) -> object:
     if setting in ("key", "partition_by", "ordering"):
         names = filter(None, (name.strip() for name in text.split(",")))
-        return [spelling(name, columns) or name for name in names]
+        return [match_name(name, columns) or name for name in names]
     is_number = text.isdecimal() and len(text) < 20  # Python refuses to parse very long ones
     return int(text) if is_number else _WORDS.get(text.lower(), text.lower())

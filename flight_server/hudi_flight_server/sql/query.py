@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import duckdb
@@ -44,7 +44,9 @@ def result_batches(
     for_duckdb, for_scans = _needs(query, memory)
     feeds = Feeds(memory, control, keeps_columns=not query.plain_scan)
     # One reservation for all: scans that waited for their own could wait for this very query.
-    with memory.reserve(for_duckdb + for_scans), closing(feeds), sandboxes.borrowed() as sandbox:
+    size = for_duckdb + for_scans
+    admission = memory.admit_statement(size, control.check) if is_written else nullcontext()
+    with admission, memory.reserve(size), closing(feeds), sandboxes.borrowed() as sandbox:
         sandbox.limit_memory(for_duckdb)
         try:
             with loaded(sandbox, query, feeds.open, control):

@@ -3,14 +3,22 @@
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_server.sql import inspection
-from hudi_flight_server.sql.dml import kinds as changes
+from hudi_flight_server.sql import ddl, grammar, inspection, procedures
+from hudi_flight_server.sql.dml.statement import run_dml, run_truncate
 from hudi_flight_server.sql.execution import StatementHandler
 from hudi_flight_server.sql.syntax import is_query
 
 _KINDS: dict[type[exp.Expr], StatementHandler] = {
     **inspection.KINDS,
-    **changes.KINDS,
+    exp.Insert: StatementHandler(run_dml),
+    exp.Update: StatementHandler(run_dml),
+    exp.Delete: StatementHandler(run_dml),
+    exp.Merge: StatementHandler(run_dml),
+    exp.TruncateTable: StatementHandler(run_truncate),
+    grammar.Create: StatementHandler(ddl.create),
+    grammar.Alter: StatementHandler(ddl.alter),
+    exp.Drop: StatementHandler(ddl.drop),
+    grammar.CallProcedure: StatementHandler(procedures.call, procedures.call_schema),
 }
 
 _TRANSACTIONS = (exp.Transaction, exp.Commit, exp.Rollback)

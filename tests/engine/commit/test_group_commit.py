@@ -11,7 +11,7 @@ from hudi_flight_engine.commit.inflight import InflightCommit, OutcomeUnknownErr
 from hudi_flight_engine.commit.intent import CommitIntent
 from hudi_flight_engine.commit.lock import TableLock
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.write import committer, coordinator
+from hudi_flight_engine.write import committer, group_commit
 from hudi_flight_engine.write.request import Author
 from tests.support.tables import both_types, counts, create, read, rows
 
@@ -20,12 +20,12 @@ def together(table, *calls):
     """The results or errors of calls that all wait in the queue, in this order."""
     queue, has_queued = table._writers.coordinator._queue, threading.Semaphore(0)
 
-    class Places(type(queue._places)):
-        def append(self, place):
-            super().append(place)
+    class Turns(type(queue._turns)):
+        def append(self, turn):
+            super().append(turn)
             has_queued.release()
 
-    queue._places = Places()
+    queue._turns = Turns()
     # A call with a message goes alone, and this one waits for the lock while the rest queue up.
     head = partial(table.upsert, rows((0, 0, "head")), message="head")
     with ThreadPoolExecutor(len(calls) + 1) as pool, table._context.lock.held():
@@ -144,7 +144,7 @@ def raise_once_for_a_group(monkeypatch, table, owner, name, error):
 
     def failing(*arguments, **options):
         result = real(*arguments, **options)
-        if errors and len(table._writers.coordinator._queue._places) == 4:
+        if errors and len(table._writers.coordinator._queue._turns) == 4:
             raise errors.pop()
         return result
 
@@ -160,7 +160,7 @@ def raise_once_for_a_group(monkeypatch, table, owner, name, error):
         (CommitIntent, "apply"),
         (inflight, "maintain_metadata"),
         (InflightCommit, "close"),
-        (coordinator, "build_write_result"),
+        (group_commit, "build_write_result"),
     ],
 )
 @pytest.mark.parametrize("error", [MemoryError(), KeyboardInterrupt()], ids=repr)

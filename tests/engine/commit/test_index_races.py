@@ -35,7 +35,7 @@ def meanwhile(monkeypatch, work):
 
 
 def before_files(monkeypatch, work):
-    before(monkeypatch, committer, "write_file_groups", work)
+    before(monkeypatch, committer, "_add_partitions", work)
 
 
 def test_two_writers_cannot_both_append_a_key(tmp_path, monkeypatch):

@@ -2,11 +2,8 @@ import datetime as dt
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
-import pyarrow as pa
 import pytest
 
-from hudi_flight_engine import Table
-from hudi_flight_engine.write.request import WriteRows
 from tests.support.server import serving, trips
 from tests.support.sql import connected, fails
 
@@ -287,21 +284,6 @@ def test_statements_on_two_servers_lose_no_update(wire, warehouse, table):
     with serving(warehouse) as other, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(increment, [wire.url, other.url] * 2)) == [6] * 4
     assert table.rows()[0] == (1, "sf", 5, 34.0)
-
-
-def test_a_commit_that_the_derivation_missed_makes_it_run_again(tmp_path):
-    ours = Table.create(tmp_path, pa.schema({"n": pa.int64()}))
-    theirs, seen = Table.open(tmp_path), []
-
-    def count(part):
-        if not seen:
-            theirs.append(pa.table({"n": [7]}))
-        seen.append(ours.scan(part=part).to_arrow().num_rows)
-        return WriteRows("append", pa.table({"n": seen[-1:]}))
-
-    ours.write_derived(count)
-    assert seen == [0, 1]
-    assert sorted(ours.scan().to_arrow()["n"].to_pylist()) == [1, 7]
 
 
 @pytest.mark.sql

@@ -26,9 +26,9 @@ def lose_reply(monkeypatch):
     """The next write is committed, and then reports that its outcome is unknown."""
 
     def arrange():
-        def write(self, call):
+        def write(self, *arguments):
             monkeypatch.undo()
-            self.write(call)
+            self.write(*arguments)
             raise OutcomeUnknownError(OSError())
 
         monkeypatch.setattr(WriteCoordinator, "write", write)

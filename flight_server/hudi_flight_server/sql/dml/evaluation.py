@@ -1,6 +1,12 @@
-"""Evaluating UPDATE, DELETE and MERGE to row actions."""
+"""Evaluating an UPDATE, DELETE or MERGE as one query, whose result is row actions for the engine.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+Each of those statements is first described as a `RowChange`: sets of rows, and clauses that say
+what becomes of them. The query's one column is a struct with a field for each clause, which is
+null unless the row takes that clause. So a condition is evaluated once, and a value only for the
+rows that need it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -14,10 +20,8 @@ from sqlglot import exp
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
 from hudi_flight_engine.spi import (
     ACTION,
-    IDENTITY,
-    CardinalityViolationError,
+    ROW_IDENTITY,
     Mask,
-    MergeInto,
     RowAction,
     Spool,
     coerce_rows,
@@ -27,96 +31,272 @@ from hudi_flight_engine.spi import (
     top_level_columns,
 )
 from hudi_flight_server.sql.dml.target import (
-    Offer,
-    Path,
+    FieldPath,
     TargetTable,
-    assigned,
-    spelling,
-    table_name,
+    ValueType,
+    cast_for_column,
+    match_name,
     type_at_path,
-    write_derived,
 )
-from hudi_flight_server.sql.dml.trees import column, is_default, named, select, struct, union_all
-from hudi_flight_server.sql.execution import Execution, ExtraTables, RowsChanged
-from hudi_flight_server.sql.resolver import SERVER_ADDED, is_cte_reference
+from hudi_flight_server.sql.dml.trees import aliased, column, is_default, select, struct, union_all
+from hudi_flight_server.sql.execution import ExtraTables
+from hudi_flight_server.sql.resolver import SERVER_ADDED
+
+_OLD_VALUE_PREFIX = "the old "
+_ACTIONS_WITH_VALUES = (RowAction.UPDATE, RowAction.INSERT)
 
 
 @dataclass(frozen=True)
 class SetItem:
-    path: Path
+    """A value for one column or field, from a SET or from the VALUES of a MERGE."""
+
+    path: FieldPath
     value: exp.Expr
     may_widen: bool = False
 
 
 @dataclass(frozen=True)
-class Clause:
+class WhenClause:
+    """What becomes of the rows that meet a condition. UPDATE and DELETE have just one."""
+
     action: RowAction | None
     """None for rows of the source that are passed over."""
-    assignments: Sequence[SetItem] = ()
+    set_items: Sequence[SetItem] = ()
     condition: exp.Expr | None = None
 
     def __post_init__(self) -> None:
-        paths = sorted(one.path for one in self.assignments)
+        paths = sorted(one.path for one in self.set_items)
         for path, following in pairwise(paths):
             if following[: len(path)] == path:
                 raise InvalidRequestError(f'the column "{".".join(path)}" is set twice')
 
 
 @dataclass(frozen=True)
-class Branch:
-    """Each of the rows takes the first clause whose condition holds, if any does."""
+class ClauseBranch:
+    """A set of rows, each of which takes the first clause whose condition holds, if any does."""
 
     rows: exp.Select
-    """With nothing selected yet."""
-    clauses: Sequence[Clause]
+    """The query that finds them, with nothing selected yet."""
+    clauses: Sequence[WhenClause]
 
 
 @dataclass(frozen=True)
 class RowChange:
+    """An UPDATE, DELETE or MERGE, in the one form from which its query is built."""
+
     alias: str
     """What the branches call the changed table."""
-    branches: Sequence[Branch]
+    branches: Sequence[ClauseBranch]
     common: exp.With | None = None
+    """The statement's WITH clause."""
     given: ExtraTables = field(default_factory=dict[str, pa.Table])
-    numbers: Mapping[str, exp.Expr] = field(default_factory=dict)
-    """More columns for the verdicts."""
+    extra_columns: Mapping[str, exp.Expr] = field(default_factory=dict)
+    """Integer columns to add to the row actions."""
 
 
-def changed_table(execution: Execution, reference: exp.Expr) -> str:
-    """Its name. The reference is marked as one whose meta columns are needed."""
-    reference.meta[SERVER_ADDED] = True
-    if isinstance(reference, exp.Table) and is_cte_reference(reference):
-        raise InvalidRequestError(f'"{reference.name}" is a query of WITH, and cannot be changed')
-    return table_name(execution, reference)
+class RowActionQuery:
+    """The query for a `RowChange`. `schema` is that of the row actions that it gives."""
+
+    def __init__(self, target: TargetTable, change: RowChange) -> None:
+        self._target = target
+        self._change = change
+        self._clauses = [clause for branch in change.branches for clause in branch.clauses]
+        self._value_types = [
+            value_types
+            for branch in change.branches
+            for value_types in self._infer_value_types(branch)
+        ]
+        self._write_schema = target.reconcile(
+            value_type for value_types in self._value_types for value_type in value_types
+        )
+        identity = [pa.field(name, pa.string()) for name in ROW_IDENTITY]
+        extra_columns = [pa.field(name, pa.int64()) for name in change.extra_columns]
+        self.schema = pa.schema(
+            [*self._write_schema.arrow, *identity, *extra_columns, pa.field(ACTION, pa.int8())]
+        )
+
+    def spool(self, spools: ExitStack) -> Spool:
+        """Run the query into a spool, which is closed with the stack."""
+        memory = self._target.execution.tables.session.runtime.memory
+        spool = spools.enter_context(Spool(self.schema, memory))
+        for rows in self.row_actions():
+            spool.add(rows)
+        return spool
+
+    def row_actions(self) -> Iterator[pa.Table]:
+        """Run the query, and yield its result as row actions."""
+        query = self._add_with_clause(union_all(list(self._build_selects())))
+        with closing(self._target.execution.batches(query, self._change.given)) as batches:
+            for batch in batches:
+                outcomes: Any = batch.column(0)
+                for clause, values in zip(self._clauses, outcomes.flatten(), strict=True):
+                    if values.null_count < len(values):
+                        yield self._to_row_actions(
+                            clause, pa.Table.from_struct_array(values.drop_null())
+                        )
+
+    def _infer_value_types(self, branch: ClauseBranch) -> list[list[ValueType]]:
+        """Ask DuckDB for the types of the values that each clause sets."""
+        values = [one.value.copy() for clause in branch.clauses for one in clause.set_items]
+        types: list[pa.DataType] = []
+        if values:
+            query = branch.rows.copy()
+            query.set("expressions", values)
+            execution = self._target.execution
+            types = execution.result_schema(self._add_with_clause(query), self._change.given).types
+        if len(types) != len(values):
+            raise InvalidRequestError("a column must be set to a single value")
+        remaining = iter(types)
+        return [
+            [ValueType(one.path, next(remaining), one.may_widen) for one in clause.set_items]
+            for clause in branch.clauses
+        ]
+
+    def _add_with_clause(self, query: exp.Expr) -> exp.Expr:
+        if isinstance(query, exp.Union):
+            query = select([exp.Star()], exp.Subquery(this=query))
+        query.set("with_", self._change.common and self._change.common.copy())
+        return query
+
+    def _build_selects(self) -> Iterator[exp.Select]:
+        numbers = iter(range(len(self._clauses)))
+        for branch in self._change.branches:
+            cases = [
+                exp.If(
+                    this=clause.condition.copy() if clause.condition else exp.true(),
+                    true=self._build_outcome(next(numbers)),
+                )
+                for clause in branch.clauses
+            ]
+            query = branch.rows.copy()
+            query.set("expressions", [aliased(exp.Case(ifs=cases), "hudi#outcome")])
+            yield query
+
+    def _build_outcome(self, number: int) -> exp.Expr:
+        """Build the struct for a row that takes this clause."""
+        fields: dict[str, exp.Expr] = {f"clause{n}": exp.null() for n in range(len(self._clauses))}
+        if self._clauses[number].action is not None:
+            fields[f"clause{number}"] = struct(self._build_row(number))
+        return struct(fields)
+
+    def _build_row(self, number: int) -> dict[str, exp.Expr]:
+        """Build the fields of one clause: the stored row's identity, and the new values."""
+        clause, schema = self._clauses[number], self._write_schema.arrow
+        values = {}
+        for one, value_type in zip(clause.set_items, self._value_types[number], strict=True):
+            if type_at_path(schema, one.path) is None:
+                raise SchemaMismatchError(f'the table has no column "{".".join(one.path)}"')
+            values[one.path] = cast_for_column(one.value.copy(), value_type.type, schema, one.path)
+        row: dict[str, exp.Expr] = {ACTION: exp.true()}  # a struct cannot be empty
+        row |= {name: value.copy() for name, value in self._change.extra_columns.items()}
+        if clause.action is not RowAction.INSERT:
+            row |= {name: self._stored_value((name,)) for name in ROW_IDENTITY}
+        if clause.action is RowAction.UPDATE:
+            row |= {
+                _OLD_VALUE_PREFIX + name: self._stored_value((name,))
+                for name in self._identity_columns_set(clause)
+            }
+        if clause.action in _ACTIONS_WITH_VALUES:
+            row |= self._build_fields((), values, keeps=clause.action is RowAction.UPDATE)
+        return row
+
+    def _build_fields(
+        self, parent: FieldPath, values: dict[FieldPath, exp.Expr], *, keeps: bool
+    ) -> dict[str, exp.Expr]:
+        """Build the fields of the row or a struct. One neither set nor kept becomes null."""
+        children: Any = type_at_path(self._write_schema.arrow, parent)
+        fields = {}
+        for child in children:
+            path = (*parent, child.name)
+            if path in values:
+                fields[child.name] = values[path]
+            elif any(other[: len(path)] == path for other in values):
+                fields[child.name] = struct(self._build_fields(path, values, keeps=keeps))
+            elif keeps and type_at_path(self._target.schema, path) is not None:
+                fields[child.name] = self._stored_value(path)
+        return fields
+
+    def _stored_value(self, path: FieldPath) -> exp.Expr:
+        value = stored_column(path[0], self._change.alias)
+        for name in path[1:]:
+            arguments = [value, exp.Literal.string(name)]
+            value = exp.Anonymous(this="struct_extract", expressions=arguments)
+        return value
+
+    def _identity_columns_set(self, clause: WhenClause) -> list[str]:
+        """The columns that the clause sets, and that a row's key or partition depends on."""
+        config = self._target.config
+        names = top_level_columns(*config.key, *config.partition_by)
+        return [name for name in names if any(one.path[0] == name for one in clause.set_items)]
+
+    def _to_row_actions(self, clause: WhenClause, sent: pa.Table) -> pa.Table:
+        """Check the rows that took one clause, and give them the schema of the row actions."""
+        actions = np.full(len(sent), clause.action, np.int8)
+        config = self._target.config
+        if clause.action is RowAction.INSERT and config.key:
+            # It upserts, so a null in place of the column would double or move a stored key.
+            require_columns(sent.schema, config.partition_by, "partition")
+        unchanged = set(sent.column_names) - {one.path[0] for one in clause.set_items}
+        rows = coerce_rows(
+            sent,
+            self._write_schema,
+            None if clause.action in _ACTIONS_WITH_VALUES else (),
+            stored=unchanged,
+        )
+        if clause.action is RowAction.UPDATE and (names := self._identity_columns_set(clause)):
+            old = sent.select([_OLD_VALUE_PREFIX + name for name in names]).rename_columns(names)
+            old = coerce_rows(old, self._write_schema, names, stored=names)
+            actions[self._has_moved(old, rows)] = RowAction.MOVE
+        passed = (*ROW_IDENTITY, *self._change.extra_columns)
+        known = {name: rows[name] for name in rows.column_names}
+        known |= {name: sent[name] for name in passed if name in sent.column_names}
+        columns: list[Any] = [
+            known.get(field.name, pa.nulls(len(sent), field.type)) for field in self.schema
+        ]
+        return pa.table([*columns[:-1], pa.array(actions)], schema=self.schema)
+
+    def _has_moved(self, old: pa.Table, new: pa.Table) -> Mask:
+        """Mark the rows whose key or partition values have changed."""
+        config, moved = self._target.config, np.zeros(len(new), np.bool_)
+        for name in (*config.key, *config.partition_by):
+            if top_level_columns(name)[0] in old.column_names:
+                before, after = column_at(old, name), column_at(new, name)
+                are_null = to_mask(before.is_null()) & to_mask(after.is_null())
+                moved |= ~(are_null | to_mask(pc.equal(before, after)))
+        return moved
 
 
-def alias_of(reference: exp.Table) -> str:
-    return reference.alias or reference.parts[-1].name
-
-
-def assignments(
-    destination: TargetTable, alias: str, items: Sequence[exp.Expr], *, may_add: bool
+def bind_set_items(
+    target: TargetTable, alias: str, items: Sequence[exp.Expr], *, may_add: bool
 ) -> list[SetItem]:
-    """Those of a SET."""
+    """Resolve the items of a SET against the table's columns."""
     return [
-        assignment(destination, alias, name, value, may_add=may_add)
+        bind_set_item(target, alias, name, value, may_add=may_add)
         for item in items
         for name, value in _pairs(item)
     ]
 
 
-def assignment(
-    destination: TargetTable, alias: str, name: exp.Expr, value: exp.Expr, *, may_add: bool
+def bind_set_item(
+    target: TargetTable, alias: str, name: exp.Expr, value: exp.Expr, *, may_add: bool
 ) -> SetItem:
+    """Resolve the name that a value is for, which may begin with the table's alias."""
     if not isinstance(name, exp.Column | exp.Dot) or name.is_star:
         raise InvalidRequestError("only a column, or a field of a struct, can be set")
     parts = [part.name for part in name.parts]
     if len(parts) > 1 and parts[0].lower() == alias.lower():
-        is_column = spelling(parts[0], destination.schema.names) is not None
-        if not is_column or spelling(parts[1], destination.schema.names) is not None:
+        is_column = match_name(parts[0], target.schema.names) is not None
+        if not is_column or match_name(parts[1], target.schema.names) is not None:
             parts = parts[1:]
-    path = destination.path_of(parts, may_be_new=may_add)
+    path = target.resolve_path(parts, may_be_new=may_add)
     return SetItem(path, exp.null() if is_default(value) else value)
+
+
+def stored_column(name: str, alias: str) -> exp.Expr:
+    """Refer to a column of the stored row, in the table that is changed."""
+    found = column(name, alias)
+    found.this.meta[SERVER_ADDED] = True
+    return found
 
 
 def _pairs(item: exp.Expr) -> Iterator[tuple[exp.Expr, exp.Expr]]:
@@ -131,188 +311,3 @@ def _pairs(item: exp.Expr) -> Iterator[tuple[exp.Expr, exp.Expr]]:
         raise InvalidRequestError("SET needs as many values as columns")
     else:
         yield from zip(names.expressions, values.expressions, strict=True)
-
-
-# TODO fold into a docstring (sql.change.revising):
-# Runs a change as one query, whose result is the engine's verdicts on rows.
-#
-# Its one column is a struct with a field for each clause, which is null unless the row takes that
-# clause. So a condition is evaluated once, and a value only for the rows that need it.
-
-
-_BEFORE = "the old "
-_WITH_VALUES = (RowAction.UPDATE, RowAction.INSERT)
-
-
-def revise(
-    execution: Execution, name: str, evaluate: Callable[[TargetTable, ExitStack], Spool]
-) -> RowsChanged:
-    """Commits the verdicts."""
-
-    def derive(destination: TargetTable, resources: ExitStack) -> MergeInto:
-        return MergeInto(evaluate(destination, resources))
-
-    try:
-        return RowsChanged.from_result(write_derived(execution, name, derive))
-    except CardinalityViolationError as error:
-        raise InvalidRequestError(
-            f'more than one source row matches the row of "{name}" '
-            f'with the record key "{error.record_key}"'
-        ) from None
-
-
-def stored_column(name: str, alias: str) -> exp.Expr:
-    """Of the changed table."""
-    found = column(name, alias)
-    found.this.meta[SERVER_ADDED] = True
-    return found
-
-
-class Evaluation:
-    def __init__(self, destination: TargetTable, change: RowChange) -> None:
-        self._destination = destination
-        self._change = change
-        self._clauses = [clause for branch in change.branches for clause in branch.clauses]
-        self._offers = [offers for branch in change.branches for offers in self._offered(branch)]
-        self._fitted = destination.fitted(offer for offers in self._offers for offer in offers)
-        identity = [pa.field(name, pa.string()) for name in IDENTITY]
-        numbers = [pa.field(name, pa.int64()) for name in change.numbers]
-        self.schema = pa.schema(
-            [*self._fitted.arrow, *identity, *numbers, pa.field(ACTION, pa.int8())]
-        )
-
-    def spool(self, resources: ExitStack) -> Spool:
-        memory = self._destination.execution.tables.session.runtime.memory
-        spool = resources.enter_context(Spool(self.schema, memory))
-        for verdicts in self.verdicts():
-            spool.add(verdicts)
-        return spool
-
-    def verdicts(self) -> Iterator[pa.Table]:
-        query = self._complete(union_all(list(self._selects())))
-        with closing(self._destination.execution.batches(query, self._change.given)) as batches:
-            for batch in batches:
-                outcomes: Any = batch.column(0)
-                for clause, values in zip(self._clauses, outcomes.flatten(), strict=True):
-                    if values.null_count < len(values):
-                        yield self._verdicts(clause, pa.Table.from_struct_array(values.drop_null()))
-
-    def _offered(self, branch: Branch) -> list[list[Offer]]:
-        """For each clause."""
-        values = [one.value.copy() for clause in branch.clauses for one in clause.assignments]
-        types: list[pa.DataType] = []
-        if values:
-            query = branch.rows.copy()
-            query.set("expressions", values)
-            execution = self._destination.execution
-            types = execution.result_schema(self._complete(query), self._change.given).types
-        if len(types) != len(values):
-            raise InvalidRequestError("a column must be set to a single value")
-        remaining = iter(types)
-        return [
-            [Offer(one.path, next(remaining), one.may_widen) for one in clause.assignments]
-            for clause in branch.clauses
-        ]
-
-    def _complete(self, query: exp.Expr) -> exp.Expr:
-        if isinstance(query, exp.Union):
-            query = select([exp.Star()], exp.Subquery(this=query))
-        query.set("with_", self._change.common and self._change.common.copy())
-        return query
-
-    def _selects(self) -> Iterator[exp.Select]:
-        numbers = iter(range(len(self._clauses)))
-        for branch in self._change.branches:
-            cases = [
-                exp.If(
-                    this=clause.condition.copy() if clause.condition else exp.true(),
-                    true=self._outcome(next(numbers)),
-                )
-                for clause in branch.clauses
-            ]
-            query = branch.rows.copy()
-            query.set("expressions", [named(exp.Case(ifs=cases), "hudi#outcome")])
-            yield query
-
-    def _outcome(self, number: int) -> exp.Expr:
-        fields: dict[str, exp.Expr] = {f"clause{n}": exp.null() for n in range(len(self._clauses))}
-        if self._clauses[number].action is not None:
-            fields[f"clause{number}"] = struct(self._row(number))
-        return struct(fields)
-
-    def _row(self, number: int) -> dict[str, exp.Expr]:
-        clause, schema = self._clauses[number], self._fitted.arrow
-        values = {}
-        for one, offer in zip(clause.assignments, self._offers[number], strict=True):
-            if type_at_path(schema, one.path) is None:
-                raise SchemaMismatchError(f'the table has no column "{".".join(one.path)}"')
-            values[one.path] = assigned(one.value.copy(), offer.type, schema, one.path)
-        row: dict[str, exp.Expr] = {ACTION: exp.true()}  # a struct cannot be empty
-        row |= {name: value.copy() for name, value in self._change.numbers.items()}
-        if clause.action is not RowAction.INSERT:
-            row |= {name: self._stored((name,)) for name in IDENTITY}
-        if clause.action is RowAction.UPDATE:
-            row |= {_BEFORE + name: self._stored((name,)) for name in self._placing(clause)}
-        if clause.action in _WITH_VALUES:
-            row |= self._fields((), values, keeps=clause.action is RowAction.UPDATE)
-        return row
-
-    def _fields(
-        self, parent: Path, values: dict[Path, exp.Expr], *, keeps: bool
-    ) -> dict[str, exp.Expr]:
-        """Those that are neither set nor kept are left out, and become null."""
-        children: Any = type_at_path(self._fitted.arrow, parent)
-        fields = {}
-        for child in children:
-            path = (*parent, child.name)
-            if path in values:
-                fields[child.name] = values[path]
-            elif any(other[: len(path)] == path for other in values):
-                fields[child.name] = struct(self._fields(path, values, keeps=keeps))
-            elif keeps and type_at_path(self._destination.schema, path) is not None:
-                fields[child.name] = self._stored(path)
-        return fields
-
-    def _stored(self, path: Path) -> exp.Expr:
-        value = stored_column(path[0], self._change.alias)
-        for name in path[1:]:
-            arguments = [value, exp.Literal.string(name)]
-            value = exp.Anonymous(this="struct_extract", expressions=arguments)
-        return value
-
-    def _placing(self, clause: Clause) -> list[str]:
-        """The columns that the clause sets, and on which a row's key or partition rests."""
-        config = self._destination.config
-        placing = top_level_columns(*config.key, *config.partition_by)
-        return [name for name in placing if any(one.path[0] == name for one in clause.assignments)]
-
-    def _verdicts(self, clause: Clause, sent: pa.Table) -> pa.Table:
-        actions = np.full(len(sent), clause.action, np.int8)
-        config = self._destination.config
-        if clause.action is RowAction.INSERT and config.key:
-            # It upserts, so a null in place of the column would double or move a stored key.
-            require_columns(sent.schema, config.partition_by, "partition")
-        kept = set(sent.column_names) - {one.path[0] for one in clause.assignments}
-        rows = coerce_rows(
-            sent, self._fitted, None if clause.action in _WITH_VALUES else (), stored=kept
-        )
-        if clause.action is RowAction.UPDATE and (placing := self._placing(clause)):
-            old = sent.select([_BEFORE + name for name in placing]).rename_columns(placing)
-            old = coerce_rows(old, self._fitted, placing, stored=placing)
-            actions[self._moved(old, rows)] = RowAction.MOVE
-        passed = (*IDENTITY, *self._change.numbers)
-        known = {name: rows[name] for name in rows.column_names}
-        known |= {name: sent[name] for name in passed if name in sent.column_names}
-        columns: list[Any] = [
-            known.get(field.name, pa.nulls(len(sent), field.type)) for field in self.schema
-        ]
-        return pa.table([*columns[:-1], pa.array(actions)], schema=self.schema)
-
-    def _moved(self, old: pa.Table, new: pa.Table) -> Mask:
-        config, moved = self._destination.config, np.zeros(len(new), np.bool_)
-        for name in (*config.key, *config.partition_by):
-            if top_level_columns(name)[0] in old.column_names:
-                before, after = column_at(old, name), column_at(new, name)
-                are_null = to_mask(before.is_null()) & to_mask(after.is_null())
-                moved |= ~(are_null | to_mask(pc.equal(before, after)))
-        return moved

@@ -1,4 +1,8 @@
-"""MERGE INTO."""
+"""MERGE INTO.
+
+Its WHEN clauses apply to up to three sets of rows: the join of the target with the source, the
+source rows that match nothing, and the target rows that nothing matches.
+"""
 
 from contextlib import ExitStack
 from functools import cached_property
@@ -7,82 +11,99 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
-from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, RowAction, Spool
+from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, MergeInto, RowAction
 from hudi_flight_server.sql.dml.evaluation import (
-    Branch,
-    Clause,
-    Evaluation,
+    ClauseBranch,
+    RowActionQuery,
     RowChange,
     SetItem,
-    alias_of,
-    assignment,
-    assignments,
-    changed_table,
-    revise,
+    WhenClause,
+    bind_set_item,
+    bind_set_items,
 )
-from hudi_flight_server.sql.dml.target import TargetTable, spelling
+from hudi_flight_server.sql.dml.target import (
+    TargetTable,
+    match_name,
+    resolve_row_target,
+    table_alias_name,
+)
 from hudi_flight_server.sql.dml.trees import (
     ParameterRows,
     allow_only,
+    bind_runs,
     column,
     relation,
     select,
     table_alias,
-    with_parameters,
 )
-from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.execution import Execution
 
 _SOURCE = "hudi#source"
 
 
-def merge(execution: Execution, tree: exp.Merge, parameters: pa.Table) -> RowsChanged:
-    allow_only(tree, "MERGE", "this", "using", "on", "using_cond", "whens", "with_")
-    if not (tree.args.get("on") or tree.args.get("using_cond")):
-        raise InvalidRequestError("syntax error: MERGE needs ON and a condition")
-    tree, runs = with_parameters(tree, parameters)
+class MergeStatement:
+    """A MERGE with its parameters bound."""
 
-    def evaluate(destination: TargetTable, resources: ExitStack) -> Spool:
-        change = _Merge(destination, tree.copy(), runs).change()
-        return Evaluation(destination, change).spool(resources)
+    def __init__(self, execution: Execution, tree: exp.Merge, parameters: pa.Table) -> None:
+        allow_only(tree, "MERGE", "this", "using", "on", "using_cond", "whens", "with_")
+        if not (tree.args.get("on") or tree.args.get("using_cond")):
+            raise InvalidRequestError("syntax error: MERGE needs ON and a condition")
+        self._tree, self._runs = bind_runs(tree, parameters)
+        self.table = resolve_row_target(execution, self._tree.this)
 
-    return revise(execution, changed_table(execution, tree.this), evaluate)
+    def evaluate(self, target: TargetTable, spools: ExitStack) -> MergeInto:
+        """Work out the row actions on the target's snapshot."""
+        change = _MergeTranslator(target, self._tree.copy(), self._runs).translate()
+        return MergeInto(RowActionQuery(target, change).spool(spools))
 
 
-class _Merge:
-    def __init__(self, destination: TargetTable, tree: exp.Merge, runs: ParameterRows) -> None:
-        self._destination = destination
+class _MergeTranslator:
+    """Turns a MERGE into a `RowChange`. It alters the tree, so is given a copy."""
+
+    def __init__(self, target: TargetTable, tree: exp.Merge, runs: ParameterRows) -> None:
+        self._target = target
         self._tree = tree
         self._runs = runs
-        self._alias = alias_of(tree.this)
+        self._alias = table_alias_name(tree.this)
         self._common: exp.With | None = tree.args.get("with_")
         self._source: exp.Expr = tree.args["using"]
         is_table = isinstance(self._source, exp.Table) and self._source.name
         self._source_alias = (
-            alias_of(tree.args["using"]) if is_table else self._source.alias
+            table_alias_name(tree.args["using"]) if is_table else self._source.alias
         ) or _SOURCE
         if runs or not is_table:
             self._materialize_source()
 
-    def change(self) -> RowChange:
-        matched, new, left = list[Clause](), list[Clause](), list[Clause]()
+    def translate(self) -> RowChange:
+        matched, unmatched, unmatched_by_source = (
+            list[WhenClause](),
+            list[WhenClause](),
+            list[WhenClause](),
+        )
         for when in self._tree.args["whens"].expressions:
-            kind = matched if when.args["matched"] else left if when.args.get("source") else new
-            kind.append(self._clause(when, inserts=kind is new))
-        if left and self._runs:
+            if when.args["matched"]:
+                matched.append(self._translate_when(when, inserts=False))
+            elif when.args.get("source"):
+                unmatched_by_source.append(self._translate_when(when, inserts=False))
+            else:
+                unmatched.append(self._translate_when(when, inserts=True))
+        if unmatched_by_source and self._runs:
             raise UnsupportedError("NOT MATCHED BY SOURCE with several rows of parameters")
         source, target = self._source, self._tree.this
         branches = [
             # A match that takes no clause still counts, if its row has another.
-            Branch(self._join(target, source), matched and [*matched, Clause(RowAction.KEEP)]),
-            Branch(self._join(source, target, "ANTI"), new),
-            Branch(self._join(target, source, "ANTI"), left),
+            ClauseBranch(
+                self._join(target, source), matched and [*matched, WhenClause(RowAction.KEEP)]
+            ),
+            ClauseBranch(self._join(source, target, "ANTI"), unmatched),
+            ClauseBranch(self._join(target, source, "ANTI"), unmatched_by_source),
         ]
         if not (branches := [branch for branch in branches if branch.clauses]):
             raise InvalidRequestError("syntax error: MERGE needs a WHEN clause")
         return RowChange(self._alias, branches, self._common, self._runs.given)
 
     def _materialize_source(self) -> None:
-        """Every branch must see the same rows, even if they are picked at random."""
+        """Evaluate the source once, so that all branches see the same rows, even random ones."""
         rows = select([exp.Star()], self._source)
         if self._runs:
             each = exp.Lateral(this=exp.Subquery(this=rows))
@@ -99,50 +120,52 @@ class _Merge:
         )
         return select([], left.copy(), join)
 
-    def _clause(self, when: exp.When, *, inserts: bool) -> Clause:
+    def _translate_when(self, when: exp.When, *, inserts: bool) -> WhenClause:
         then, condition = when.args.get("then"), when.args.get("condition")
         is_by_source = bool(when.args.get("source"))
         if isinstance(then, exp.Var) and then.name.upper() == "DO NOTHING":
-            return Clause(None if inserts else RowAction.KEEP, (), condition)
+            return WhenClause(None if inserts else RowAction.KEEP, (), condition)
         if inserts and isinstance(then, exp.Insert):
             allow_only(then, "MERGE's INSERT", "this", "expression")
-            return Clause(RowAction.INSERT, self._inserted(then), condition)
+            return WhenClause(RowAction.INSERT, self._bind_insert(then), condition)
         if not inserts and isinstance(then, exp.Var) and then.name.upper() == "DELETE":
-            return Clause(RowAction.DELETE, (), condition)
+            return WhenClause(RowAction.DELETE, (), condition)
         if not inserts and isinstance(then, exp.Update):
             allow_only(then, "MERGE's UPDATE", "expressions")
             items = then.args.get("expressions") or []
             if items and not (len(items) == 1 and isinstance(items[0], exp.Star)):
-                values = assignments(self._destination, self._alias, items, may_add=True)
-                return Clause(RowAction.UPDATE, values, condition)
+                values = bind_set_items(self._target, self._alias, items, may_add=True)
+                return WhenClause(RowAction.UPDATE, values, condition)
             if not is_by_source:
-                return Clause(RowAction.UPDATE, self._star(items[0] if items else None), condition)
+                return WhenClause(
+                    RowAction.UPDATE, self._expand_star(items[0] if items else None), condition
+                )
         raise InvalidRequestError(
             "WHEN MATCHED takes UPDATE or DELETE, WHEN NOT MATCHED takes INSERT, "
             "and WHEN NOT MATCHED BY SOURCE takes DELETE or an UPDATE that names its columns"
         )
 
-    def _inserted(self, insert: exp.Insert) -> list[SetItem]:
+    def _bind_insert(self, insert: exp.Insert) -> list[SetItem]:
         listed, row = insert.this, insert.args.get("expression")
         if not row and (not listed or isinstance(listed, exp.Star)):
-            return self._star(listed)
+            return self._expand_star(listed)
         if not row or isinstance(listed, exp.Star | exp.Var):
             raise InvalidRequestError("syntax error: MERGE's INSERT takes * or VALUES")
-        names = _items(listed) if listed else list(map(column, self._destination.schema.names))
+        names = _items(listed) if listed else list(map(column, self._target.schema.names))
         if len(names) != len(values := _items(row)):
             raise SchemaMismatchError(f"INSERT has {len(names)} columns, but {len(values)} values")
         return [
-            assignment(self._destination, self._alias, name, value, may_add=True)
+            bind_set_item(self._target, self._alias, name, value, may_add=True)
             for name, value in zip(names, values, strict=True)
         ]
 
-    def _star(self, star: exp.Expr | None) -> list[SetItem]:
-        """The source's columns, by name."""
+    def _expand_star(self, star: exp.Expr | None) -> list[SetItem]:
+        """Expand `*` to the source's columns, matched by name."""
         if star:
             allow_only(star, "* in MERGE")
         return [
             SetItem(
-                self._destination.path_of([name], may_be_new=True),
+                self._target.resolve_path([name], may_be_new=True),
                 column(name, self._source_alias),
                 may_widen=True,
             )
@@ -151,18 +174,18 @@ class _Merge:
 
     @cached_property
     def _source_columns(self) -> list[str]:
-        """Less those that only steer the statement, such as the `op` of a change feed."""
-        destination = self._destination
+        """The source's columns, less those that only steer the MERGE, such as a feed's `op`."""
+        target = self._target
         query = select([exp.Star()], self._source.copy())
         query.set("with_", self._common and self._common.copy())
-        names = destination.execution.result_schema(query, self._runs.given).names
+        names = target.execution.result_schema(query, self._runs.given).names
         clauses = filter(None, [self._tree.args.get("on"), self._tree.args["whens"]])
         used = {one.name.lower() for part in clauses for one in part.find_all(exp.Column)}
 
         def is_stored(name: str) -> bool:
-            if spelling(name, destination.schema.names):
+            if match_name(name, target.schema.names):
                 return True
-            may_be_added = destination.grows and name != IS_DELETED
+            may_be_added = target.adds_columns and name != IS_DELETED
             return may_be_added or name.lower() not in used
 
         return [

@@ -1,37 +1,36 @@
 """The table that a statement changes, and how values become those of its columns."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight_engine import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
-from hudi_flight_engine.spi import META_COLUMNS, TableSchema, Write, reconcile_write_schema
+from hudi_flight_engine.spi import META_COLUMNS, TableSchema, reconcile_columns
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.query import max_duckdb_bytes
+from hudi_flight_server.sql.resolver import SERVER_ADDED, is_cte_reference
 from hudi_flight_server.sql.syntax import ASSIGNED_TO, to_sql_type
-from hudi_flight_server.sql.tables import StatementTables, TableRead, to_table_name
+from hudi_flight_server.sql.tables import TableRead, to_table_name
 
-Path = tuple[str, ...]
+FieldPath = tuple[str, ...]
+"""A column, or a field in a struct, by the names that lead to it."""
 
 
 @dataclass(frozen=True)
-class Offer:
-    """Values of some type, for a column or a field in it."""
+class ValueType:
+    """The type of the values that a statement has for a column, or for a field in it."""
 
-    path: Path
+    path: FieldPath
     type: pa.DataType
     may_widen: bool
-    """True for a source's column. The type of a literal or a sum is an accident."""
+    """Whether it may widen the column. A source's column may, but not a literal or a sum."""
 
 
 class TargetTable:
-    """As of the snapshot that the execution has pinned."""
+    """The table that a statement changes, as of the snapshot that its execution has pinned."""
 
     def __init__(self, execution: Execution, name: str) -> None:
         self.execution = execution
@@ -39,37 +38,38 @@ class TargetTable:
         self._snapshot = execution.tables.snapshot(TableRead(name)).whole.plan.snapshot
         self.config = self._snapshot.config
         self.schema = self._snapshot.schema.arrow
-        self.grows = self.config.schema_strategy == "merge"
+        self.adds_columns = self.config.schema_strategy == "merge"
 
-    def path_of(self, parts: Sequence[str], *, may_be_new: bool) -> Path:
-        """In the table's own spelling."""
+    def resolve_path(self, parts: Sequence[str], *, may_be_new: bool) -> FieldPath:
+        """Return a path in the table's own spelling, or raise if it cannot be set."""
         if parts[0].lower() in META_COLUMNS:
             raise InvalidRequestError(f'the meta column "{parts[0]}" cannot be set')
-        path: Path = ()
+        path: FieldPath = ()
         for part in parts:
             parent = type_at_path(self.schema, path)
             names = [field.name for field in parent] if isinstance(parent, pa.StructType) else []
-            known = spelling(part, names)
-            if known is None and not (names and may_be_new and self.grows):
+            known = match_name(part, names)
+            if known is None and not (names and may_be_new and self.adds_columns):
                 advice = did_you_mean(part, names) or "; ALTER TABLE adds columns"
                 dotted = ".".join([*path, part])
                 raise SchemaMismatchError(f'"{self.name}" has no column "{dotted}"{advice}')
             path = (*path, known or part)
         return path
 
-    def fitted(self, offers: Iterable[Offer]) -> TableSchema:
-        """The schema to write them under, by the table's strategy."""
-        sent: dict[Path, pa.DataType] = {}
-        for offer in offers:
-            own = type_at_path(self.schema, offer.path)
-            if offer.may_widen:
-                sent[offer.path] = offer.type
+    def reconcile(self, value_types: Iterable[ValueType]) -> TableSchema:
+        """Return the schema to write such values under, by the table's schema strategy."""
+        sent: dict[FieldPath, pa.DataType] = {}
+        for value_type in value_types:
+            own = type_at_path(self.schema, value_type.path)
+            if value_type.may_widen:
+                sent[value_type.path] = value_type.type
             elif own is None or pa.types.is_nested(own):
-                sent.setdefault(offer.path, offer.type)
-        return reconcile_write_schema(self._snapshot, pa.schema(_fields(sent)), None, False).schema
+                sent.setdefault(value_type.path, value_type.type)
+        return reconcile_columns(self._snapshot, pa.schema(_fields(sent))).schema
 
 
-def table_name(execution: Execution, reference: exp.Expr, *clauses: str) -> str:
+def resolve_target(execution: Execution, reference: exp.Expr, *clauses: str) -> str:
+    """Return the name of the table to change, after checking that the user may write to it."""
     if not isinstance(reference, exp.Table):
         raise InvalidRequestError("expected the name of the table to change")
     if reference.args.get("version") or reference.args.get("when"):
@@ -82,29 +82,23 @@ def table_name(execution: Execution, reference: exp.Expr, *clauses: str) -> str:
     return name
 
 
-def write_derived(
-    execution: Execution, name: str, derive: Callable[[TargetTable, ExitStack], Write]
-) -> WriteResult:
-    """`derive` runs in each attempt. What it puts on the stack lasts until that is over."""
-
-    def attempt(part: str) -> Write:
-        resources.close()
-        tables = StatementTables(execution.tables.session)
-        tables.parts[TableRead(name).key] = part
-        write = derive(TargetTable(replace(execution, tables=tables), name), resources)
-        execution.cancellation.check()
-        return write
-
-    request = execution.request
-    needed = max_duckdb_bytes(execution.tables.session.runtime.memory)
-    with ExitStack() as resources, execution.tables.changing(name) as table:
-        return table.write_derived(
-            attempt, needed_bytes=needed, request_id=request.id, fingerprint=request.fingerprint
-        )
+def resolve_row_target(execution: Execution, reference: exp.Expr) -> str:
+    """Like `resolve_target`, for a statement that needs the meta columns of the stored rows."""
+    reference.meta[SERVER_ADDED] = True
+    if isinstance(reference, exp.Table) and is_cte_reference(reference):
+        raise InvalidRequestError(f'"{reference.name}" is a query of WITH, and cannot be changed')
+    return resolve_target(execution, reference)
 
 
-def assigned(value: exp.Expr, type: pa.DataType | None, schema: pa.Schema, path: Path) -> exp.Expr:
-    """The value in the type of a column or field. The query fails if that would change it."""
+def table_alias_name(reference: exp.Table) -> str:
+    """The name by which the rest of the statement refers to a table."""
+    return reference.alias or reference.parts[-1].name
+
+
+def cast_for_column(
+    value: exp.Expr, type: pa.DataType | None, schema: pa.Schema, path: FieldPath
+) -> exp.Expr:
+    """Cast a value to the type of a column or field. The query fails if that would change it."""
     to = type_at_path(schema, path)
     if to is None or to in (type, pa.null()):
         return value
@@ -113,12 +107,13 @@ def assigned(value: exp.Expr, type: pa.DataType | None, schema: pa.Schema, path:
     return cast
 
 
-def spelling(name: str, names: Sequence[str]) -> str | None:
-    """Case is ignored unless it tells two names apart."""
+def match_name(name: str, names: Sequence[str]) -> str | None:
+    """Find a name among others. Case is ignored unless it tells two of them apart."""
     return name if name in names else next((n for n in names if n.lower() == name.lower()), None)
 
 
-def type_at_path(schema: pa.Schema, path: Path) -> pa.DataType | None:
+def type_at_path(schema: pa.Schema, path: FieldPath) -> pa.DataType | None:
+    """Return the type of a column or field, or None if the schema lacks it."""
     found: pa.DataType = pa.struct(list(schema))
     for name in path:
         if not isinstance(found, pa.StructType) or found.get_field_index(name) < 0:
@@ -127,7 +122,7 @@ def type_at_path(schema: pa.Schema, path: Path) -> pa.DataType | None:
     return found
 
 
-def _fields(types: dict[Path, pa.DataType]) -> "list[pa.Field[pa.DataType]]":
+def _fields(types: dict[FieldPath, pa.DataType]) -> "list[pa.Field[pa.DataType]]":
     fields = []
     for name in dict.fromkeys(path[0] for path in types):
         inner = {path[1:]: type for path, type in types.items() if path[0] == name}

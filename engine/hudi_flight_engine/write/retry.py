@@ -1,0 +1,127 @@
+"""Trying a change again when another writer gets in first.
+
+Concurrency control is optimistic: a change is planned with no lock, and checked for conflicts when
+it commits. After a conflict it is planned anew under the table's lock, so it cannot starve.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import TypeVar
+
+from hudi_flight_engine.commit.conflicts import RetryableConflictError
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.errors import ConflictError
+from hudi_flight_engine.read.decoder import MissingFileError
+from hudi_flight_engine.runtime.counters import CONFLICTS
+from hudi_flight_engine.runtime.threads import concurrent_pair
+from hudi_flight_engine.timeline.instants import MissingInstantError
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.write.committer import CompactionPendingError
+from hudi_flight_engine.write.compactor import finish_pending_compactions
+from hudi_flight_engine.write.partitioner import check_not_non_blocking
+
+MAX_ATTEMPTS = 6
+POSSIBLE_CONFLICTS = (
+    RetryableConflictError,
+    MissingInstantError,
+    MissingFileError,
+    FileNotFoundError,
+)
+"""The errors that another writer can cause. `explain_conflict` tells whether one did."""
+
+Result = TypeVar("Result")
+
+
+class Attempts:
+    """The attempts at one change. `with_retries` shows how they are used."""
+
+    def __init__(self, context: TableContext, *, may_hold_lock: bool = True) -> None:
+        self._context = context
+        self._may_hold_lock = may_hold_lock
+        self._count = 0
+        self._state: TableState | None = None
+        self._conflict: Exception | None = None
+
+    @property
+    def is_first(self) -> bool:
+        return self._conflict is None
+
+    @contextmanager
+    def begin(self) -> Iterator[Snapshot]:
+        """Begin an attempt on the latest snapshot. After a conflict, the block holds the lock."""
+        context, storage = self._context, self._context.storage
+        self._state = None
+        if self.is_first:
+            # A new server has to try the store's conditional writes out, which takes as long.
+            load = partial(load_writable_state, context)
+            _, self._state = concurrent_pair(storage, storage.check_safe_to_write, load)
+            yield Snapshot(self._state)
+            return
+        if isinstance(self._conflict, CompactionPendingError):
+            finish_pending_compactions(context)
+        with context.lock.held() if self._may_hold_lock else nullcontext():
+            self._state = load_writable_state(context)
+            yield Snapshot(self._state)
+
+    def note_failure(self, error: Exception) -> None:
+        """Return if another attempt should follow this error. Otherwise, raise."""
+        self._conflict = explain_conflict(self._context, self._state, error)
+        if self._conflict is None:
+            raise error
+        self._count += 1
+        count_conflict(self._conflict, self._count)
+
+
+def with_retries(
+    context: TableContext, change: Callable[[Snapshot], Result], *, may_hold_lock: bool = True
+) -> Result:
+    """Run `change` on the latest snapshot, and again after each conflict."""
+    attempts = Attempts(context, may_hold_lock=may_hold_lock)
+    while True:
+        try:
+            with attempts.begin() as snapshot:
+                return change(snapshot)
+        except POSSIBLE_CONFLICTS as error:
+            attempts.note_failure(error)
+
+
+def run_service(context: TableContext, service: Callable[[TableContext], Result]) -> Result:
+    """Run a table service with retries. It takes the lock itself, and only briefly."""
+    return with_retries(context, lambda _: service(context), may_hold_lock=False)
+
+
+def load_writable_state(context: TableContext) -> TableState:
+    """Load the table's latest state, or raise if this engine cannot write to such a table."""
+    state = context.current()
+    state.config.check_writable()
+    check_not_non_blocking(state)
+    return state
+
+
+def explain_conflict(
+    context: TableContext, state: TableState | None, error: Exception
+) -> Exception | None:
+    """Return the conflict behind an error in work on `state`, or None if no writer caused it."""
+    if isinstance(error, RetryableConflictError | MissingInstantError):
+        return error
+    if isinstance(error, FileNotFoundError):
+        now = context.current()  # raises `NotFoundError` if the table was dropped for good
+        if state is None or now.incarnation is state.incarnation:
+            return None
+        return RetryableConflictError("the table was dropped and made again")
+    # A file of the snapshot is gone. That is damage, unless newer commits let a clean take it.
+    if state and context.current().timeline.commits == state.timeline.commits:
+        return None
+    return error
+
+
+def count_conflict(conflict: Exception, num_attempts: int) -> None:
+    """Count a conflict in the metrics, and raise if it ended the last attempt that is allowed."""
+    if num_attempts < MAX_ATTEMPTS:
+        CONFLICTS.add("retried")
+        return
+    CONFLICTS.add("given_up")
+    message = f"{conflict}; nothing was written in {MAX_ATTEMPTS} attempts, so try again"
+    raise ConflictError(message) from None
