@@ -8,7 +8,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from tests.simulation.scene import INDEXED_SHAPES, SHAPES
+from tests.simulation.scenario import INDEXED_VARIANTS, VARIANTS
 from tests.simulation.schedules import run_schedule
 from tests.simulation.store import Fault
 from tests.simulation.sweeps import INDEX_SUBJECTS, SUBJECTS, sweep
@@ -26,8 +26,8 @@ def main():
     if options.seed is not None:
         return _replay(options.seed)
 
-    runs = [partial(sweep, *one) for one in itertools.product(SUBJECTS, SHAPES, _SWEPT_FAULTS)]
-    indexed = itertools.product(INDEX_SUBJECTS, INDEXED_SHAPES, _SWEPT_FAULTS)
+    runs = [partial(sweep, *one) for one in itertools.product(SUBJECTS, VARIANTS, _SWEPT_FAULTS)]
+    indexed = itertools.product(INDEX_SUBJECTS, INDEXED_VARIANTS, _SWEPT_FAULTS)
     runs += [partial(sweep, *one) for one in indexed]
     runs += [partial(run_schedule, seed) for seed in range(options.schedules)]
     failures = 0

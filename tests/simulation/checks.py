@@ -16,142 +16,146 @@ from tests.simulation.operations import RECORDED, SCHEMA, SEQUENCE, SEQUENCED, i
 from tests.support.indexes import assert_verifies, list_metadata_partitions
 
 
-def check(scene):
-    table = scene.world.server("judge")
-    scene.read_snapshot(table)
-    scene.read_increment(table)
+def check(scenario):
+    table = scenario.world.server("judge")
+    scenario.read_snapshot(table)
+    scenario.read_increment(table)
     state = table._context.current()
-    landed, models = _replay(scene, state)
-    for attempt in scene.attempts:
+    committed, models = _replay(scenario, state)
+    for attempt in scenario.attempts:
         if attempt.operation.kind in RECORDED:
-            _check_answer(attempt, scene, landed, models)
-    _check_snapshots(scene, models)
-    _check_increments(scene, landed)
-    _check_columns(scene, table, state, landed)
+            _check_answer(attempt, scenario, committed, models)
+    _check_snapshots(scenario, models)
+    _check_increments(scenario, committed)
+    _check_columns(scenario, table, state, committed)
     assert not state.timeline.pending, "an instant stays pending"
-    if any(attempt.operation.kind == "erase" for attempt in scene.attempts):
-        _check_erased(scene, table)
-    _check_retained(scene, table, models)
-    if scene.was_cleaned:
+    if any(attempt.operation.kind == "erase" for attempt in scenario.attempts):
+        _check_erased(scenario, table)
+    _check_retained(scenario, table, models)
+    if scenario.was_cleaned:
         table.clean(retain_commits=1)
-        _check_retained(scene, table, models)
-    if any(attempt.operation.kind == "archive" for attempt in scene.attempts):
+        _check_retained(scenario, table, models)
+    if any(attempt.operation.kind == "archive" for attempt in scenario.attempts):
         table.archive()  # which removes what a paused server added for archived instants
-    _check_files(scene, table._context.current())
-    if scene.shape.has_indexes:
-        _check_indexes(scene, table)
-    writers = {one.operation.name for one in scene.attempts if one.operation.kind in SEQUENCED}
-    assert scene.world.server("newcomer").describe().writers == dict.fromkeys(writers, SEQUENCE)
+    _check_files(scenario, table._context.current())
+    if scenario.variant.has_indexes:
+        _check_indexes(scenario, table)
+    writers = {one.operation.name for one in scenario.attempts if one.operation.kind in SEQUENCED}
+    assert scenario.world.server("newcomer").describe().writers == dict.fromkeys(writers, SEQUENCE)
 
 
-def _replay(scene, state):
+def _replay(scenario, state):
     """The commit of each write that landed, and the rows after each commit."""
-    operations = {attempt.operation.name: attempt.operation for attempt in scene.attempts}
-    commits, landed, models = scene.commits(), {}, [scene.first_rows]
+    operations = {attempt.operation.name: attempt.operation for attempt in scenario.attempts}
+    commits, committed, models = scenario.commits(), {}, [scenario.first_rows]
     assert len({one.requested for one in commits}) == len(commits), "an instant completed twice"
     for instant in commits:
         commit, model = state.history.commit(instant), models[-1]
         if name := commit.extra.get(MESSAGE):
-            assert name not in landed, f"{name} landed twice"
-            model, counts = operations[name].applied_to(model, scene.first_rows)
+            assert name not in committed, f"{name} landed twice"
+            model, counts = operations[name].applied_to(model, scenario.first_rows)
             assert commit.counts == counts, f"{name} did not act on the rows before it"
-            landed[name] = instant, counts
+            committed[name] = instant, counts
         models.append(model)
-    return landed, models
+    return committed, models
 
 
-def _check_answer(attempt, scene, landed, models):
+def _check_answer(attempt, scenario, committed, models):
     operation, result = attempt.operation, attempt.result
     name = operation.name
     if attempt.error:
-        own = [other for other in scene.attempts if other.operation is operation]
-        may_land = any(other.is_in_doubt or not other.error for other in own)
-        assert may_land or name not in landed, f"{name} was refused, and landed"
+        own = [other for other in scenario.attempts if other.operation is operation]
+        may_commit = any(other.is_outcome_unknown or not other.error for other in own)
+        assert may_commit or name not in committed, f"{name} was refused, and landed"
     elif result.requested_time:
-        assert name in landed, f"{name} was acknowledged, and lost"
-        instant, counts = landed[name]
-        assert instant in scene.commits()[: attempt.commits_after], f"{name} landed late"
+        assert name in committed, f"{name} was acknowledged, and lost"
+        instant, counts = committed[name]
+        assert instant in scenario.commits()[: attempt.commits_after], f"{name} landed late"
         assert result.requested_time == instant.requested
         assert (result.num_inserts, result.num_updates, result.num_deletes) == counts
     elif operation.kind in SEQUENCED:
         assert result.duplicate, f"{name} did not record its sequence"
-        assert name in landed, f"{name} was skipped, and lost"
-        assert landed[name][0] in scene.commits()[: attempt.commits_after], f"{name} landed late"
+        assert name in committed, f"{name} was skipped, and lost"
+        assert committed[name][0] in scenario.commits()[: attempt.commits_after], (
+            f"{name} landed late"
+        )
     else:
-        assert name not in landed, f"{name} was said to change nothing, and landed"
+        assert name not in committed, f"{name} was said to change nothing, and landed"
         meanwhile = models[attempt.commits_before : attempt.commits_after + 1]
         could = any(
-            operation.applied_to(one, scene.first_rows)[1] == (0, 0, 0) for one in meanwhile
+            operation.applied_to(one, scenario.first_rows)[1] == (0, 0, 0) for one in meanwhile
         )
         assert could or result.duplicate, f"{name} was dropped"
 
 
-def _check_snapshots(scene, models):
-    for read in scene.snapshots:
+def _check_snapshots(scenario, models):
+    for read in scenario.snapshots:
         rows = _by_key(read.rows)
         assert len(rows) == len(read.rows), "a key is there twice"
         meanwhile = models[read.commits_before : read.commits_after + 1]
         assert rows in meanwhile, f"the rows are {rows}, and should be {meanwhile[-1]}"
 
 
-def _check_increments(scene, landed):
+def _check_increments(scenario, committed):
     def version(row):
         return row["p"], row["id"], row[COMMIT_TIME]
 
-    writes = {instant for instant, _ in landed.values()}
-    for read in scene.increments:
-        late = writes.intersection(scene.commits()[read.commits_after :])
+    writes = {instant for instant, _ in committed.values()}
+    for read in scenario.increments:
+        late = writes.intersection(scenario.commits()[read.commits_after :])
         assert all(one.effective > read.checkpoint for one in late), "a checkpoint passed a commit"
-    seen = Counter(version(row) for read in scene.increments for row in read.rows)
+    seen = Counter(version(row) for read in scenario.increments for row in read.rows)
     assert max(seen.values()) == 1, "a checkpoint reader got a row twice"
-    assert seen.keys() >= set(map(version, scene.snapshots[-1].rows)), "a reader missed a row"
+    assert seen.keys() >= set(map(version, scenario.snapshots[-1].rows)), "a reader missed a row"
 
 
-def _check_columns(scene, table, state, landed):
+def _check_columns(scenario, table, state, committed):
     columns = set(table.scan().schema.names)
     changes = 0
-    for attempt in scene.attempts:
+    for attempt in scenario.attempts:
         kind, name = attempt.operation.kind, attempt.operation.name
         if kind in ("add", "rename"):
             is_made = (name if kind == "add" else "remark") in columns
-            assert attempt.is_in_doubt or is_made == (attempt.error is None), name
+            assert attempt.is_outcome_unknown or is_made == (attempt.error is None), name
             changes += is_made
         elif kind == "widen":
-            assert (name in columns) == (name in landed), name
+            assert (name in columns) == (name in committed), name
         elif kind == "enable_metadata":
             assert state.config.metadata_partitions, "the metadata table was not made"
-    operations = [state.history.commit(instant).operation for instant in scene.commits()]
+    operations = [state.history.commit(instant).operation for instant in scenario.commits()]
     assert operations.count("ALTER_SCHEMA") == changes
     assert state.config.flag("hoodie.schema.on.read.enable") or "remark" not in columns
     assert len(columns & {*SCHEMA.names, "remark"}) == len(SCHEMA)
 
 
-def _check_erased(scene, table):
+def _check_erased(scenario, table):
     assert table.erase("id = 0 AND note = 'first'", dry_run=True).num_files == 0
-    for path, file in scene.world.store.files.items():
+    for path, file in scenario.world.store.files.items():
         if path.endswith(".parquet") and not path.startswith(".hoodie/"):
             rows = pq.ParquetFile(pa.BufferReader(file.data)).read().to_pylist()
             assert not any(map(is_erased, rows)), f"{path} holds an erased row"
 
 
-def _check_retained(scene, table, models):
+def _check_retained(scenario, table, models):
     """Every snapshot that the table promises is whole."""
-    found, commits = table.describe(), scene.commits()
+    found, commits = table.describe(), scenario.commits()
     for count, instant in enumerate(commits, 1):
         time = instant.requested
         if time >= (found.earliest_retained or "") or time in found.savepoints:
             rows = _by_key(table.scan(as_of=time).to_arrow().to_pylist())
             is_in_order = {one for one in commits if one.requested <= time} == set(commits[:count])
             assert rows == models[count] or not is_in_order, f"the rows as of {time} have changed"
-    for attempt in scene.attempts:
+    for attempt in scenario.attempts:
         if attempt.operation.kind == "savepoint" and attempt.result:
             assert attempt.result.requested_time in found.savepoints, "a savepoint was lost"
 
 
 def _needed(state):
-    horizons = [None, *(InstantRange(requested=time) for time in state.timeline.savepoints)]
+    instant_ranges = [None, *(InstantRange(requested=time) for time in state.timeline.savepoints)]
     slices = [
-        one for instant_range in horizons for one in Snapshot(state, instant_range).all_slices()
+        one
+        for instant_range in instant_ranges
+        for one in Snapshot(state, instant_range).all_slices()
     ]
     # A slice keeps every log that is named after it, as in version 6.
     bases = {(one.file_id, one.base_instant) for one in slices}
@@ -168,39 +172,39 @@ def _saved_by_name(state):
             yield from (join_path(partition, name) for name in saved["savepointDataFile"])
 
 
-def _check_files(scene, state):
+def _check_files(scenario, state):
     """Spark goes by the folders or the metadata table, where we go by the commits."""
     commits = map(state.history.commit, state.history.newest_first())
     named = {stat.path: stat.size for commit in commits for stat in commit.stats}
-    if scene.was_cleaned:
+    if scenario.was_cleaned:
         named = {path: named[path] for path in _needed(state)}
     stored = {
         path: len(file.data)
-        for path, file in scene.world.store.files.items()
+        for path, file in scenario.world.store.files.items()
         if not path.startswith(".hoodie/") and parse_file_name(path.rpartition("/")[2])
     }
     stray, lost = sorted(stored.items() - named.items()), sorted(named.items() - stored.items())
     assert stored == named, f"stray files: {stray}; lost files: {lost}"
-    if scene.shape.has_metadata or state.config.metadata_partitions:
+    if scenario.variant.has_metadata or state.config.metadata_partitions:
         listed = MetadataTable(state.storage).list_files(state.config, state.timeline)
         assert listed is not None, "the metadata table lacks a commit"
         sizes = {
             join_path(p, name): size for p, own in listed.items() for name, size in own.items()
         }
         assert sizes == named, "the metadata table disagrees with the commits"
-        _check_metadata_timeline(scene)
+        _check_metadata_timeline(scenario)
 
 
-def _check_indexes(scene, table):
-    assert len(list_metadata_partitions(table)) == (3 if scene.shape.version == 6 else 4), (
+def _check_indexes(scenario, table):
+    assert len(list_metadata_partitions(table)) == (3 if scenario.variant.version == 6 else 4), (
         "an index is gone"
     )
     assert_verifies(table)
 
 
-def _check_metadata_timeline(scene):
-    folder = ".hoodie/metadata/.hoodie" + ("/timeline" if scene.shape.version > 6 else "")
-    instants = [parse_instant(name) for name in scene.world.store.listing(folder).files]
+def _check_metadata_timeline(scenario):
+    folder = ".hoodie/metadata/.hoodie" + ("/timeline" if scenario.variant.version > 6 else "")
+    instants = [parse_instant(name) for name in scenario.world.store.listing(folder).files]
     completed = [one.requested for one in instants if one and one.is_commit]
     begun = {one.requested for one in instants if one}
     assert sorted(completed) == sorted(begun), "a metadata instant is pending, or completed twice"

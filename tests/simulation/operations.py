@@ -23,8 +23,8 @@ WRITES = (
 RECORDED = (*WRITES, "erase")
 """Those whose commits carry their names."""
 ALTERATIONS = ("add", "rename", "enable_metadata")
-UPKEEP = ("clean", "archive", "savepoint")
-KINDS = (*WRITES, *ALTERATIONS, "compact", "cluster", *UPKEEP, "erase")
+HISTORY_SERVICES = ("clean", "archive", "savepoint")
+KINDS = (*WRITES, *ALTERATIONS, "compact", "cluster", *HISTORY_SERVICES, "erase")
 BEGINNING = "2030-01-01T00:00:30Z"
 """After the first rows were written, and before any run."""
 

@@ -25,7 +25,7 @@ class Scheduler:
             self.elapsed = due
             return
         turn = self._queue(due)
-        self._pass_on()
+        self._wake_next()
         turn.acquire()
 
     def run(self, *actors):
@@ -39,12 +39,12 @@ class Scheduler:
             except BaseException as error:
                 errors.append(error)
             left.remove(actor)
-            self._pass_on() if left else finished.set()
+            self._wake_next() if left else finished.set()
 
         for actor in actors:
             turn = self._queue(self.elapsed)
             threading.Thread(target=act, args=(actor, turn), daemon=True).start()
-        self._pass_on()
+        self._wake_next()
         assert finished.wait(_STUCK_AFTER_SECONDS), "the schedule is stuck"
         if errors:
             raise errors[0]
@@ -55,7 +55,7 @@ class Scheduler:
         heapq.heappush(self._waiting, (due, next(self._order), turn))
         return turn
 
-    def _pass_on(self):
+    def _wake_next(self):
         self.elapsed, _, turn = heapq.heappop(self._waiting)
         turn.release()
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from tests.simulation.checks import check
 from tests.simulation.operations import WRITES, Operation
-from tests.simulation.scene import INDEXED_SHAPES, SHAPES, new_scene
+from tests.simulation.scenario import INDEXED_VARIANTS, VARIANTS, new_scenario
 from tests.simulation.store import WRITING_VERBS, Crash, Fault
 
 _INDEXED_EVERY = 7
@@ -13,32 +13,36 @@ _CALLS_EACH = 3
 _READS = 3
 _RETRIES = 2
 _KINDS = (*WRITES, "upsert", "update", "add", "compact", "compact", "cluster")
-_UPKEEP = ("clean", "clean", "archive", "archive", "archive", "savepoint")
+_HISTORY_SERVICES = ("clean", "clean", "archive", "archive", "archive", "savepoint")
 _SKEWS = (0, 0, 0, 0.005, -0.7, 4, -15, 40, -200)
 
 
 def run_schedule(seed):
     """Returns the trace of storage requests."""
-    shapes = INDEXED_SHAPES if seed % _INDEXED_EVERY == _INDEXED_EVERY - 1 else SHAPES
-    shape, variant = shapes[seed % len(shapes)], seed // len(SHAPES)
-    is_local, brief_writes = variant % 2 == 1, variant % 3 == 2
+    variants = INDEXED_VARIANTS if seed % _INDEXED_EVERY == _INDEXED_EVERY - 1 else VARIANTS
+    variant, mode = variants[seed % len(variants)], seed // len(VARIANTS)
+    is_local, small_writes_hold_lock = mode % 2 == 1, mode % 3 == 2
     with (
-        new_scene(shape, seed, is_local=is_local, brief_writes=brief_writes) as scene,
-        scene.explaining(f"seed {seed} failed; repeat it with: make simulate SEED={seed}"),
+        new_scenario(
+            variant, seed, is_local=is_local, small_writes_hold_lock=small_writes_hold_lock
+        ) as scenario,
+        scenario.annotating_failures(
+            f"seed {seed} failed; repeat it with: make simulate SEED={seed}"
+        ),
     ):
-        _play(scene)
-        scene.recover()
-        check(scene)
-    return scene.world.trace
+        _play(scenario)
+        scenario.recover()
+        check(scenario)
+    return scenario.world.trace
 
 
-def _play(scene):
-    rng = scene.world.random
+def _play(scenario):
+    rng = scenario.world.random
     kinds = rng.choices(_KINDS, k=_SERVERS * _CALLS_EACH)
-    if scene.shape.has_indexes:
+    if scenario.variant.has_indexes:
         kinds[rng.randrange(len(kinds))] = "index"
     # Both change the properties. On a disk, one made very late can undo the other: a known gap.
-    for only_once in rng.sample(("rename", "enable_metadata"), 1 if scene.world.is_local else 2):
+    for only_once in rng.sample(("rename", "enable_metadata"), 1 if scenario.world.is_local else 2):
         if rng.random() < 0.4:
             kinds[rng.randrange(len(kinds))] = only_once
     operations = [
@@ -46,45 +50,47 @@ def _play(scene):
         for number, kind in enumerate(kinds, 1)
     ]
     if rng.random() < 0.7 and "restore" not in kinds:  # which needs the first rows
-        for number, kind in enumerate(rng.choices(_UPKEEP, k=2 * _SERVERS), 50):
-            place = rng.randint(_SERVERS, len(operations))
-            operations.insert(place, Operation.random(kind, number, rng))
-    shares = [operations[n::_SERVERS] for n in range(_SERVERS)]
+        for number, kind in enumerate(rng.choices(_HISTORY_SERVICES, k=2 * _SERVERS), 50):
+            position = rng.randint(_SERVERS, len(operations))
+            operations.insert(position, Operation.random(kind, number, rng))
+    workloads = [operations[n::_SERVERS] for n in range(_SERVERS)]
     # An impatient client sends a request again while the first may still be running.
-    if twins := [one for one in shares[0] if one.may_be_repeated and one.kind != "staged"]:
-        shares[1].insert(rng.randrange(_CALLS_EACH), rng.choice(twins))
-    fault_rate, patience = rng.choice((0.01, 0.03, 0.08)), rng.choice((0.01, 30, 300))
+    if repeatable := [one for one in workloads[0] if one.may_be_repeated and one.kind != "staged"]:
+        workloads[1].insert(rng.randrange(_CALLS_EACH), rng.choice(repeatable))
+    fault_rate, max_pause = rng.choice((0.01, 0.03, 0.08)), rng.choice((0.01, 30, 300))
     servers = [
-        partial(_serve, scene, f"server-{n}", share, fault_rate, patience)
-        for n, share in enumerate(shares)
+        partial(_serve, scenario, f"server-{n}", workload, fault_rate, max_pause)
+        for n, workload in enumerate(workloads)
     ]
-    scene.world.scheduler.run(*servers, partial(_follow, scene, patience))
+    scenario.world.scheduler.run(*servers, partial(_follow, scenario, max_pause))
 
 
-def _serve(scene, name, operations, fault_rate, patience):
-    world, rng = scene.world, scene.world.random
-    start = partial(world.server, name, partial(_misfortune, world, fault_rate), rng.choice(_SKEWS))
+def _serve(scenario, name, operations, fault_rate, max_pause):
+    world, rng = scenario.world, scenario.world.random
+    start = partial(
+        world.server, name, partial(_random_fault, world, fault_rate), rng.choice(_SKEWS)
+    )
     table = start()
     for operation in operations:
         for _ in range(1 + _RETRIES * operation.may_be_repeated):
-            world.scheduler.sleep(rng.choice((0, patience * rng.random())))
-            error = scene.attempt(operation, table).error
+            world.scheduler.sleep(rng.choice((0, max_pause * rng.random())))
+            error = scenario.attempt(operation, table).error
             if isinstance(error, Crash):
                 table = start()
             if error is None:
                 break
 
 
-def _follow(scene, patience):
-    world = scene.world
+def _follow(scenario, max_pause):
+    world = scenario.world
     table = world.server("reader", partial(_delay, world))
     for _ in range(_READS):
-        world.scheduler.sleep(world.random.choice((0.05, patience)) * world.random.random())
-        scene.read_increment(table)
-    scene.read_snapshot(table)
+        world.scheduler.sleep(world.random.choice((0.05, max_pause)) * world.random.random())
+        scenario.read_increment(table)
+    scenario.read_snapshot(table)
 
 
-def _misfortune(world, rate, verb, path):
+def _random_fault(world, rate, verb, path):
     if world.random.random() < (rate if verb in WRITING_VERBS else rate / 8):
         return world.random.choice(list(Fault))
     return _delay(world, verb, path)

@@ -4,8 +4,8 @@ import itertools
 from functools import partial
 
 from tests.simulation.checks import check
-from tests.simulation.operations import KINDS, UPKEEP, Operation
-from tests.simulation.scene import new_scene
+from tests.simulation.operations import HISTORY_SERVICES, KINDS, Operation
+from tests.simulation.scenario import new_scenario
 from tests.simulation.store import WRITING_VERBS, Fault
 
 SUBJECTS = (*KINDS, "start_metadata", "rollback")
@@ -14,15 +14,15 @@ INDEX_SUBJECTS = (*KINDS, "rollback", "index", "first_index")
 """For tables with indexes. The last two build them anew, and after they were dropped."""
 
 
-class Trap:
+class FaultInjector:
     """Counts only requests that write: a fault just before a read is one before the next write."""
 
-    def __init__(self, fault, place):
+    def __init__(self, fault, position):
         self._fault = fault
-        self._left = place
+        self._left = position
 
     @property
-    def has_sprung(self):
+    def has_fired(self):
         return self._left < 0
 
     def __call__(self, verb, _path):
@@ -32,72 +32,80 @@ class Trap:
         return self._fault if self._left == -1 else None
 
 
-def sweep(subject, shape, fault, *, first=0, stride=1):
+def sweep(subject, variant, fault, *, first=0, stride=1):
     """Returns how many times the fault struck."""
-    places = itertools.count(first, stride)
-    return len(list(itertools.takewhile(partial(_strike, subject, shape, fault), places)))
+    positions = itertools.count(first, stride)
+    return len(
+        list(itertools.takewhile(partial(_run_with_fault, subject, variant, fault), positions))
+    )
 
 
-def _strike(subject, shape, fault, place):
+def _run_with_fault(subject, variant, fault, position):
     """False if the operation was over before that place."""
-    trap = Trap(fault, place)
+    injector = FaultInjector(fault, position)
     # The variants go by the shape, so that the requests stay the same from place to place.
     with (
-        new_scene(shape, is_local=shape.version == 6, brief_writes=shape.has_metadata) as scene,
-        scene.explaining(f"{subject} on {shape} failed with {fault.name} at write {place}"),
+        new_scenario(
+            variant, is_local=variant.version == 6, small_writes_hold_lock=variant.has_metadata
+        ) as scenario,
+        scenario.annotating_failures(
+            f"{subject} on {variant} failed with {fault.name} at write {position}"
+        ),
     ):
-        _play(scene, subject, trap, has_company=fault is not Fault.CRASH)
-        scene.recover()
-        check(scene)
-    return trap.has_sprung
+        _play(scenario, subject, injector, has_rival=fault is not Fault.CRASH)
+        scenario.recover()
+        check(scenario)
+    return injector.has_fired
 
 
-def _play(scene, subject, trap, has_company):
-    world = scene.world
+def _play(scenario, subject, injector, has_rival):
+    world = scenario.world
     if subject == "rollback":
-        _leave_a_dead_write(scene)
-    elif subject in (*UPKEEP, "erase"):
-        _make_history(scene)
+        _leave_a_dead_write(scenario)
+    elif subject in (*HISTORY_SERVICES, "erase"):
+        _make_history(scenario)
     elif subject == "start_metadata":
-        scene.attempt(Operation.random("enable_metadata", 1, world.random), world.server())
+        scenario.attempt(Operation.random("enable_metadata", 1, world.random), world.server())
     elif subject == "restore":
-        scene.attempt(Operation.random("overwrite", 1, world.random), world.server())
+        scenario.attempt(Operation.random("overwrite", 1, world.random), world.server())
     elif subject == "first_index":
         world.server().index(drop=["column_stats", "record_index"])
         subject = "index"
     operation = Operation.random(
         subject if subject in (*KINDS, "index") else "upsert", 2, world.random
     )
-    actors = [partial(scene.attempt, operation, world.server("victim", trap))]
-    world.scheduler.run(*actors, *[partial(_overtake, scene, subject)] * has_company)
-    scene.read_snapshot(world.server("reader"))
+    actors = [partial(scenario.attempt, operation, world.server("victim", injector))]
+    world.scheduler.run(*actors, *[partial(_run_rival, scenario, subject)] * has_rival)
+    scenario.read_snapshot(world.server("reader"))
 
 
-def _make_history(scene):
-    table = scene.world.server()
+def _make_history(scenario):
+    table = scenario.world.server()
     for number, kind in enumerate(["update", "archive", "compact", "overwrite", "update"], 10):
-        assert not scene.attempt(Operation.random(kind, number, scene.world.random), table).error
+        assert not scenario.attempt(
+            Operation.random(kind, number, scenario.world.random), table
+        ).error
 
 
-def _leave_a_dead_write(scene):
+def _leave_a_dead_write(scenario):
     def crash_after_output(verb, _path):
         verbs.append(verb)
         return Fault.CRASH if "output" in verbs and verb == "swap" else None
 
     verbs = []
-    doomed = Operation.random("update", 1, scene.world.random, has_id=False)
-    assert scene.attempt(doomed, scene.world.server("dead", crash_after_output)).error
-    scene.world.scheduler.sleep(200)
+    doomed = Operation.random("update", 1, scenario.world.random, has_id=False)
+    assert scenario.attempt(doomed, scenario.world.server("dead", crash_after_output)).error
+    scenario.world.scheduler.sleep(200)
 
 
-def _overtake(scene, subject):
+def _run_rival(scenario, subject):
     """While the victim is paused, and once its heartbeat has run out, another server goes on."""
-    world = scene.world
+    world = scenario.world
     table = world.server("other")
     steps = [(1, "update"), (0, "compact"), (200, "upsert")]
     if subject != "restore":  # which needs the first rows
         steps += [(0, "clean"), (0, "archive")]
     for number, (wait, kind) in enumerate(steps, 3):
         world.scheduler.sleep(wait)
-        assert not scene.attempt(Operation.random(kind, number, world.random), table).error
-        scene.read_increment(table)
+        assert not scenario.attempt(Operation.random(kind, number, world.random), table).error
+        scenario.read_increment(table)

@@ -5,7 +5,7 @@ import pytest
 from hudi_flight_engine.commit import inflight
 from hudi_flight_engine.commit.lock import TableLock
 from hudi_flight_engine.errors import ConflictError
-from tests.simulation.scene import INDEXED_SHAPES, SHAPES, Shape
+from tests.simulation.scenario import INDEXED_VARIANTS, VARIANTS, TableVariant
 from tests.simulation.schedules import run_schedule
 from tests.simulation.store import Fault
 from tests.simulation.sweeps import SUBJECTS, sweep
@@ -14,39 +14,40 @@ from tests.simulation.sweeps import SUBJECTS, sweep
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_a_crash_loses_nothing_and_leaves_nothing(subject):
     number = SUBJECTS.index(subject)
-    shape = SHAPES[(number + 6) % len(SHAPES)]
-    assert sweep(subject, shape, Fault.CRASH, first=number % 3, stride=3) > 0
+    variant = VARIANTS[(number + 6) % len(VARIANTS)]
+    assert sweep(subject, variant, Fault.CRASH, first=number % 3, stride=3) > 0
 
 
 @pytest.mark.parametrize(
-    ("subject", "shape"), [("update", Shape("mor", 9, True)), ("compact", Shape("mor", 6, False))]
+    ("subject", "shape"),
+    [("update", TableVariant("mor", 9, True)), ("compact", TableVariant("mor", 6, False))],
 )
-def test_a_server_that_wakes_late_does_no_harm(subject, shape):
-    assert sweep(subject, shape, Fault.LONG_PAUSE, first=1, stride=3) > 0
+def test_a_server_that_wakes_late_does_no_harm(subject, variant):
+    assert sweep(subject, variant, Fault.LONG_PAUSE, first=1, stride=3) > 0
 
 
 @pytest.mark.parametrize(
     ("subject", "shape"), [("upsert", 0), ("overwrite", 2), ("first_index", 1)]
 )
-def test_the_indexes_stay_true_through_a_crash(subject, shape):
-    assert sweep(subject, INDEXED_SHAPES[shape], Fault.CRASH, first=8, stride=9) > 0
+def test_the_indexes_stay_true_through_a_crash(subject, variant):
+    assert sweep(subject, INDEXED_VARIANTS[variant], Fault.CRASH, first=8, stride=9) > 0
 
 
 @pytest.mark.parametrize("fault", [Fault.EXCEPTION, Fault.LATE_EXCEPTION])
 def test_an_unexpected_exception_loses_and_doubles_nothing(fault):
-    assert sweep("append", Shape("mor", 9, True), fault, first=1, stride=3) > 0
+    assert sweep("append", TableVariant("mor", 9, True), fault, first=1, stride=3) > 0
 
 
 def test_a_server_that_wakes_after_archival_forgets_its_own_late_files():
-    assert sweep("erase", Shape("mor", 6, False), Fault.LONG_PAUSE, first=9, stride=100) == 1
+    assert sweep("erase", TableVariant("mor", 6, False), Fault.LONG_PAUSE, first=9, stride=100) == 1
 
 
 @pytest.mark.parametrize(
     ("subject", "version", "place"), [("delete", 9, 23), ("upsert", 9, 25), ("append", 6, 24)]
 )
-def test_a_late_plan_of_an_archived_compaction_leaves_the_indexes_true(subject, version, place):
-    (shape,) = (one for one in INDEXED_SHAPES if str(one) == f"mor-{version}-metadata-indexes")
-    assert sweep(subject, shape, Fault.LONG_PAUSE, first=place, stride=100) == 1
+def test_a_late_plan_of_an_archived_compaction_leaves_the_indexes_true(subject, version, position):
+    (variant,) = (one for one in INDEXED_VARIANTS if str(one) == f"mor-{version}-metadata-indexes")
+    assert sweep(subject, variant, Fault.LONG_PAUSE, first=position, stride=100) == 1
 
 
 @pytest.mark.parametrize("seed", range(0, 72, 9))
@@ -70,7 +71,7 @@ def test_it_catches_a_missing_fence(monkeypatch):
     monkeypatch.setattr(TableLock, "log_intent", lambda *_: None)
     monkeypatch.setattr(TableLock, "_check_lease", lambda _: None)
     with pytest.raises(AssertionError):
-        sweep("update", Shape("cow", 9, False), Fault.PAUSE, first=6)
+        sweep("update", TableVariant("cow", 9, False), Fault.PAUSE, first=6)
 
 
 def _failures(seeds):

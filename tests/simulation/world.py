@@ -18,7 +18,7 @@ _PAUSE_SECONDS = {Fault.PAUSE: 45, Fault.LONG_PAUSE: 500}
 
 
 @dataclass
-class _Ticker:
+class _PeriodicTask:
     seconds: float
     tick: object
     due: float
@@ -41,14 +41,14 @@ class World:
         self._own = threading.local()
 
     @contextmanager
-    def running(self, *, brief_writes=True):
+    def running(self, *, small_writes_hold_lock=True):
         """With `brief_writes` off, small writes let go of the lock as large ones do."""
         replacements = {
             "runtime.threads.BoundedExecutor.submit": submit_inline,
-            "commit.lock.run_periodically": self._ticking,
-            "commit.inflight.run_periodically": self._ticking,
+            "commit.lock.run_periodically": self._run_periodically,
+            "commit.inflight.run_periodically": self._run_periodically,
         }
-        if not brief_writes:
+        if not small_writes_hold_lock:
             replacements["write.committer._SMALL_WRITE_BYTES"] = 0
         with ExitStack() as patches:
             patches.enter_context(patch("functools.cached_property.__get__", _get_without_lock))
@@ -63,7 +63,7 @@ class World:
             fault = faults(verb, path)
             self.scheduler.sleep(_PAUSE_SECONDS.get(fault, _REQUEST_SECONDS))
             if path != LOCK_FILE and fault is None:
-                self._tick()
+                self._run_due_tasks()
             self.trace.append(f"{self.scheduler.elapsed:10.4f} {name} {verb} {path} {fault or ''}")
             return fault
 
@@ -76,19 +76,19 @@ class World:
         return Table(Connection(self.store, before, is_local=self.is_local), runtime)
 
     @contextmanager
-    def _ticking(self, seconds, tick, _purpose):
+    def _run_periodically(self, seconds, tick, _purpose):
         tickers = vars(self._own).setdefault("tickers", [])
-        tickers.append(_Ticker(seconds, tick, self.scheduler.elapsed + seconds))
+        tickers.append(_PeriodicTask(seconds, tick, self.scheduler.elapsed + seconds))
         try:
             yield
         finally:
             tickers.pop()
 
-    def _tick(self):
+    def _run_due_tasks(self):
         """A paused server gives no sign of life. The overdue ones come between its requests."""
-        for ticker in getattr(self._own, "tickers", ()):
-            if ticker.due <= self.scheduler.elapsed:
-                ticker.due = float("inf")
+        for task in getattr(self._own, "tickers", ()):
+            if task.due <= self.scheduler.elapsed:
+                task.due = float("inf")
                 with log_failures("a sign of life"):
-                    ticker.tick()
-                ticker.due = self.scheduler.elapsed + ticker.seconds
+                    task.tick()
+                task.due = self.scheduler.elapsed + task.seconds

@@ -36,5 +36,5 @@ def at_commit_point():
     return wanted
 
 
-def at_publishing(verb, path):
+def at_completed_instant(verb, path):
     return verb == "create" and path.endswith("commit") and "metadata" not in path

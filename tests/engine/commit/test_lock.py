@@ -6,7 +6,7 @@ import pytest
 from hudi_flight_engine.commit.lock import LEASE_SECONDS, LOCK_FILE, SPARK_LOCK_FILE
 from hudi_flight_engine.errors import ConflictError, CorruptError, StorageError, UnsupportedError
 from hudi_flight_engine.timeline.times import epoch_ms
-from tests.engine.commit.servers import at_commit_point, at_publishing, create, once, pending
+from tests.engine.commit.servers import at_commit_point, at_completed_instant, create, once, pending
 from tests.simulation.store import Crash, Fault
 from tests.support.tables import read, rewrite, rows
 
@@ -117,7 +117,7 @@ def test_a_holder_that_keeps_coming_back_gives_a_waiter_a_turn(world):
 def test_the_next_holder_carries_out_a_decision(world):
     table = create(world)
     with pytest.raises(Crash):
-        world.server(faults=once(Fault.CRASH, at_publishing)).upsert(rows(ROW))
+        world.server(faults=once(Fault.CRASH, at_completed_instant)).upsert(rows(ROW))
     assert read(table) == []
     world.scheduler.sleep(2 * LEASE_SECONDS)
     assert keeps_spark_out(world)
@@ -128,7 +128,7 @@ def test_the_next_holder_carries_out_a_decision(world):
 def test_a_decision_is_void_once_spark_has_begun_to_roll_it_back(world):
     table = create(world)
     with pytest.raises(Crash):
-        world.server(faults=once(Fault.CRASH, at_publishing)).upsert(rows(ROW))
+        world.server(faults=once(Fault.CRASH, at_completed_instant)).upsert(rows(ROW))
     world.store.put(f".hoodie/timeline/{int(pending(table)[0]) + 5}.rollback.requested", b"")
     with table._context.lock.held():
         assert read(table) == []
@@ -144,7 +144,7 @@ def test_a_decision_outlasts_what_a_stalled_archiver_does_late(world, step):
     if step == "removed":
         world.store.files[oldest] = before[oldest]
     with pytest.raises(Crash):
-        world.server(faults=once(Fault.CRASH, at_publishing)).upsert(rows((1, 9, "decided")))
+        world.server(faults=once(Fault.CRASH, at_completed_instant)).upsert(rows((1, 9, "decided")))
     if not world.store.files.pop(oldest, None):
         world.store.files[oldest] = before[oldest]
     with table._context.lock.held():
@@ -160,14 +160,14 @@ def test_a_void_decision_leaves_nothing_in_the_metadata_table(world):
         return fault
 
     table = create(world, properties={"hoodie.metadata.enable": "true"})
-    fail, void = once(Fault.FAILURE, at_publishing), []
+    fail, void = once(Fault.FAILURE, at_completed_instant), []
     with pytest.raises(StorageError):
         world.server(faults=overtaken).upsert(rows(ROW))
     assert [path for path in world.store.files if void[0] in path] == []
 
 
 @pytest.mark.parametrize("fault", [Fault.FAILURE, Fault.LOST_REPLY, Fault.DUPLICATE, Fault.PAUSE])
-@pytest.mark.parametrize("place", [at_commit_point, lambda: at_publishing])
+@pytest.mark.parametrize("place", [at_commit_point, lambda: at_completed_instant])
 def test_one_mishap_at_the_commit_is_not_the_callers_concern(world, fault, place):
     create(world)
     table = world.server(faults=once(fault, place()))

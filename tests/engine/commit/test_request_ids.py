@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError, StorageError
-from tests.engine.commit.servers import HOUR, at_publishing, create, once
+from tests.engine.commit.servers import HOUR, at_completed_instant, create, once
 from tests.simulation.store import Fault
 from tests.support.tables import read, rows
 
@@ -100,7 +100,7 @@ def test_old_ids_are_forgotten(world):
 def test_a_write_of_unknown_outcome_lands_once_when_repeated(world):
     table = create(world)
     cut_off = world.server(
-        faults=lambda *request: Fault.FAILURE if at_publishing(*request) else None
+        faults=lambda *request: Fault.FAILURE if at_completed_instant(*request) else None
     )
     with pytest.raises(StorageError, match="same request_id"):
         cut_off.append(rows(ROW), request_id="r")

@@ -94,7 +94,7 @@ def test_calls_with_sequences_share_a_commit(tmp_path):
 @pytest.mark.parametrize("version", [6, 9])
 @pytest.mark.parametrize("rival", ["w", "other", None])
 def test_a_write_that_another_server_overtakes(version, rival):
-    with World().running(brief_writes=False) as world:
+    with World().running(small_writes_hold_lock=False) as world:
         fast = servers.create(world, version=version)
         options = {"writer_id": rival, "sequence": 5} if rival else {}
         waiting = [

@@ -10,7 +10,7 @@ from hudi_flight_engine.errors import (
     NotFoundError,
     SchemaMismatchError,
 )
-from tests.engine.commit.servers import HOUR, at_commit_point, at_publishing, create, once
+from tests.engine.commit.servers import HOUR, at_commit_point, at_completed_instant, create, once
 from tests.simulation.store import Crash, Fault
 from tests.support.tables import counts, read, rows
 
@@ -78,7 +78,7 @@ def test_an_abort_that_overtakes_a_commit_wins(world, table, part):
 
 def test_a_decided_commit_outlives_its_transaction(world, table, part):
     with pytest.raises(Crash):
-        world.server(faults=once(Fault.CRASH, at_publishing)).commit("t", [part])
+        world.server(faults=once(Fault.CRASH, at_completed_instant)).commit("t", [part])
     del world.store.files[f"{STAGED}/t/deadline"]
     assert table.commit("t", [part]).duplicate
     assert read(table) == [ROW]

@@ -21,7 +21,7 @@ from tests.support.indexes import ALL_INDEXES
 _TIMELINE_FOLDERS = (".hoodie", ".hoodie/timeline")
 
 
-class Shape(NamedTuple):
+class TableVariant(NamedTuple):
     type: str
     version: int
     has_metadata: bool
@@ -32,11 +32,11 @@ class Shape(NamedTuple):
         return f"{self.type}-{self.version}{'-metadata' * self.has_metadata}{suffix}"
 
 
-SHAPES = [Shape(*one) for one in itertools.product(("mor", "cow"), (9, 6), (True, False))]
-INDEXED_SHAPES = [
-    Shape("mor", 9, True, True),
-    Shape("cow", 8, True, True),
-    Shape("mor", 6, True, True),
+VARIANTS = [TableVariant(*one) for one in itertools.product(("mor", "cow"), (9, 6), (True, False))]
+INDEXED_VARIANTS = [
+    TableVariant("mor", 9, True, True),
+    TableVariant("cow", 8, True, True),
+    TableVariant("mor", 6, True, True),
 ]
 
 
@@ -49,7 +49,7 @@ class Attempt:
     error: BaseException | None = None
 
     @property
-    def is_in_doubt(self):
+    def is_outcome_unknown(self):
         return isinstance(self.error, Crash | StorageError | UnexpectedError)
 
 
@@ -60,10 +60,10 @@ class Read(NamedTuple):
     commits_after: int
 
 
-class Scene:
-    def __init__(self, world, shape, first_rows):
+class Scenario:
+    def __init__(self, world, variant, first_rows):
         self.world = world
-        self.shape = shape
+        self.variant = variant
         self.first_rows = first_rows
         self.attempts = []
         self.snapshots = []
@@ -109,7 +109,7 @@ class Scene:
                 raise error
 
     @contextmanager
-    def explaining(self, note):
+    def annotating_failures(self, note):
         """A failure gets the note, and the requests that led to it as `trace`."""
         try:
             yield
@@ -132,19 +132,19 @@ class Scene:
 
 
 @contextmanager
-def new_scene(shape, seed=0, *, is_local=False, brief_writes=True):
-    files, rows = _beginning(shape)
+def new_scenario(variant, seed=0, *, is_local=False, small_writes_hold_lock=True):
+    files, rows = _initial_table(variant)
     # Late enough for the slowest clock to be past the time that restores go back to.
     world = World(seed, files, elapsed=300.0, is_local=is_local)
-    with world.running(brief_writes=brief_writes):
-        yield Scene(world, shape, rows)
+    with world.running(small_writes_hold_lock=small_writes_hold_lock):
+        yield Scenario(world, variant, rows)
 
 
 @cache
-def _beginning(shape):
+def _initial_table(variant):
     """Logs to compact, and a metadata table that is compacted at every other commit."""
     properties = {
-        "hoodie.metadata.enable": str(shape.has_metadata).lower(),
+        "hoodie.metadata.enable": str(variant.has_metadata).lower(),
         "hoodie.metadata.compact.max.delta.commits": "2",
         "hoodie.keep.min.commits": "2",
         "hoodie.archive.beyond.savepoint": "true",
@@ -156,10 +156,10 @@ def _beginning(shape):
     ]
     with World(random.Random("beginning").random()).running() as world:
         table = world.server()
-        key = ["id", "p"] if shape.has_indexes else ["id"]  # a record index has each key once
-        layout = TableDefinition("t", shape.type, shape.version, key, ["p"], ["ts"], False)
+        key = ["id", "p"] if variant.has_indexes else ["id"]  # a record index has each key once
+        layout = TableDefinition("t", variant.type, variant.version, key, ["p"], ["ts"], False)
         create_table(table._context, layout, SCHEMA, properties)
-        if shape.has_indexes:
+        if variant.has_indexes:
             table.alter(properties=ALL_INDEXES)
         table.upsert(pa.Table.from_pylist(rows, SCHEMA))
         table.upsert(pa.Table.from_pylist(rows[::3], SCHEMA))
