@@ -129,7 +129,7 @@ def new_config(
     config.check_readable()
     config.check_writable()
     check_service_properties(config)
-    bloom_settings(config)
+    bloom_settings(config)  # refuses bad ones
     if config.merging.needs_java:
         raise UnsupportedError(f"{config.merging.needs_java}, which is Java code")
     if definition.global_keys and not config.global_keys:
@@ -164,7 +164,7 @@ def changed_config(config: TableConfig, changes: Mapping[str, str | None]) -> Ta
     changed = TableConfig({name: value for name, value in merged.items() if value is not None})
     changed.check_writable()
     check_service_properties(changed)
-    bloom_settings(changed)
+    bloom_settings(changed)  # refuses bad ones
     return changed
 
 
@@ -218,7 +218,7 @@ def _version_properties(version: int) -> dict[str, str]:
 
 
 def _merge_properties(definition: TableDefinition, given: Mapping[str, str]) -> dict[str, str]:
-    """Say how rows merge in the way of the table's version. A user may have used any version's."""
+    """Return the merge properties of the table's version. A user may have given any version's."""
     payload = given.get(_PAYLOAD, "")
     modes = {_PAYLOAD_PACKAGE + known: mode for mode, (known, _) in _MODES.items()}
     if payload and payload not in modes:

@@ -20,7 +20,7 @@ _WRAPPERS = ("SPARK_SQL", "org.apache.spark.sql.hudi.command.SqlKeyGenerator")
 
 
 class GeneratorType(Enum):
-    """A built-in generator. The name is that of the property, and the value starts the class's."""
+    """A built-in generator, named as in the type property. The value starts its class's name."""
 
     SIMPLE = "Simple"
     COMPLEX = "Complex"
@@ -81,6 +81,5 @@ def time_setting(config: TableConfig, name: str) -> str:
 def _default_type(key: Sequence[str], partition_by: Sequence[str]) -> GeneratorType:
     if not partition_by:
         return GeneratorType.NON_PARTITION
-    return (
-        GeneratorType.SIMPLE if len(key) <= 1 and len(partition_by) == 1 else GeneratorType.COMPLEX
-    )
+    is_simple = len(key) <= 1 and len(partition_by) == 1
+    return GeneratorType.SIMPLE if is_simple else GeneratorType.COMPLEX

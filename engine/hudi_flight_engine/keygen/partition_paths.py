@@ -153,6 +153,7 @@ def possible_path_formats(
     `dashes_to_slashes` stands for Spark's setting of slash-separated dates, which it does not
     record.
     """
+    # Hudi applies that setting only where it formats each column on its own.
     is_alone = len(config.partition_by) == 1 or generator_type(config) is GeneratorType.CUSTOM
     dashes_to_slashes = is_alone and (dashes_to_slashes or config.flag(_SLASHED_DATES))
     choices = [
@@ -169,9 +170,8 @@ def level_tags(config: TableConfig) -> list[str]:
     generator = generator_type(config)
     if generator is GeneratorType.CUSTOM:
         return partition_tags(config)
-    return ["TIMESTAMP" if generator is GeneratorType.TIMESTAMP else "SIMPLE"] * len(
-        config.partition_by
-    )
+    tag = "TIMESTAMP" if generator is GeneratorType.TIMESTAMP else "SIMPLE"
+    return [tag] * len(config.partition_by)
 
 
 def _possible_levels(
@@ -180,9 +180,7 @@ def _possible_levels(
     levels: list[PathLevel] = []
     if tag != "TIMESTAMP":
         styles = list(TimestampStyle) if is_zoned_timestamp(data_type) else [TimestampStyle.MICROS]
-        levels += [
-            _ValueLevel(name, timestamp_style, dashes_to_slashes) for timestamp_style in styles
-        ]
+        levels += [_ValueLevel(name, style, dashes_to_slashes) for style in styles]
     if tag != "SIMPLE":
         levels += possible_time_levels(config, name, data_type)
     return levels
@@ -282,12 +280,10 @@ def _known_values(config: TableConfig, schema: pa.Schema, path: str) -> dict[str
     values = {}
     for name, tag, folder in zip(config.partition_by, tags, folders, strict=True):
         data_type = type_at(schema, name)
-        text = (
-            _folder_value_text(config, name, data_type, folder)
-            if tag == "SIMPLE" and data_type
-            else None
-        )
-        if data_type and text and (value := _parse_value(text, data_type, name)) is not None:
+        if tag != "SIMPLE" or not data_type:
+            continue
+        text = _folder_value_text(config, name, data_type, folder)
+        if text and (value := _parse_value(text, data_type, name)) is not None:
             values[name] = value
     return values
 
@@ -314,17 +310,12 @@ def _parse_value(text: str, data_type: pa.DataType, name: str) -> pa.Scalar[Any]
     """Return the one value that prints as this text, or None."""
     if text == DEFAULT_PARTITION:
         return pa.scalar(None, data_type)
-    if not (
-        has_stable_text(data_type)
-        or pa.types.is_timestamp(data_type)
-        or pa.types.is_floating(data_type)
-    ):
+    is_timestamp = pa.types.is_timestamp(data_type)
+    if not (has_stable_text(data_type) or is_timestamp or pa.types.is_floating(data_type)):
         return None
     try:
         column = pa.chunked_array([[text]], pa.string())
-        values = (column.cast(pa.int64()) if pa.types.is_timestamp(data_type) else column).cast(
-            data_type
-        )
+        values = (column.cast(pa.int64()) if is_timestamp else column).cast(data_type)
         return values[0] if java_text(values, name)[0].as_py() == text else None
     except (pa.ArrowInvalid, InvalidRequestError, UnicodeError):
         return None

@@ -62,8 +62,7 @@ from hudi_flight_engine.schema.columns import (
 from hudi_flight_engine.schema.table_schema import TableSchema
 
 StatsColumns = dict[str, BoundEncoding]
-"""The columns that have statistics, and how each one's bounds are stored. Dots reach into structs.
-"""
+"""The columns that have statistics, by dotted name, and how each one's bounds are stored."""
 PartitionAndName = tuple[str, str]
 """A data file: its partition path and its name."""
 
@@ -73,6 +72,7 @@ MAX_STATS_COLUMNS = "hoodie.metadata.index.column.stats.max.columns.to.index"
 LOW, HIGH, HAS_NULL, HAS_VALUE = "low", "high", "has_null", "has_value"
 """The columns of decoded bounds. A null bound is unknown; the flags mean "may have"."""
 COUNT, IS_TIGHT = "count", "is_tight"
+"""The number of values, and whether the record is *tight*: complete without earlier ones."""
 
 _ALWAYS_INDEXED = COMMIT_TIME, PARTITION_PATH, RECORD_KEY
 _HASH_SEED = 0xFFFFFFFFDABADABA
@@ -101,14 +101,14 @@ def choose_stats_columns(
     there. So we write those that it expects now, and those that its next write would add. Raises
     `UnsupportedError` if we could not keep the statistics true.
     """
-    version = definitions.version_of(COLUMN_STATS)
-    if definitions.version_of(PARTITION_STATS) != version:
+    version = definitions.format_version(COLUMN_STATS)
+    if definitions.format_version(PARTITION_STATS) != version:
         raise UnsupportedError("statistics of files and of partitions in different versions")
     if config.merge_on_read and config.merging.fill:
         raise UnsupportedError("statistics of logs whose rows are filled in from older ones")
     names = list(definitions.columns or _default_columns(config, before, version))
-    names += config.names(STATS_COLUMN_LIST) if after != before else ()
     if after != before:
+        names += config.names(STATS_COLUMN_LIST)
         names += _new_names(names, before, after)
         earlier = set(_default_columns(config, before, version))
         names += [name for name in _default_columns(config, after, version) if name not in earlier]
@@ -121,7 +121,7 @@ def _default_columns(config: TableConfig, schema: TableSchema, version: str) -> 
         return [*_ALWAYS_INDEXED, *listed]
     fields = [field for field in schema.storage_schema if not pa.types.is_nested(field.type)]
     if config.version == 6:  # Hudi 0.15 expects every column
-        return [*(field.name for field in (*META_FIELDS, *fields))]
+        return [field.name for field in (*META_FIELDS, *fields)]
     names = [field.name for field in fields if bound_encoding(field.type, version)]
     return [*_ALWAYS_INDEXED, *names[: config.number(MAX_STATS_COLUMNS, 32)]]
 
@@ -185,7 +185,7 @@ def partition_stats_key(column: str, partition: str) -> str:
     return _short_hash(column) + _short_hash(partition or ROOT_PARTITION)
 
 
-def column_stats_keys(column: str, files: Iterable[tuple[str, str]]) -> pa.StringArray:
+def column_stats_keys(column: str, files: Iterable[PartitionAndName]) -> pa.StringArray:
     """Return the key of a column's record for each of these files."""
     keys = [partition_stats_key(column, partition) + _long_hash(name) for partition, name in files]
     return pa.array(keys, pa.string())
@@ -269,11 +269,9 @@ def encode_range(
     """
 
     def wrapped(bound: Any) -> Any:
-        return (
-            None
-            if bound is None
-            else (_wrapper_branch(encoding.wrapper), {"value": encoding.encode_bound(bound)})
-        )
+        if bound is None:
+            return None
+        return _wrapper_branch(encoding.wrapper), {"value": encoding.encode_bound(bound)}
 
     stats = {
         "fileName": name,
@@ -302,24 +300,19 @@ def decode_range(
     stats = decode_payload(value, schema)[_STATS_FIELD]
     if not stats or stats["isDeleted"] or not (is_merged or stats.get("isTightBound")):
         return None
-    low, high, count, null_count = (
-        stats[name] for name in ("minValue", "maxValue", *_COUNT_FIELDS[:2])
-    )
+    count, null_count = stats["valueCount"], stats["nullCount"]
     if count is None or null_count is None or min(count, null_count) < 0:
         return None
-    if low is None or high is None:
+    bounds = stats["minValue"], stats["maxValue"]
+    if None in bounds:
         return ValueRange(None, None, count, null_count) if count == null_count else None
-    branches = {one.replace("LocalDate", "Date") for one, _ in (low, high)}
-    if branches != {_wrapper_branch(encoding.wrapper)} or stats.get("valueType") != _value_type(
-        encoding
-    ):
+    branches = {branch.replace("LocalDate", "Date") for branch, _ in bounds}
+    if branches != {_wrapper_branch(encoding.wrapper)}:
         return None
-    return ValueRange(
-        encoding.decode_bound(low[1]["value"]),
-        encoding.decode_bound(high[1]["value"]),
-        count,
-        null_count,
-    )
+    if stats.get("valueType") != _value_type(encoding):
+        return None
+    low, high = (encoding.decode_bound(wrapper["value"]) for _, wrapper in bounds)
+    return ValueRange(low, high, count, null_count)
 
 
 def merge_stats_records(older: bytes, newer: bytes, schema: str) -> bytes | None:

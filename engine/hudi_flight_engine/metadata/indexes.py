@@ -70,7 +70,7 @@ class MaintainedIndexes:
             return cls()
         definitions = IndexDefinitions.load(storage, config)
         record_index = [RECORD_INDEX] if RECORD_INDEX in present else []
-        if definitions.records_are_partitioned or definitions.version_of(RECORD_INDEX) != "V1":
+        if definitions.records_are_partitioned or definitions.format_version(RECORD_INDEX) != "V1":
             record_index = []
         # Partition statistics cannot stand alone, since Spark derives them from those of files.
         if COLUMN_STATS not in present:

@@ -134,13 +134,12 @@ class IndexDefinitions:
 
     @classmethod
     def load(cls, storage: Storage, config: TableConfig) -> IndexDefinitions:
-        path = config.text(DEFINITIONS_PATH, _DEFAULT_DEFINITIONS_PATH)
+        """Read the file. If the properties name none, or it is missing, there are no entries."""
+        path = config.text(DEFINITIONS_PATH)
+        if not path:
+            return cls(_DEFAULT_DEFINITIONS_PATH, {}, config.version)
         try:
-            stored = (
-                json.loads(storage.read(path))[_DEFINITIONS_KEY]
-                if config.text(DEFINITIONS_PATH)
-                else {}
-            )
+            stored = json.loads(storage.read(path))[_DEFINITIONS_KEY]
             entries = {name: dict(entry) for name, entry in stored.items()}
         except FileNotFoundError:
             entries = {}
@@ -153,11 +152,11 @@ class IndexDefinitions:
         """The columns that have statistics, or None if Hudi has not recorded them."""
         return self.entries.get(COLUMN_STATS, {}).get("sourceFields") or None
 
-    def version_of(self, index: str) -> str:
+    def format_version(self, index: str) -> str:
         """Return the format version of an index: "V1" or "V2"."""
         default = "V2" if self.table_version > 8 and index != RECORD_INDEX else "V1"
         if index == PARTITION_STATS and index not in self.entries:
-            return self.version_of(COLUMN_STATS)
+            return self.format_version(COLUMN_STATS)
         return str(self.entries[index].get("version") or "V1") if index in self.entries else default
 
     @property
@@ -191,7 +190,7 @@ class IndexDefinitions:
             "sourceFields": [],
             "indexOptions": options,
         }
-        version = {"version": self.version_of(index)} if self.table_version > 8 else {}
+        version = {"version": self.format_version(index)} if self.table_version > 8 else {}
         return dict(self.entries.get(index) or new | version)
 
     def _with_entries(self, entries: Mapping[str, Any]) -> IndexDefinitions:

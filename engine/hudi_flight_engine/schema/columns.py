@@ -253,6 +253,6 @@ def nulls(count: int, data_type: pa.DataType) -> Array:
 
 
 def chunked(chunks: Sequence[Array], data_type: pa.DataType) -> Chunked:
-    """`pa.chunked_array`, for the same reason."""
+    """`pa.chunked_array`, whose stubs take no type that is only known at run time."""
     result: Chunked = pa.chunked_array(chunks, cast(Any, data_type))
     return result

@@ -63,7 +63,7 @@ _WIDER: dict[tuple[pa.DataType, pa.DataType], pa.DataType] = {
 
 @dataclass(frozen=True)
 class ReconciledSchema:
-    """The schema to write some rows under, and the columns of theirs that it has no room for."""
+    """The schema to write some rows under, and which of their columns it leaves out."""
 
     schema: TableSchema
     dropped: tuple[str, ...] = ()
@@ -440,6 +440,6 @@ def _without(parent: SchemaNode, name: str) -> list[SchemaNode]:
 
 
 def _sibling_name(name: str, sibling: str) -> str:
-    """A sibling of `a.b` may be given as `c` or as `a.c`."""
+    """Return the bare name of a sibling of `a.b`, which may be given as `c` or as `a.c`."""
     parent, dot, _ = name.rpartition(".")
     return sibling.removeprefix(parent + dot)
