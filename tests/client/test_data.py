@@ -222,7 +222,7 @@ DAY, NOON = date(2024, 1, 2), datetime(2024, 1, 2, 12)
     ],
 )
 @pytest.mark.parametrize("nest", [lambda one: [None, one], lambda one: {"x": {"y": one}}])
-def test_python_objects_are_not_bent_into_one_type_at_any_depth(table, values, words, nest):
+def test_python_objects_are_not_coerced_to_one_type_at_any_depth(table, values, words, nest):
     nested = [None, *map(nest, values)]
     series = pd.Series(nested, dtype=object)
     for data in ([{"v": one} for one in nested], {"v": series}, pd.DataFrame({"v": series})):

@@ -1,4 +1,4 @@
-"""Progress bars, and what notebooks show."""
+"""Progress bars, and what notebooks and `help` show."""
 
 import io
 import sys
@@ -75,3 +75,14 @@ def test_a_scan_shows_a_few_rows_and_stays_unpinned(db, name):
 def test_what_cannot_be_fetched_falls_back_to_plain_text(db, table):
     db.drop_table(table.name)
     assert (table._repr_html_(), table.scan()._repr_html_()) == (None, None)
+
+
+@pytest.mark.parametrize("name", hudi_flight.__all__)
+def test_every_public_name_and_method_has_help(name):
+    public = getattr(hudi_flight, name)
+    members = [
+        member
+        for key, member in vars(public).items()
+        if not key.startswith("_") and (callable(member) or isinstance(member, property))
+    ]
+    assert [one for one in [public, *members] if not one.__doc__] == []

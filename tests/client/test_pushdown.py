@@ -57,7 +57,7 @@ def odd(db):
     return db.create_table("odd", rows, partition_by="flag").scan()
 
 
-def spelled(value, kind, engine):
+def to_sql_literal(value, kind, engine):
     match value:
         case None:
             return "NULL"
@@ -87,7 +87,7 @@ def random_test(draw, engine):
         a = Decimal("1.095")
     form = draw.choice(["compare", "compare", "mirror", "in", "null", "between"])
     if engine != "polars":
-        a, b, *members = (spelled(value, kind, engine) for value in (a, b, *members))
+        a, b, *members = (to_sql_literal(value, kind, engine) for value in (a, b, *members))
         return {
             "compare": f"{text} {sign} {a}",
             "mirror": f"{a} {sign} {text}",

@@ -15,8 +15,8 @@ ROW = trips((4, "sf", 1, 40.0))
 
 
 @pytest.fixture(autouse=True)
-def pauses(monkeypatch):
-    """The client's pauses, on a clock that only they move."""
+def delays(monkeypatch):
+    """The client's delays, on a clock that only they move."""
     taken = []
     clock = SimpleNamespace(sleep=taken.append, monotonic=lambda: sum(taken))
     monkeypatch.setattr(retries, "time", clock)
@@ -88,22 +88,22 @@ def test_each_call_gets_its_own_id(table):
     assert [table.append(ROW).duplicate for _ in range(2)] == [False, False]
 
 
-def test_retries_are_bounded_and_back_off(table, fail, pauses):
+def test_retries_are_bounded_and_back_off(table, fail, delays):
     calls = fail("scan", times=100, error=errors.ConflictError)
     with pytest.raises(hudi_flight.ConflictError):
         table.scan().to_arrow()
     assert len(calls) == 7
-    assert pauses == sorted(pauses)
-    assert 3 < sum(pauses) < 7
+    assert delays == sorted(delays)
+    assert 3 < sum(delays) < 7
 
 
-def test_the_timeout_covers_the_retries(wire, table, fail, pauses):
+def test_the_timeout_covers_the_retries(wire, table, fail, delays):
     with hudi_flight.connect(wire.url, timeout=60, retries=1000) as db:
         scan = db.table(table.name).scan()
         fail("scan", times=1000)
         with pytest.raises((hudi_flight.StorageError, hudi_flight.TransportError)):
             scan.to_arrow()
-    assert 55 <= sum(pauses) < 60
+    assert 55 <= sum(delays) < 60
 
 
 def test_a_download_is_retried_before_its_first_rows(table, fail):
@@ -113,13 +113,13 @@ def test_a_download_is_retried_before_its_first_rows(table, fail):
     assert scan.to_arrow().num_rows == 3
 
 
-def test_what_cannot_pass_or_is_not_safe_is_not_retried(table, fail, pauses):
+def test_a_permanent_error_or_an_unsafe_call_is_not_retried(table, fail, delays):
     fail("alter")
     with pytest.raises(hudi_flight.StorageError):
         table.alter(add={"tip": "double"})
     with pytest.raises(hudi_flight.SchemaMismatchError):
         table.append([{"id": "one"}])
-    assert pauses == []
+    assert delays == []
 
 
 def test_a_write_outlasts_a_restart(tmp_path):
@@ -137,3 +137,15 @@ def test_a_write_outlasts_a_restart(tmp_path):
         retries.time.sleep = restart_and_sleep
         table.append(ROW)
         assert total_fare(table) == 80
+
+
+def test_the_callers_own_delays_decide_when_to_give_up(delays):
+    attempts = []
+
+    def attempt():
+        attempts.append(len(delays))
+        raise hudi_flight.BusyError("not now")
+
+    with pytest.raises(hudi_flight.BusyError):
+        retries.retry_call(attempt, [1, 2])
+    assert (attempts, delays) == ([0, 1, 2], [1, 2])

@@ -48,7 +48,7 @@ def test_the_caller_may_fill_its_array_again_at_once(db, name):
     assert ids(table) == list(range(20))
 
 
-def test_a_batch_of_many_messages_is_reduced_as_one(table):
+def test_a_batch_of_many_messages_is_precombined_as_one(table):
     delete = trips((1, "sf", 9, None)).append_column("_hoodie_is_deleted", [[True]])
     lower = trips((1, "sf", 2, 0.0)).append_column("_hoodie_is_deleted", [[False]])
     with table.stream("w") as stream:

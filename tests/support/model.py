@@ -18,7 +18,7 @@ class StoredRow(NamedTuple):
     write: int
     """The number of the write that last wrote it."""
     origin: tuple = ()
-    """What stands in for a key where the table has none: the write and position that it came from."""
+    """In a table with no key, this identifies the row: its write, and its position in that."""
 
 
 @dataclass

@@ -51,7 +51,8 @@ def convert_data_for_write(
     """Convert the rows of a write to an existing table.
 
     A key that only some dicts have becomes null in the others. That is refused where a null would
-    do harm: in a partial upsert, and in a partition column. `describe` is called only in that case.
+    do harm: in a partial upsert, and in a partition column. `describe` may cost a call to the
+    server, so it is used only if keys are missing.
     """
 
     def check_missing_keys(names: list[str]) -> None:

@@ -77,7 +77,8 @@ class PinnedScan:
     ) -> ReadRequest:
         is_changes = part.query == "changes"
         columns = [name for name in names if not (is_changes and name == "_change")]
-        # The server filters before its limit, and before it works out the changes.
+        # The server would filter before the scan's own limit, and before it works out changes.
+        # That would give other rows than the engine's filter, which comes after both.
         if sql and part.limit is None and not is_changes:
             part = replace(part, filter=_combine_filters(part.filter, sql))
         limits = [one for one in (part.limit, limit) if one is not None]
@@ -165,7 +166,7 @@ class _SqlTranslator:
             case CallNode(name, (pa.Scalar() as value, ColumnNode() as column)) if (
                 name in _OPERATORS
             ):
-                mirrored = _OPERATORS[name].translate(_MIRRORS)
+                mirrored = _OPERATORS[name].translate(_MIRRORS)  # `1 < a` is `a > 1`
                 name = next(key for key, sign in _OPERATORS.items() if sign == mirrored)
                 return self._translate_test(name, column, value, outcome)
         return None

@@ -40,6 +40,6 @@ def test_shared_text_is_not_sent_again_with_every_piece():
     assert sum(map(pa.ipc.get_record_batch_size, split_batch(batch))) < 6 * MIB
 
 
-def test_many_short_texts_are_cut_too():
+def test_many_short_texts_are_split_too():
     batch = pa.record_batch([pa.repeat("a short text", 300_000)] * 2, names=["a", "b"])
     assert max(map(pa.ipc.get_record_batch_size, split_batch(batch))) < 2 * MIB
