@@ -45,14 +45,14 @@ def check(scenario):
 
 
 def _replay(scenario, state):
-    """The commit of each write that landed, and the rows after each commit."""
+    """The commit of each write that committed, and the rows after each commit."""
     operations = {attempt.operation.name: attempt.operation for attempt in scenario.attempts}
     commits, committed, models = scenario.commits(), {}, [scenario.first_rows]
     assert len({one.requested for one in commits}) == len(commits), "an instant completed twice"
     for instant in commits:
         commit, model = state.history.commit(instant), models[-1]
         if name := commit.extra.get(MESSAGE):
-            assert name not in committed, f"{name} landed twice"
+            assert name not in committed, f"{name} committed twice"
             model, counts = operations[name].applied_to(model, scenario.first_rows)
             assert commit.counts == counts, f"{name} did not act on the rows before it"
             committed[name] = instant, counts
@@ -66,21 +66,21 @@ def _check_answer(attempt, scenario, committed, models):
     if attempt.error:
         own = [other for other in scenario.attempts if other.operation is operation]
         may_commit = any(other.is_outcome_unknown or not other.error for other in own)
-        assert may_commit or name not in committed, f"{name} was refused, and landed"
+        assert may_commit or name not in committed, f"{name} was refused, and committed"
     elif result.requested_time:
         assert name in committed, f"{name} was acknowledged, and lost"
         instant, counts = committed[name]
-        assert instant in scenario.commits()[: attempt.commits_after], f"{name} landed late"
+        assert instant in scenario.commits()[: attempt.commits_after], f"{name} committed late"
         assert result.requested_time == instant.requested
         assert (result.num_inserts, result.num_updates, result.num_deletes) == counts
     elif operation.kind in SEQUENCED:
         assert result.duplicate, f"{name} did not record its sequence"
         assert name in committed, f"{name} was skipped, and lost"
         assert committed[name][0] in scenario.commits()[: attempt.commits_after], (
-            f"{name} landed late"
+            f"{name} committed late"
         )
     else:
-        assert name not in committed, f"{name} was said to change nothing, and landed"
+        assert name not in committed, f"{name} was said to change nothing, and committed"
         meanwhile = models[attempt.commits_before : attempt.commits_after + 1]
         could = any(
             operation.applied_to(one, scenario.first_rows)[1] == (0, 0, 0) for one in meanwhile

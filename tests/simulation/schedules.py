@@ -1,4 +1,4 @@
-"""A random schedule: three servers with their own clocks and misfortunes, and a reader."""
+"""A random schedule: three servers with their own clocks and faults, and a reader."""
 
 from functools import partial
 

@@ -15,7 +15,7 @@ INDEX_SUBJECTS = (*KINDS, "rollback", "index", "first_index")
 
 
 class FaultInjector:
-    """Counts only requests that write: a fault just before a read is one before the next write."""
+    """Injects a fault at the nth write. One before a read is like one before the next write."""
 
     def __init__(self, fault, position):
         self._fault = fault
@@ -33,7 +33,7 @@ class FaultInjector:
 
 
 def sweep(subject, variant, fault, *, first=0, stride=1):
-    """Returns how many times the fault struck."""
+    """Returns how many times the fault was injected."""
     positions = itertools.count(first, stride)
     return len(
         list(itertools.takewhile(partial(_run_with_fault, subject, variant, fault), positions))
@@ -41,9 +41,9 @@ def sweep(subject, variant, fault, *, first=0, stride=1):
 
 
 def _run_with_fault(subject, variant, fault, position):
-    """False if the operation was over before that place."""
+    """Run with the fault at this write. False if the operation was over before it."""
     injector = FaultInjector(fault, position)
-    # The variants go by the shape, so that the requests stay the same from place to place.
+    # The options follow from the variant, so that every position meets the same requests.
     with (
         new_scenario(
             variant, is_local=variant.version == 6, small_writes_hold_lock=variant.has_metadata

@@ -19,7 +19,7 @@ def test_a_crash_loses_nothing_and_leaves_nothing(subject):
 
 
 @pytest.mark.parametrize(
-    ("subject", "shape"),
+    ("subject", "variant"),
     [("update", TableVariant("mor", 9, True)), ("compact", TableVariant("mor", 6, False))],
 )
 def test_a_server_that_wakes_late_does_no_harm(subject, variant):
@@ -27,7 +27,7 @@ def test_a_server_that_wakes_late_does_no_harm(subject, variant):
 
 
 @pytest.mark.parametrize(
-    ("subject", "shape"), [("upsert", 0), ("overwrite", 2), ("first_index", 1)]
+    ("subject", "variant"), [("upsert", 0), ("overwrite", 2), ("first_index", 1)]
 )
 def test_the_indexes_stay_true_through_a_crash(subject, variant):
     assert sweep(subject, INDEXED_VARIANTS[variant], Fault.CRASH, first=8, stride=9) > 0
@@ -43,7 +43,7 @@ def test_a_server_that_wakes_after_archival_forgets_its_own_late_files():
 
 
 @pytest.mark.parametrize(
-    ("subject", "version", "place"), [("delete", 9, 23), ("upsert", 9, 25), ("append", 6, 24)]
+    ("subject", "version", "position"), [("delete", 9, 23), ("upsert", 9, 25), ("append", 6, 24)]
 )
 def test_a_late_plan_of_an_archived_compaction_leaves_the_indexes_true(subject, version, position):
     (variant,) = (one for one in INDEXED_VARIANTS if str(one) == f"mor-{version}-metadata-indexes")

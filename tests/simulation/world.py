@@ -42,7 +42,7 @@ class World:
 
     @contextmanager
     def running(self, *, small_writes_hold_lock=True):
-        """With `brief_writes` off, small writes let go of the lock as large ones do."""
+        """Patch the engine. Small writes can be made to release the lock as large ones do."""
         replacements = {
             "runtime.threads.BoundedExecutor.submit": submit_inline,
             "commit.lock.run_periodically": self._run_periodically,
@@ -57,7 +57,7 @@ class World:
             yield self
 
     def server(self, name="server", faults=lambda verb, path: None, skew=0.0):
-        """A newly started one. `faults(verb, path)` says what befalls each request."""
+        """Start a server. `faults(verb, path)` returns the fault of each request, or None."""
 
         def before(verb, path):
             fault = faults(verb, path)
@@ -77,18 +77,18 @@ class World:
 
     @contextmanager
     def _run_periodically(self, seconds, tick, _purpose):
-        tickers = vars(self._own).setdefault("tickers", [])
-        tickers.append(_PeriodicTask(seconds, tick, self.scheduler.elapsed + seconds))
+        tasks = vars(self._own).setdefault("tasks", [])
+        tasks.append(_PeriodicTask(seconds, tick, self.scheduler.elapsed + seconds))
         try:
             yield
         finally:
-            tickers.pop()
+            tasks.pop()
 
     def _run_due_tasks(self):
-        """A paused server gives no sign of life. The overdue ones come between its requests."""
-        for task in getattr(self._own, "tickers", ()):
+        """A paused server renews nothing. Overdue renewals and heartbeats run between requests."""
+        for task in getattr(self._own, "tasks", ()):
             if task.due <= self.scheduler.elapsed:
                 task.due = float("inf")
-                with log_failures("a sign of life"):
+                with log_failures("a periodic task"):
                     task.tick()
                 task.due = self.scheduler.elapsed + task.seconds

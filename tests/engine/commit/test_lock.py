@@ -43,7 +43,7 @@ def test_sparks_lease_is_waited_out_though_it_is_longer_than_ours(world):
     assert 90.4 < virtual_seconds_to_write(world, table) < 92
 
 
-def test_patience_ends_in_a_conflict_and_leaves_the_lock_alone(world):
+def test_a_timeout_ends_in_a_conflict_and_leaves_the_lock_alone(world):
     table = create(world)
     spark_locks(world, 300)
     before = dict(world.store.files)
@@ -114,7 +114,7 @@ def test_a_holder_that_keeps_coming_back_gives_a_waiter_a_turn(world):
     assert waits[0] < 4
 
 
-def test_the_next_holder_carries_out_a_decision(world):
+def test_the_next_holder_applies_a_logged_intent(world):
     table = create(world)
     with pytest.raises(Crash):
         world.server(faults=once(Fault.CRASH, at_completed_instant)).upsert(rows(ROW))
@@ -125,7 +125,7 @@ def test_the_next_holder_carries_out_a_decision(world):
     assert read(table) == [ROW, (2, 1, "b")]
 
 
-def test_a_decision_is_void_once_spark_has_begun_to_roll_it_back(world):
+def test_an_intent_is_void_once_spark_has_begun_to_roll_it_back(world):
     table = create(world)
     with pytest.raises(Crash):
         world.server(faults=once(Fault.CRASH, at_completed_instant)).upsert(rows(ROW))
@@ -135,7 +135,7 @@ def test_a_decision_is_void_once_spark_has_begun_to_roll_it_back(world):
 
 
 @pytest.mark.parametrize("step", ["removed", "put back"])
-def test_a_decision_outlasts_what_a_stalled_archiver_does_late(world, step):
+def test_an_intent_outlasts_what_a_stalled_archiver_does_late(world, step):
     table = create(world, properties={"hoodie.keep.min.commits": "2"})
     rewrite(table, 4)
     before = dict(world.store.files)
@@ -144,14 +144,14 @@ def test_a_decision_outlasts_what_a_stalled_archiver_does_late(world, step):
     if step == "removed":
         world.store.files[oldest] = before[oldest]
     with pytest.raises(Crash):
-        world.server(faults=once(Fault.CRASH, at_completed_instant)).upsert(rows((1, 9, "decided")))
+        world.server(faults=once(Fault.CRASH, at_completed_instant)).upsert(rows((1, 9, "logged")))
     if not world.store.files.pop(oldest, None):
         world.store.files[oldest] = before[oldest]
     with table._context.lock.held():
-        assert read(table) == [(1, 9, "decided")]
+        assert read(table) == [(1, 9, "logged")]
 
 
-def test_a_void_decision_leaves_nothing_in_the_metadata_table(world):
+def test_a_void_intent_leaves_nothing_in_the_metadata_table(world):
     def overtaken(verb, path):
         if (fault := fail(verb, path)) is not None:
             void.extend(pending(table))
@@ -168,7 +168,7 @@ def test_a_void_decision_leaves_nothing_in_the_metadata_table(world):
 
 @pytest.mark.parametrize("fault", [Fault.FAILURE, Fault.LOST_REPLY, Fault.DUPLICATE, Fault.PAUSE])
 @pytest.mark.parametrize("place", [at_commit_point, lambda: at_completed_instant])
-def test_one_mishap_at_the_commit_is_not_the_callers_concern(world, fault, place):
+def test_one_fault_at_the_commit_is_not_the_callers_concern(world, fault, place):
     create(world)
     table = world.server(faults=once(fault, place()))
     assert table.append(rows(ROW)).num_inserts == 1

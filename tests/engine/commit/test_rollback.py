@@ -115,7 +115,7 @@ def test_the_logs_of_a_rollback_that_spark_completed_stay(world):
     ("version", "folder", "action"),
     [(6, ".hoodie", "replacecommit"), (9, ".hoodie/timeline", "clustering")],
 )
-def test_a_replacement_that_was_half_withdrawn_blocks_nobody(world, version, folder, action):
+def test_a_replacement_that_was_half_rolled_back_blocks_nobody(world, version, folder, action):
     table = create(world, version=version)
     time = spark_begins(world, folder=folder, action=action)
     del world.store.files[f"{folder}/{time}.{action}.requested"]
@@ -147,7 +147,7 @@ def test_reading_recovers_nothing(world):
     assert world.store.files == before
 
 
-def test_a_file_written_after_the_rollback_goes_too_and_then_every_sign(world):
+def test_a_file_written_after_the_rollback_goes_too_and_then_its_markers_and_heartbeat(world):
     create(world)
     time = spark_begins(world, MARKER_FOLDER + "/{0}/p/f-0_1-2-3_{0}.parquet.marker.CREATE")
     write_after(world, 130)

@@ -76,7 +76,7 @@ def test_an_abort_that_overtakes_a_commit_wins(world, table, part):
     assert read(table) == []
 
 
-def test_a_decided_commit_outlives_its_transaction(world, table, part):
+def test_a_logged_commit_outlives_its_transaction(world, table, part):
     with pytest.raises(Crash):
         world.server(faults=once(Fault.CRASH, at_completed_instant)).commit("t", [part])
     del world.store.files[f"{STAGED}/t/deadline"]

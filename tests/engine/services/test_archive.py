@@ -144,7 +144,7 @@ def test_a_listing_that_races_archival_leaves_no_gap(tmp_path):
 
 
 @old_and_new
-def test_a_commit_that_is_published_again_leaves_no_gap(tmp_path, version):
+def test_a_commit_that_is_written_again_leaves_no_gap(tmp_path, version):
     table = create(tmp_path, table_version=version, properties=OWN_FILES)
     times = add(table, range(6))
     (file,) = (tmp_path / "t/.hoodie").glob(f"**/{times[0]}*commit")

@@ -131,7 +131,7 @@ def test_a_key_means_what_it_does_in_the_table(tmp_path, global_keys, left):
     assert len(holding(tmp_path, KEY)) == len(left)
 
 
-def test_stray_files_go_and_cost_no_history(tmp_path):
+def test_orphan_files_go_and_cost_no_history(tmp_path):
     with_a_secret(tmp_path / "other")
     (source,) = tmp_path.glob("other/t/*.parquet")
     table = create(tmp_path, type="cow")

@@ -112,7 +112,7 @@ def test_a_lost_file_of_the_past_is_found(tmp_path):
         (".*.log.*", lambda name: name.replace(".log.1", ".log.7")),
     ],
 )
-def test_a_stray_file_is_found(tmp_path, pattern, rename):
+def test_an_orphan_file_is_found(tmp_path, pattern, rename):
     table = make(tmp_path)
     (file,) = (tmp_path / "city=sf").glob(pattern)
     shutil.copy(file, file.with_name(rename(file.name)))

@@ -22,7 +22,7 @@ def test_a_write_that_wakes_after_archival_has_passed_it_adds_no_rows(tmp_path, 
     table = create(tmp_path, table_version=version, properties=own_files)
     table.append(rows((1, 1, "kept")))
     folder, copy = tmp_path / "t", shutil.copytree(tmp_path / "t", tmp_path / "copy")
-    failed = Table.open(copy).upsert(rows((1, 2, "stray"), (2, 2, "stray"))).requested_time
+    failed = Table.open(copy).upsert(rows((1, 2, "orphan"), (2, 2, "orphan"))).requested_time
     for id in range(3, 7):
         table.append(rows((id, 1, "kept")))
     assert table.archive().num_instants > 2
@@ -58,7 +58,7 @@ def test_a_pending_log_of_an_archived_slice_is_not_missed_once_it_is_gone(tmp_pa
 
 
 @pytest.mark.parametrize("version", [6, 9])
-def test_an_archived_commit_that_is_published_again_brings_no_files_back(tmp_path, version):
+def test_an_archived_commit_that_is_written_again_brings_no_files_back(tmp_path, version):
     table = create(tmp_path, type="cow", table_version=version, properties=SHORT_TIMELINE)
     time = table.append(rows((9, 1, "replaced"))).requested_time
     (file,) = (tmp_path / "t/.hoodie").glob(f"**/{time}*.commit")
