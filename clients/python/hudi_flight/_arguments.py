@@ -20,7 +20,7 @@ Advance = Mapping[str, tuple[int | None, int]]
 """For each writer, the sequence that it must have now, or None for none, and its new one."""
 
 
-class RequestOptions(TypedDict, total=False):
+class RequestKeywords(TypedDict, total=False):
     """The keywords of every call that changes rows."""
 
     message: str | None
@@ -29,7 +29,7 @@ class RequestOptions(TypedDict, total=False):
     """For at least an hour, a repeat changes nothing. By default each call gets a new one."""
 
 
-class CommitOptions(RequestOptions, total=False):
+class CommitKeywords(RequestKeywords, total=False):
     """The keywords of a call that makes an ordinary commit."""
 
     writer_id: str | None
@@ -39,14 +39,14 @@ class CommitOptions(RequestOptions, total=False):
     """Moves several writers' sequences with the rows, or is a conflict and writes nothing."""
 
 
-class WriteOptions(CommitOptions, total=False):
+class WriteKeywords(CommitKeywords, total=False):
     """The keywords of a write that brings its own rows."""
 
     schema_strategy: requests.SchemaStrategy | None
     drop_unknown_columns: bool
 
 
-class ExportOptions(TypedDict, total=False):
+class ExportKeywords(TypedDict, total=False):
     """The keywords of `Table.export` and `Table.follow_export`."""
 
     format: ExportFormat
@@ -67,8 +67,8 @@ def check_keywords(options: Mapping[str, Any], allowed: type) -> None:
         raise TypeError(f"unexpected keyword argument {name!r}")
 
 
-def build_export_request(options: ExportOptions, **fields: Any) -> ExportRequest:
-    check_keywords(options, ExportOptions)
+def build_export_request(options: ExportKeywords, **fields: Any) -> ExportRequest:
+    check_keywords(options, ExportKeywords)
     columns = options.get("columns")
     converted = {
         "partition_by": to_names(options.get("partition_by", ())),

@@ -6,13 +6,13 @@ from typing import Any, Literal, Unpack
 import pyarrow as pa
 
 from hudi_flight._arguments import (
-    CommitOptions,
-    ExportOptions,
+    CommitKeywords,
+    ExportKeywords,
     Filter,
     Names,
-    RequestOptions,
+    RequestKeywords,
     Time,
-    WriteOptions,
+    WriteKeywords,
     build_export_request,
     check_keywords,
     to_advances,
@@ -198,7 +198,7 @@ class Table:
         as_of: Time | None = None,
         end: Time | None = None,
         limit: int | None = None,
-        **options: Unpack[ExportOptions],
+        **options: Unpack[ExportKeywords],
     ) -> ExportResult:
         """Have the server write a read as files, and return their names.
 
@@ -221,7 +221,7 @@ class Table:
         )
 
     def follow_export(
-        self, to: str, *, timeout: float | str = "5min", **options: Unpack[ExportOptions]
+        self, to: str, *, timeout: float | str = "5min", **options: Unpack[ExportKeywords]
     ) -> Generator[ExportResult, None, None]:
         """Have the server export commits as they come, for as long as you read the results.
 
@@ -237,12 +237,12 @@ class Table:
 
     # Writing
 
-    def append(self, data: Data, **options: Unpack[WriteOptions]) -> WriteResult:
+    def append(self, data: Data, **options: Unpack[WriteKeywords]) -> WriteResult:
         """Add rows without looking their keys up, so a key that exists is stored twice."""
         return self._put("append", data, options)
 
     def upsert(
-        self, data: Data, *, partial: bool = False, **options: Unpack[WriteOptions]
+        self, data: Data, *, partial: bool = False, **options: Unpack[WriteKeywords]
     ) -> WriteResult:
         """Insert the rows whose key is new, and replace those whose key exists.
 
@@ -251,60 +251,63 @@ class Table:
         """
         return self._put("upsert", data, options, partial)
 
-    def overwrite(self, data: Data, **options: Unpack[WriteOptions]) -> WriteResult:
+    def overwrite(self, data: Data, **options: Unpack[WriteKeywords]) -> WriteResult:
         """Replace the partitions that the data has rows for."""
         return self._put("overwrite", data, options)
 
-    def overwrite_table(self, data: Data, **options: Unpack[WriteOptions]) -> WriteResult:
+    def overwrite_table(self, data: Data, **options: Unpack[WriteKeywords]) -> WriteResult:
         """Replace every row of the table."""
         return self._put("overwrite_table", data, options)
 
     def update(
-        self, set: Mapping[str, str], filter: Filter | None = None, **options: Unpack[CommitOptions]
+        self,
+        set: Mapping[str, str],
+        filter: Filter | None = None,
+        **options: Unpack[CommitKeywords],
     ) -> WriteResult:
         """Set columns to SQL expressions, in the rows that match `filter`, or else in all.
 
         For example, `update({"fare": "fare * 1.1"}, "city = 'sf'")`.
         """
-        fields = self._common_fields(options, CommitOptions)
+        fields = self._common_fields(options, CommitKeywords)
         request = requests.UpdateRequest(set=dict(set), filter=to_filter(filter), **fields)
         return WriteResult._from_json(self._transport.run_action("update", request))
 
-    def delete(self, filter: Filter, **options: Unpack[CommitOptions]) -> WriteResult:
+    def delete(self, filter: Filter, **options: Unpack[CommitKeywords]) -> WriteResult:
         """Delete the rows that match `filter`. They stay in the history; see `erase`."""
         request = requests.DeleteRequest(
-            filter=to_filter(filter), **self._common_fields(options, CommitOptions)
+            filter=to_filter(filter), **self._common_fields(options, CommitKeywords)
         )
         return WriteResult._from_json(self._transport.run_action("delete", request))
 
-    def delete_rows(self, data: Data, **options: Unpack[CommitOptions]) -> WriteResult:
+    def delete_rows(self, data: Data, **options: Unpack[CommitKeywords]) -> WriteResult:
         """Delete the stored rows that have the key and partition values of the given rows."""
         request = requests.PutRequest(
-            operation="delete", **self._common_fields(options, CommitOptions)
+            operation="delete", **self._common_fields(options, CommitKeywords)
         )
         rows = convert_data_for_write(data, request, self.describe)
         return WriteResult._from_json(self._transport.write(request, rows))
 
     def delete_keys(
-        self, keys: Iterable[tuple[str, str | None]], **options: Unpack[CommitOptions]
+        self, keys: Iterable[tuple[str, str | None]], **options: Unpack[CommitKeywords]
     ) -> WriteResult:
         """Delete rows by `(record key, partition path)`, such as `("3", "city=sf")`.
 
         Both are written as in the `_hoodie_record_key` and `_hoodie_partition_path` columns.
         """
         request = requests.DeleteRequest(
-            keys=to_keys(keys), **self._common_fields(options, CommitOptions)
+            keys=to_keys(keys), **self._common_fields(options, CommitKeywords)
         )
         return WriteResult._from_json(self._transport.run_action("delete", request))
 
     def restore(
-        self, as_of: Time, *, dry_run: bool = False, **options: Unpack[CommitOptions]
+        self, as_of: Time, *, dry_run: bool = False, **options: Unpack[CommitKeywords]
     ) -> WriteResult:
         """Make the rows what they were at an earlier time, with one new commit.
 
         The history stays. With `dry_run`, it only counts what would change.
         """
-        fields = self._common_fields(options, CommitOptions)
+        fields = self._common_fields(options, CommitKeywords)
         fields["as_of"] = to_time(as_of)
         request = requests.RestoreRequest(dry_run=dry_run, **fields)
         return WriteResult._from_json(self._transport.run_action("restore", request))
@@ -315,7 +318,7 @@ class Table:
         *,
         keys: Iterable[tuple[str, str | None]] | None = None,
         dry_run: bool = False,
-        **options: Unpack[RequestOptions],
+        **options: Unpack[RequestKeywords],
     ) -> EraseResult:
         """Delete rows, and remove every stored version of them from the table's files.
 
@@ -326,7 +329,7 @@ class Table:
             filter=to_filter(filter),
             keys=None if keys is None else to_keys(keys),
             dry_run=dry_run,
-            **self._common_fields(options, RequestOptions),
+            **self._common_fields(options, RequestKeywords),
         )
         return EraseResult._from_json(self._transport.run_action("erase", request))
 
@@ -526,9 +529,9 @@ class Table:
         return list(self._transport.run_action(action, request)[action])
 
     def _put(
-        self, operation: Operation, data: Data, options: WriteOptions, partial: bool = False
+        self, operation: Operation, data: Data, options: WriteKeywords, partial: bool = False
     ) -> WriteResult:
-        fields = self._common_fields(options, WriteOptions)
+        fields = self._common_fields(options, WriteKeywords)
         request = requests.PutRequest(operation=operation, partial=partial, **fields)
         rows = convert_data_for_write(data, request, self.describe)
         return WriteResult._from_json(self._transport.write(request, rows))

@@ -23,17 +23,17 @@ from hudi_flight_engine.expr.types import (
     LOCAL_TIMESTAMP,
     TIMESTAMP,
     Values,
-    common_type,
     count_digits,
     decimals_to_text,
     describe_type,
     floats_to_decimals,
-    is_bytes,
-    is_number,
-    is_ordered,
-    is_time,
+    is_binary_type,
+    is_number_type,
+    is_ordered_type,
+    is_time_type,
     null_array,
     pc,
+    promote_types,
     repeat_scalar,
     rescale_decimals,
     text_to_decimals,
@@ -65,14 +65,14 @@ def cast_implicitly(operand: Expression, to: pa.DataType) -> Expression:
     """Build a cast that the user did not write. It refuses to round, or to drop a time of day."""
     if is_text_literal(operand) and fold_constant(operand).value.is_valid:
         written = fold_constant(operand).value.as_py().strip()
-        if is_number(to) and is_number_text(written):
+        if is_number_type(to) and is_number_text(written):
             operand = NumberLiteral(written)
         elif to == pa.date32():
             operand = cast(operand, choose_time_type(operand, to))
-    if isinstance(operand, NumberLiteral) and is_number(to):
+    if isinstance(operand, NumberLiteral) and is_number_type(to):
         return _cast_number_literal(operand, to)
-    both_numbers = is_number(operand.type) and is_number(to)
-    if operand.type != to and (both_numbers or (is_time(operand.type) and to == pa.date32())):
+    both_numbers = is_number_type(operand.type) and is_number_type(to)
+    if operand.type != to and (both_numbers or (is_time_type(operand.type) and to == pa.date32())):
         return call_kernel(
             f"the cast to {describe_type(to)}", partial(_cast_losslessly, to=to), operand
         )
@@ -88,9 +88,9 @@ def unify_types(operands: Sequence[Expression]) -> list[Expression]:
 def find_common_type(operands: Sequence[Expression]) -> pa.DataType:
     """Return the operands' common type, ignoring string literals beside a time or binary."""
     typed = [operand.type for operand in operands if not is_text_literal(operand)]
-    if not any(is_time(type) or is_bytes(type) for type in typed):
+    if not any(is_time_type(type) or is_binary_type(type) for type in typed):
         typed = [operand.type for operand in operands]
-    return common_type(typed)
+    return promote_types(typed)
 
 
 def is_text_literal(expression: Expression) -> bool:
@@ -108,7 +108,7 @@ def choose_time_type(text: Expression, beside: pa.DataType) -> pa.DataType:
 
 def require_text(argument: Expression) -> Expression:
     """Convert an argument to a string. As in Spark, numbers, dates and booleans are accepted."""
-    if is_bytes(argument.type):
+    if is_binary_type(argument.type):
         raise _wrong_type("a string", argument)
     return cast(argument, pa.string())
 
@@ -116,7 +116,7 @@ def require_text(argument: Expression) -> Expression:
 def require_number(argument: Expression) -> Expression:
     if argument.type == pa.null():
         return cast(argument, pa.int32())
-    if not is_number(argument.type):
+    if not is_number_type(argument.type):
         raise _wrong_type("a number", argument)
     return argument
 
@@ -131,7 +131,7 @@ def require_time(argument: Expression) -> Expression:
     """Require a date or a timestamp. Text is parsed as a timestamp."""
     if argument.type in (pa.string(), pa.null()):
         return cast(argument, TIMESTAMP)
-    if not is_time(argument.type):
+    if not is_time_type(argument.type):
         raise _wrong_type("a date or a timestamp", argument)
     return argument
 
@@ -202,22 +202,22 @@ def _choose_kernel(source: pa.DataType, to: pa.DataType) -> Callable[..., Values
     """Return the function that casts between two types, or None if there is no such cast."""
     if pa.types.is_null(source):
         return lambda values, to: null_array(len(values), to)
-    if not (is_ordered(source) and is_ordered(to)):
+    if not (is_ordered_type(source) and is_ordered_type(to)):
         return None
     if to == pa.string():
         return _to_text
     if source == pa.string():
         return _from_text
-    if is_number(source) and is_number(to):
+    if is_number_type(source) and is_number_type(to):
         return _cast_numbers
-    if is_time(source) and is_time(to):
+    if is_time_type(source) and is_time_type(to):
         # With no zone, Arrow needs no time zone database.
         return lambda values, to: values.cast(LOCAL_TIMESTAMP).cast(to)
-    if is_bytes(source) and is_bytes(to):
+    if is_binary_type(source) and is_binary_type(to):
         return lambda values, to: values.cast(to)
-    if source == pa.bool_() and is_number(to):
+    if source == pa.bool_() and is_number_type(to):
         return lambda values, to: _cast_numbers(values.cast(pa.int32()), to)
-    if is_number(source) and to == pa.bool_():
+    if is_number_type(source) and to == pa.bool_():
         return lambda values, to: pc.not_equal(values.cast(pa.float64(), safe=False), 0.0)
     return None
 
@@ -249,10 +249,10 @@ def _to_float(values: Values, to: pa.DataType) -> Values:
 
 
 def _from_text(text: Values, to: pa.DataType) -> Values:
-    if is_bytes(to):
+    if is_binary_type(to):
         return text.cast(to)
     text = pc.utf8_trim_whitespace(text)
-    if is_time(to):
+    if is_time_type(to):
         return _parse_times(text, to)
     if pa.types.is_decimal(to):
         return rescale_decimals(text_to_decimals(text), to)

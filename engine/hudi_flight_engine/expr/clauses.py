@@ -26,7 +26,7 @@ from hudi_flight_engine.expr.tree import (
     select_batches,
     split_column_name,
 )
-from hudi_flight_engine.expr.types import Values, common_type, describe_type, is_ordered
+from hudi_flight_engine.expr.types import Values, describe_type, is_ordered_type, promote_types
 
 _TERM_OPERATORS: dict[str, Callable[[Expression, Expression], Expression]] = {
     **{operator: partial(compare, operator) for operator in ("=", "!=", "<", "<=", ">", ">=")},
@@ -49,7 +49,7 @@ class Predicate:
         self.columns: frozenset[str] = frozenset(path[0] for path in condition.reads)
         #: The columns and struct fields whose ranges `may_match` can use.
         self.paths: frozenset[ColumnPath] = frozenset(
-            path for path, type in condition.reads.items() if is_ordered(type)
+            path for path, type in condition.reads.items() if is_ordered_type(type)
         )
 
     def evaluate(self, rows: pa.Table) -> pa.ChunkedArray[Any]:
@@ -181,7 +181,7 @@ def _cast_for_column(value: Expression, to: pa.DataType) -> Expression:
     """Convert a value to its column's type. A literal may be parsed, and anything made text."""
     if not (is_text_literal(value) or to == pa.string()):
         try:
-            common_type([value.type, to])
+            promote_types([value.type, to])
         except InvalidRequestError:
             raise InvalidRequestError(
                 f"it is {describe_type(to)} and the value is {describe_type(value.type)}; use CAST"

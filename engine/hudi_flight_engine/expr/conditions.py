@@ -50,15 +50,15 @@ from hudi_flight_engine.expr.tree import (
 from hudi_flight_engine.expr.types import (
     MICROS_PER_DAY,
     Values,
-    common_type,
     count_digits,
     describe_type,
-    is_exact,
-    is_number,
-    is_ordered,
-    is_time,
+    is_exact_type,
+    is_number_type,
+    is_ordered_type,
+    is_time_type,
     null_array,
     pc,
+    promote_types,
     repeat_scalar,
     steps_since_epoch,
 )
@@ -179,7 +179,7 @@ class Case(Expression):
         return pc.if_else(remaining, evaluate_where(self._results[-1], rows, remaining), result)
 
 
-def coalesce(*operands: Expression) -> Expression:
+def first_non_null(*operands: Expression) -> Expression:
     return Case([Not(IsNull(operand)) for operand in operands[:-1]], operands)
 
 
@@ -207,12 +207,12 @@ def compare(operator: str, left: Expression, right: Expression) -> Expression:
         return _compare_computed(operator, left, right)
     neighbour, side = _find_neighbour(right, left.type)
     if side == 0:
-        return _Comparison(operator, left, neighbour)
+        return _ConstantComparison(operator, left, neighbour)
     if operator == "=":
         return _Membership(left, [])
     # No value equals the constant: `> 1.5` is `> 1`, and `< 1.5` is `NOT > 1`.
     beyond_neighbour = ">" if side > 0 else "<"
-    test = _Comparison(beyond_neighbour, left, neighbour)
+    test = _ConstantComparison(beyond_neighbour, left, neighbour)
     return test if operator == beyond_neighbour else Not(test)
 
 
@@ -262,7 +262,7 @@ def _is_null(expression: Expression) -> bool:
 
 
 def _require_ordered(expression: Expression) -> None:
-    if not is_ordered(expression.type):
+    if not is_ordered_type(expression.type):
         raise InvalidRequestError(f"cannot compare values of type {describe_type(expression.type)}")
 
 
@@ -294,7 +294,7 @@ class _ConstantTest(Expression):
         return PossibleOutcomes(true=any(p.true for p in parts), false=any(p.false for p in parts))
 
 
-class _Comparison(_ConstantTest):
+class _ConstantComparison(_ConstantTest):
     """`=`, `<` or `>` with one constant."""
 
     def __init__(self, operator: str, operand: Expression, value: pa.Scalar[Any]) -> None:
@@ -355,12 +355,12 @@ def _find_neighbour(constant: Constant, type: pa.DataType) -> _Neighbour:
     """Return a non-null constant's neighbour in a type, or refuse it as not comparable."""
     if is_text_literal(constant):
         constant = _parse_literal(constant, type)
-    common_type([type, constant.type])
+    promote_types([type, constant.type])
     if pa.types.is_floating(type):
         return _float_neighbour(constant, type)
-    if is_exact(type):
+    if is_exact_type(type):
         return _integer_neighbour(_exact_value(constant) * 10 ** count_digits(type)[1], type)
-    if is_time(type):
+    if is_time_type(type):
         micros = steps_since_epoch(constant.value) * _micros_per_step(constant.type)
         return _integer_neighbour(Fraction(micros, _micros_per_step(type)), type)
     return _Neighbour(constant.value)
@@ -371,9 +371,9 @@ def _parse_literal(text: Constant, type: pa.DataType) -> Constant:
     if type == pa.string():
         return text
     written = text.value.as_py().strip()
-    if is_exact(type) or (is_number(type) and written.lstrip("+-").isdigit()):
+    if is_exact_type(type) or (is_number_type(type) and written.lstrip("+-").isdigit()):
         return NumberLiteral(written)
-    return fold_constant(cast(text, choose_time_type(text, type) if is_time(type) else type))
+    return fold_constant(cast(text, choose_time_type(text, type) if is_time_type(type) else type))
 
 
 def _float_neighbour(constant: Constant, type: pa.DataType) -> _Neighbour:
@@ -387,7 +387,7 @@ def _float_neighbour(constant: Constant, type: pa.DataType) -> _Neighbour:
 
 def _as_float(constant: Constant, type: pa.DataType) -> float:
     value = float(constant.value.as_py())
-    if type == pa.float32() and is_exact(constant.type) and abs(value) <= _MAX_FLOAT32:
+    if type == pa.float32() and is_exact_type(constant.type) and abs(value) <= _MAX_FLOAT32:
         # As in DuckDB, so that `= 0.1` finds the rows that were written as 0.1.
         return float(np.float32(value))
     return value

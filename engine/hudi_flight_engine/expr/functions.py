@@ -29,7 +29,7 @@ from hudi_flight_engine.expr.casts import (
     require_time,
     unify_types,
 )
-from hudi_flight_engine.expr.conditions import And, Case, coalesce, compare
+from hudi_flight_engine.expr.conditions import And, Case, compare, first_non_null
 from hudi_flight_engine.expr.ranges import compare_values
 from hudi_flight_engine.expr.tree import NULL, Constant, Expression, call_kernel, literal
 from hudi_flight_engine.expr.types import (
@@ -40,13 +40,13 @@ from hudi_flight_engine.expr.types import (
     TIMESTAMP,
     Values,
     calculate_decimals,
-    common_type,
     count_digits,
     describe_type,
     floats_to_decimals,
-    is_bytes,
-    is_ordered,
+    is_binary_type,
+    is_ordered_type,
     pc,
+    promote_types,
     widen_decimals,
 )
 
@@ -118,7 +118,7 @@ def _greatest_or_least(
         return pc.if_else(wins, other, best)
 
     operands = unify_types([first, second, *rest])
-    if not is_ordered(operands[0].type):
+    if not is_ordered_type(operands[0].type):
         raise InvalidRequestError(f"cannot order {describe_type(operands[0].type)} values")
     return call_kernel("the comparison", lambda *values: reduce(better, values), *operands)
 
@@ -129,7 +129,7 @@ def _greatest_or_least(
 def apply_operator(operator: str, left: Expression, right: Expression) -> Expression:
     """Build one of `+ - * / %`. Dividing integers gives a double."""
     operands = [require_number(left), require_number(right)]
-    type = common_type(operand.type for operand in operands)
+    type = promote_types(operand.type for operand in operands)
     name = f'"{operator}"'
     if pa.types.is_decimal(type):
         return call_kernel(name, partial(calculate_decimals, operator), *map(_as_decimal, operands))
@@ -241,7 +241,7 @@ def _transform_text(kernel: Callable[[Values], Values], operand: Expression) -> 
 
 
 def _length(operand: Expression) -> Expression:
-    if is_bytes(operand.type):
+    if is_binary_type(operand.type):
         return call_kernel("length", pc.binary_length, operand)
     return call_kernel("length", pc.utf8_length, require_text(operand))
 
@@ -512,8 +512,8 @@ def _parse_unit(text: str) -> str:
 
 
 _FUNCTIONS: dict[str, Callable[..., Expression]] = {
-    "coalesce": lambda first, *rest: coalesce(first, *rest),
-    "nvl": lambda value, default: coalesce(value, default),
+    "coalesce": lambda first, *rest: first_non_null(first, *rest),
+    "nvl": lambda value, default: first_non_null(value, default),
     "nullif": lambda value, other: Case([compare("=", value, other)], [NULL, value]),
     "if": lambda when, then, otherwise: Case([when], [then, otherwise]),
     "greatest": partial(_greatest_or_least, ">"),

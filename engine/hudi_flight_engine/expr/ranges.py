@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from hudi_flight_engine.expr.types import Values, is_time, pc, steps_since_epoch
+from hudi_flight_engine.expr.types import Values, is_time_type, pc, steps_since_epoch
 from hudi_flight_engine.schema.infinity import infinity_codes, tick_range
 
 #: A top-level column, then the struct fields below it.
@@ -73,7 +73,7 @@ def sort_key(scalar: pa.Scalar[Any]) -> SortKey:
     if isinstance(scalar, pa.BinaryScalar):
         # Statistics may cut a string in the middle of a character.
         return 0, scalar.as_buffer().to_pybytes()
-    if is_time(scalar.type):
+    if is_time_type(scalar.type):
         return 0, steps_since_epoch(scalar)
     value = scalar.as_py()
     return _NAN if isinstance(value, float) and math.isnan(value) else (0, value)
@@ -84,7 +84,7 @@ def list_intervals(known: ColumnRange, type: pa.DataType) -> list[tuple[SortKey,
     if not known.has_value:
         return []
     bounded = _bound_key(known.low, _BELOW_ALL), _bound_key(known.high, _ABOVE_ALL)
-    if is_time(type):
+    if is_time_type(type):
         return [bounded, *_infinity_intervals(*bounded, type)]
     return [bounded, (_NAN, _NAN)] if pa.types.is_floating(type) else [bounded]
 

@@ -24,7 +24,7 @@ from hudi_flight_engine.expr.types import (
     TIMESTAMP,
     Values,
     describe_type,
-    is_ordered,
+    is_ordered_type,
     null_array,
     pc,
     repeat_scalar,
@@ -98,7 +98,7 @@ class Expression(ABC):
             return _ONE_ROW
         (path, type), *others = self.reads.items()
         known = ranges.get(path)
-        if known is None or others or len(path) > 1 or not is_ordered(type):
+        if known is None or others or len(path) > 1 or not is_ordered_type(type):
             return None
         values: list[pa.Scalar[Any] | None] = [None] if known.has_null else []
         if known.has_value:

@@ -61,26 +61,31 @@ def steps_since_epoch(time: pa.Scalar[Any]) -> int:
 # Kinds of type, and how they mix
 
 
-def is_exact(type: pa.DataType) -> bool:
+def is_exact_type(type: pa.DataType) -> bool:
     """Whether the type is an integer or a decimal."""
     return type in (pa.int32(), pa.int64()) or pa.types.is_decimal(type)
 
 
-def is_number(type: pa.DataType) -> bool:
-    return is_exact(type) or type in (pa.float32(), pa.float64())
+def is_number_type(type: pa.DataType) -> bool:
+    return is_exact_type(type) or type in (pa.float32(), pa.float64())
 
 
-def is_time(type: pa.DataType) -> bool:
+def is_time_type(type: pa.DataType) -> bool:
     return type in (pa.date32(), TIMESTAMP, LOCAL_TIMESTAMP)
 
 
-def is_bytes(type: pa.DataType) -> bool:
+def is_binary_type(type: pa.DataType) -> bool:
     return type == pa.binary() or pa.types.is_fixed_size_binary(type)
 
 
-def is_ordered(type: pa.DataType) -> bool:
+def is_ordered_type(type: pa.DataType) -> bool:
     """Whether values of the type can be compared."""
-    return is_number(type) or is_time(type) or is_bytes(type) or type in (pa.bool_(), pa.string())
+    return (
+        is_number_type(type)
+        or is_time_type(type)
+        or is_binary_type(type)
+        or type in (pa.bool_(), pa.string())
+    )
 
 
 def count_digits(type: pa.DataType) -> tuple[int, int]:
@@ -97,28 +102,28 @@ def describe_type(type: pa.DataType) -> str:
     return "null" if pa.types.is_null(type) else type_name(type)
 
 
-def common_type(types: Iterable[pa.DataType]) -> pa.DataType:
+def promote_types(types: Iterable[pa.DataType]) -> pa.DataType:
     """Return the narrowest type that holds all of these, or a double if any is a float."""
-    return reduce(_common_type_of_two, types)
+    return reduce(_promote_pair, types)
 
 
-def _common_type_of_two(left: pa.DataType, right: pa.DataType) -> pa.DataType:
+def _promote_pair(left: pa.DataType, right: pa.DataType) -> pa.DataType:
     if left == right or pa.types.is_null(right):
         return left
     if pa.types.is_null(left):
         return right
     if pa.types.is_integer(left) and pa.types.is_integer(right):
         return pa.int64()
-    if is_exact(left) and is_exact(right):
+    if is_exact_type(left) and is_exact_type(right):
         whole, scale = map(max, count_digits(left), count_digits(right))
         if whole + scale > MAX_PRECISION:
             return pa.decimal256(whole + scale, scale)
         return pa.decimal128(whole + scale, scale)
-    if is_number(left) and is_number(right):
+    if is_number_type(left) and is_number_type(right):
         return pa.float64()
-    if is_time(left) and is_time(right):
+    if is_time_type(left) and is_time_type(right):
         return TIMESTAMP if TIMESTAMP in (left, right) else LOCAL_TIMESTAMP
-    if is_bytes(left) and is_bytes(right):
+    if is_binary_type(left) and is_binary_type(right):
         return pa.binary()
     raise InvalidRequestError(
         f"cannot mix {describe_type(left)} and {describe_type(right)}; use CAST"
