@@ -58,10 +58,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder, running_minio(Path(folder)) as minio:
         for name, build in {"filter": prepare_filter, "upsert": prepare_upsert}.items():
             if options.only in (None, name):
-                local, place = Path(folder, "t"), minio.place()
+                local, location = Path(folder, "t"), minio.location()
                 title, call = build(local, options)
-                move_to_store(local, place / "t")
-                lines += compare(title, call, minio, place, options)
+                move_to_store(local, location / "t")
+                lines += compare(title, call, minio, location, options)
     print_table(["First call", "Indexes", "s", "Requests", "In sequence", "MB", "Speed-up"], lines)
 
 
@@ -107,8 +107,8 @@ def prepare_upsert(folder, options):
     )
 
 
-def move_to_store(folder, place):
-    storage = place.storage()
+def move_to_store(folder, location):
+    storage = location.storage()
 
     def copy(file):
         storage.replace(file.relative_to(folder).as_posix(), file.read_bytes())
@@ -118,27 +118,27 @@ def move_to_store(folder, place):
     shutil.rmtree(folder)
 
 
-def compare(title, call, minio, place, options):
+def compare(title, call, minio, location, options):
     quick, slow = Timing(), Timing()
     for number in range(options.rounds):
-        requests = first_call(quick, call, number, minio, place, options.delay)
+        requests = first_call(quick, call, number, minio, location, options.delay)
     if options.trace:
         for start, end, request in sorted(requests, key=lambda one: one[0]):
             print(f"{start:.3f} {end:.3f} {request.received:8} {request}")
 
-    storage = (place / "t").storage()
+    storage = (location / "t").storage()
     properties = load_config(storage).properties
     store_config(
         storage, {name: properties[name] for name in properties if "metadata." not in name}
     )
-    without = first_call(slow, call, options.rounds, minio, place, options.delay)
+    without = first_call(slow, call, options.rounds, minio, location, options.delay)
     return [
         [title, "without", slow, *traffic(without), ""],
         ["", "with", quick, *traffic(requests), f"{slow.median / quick.median:.1f}"],
     ]
 
 
-def first_call(timing, call, number, minio, place, delay):
+def first_call(timing, call, number, minio, location, delay):
     """Returns each request with the seconds at which it began and ended."""
     requests = []
 
@@ -150,7 +150,7 @@ def first_call(timing, call, number, minio, place, delay):
         return reply
 
     with Proxy(minio.port) as proxy:
-        slowed = replace(place, options=replace(minio, port=proxy.port).options)
+        slowed = replace(location, options=replace(minio, port=proxy.port).options)
         with serve_process(*slowed.arguments(), "--no-maintenance", "--log-level=warning") as (
             _,
             url,

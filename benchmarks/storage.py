@@ -24,15 +24,17 @@ def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         running_minio(Path(folder)) as minio,
-        minio.proxied() as (proxy, place),
+        minio.proxied() as (proxy, location),
     ):
-        with serving(place.uri, storage_options=place.options) as wire:
+        with serving(location.uri, storage_options=location.options) as wire:
             for type in ("cow", "mor"):
                 fill(wire, type)
         print_table(
-            ["Cold read of 200 slices", "s", "s at +30 ms", "More"], slow_reads(proxy, place)
+            ["Cold read of 200 slices", "s", "s at +30 ms", "More"], slow_reads(proxy, location)
         )
-        print_table(["Call", "Requests", "Data files", "By method"], request_counts(proxy, place))
+        print_table(
+            ["Call", "Requests", "Data files", "By method"], request_counts(proxy, location)
+        )
 
 
 def fill(wire, type):
@@ -42,7 +44,7 @@ def fill(wire, type):
     wire.put(trips(*rows[:SLICES]), table=type, operation="upsert")
 
 
-def slow_reads(proxy, place):
+def slow_reads(proxy, location):
     def delayed(request):
         time.sleep(DELAY_SECONDS)
         return proxy.forward(request)
@@ -52,18 +54,18 @@ def slow_reads(proxy, place):
         quick, slow = Timing(), Timing()
         for timing, intercept in [(slow, delayed), (quick, proxy.forward)] * ROUNDS:
             proxy.intercept = intercept
-            with serving(place.uri, storage_options=place.options) as wire:
+            with serving(location.uri, storage_options=location.options) as wire:
                 found = timing.measure(read, wire, type)
             assert found.num_rows == SLICES * ROWS_PER_SLICE
         lines.append([type, quick, slow, f"{slow.median - quick.median:.3f}"])
     return lines
 
 
-def request_counts(proxy, place):
+def request_counts(proxy, location):
     calls = {"cold read": read, "warm read": read, "first upsert": upsert, "warm upsert": upsert}
     lines = []
     for type in ("cow", "mor"):
-        with serving(place.uri, storage_options=place.options) as wire:
+        with serving(location.uri, storage_options=location.options) as wire:
             for name, call in calls.items():
                 requests = proxy.during(call, wire, type)
                 data = sum(request.reads_data for request in requests)

@@ -126,7 +126,7 @@ def minio(trial):
     if not (PROGRAMS / ".minio").exists():
         raise SkippedError("MinIO is not installed; `make bench-peers` installs it")
     ours = trial.contender
-    ours.warehouse = ours.enter_context(running_minio(ours.folder)).place().arguments()
+    ours.warehouse = ours.enter_context(running_minio(ours.folder)).location().arguments()
     ours.restart(maintenance=True)
     trial.load("trips", "load")
     trial.reads("read")

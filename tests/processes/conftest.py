@@ -6,8 +6,8 @@ __all__ = ["minio"]
 
 
 @pytest.fixture(params=["disk", "minio"])
-def place(request, tmp_path):
+def location(request, tmp_path):
     """An empty warehouse."""
     if request.param == "disk":
         return StoreLocation(str(tmp_path), {})
-    return request.getfixturevalue("minio").place()
+    return request.getfixturevalue("minio").location()

@@ -35,8 +35,8 @@ def stop_when(process, condition, is_near=lambda: True):
     wait_until(try_now)
 
 
-def lock_claim(place):
-    return LockRecord.parse(place.storage().load(LOCK_FILE).data)
+def lock_claim(location):
+    return LockRecord.parse(location.storage().load(LOCK_FILE).data)
 
 
 def pending(table):

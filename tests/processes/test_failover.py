@@ -71,13 +71,13 @@ def stored(table):
 
 
 @pytest.fixture
-def caught(place):
+def caught(location):
     """Two servers under load. The victim is stopped."""
     with ExitStack() as running:
         # With no maintenance, the victim holds the lock only in the middle of a write.
-        writing_only = serve_process(*place.arguments(), "--no-maintenance")
+        writing_only = serve_process(*location.arguments(), "--no-maintenance")
         process, victim_url = running.enter_context(writing_only)
-        other_process, survivor_url = running.enter_context(serve_process(*place.arguments()))
+        other_process, survivor_url = running.enter_context(serve_process(*location.arguments()))
         first, second = (
             running.enter_context(hudi_flight.connect(url, retries=0))
             for url in (victim_url, survivor_url)
@@ -87,7 +87,7 @@ def caught(place):
             "trips", trips().schema, key="id", partition_by="city", properties=metadata
         )
         write(table, 0)
-        folder, numbers = place / "trips", count(1)
+        folder, numbers = location / "trips", count(1)
         owner, observer = lock_claim(folder).owner, folder.open()
 
         def has_the_lock():

@@ -24,14 +24,14 @@ def contents(table, **request):
     return table.scan(**request).to_arrow().sort_by("id")
 
 
-def test_clients_upsert_the_same_new_keys_through_two_servers(place):
+def test_clients_upsert_the_same_new_keys_through_two_servers(location):
     def upsert(ts):
         with hudi_flight.connect([first, second][ts % 2]) as client:
             return client.table("trips").upsert(rows(100, ts)).num_inserts
 
     with (
-        serve_process(*place.arguments()) as (_, first),
-        serve_process(*place.arguments()) as (_, second),
+        serve_process(*location.arguments()) as (_, first),
+        serve_process(*location.arguments()) as (_, second),
         hudi_flight.connect(first) as db,
         ThreadPoolExecutor(8) as pool,
     ):

@@ -9,11 +9,11 @@ EMULATORS = ["minio", "azurite", "fake_gcs"]
 
 
 @pytest.fixture(params=["disk", *EMULATORS])
-def place(request, tmp_path):
+def location(request, tmp_path):
     """An empty folder, on each kind of storage."""
     if request.param == "disk":
         return StoreLocation(str(tmp_path), {})
-    return request.getfixturevalue(request.param).place()
+    return request.getfixturevalue(request.param).location()
 
 
 @pytest.fixture(params=EMULATORS)

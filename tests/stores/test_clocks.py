@@ -13,8 +13,8 @@ pytestmark = pytest.mark.stores
 
 @pytest.mark.parametrize("days", [365, -1])
 def test_a_server_with_a_wrong_clock_reads_and_does_not_write(emulator, days):
-    place = emulator.place()
-    uri, options = f"{place.uri}/t", place.options
+    location = emulator.location()
+    uri, options = f"{location.uri}/t", location.options
     with Runtime(clock=lambda: datetime.now(UTC) + timedelta(days=days)) as wrong:
         with pytest.raises(StorageError, match="until they agree"):
             Table.create(uri, SCHEMA, storage_options=options, runtime=wrong)

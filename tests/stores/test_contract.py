@@ -18,8 +18,8 @@ ODD_NAMES += ["a?versionId=1", "a?generation=1", "a&b<c>", "{0}"]
 
 
 @pytest.fixture
-def storage(place):
-    return place.storage()
+def storage(location):
+    return location.storage()
 
 
 def race(contender):
@@ -59,10 +59,10 @@ def test_a_listing_shows_one_level_and_no_checksums(storage):
     assert storage.read("a/empty") == b""
 
 
-def test_nothing_is_cached(storage, place):
+def test_nothing_is_cached(storage, location):
     storage.create("a/x", b"1")
     assert (storage.names("a"), storage.read("a/x")) == (["x"], b"1")
-    other = place.storage()
+    other = location.storage()
     other.replace("a/x", b"22")
     other.create("a/y", b"")
     assert (storage.listing("a").files, storage.read("a/x")) == ({"x": 2, "y": 0}, b"22")
@@ -146,10 +146,10 @@ def test_deleting_a_folder_spares_its_namesakes(storage):
 
 
 def test_the_directories_of_a_hierarchical_namespace_are_not_files(azurite):
-    place = azurite.place()
-    storage, root = place.storage(), place.uri.rpartition("/")[2]
+    location = azurite.location()
+    storage, root = location.storage(), location.uri.rpartition("/")[2]
     storage.touch("a/b/y")
-    with BlobServiceClient.from_connection_string(place.options["connection_string"]) as service:
+    with BlobServiceClient.from_connection_string(location.options["connection_string"]) as service:
         for folder in ("a", "a/b", "a/empty"):
             blob = service.get_blob_client(BUCKET, f"{root}/{folder}")
             blob.upload_blob(b"", metadata={"hdi_isfolder": "true"})

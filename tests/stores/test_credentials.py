@@ -42,9 +42,9 @@ def test_a_rejected_token_is_replaced(minio, tmp_path, monkeypatch, refusal):
     monkeypatch.setenv("AWS_CONFIG_FILE", str(provider.config))
     first = provider.issue()
     before, after = (1, "oslo", 1, 1.0), (2, "oslo", 1, 2.0)
-    with minio.proxied() as (proxy, place):
-        options = {"endpoint_url": place.options["endpoint_url"]}
-        with serving(place.uri, storage_options=options) as wire:
+    with minio.proxied() as (proxy, location):
+        options = {"endpoint_url": location.options["endpoint_url"]}
+        with serving(location.uri, storage_options=options) as wire:
             wire.create_trips("t", before)
             assert (wire.rows("t"), provider.calls) == ([before], 1)
 
@@ -59,32 +59,32 @@ def test_a_rejected_token_is_replaced(minio, tmp_path, monkeypatch, refusal):
 
 
 def test_a_wrong_secret_is_named_as_such(minio):
-    place = minio.place()
+    location = minio.location()
     with pytest.raises(StorageError, match=r"403 \(SignatureDoesNotMatch\)"):
-        replace(place, options=place.options | {"secret": "wrong"}).storage().names("")
+        replace(location, options=location.options | {"secret": "wrong"}).storage().names("")
 
 
 def test_no_credentials_at_all(minio):
     with pytest.raises(StorageError, match="no usable credentials"):
-        replace(minio.place(), options={"endpoint_url": minio.endpoint}).storage().names("")
+        replace(minio.location(), options={"endpoint_url": minio.endpoint}).storage().names("")
 
 
 def test_keys_from_the_environment(minio, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", minio.options["secret"])
-    with minio.proxied() as (_, place):
-        place.storage().touch("x")
-        options = {"endpoint_url": place.options["endpoint_url"]}
-        assert replace(place, options=options).storage().names("") == ["x"]
+    with minio.proxied() as (_, location):
+        location.storage().touch("x")
+        options = {"endpoint_url": location.options["endpoint_url"]}
+        assert replace(location, options=options).storage().names("") == ["x"]
 
 
 def test_an_azure_uri_in_hadoop_form(azurite):
-    place = azurite.place()
-    place.storage().touch("x")
-    _, _, container, folder = place.uri.split("/")
+    location = azurite.location()
+    location.storage().touch("x")
+    _, _, container, folder = location.uri.split("/")
     # The connection string decides where the requests go.
     uri = f"abfs://{container}@testaccount.dfs.invalid/{folder}"
-    assert replace(place, uri=uri).storage().names("") == ["x"]
+    assert replace(location, uri=uri).storage().names("") == ["x"]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_an_azure_uri_in_hadoop_form(azurite):
     [("secret=hush", "SignatureDoesNotMatch"), ("secrt=hush", '"secret"?'), ("hush", "KEY=VALUE")],
 )
 def test_a_server_does_not_start_with_a_bad_option(minio, option, complaint):
-    arguments = [one for one in minio.place().arguments() if "=secret=" not in one]
+    arguments = [one for one in minio.location().arguments() if "=secret=" not in one]
     line = [COMMAND, "serve", *arguments, "--port=0", f"--storage-option={option}"]
     ended = subprocess.run(line, capture_output=True, text=True, timeout=120)
     assert ended.returncode != 0

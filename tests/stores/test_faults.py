@@ -53,22 +53,22 @@ def report_a_race(proxy, request):
 @pytest.mark.parametrize("spoil", [save_and_fail, save_and_hang_up, report_a_race])
 @pytest.mark.parametrize("target", [LOCK_FILE, r"\.requested", COMPLETED])
 def test_a_write_outlasts_a_misleading_reply(proxied_s3, target, spoil):
-    proxy, place = proxied_s3
-    with serving(place.uri, storage_options=place.options) as wire:
+    proxy, location = proxied_s3
+    with serving(location.uri, storage_options=location.options) as wire:
         wire.create_trips("t")
         spoiled = once(proxy, target, spoil)
         reply = wire.put(trips(*THREE_ROWS), table="t", operation="append")
         assert spoiled
         assert (reply["num_inserts"], wire.rows("t")) == (3, THREE_ROWS)
-    table = place / "t"
+    table = location / "t"
     _, written = table.open().timeline(pending=True)
     assert written.completion_time == reply["completion_time"]
     assert json.loads(table.storage().read(LOCK_FILE))["expired"]
 
 
 def test_a_conditional_write_knows_its_own_object_from_an_equal_one(proxied):
-    proxy, place = proxied
-    storage = place.storage()
+    proxy, location = proxied
+    storage = location.storage()
     spoiled = once(proxy, "", save_and_hang_up)
     storage.create("empty", b"")
     assert spoiled
@@ -82,16 +82,16 @@ def test_a_conditional_write_knows_its_own_object_from_an_equal_one(proxied):
 
 
 def test_retries_are_bounded(proxied):
-    proxy, place = proxied
+    proxy, location = proxied
     proxy.intercept = lambda _: Reply(503)
     with pytest.raises(StorageError, match="cannot read x: the store answered 503"):
-        place.storage().read("x")
+        location.storage().read("x")
     assert len(proxy.requests) == 7
 
 
 def test_a_request_that_timed_out_during_a_pause_is_sent_again(proxied_s3, monkeypatch):
-    proxy, place = proxied_s3
-    storage = place.storage()
+    proxy, location = proxied_s3
+    storage = location.storage()
     storage.replace("x", b"1")
     monkeypatch.setattr("hudi_flight_engine.storage.clouds.connection._RETRY_DEADLINE_SECONDS", 0)
     answers = iter([lambda _: None])
@@ -101,8 +101,8 @@ def test_a_request_that_timed_out_during_a_pause_is_sent_again(proxied_s3, monke
 
 
 def test_an_unreachable_store_loses_nothing_and_heals(proxied):
-    proxy, place = proxied
-    with serving(place.uri, storage_options=place.options) as wire:
+    proxy, location = proxied
+    with serving(location.uri, storage_options=location.options) as wire:
         wire.create_trips("t", THREE_ROWS[0])
 
         def vanish_at_the_data_file(request):
@@ -124,33 +124,33 @@ def test_an_unreachable_store_loses_nothing_and_heals(proxied):
 
 
 def test_a_store_that_says_nothing_is_given_up(proxied, monkeypatch):
-    proxy, place = proxied
+    proxy, location = proxied
     monkeypatch.setattr(connection, "_RETRY_DEADLINE_SECONDS", 0)
     timeout = {"s3.config_kwargs.read_timeout": "1", "az.read_timeout": "1"}
     timeout["gs.requests_timeout"] = "1"
     proxy.intercept = lambda _: proxy.closed.wait() and None
     with pytest.raises(StorageError, match="cannot be reached"):
-        replace(place, options=place.options | timeout).storage().read("x")
+        replace(location, options=location.options | timeout).storage().read("x")
 
 
 def test_an_error_names_no_secret_and_no_bucket(proxied):
-    proxy, place = proxied
+    proxy, location = proxied
     proxy.intercept = lambda request: Reply(403, f"{request} {SECRET} {AZURE_KEY}".encode())
     with pytest.raises(StorageError, match="cannot write a/x: the store answered 403") as caught:
-        place.storage().replace("a/x", b"")
+        location.storage().replace("a/x", b"")
     logged = "".join(traceback.format_exception(caught.value))
     assert not [word for word in (SECRET, AZURE_KEY, BUCKET) if word in logged]
 
 
 def test_a_missing_bucket_is_not_an_empty_one(emulator):
-    place = replace(emulator.place(), uri=f"{emulator.scheme}://nosuchbucket/t")
+    location = replace(emulator.location(), uri=f"{emulator.scheme}://nosuchbucket/t")
     with pytest.raises(StorageError, match="the bucket does not exist"):
-        place.storage().names("")
+        location.storage().names("")
 
 
 def test_an_interrupted_drop_is_finished_by_the_next(proxied_s3):
-    proxy, place = proxied_s3
-    with serving(place.uri, storage_options=place.options) as wire:
+    proxy, location = proxied_s3
+    with serving(location.uri, storage_options=location.options) as wire:
         wire.create_trips("t", *THREE_ROWS)
         proxy.intercept = lambda request: (
             s3_error(403, "AccessDenied")
@@ -166,8 +166,8 @@ def test_an_interrupted_drop_is_finished_by_the_next(proxied_s3):
             wire.create_trips("t")
         wire.act("drop_table", table="t")
         wire.create_trips("t")
-    (trashed,) = place.storage().names(".trash")
-    assert (place / ".trash" / trashed).open().scan().to_arrow().num_rows == 3
+    (trashed,) = location.storage().names(".trash")
+    assert (location / ".trash" / trashed).open().scan().to_arrow().num_rows == 3
 
 
 def ignoring(header):
@@ -189,32 +189,32 @@ def rejecting(header):
     ("header", "answer"), [ignoring("if-none-match"), ignoring("if-match"), rejecting("if-match")]
 )
 def test_an_unsafe_store_needs_a_declared_single_writer(minio, header, answer):
-    with minio.proxied() as (proxy, place), minio.boto("s3") as client:
+    with minio.proxied() as (proxy, location), minio.boto("s3") as client:
         proxy.intercept = lambda request: (
             answer(client, request) if header in request.headers else proxy.forward(request)
         )
         with pytest.raises(UnsupportedError, match="--single-writer"):
-            place.create(SCHEMA, key="id")
-        assert place.storage().names("") == []
+            location.create(SCHEMA, key="id")
+        assert location.storage().names("") == []
 
         with Runtime(single_writer=True) as runtime:
-            place.create(SCHEMA, key="id", runtime=runtime).upsert(rows((1, 1, "a")))
+            location.create(SCHEMA, key="id", runtime=runtime).upsert(rows((1, 1, "a")))
         with pytest.raises(FileExistsError):
-            place.storage(single_writer=True).create(".hoodie/hoodie.properties", b"")
+            location.storage(single_writer=True).create(".hoodie/hoodie.properties", b"")
 
-        assert read(place.open()) == [(1, 1, "a")]
+        assert read(location.open()) == [(1, 1, "a")]
         with pytest.raises(UnsupportedError, match="--single-writer"):
-            place.open().upsert(rows((2, 1, "b")))
+            location.open().upsert(rows((2, 1, "b")))
 
 
 def test_the_operator_declares_a_single_writer_on_the_command_line(proxied_s3):
-    proxy, place = proxied_s3
+    proxy, location = proxied_s3
     proxy.intercept = lambda request: (
         s3_error(501, "NotImplemented") if request.is_conditional_write else proxy.forward(request)
     )
-    with serve_process(*place.arguments(), "--single-writer") as (_, url):
+    with serve_process(*location.arguments(), "--single-writer") as (_, url):
         Wire(url).create_trips("t", *THREE_ROWS)
-    with serving(place.uri, storage_options=place.options) as wire:
+    with serving(location.uri, storage_options=location.options) as wire:
         with refused("unsupported", "--single-writer"):
             wire.act("drop_table", table="t")
         assert wire.rows("t") == THREE_ROWS

@@ -27,9 +27,9 @@ def warehouse(tmp_path_factory):
 
 @pytest.fixture
 def cold(warehouse, proxied_s3):
-    proxy, place = proxied_s3
-    place.fill_from(warehouse)
-    with serving(place.uri, storage_options=place.options) as wire:
+    proxy, location = proxied_s3
+    location.fill_from(warehouse)
+    with serving(location.uri, storage_options=location.options) as wire:
         yield proxy, wire
 
 

@@ -7,15 +7,17 @@ import pytest
 pytestmark = pytest.mark.stores
 
 
-def write_and_read(place, **options):
-    storage = replace(place, options=place.options | options).storage()
+def write_and_read(location, **options):
+    storage = replace(location, options=location.options | options).storage()
     storage.replace("file", b"content")
     assert storage.read("file") == b"content"
 
 
 def test_s3_gets_extra_arguments_with_the_requests_that_take_them(proxied_s3):
-    proxy, place = proxied_s3
-    write_and_read(place, requester_pays="true", s3_additional_kwargs='{"CacheControl": "private"}')
+    proxy, location = proxied_s3
+    write_and_read(
+        location, requester_pays="true", s3_additional_kwargs='{"CacheControl": "private"}'
+    )
     put, get = (request.headers for request in proxy.requests)
     assert (put["cache-control"], get.get("cache-control")) == ("private", None)
     assert put["x-amz-request-payer"] == get["x-amz-request-payer"] == "requester"
@@ -23,9 +25,9 @@ def test_s3_gets_extra_arguments_with_the_requests_that_take_them(proxied_s3):
 
 @pytest.mark.parametrize(("requester_pays", "project"), [("true", "test"), ("other", "other")])
 def test_gcs_gets_the_paying_project_and_the_sessions_arguments(fake_gcs, requester_pays, project):
-    with fake_gcs.proxied() as (proxy, place):
+    with fake_gcs.proxied() as (proxy, location):
         session = '{"headers": {"x-team": "lake"}}'
-        write_and_read(place, requester_pays=requester_pays, session_kwargs=session)
+        write_and_read(location, requester_pays=requester_pays, session_kwargs=session)
     assert len(proxy.requests) == 2
     for request in proxy.requests:
         assert f"userProject={project}" in request.target

@@ -34,8 +34,8 @@ def cold():
 
 @pytest.mark.parametrize("type", ["cow", "mor"])
 def test_warm_calls_through_a_server(proxied, type):
-    proxy, place = proxied
-    with serving(place.uri, storage_options=place.options) as wire:
+    proxy, location = proxied
+    with serving(location.uri, storage_options=location.options) as wire:
         wire.create_trips("a.t", *((n, f"city{n}", 1, 1.0) for n in range(12)), type=type)
 
         def upsert():
@@ -52,35 +52,35 @@ def test_warm_calls_through_a_server(proxied, type):
 
 
 def test_tables_of_one_store_share_one_probe(proxied):
-    proxy, place = proxied
-    (place / "a").storage().check_safe_to_write()
+    proxy, location = proxied
+    (location / "a").storage().check_safe_to_write()
     assert proxy.requests
-    assert proxy.during((place / "b").storage().check_safe_to_write) == []
+    assert proxy.during((location / "b").storage().check_safe_to_write) == []
 
 
 def test_deletes_go_in_bulk(proxied):
-    proxy, place = proxied
-    assert len(proxy.during(lambda: place.storage().delete(map(str, range(100))))) == 1
+    proxy, location = proxied
+    assert len(proxy.during(lambda: location.storage().delete(map(str, range(100))))) == 1
 
 
 def test_each_small_file_is_fetched_once(proxied, cold):
-    proxy, place = proxied
-    table = place.create(PARTITIONED, key="id", partition_by="p")
+    proxy, location = proxied
+    table = location.create(PARTITIONED, key="id", partition_by="p")
     for value in "abc":
         table.upsert(in_partitions(3, value))
-    requests = proxy.during(lambda: read(place.open(runtime=cold)))
+    requests = proxy.during(lambda: read(location.open(runtime=cold)))
     fetches = Counter(request.target for request in requests if request.reads_data)
     assert list(fetches.values()) == [1] * 9
     assert "HEAD" not in {request.method for request in requests}
 
 
 def test_logs_are_read_with_no_cache_at_all(minio):
-    place = minio.place()
-    table = place.create(SCHEMA, key="id")
+    location = minio.location()
+    table = location.create(SCHEMA, key="id")
     table.upsert(rows((1, 1, "a"), (2, 1, "a")))
     table.upsert(rows((1, 2, "b")))
     with Runtime(memory_limit=16) as runtime:
-        assert read(place.open(runtime=runtime)) == [(1, 2, "b"), (2, 1, "a")]
+        assert read(location.open(runtime=runtime)) == [(1, 2, "b"), (2, 1, "a")]
 
 
 def large_rows():
@@ -91,10 +91,10 @@ def large_rows():
 
 @pytest.mark.parametrize("columns", [["a"], ["s"], ["a", "ab", "s"]])
 def test_a_large_file_is_read_by_ranges(proxied, cold, columns):
-    proxy, place = proxied
+    proxy, location = proxied
     data = large_rows()
-    place.create(data.schema, type="cow").append(data)
-    scan = place.open(runtime=cold).scan(columns=columns)
+    location.create(data.schema, type="cow").append(data)
+    scan = location.open(runtime=cold).scan(columns=columns)
     requests = proxy.during(scan.to_arrow)
     assert len(requests) == 3  # the footer, and one for each row group
     assert sum(request.received for request in requests) < 1.3 * data.select(columns).nbytes
@@ -104,23 +104,23 @@ def test_a_large_file_is_read_by_ranges(proxied, cold, columns):
 
 
 def test_a_footer_longer_than_the_first_fetch(minio, cold, monkeypatch):
-    place, data = minio.place(), large_rows()
-    place.create(data.schema, type="cow").append(data)
+    location, data = minio.location(), large_rows()
+    location.create(data.schema, type="cow").append(data)
     monkeypatch.setattr(decoder, "_FOOTER_GUESS_BYTES", 100)
-    assert place.open(runtime=cold).scan().to_arrow().num_rows == data.num_rows
+    assert location.open(runtime=cold).scan().to_arrow().num_rows == data.num_rows
 
 
 def test_a_large_file_that_is_cut_short_or_missing(minio, cold):
-    place, data = minio.place(), large_rows()
-    place.create(data.schema, type="cow").append(data)
-    storage = place.storage()
+    location, data = minio.location(), large_rows()
+    location.create(data.schema, type="cow").append(data)
+    storage = location.storage()
     (name,) = (name for name in storage.names("") if name.endswith(".parquet"))
     storage.replace(name, storage.read(name)[:1000])
     with pytest.raises(CorruptError, match="cut short"):
-        place.open(runtime=cold).scan().to_arrow()
+        location.open(runtime=cold).scan().to_arrow()
     storage.delete([name])
     with pytest.raises(CorruptError, match="missing"):
-        place.open(runtime=cold).scan().to_arrow()
+        location.open(runtime=cold).scan().to_arrow()
 
 
 def meet_at(proxy, count, is_wanted):
@@ -139,17 +139,17 @@ def meet_at(proxy, count, is_wanted):
 
 @pytest.mark.parametrize("call", [read, lambda table: table.upsert(in_partitions(16, "b"))])
 def test_many_slices_are_fetched_at_once(proxied_s3, cold, call):
-    proxy, place = proxied_s3
-    place.create(PARTITIONED, key="id", partition_by="p").upsert(in_partitions(16, "a"))
+    proxy, location = proxied_s3
+    location.create(PARTITIONED, key="id", partition_by="p").upsert(in_partitions(16, "a"))
     # A write looks at the first file alone, to learn how keys are spelled.
     met = meet_at(proxy, 15, lambda request: request.reads_data and "p0/" not in request.target)
-    call(place.open(runtime=cold))
+    call(location.open(runtime=cold))
     assert met.is_set()
 
 
 def test_many_files_are_written_at_once(proxied_s3, cold):
-    proxy, place = proxied_s3
-    table = place.create(PARTITIONED, key="id", partition_by="p", runtime=cold)
+    proxy, location = proxied_s3
+    table = location.create(PARTITIONED, key="id", partition_by="p", runtime=cold)
     met = meet_at(proxy, 16, lambda request: request.body.startswith(b"PAR1"))
     table.upsert(in_partitions(16, "a"))
     assert met.is_set()
@@ -157,10 +157,10 @@ def test_many_files_are_written_at_once(proxied_s3, cold):
 
 @pytest.mark.parametrize("kind", [".deltacommit", ".log."])
 def test_the_commits_and_logs_of_a_cold_table_are_fetched_at_once(proxied_s3, cold, kind):
-    proxy, place = proxied_s3
-    table = place.create(SCHEMA, key="id")
+    proxy, location = proxied_s3
+    table = location.create(SCHEMA, key="id")
     for ts in range(5):
         table.upsert(rows((1, ts, "a")))
     met = meet_at(proxy, 4, lambda request: kind in request.target)
-    assert read(place.open(runtime=cold)) == [(1, 4, "a")]
+    assert read(location.open(runtime=cold)) == [(1, 4, "a")]
     assert met.is_set()

@@ -16,14 +16,14 @@ ONE, TWO, THREE = (1, "oslo", 1, 1.0), (2, "são paulo", 1, 2.0), (3, "oslo", 1,
 
 
 @pytest.fixture
-def wire(place):
-    with serving(place.uri, storage_options=place.options) as connected:
+def wire(location):
+    with serving(location.uri, storage_options=location.options) as connected:
         yield connected
 
 
 @pytest.fixture
-def other(place):
-    with serving(place.uri, storage_options=place.options) as connected:
+def other(location):
+    with serving(location.uri, storage_options=location.options) as connected:
         yield connected
 
 
@@ -52,10 +52,10 @@ def test_a_table_with_a_metadata_table(wire, other):
     assert wire.rows("t") == [ONE, TWO]
 
 
-def test_the_layout_of_the_warehouse(wire, place):
+def test_the_layout_of_the_warehouse(wire, location):
     wire.create_trips("sales.eu.trips")
     wire.create_trips("trips")
-    (place / "notes").storage().create("readme", b"")
+    (location / "notes").storage().create("readme", b"")
     assert listed(wire) == ["sales.eu.trips", "trips"]
     with refused("already_exists"):
         wire.create_trips("trips")
@@ -67,19 +67,19 @@ def test_the_layout_of_the_warehouse(wire, place):
         wire.rows("trip")
 
 
-def test_a_dropped_table_is_whole_in_the_trash(wire, place):
+def test_a_dropped_table_is_whole_in_the_trash(wire, location):
     wire.create_trips("a.t", ONE, TWO)
     wire.act("drop_table", table="a.t")
-    assert place.storage().names("") == [".trash"]
-    (trashed,) = place.storage().names(".trash")
-    assert (place / ".trash" / trashed).open().scan().to_arrow().num_rows == 2
+    assert location.storage().names("") == [".trash"]
+    (trashed,) = location.storage().names(".trash")
+    assert (location / ".trash" / trashed).open().scan().to_arrow().num_rows == 2
 
 
-def test_another_server_sees_a_purge_and_the_next_table(wire, other, place):
+def test_another_server_sees_a_purge_and_the_next_table(wire, other, location):
     wire.create_trips("t", ONE)
     assert other.rows("t") == [ONE]
     wire.act("drop_table", table="t", purge=True)
-    assert place.storage().names("t") == place.storage().names(".trash") == []
+    assert location.storage().names("t") == location.storage().names(".trash") == []
     with refused("not_found"):
         other.rows("t")
     with refused("not_found"):
@@ -92,20 +92,23 @@ class TestDrops(DropsAcrossServers):
     pass
 
 
-def test_children_of_a_fork_read_and_write(place):
-    forking.run(forking.reading_and_writing, (place / "t").uri, place.options, 9)
+def test_children_of_a_fork_read_and_write(location):
+    forking.run(forking.reading_and_writing, (location / "t").uri, location.options, 9)
 
 
-def test_a_mounted_table_that_spark_wrote(place, tmp_path_factory):
+def test_a_mounted_table_that_spark_wrote(location, tmp_path_factory):
     table = foreign.unpack("record_index_v9", tmp_path_factory.mktemp("spark"))
-    place.fill_from(table.path)
+    location.fill_from(table.path)
     warehouse = tmp_path_factory.mktemp("warehouse")
-    with serving(warehouse, tables={"m": place.uri}, storage_options=place.options) as wire:
+    with serving(warehouse, tables={"m": location.uri}, storage_options=location.options) as wire:
         assert records(wire.get(table="m", meta_fields=True)) == records(table.snapshot)
 
 
-def test_two_server_processes_write_at_once(place):
-    with serve_process(*place.arguments()) as (one, a), serve_process(*place.arguments()) as (_, b):
+def test_two_server_processes_write_at_once(location):
+    with (
+        serve_process(*location.arguments()) as (one, a),
+        serve_process(*location.arguments()) as (_, b),
+    ):
         wires = [Wire(a), Wire(b)]
         wires[0].create_trips("t")
 

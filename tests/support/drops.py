@@ -1,4 +1,4 @@
-"""Drops that race another server. The tests need the fixtures `wire`, `other` and `place`."""
+"""Drops that race another server. The tests need the fixtures `wire`, `other` and `location`."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +30,7 @@ def before_first(monkeypatch, owner, method, step):
 
 class DropsAcrossServers:
     @pytest.mark.parametrize("purge", [False, True])
-    def test_a_busy_writer_gets_not_found_and_the_name_is_free(self, wire, other, place, purge):
+    def test_a_busy_writer_gets_not_found_and_the_name_is_free(self, wire, other, location, purge):
         wire.create_trips("t")
         stored, is_writing = [], threading.Event()
 
@@ -48,13 +48,13 @@ class DropsAcrossServers:
             for writer in writers:
                 writer.result()
         if not purge:
-            (trashed,) = place.storage().names(".trash")
-            rows = (place / ".trash" / trashed).open().scan().to_arrow()
+            (trashed,) = location.storage().names(".trash")
+            rows = (location / ".trash" / trashed).open().scan().to_arrow()
             assert sorted(rows["id"].to_pylist()) == sorted(stored)
         wire.create_trips("t", NEW)
         assert other.rows("t") == [NEW]
 
-    def test_a_drop_waits_for_a_commit_under_way(self, wire, other, place, monkeypatch):
+    def test_a_drop_waits_for_a_commit_under_way(self, wire, other, location, monkeypatch):
         wire.create_trips("t", OLD)
         with ThreadPoolExecutor(1) as pool:
             drops = []
@@ -67,8 +67,8 @@ class DropsAcrossServers:
             before_first(monkeypatch, InflightCommit, "commit", begin_drop)
             other.put(trips(LATE), table="t", operation="upsert")
             drops[0].result()
-        (trashed,) = place.storage().names(".trash")
-        brought_back = place / ".trash" / trashed
+        (trashed,) = location.storage().names(".trash")
+        brought_back = location / ".trash" / trashed
         assert brought_back.open().scan().to_arrow().num_rows == 2
         assert brought_back.storage().load(".hoodie/.locks/table_lock.json") is None
         assert "lock" not in brought_back.storage().names(".hoodie")
@@ -79,7 +79,7 @@ class DropsAcrossServers:
         [(committer, "_add_partitions"), (WriteHandle, "write"), (InflightCommit, "commit")],
     )
     def test_a_large_write_whose_table_is_dropped_meanwhile(
-        self, wire, other, place, monkeypatch, moment, is_made_again
+        self, wire, other, location, monkeypatch, moment, is_made_again
     ):
         def drop():
             wire.act("drop_table", table="t", purge=True)
@@ -96,20 +96,20 @@ class DropsAcrossServers:
         else:
             with refused("not_found"):
                 other.put(trips(LATE), table="t", operation="upsert")
-            assert place.storage().names("t") == []
+            assert location.storage().names("t") == []
 
-    def test_a_staged_part_does_not_outlast_its_table(self, wire, other, place, monkeypatch):
+    def test_a_staged_part_does_not_outlast_its_table(self, wire, other, location, monkeypatch):
         wire.create_trips("t", OLD)
         transaction = other.act("begin", table="t")["transaction"]
         drop = partial(wire.act, "drop_table", table="t", purge=True)
         before_first(monkeypatch, StagedFiles, "write_part", drop)
         with refused("not_found"):
             other.put(trips(LATE), table="t", operation="upsert", transaction=transaction)
-        assert place.storage().names("t") == []
+        assert location.storage().names("t") == []
 
-    def test_a_table_whose_lock_is_damaged_can_be_dropped(self, wire, place):
+    def test_a_table_whose_lock_is_damaged_can_be_dropped(self, wire, location):
         wire.create_trips("t", OLD)
-        storage, lock = (place / "t").storage(), ".hoodie/.locks/table_lock.json"
+        storage, lock = (location / "t").storage(), ".hoodie/.locks/table_lock.json"
         assert storage.swap(lock, b"not JSON", storage.load(lock).tag)
         wire.act("drop_table", table="t", purge=True)
         assert storage.names("") == []

@@ -1,6 +1,6 @@
 """Object store emulators on loopback. `make test-stores` installs them.
 
-A fixture yields an `Emulator`, and `emulator.place()` is a fresh folder in its bucket.
+A fixture yields an `Emulator`, and `emulator.location()` is a new folder in its bucket.
 """
 
 import http.client
@@ -76,14 +76,14 @@ class Emulator:
         account = f"AccountName={AZURE_ACCOUNT};AccountKey={AZURE_KEY}"
         return {"connection_string": f"{account};BlobEndpoint={self.endpoint}/{AZURE_ACCOUNT}"}
 
-    def place(self):
+    def location(self):
         return StoreLocation(f"{self.scheme}://{BUCKET}/f{uuid.uuid4().hex[:12]}", self.options)
 
     @contextmanager
     def proxied(self):
-        """Yields a proxy, and a fresh place that is reached through it on a new connection."""
+        """Yields a proxy, and a new location that is reached through it on a new connection."""
         with Proxy(self.port) as proxy:
-            yield proxy, replace(self, port=proxy.port).place()
+            yield proxy, replace(self, port=proxy.port).location()
 
     def boto(self, service):
         return closing(

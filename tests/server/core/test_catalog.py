@@ -141,7 +141,7 @@ class TestDrops(DropsAcrossServers):
             yield connected
 
     @pytest.fixture
-    def place(self, warehouse):
+    def location(self, warehouse):
         return StoreLocation(str(warehouse), {})
 
     def test_a_purge_makes_room_on_a_full_disk(self, wire, warehouse, monkeypatch):
