@@ -102,7 +102,7 @@ def _properties(data):
     assert parse_properties(render_properties(entries)) == entries
     config = TableConfig(entries)
     config.check_readable()
-    assert config.merging
+    assert config.merge_rules
     config.check_writable()
     check_service_properties(config)
 

@@ -150,4 +150,4 @@ def test_buckets_agree(spark, tmp_path, key, partition_by, hashed):
     rows = written(spark, tmp_path / "t", layout(key, partition_by) | index)
     buckets = Buckets.for_table(TableConfig(table_properties(tmp_path / "t") | index))
     expected = [bucket_of_file(name) for name in rows["_hoodie_file_name"].to_pylist()]
-    assert buckets.of(rows["_hoodie_record_key"]).tolist() == expected
+    assert buckets.assign(rows["_hoodie_record_key"]).tolist() == expected

@@ -228,7 +228,7 @@ def _plan_changes(end: ScanPlan, runtime: Runtime) -> _ChangesPlan:
     groups = then.slices.keys() | now.slices.keys()
     if commits is not None:
         groups &= {group for one in commits for group in one.groups}
-        if all(one.is_service for one in commits) and not config.merging.fill:
+        if all(one.is_service for one in commits) and not config.merge_rules.partial_update_mode:
             groups = {group for group in groups if _may_revive_rows(now, group)}
     past.check_retained(then.select(groups))
     if any(one.logs for one in then.select(groups)):
@@ -356,7 +356,7 @@ class _Comparison:
         sides = self._then, self._now
         blocks = (side.reader.log_blocks(one) for side in sides for one in side.select(groups))
         is_partial = (block.is_partial for block in chain.from_iterable(blocks))
-        return bool(self._reader.config.merging.fill) or any(is_partial)
+        return bool(self._reader.config.merge_rules.partial_update_mode) or any(is_partial)
 
     def _list_identities(
         self, source: ComparedSlice, number: int, by_value: bool

@@ -175,7 +175,9 @@ class LogAppend:
         common, new = blocks[: len(old)], blocks[len(old) :]
         if not new or [one.identity for one in common] != [one.identity for one in old]:
             return None
-        if now.reader.config.merging.fill or any(one.is_partial for one in blocks):
+        if now.reader.config.merge_rules.partial_update_mode or any(
+            one.is_partial for one in blocks
+        ):
             return None
         fits = COMPARISON_EXPANSION * sum(one.size for one in new) <= now.reader.memory.step_bytes
         return cls(then.reader, before, old, new) if fits else None

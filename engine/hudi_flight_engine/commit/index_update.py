@@ -112,7 +112,7 @@ class IndexUpdate:
     ) -> None:
         """`schema` is that of the commit's files. A compaction's may be outdated."""
         self._has_record_index = RECORD_INDEX in indexes.names
-        self.keys_leave = False
+        self.removes_keys = False
         """Set it before any file is written, so that the keys which stay are tracked too."""
         self.has_checked_new_keys = False
         """Whether new keys were checked against the table, so that any partition can conflict."""
@@ -131,7 +131,7 @@ class IndexUpdate:
         self._duplicate_key: str | None = None
         self._met_stale_entries = False
 
-    def measured(
+    def track_ranges(
         self, file: PartitionAndName, constants: Mapping[str, str], tables: Iterable[pa.Table]
     ) -> Iterator[pa.Table]:
         """Measure rows on their way to a file, and yield them unchanged.
@@ -143,22 +143,22 @@ class IndexUpdate:
             self._ranges[file] = merge_ranges([self._ranges.get(file, {}), ranges])
             yield rows
 
-    def note(self, keys: AnyArray, event: KeyEvent, group: FileGroupId) -> None:
+    def track_keys(self, keys: AnyArray, event: KeyEvent, group: FileGroupId) -> None:
         """Track keys that are added to, kept in or removed from a file group."""
-        if self._has_record_index and (self.keys_leave or event is not KeyEvent.STAYED):
+        if self._has_record_index and (self.removes_keys or event is not KeyEvent.KEPT):
             self._events.add(keys, event, group)
 
-    def noted(
+    def track_row_keys(
         self, tables: Iterable[pa.Table], event: KeyEvent, group: FileGroupId
     ) -> Iterator[pa.Table]:
         """Track the keys of rows on their way to a file, and yield the rows unchanged."""
         for rows in tables:
-            self.note(rows[RECORD_KEY], event, group)
+            self.track_keys(rows[RECORD_KEY], event, group)
             yield rows
 
-    def note_ended(self, slices: Iterable[FileSlice]) -> None:
+    def track_replaced_slices(self, slices: Iterable[FileSlice]) -> None:
         """Track every key of these slices as removed, since the commit replaces them."""
-        work = partial(add_slice_keys, self._events, self._reader, event=KeyEvent.LEFT)
+        work = partial(add_slice_keys, self._events, self._reader, event=KeyEvent.REMOVED)
         if self._has_record_index:
             list(self._context.runtime.map(work, slices, self._state.storage, lambda one: one.size))
 
@@ -259,7 +259,7 @@ class IndexUpdate:
     def _measure_again(self, now: TableState, commit: CommitMetadata) -> None:
         """Measure a service's files again, since their schema is no longer the table's."""
         snapshot, runtime = Snapshot(now), self._context.runtime
-        self._indexes = MaintainedIndexes.of(now.storage, now.config, snapshot.schema)
+        self._indexes = MaintainedIndexes.load(now.storage, now.config, snapshot.schema)
         slices = [
             FileSlice(stat.partition, stat.file_id, DataFile(stat.partition, name, stat.size), ())
             for stat in commit.stats
@@ -275,7 +275,7 @@ class IndexUpdate:
         runtime, snapshot, indexes = self._context.runtime, Snapshot(now), self._indexes
         earlier = indexes.columns
         if snapshot.schema != self._reader.schema:
-            earlier = MaintainedIndexes.of(now.storage, now.config, snapshot.schema).columns
+            earlier = MaintainedIndexes.load(now.storage, now.config, snapshot.schema).columns
             definitions = indexes.definitions
             if definitions and definitions.columns and list(earlier) != list(indexes.columns):
                 definitions.with_columns(list(indexes.columns)).store(buffer)

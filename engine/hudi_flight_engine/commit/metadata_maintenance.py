@@ -97,7 +97,7 @@ def _find_maintained_indexes(
     storage, schema = state.storage, Snapshot(state).schema
     indexes, folders = concurrent_pair(
         storage,
-        partial(MaintainedIndexes.of, storage, state.config, schema, new_schema),
+        partial(MaintainedIndexes.load, storage, state.config, schema, new_schema),
         partial(storage.names, METADATA_FOLDER),
     )
     # An index whose folder has been deleted is dropped too.

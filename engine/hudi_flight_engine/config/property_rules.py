@@ -130,8 +130,8 @@ def new_config(
     config.check_writable()
     check_service_properties(config)
     bloom_settings(config)  # refuses bad ones
-    if config.merging.needs_java:
-        raise UnsupportedError(f"{config.merging.needs_java}, which is Java code")
+    if config.merge_rules.java_merger:
+        raise UnsupportedError(f"{config.merge_rules.java_merger}, which is Java code")
     if definition.global_keys and not config.global_keys:
         raise InvalidRequestError("global_keys needs a global hoodie.index.type, or none")
     return config
@@ -222,7 +222,7 @@ def _merge_properties(definition: TableDefinition, given: Mapping[str, str]) -> 
     payload = given.get(_PAYLOAD, "")
     modes = {_PAYLOAD_PACKAGE + known: mode for mode, (known, _) in _MODES.items()}
     if payload and payload not in modes:
-        if definition.version == 9 and not parse_merge_rules({_PAYLOAD: payload}, ()).needs_java:
+        if definition.version == 9 and not parse_merge_rules({_PAYLOAD: payload}, ()).java_merger:
             raise InvalidRequestError(
                 f"table version 9 has merge properties in place of {_PAYLOAD}; "
                 "see hoodie.table.partial.update.mode and hoodie.record.merge.property"

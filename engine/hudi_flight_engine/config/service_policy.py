@@ -30,7 +30,7 @@ class Retention:
             raise InvalidRequestError("the hours to retain must be between 0 and a million")
 
     @classmethod
-    def of(cls, config: TableConfig) -> "Retention":
+    def from_config(cls, config: TableConfig) -> "Retention":
         policy = config.text(_cleaner_property(config, "policy"), _BY_COMMITS).upper()
         if policy not in (_BY_COMMITS, _BY_HOURS):
             raise UnsupportedError(f"cleaning with {_cleaner_property(config, 'policy')}={policy}")
@@ -66,7 +66,7 @@ class ServicePolicy:
     archives_beyond_savepoint: bool
 
     @classmethod
-    def of(cls, config: TableConfig) -> "ServicePolicy":
+    def from_config(cls, config: TableConfig) -> "ServicePolicy":
         inline = config.flag(INLINE_COMPACTION)
         in_background = config.flag("hoodie.datasource.compaction.async.enable", default=True)
         min_commits = max(2, config.number("hoodie.keep.min.commits", 20))
@@ -87,11 +87,11 @@ class ServicePolicy:
 
 def check_service_properties(config: TableConfig) -> None:
     """Refuse a senseless value when it is set, rather than when a service first needs it."""
-    ServicePolicy.of(config)
+    ServicePolicy.from_config(config)
     if config.text(ADOPTED, "true").lower() not in ("true", "false"):
         raise InvalidRequestError(f'{ADOPTED} must be "true" or "false"')
     with suppress(UnsupportedError):  # Spark may be the one that cleans
-        Retention.of(config)
+        Retention.from_config(config)
 
 
 def _cleaner_property(config: TableConfig, name: str) -> str:

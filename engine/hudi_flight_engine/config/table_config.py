@@ -144,7 +144,7 @@ class TableConfig:
         )
 
     @cached_property
-    def merging(self) -> MergeRules:
+    def merge_rules(self) -> MergeRules:
         return parse_merge_rules({name: self.text(name) for name in self.properties}, self.ordering)
 
     @property
@@ -256,7 +256,7 @@ class TableConfig:
     @property
     def protected_columns(self) -> tuple[str, ...]:
         """The columns that identify, place and order rows, and so cannot change."""
-        return (*self.key, *self.partition_by, *self.ordering, *self.merging.ordering)
+        return (*self.key, *self.partition_by, *self.ordering, *self.merge_rules.ordering)
 
 
 # Merge rules
@@ -272,11 +272,11 @@ class MergeRules:
 
     ordering: tuple[str, ...] = ()
     """The columns whose larger value wins. If there are none, the later row wins."""
-    fill: PartialUpdateMode | None = None
+    partial_update_mode: PartialUpdateMode | None = None
     unavailable_value: str = "__debezium_unavailable_value"
     delete_marker: tuple[str, str] | None = None
     """A column and the value of it that makes a row a delete."""
-    needs_java: str | None = None
+    java_merger: str | None = None
     """Describes the table's custom merger, which we cannot run, if it has one."""
 
 
@@ -302,11 +302,11 @@ def parse_merge_rules(properties: Mapping[str, str], ordering: tuple[str, ...]) 
     elif mode == "COMMIT_TIME_ORDERING":
         rules = MergeRules()
     elif strategy not in ("", EVENT_TIME_STRATEGY, COMMIT_TIME_STRATEGY, PAYLOAD_STRATEGY):
-        rules = MergeRules(ordering, needs_java=f"the custom merge strategy {strategy}")
+        rules = MergeRules(ordering, java_merger=f"the custom merge strategy {strategy}")
     elif payload:
         rules = _payload_rules(payload, ordering)
     elif mode:
-        rules = MergeRules(ordering, needs_java=f"the merge mode {mode}")
+        rules = MergeRules(ordering, java_merger=f"the merge mode {mode}")
     else:
         rules = MergeRules()
     return _with_merge_properties(rules, properties)
@@ -330,7 +330,7 @@ def _payload_rules(payload: str, ordering: tuple[str, ...]) -> MergeRules:
     package, _, name = payload.rpartition(".")
     if package.startswith("org.apache.hudi.") and name in built_in:
         return built_in[name]
-    return MergeRules(ordering, needs_java=f"the payload class {payload}")
+    return MergeRules(ordering, java_merger=f"the payload class {payload}")
 
 
 def _with_merge_properties(rules: MergeRules, properties: Mapping[str, str]) -> MergeRules:
@@ -343,12 +343,12 @@ def _with_merge_properties(rules: MergeRules, properties: Mapping[str, str]) -> 
     if unavailable := setting("hoodie.write.partial.update.unavailable.value"):
         rules = replace(rules, unavailable_value=unavailable)
 
-    fill = properties.get("hoodie.table.partial.update.mode", "").upper()
-    if fill in ("", "NONE"):
+    mode = properties.get("hoodie.table.partial.update.mode", "").upper()
+    if mode in ("", "NONE"):
         return rules
-    if fill in (known.value for known in PartialUpdateMode):
-        return replace(rules, fill=PartialUpdateMode(fill))
-    return replace(rules, needs_java=f"the partial update mode {fill}")
+    if mode in (known.value for known in PartialUpdateMode):
+        return replace(rules, partial_update_mode=PartialUpdateMode(mode))
+    return replace(rules, java_merger=f"the partial update mode {mode}")
 
 
 # Bloom filters

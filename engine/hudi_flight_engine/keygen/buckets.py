@@ -56,7 +56,7 @@ class Buckets:
             raise InvalidRequestError(f"buckets need a key, and {_FIELDS} must be part of it")
         return cls(count, config.key, hashed)
 
-    def of(self, record_keys: Chunked) -> Codes:
+    def assign(self, record_keys: Chunked) -> Codes:
         """Return each row's bucket. Hudi hashes the values that it parses back out of the key."""
         hashes = [
             self._hashes(chunk.slice(start, _SLICE_ROWS))

@@ -56,9 +56,9 @@ class KeyGenerator:
             raise InvalidRequestError("the table has no key")
         return self._key_format.format(rows, strict)
 
-    def ambiguous(self, rows: pa.Table) -> "Chunked | None":
+    def mark_ambiguous(self, rows: pa.Table) -> "Chunked | None":
         """Mark the rows whose key could also come from other values. None if there are none."""
-        return self._key_format.ambiguous(rows) if self._key_format else None
+        return self._key_format.mark_ambiguous(rows) if self._key_format else None
 
     def partition_paths(self, rows: pa.Table) -> tuple[list[str], Codes]:
         """Return the distinct paths, all safe to use as folders, and each row's index into them."""

@@ -50,7 +50,7 @@ class KeyFormat:
         keys: Chunked = pc.call_function("binary_join_element_wise", [*parts, ""])
         return keys
 
-    def ambiguous(self, rows: pa.Table) -> "Chunked | None":
+    def mark_ambiguous(self, rows: pa.Table) -> "Chunked | None":
         """Mark the rows whose key could also come from other values. None if there are none.
 
         Nothing is escaped, so a value that contains a separator, or is a placeholder, can collide.

@@ -104,7 +104,7 @@ def choose_stats_columns(
     version = definitions.format_version(COLUMN_STATS)
     if definitions.format_version(PARTITION_STATS) != version:
         raise UnsupportedError("statistics of files and of partitions in different versions")
-    if config.merge_on_read and config.merging.fill:
+    if config.merge_on_read and config.merge_rules.partial_update_mode:
         raise UnsupportedError("statistics of logs whose rows are filled in from older ones")
     names = list(definitions.columns or _default_columns(config, before, version))
     if after != before:

@@ -57,7 +57,7 @@ class MaintainedIndexes:
     """Why the table's statistics cannot be maintained, if they cannot."""
 
     @classmethod
-    def of(
+    def load(
         cls,
         storage: Storage,
         config: TableConfig,

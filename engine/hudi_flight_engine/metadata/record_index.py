@@ -222,9 +222,9 @@ class KeyEvent(IntEnum):
     The values are bits. Of a key's events, the highest says where it ends up.
     """
 
-    LEFT = 1
-    STAYED = 2
-    CAME = 4
+    REMOVED = 1
+    KEPT = 2
+    ADDED = 4
 
 
 class KeyEvents:
@@ -303,17 +303,17 @@ def resolve_key_events(events: pa.Table, locations: Any) -> ResolvedKeys:
     duplicates = keys[:0]
     if not is_last.all():  # reduce the events of each key to one
         starts = np.flatnonzero(np.append(True, is_last[:-1]))
-        arrivals = np.add.reduceat(seen == KeyEvent.CAME, starts, dtype=np.int64)
+        arrivals = np.add.reduceat(seen == KeyEvent.ADDED, starts, dtype=np.int64)
         keys, codes = keys.filter(is_last), np.maximum.reduceat(codes, starts)
         seen = np.bitwise_or.reduceat(seen, starts)
-        duplicates = keys.filter(arrivals + ((seen & KeyEvent.STAYED) > 0) > 1)
+        duplicates = keys.filter(arrivals + ((seen & KeyEvent.KEPT) > 0) > 1)
 
-    numbers: Any = pa.array(location_numbers(codes), mask=seen == KeyEvent.LEFT)
+    numbers: Any = pa.array(location_numbers(codes), mask=seen == KeyEvent.REMOVED)
     values = pa.DictionaryArray.from_arrays(numbers, locations, safe=False)
-    is_new = seen == KeyEvent.CAME
+    is_new = seen == KeyEvent.ADDED
     if is_new.all():
         return ResolvedKeys(make_entries(keys, values), keys, duplicates)
-    entries = make_entries(keys, values).filter(seen != KeyEvent.STAYED)
+    entries = make_entries(keys, values).filter(seen != KeyEvent.KEPT)
     return ResolvedKeys(entries, keys.filter(is_new), duplicates)
 
 

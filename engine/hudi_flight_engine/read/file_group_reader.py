@@ -118,9 +118,9 @@ def count_live_rows(reader: SnapshotReader, file_slice: FileSlice) -> int:
 
 def check_mergeable(reader: SnapshotReader) -> None:
     """Refuse a table whose logs we cannot merge as Hudi would."""
-    if needs := reader.config.merging.needs_java:
+    if needs := reader.config.merge_rules.java_merger:
         raise UnsupportedError(f"merging rows with {needs}, which is Java code")
-    declared = reader.config.merging.ordering
+    declared = reader.config.merge_rules.ordering
     if declared not in (reader.ordering, _DEFAULT_ORDERING):
         names = ",".join(declared)
         raise CorruptError(f'{PROPERTIES_FILE} orders rows by "{names}", which the schema lacks')
@@ -161,7 +161,7 @@ def _merge_slice(
     if not blocks:
         return None
     files = base and base.path, *(block.identity for block in blocks)
-    key = "merged", files, reader.schema, reader.config.merging
+    key = "merged", files, reader.schema, reader.config.merge_rules
     return reader.cache.get_for_slice(key, partial(_merge_files, reader, base, blocks), file_slice)
 
 
@@ -358,7 +358,9 @@ def _count_base_rows(reader: SnapshotReader, base: BaseFile | None) -> int:
 
 
 def _merges_by_column(reader: SnapshotReader, blocks: list[LogFileBlock]) -> bool:
-    return any(reader.config.merging.fill or block.is_partial for block in blocks)
+    return any(
+        reader.config.merge_rules.partial_update_mode or block.is_partial for block in blocks
+    )
 
 
 def _merge_by_column(
@@ -413,7 +415,7 @@ def _merge_tagged_rows(
     """`written` has, for each source, the columns in which it has values."""
     versions, rows = _extract_versions(tagged), tagged.drop_columns([_VERSION, _SOURCE])
     sources = np.asarray(tagged[_SOURCE])
-    missing = find_missing_values(rows, reader.config.merging, reader.schema)
+    missing = find_missing_values(rows, reader.config.merge_rules, reader.schema)
     for name in reader.schema.arrow.names:
         not_written = np.array([name not in columns for columns in written])[sources]
         missing[name] = missing.get(name, np.False_) | not_written

@@ -269,9 +269,9 @@ class ValueSources:
 def find_missing_values(rows: pa.Table, rules: MergeRules, schema: TableSchema) -> dict[str, Mask]:
     """For each column, find the values that the table's fill mode treats as not given."""
     missing = {}
-    for name in schema.arrow.names if rules.fill else ():
+    for name in schema.arrow.names if rules.partial_update_mode else ():
         column = rows[name]
-        if rules.fill is PartialUpdateMode.DEFAULTS:
+        if rules.partial_update_mode is PartialUpdateMode.DEFAULTS:
             default = schema.column_default(name)
             found = pc.equal(column, default) if default.is_valid else column.is_null()
         elif pa.types.is_string(column.type) or pa.types.is_binary(column.type):

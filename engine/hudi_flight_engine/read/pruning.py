@@ -221,7 +221,7 @@ def _list_unopened(reader: SnapshotReader, slices: Sequence[FileSlice]) -> list[
     """
     if COLUMN_STATS not in reader.config.metadata_partitions or len(slices) < FEW_FILES:
         return []
-    can_merge = not reader.config.merging.needs_java
+    can_merge = not reader.config.merge_rules.java_merger
     return [
         one
         for one in slices

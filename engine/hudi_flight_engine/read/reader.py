@@ -82,7 +82,7 @@ class SnapshotReader:
         self.full_schema = pa.schema([*META_FIELDS, *self.schema.arrow])
         """The meta columns, and then the table's own."""
         # Hudi ignores a default ordering field that the table does not have.
-        declared = self.config.merging.ordering
+        declared = self.config.merge_rules.ordering
         exists = all(type_at(self.schema.arrow, name) for name in declared)
         self.ordering = declared if exists else ()
 
@@ -182,9 +182,9 @@ class SnapshotReader:
             return self._read_delete_versions(block)
         if block.is_partial and not self.block_columns(block).issuperset(self._version_columns):
             raise UnsupportedError(f"partial updates with no ordering value, in {block.file.path}")
-        markers = marker_columns(self.config.merging, self.schema.arrow)
+        markers = marker_columns(self.config.merge_rules, self.schema.arrow)
         rows = self._decode_block(block, top_level_columns(*self._version_columns, *markers))
-        is_delete = marked_as_deleted(rows, self.config.merging)
+        is_delete = marked_as_deleted(rows, self.config.merge_rules)
         kinds = np.where(is_delete, VersionKind.DELETE, VersionKind.ROW)
         return self.build_versions(rows, self.record_keys(rows), kinds)
 
@@ -235,8 +235,8 @@ class SnapshotReader:
     def versions_cache_key(self) -> str:
         """All that a file's versions depend on, so that they outlive other changes of schema."""
         types = tuple(type_at(self.schema.arrow, name) for name in self.ordering)
-        markers = marker_columns(self.config.merging, self.schema.arrow)
-        return repr((self.config.merging, types, markers))  # a string is hashed only once
+        markers = marker_columns(self.config.merge_rules, self.schema.arrow)
+        return repr((self.config.merge_rules, types, markers))  # a string is hashed only once
 
     @cached_property
     def _version_columns(self) -> list[str]:

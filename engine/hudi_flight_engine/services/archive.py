@@ -74,7 +74,7 @@ def archive(context: TableContext) -> ArchiveResult:
 
 def is_archival_due(snapshot: Snapshot) -> bool:
     """Whether the table's policy finds too many commits on the active timeline."""
-    policy, timeline = ServicePolicy.of(snapshot.config), snapshot.state.timeline
+    policy, timeline = ServicePolicy.from_config(snapshot.config), snapshot.state.timeline
     unsaved = timeline.commits.keys() - timeline.savepoints
     return policy.archives and len(unsaved) > policy.max_commits
 
@@ -89,7 +89,7 @@ def _choose_commits(
     state: TableState, view: MetadataView | None
 ) -> tuple[list[Instant], str | None]:
     """Choose the oldest commits to archive. Also returns what keeps more from being archived."""
-    timeline, policy = state.timeline, ServicePolicy.of(state.config)
+    timeline, policy = state.timeline, ServicePolicy.from_config(state.config)
     commits = [one for time, one in timeline.commits.items() if time not in timeline.savepoints]
     wanted = max(0, len(commits) - policy.min_commits)
     count, blocked_by = min(wanted, _MAX_COMMITS_PER_BATCH), None

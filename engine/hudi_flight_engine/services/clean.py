@@ -58,7 +58,7 @@ def clean(
     """
     state = context.current()
     if retain_commits is None and retain_hours is None:
-        retention = Retention.of(state.config)
+        retention = Retention.from_config(state.config)
     else:
         retention = Retention(1 if retain_commits is None else retain_commits, retain_hours or 0)
     check_no_restore(state)

@@ -85,7 +85,9 @@ def is_clustering_due(snapshot: Snapshot) -> bool:
         sum(one.size < config.small_file_bytes for one in snapshot.slices(partition))
         for partition in snapshot.partitions()
     )
-    is_crowded = ServicePolicy.of(config).clusters and max(counts, default=0) >= MAX_SMALL_GROUPS
+    is_crowded = (
+        ServicePolicy.from_config(config).clusters and max(counts, default=0) >= MAX_SMALL_GROUPS
+    )
     return is_crowded and not is_bucketed(snapshot.state)
 
 
@@ -111,7 +113,7 @@ def find_busy_groups(snapshot: Snapshot) -> list[list[FileSlice]]:
     ever more groups. Joining only those of like size rewrites a row just a few times.
     """
     config = snapshot.config
-    if not (ServicePolicy.of(config).clusters and config.small_file_bytes):
+    if not (ServicePolicy.from_config(config).clusters and config.small_file_bytes):
         return []
     tiers: dict[tuple[str, int], list[FileSlice]] = {}
     for one in snapshot.all_slices():
@@ -254,8 +256,8 @@ def _write_bin(
     if sort_by:
         tables = external_sort(tables, sort_by, target.runtime.memory.step_bytes)
     if indexes := inflight.indexes:
-        tables = indexes.measured((partition, str(name)), constants, tables)
-        tables = indexes.noted(tables, KeyEvent.CAME, (partition, name.file_id))
+        tables = indexes.track_ranges((partition, str(name)), constants, tables)
+        tables = indexes.track_row_keys(tables, KeyEvent.ADDED, (partition, name.file_id))
     with inflight.output(partition, name) as file:
         count = write_parquet_rows(target, file, constants, tables)
         size = file.tell()

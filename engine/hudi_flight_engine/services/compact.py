@@ -103,7 +103,7 @@ def _all_slices_with_logs(snapshot: Snapshot) -> list[FileSlice]:
 
 def _due_slices(snapshot: Snapshot) -> Iterator[FileSlice]:
     """Yield the slices that the table's policy wants compacted, and that no service has claimed."""
-    policy = ServicePolicy.of(snapshot.config)
+    policy = ServicePolicy.from_config(snapshot.config)
     if not policy.compacts or _count_delta_commits(snapshot, policy) < policy.delta_commits:
         return
     pending = PendingServices(snapshot.state)

@@ -169,7 +169,7 @@ class _Erasure:
         deletes = sum(target.runtime.map(partial(_count_rows, target, to_delete), rewritten))
         # Indexes cannot be searched. A commit drops those that will not be built anew.
         config, schema = target.config, target.schema
-        kept = MaintainedIndexes.of(target.context.storage, config, schema, schema).names
+        kept = MaintainedIndexes.load(target.context.storage, config, schema).names
         is_needed = bool(self.committed or declared_indexes(config, kept))
         return WritePlan("DELETE", edits, RowCounts(deletes=deletes), even_if_empty=is_needed)
 

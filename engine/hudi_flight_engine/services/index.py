@@ -411,7 +411,7 @@ class IndexBuilder:
             self._write_bases(index, defaultdict(list, by_group).__getitem__)
         if RECORD_INDEX in self._group_counts:
             encoder = self._new_encoder()
-            self._add_keys(encoder.events, self._reader, slices, KeyEvent.CAME)
+            self._add_keys(encoder.events, self._reader, slices, KeyEvent.ADDED)
             locations = encoder.encode_locations({one.group: one.base_instant for one in slices})
             self._write_bases(RECORD_INDEX, partial(encoder.entries, locations=locations))
             self.duplicate_key = encoder.duplicate_key
@@ -430,8 +430,8 @@ class IndexBuilder:
             encoder = self._new_encoder()
             old_slices = [old[group] for group in changed & old.keys()]
             new_slices = [new[group] for group in changed & new.keys()]
-            self._add_keys(encoder.events, self._reader, old_slices, KeyEvent.LEFT)
-            self._add_keys(encoder.events, reader, new_slices, KeyEvent.CAME)
+            self._add_keys(encoder.events, self._reader, old_slices, KeyEvent.REMOVED)
+            self._add_keys(encoder.events, reader, new_slices, KeyEvent.ADDED)
             self._write_logs(RECORD_INDEX, encoder.encode_logs(self._record_index_parts))
             self.duplicate_key = self.duplicate_key or encoder.duplicate_key
 

@@ -167,7 +167,7 @@ def _find_bucket(reader: SnapshotReader, one: FileSlice, buckets: Buckets) -> in
     found: set[int] = set()
     for piece in open_slice(reader, one, [RECORD_KEY]):
         for rows in piece:
-            found.update(np.unique(buckets.of(rows[RECORD_KEY])).tolist())
+            found.update(np.unique(buckets.assign(rows[RECORD_KEY])).tolist())
     if len(found) > 1:
         raise UnsupportedError("restoring to a time when the table had other buckets")
     return found.pop()
@@ -185,7 +185,7 @@ class _RowDifference:
         """What the restore inserts, updates and deletes."""
         self._step_bytes = target.runtime.memory.step_bytes
         # With a fill mode, a late row changes values and leaves the sequence number alone.
-        self._trusts_sequence_numbers = not target.config.merging.fill
+        self._trusts_sequence_numbers = not target.config.merge_rules.partial_update_mode
         self._spill_file = SpillFile()
 
     def compare(

@@ -207,7 +207,7 @@ class TableServiceScheduler:
             due["clustering"] = partial(cluster, context, min_groups=MAX_SMALL_GROUPS)
         if context.metadata.awaits_compaction:
             due["compacting the indexes"] = partial(self._run_if_adopted, compact_metadata)
-        if ServicePolicy.of(snapshot.config).cleans:
+        if ServicePolicy.from_config(snapshot.config).cleans:
             due["cleaning"] = self._clean
         if is_archival_due(snapshot):
             due["archival"] = partial(self._run_if_adopted, archive)
@@ -242,7 +242,9 @@ class TableServiceScheduler:
         """Clean, unless nothing has expired and no savepoint has changed since the last time."""
         context, started = self._context, time.monotonic()
         state = context.current()
-        earliest = earliest_to_retain(state, Retention.of(state.config), context.runtime.clock())
+        earliest = earliest_to_retain(
+            state, Retention.from_config(state.config), context.runtime.clock()
+        )
         extent = earliest, state.timeline.savepoints
         if pending_cleans(state) or (earliest and extent != self._cleaned_to):
             self._run_if_adopted(clean)

@@ -163,7 +163,7 @@ class KeyedBatch:
 
     def has_ambiguous_key(self, target: WriteTarget) -> Mask:
         """Mark the rows whose record key could also be spelled by different key values."""
-        found = target.keys.ambiguous(self.rows)
+        found = target.keys.mark_ambiguous(self.rows)
         return np.zeros(self.num_rows, np.bool_) if found is None else to_mask(found)
 
 
@@ -307,7 +307,7 @@ def to_table_columns(
 
 def find_row_kinds(target: WriteTarget, sent: pa.Table, rows: pa.Table) -> Any:
     """Return each row's `VersionKind`. The table need not have the column that marks deletes."""
-    deleted: Mask = marked_as_deleted(rows, target.config.merging)
+    deleted: Mask = marked_as_deleted(rows, target.config.merge_rules)
     if IS_DELETED in sent.column_names and IS_DELETED not in rows.column_names:
         deleted |= to_mask(cast_losslessly(sent[IS_DELETED], pa.bool_(), IS_DELETED))
     return np.where(deleted, np.int8(VersionKind.DELETE), np.int8(VersionKind.ROW))

@@ -54,7 +54,7 @@ def plan_update(
     target: WriteTarget, values: Mapping[str, str], condition: Filter | None
 ) -> WritePlan:
     """Plan to give columns the values of SQL expressions, in the rows that match a filter."""
-    schema, rules = target.reader.full_schema, target.config.merging
+    schema, rules = target.reader.full_schema, target.config.merge_rules
     now = target.runtime.clock()
     predicate = parse_filter("TRUE" if condition is None else condition, schema, now=now)
     assignments = parse_assignments(values, schema, now=now)
@@ -69,7 +69,7 @@ def plan_update(
             raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")
         versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
         # With a fill mode, a reader would put old values back in place of the nulls set here.
-        locations = None if rules.fill else _locate_keys(target, current, versions)
+        locations = None if rules.partial_update_mode else _locate_keys(target, current, versions)
         rewrite = locations is None or bool(
             (locations.is_duplicated | locations.log_would_lose).any()
         )

@@ -108,8 +108,8 @@ def begin_write(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> Itera
     ):
         if inflight.indexes:
             removes_keys = bool(plan.replaced) or any(edit.may_remove for edit in plan.edits)
-            inflight.indexes.keys_leave = removes_keys
-            inflight.indexes.note_ended(plan.replaced or ())
+            inflight.indexes.removes_keys = removes_keys
+            inflight.indexes.track_replaced_slices(plan.replaced or ())
         yield inflight
 
 

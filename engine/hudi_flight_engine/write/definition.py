@@ -89,7 +89,7 @@ def create_table(
 
 
 def _check_ordering(config: TableConfig, schema: pa.Schema) -> None:
-    for name in (*config.ordering, *config.merging.ordering):
+    for name in (*config.ordering, *config.merge_rules.ordering):
         kind = type_at(schema, name)
         if kind is None:
             hint = did_you_mean(name, schema.names)

@@ -81,7 +81,7 @@ class WriteHandle:
         current = self.edit.current
         if self.inflight.indexes:
             for removals in self.edit.removals:
-                self._record_key_event(removals[KEY], KeyEvent.LEFT)
+                self._record_key_event(removals[KEY], KeyEvent.REMOVED)
         return (
             self._write_log_file(current)
             if current and not self.edit.rewrite
@@ -181,10 +181,10 @@ class WriteHandle:
             if self._captures_changes and outdated.any():
                 self._outdated.append(filter_rows(rows, outdated))
             if self.edit.outdated and self.inflight.indexes:
-                self._record_key_event(rows[RECORD_KEY].filter(pa.array(outdated)), KeyEvent.LEFT)
                 self._record_key_event(
-                    rows[RECORD_KEY].filter(pa.array(~outdated)), KeyEvent.STAYED
+                    rows[RECORD_KEY].filter(pa.array(outdated)), KeyEvent.REMOVED
                 )
+                self._record_key_event(rows[RECORD_KEY].filter(pa.array(~outdated)), KeyEvent.KEPT)
             yield filter_rows(rows.select(written), ~outdated)
 
     def _stamp_new_rows(self) -> Iterator[pa.Table]:
@@ -197,7 +197,7 @@ class WriteHandle:
             # In a table with no key, a row is known by where it was first written.
             keys = sequence if rows[RECORD_KEY].null_count else rows[RECORD_KEY]
             self._record_key_event(
-                keys, KeyEvent.STAYED if first < len(self.edit.updates) else KeyEvent.CAME
+                keys, KeyEvent.KEPT if first < len(self.edit.updates) else KeyEvent.ADDED
             )
             meta = [sequence, keys]
             if self._keeps_rows:
@@ -211,11 +211,13 @@ class WriteHandle:
     ) -> Iterable[pa.Table]:
         partition, indexes = self.edit.partition, self.inflight.indexes
         constants = self._constants(str(name) if isinstance(name, BaseName) else name.file_id)
-        return indexes.measured((partition, str(name)), constants, tables) if indexes else tables
+        return (
+            indexes.track_ranges((partition, str(name)), constants, tables) if indexes else tables
+        )
 
     def _record_key_event(self, keys: AnyArray, event: KeyEvent) -> None:
         if self.inflight.indexes:
-            self.inflight.indexes.note(keys, event, self.edit.group)
+            self.inflight.indexes.track_keys(keys, event, self.edit.group)
 
     def _constants(self, file_name: str) -> dict[str, str]:
         """The columns that have one value in the whole file."""

@@ -167,7 +167,9 @@ def _plan_changed_keys(
         yield duplicates.plan(row_actions.select_if(is_duplicated[codes]))
         tagged = tag_batch(target, tagged.batch.select_if(~is_duplicated))
     plan = assign_file_groups(target, tagged)
-    if target.config.merging.fill:  # a reader would put old values in place of the nulls set here
+    if (
+        target.config.merge_rules.partial_update_mode
+    ):  # a reader would put old values in place of the nulls set here
         edits = [replace(edit, rewrite=True) if edit.updates else edit for edit in plan.edits]
         plan = replace(plan, edits=edits)
     yield replace(plan, counts=_count_actions(actions))

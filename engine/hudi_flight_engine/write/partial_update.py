@@ -43,7 +43,7 @@ def merge_stored_values(
     if partial_columns is not None:
         rows = _keep_unsent_values(target, tagged.batch, tagged.locations, partial_columns)
         tagged = _with_rows(target, tagged, rows)
-    if target.config.merging.fill:
+    if target.config.merge_rules.partial_update_mode:
         tagged = _with_rows(
             target, tagged, _apply_fill_mode(target, tagged.batch, tagged.locations)
         )
@@ -91,7 +91,7 @@ def _apply_fill_mode(target: WriteTarget, batch: KeyedBatch, locations: KeyLocat
     versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
     merger = RecordMerger.from_versions(versions, np.tile(np.arange(count), 2), count)
     partial_merger = PartialUpdateMerger(
-        merger, find_missing_values(rows, target.config.merging, target.schema)
+        merger, find_missing_values(rows, target.config.merge_rules, target.schema)
     )
     merged = partial_merger.merge_log_versions()
     # A late row that has nothing to give stays late.

@@ -53,7 +53,7 @@ def assign_file_groups(target: WriteTarget, tagged: TaggedBatch) -> WritePlan:
         loses_row & (locations.row_live_counts[locations.rows] > 1)
     )
     needs_rewrite |= receives_row & locations.log_would_lose
-    if target.config.merging.fill:
+    if target.config.merge_rules.partial_update_mode:
         needs_rewrite |= receives_row & ~is_live  # a reader would fill in from the deleted row
 
     edits = []
@@ -122,7 +122,7 @@ def group_new_rows(
             continue
         keys = take(batch.rows.select([RECORD_KEY]), own)[RECORD_KEY]
         grouped |= {
-            (partition, n): pick(own[same]) for n, same in group_positions(buckets.of(keys))
+            (partition, n): pick(own[same]) for n, same in group_positions(buckets.assign(keys))
         }
     return grouped
 
@@ -186,7 +186,7 @@ class _InsertAssigner:
             return not edit.rewrite if edit else bool(one.logs)
 
         choices = [one for one in free if not stays_in_logs(one)]
-        may_merge = not config.captures_changes and not config.merging.needs_java
+        may_merge = not config.captures_changes and not config.merge_rules.java_merger
         if not choices and may_merge and len(small) >= SMALL_GROUPS_WITH_LOGS:
             choices = free
         return min(choices, key=lambda one: (one.group not in self.edits, one.size), default=None)
@@ -234,7 +234,7 @@ def verified_buckets(target: WriteTarget) -> Buckets | None:
     fits = all(number is not None and number < buckets.count for number in numbers)
     if sample := target.sample():
         stored_in = bucket_of_file(sample[FILE_NAME][0].as_py())
-        fits &= bool((buckets.of(sample[RECORD_KEY]) == stored_in).all())
+        fits &= bool((buckets.assign(sample[RECORD_KEY]) == stored_in).all())
     if not fits:
         raise InvalidRequestError(f"{_BUCKET_SETTINGS} do not match the table's files")
     return buckets

@@ -79,9 +79,9 @@ def keep_winners(
         RecordMerger.from_versions(batch.versions, codes, count),
         len(codes) - count,
     )
-    if not target.config.merging.fill:
+    if not target.config.merge_rules.partial_update_mode:
         return replace(batch.select(np.sort(merger.winners)), num_repeats=num_repeats)
-    missing = find_missing_values(batch.rows, target.config.merging, target.schema)
+    missing = find_missing_values(batch.rows, target.config.merge_rules, target.schema)
     merged = PartialUpdateMerger(merger, missing).merge_log_versions()
     merged = merged[np.argsort(merged.winners)]
     return replace(
@@ -285,7 +285,7 @@ def _precombine_stream(target: WriteTarget, change: WriteRows) -> KeyedBatch:
     meets_delete = is_repeated & np.isin(codes, codes[~batch.is_row])
     # A null struct drops the stored fields that a partial upsert does not send.
     has_struct = partial_columns is not None and any(map(pa.types.is_struct, partial_columns.types))
-    if target.config.merging.fill or has_struct:
+    if target.config.merge_rules.partial_update_mode or has_struct:
         _check_independent(codes[is_repeated], owners[is_repeated])
     elif partial_columns is not None:
         _check_independent(codes[meets_delete], owners[meets_delete])

@@ -16,7 +16,7 @@ def settings_of(count, hashed=""):
 
 def buckets_of(keys, key, hashed=""):
     buckets = Buckets.for_table(config(key, "", settings_of(COUNT, hashed)))
-    return buckets.of(pa.chunked_array([keys[:1], keys[1:]], pa.string())).tolist()
+    return buckets.assign(pa.chunked_array([keys[:1], keys[1:]], pa.string())).tolist()
 
 
 def java_bucket(*values):

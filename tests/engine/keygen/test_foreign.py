@@ -26,7 +26,7 @@ def test_one_stored_row_is_enough_to_generate_the_rest(name, tmp_path):
 def test_rows_hash_to_the_buckets_that_hold_them(tmp_path):
     config, rows = opened("bucketed_v9", tmp_path, {"hoodie.bucket.index.num.buckets": "4"})
     expected = [bucket_of_file(name) for name in rows["_hoodie_file_name"].to_pylist()]
-    assert Buckets.for_table(config).of(rows["_hoodie_record_key"]).tolist() == expected
+    assert Buckets.for_table(config).assign(rows["_hoodie_record_key"]).tolist() == expected
 
 
 def test_dropped_columns_come_back_from_the_path(tmp_path):

@@ -80,7 +80,7 @@ def test_every_row_whose_key_collides_is_flagged():
     triples = [triple for triple in product(values, repeat=3) if any(triple)]
     rows = pa.table(list(zip(*triples, strict=True)), names=["a", "b", "c"])
     keys = keys_of(config("a,b,c"), rows)
-    flags = generator(config("a,b,c"), rows).ambiguous(rows).to_pylist()
+    flags = generator(config("a,b,c"), rows).mark_ambiguous(rows).to_pylist()
     uses = Counter(keys)
     colliding = [flag for key, flag in zip(keys, flags, strict=True) if uses[key] > 1]
     assert colliding
@@ -89,7 +89,7 @@ def test_every_row_whose_key_collides_is_flagged():
 
 def test_separators_alone_are_not_ambiguous():
     rows = pa.table({"a": ["x,y", "12:30", "__x"], "b": ["b:", ",a:", "z"]})
-    assert generator(config("a,b"), rows).ambiguous(rows) is None
+    assert generator(config("a,b"), rows).mark_ambiguous(rows) is None
 
 
 @pytest.mark.parametrize("version", [6, 8, 9])
@@ -118,7 +118,7 @@ def test_bulk_inserted_timestamps_keep_their_format_and_may_collide():
     learned = generator(config("at"), rows, keys=["2024-01-02 03:04:05.123"])
     fractions = [key.partition(".")[2] for key in learned.record_keys(rows).to_pylist()]
     assert fractions == ["123", "0", "12", "1"]
-    assert learned.ambiguous(rows).to_pylist() == [True] * 4
+    assert learned.mark_ambiguous(rows).to_pylist() == [True] * 4
 
 
 @pytest.mark.parametrize("values", [AT, [b"ab"], [1.5]])

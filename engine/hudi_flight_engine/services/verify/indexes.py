@@ -87,9 +87,7 @@ class _IndexCheck:
         self._maintained = MaintainedIndexes()
         self._indexes: dict[str, IndexReader] = {}
         if view:
-            self._maintained = MaintainedIndexes.of(
-                state.storage, state.config, snapshot.schema, snapshot.schema
-            )
+            self._maintained = MaintainedIndexes.load(state.storage, state.config, snapshot.schema)
             self._indexes = {
                 n: IndexReader(view, state.timeline, n) for n in self._maintained.names
             }
@@ -148,7 +146,7 @@ class _IndexCheck:
 
     def _check_locations(self, reader: SnapshotReader, index: IndexReader) -> None:
         events = KeyEvents(lambda: len(index.groups), self._runtime.memory.step_bytes)
-        work = partial(add_slice_keys, events, reader, event=KeyEvent.CAME)
+        work = partial(add_slice_keys, events, reader, event=KeyEvent.ADDED)
         list(self._runtime.map(work, self._snapshot.all_slices()))
         places = pa.array([join_path(*group) for group in events.locations], pa.string())
         for number in range(len(index.groups)):
