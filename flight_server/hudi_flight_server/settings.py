@@ -1,4 +1,9 @@
-"""The server's settings."""
+"""A server's settings, and how they are read from flags, variables and a TOML file.
+
+Each setting is one field of `Settings`. Its flag, its variable, its key in the file and its line
+of help all follow from that field. This module imports nothing heavy, since `--help` is made
+from it.
+"""
 
 import ipaddress
 import json
@@ -13,96 +18,101 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-# TODO fold into a docstring (config.values):
-# The kinds of value that a setting takes, as text or as TOML and Python give them.
-#
-# No message repeats a map, since it may hold secrets.
-
-
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_LONGEST_SECONDS = 10**9
+_VARIABLE_PREFIX = "HUDI_FLIGHT_"
+_TYPO_SIMILARITY = 0.85
+"""An unknown variable that is this similar to a setting's is taken for a typo."""
+_MIN_MEMORY_LIMIT = 16 << 20
+_MAX_INTEGER = 2**63 - 1
+_MAX_SECONDS = 10**9
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 
 
 class SettingError(ValueError):
     """The configuration cannot be used."""
 
 
-def parse_text(value: object) -> str:
+# Parsers of values. Each takes text, or a value as TOML or Python gives it. No message repeats a
+# mapping, since it may hold secrets.
+
+
+def _parse_text(value: object) -> str:
     if isinstance(value, str | os.PathLike) and value != "":
         return str(value)
     raise SettingError("expected some text")
 
 
-def parse_bool(value: object) -> bool:
-    if (found := _TRUTHS.get(str(value).lower())) is None:
+def _parse_bool(value: object) -> bool:
+    if (parsed := _BOOLEANS.get(str(value).lower())) is None:
         raise SettingError(f"expected true or false, not {value!r}")
-    return found
+    return parsed
 
 
-def choice_parser(*choices: str) -> Callable[[object], str]:
-    def choice(value: object) -> str:
+def _parse_seconds(value: object) -> float:
+    with suppress(ValueError):
+        if (number := float(str(value))) >= 0.01:
+            return min(number, _MAX_SECONDS)  # threads cannot wait for ever
+    raise SettingError(f"expected a number of seconds of at least 0.01, not {value!r}")
+
+
+def _choice_parser(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
         if (word := str(value).lower()) not in choices:
             raise SettingError(f"expected one of {', '.join(choices)}, not {value!r}")
         return word
 
-    return choice
+    return parse
 
 
-def integer_parser(least: int, most: int = 2**63 - 1) -> Callable[[object], int]:
-    def whole_number(value: object) -> int:
+def _integer_parser(low: int, high: int = _MAX_INTEGER) -> Callable[[object], int]:
+    def parse(value: object) -> int:
         with suppress(ValueError):
-            if least <= (number := int(str(value))) <= most:
+            if low <= (number := int(str(value))) <= high:
                 return number
-        wanted = f"from {least} to {most}" if most < 2**63 - 1 else f"of at least {least}"
-        raise SettingError(f"expected a whole number {wanted}, not {value!r}")
+        bounds = f"from {low} to {high}" if high < _MAX_INTEGER else f"of at least {low}"
+        raise SettingError(f"expected a whole number {bounds}, not {value!r}")
 
-    return whole_number
-
-
-def parse_seconds(value: object) -> float:
-    with suppress(ValueError):
-        if (number := float(str(value))) >= 0.01:
-            return min(number, _LONGEST_SECONDS)  # threads cannot wait for ever
-    raise SettingError(f"expected a number of seconds of at least 0.01, not {value!r}")
+    return parse
 
 
-def size_parser(least: str) -> Callable[[object], int]:
-    def size(value: object) -> int:
-        if (count := _bytes(value)) < _bytes(least):
+def size_parser(minimum: str) -> Callable[[object], int]:
+    """Make a parser of sizes such as `512MiB` or `2GB`, which returns a number of bytes."""
+
+    def parse(value: object) -> int:
+        if (size := _size_in_bytes(value)) < _size_in_bytes(minimum):
             raise SettingError(
-                f"expected a size of at least {least}, such as 512MiB or 2GB, not {value!r}"
+                f"expected a size of at least {minimum}, such as 512MiB or 2GB, not {value!r}"
             )
-        return count
+        return size
 
-    return size
+    return parse
 
 
-def _bytes(value: object) -> int:
-    pattern = r"(\d{1,20}(?:\.\d+)?) *(?:([KMGT])(I?))?B?"
-    if not (match := re.fullmatch(pattern, str(value).strip().upper())):
+def _size_in_bytes(value: object) -> int:
+    """Return -1 for what is not a size."""
+    if not (match := _SIZE.fullmatch(str(value).strip().upper())):
         return -1
-    power = "KMGT".index(match[2]) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    number, prefix, is_binary = match.groups()
+    power = "KMGT".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
-def parse_options(value: object) -> Mapping[str, str]:
-    """A value that is not text becomes JSON, as the engine takes storage options."""
-    entries = _entries(value).items()
+def _parse_options(value: object) -> Mapping[str, str]:
+    """Parse storage options. A value that is not text becomes JSON, as the engine takes it."""
+    entries = _parse_mapping(value).items()
     return MappingProxyType(
         {key: one if isinstance(one, str) else json.dumps(one, default=str) for key, one in entries}
     )
 
 
-def parse_locations(value: object) -> Mapping[str, str]:
-    entries = _entries(value)
-    if not all(
-        name and isinstance(one, str | os.PathLike) and one for name, one in entries.items()
-    ):
+def _parse_locations(value: object) -> Mapping[str, str]:
+    entries = _parse_mapping(value).items()
+    if not all(name and isinstance(uri, str | os.PathLike) and uri for name, uri in entries):
         raise SettingError("expected a folder or a URI for each name")
-    return MappingProxyType({name: str(one) for name, one in entries.items()})
+    return MappingProxyType({name: str(uri) for name, uri in entries})
 
 
-def _entries(value: object) -> Mapping[str, object]:
+def _parse_mapping(value: object) -> Mapping[str, object]:
     if isinstance(value, str):
         with suppress(ValueError):
             value = json.loads(value or "{}")
@@ -111,106 +121,122 @@ def _entries(value: object) -> Mapping[str, object]:
     return value
 
 
-_PORT = integer_parser(0, 65535)
-_COUNT = integer_parser(1)
-_SIZE = size_parser("1KiB")
+_parse_port = _integer_parser(0, 65535)
+_parse_count = _integer_parser(1)
+_parse_size = size_parser("1KiB")
+
+
+# The settings
 
 
 def _setting(default: object, parse: Callable[[object], object], metavar: str, help: str) -> Any:
-    """The default is written as a user would write it."""
+    """Declare a setting. Its default is written as a user would write it."""
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
 
 
-def _map(flag: str, parse: Callable[[object], object], metavar: str, help: str) -> Any:
-    about = {"parse": parse, "metavar": metavar, "help": help, "flag": flag}
-    return field(default_factory=dict, repr=False, metadata=about)  # it may hold secrets
+def _mapping_setting(flag: str, parse: Callable[[object], object], metavar: str, help: str) -> Any:
+    """Declare a setting that has named entries, and whose flag is given once for each."""
+    metadata = {"parse": parse, "metavar": metavar, "help": help, "flag": flag}
+    return field(default_factory=dict, repr=False, metadata=metadata)  # it may hold secrets
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Values are checked, and text is parsed, when it is made."""
+    """Every setting of a server. Making it parses text, and refuses what is wrong or unsafe."""
 
     warehouse: str = _setting(
         MISSING,
-        parse_text,
+        _parse_text,
         "WAREHOUSE",
         "A folder, made if it is missing, or an s3://, gs://, az:// or abfs:// URI.",
     )
-    host: str = _setting("127.0.0.1", parse_text, "HOST", "The address to listen on.")
-    port: int = _setting(8815, _PORT, "PORT", "0 picks a free port.")
-    tables: Mapping[str, str] = _map(
-        "--table", parse_locations, "NAME=URI", "Also serve a table from elsewhere."
+    host: str = _setting("127.0.0.1", _parse_text, "HOST", "The address to listen on.")
+    port: int = _setting(8815, _parse_port, "PORT", "0 picks a free port.")
+    tables: Mapping[str, str] = _mapping_setting(
+        "--table", _parse_locations, "NAME=URI", "Also serve a table from elsewhere."
     )
-    storage_options: Mapping[str, str] = _map(
-        "--storage-option", parse_options, "KEY=VALUE", "An option of s3fs, gcsfs or adlfs."
+    storage_options: Mapping[str, str] = _mapping_setting(
+        "--storage-option", _parse_options, "KEY=VALUE", "An option of s3fs, gcsfs or adlfs."
     )
-    export_roots: Mapping[str, str] = _map(
-        "--export-root", parse_locations, "NAME=URI", "A folder that exports may be written in."
+    export_roots: Mapping[str, str] = _mapping_setting(
+        "--export-root", _parse_locations, "NAME=URI", "A folder that exports may be written in."
     )
     single_writer: bool = _setting(
         False,
-        parse_bool,
+        _parse_bool,
         "",
         "Promise that nothing else writes, to allow a store with no conditional writes.",
     )
     maintenance: bool = _setting(
-        True, parse_bool, "", "Compact, clean and archive in the background, or only when asked."
+        True, _parse_bool, "", "Compact, clean and archive in the background, or only when asked."
     )
     memory_limit: int | None = _setting(
         None,
-        _SIZE,
+        _parse_size,
         "SIZE",
         "The budget for caches and calls, such as 2GiB. Default: half of the memory.",
     )
 
     token_file: str | None = _setting(
-        None, parse_text, "FILE", "The users and their rights. Without it, all may do anything."
+        None, _parse_text, "FILE", "The users and their rights. Without it, all may do anything."
     )
     allow_anonymous: bool = _setting(
-        False, parse_bool, "", "Listen beyond loopback even with no token file."
+        False, _parse_bool, "", "Listen beyond loopback even with no token file."
     )
     allow_plaintext: bool = _setting(
-        False, parse_bool, "", "Take tokens beyond loopback even with no TLS."
+        False, _parse_bool, "", "Take tokens beyond loopback even with no TLS."
     )
-    tls_cert: str | None = _setting(None, parse_text, "FILE", "The certificate chain, as PEM.")
-    tls_key: str | None = _setting(None, parse_text, "FILE", "Its private key, as PEM.")
+    tls_cert: str | None = _setting(None, _parse_text, "FILE", "The certificate chain, as PEM.")
+    tls_key: str | None = _setting(None, _parse_text, "FILE", "Its private key, as PEM.")
     tls_client_ca: str | None = _setting(
-        None, parse_text, "FILE", "Admit only clients with a certificate from this authority."
+        None, _parse_text, "FILE", "Admit only clients with a certificate from this authority."
     )
 
     metrics_port: int | None = _setting(
-        None, _PORT, "PORT", "Serve Prometheus metrics and readiness over HTTP."
+        None, _parse_port, "PORT", "Serve Prometheus metrics and readiness over HTTP."
     )
-    health_port: int | None = _setting(None, _PORT, "PORT", "Serve the gRPC health service.")
+    health_port: int | None = _setting(None, _parse_port, "PORT", "Serve the gRPC health service.")
     log_level: str = _setting(
-        "info", choice_parser("debug", "info", "warning", "error"), "LEVEL", "From debug to error."
+        "info", _choice_parser("debug", "info", "warning", "error"), "LEVEL", "From debug to error."
     )
-    log_format: str = _setting("text", choice_parser("text", "json"), "FORMAT", "text or json.")
+    log_format: str = _setting("text", _choice_parser("text", "json"), "FORMAT", "text or json.")
 
     idle_timeout: float = _setting(
-        120, parse_seconds, "SECONDS", "The time after which a stalled call expires."
+        120, _parse_seconds, "SECONDS", "The time after which a stalled call expires."
     )
     sql_timeout: float = _setting(
-        600, parse_seconds, "SECONDS", "The time that a SQL statement may run for."
+        600, _parse_seconds, "SECONDS", "The time that a SQL statement may run for."
     )
     shutdown_timeout: float = _setting(
-        25, parse_seconds, "SECONDS", "The time that calls get to end after SIGTERM."
+        25, _parse_seconds, "SECONDS", "The time that calls get to end after SIGTERM."
     )
-    max_calls: int = _setting(1024, _COUNT, "N", "Calls at once, with open streams and followers.")
-    max_request_size: int = _setting("16MiB", _SIZE, "SIZE", "Of a ticket, command or action.")
-    max_batch_size: int = _setting("2GiB", _SIZE, "SIZE", "Of one uploaded batch, once decoded.")
-    max_statement_length: int = _setting(1 << 20, _COUNT, "N", "Characters in a SQL statement.")
+    max_calls: int = _setting(
+        1024, _parse_count, "N", "Calls at once, with open streams and followers."
+    )
+    max_request_size: int = _setting(
+        "16MiB", _parse_size, "SIZE", "Of a ticket, command or action."
+    )
+    max_batch_size: int = _setting(
+        "2GiB", _parse_size, "SIZE", "Of one uploaded batch, once decoded."
+    )
+    max_statement_length: int = _setting(
+        1 << 20, _parse_count, "N", "Characters in a SQL statement."
+    )
     max_filter_terms: int = _setting(
-        500_000, _COUNT, "N", "Names and values in a filter or a SQL statement."
+        500_000, _parse_count, "N", "Names and values in a filter or a SQL statement."
     )
     max_filter_depth: int = _setting(
-        64, integer_parser(1, 64), "N", "Brackets within brackets in a filter or a SQL statement."
+        64, _integer_parser(1, 64), "N", "Brackets within brackets in a filter or a SQL statement."
     )
-    max_columns: int = _setting(10_000, _COUNT, "N", "Columns of a table, with nested fields.")
+    max_columns: int = _setting(
+        10_000, _parse_count, "N", "Columns of a table, with nested fields."
+    )
     max_nesting: int = _setting(
-        32, integer_parser(1, 32), "N", "Structs, lists and maps within each other."
+        32, _integer_parser(1, 32), "N", "Structs, lists and maps within each other."
     )
-    max_new_partitions: int = _setting(10_000, _COUNT, "N", "Partitions that one write may add.")
+    max_new_partitions: int = _setting(
+        10_000, _parse_count, "N", "Partitions that one write may add."
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -246,6 +272,10 @@ class Settings:
             return self.host == "localhost"
 
 
+_SETTINGS_BY_NAME = {setting.name: setting for setting in fields(Settings)}
+_NAMES_BY_VARIABLE = {_VARIABLE_PREFIX + name.upper(): name for name in _SETTINGS_BY_NAME}
+
+
 def flag_name(setting: Field[Any]) -> str:
     return setting.metadata.get("flag") or "--" + setting.name.replace("_", "-")
 
@@ -255,8 +285,8 @@ def is_mapping(setting: Field[Any]) -> bool:
 
 
 def _parse_setting(setting: Field[Any], value: object, source: str) -> object:
-    """Empty text turns off a setting that is off by default."""
-    if setting.default is None and value in (None, ""):
+    """Parse one value. `source` says where the user wrote it, for the error's message."""
+    if setting.default is None and value in (None, ""):  # empty text turns such a setting off
         return None
     try:
         return setting.metadata["parse"](value)
@@ -264,34 +294,71 @@ def _parse_setting(setting: Field[Any], value: object, source: str) -> object:
         raise SettingError(f"{source}: {error}") from None
 
 
-_PREFIX = "HUDI_FLIGHT_"
-_SETTINGS = {setting.name: setting for setting in fields(Settings)}
-_VARIABLES = {_PREFIX + name.upper(): name for name in _SETTINGS}
-_SURELY_A_TYPO = 0.85
-_LEAST_MEMORY = 16 << 20
+# Where settings come from
 
-_Given = Iterator[tuple[str, object, str]]
-"""The name of each setting, its value, and where the user wrote it."""
+_GivenValue = tuple[str, object, str]
+"""The name of a setting, its value, and where the user wrote it."""
 
 
 def load_settings(
     flags: Mapping[str, object], environment: Mapping[str, str], file: str | None = None
 ) -> Settings:
-    """`flags` has the names of settings, and None for those not given. Maps merge by entry."""
-    file = environment.get(f"{_PREFIX}CONFIG") if file is None else file
-    chosen: dict[str, Any] = {}
-    for name, given, source in (*_in_file(file), *_in_environment(environment), *_in_flags(flags)):
-        value: Any = _parse_setting(_SETTINGS[name], given, source)
-        chosen[name] = {**chosen.get(name, {}), **value} if is_mapping(_SETTINGS[name]) else value
-    if "warehouse" not in chosen:
-        raise SettingError(f"give a warehouse: as an argument, {_PREFIX}WAREHOUSE or in --config")
-    settings = Settings(**chosen)
-    if (settings.memory_limit or _LEAST_MEMORY) < _LEAST_MEMORY:  # surely a forgotten unit
+    """Combine the three sources. A flag beats a variable, which beats the file.
+
+    `flags` has the names of settings, with None for those not given. Mappings merge by entry.
+    """
+    file = environment.get(f"{_VARIABLE_PREFIX}CONFIG") if file is None else file
+    given = (*_values_in_file(file), *_values_in_variables(environment), *_values_in_flags(flags))
+    values: dict[str, Any] = {}
+    for name, raw, source in given:
+        setting = _SETTINGS_BY_NAME[name]
+        value: Any = _parse_setting(setting, raw, source)
+        values[name] = {**values.get(name, {}), **value} if is_mapping(setting) else value
+    if "warehouse" not in values:
+        raise SettingError(
+            f"give a warehouse: as an argument, {_VARIABLE_PREFIX}WAREHOUSE or in --config"
+        )
+    settings = Settings(**values)
+    if settings.memory_limit and settings.memory_limit < _MIN_MEMORY_LIMIT:  # a forgotten unit
         raise SettingError("--memory-limit: expected a size of at least 16MiB, such as 2GiB")
     return settings
 
 
+def _values_in_file(path: str | None) -> Iterator[_GivenValue]:
+    if not path:
+        return
+    for key, value in parse_toml(read_file(path, "--config"), path).items():
+        name = key.replace("-", "_")
+        if name not in _SETTINGS_BY_NAME:
+            nearest = get_close_matches(name.lower(), _SETTINGS_BY_NAME, n=1)
+            advice = f'did you mean "{nearest[0]}"?' if nearest else "serve --help lists them"
+            raise SettingError(f'{path}: unknown setting "{key}"; {advice}')
+        yield name, value, f'{path}: "{key}"'
+
+
+def _values_in_variables(environment: Mapping[str, str]) -> Iterator[_GivenValue]:
+    for variable, value in environment.items():
+        # Kubernetes sets HUDI_FLIGHT_PORT=tcp://… for a service called hudi-flight.
+        if not variable.startswith(_VARIABLE_PREFIX) or value.startswith("tcp://"):
+            continue
+        if variable in _NAMES_BY_VARIABLE:
+            yield _NAMES_BY_VARIABLE[variable], value, variable
+            continue
+        # Clients have variables with this prefix too, so only a near miss is refused.
+        name = variable.removeprefix(_VARIABLE_PREFIX).lower()
+        for nearest in get_close_matches(name, _SETTINGS_BY_NAME, n=1, cutoff=_TYPO_SIMILARITY):
+            meant = _VARIABLE_PREFIX + nearest.upper()
+            raise SettingError(f"unknown variable {variable}; did you mean {meant}?")
+
+
+def _values_in_flags(flags: Mapping[str, object]) -> Iterator[_GivenValue]:
+    for name, value in flags.items():
+        if value is not None:
+            yield name, value, flag_name(_SETTINGS_BY_NAME[name])
+
+
 def read_file(path: str, flag: str) -> bytes:
+    """Read a file that a setting names. `flag` names that setting in the error."""
     try:
         return Path(path).read_bytes()
     except OSError as error:
@@ -299,44 +366,11 @@ def read_file(path: str, flag: str) -> bytes:
 
 
 def parse_toml(content: bytes, path: str) -> dict[str, Any]:
+    """Parse a file that may hold secrets, so an error says only where the fault is."""
     try:
         return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise SettingError(f"{path} is not UTF-8 text") from None
     except tomllib.TOMLDecodeError as error:
-        # Only the place, since the rest of the message may quote a secret.
-        place = str(error).rpartition("(")[2].rstrip(")")
-        raise SettingError(f"{path} is not valid TOML {place}") from None
-
-
-def _in_file(path: str | None) -> _Given:
-    if not path:
-        return
-    for key, value in parse_toml(read_file(path, "--config"), path).items():
-        name = key.replace("-", "_")
-        if name not in _SETTINGS:
-            nearest = get_close_matches(name.lower(), _SETTINGS, n=1)
-            advice = f'did you mean "{nearest[0]}"?' if nearest else "serve --help lists them"
-            raise SettingError(f'{path}: unknown setting "{key}"; {advice}')
-        yield name, value, f'{path}: "{key}"'
-
-
-def _in_environment(environment: Mapping[str, str]) -> _Given:
-    """Clients have variables with this prefix too, so only a near miss is refused."""
-    for variable, value in environment.items():
-        # Kubernetes sets HUDI_FLIGHT_PORT=tcp://… for a service called hudi-flight.
-        if not variable.startswith(_PREFIX) or value.startswith("tcp://"):
-            continue
-        if variable in _VARIABLES:
-            yield _VARIABLES[variable], value, variable
-            continue
-        name = variable.removeprefix(_PREFIX).lower()
-        for nearest in get_close_matches(name, _SETTINGS, n=1, cutoff=_SURELY_A_TYPO):
-            meant = _PREFIX + nearest.upper()
-            raise SettingError(f"unknown variable {variable}; did you mean {meant}?")
-
-
-def _in_flags(flags: Mapping[str, object]) -> _Given:
-    for name, value in flags.items():
-        if value is not None:
-            yield name, value, flag_name(_SETTINGS[name])
+        position = str(error).rpartition("(")[2].rstrip(")")
+        raise SettingError(f"{path} is not valid TOML {position}") from None
