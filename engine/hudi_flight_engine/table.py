@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cache, partial
-from typing import Unpack
+from typing import Unpack, cast
 
 import pyarrow as pa
 
@@ -248,7 +248,8 @@ class Table:
         An `exclusive` one reserves `needed_bytes` for its reads. With a `request_id`, the
         `fingerprint` must differ between any two different requests.
         """
-        request = WriteRequest.create(NoRows(), self._author, {**options}, "derive", fingerprint)
+        all_options = cast(CommitOptions, options)
+        request = WriteRequest.create(NoRows(), self._author, all_options, "derive", fingerprint)
         context, coordinator = self._context, self._writers.coordinator
         return Transaction(
             context, coordinator, request, exclusive=exclusive, needed_bytes=needed_bytes

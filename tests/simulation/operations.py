@@ -6,6 +6,12 @@ The model maps a partition and an id to a row, without its nulls.
 from dataclasses import dataclass, field
 
 import pyarrow as pa
+import pyarrow.compute as pc
+
+from hudi_flight_engine.arrow.arrays import with_column
+from hudi_flight_engine.transaction import TransactionRetries
+from hudi_flight_engine.write.coordinator import TransactionConflictError
+from hudi_flight_engine.write.request import ACTION, ROW_IDENTITY, MergeInto, RowAction
 
 SCHEMA = pa.schema(
     {"id": pa.int64(), "p": pa.string(), "ts": pa.int64(), "v": pa.int64(), "note": pa.string()}
@@ -20,11 +26,11 @@ WRITES = (
     *("append", "upsert", "delete", "update", "overwrite", "widen", "staged", "restore"),
     *SEQUENCED,
 )
-RECORDED = (*WRITES, "erase")
+RECORDED = (*WRITES, "erase", "transaction")
 """Those whose commits carry their names."""
 ALTERATIONS = ("add", "rename", "enable_metadata")
 HISTORY_SERVICES = ("clean", "archive", "savepoint")
-KINDS = (*WRITES, *ALTERATIONS, "compact", "cluster", *HISTORY_SERVICES, "erase")
+KINDS = (*WRITES, *ALTERATIONS, "compact", "cluster", *HISTORY_SERVICES, "erase", "transaction")
 BEGINNING = "2030-01-01T00:00:30Z"
 """After the first rows were written, and before any run."""
 
@@ -44,7 +50,7 @@ class Operation:
         keys = rng.sample([(p, key) for p in PARTITIONS for key in SHARED_IDS], 3)
         if kind == "append":
             keys = [(p, 100 + 10 * number + n) for n, (p, _) in enumerate(keys)]
-        if kind in ("overwrite", "update") or rng.random() < 0.5:
+        if kind in ("overwrite", "update", "transaction") or rng.random() < 0.5:
             keys = [key for key in keys if key[0] == keys[0][0]]
         extra = {name: number} if kind == "widen" else {}
         rows = [
@@ -68,6 +74,7 @@ class Operation:
             "update": lambda: table.update({"v": "v + 1"}, f"p = '{self._partition}'", **options),
             "overwrite": lambda: table.overwrite(data, **options),
             "staged": lambda: self._stage_and_commit(table, data),
+            "transaction": lambda: self._increment_in_transaction(table, options),
             "numbered": lambda: table.update(
                 {"v": "v + 1"},
                 f"p = '{self._partition}'",
@@ -105,7 +112,7 @@ class Operation:
         if self.kind == "stream":  # its deletes beat every row, so that none of its rows is late
             updates = len(sent.keys() & model.keys())
             return model | sent, (len(sent) - updates, updates, 0)
-        if self.kind in ("update", "numbered"):
+        if self.kind in ("update", "numbered", "transaction"):
             changed = {key: row | {"v": row["v"] + 1} for key, row in own.items()}
             return model | changed, (0, len(own), 0)
         if self.kind == "overwrite":
@@ -118,6 +125,23 @@ class Operation:
     @property
     def _partition(self):
         return self.rows[0]["p"]
+
+    def _increment_in_transaction(self, table, options):
+        """What "update" does, but as SQL does it: by row actions that a snapshot gave."""
+        retries = TransactionRetries()
+        while True:
+            try:
+                with table.transaction(exclusive=retries.needs_exclusive, **options) as transaction:
+                    if earlier := transaction.earlier_result():
+                        return earlier
+                    rows = transaction.scan().to_arrow().filter(pc.field("p") == self._partition)
+                    rows = rows.select([*transaction.snapshot.schema.arrow.names, *ROW_IDENTITY])
+                    rows = with_column(rows, "v", pc.add(rows["v"], 1))
+                    actions = pa.repeat(int(RowAction.UPDATE), len(rows))
+                    transaction.add(MergeInto(rows.append_column(ACTION, actions)))
+                    return transaction.commit()
+            except TransactionConflictError as conflict:
+                retries.note_conflict(conflict)
 
     def _stream(self, table, data):
         deletes = [row | {"ts": 10**6, "_hoodie_is_deleted": True} for row in self.rows]

@@ -30,15 +30,17 @@ def run_schedule(seed):
             f"seed {seed} failed; repeat it with: make simulate SEED={seed}"
         ),
     ):
-        _play(scenario)
+        _play(scenario, uses_transactions=seed % 5 in (1, 4))
         scenario.recover()
         check(scenario)
     return scenario.world.trace
 
 
-def _play(scenario):
+def _play(scenario, uses_transactions):
     rng = scenario.world.random
     kinds = rng.choices(_KINDS, k=_SERVERS * _CALLS_EACH)
+    if uses_transactions:
+        kinds = ["transaction" if kind in ("update", "numbered") else kind for kind in kinds]
     if scenario.variant.has_indexes:
         kinds[rng.randrange(len(kinds))] = "index"
     # Both change the properties. On a disk, one made very late can undo the other: a known gap.
