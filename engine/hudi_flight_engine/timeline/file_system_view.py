@@ -29,7 +29,7 @@ from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
 from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.table_properties import check_not_dropped
 
-FileName = TypeVar("Name", BaseName, LogName)
+FileName = TypeVar("FileName", BaseName, LogName)
 FileListing = Mapping[str, Mapping[str, int]]
 """File names and sizes, by partition."""
 
