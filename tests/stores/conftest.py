@@ -1,9 +1,8 @@
 import pytest
 
-from tests.support.stores import (
-    StoreLocation,
-    minio,  # noqa: F401
-)
+from tests.support.stores import StoreLocation, azurite, fake_gcs, minio
+
+__all__ = ["azurite", "fake_gcs", "minio"]
 
 EMULATORS = ["minio", "azurite", "fake_gcs"]
 

@@ -156,6 +156,8 @@ class TestDrops(DropsAcrossServers):
     @pytest.mark.parametrize("action", ["describe", "timeline", "verify", "compact", "clean"])
     def test_an_action_that_is_overtaken_gets_not_found(self, wire, other, monkeypatch, action):
         wire.create_trips("t", ROW)
-        before_first(monkeypatch, StateLoader, "_fetch", lambda: wire.act("drop_table", table="t"))
+        before_first(
+            monkeypatch, StateLoader, "_read_commits", lambda: wire.act("drop_table", table="t")
+        )
         with refused("not_found"):
             other.act(action, table="t")
