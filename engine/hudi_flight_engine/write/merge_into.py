@@ -46,7 +46,7 @@ from hudi_flight_engine.write.batch import (
 )
 from hudi_flight_engine.write.handles import match_changed_keys
 from hudi_flight_engine.write.partitioner import assign_file_groups
-from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, combine_plans
+from hudi_flight_engine.write.plan import FileGroupEdit, PlanBuilder, WritePlan
 from hudi_flight_engine.write.precombine import keep_winners
 from hudi_flight_engine.write.request import ACTION, ROW_IDENTITY, RowAction
 from hudi_flight_engine.write.target import WriteTarget
@@ -66,14 +66,13 @@ def plan_merge_into(target: WriteTarget, data: RowData) -> WritePlan:
     if not data.num_rows:
         return WritePlan("UPSERT", (), RowCounts())
     check_mergeable(target.reader)
-    duplicates = _DuplicateKeys(target)
-    plans = (
-        plan
-        for rows in _group_by_key(target, data)
-        if rows.num_rows
-        for plan in _plan_batch(target, _ActionBatch.from_checked(target, rows), duplicates)
-    )
-    plan = combine_plans("UPSERT", plans, target.runtime)
+    builder, duplicates = PlanBuilder("UPSERT", target.runtime), _DuplicateKeys(target)
+    for rows in _group_by_key(target, data):
+        if rows.num_rows:
+            for plan in _plan_batch(target, _ActionBatch.from_checked(target, rows), duplicates):
+                builder.add(plan)
+                del plan  # its rows may be on disk now
+    plan = builder.build()
     return replace(
         plan,
         operation="UPSERT" if plan.counts.inserts or plan.counts.updates else "DELETE",

@@ -106,7 +106,7 @@ class WritePlan:
 
 
 class PlanBuilder:
-    """Joins plans for different keys into one, moving their rows to disk where it is told to."""
+    """Joins plans for different keys into one, moving their rows to disk if they are many."""
 
     def __init__(self, operation: str, runtime: Runtime) -> None:
         self._operation = operation
@@ -117,10 +117,15 @@ class PlanBuilder:
         self._counts_by_row: Indices | None = None
         self._reads: Set[str] | None = frozenset()
         self._num_repeats = 0
+        self._nbytes = 0
         self._is_empty = True
         self._file: SpillFile | None = None
 
-    def add(self, plan: WritePlan, *, spill: bool) -> None:
+    def add(self, plan: WritePlan, *, spill: bool | None = None) -> None:
+        """Add a plan. Unless `spill` decides, rows go to disk once they fill a step of memory."""
+        self._nbytes += plan.nbytes
+        if spill is None:
+            spill = self._nbytes > self._runtime.memory.step_bytes
         if spill:
             self._file = self._file or SpillFile()
             plan = plan.spill(self._file, self._runtime)
@@ -151,10 +156,9 @@ class PlanBuilder:
 
 def combine_plans(operation: str, plans: Iterable[WritePlan], runtime: Runtime) -> WritePlan:
     """Join plans for different keys into one. Past a step of memory, their rows go to disk."""
-    builder, size = PlanBuilder(operation, runtime), 0
+    builder = PlanBuilder(operation, runtime)
     for plan in plans:
-        size += plan.nbytes
-        builder.add(plan, spill=size > runtime.memory.step_bytes)
+        builder.add(plan)
     return builder.build()
 
 

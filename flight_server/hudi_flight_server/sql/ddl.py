@@ -1,4 +1,7 @@
-"""CREATE TABLE, ALTER TABLE and DROP TABLE, as the actions of those names."""
+"""CREATE TABLE, ALTER TABLE and DROP TABLE, and the text for SHOW CREATE TABLE.
+
+Each statement becomes the request of the action with its name, so both follow the same rules.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -21,12 +24,13 @@ from hudi_flight_engine.errors import (
     did_you_mean,
 )
 from hudi_flight_engine.spi import TableConfig, TableDefinition, non_default_properties, type_name
+from hudi_flight_server.core.actions import run_action
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.write import was_created_by
 from hudi_flight_server.sql.dml.target import match_name, resolve_target
 from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.execution import Execution, RowsChanged
-from hudi_flight_server.sql.grammar import Alter, Create, Definition
+from hudi_flight_server.sql.grammar import Alter, Create, CreateClauses
 from hudi_flight_server.sql.parameters import bind_parameters
 from hudi_flight_server.sql.syntax import quoted
 from hudi_flight_server.sql.tables import to_table_name
@@ -44,53 +48,55 @@ _SETTINGS = {
     "global_keys": "global_keys",
     "table_version": "table_version",
 }
+"""The settings of a table, by the property names that SQL dialects have for them."""
 _INDEX_TYPE = "hoodie.index.type"
-_WORDS = {"true": True, "false": False, "merge_on_read": "mor", "copy_on_write": "cow"}
+_SETTING_WORDS = {"true": True, "false": False, "merge_on_read": "mor", "copy_on_write": "cow"}
 
 
 def create(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChanged:
-    definition: Definition = tree.meta["definition"]
+    """Run CREATE TABLE, with a list of columns or with AS and a query."""
+    definition: CreateClauses = tree.meta["definition"]
     name = to_table_name(tree.this)
     execution.tables.session.require(Role.ADMIN, name, " to create it")
     try:
-        existing, request_id = _existing(execution, name), execution.request.id
+        existing, request_id = _find_existing(execution, name), execution.request.id
         if existing and not was_created_by(execution.tables.session, existing, request_id):
             raise AlreadyExistsError(f'there is a table "{existing}" already')
         if tree.expression:
-            return _create_from(
-                execution, name, definition, bind_parameters(tree.expression, parameters)
-            )
-        request = replace(_request(name, definition), request_id=request_id)
-        result = execution.tables.run_action("create_table", request.encode())
+            query = bind_parameters(tree.expression, parameters)
+            return _create_from_query(execution, name, definition, query)
+        request = replace(_build_create_request(name, definition), request_id=request_id)
+        result = run_action(execution.tables.session, "create_table", request)
         return RowsChanged(duplicate=result.get("duplicate", False))
     except AlreadyExistsError:
-        if not (definition.if_not_exists and _existing(execution, name)):
+        if not (definition.if_not_exists and _find_existing(execution, name)):
             raise
     return RowsChanged()
 
 
 def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChanged:
+    """Run ALTER TABLE, with its columns in the table's own spelling."""
     execution.request.refuse_id("ALTER TABLE")
     request: AlterTableRequest = tree.meta["request"]
     name = resolve_target(execution, tree.this)
     columns = execution.tables.open(name).describe().schema.names
 
-    def own(column: str) -> str:
+    def stored_name(column: str) -> str:
         return match_name(column, columns) or column
 
     request = replace(
         request,
         table=name,
-        drop=list(map(own, request.drop)),
-        rename={own(old): new for old, new in request.rename.items()},
-        retype={own(column): type for column, type in request.retype.items()},
+        drop=list(map(stored_name, request.drop)),
+        rename={stored_name(old): new for old, new in request.rename.items()},
+        retype={stored_name(column): type for column, type in request.retype.items()},
     )
-    return RowsChanged(
-        warnings=tuple(execution.tables.run_action("alter_table", request.encode())["warnings"])
-    )
+    result = run_action(execution.tables.session, "alter_table", request)
+    return RowsChanged(warnings=tuple(result["warnings"]))
 
 
 def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChanged:
+    """Run DROP TABLE."""
     execution.request.refuse_id("DROP")
     if (kind := tree.text("kind").upper()) != "TABLE":
         raise UnsupportedError(f"DROP {kind}; there are only tables")
@@ -99,10 +105,10 @@ def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChan
         raise UnsupportedError("DROP TABLE of several tables; each statement is atomic")
     name = to_table_name(tree.args["tables"][0])
     request = DropTableRequest(
-        table=_existing(execution, name) or name, purge=bool(tree.args["purge"])
+        table=_find_existing(execution, name) or name, purge=bool(tree.args["purge"])
     )
     try:
-        execution.tables.run_action("drop_table", request.encode())
+        run_action(execution.tables.session, "drop_table", request)
     except NotFoundError:
         if not tree.args.get("exists"):
             raise
@@ -110,23 +116,26 @@ def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChan
 
 
 def create_statement(name: str, table: Description) -> str:
-    """The CREATE TABLE that makes an empty table like this one."""
-    elements = [f"{_quoted(column.name)} {type_name(column.type)}" for column in table.schema]
+    """Return the CREATE TABLE that makes an empty table like this one."""
+    elements = [f"{_quote_name(column.name)} {type_name(column.type)}" for column in table.schema]
     settings = {"type": table.type, "table_version": str(table.table_version)}
     if table.key_scope == "table":
-        elements.append(f"PRIMARY KEY ({', '.join(map(_quoted, table.key))})")
+        elements.append(f"PRIMARY KEY ({', '.join(map(_quote_name, table.key))})")
     elif table.key:
         settings["primaryKey"] = ",".join(table.key)
     if table.ordering:
         settings["ordering"] = ",".join(table.ordering)
-    layout = TableDefinition(
+    definition = TableDefinition(
         name, table.type, table.table_version, table.key, table.partition_by, table.ordering, False
     )
-    settings |= non_default_properties(layout, table.properties)
-    pairs = [f"{_text(setting)} = {_text(value)}" for setting, value in settings.items()]
-    partitions = ", ".join(map(_quoted, table.partition_by))
+    settings |= non_default_properties(definition, table.properties)
+    pairs = [
+        f"{_string_literal(setting)} = {_string_literal(value)}"
+        for setting, value in settings.items()
+    ]
+    partitions = ", ".join(map(_quote_name, table.partition_by))
     lines = [
-        f"CREATE TABLE {'.'.join(map(_quoted, name.split('.')))} (",
+        f"CREATE TABLE {'.'.join(map(_quote_name, name.split('.')))} (",
         ",\n".join(f"  {element}" for element in elements),
         f") PARTITIONED BY ({partitions})" if partitions else ")",
         f"TBLPROPERTIES ({', '.join(pairs)})",
@@ -134,16 +143,16 @@ def create_statement(name: str, table: Description) -> str:
     return "\n".join(lines)
 
 
-def _quoted(name: str) -> str:
+def _quote_name(name: str) -> str:
     return quoted(name).sql("duckdb")
 
 
-def _text(value: str) -> str:
+def _string_literal(value: str) -> str:
     return exp.Literal.string(value).sql("duckdb")
 
 
-def _existing(execution: Execution, name: str) -> str | None:
-    """Without opening the table, so that a damaged one can be dropped."""
+def _find_existing(execution: Execution, name: str) -> str | None:
+    """Return a table's own name, if it exists. An exact name finds even a damaged table."""
     if execution.tables.session.table_exists(name):
         return name
     try:
@@ -152,12 +161,12 @@ def _existing(execution: Execution, name: str) -> str | None:
         return None
 
 
-def _create_from(
-    execution: Execution, name: str, definition: Definition, query: exp.Expr
+def _create_from_query(
+    execution: Execution, name: str, definition: CreateClauses, query: exp.Expr
 ) -> RowsChanged:
     if definition.columns:
         raise UnsupportedError("column definitions with AS; name and cast columns in the query")
-    settings = _settings(definition, execution.result_schema(query).names)
+    settings = _parse_settings(definition, execution.result_schema(query).names)
     with execution.spool(query) as rows:
         execution.cancellation.check()
         return RowsChanged.from_result(
@@ -165,10 +174,10 @@ def _create_from(
         )
 
 
-def _request(name: str, definition: Definition) -> CreateTableRequest:
+def _build_create_request(name: str, definition: CreateClauses) -> CreateTableRequest:
     if not definition.columns:
         raise InvalidRequestError("CREATE TABLE needs columns, or AS and a query")
-    settings = _settings(definition, [column.name for column in definition.columns])
+    settings = _parse_settings(definition, [column.name for column in definition.columns])
     for column in sorted(definition.required - {*settings.key, *settings.ordering}):
         raise UnsupportedError(
             f'NOT NULL on the column "{column}"; only key and ordering columns refuse nulls'
@@ -176,14 +185,15 @@ def _request(name: str, definition: Definition) -> CreateTableRequest:
     return CreateTableRequest(table=name, schema=definition.columns, **vars(settings))
 
 
-def _settings(definition: Definition, columns: list[str]) -> TableSettings:
+def _parse_settings(definition: CreateClauses, columns: list[str]) -> TableSettings:
+    """Sort the properties of a CREATE TABLE into our settings and Hudi's, and check them."""
     properties: dict[str, str] = {}
     fields: dict[str, Any] = {}
     for name, text in definition.settings:
         if name.startswith("hoodie."):
             properties[name] = text
         elif setting := _SETTINGS.get(name.lower()):
-            value = _value(setting, text, columns)
+            value = _parse_setting(setting, text, columns)
             if fields.setdefault(setting, value) != value:
                 raise InvalidRequestError(f'the table\'s "{setting}" is given twice')
         else:
@@ -191,10 +201,7 @@ def _settings(definition: Definition, columns: list[str]) -> TableSettings:
             raise InvalidRequestError(f'unknown property "{name}"{advice}')
     if definition.has_primary_key and _needs_global_keys(fields, properties):
         fields.setdefault("global_keys", True)
-    # The request checks the values when it is decoded.
-    return TableSettings.decode(
-        TableSettings(properties=properties, if_not_exists=False, **fields).encode()
-    )
+    return TableSettings.from_fields({**fields, "properties": properties, "if_not_exists": False})
 
 
 def _needs_global_keys(fields: dict[str, Any], properties: dict[str, str]) -> bool:
@@ -214,9 +221,9 @@ def _needs_global_keys(fields: dict[str, Any], properties: dict[str, str]) -> bo
     return True
 
 
-def _value(setting: str, text: str, columns: list[str]) -> object:
+def _parse_setting(setting: str, text: str, columns: list[str]) -> object:
     if setting in ("key", "partition_by", "ordering"):
         names = filter(None, (name.strip() for name in text.split(",")))
         return [match_name(name, columns) or name for name in names]
     is_number = text.isdecimal() and len(text) < 20  # Python refuses to parse very long ones
-    return int(text) if is_number else _WORDS.get(text.lower(), text.lower())
+    return int(text) if is_number else _SETTING_WORDS.get(text.lower(), text.lower())

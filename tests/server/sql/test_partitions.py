@@ -171,7 +171,7 @@ class Run:
 @pytest.mark.parametrize("seed", range(4 * len(VALUES)))
 def test_exactly_the_rows_named_are_removed(wire, warehouse, name, seed, monkeypatch):
     # Only other engines make a table that is partitioned by a timestamp.
-    monkeypatch.setattr(definition, "check_layout", lambda *_: None)
+    monkeypatch.setattr(definition, "check_key_columns", lambda *_: None)
     with hudi_flight.connect(wire.url) as db:
         run = Run(seed, db, warehouse, name)
         for step in run.random.sample(STEPS, len(STEPS)):

@@ -53,6 +53,12 @@ class JsonMessage:
         message: Self = _convert(_parse_json(raw), cls, "")
         return message
 
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        """Check and convert fields that have the types of parsed JSON, as `decode` does."""
+        message: Self = _convert(fields, cls, "")
+        return message
+
     def encode(self) -> bytes:
         """Return the message as JSON, without the fields that have their default."""
         try:

@@ -9,7 +9,7 @@ from hudi_flight_engine.commit import inflight
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.timeline.archive import Archive
 from tests.engine.commit import servers
-from tests.engine.commit.test_group_commit import commits_of, together
+from tests.engine.write.test_group_commit import commits_of, together
 from tests.simulation.world import World
 from tests.support.foreign import unpack
 from tests.support.tables import SHORT_TIMELINE, create, read, rewrite, rows
