@@ -39,10 +39,7 @@ from hudi_flight_engine.schema.columns import (
     is_bytes,
     node_kind,
 )
-from hudi_flight_engine.timeline.file_system_view import FileSlice
-
-FileGroupId = tuple[str, str]
-"""A partition path and a file id."""
+from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 
 IDENTITY = pa.schema({RECORD_KEY: pa.string(), SEQUENCE_NUMBER: pa.string()})
 ROW_BYTES = 128

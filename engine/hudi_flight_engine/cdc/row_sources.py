@@ -27,7 +27,7 @@ from hudi_flight_engine.arrow.arrays import (
     take,
     to_mask,
 )
-from hudi_flight_engine.cdc.matching import IDENTITY, FileGroupId, SnapshotSlices, index_identities
+from hudi_flight_engine.cdc.matching import IDENTITY, SnapshotSlices, index_identities
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.index.lookup import KeySearch, StoredVersions, find_versions
 from hudi_flight_engine.read.decoder import LogFileBlock
@@ -40,7 +40,7 @@ from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.columns import RECORD_KEY, SEQUENCE_NUMBER
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 
 Argument = TypeVar("Argument")
 

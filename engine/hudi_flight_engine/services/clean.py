@@ -134,10 +134,13 @@ def _finish_pending(context: TableContext, instant: Instant) -> int:
         plan = CleanPlan.from_record(state.history.request(instant))
         needed = savepointed_paths(state, state.files_in(listed))
         needed.update(snapshot_paths(state.files, Snapshot(state)))
+
+        def may_delete(partition: str, name: str) -> bool:
+            is_data_file = bool(parse_file_name(name) or parse_change_log_name(name))
+            return is_data_file and join_path(partition, name) not in needed
+
         files = {
-            partition: [
-                n for n in names if _is_data_file(n) and join_path(partition, n) not in needed
-            ]
+            partition: [name for name in names if may_delete(partition, name)]
             for partition, names in plan.files.items()
         }
         plan = replace(plan, files=files)
@@ -154,18 +157,10 @@ def _commit_clean(
     with context.buffering() as buffer:
         state, indexes = drop_unmaintained_indexes(context, state)
         config = state.config
-        for stage in (InstantState.REQUESTED, InstantState.INFLIGHT):
-            if pending.in_state(stage).file_name not in state.timeline.names:
-                write_instant(
-                    buffer, config, pending.in_state(stage), plan.encode_request(buffer.uri)
-                )
+        for instant in map(pending.in_state, (InstantState.REQUESTED, InstantState.INFLIGHT)):
+            if instant.file_name not in state.timeline.names:
+                write_instant(buffer, config, instant, plan.encode_request(buffer.uri))
         record_clean(context, state, time, plan.files, indexes, clock)
-        completion = completed_instant(
-            pending, new_instant_time(context, state, after=time), config
-        )
-        write_instant(buffer, config, completion, plan.encode_result(time))
+        completed = completed_instant(pending, new_instant_time(context, state, after=time), config)
+        write_instant(buffer, config, completed, plan.encode_result(time))
         context.commit_buffered(state, reserve=time)
-
-
-def _is_data_file(name: str) -> bool:
-    return bool(parse_file_name(name) or parse_change_log_name(name))

@@ -139,9 +139,7 @@ class _Erasure:
         found = search.run(target, parse_stored_files(listed))
 
         view = state.files_in(listed)
-        known = {
-            file.path for partition in view.partitions for file in view.in_partition(partition)
-        }
+        known = {file.path for file in view.all_files()}
         _check_not_savepointed(state, view, {file.path for file in found.files_with_rows})
         committed = [file for file in found.files_with_rows if file.path in known]
         uncommitted = [file for file in found.files_with_rows if file.path not in known]

@@ -54,7 +54,7 @@ from hudi_flight_engine.write.request import Author, CommitOptions, ServiceChang
 from hudi_flight_engine.write.retry import with_retries
 from hudi_flight_engine.write.target import WriteTarget
 
-_SOURCE = "place"
+_SOURCE = "source"
 """The column that says which of the compared file slices a row is from."""
 
 _SliceSource = tuple[SnapshotReader, FileSlice]
@@ -133,9 +133,8 @@ class _RestorePlanner:
     ) -> Iterator[tuple[FileSlice, FileGroupId]]:
         """Choose where the rows of past file groups go: back, or to a group in their place."""
         target, present = self._target, self._now.slices
-        buckets = (
-            verified_buckets(target) if any(group not in present for group in groups) else None
-        )
+        is_any_gone = any(group not in present for group in groups)
+        buckets = verified_buckets(target) if is_any_gone else None
         by_bucket = {(partition, bucket_of_file(name)): name for partition, name in present}
         for group in groups:
             one = self._then.slices[group]
@@ -204,9 +203,8 @@ class _RowDifference:
             for source, members in group_positions(source_numbers[differing]):
                 side = self.lost if source < len(past) else self.added
                 identities = take(rows.select(IDENTITY.names), differing[members])
-                side[sources[source][1].group] += self._spill_file.spill(
-                    RowSet.from_table(identities)
-                )
+                _, file_slice = sources[source]
+                side[file_slice.group] += self._spill_file.spill(RowSet.from_table(identities))
 
     def _mark_and_count(self, rows: pa.Table, is_past: Mask) -> Mask:
         """Mark the rows that are on only one side, and add them to `counts`."""

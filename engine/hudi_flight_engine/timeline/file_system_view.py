@@ -147,6 +147,9 @@ class FileSystemView:
         """All files of a partition, of every version."""
         return [file for one in self.partitions.get(partition, {}).values() for file in one.files]
 
+    def all_files(self) -> list[AnyFile]:
+        return [file for partition in self.partitions for file in self.in_partition(partition)]
+
     def with_commits(self, commits: Iterable[tuple[str, CommitMetadata]]) -> FileSystemView:
         """Return a view that also has the files of these commits, each given with its time."""
         changed: dict[str, dict[str, FileGroup]] = {}

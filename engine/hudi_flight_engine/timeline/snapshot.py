@@ -182,9 +182,8 @@ class Snapshot:
         in_use = any(file.path == path for one in latest.all_slices() for file in one.files)
         instants = chain(self.state.timeline.instants, self._history.archive.newest_first())
         was_cleaned = any(instant.action in (CLEAN, RESTORE) for instant in instants)
-        is_known = any(
-            file.path == path for file in self._files.in_partition(path.rpartition("/")[0])
-        )
+        partition = path.rpartition("/")[0]
+        is_known = any(file.path == path for file in self._files.in_partition(partition))
         if in_use or (is_known and not was_cleaned):
             return CorruptError(f"{path} is missing, though a completed commit wrote it")
         return self.expired()
@@ -361,7 +360,7 @@ def _read_schema_history(state: TableState) -> str | None:
     """Read all versions of a schema with column ids, if the table ever had one."""
     saved = [
         instant
-        for instant in map(parse_instant, state.schema_files())
+        for instant in map(parse_instant, state.schema_folder.names())
         if instant
         and instant.state is InstantState.COMPLETED
         and state.timeline.is_committed(instant.requested)

@@ -9,7 +9,7 @@ back lists the folders.
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.runtime.cache import cached_property
@@ -49,6 +49,19 @@ SCHEMA_FOLDER = ".hoodie/.schema"
 _ATTEMPTS = 5
 
 
+class SchemaFolder:
+    """The listing of `SCHEMA_FOLDER`, made on first use. States share it until it may differ."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._names: list[str] | None = None
+
+    def names(self) -> list[str]:
+        if self._names is None:
+            self._names = self._storage.names(SCHEMA_FOLDER)
+        return self._names
+
+
 @dataclass(frozen=True, eq=False)
 class TableState:
     """A table's configuration, timeline and files, as one request found them."""
@@ -57,9 +70,8 @@ class TableState:
     config: TableConfig
     history: TableHistory
     files: FileSystemView
-    """It leaves out the files that archived commits have superseded, so that it stays small."""
-    schema_files: Callable[[], list[str]]
-    """Lists `SCHEMA_FOLDER` on first use. States share the listing until it can have changed."""
+    """The committed files, less those that archived commits superseded, so that it stays small."""
+    schema_folder: SchemaFolder
     incarnation: object
     """The table's identity in cache keys. One that is dropped and made again gets a new one."""
     sequence_finder: SequenceFinder
@@ -179,6 +191,7 @@ class StateLoader:
         if old and timeline is old.timeline and config == old.config:
             return old
         archive = Archive(self._storage, config, old.history.archive if old else None)
+        # Files of instants that are archived already must not count as active.
         left_behind = {commit.file_name for commit in archive.left_behind(timeline)}
         if stale := archive.stale_files(timeline) | left_behind:
             timeline = ActiveTimeline(timeline.folder, timeline.names - stale)
@@ -199,32 +212,35 @@ class StateLoader:
         """
         history = TableHistory(self._storage, config, timeline, old.history if old else None)
         history.remember(contents)
-        schema_files: Callable[[], list[str]] = cache(partial(self._storage.names, SCHEMA_FOLDER))
+        schema_folder = SchemaFolder(self._storage)
         is_continued = old is not None and _is_continuation(old.timeline, timeline)
         if old and is_continued:
-            known = old.timeline.commits
-            new = self._read_commits(
-                history, [c for t, c in timeline.commits.items() if t not in known]
-            )
+            added = [
+                one for time, one in timeline.commits.items() if time not in old.timeline.commits
+            ]
+            new = self._read_commits(history, added)
             files = old.files
             for _, commit in new:
                 self._on_commit(old.incarnation, commit)
             if not any(SCHEMA_WITH_IDS in commit.extra for _, commit in new):
-                schema_files = old.schema_files
+                schema_folder = old.schema_folder
         else:
             fetch = partial(self._read_commits, history, list(timeline.commits.values()))
-            new, _ = concurrent_pair(self._storage, fetch, schema_files)
-            files = FileSystemView.from_listing(
-                self._list_archived_files(config, history), timeline.start
-            )
+            new, _ = concurrent_pair(self._storage, fetch, schema_folder.names)
+            listed = self._list_archived_files(config, history)
+            files = FileSystemView.from_listing(listed, timeline.start)
         files = files.with_commits(new)
         if not (old and is_continued and old.timeline.start == timeline.start):
             files = _drop_superseded_archived_files(files, history)
-        incarnation = old.incarnation if old else object()
-        finder = old.sequence_finder if old else SequenceFinder(self._storage)
-        zones = old.zone_finder if old else ZoneFinder(self._storage)
         return TableState(
-            self._storage, config, history, files, schema_files, incarnation, finder, zones
+            self._storage,
+            config,
+            history,
+            files,
+            schema_folder,
+            incarnation=old.incarnation if old else object(),
+            sequence_finder=old.sequence_finder if old else SequenceFinder(self._storage),
+            zone_finder=old.zone_finder if old else ZoneFinder(self._storage),
         )
 
     def _read_commits(
@@ -276,6 +292,7 @@ def _check_not_cleaned_meanwhile(
 
 
 def _drop_superseded_archived_files(files: FileSystemView, history: TableHistory) -> FileSystemView:
+    """Leave out the files that only snapshots older than the active timeline need."""
     timeline, since = history.timeline, files.since
     partitions: dict[str, dict[str, FileGroup]] = {name: {} for name in files.partitions}
     for partition, groups in files.partitions.items():

@@ -46,20 +46,17 @@ class TimeTravel:
         named = self._commits_named(as_of)
         if any(commit.requested == time for commit in named):
             return InstantRange(requested=time)
-        # A commit that began before this one completed was no part of the table then.
-        return (
-            InstantRange(completed=time)
-            if named
-            else InstantRange(requested=self._resolve_moment(as_of))
-        )
+        if named:  # a commit that was still running at this completion time does not count
+            return InstantRange(completed=time)
+        return InstantRange(requested=self._resolve_moment(as_of))
 
     def requested_time(self, as_of: TimeLike) -> str:
         """Resolve a time for savepoints, which go by requested times alone."""
         instant_range = self.instant_range(as_of)
-        named = (
-            one for one in self._commits_named(as_of) if one.effective == instant_range.completed
-        )
-        return next((commit.requested for commit in named), instant_range.requested)
+        for commit in self._commits_named(as_of):
+            if commit.effective == instant_range.completed:
+                return commit.requested
+        return instant_range.requested
 
     def start(self, given: TimeLike | None) -> str:
         """Resolve the start of an incremental window, in the order in which commits took effect."""
@@ -72,11 +69,9 @@ class TimeTravel:
             return self._parse(given)
         time = self._resolve_moment(given, is_start=True)
         # It is returned as a checkpoint, and must not then name a commit that had only begun.
-        began = time in self._state.timeline.pending or self._completion_time(time) not in (
-            None,
-            time,
-        )
-        return format_time(wall_time(time) - timedelta(milliseconds=1)) if began else time
+        if time in self._state.timeline.pending or self._completion_time(time) not in (None, time):
+            return format_time(wall_time(time) - timedelta(milliseconds=1))
+        return time
 
     def end(self, given: TimeLike) -> str:
         """Resolve the end of an incremental window, in the order in which commits took effect."""

@@ -181,7 +181,7 @@ def test_a_commit_that_the_metadata_table_refuses_blocks_nobody(world, monkeypat
 
     table = create(world, properties={"hoodie.metadata.enable": "true"})
     with monkeypatch.context() as patches:
-        patches.setattr("hudi_flight_engine.metadata.metadata_table.listing_changes", refuse)
+        patches.setattr("hudi_flight_engine.metadata.metadata_table.write_delta_commit", refuse)
         with pytest.raises(UnsupportedError):
             table.upsert(rows(ROW))
     table.upsert(rows((2, 1, "b")))

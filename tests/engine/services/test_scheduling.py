@@ -94,7 +94,7 @@ def test_new_rows_start_no_more_groups_while_the_others_are_compacted(tmp_path):
     def insert(_plan):
         Table.open(tmp_path / "t").upsert(rows(*((id, 2, "v") for id in range(6))))
 
-    merged = compact.compact_chosen(table._context, compact.slices_to_compact, insert)
+    merged = compact._plan_and_execute(table._context, compact._due_slices, insert)
     assert (merged.num_file_groups, len(table.file_slices())) == (4, 5)
     assert read(table) == [(id, 2, "v") for id in range(6)]
 

@@ -7,6 +7,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.metadata import MetadataTable
+from hudi_flight_engine.metadata.files_partition import listing_changes
 from hudi_flight_engine.services.verify import checks
 from tests.support import foreign
 from tests.support.server import trips
@@ -147,9 +148,10 @@ def test_a_metadata_table_that_lists_other_files_is_found(tmp_path):
     (file,) = (tmp_path / "city=nyc").glob("*.parquet")
     state, time = table._context.current(), file.stem.rpartition("_")[2]
     ghost = f"ghost_0-0-0_{time}.parquet"
-    MetadataTable(state.storage).record(
-        state.config, state.timeline, time, {"city=nyc": {ghost: 9}}, {}, lambda: datetime.now(UTC)
-    )
+    metadata = MetadataTable(state.storage)
+    view = metadata.begin_instant(state.config, state.timeline, time, with_indexes=False)
+    changes = listing_changes({"city=nyc": {ghost: 9}}, {})
+    metadata.record_instant(view, time, changes, lambda: datetime.now(UTC))
     assert ("metadata_table", f"city=nyc/{file.name}") in found(table)
     assert ("metadata_table", f"city=nyc/{ghost}") in found(table)
 

@@ -155,11 +155,7 @@ def _with_archive(state: TableState) -> TableState:
 
 
 def _files_by_path(state: TableState) -> dict[str, AnyFile]:
-    return {
-        file.path: file
-        for name in state.files.partitions
-        for file in state.files.in_partition(name)
-    }
+    return {file.path: file for file in state.files.all_files()}
 
 
 def _list_from_metadata_table(
@@ -307,9 +303,8 @@ class _RowCheck:
     """
 
     def __init__(self, snapshot: Snapshot, runtime: Runtime, report: ReportBuilder) -> None:
-        self._reader = SnapshotReader(
-            snapshot, MemoryBudget(min(runtime.memory.working_bytes, 2 * _CACHE_BYTES))
-        )
+        own_memory = MemoryBudget(min(runtime.memory.working_bytes, 2 * _CACHE_BYTES))
+        self._reader = SnapshotReader(snapshot, own_memory)  # whose cache starts empty
         self._config = snapshot.config
         self._runtime = runtime
         self._report = report
