@@ -10,7 +10,7 @@ import pyarrow as pa
 from hudi_flight_engine.cdc.changes import open_changes
 from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.idempotency import RequestLog, WriteResult
+from hudi_flight_engine.commit.idempotency import IdempotencyLog, WriteResult
 from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.config.table_config import ADOPTED
 from hudi_flight_engine.read import description
@@ -497,7 +497,7 @@ class _Writers:
         init_per_process(self._start)
 
     def _start(self) -> None:
-        context, requests = self._context, RequestLog(self._context.storage)
+        context, requests = self._context, IdempotencyLog(self._context.storage)
         cleaner = FailedWriteCleaner(context, requests)
         self.scheduler = TableServiceScheduler(context, cleaner)
         self.coordinator = WriteCoordinator(context, requests, cleaner, self.scheduler)

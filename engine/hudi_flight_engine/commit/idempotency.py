@@ -81,7 +81,7 @@ class EarlierRequest(NamedTuple):
         )
 
 
-class RequestLog:
+class IdempotencyLog:
     """Finds a table's recent requests by their ids. Threads share it."""
 
     def __init__(self, storage: Storage) -> None:

@@ -23,7 +23,7 @@ from hudi_flight_engine.commit.conflicts import (
     check_conflicts,
 )
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.idempotency import RequestLog, WriteResult
+from hudi_flight_engine.commit.idempotency import IdempotencyLog, WriteResult
 from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import ConflictError, HudiError
@@ -84,7 +84,7 @@ class WriteCoordinator:
     def __init__(
         self,
         context: TableContext,
-        requests: RequestLog,
+        requests: IdempotencyLog,
         cleaner: FailedWriteCleaner,
         listener: CommitListener,
     ) -> None:

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.idempotency import RequestLog
+from hudi_flight_engine.commit.idempotency import IdempotencyLog
 from hudi_flight_engine.commit.rollback import is_dead, remove_leftovers, roll_back_dead_writes
 from hudi_flight_engine.runtime.scheduler import log_failures
 from hudi_flight_engine.runtime.threads import concurrent_pair
@@ -27,7 +27,7 @@ class FailedWriteCleaner:
     request ids and staged transactions that have expired, and repairs the table's settings.
     """
 
-    def __init__(self, context: TableContext, requests: RequestLog) -> None:
+    def __init__(self, context: TableContext, requests: IdempotencyLog) -> None:
         self._context = context
         self._requests = requests
         self._last_run: dict[timedelta, datetime] = {}
