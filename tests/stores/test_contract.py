@@ -118,10 +118,16 @@ def test_one_of_many_swaps_wins(storage):
     assert [one for one in outcomes if one[1]] == [storage.load("x")]
 
 
-def test_spans(storage):
+def test_ranges(storage):
     storage.create("x", b"0123456789")
-    spans = [ByteRange(7, 9), ByteRange(0, 1), ByteRange(3, 3), ByteRange(8, 20), ByteRange(10, 12)]
-    assert storage.read_ranges("x", spans) == [b"78", b"0", b"", b"89", b""]
+    ranges = [
+        ByteRange(7, 9),
+        ByteRange(0, 1),
+        ByteRange(3, 3),
+        ByteRange(8, 20),
+        ByteRange(10, 12),
+    ]
+    assert storage.read_ranges("x", ranges) == [b"78", b"0", b"", b"89", b""]
 
 
 def test_a_large_file_goes_up_and_comes_back_in_parts(storage):

@@ -25,10 +25,8 @@ from hudi_flight_engine.arrow.binary import (
 
 _BLOCK_VERSION = 3
 _STEP_ROWS = 1 << 14
-_DECIMAL_BYTES = 16
-
-
 _MAX_VARINT_BYTES = 10
+_DECIMAL_BYTES = 16
 
 
 def encode_data_block(rows: pa.Table, schema_text: str) -> bytes:

@@ -24,6 +24,10 @@ _REMOTE_GROUP_ROWS = 1 << 17
 _GROUP_BYTES = 32 << 20
 _PAGE_STEP_BYTES = 4 << 20
 """How often pyarrow checks whether a page is full. Its own small steps cost a tenth of the time."""
+_SAMPLE_ROWS = 2048
+"""Encodings are chosen from this many rows. For fewer, choosing would take longer than writing."""
+_MIN_SNAPPY_SAVING = 0.15
+_LENGTH_BYTES = 4
 _CONSTANT_TYPE = pa.dictionary(pa.int32(), pa.string())
 _FOOTER = {
     # Spark's bloom index fails on a file with no filter. This one says "maybe" to every key.
@@ -121,12 +125,6 @@ def _key_range_metadata(keys: list[str]) -> dict[str, str]:
     if not high.isascii():
         high = "".join(takewhile(str.isascii, high)) + "\uffff\uffff"
     return {"hoodie_min_record_key": low, "hoodie_max_record_key": high}
-
-
-_SAMPLE_ROWS = 2048
-"""Encodings are chosen from this many rows. For fewer, choosing would take longer than writing."""
-_MIN_SNAPPY_SAVING = 0.15
-_LENGTH_BYTES = 4
 
 
 def _choose_encodings(rows: pa.Table, codec: str) -> dict[str, Any]:

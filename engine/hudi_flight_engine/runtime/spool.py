@@ -45,9 +45,8 @@ class Spool:
                 chunks += RowSet.from_table(rows).parts
             else:
                 self._file = self._file or SpillFile()
-                chunks += map(
-                    self._file.put, split_by_bytes(rows, min(CHUNK_BYTES, self._memory.step_bytes))
-                )
+                chunk_bytes = min(CHUNK_BYTES, self._memory.step_bytes)
+                chunks += map(self._file.put, split_by_bytes(rows, chunk_bytes))
 
     def close(self) -> None:
         with self._lock:

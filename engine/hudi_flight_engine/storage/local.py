@@ -28,8 +28,6 @@ from hudi_flight_engine.storage.base import (
 
 _MISSING = (FileNotFoundError, NotADirectoryError)
 _SYNC_SECONDS = 0.05
-
-
 _CURRENT_PREFIX = "current-"
 _MAX_LISTINGS = 1000
 

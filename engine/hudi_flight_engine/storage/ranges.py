@@ -15,8 +15,7 @@ import pyarrow as pa
 from hudi_flight_engine.storage.base import ByteRange, Storage
 
 _WINDOW_BYTES = 64 << 10
-
-
+"""The least that a `RangedFile` fetches, so that the next small slices need no request."""
 _GAP_BYTES = 512 << 10
 """Ranges this close are joined: fetching the gap is quicker than one more request."""
 
@@ -80,15 +79,15 @@ class SparseFile:
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
     def fetch(self, ranges: Iterable[ByteRange]) -> None:
+        """Fill in these ranges. Raises `ValueError` if the file does not have them."""
         wanted = coalesce(ranges)
-        if any(byte_range.start < 0 or byte_range.end > len(self._memory) for byte_range in wanted):
+        if any(start < 0 or end > len(self._memory) for start, end in wanted):
             raise ValueError("a range lies outside the file")
-        for byte_range, data in zip(
-            wanted, self._storage.read_ranges(self._path, wanted), strict=True
-        ):
-            if len(data) != byte_range.end - byte_range.start:
+        fetched = self._storage.read_ranges(self._path, wanted)
+        for (start, end), data in zip(wanted, fetched, strict=True):
+            if len(data) != end - start:
                 raise ValueError("cut short")
-            self._memory[byte_range.start : byte_range.end] = data
+            self._memory[start:end] = data
 
     def open(self) -> pa.NativeFile:
         return pa.BufferReader(pa.py_buffer(self._memory))
@@ -97,9 +96,7 @@ class SparseFile:
 def coalesce(ranges: Iterable[ByteRange]) -> list[ByteRange]:
     """Sort ranges, join those that are close, and leave out empty ones."""
     joined: list[ByteRange] = []
-    for byte_range in sorted(
-        byte_range for byte_range in ranges if byte_range.start < byte_range.end
-    ):
+    for byte_range in sorted(one for one in ranges if one.start < one.end):
         if joined and byte_range.start - joined[-1].end <= _GAP_BYTES:
             joined[-1] = ByteRange(joined[-1].start, max(joined[-1].end, byte_range.end))
         else:

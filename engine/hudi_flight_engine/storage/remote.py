@@ -1,4 +1,8 @@
-"""Storage in an object store: maps the paths of a table to the keys of a bucket."""
+"""Storage in an object store: maps the paths of a table to the keys of a bucket.
+
+Every request costs tens of milliseconds, so callers fetch small files whole, read large ones by
+`ranges`, and let `Runtime.map` run up to 32 files or 32 MiB ahead.
+"""
 
 import uuid
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence

@@ -95,7 +95,7 @@ def test_staged_parts_larger_than_a_step_land_whole(tmp_path, runtime):
     assert sorted(read(table)) == expected
 
 
-def test_scratch_files_have_no_name_and_are_closed(tmp_path, runtime, monkeypatch):
+def test_spill_files_have_no_name_and_are_closed(tmp_path, runtime, monkeypatch):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(scratch))

@@ -18,6 +18,7 @@ from isal import isal_zlib
 
 from hudi_flight_engine.format.log_blocks import Sliceable
 
+# The first bytes of each kind of block.
 DATA = b"DATABLK*"
 META = b"METABLKc"
 ROOT_INDEX = b"IDXROOT2"
@@ -25,22 +26,21 @@ _INNER_INDEX = b"IDXINTE2"
 _LEAF_INDEX = b"IDXLEAF2"
 FILE_INFO = b"FILEINF2"
 
+# The frame of a block.
 MAX_PAYLOAD_BYTES = 512 << 20
-
 _HEADER = struct.Struct(">8sIIqBII")
-HEADER_BYTES = _HEADER.size
+_HEADER_BYTES = _HEADER.size
 _GZIP_WBITS = 16 + isal_zlib.MAX_WBITS
 _BYTES_PER_CHECKSUM = 16 << 10
-_MIN_BYTES_PER_CHECKSUM = HEADER_BYTES
+_MIN_BYTES_PER_CHECKSUM = _HEADER_BYTES
 _NO_CHECKSUM, _CRC32, _CRC32C = range(3)
 _CHECKSUMS: dict[int, Callable[[bytes], int]] = {
     _CRC32: isal_zlib.crc32,
     _CRC32C: google_crc32c.value,
 }
 
-
+# The trailer and the file info.
 TRAILER_BYTES = 4096
-
 _TRAILER_MAGIC = b'TRABLK"$'
 _INFO_MAGIC = b"PBUF"
 _MAJOR_VERSION = 3
@@ -48,7 +48,7 @@ _COMPARATOR_FIELD, _CODEC_FIELD, _ENCRYPTION_FIELD = 11, 12, 13
 _COMPARATOR = b"org.apache.hudi.io.storage.HoodieHBaseKVComparator"
 _GZIP_CODEC, _NO_CODEC = 1, 2
 
-
+# The data index.
 _MAX_LEVELS = 16
 _PLACE = struct.Struct(">QI")
 _SHORT_HEAD = struct.Struct(">QIB")
@@ -226,7 +226,7 @@ class _BlockHeader(NamedTuple):
 def encode_block(magic: bytes, payload: bytes | memoryview) -> bytes:
     """Frame a payload as a gzip block. It names no previous block, so it can lie anywhere."""
     stored = isal_zlib.compress(payload, level=1, wbits=_GZIP_WBITS)
-    checked_size = HEADER_BYTES + len(stored)
+    checked_size = _HEADER_BYTES + len(stored)
     header = _BlockHeader(
         magic=magic,
         size_after_header=len(stored) + _checksums_size(checked_size, _BYTES_PER_CHECKSUM),
@@ -242,20 +242,20 @@ def encode_block(magic: bytes, payload: bytes | memoryview) -> bytes:
 
 def decode_block(data: Sliceable, offset: int, magic: bytes, *, gzip: bool) -> HFileBlock:
     """Read, verify and decompress the block at this offset, which must be of the kind `magic`."""
-    if offset + HEADER_BYTES > len(data):
+    if offset + _HEADER_BYTES > len(data):
         raise MalformedError("a block lies outside the file")
-    header = _BlockHeader(*_HEADER.unpack(data[offset : offset + HEADER_BYTES]))
+    header = _BlockHeader(*_HEADER.unpack(data[offset : offset + _HEADER_BYTES]))
     if header.magic != magic:
         raise MalformedError(f"there is no {magic.decode()} block at offset {offset}")
     checksums_at = offset + header.size_before_checksums
-    end = offset + HEADER_BYTES + header.size_after_header
-    if not offset + HEADER_BYTES <= checksums_at <= end <= len(data):
+    end = offset + _HEADER_BYTES + header.size_after_header
+    if not offset + _HEADER_BYTES <= checksums_at <= end <= len(data):
         raise MalformedError(f"the block at offset {offset} has impossible sizes")
 
     checked = data[offset:checksums_at]
     if not _checksums_match(checked, data[checksums_at:end], header):
         raise MalformedError(f"the block at offset {offset} fails its checksum")
-    stored = checked[HEADER_BYTES:]
+    stored = checked[_HEADER_BYTES:]
     payload = _inflate(stored, header.payload_size) if gzip else stored
     if len(payload) != header.payload_size:
         raise MalformedError(f"the block at offset {offset} is not of the size it states")

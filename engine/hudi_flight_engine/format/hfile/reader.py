@@ -36,10 +36,9 @@ _KEY_AT = _SIZES_BYTES + 2
 _KEY_OVERHEAD = 12
 """A stored key is the key's length, the key, and ten bytes that mean nothing to Hudi."""
 _MAX_PRUNING_ROUNDS = 4
-
-
 _INDEX_ENTRY_BYTES = 320
 _ABOVE_TEXT = b"\xff"
+"""A byte that sorts after every byte of UTF-8."""
 
 
 class HFile(NamedTuple):

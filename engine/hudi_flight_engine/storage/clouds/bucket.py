@@ -7,9 +7,10 @@ in batches, of as many as the cloud allows.
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any, TypeVar
 
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
@@ -25,47 +26,48 @@ from hudi_flight_engine.storage.clouds.driver import (
     WriteCondition,
 )
 
+Result = TypeVar("Result")
+
 _PART_BYTES = 8 << 20
 _MAX_CONCURRENT_PARTS = 8
 
 _buckets: dict[BucketAddress, "Bucket"] = {}
 
 
-def shared_bucket(store: BucketAddress) -> "Bucket":
+def shared_bucket(address: BucketAddress) -> "Bucket":
     """Return the one `Bucket` for an address. Its tables share it for the life of the process."""
-    return _buckets.get(store) or _buckets.setdefault(store, Bucket(StoreConnection(store)))
+    return _buckets.get(address) or _buckets.setdefault(address, Bucket(StoreConnection(address)))
 
 
 class Bucket:
     """The operations on one bucket, as coroutines to pass to `run`. They raise `RequestError`."""
 
     def __init__(self, connection: StoreConnection) -> None:
-        self.run = connection.run
-        self._request = connection.request
-        self._driver = connection.driver
+        self._connection = connection
         self._honours_conditions: bool | None = None
         init_per_process(self._reset)
 
     def _reset(self) -> None:
         self._lock = asyncio.Lock()
 
+    def run(self, operation: Coroutine[Any, Any, Result]) -> Result:
+        """Run one of the operations below, and wait for its result."""
+        return self._connection.run(operation)
+
     async def get(self, key: str) -> TaggedBytes:
-        return await self._request(lambda driver: driver.get(key, None))
+        return await self._connection.request(lambda driver: driver.get(key, None))
 
     async def get_ranges(self, key: str, ranges: Sequence[ByteRange]) -> list[bytes]:
         async def get_range(byte_range: ByteRange) -> bytes:
-            return b"".join(
-                await gather_all(
-                    self._get_part(key, part) for part in _split_into_parts(byte_range)
-                )
-            )
+            parts = _split_into_parts(byte_range)
+            return b"".join(await gather_all(self._get_part(key, part) for part in parts))
 
         return await gather_all(map(get_range, ranges))
 
     async def head(self, key: str) -> ObjectInfo | None:
         """Return what the store knows of an object, or None if it is missing."""
         try:
-            return await self._request(lambda driver: driver.head(key))
+            return await self._connection.request(lambda driver: driver.head(key))
         except RequestError as error:
             if error.kind is FailureKind.MISSING:
                 return None
@@ -85,15 +87,15 @@ class Bucket:
 
     async def put(self, key: str, data: bytes | memoryview) -> None:
         if len(data) <= 2 * _PART_BYTES:
-            await self._request(lambda driver: driver.put(key, bytes(data), None))
+            await self._connection.request(lambda driver: driver.put(key, bytes(data), None))
             return
-        upload_id = await self._request(lambda driver: driver.begin_upload(key))
+        upload_id = await self._connection.request(lambda driver: driver.begin_upload(key))
         upload = MultipartUpload(key, upload_id, memoryview(data))
         try:
             await self._finish(upload, await self._put_parts(upload))
         except RequestError:
             with suppress(RequestError):
-                await self._request(lambda driver: driver.abort_upload(upload))
+                await self._connection.request(lambda driver: driver.abort_upload(upload))
             raise
 
     async def put_if(self, key: str, data: bytes, tag: str | None) -> str | None:
@@ -103,11 +105,10 @@ class Bucket:
         """
         condition = WriteCondition(tag, uuid.uuid4().hex)
         try:
-            return await self._request(lambda driver: driver.put(key, data, condition))
+            return await self._connection.request(lambda driver: driver.put(key, data, condition))
         except RequestError as error:
-            if error.kind is not FailureKind.CONDITION and not (
-                tag and error.kind is FailureKind.MISSING
-            ):
+            is_gone = tag and error.kind is FailureKind.MISSING
+            if error.kind is not FailureKind.CONDITION and not is_gone:
                 raise
         # The write may have conflicted with itself: after a lost reply, we or aiohttp resend it.
         found = await self.head(key)
@@ -119,7 +120,7 @@ class Bucket:
             found = await self.head(key)
             if (found.tag if found else None) != tag:
                 return None
-            return await self._request(lambda driver: driver.put(key, data, None))
+            return await self._connection.request(lambda driver: driver.put(key, data, None))
 
     async def honours_conditions(self, scratch_key: str) -> bool:
         """Whether the store refuses a second create and a stale swap. It is tried only once."""
@@ -130,10 +131,10 @@ class Bucket:
         return self._honours_conditions
 
     async def copy(self, source: str, target: str) -> None:
-        await self._request(lambda driver: driver.copy(source, target))
+        await self._connection.request(lambda driver: driver.copy(source, target))
 
     async def delete(self, keys: Sequence[str]) -> None:
-        step = (await self._driver()).max_deletes
+        step = (await self._connection.driver()).max_deletes
         await gather_all(self._delete(keys[at : at + step]) for at in range(0, len(keys), step))
 
     async def delete_folder(self, prefix: str) -> None:
@@ -163,7 +164,7 @@ class Bucket:
         """Whether a conditional write fails. Unlike `put_if`, it does not ask who won."""
         condition = WriteCondition(tag, uuid.uuid4().hex)
         try:
-            await self._request(lambda driver: driver.put(key, data, condition))
+            await self._connection.request(lambda driver: driver.put(key, data, condition))
         except RequestError as error:
             if error.kind is not FailureKind.CONDITION:
                 raise
@@ -171,24 +172,27 @@ class Bucket:
         return False
 
     async def _page(self, prefix: str, token: str | None, deep: bool) -> ListingPage:
-        return await self._request(lambda driver: driver.list_page(prefix, token, deep=deep))
+        return await self._connection.request(
+            lambda driver: driver.list_page(prefix, token, deep=deep)
+        )
 
     async def _delete(self, keys: Sequence[str]) -> None:
-        await self._request(lambda driver: driver.delete(keys))
+        await self._connection.request(lambda driver: driver.delete(keys))
 
     async def _delete_directory(self, key: str) -> None:
-        await self._request(lambda driver: driver.delete_directory(key))
+        await self._connection.request(lambda driver: driver.delete_directory(key))
 
     async def _get_part(self, key: str, byte_range: ByteRange) -> bytes:
         try:
-            return (await self._request(lambda driver: driver.get(key, byte_range))).data
+            return (await self._connection.request(lambda driver: driver.get(key, byte_range))).data
         except RequestError as error:
             if error.kind is FailureKind.RANGE:
                 return b""
             raise
 
     async def _put_parts(self, upload: MultipartUpload) -> list[str]:
-        concurrency = 1 if (await self._driver()).needs_parts_in_order else _MAX_CONCURRENT_PARTS
+        driver = await self._connection.driver()
+        concurrency = 1 if driver.needs_parts_in_order else _MAX_CONCURRENT_PARTS
         waiting = enumerate(_split_into_parts(ByteRange(0, len(upload.data))), 1)
         receipts: dict[int, str] = {}
 
@@ -197,22 +201,21 @@ class Bucket:
 
         async def keep_putting() -> None:
             for number, byte_range in waiting:
-                receipts[number] = await self._request(partial(put, number, byte_range))
+                receipts[number] = await self._connection.request(partial(put, number, byte_range))
 
         await gather_all(keep_putting() for _ in range(concurrency))
         return [receipts[number] for number in sorted(receipts)]
 
     async def _finish(self, upload: MultipartUpload, receipts: list[str]) -> None:
         try:
-            await self._request(lambda driver: driver.finish_upload(upload, receipts))
+            await self._connection.request(lambda driver: driver.finish_upload(upload, receipts))
         except RequestError as error:
+            if error.kind is not FailureKind.MISSING:
+                raise
             # If the first reply was lost, S3 has forgotten the upload by the second attempt.
-            end = len(upload.data)
-            last = ByteRange(end - 1, end + 1)
-            if (
-                error.kind is not FailureKind.MISSING
-                or len(await self._get_part(upload.key, last)) != 1
-            ):
+            # It succeeded if the object has our size: a range across its end then has one byte.
+            size = len(upload.data)
+            if len(await self._get_part(upload.key, ByteRange(size - 1, size + 1))) != 1:
                 raise
 
 

@@ -32,7 +32,7 @@ _DRIVERS = {"s3": ("s3", "S3Driver"), "gs": ("gcs", "GcsDriver"), "az": ("azure"
 _RETRYABLE = (FailureKind.BUSY, FailureKind.UNREACHABLE)
 _BACKOFF_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 _RETRY_DEADLINE_SECONDS = 12
-"""No third attempt starts later. A second may, since the process may have been paused."""
+"""No retry starts after this, except the first: the process may only have been paused."""
 _ATTEMPT_TIMEOUT_SECONDS = 300
 _RELOGIN_SECONDS = 1
 """Credentials that never worked are looked up again no more often than this."""
@@ -44,10 +44,10 @@ class StoreConnection:
     Callers block in `run`. Everything else happens on the connection's own event loop.
     """
 
-    def __init__(self, store: BucketAddress) -> None:
-        self._store = store
-        self._arguments = store.arguments()
-        self._make_driver = _import_driver(store.cloud)
+    def __init__(self, address: BucketAddress) -> None:
+        self._bucket = address.bucket
+        self._arguments = address.arguments()
+        self._driver_class = _import_driver(address.cloud)
         self._session: _Session | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         init_per_process(self._reset)
@@ -144,7 +144,7 @@ class StoreConnection:
 
     async def _open(self) -> Driver:
         try:
-            driver = await asyncio.to_thread(self._make_driver, self._store.bucket, self._arguments)
+            driver = await asyncio.to_thread(self._driver_class, self._bucket, self._arguments)
             await driver.open()
         except HudiError:
             raise

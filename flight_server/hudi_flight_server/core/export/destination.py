@@ -22,8 +22,6 @@ from hudi_flight_server.core.warehouse import is_object_store, local_folder
 _MAX_CONCURRENT_UPLOADS = 8
 _MAX_PATH_BYTES = 900
 """Object stores allow 1,024 bytes for the root and this path together."""
-
-
 _TABLE_MARKERS = (".hoodie", ".hoodie_partition_metadata", ".hoodie_partition_metadata.parquet")
 """One of these is in a table's folder, and in a partition that a link has put elsewhere."""
 
@@ -61,14 +59,13 @@ class ExportDestination:
                 self._uploads[0].result()
                 self._uploads.popleft()
             name = f"{partition}{self._next_id()}{extension}"
-            _check_length(join_path(self._folder, name))
+            path = join_path(self._folder, name)
+            _check_length(path)
         except BaseException:
             file.close()
             raise
         self._uncommitted.append(name)
-        self._uploads.append(
-            self._executor.submit(self._upload, file, join_path(self._folder, name))
-        )
+        self._uploads.append(self._executor.submit(self._upload, file, path))
 
     def commit(self) -> list[str]:
         """Wait for the files published since the last commit, and return their names.
@@ -148,11 +145,11 @@ class _DestinationGuard:
         return False
 
     def _contains(self, outer: str, inner: str) -> bool:
-        """Whether it is the same folder or one above, in whichever way each URI is spelled."""
-        if not (is_object_store(outer) and is_object_store(inner)):
-            return is_object_store(outer) == is_object_store(inner) and Path(inner).is_relative_to(
-                outer
-            )
+        """Whether `outer` is `inner` or a folder above it, however each URI is spelled."""
+        if is_object_store(outer) != is_object_store(inner):
+            return False
+        if not is_object_store(outer):
+            return Path(inner).is_relative_to(outer)
         (one, above), (other, below) = (parse_uri(uri, self._options) for uri in (outer, inner))
         accounts = {dict(store.options).get("account_name") for store in (one, other)} - {None}
         is_same = (one.cloud, one.bucket) == (other.cloud, other.bucket) and len(accounts) < 2

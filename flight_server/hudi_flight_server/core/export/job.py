@@ -18,15 +18,14 @@ from hudi_flight_server.core.export.writer import FileFormat, OpenFiles, Partiti
 from hudi_flight_server.settings import SettingError
 
 BUFFER_BYTES = 64 << 20
+"""How much of the rows an export holds in memory."""
+_SECONDS_PER_UNIT = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 ExportStep = pa.RecordBatch | str
 """What a continuous export is fed: rows, or the checkpoint after them.
 
 While nothing happens, the last checkpoint repeats.
 """
-
-
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,8 @@ def _parse_max_size(max_size: int | str) -> int:
 
 def _parse_timeout(timeout: float | str) -> float:
     match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *([a-z]*)", str(timeout).strip())
-    if match and match[2] in _SECONDS and (seconds := float(match[1]) * _SECONDS[match[2]]) >= 0.01:
+    seconds = float(match[1]) * _SECONDS_PER_UNIT.get(match[2], 0) if match else 0
+    if seconds >= 0.01:
         return seconds
     raise InvalidRequestError(
         f'"timeout": expected at least 10ms, such as 30s, 5min or 1h, not {timeout!r}'

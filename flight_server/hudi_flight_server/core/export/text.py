@@ -28,7 +28,7 @@ _ANY_UNPRINTABLE = "[" + "".join(f"\\x{{{point:x}}}" for point in _UNPRINTABLE) 
 _DATETIME_EXTREMES = [datetime.min, datetime.max]
 _NOT_FINITE = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
-
+# What a spreadsheet would run, after any apostrophes; and signed numbers, which are harmless.
 _FORMULA = r"^'*(\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]|[\t\r\n])"
 _NUMBER = r"^'* *[-+](\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)? *$"
 

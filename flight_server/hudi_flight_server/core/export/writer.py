@@ -1,8 +1,8 @@
 """Writing rows to any number of partitions, with bounded memory and few open files.
 
-Rows gather in a buffer. When it is full, the partitions that have a large share of it go straight
-to their files. The rest is spilled to disk, and written one partition at a time at the end. So a
-small partition gets one file.
+Rows gather in a buffer, of 64 MiB by default. When it is full, the partitions that have a large
+share of it go straight to their files, of which at most 16 are open. The rest is spilled to disk,
+and written one partition at a time at the end. So a small partition gets one file.
 """
 
 from __future__ import annotations
@@ -37,13 +37,11 @@ _CODECS = {
 _SUFFIXES = {"gzip": ".gz", "zstd": ".zst"}
 _TEXT_ROWS = 8192
 
-
 _MAX_OPEN_FILES = 16
 _SAMPLE_ROWS = 512
 _MAX_WRITE_BYTES = 32 << 20
 _FULL_FRACTION = 0.9
 """A file counts as full at this fraction of its size, since it would gain few more rows."""
-
 
 _MAX_RUNS = 128
 _MAX_BATCHES = 1024

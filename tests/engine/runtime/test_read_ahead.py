@@ -1,4 +1,4 @@
-"""How much is fetched together, and how far work runs ahead of its consumer."""
+"""How far work runs ahead of its consumer."""
 
 from contextlib import closing
 from types import SimpleNamespace
@@ -6,21 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from hudi_flight_engine import Runtime
-from hudi_flight_engine.storage.base import ByteRange
-from hudi_flight_engine.storage.ranges import coalesce
 
 MIB = 1 << 20
-
-
-def test_near_spans_are_joined():
-    spans = [
-        ByteRange(5 * MIB, 6 * MIB),
-        ByteRange(100, 200),
-        ByteRange(0, 50),
-        ByteRange(120, 130),
-        ByteRange(MIB, MIB),
-    ]
-    assert coalesce(spans) == [ByteRange(0, 200), ByteRange(5 * MIB, 6 * MIB)]
 
 
 @pytest.mark.parametrize(
