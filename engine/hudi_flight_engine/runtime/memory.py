@@ -114,7 +114,7 @@ class MemoryBudget:
         Such statements can run for minutes, so together they leave room for uploads and for a
         small write. They wait here, since in `reserve` they would hold up all who came later.
         """
-        if getattr(self._this_thread, "is_prepaid", False):
+        if self._this_thread.is_under_reservation:
             yield
             return
         room, ticket = self.limit * 3 // 4 - self.working_bytes - self.step_bytes, object()

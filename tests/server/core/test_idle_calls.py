@@ -19,7 +19,7 @@ def server(tmp_path):
     with Server(tmp_path, memory_limit=256 << 20, idle_timeout=0.3) as running:
         wire = Wire(running.url)
         with wire.client:
-            yield wire, running._runtime.memory
+            yield wire, running.manager.runtime.memory
 
 
 def wait_until(condition):
