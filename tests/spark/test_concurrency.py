@@ -8,7 +8,7 @@ import pytest
 
 from hudi_flight_engine.commit.inflight import InflightCommit
 from hudi_flight_engine.config.property_rules import job_settings
-from hudi_flight_engine.write import committer as write_commit
+from hudi_flight_engine.write import committer
 from tests.spark.harness import SparkError, table_properties
 from tests.spark.sharing import Shared, trips
 
@@ -73,14 +73,14 @@ def test_spark_spares_our_pending_write_and_waits_for_our_lock(each_spark, tmp_p
     shared.ours.upsert(trips([0, 1], 1))
     commit, was_spared = InflightCommit.commit, []
 
-    def commit_after_spark(transaction, *arguments, **settings):
+    def commit_after_spark(inflight, *arguments, **settings):
         if not was_spared:  # a second attempt holds the lock
             shared.spark_write(trips([1], 2))
-            was_spared.append(any(shared.path.glob(f".hoodie/**/{transaction.time}.*inflight")))
-        return commit(transaction, *arguments, **settings)
+            was_spared.append(any(shared.path.glob(f".hoodie/**/{inflight.time}.*inflight")))
+        return commit(inflight, *arguments, **settings)
 
     with monkeypatch.context() as patch:
-        patch.setattr(write_commit, "_is_brief", lambda plan: False)  # so it lets go of the lock
+        patch.setattr(committer, "_SMALL_WRITE_BYTES", 0)  # so it lets go of the lock
         patch.setattr(InflightCommit, "commit", commit_after_spark)
         shared.ours.upsert(trips([0], 2))
     assert was_spared == [True]

@@ -38,7 +38,6 @@ from hudi_flight_engine.arrow.arrays import (
 from hudi_flight_engine.cdc.matching import (
     IDENTITY,
     ROW_BYTES,
-    FileGroupId,
     RowMatcher,
     SnapshotSlices,
     find_rows_to_match,
@@ -68,6 +67,7 @@ from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.file_system_view import FileGroupId
 from hudi_flight_engine.timeline.instants import RESTORE, InstantState
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState

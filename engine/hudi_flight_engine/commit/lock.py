@@ -276,7 +276,7 @@ class TableLock:
 
 @dataclass(frozen=True)
 class LockRecord:
-    """The contents of the lock file."""
+    """The contents of the lock file, where `intent` is "decision" and `reserved_time` "floor"."""
 
     owner: str = ""
     until: int = 0

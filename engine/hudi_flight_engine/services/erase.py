@@ -82,13 +82,14 @@ def erase(
         change, **options, fingerprint=compute_fingerprint("erase", arguments), author=author
     )
     with context.clustering_mutex, ExitStack() as afterwards:
+        # The cache holds copies of the rows too.
         afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
         run_service(context, partial(_search_in_advance, search))
         written = writer.write(request)
         # The write may have loaded the table anew.
         afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
         erasure = _prepare(context, search) if written.duplicate else change.erasure
-        # First, since the data files are what tells the rows' keys to a second run.
+        # Staged parts go first: a second run could not find them once the data files are gone.
         parts = _find_staged_parts(erasure)
         for transaction, part in parts:
             StagedFiles(context.storage).remove_part(transaction, part)
@@ -167,8 +168,8 @@ class _Erasure:
         deletes = sum(target.runtime.map(partial(_count_rows, target, to_delete), rewritten))
         # Indexes cannot be searched. A commit drops those that will not be built anew.
         config, schema = target.config, target.schema
-        kept = MaintainedIndexes.load(target.context.storage, config, schema).names
-        is_needed = bool(self.committed or declared_indexes(config, kept))
+        maintained = MaintainedIndexes.load(target.context.storage, config, schema).names
+        is_needed = bool(self.committed or declared_indexes(config, maintained))
         return WritePlan("DELETE", edits, RowCounts(deletes=deletes), even_if_empty=is_needed)
 
     def remove_files(self, context: TableContext, commit: str | None) -> None:
@@ -262,9 +263,10 @@ def _count_rows(target: WriteTarget, to_delete: RecordKeySet, one: FileSlice) ->
 
 
 def _check_gone(context: TableContext, files: Sequence[StoredFile]) -> None:
-    present = (
-        {one.path for one in parse_stored_files(list_folders(context.storage))} if files else ()
-    )
+    """Raise if any of these files, which the clean should have deleted, is still there."""
+    if not files:
+        return
+    present = {one.path for one in parse_stored_files(list_folders(context.storage))}
     for file in files:
         if file.path in present:
             raise ConflictError(
@@ -276,9 +278,8 @@ def _check_gone(context: TableContext, files: Sequence[StoredFile]) -> None:
 def _find_staged_parts(erasure: _Erasure) -> list[tuple[str, str]]:
     """Find the parts of staged transactions that hold the rows, each with its transaction."""
     context = erasure.target.context
-    target = _build_target(
-        context, Snapshot(context.current())
-    )  # the plan's files may be cleaned by now
+    # On a new snapshot, since the files of the plan's may be cleaned by now.
+    target = _build_target(context, Snapshot(context.current()))
     files, now = StagedFiles(context.storage), target.snapshot.checkpoint
 
     def holds(transaction: str, part: str) -> bool:

@@ -11,7 +11,6 @@ from hudi_flight_engine.errors import ConflictError, InvalidRequestError, Storag
 from hudi_flight_engine.timeline.times import wall_time
 from hudi_flight_engine.write.definition import create_table
 from tests.engine.commit import servers
-from tests.engine.commit.conftest import world
 from tests.support.tables import (
     SCHEMA,
     SHORT_TIMELINE,
@@ -21,8 +20,6 @@ from tests.support.tables import (
     read,
     rows,
 )
-
-__all__ = ["world"]
 
 YEAR = timedelta(days=365)
 

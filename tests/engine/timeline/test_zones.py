@@ -11,11 +11,8 @@ import pytest
 from hudi_flight_engine.config.table_config import CREATED_HERE, TIMELINE_ZONE
 from hudi_flight_engine.errors import ConflictError, InvalidRequestError
 from hudi_flight_engine.timeline.times import TimelineZone, ZoneFinder, format_time, wall_time
-from tests.engine.commit.conftest import world
 from tests.engine.commit.servers import HOUR, create
 from tests.support.tables import SHORT_TIMELINE, all_versions, read, rewrite, rows
-
-__all__ = ["world"]
 
 LOCAL = {"hoodie.table.timeline.timezone": "LOCAL"}
 WEST, EAST = "America/Los_Angeles", "Asia/Tokyo"
