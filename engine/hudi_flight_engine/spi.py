@@ -84,6 +84,7 @@ from hudi_flight_engine.services.drop import locked_for_drop, remove_locks, spli
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.storage.clouds.address import parse_uri
 from hudi_flight_engine.storage.locations import open_storage
+from hudi_flight_engine.storage.remote import RemoteStorage
 from hudi_flight_engine.transaction import Transaction, TransactionRetries
 from hudi_flight_engine.write.coordinator import TransactionConflictError, dry_run_write
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
@@ -92,7 +93,6 @@ from hudi_flight_engine.write.plan import repeated_key_warnings
 from hudi_flight_engine.write.precombine import shift_row_number
 from hudi_flight_engine.write.request import (
     ACTION,
-    ANONYMOUS_AUTHOR,
     ROW_IDENTITY,
     Author,
     CommitOptions,
@@ -116,7 +116,6 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "row_ids",
     # Write requests: their authors, options and fingerprints, and checking one beforehand
     "ACTION",
-    "ANONYMOUS_AUTHOR",
     "ROW_IDENTITY",
     "Author",
     "CommitOptions",
@@ -156,6 +155,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "possible_key_formats",
     "possible_path_formats",
     # Storage, and dropping a table
+    "RemoteStorage",
     "join_path",
     "locked_for_drop",
     "open_storage",

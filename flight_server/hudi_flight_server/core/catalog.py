@@ -16,7 +16,7 @@ import pyarrow as pa
 from hudi_flight.protocol.requests import TableSettings
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, NotFoundError
-from hudi_flight_engine.spi import ANONYMOUS_AUTHOR, Author, locked_for_drop, open_storage
+from hudi_flight_engine.spi import Author, locked_for_drop, open_storage
 from hudi_flight_server.core.warehouse import (
     check_table_name,
     is_object_store,
@@ -93,7 +93,7 @@ class Catalog:
                     raise AlreadyExistsError(f'there is a table "{name}" already') from None
                 raise
             self._open[location] = create_table_at(
-                location, schema, settings, self.runtime, self._options, author
+                location, schema, settings, self.runtime, author, self._options
             )
 
     def drop(self, name: str, *, purge: bool) -> bool:
@@ -152,8 +152,8 @@ def create_table_at(
     schema: pa.Schema,
     settings: TableSettings,
     runtime: Runtime,
+    author: Author,
     storage_options: Mapping[str, str] | None = None,
-    author: Author = ANONYMOUS_AUTHOR,
 ) -> Table:
     """Create a table with the settings of a request."""
     return Table.create(

@@ -26,6 +26,7 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.spi import (
     PROPERTIES_FILE,
+    RemoteStorage,
     concurrent_map,
     open_storage,
     remove_locks,
@@ -175,7 +176,7 @@ class _DiskWarehouse(Warehouse):
             with _reporting_os_errors(f'remove "{name}"'):
                 shutil.rmtree(self._root / trash)
         else:
-            remove_locks(open_storage(self._root / trash, None))
+            remove_locks(open_storage(self._root / trash))
 
     def _subfolders(self, name: str) -> list[str]:
         # Only those that the server may enter, so that a stray `lost+found` hides no table.
@@ -214,7 +215,7 @@ class _ObjectStoreWarehouse(Warehouse):
     def __init__(self, uri: str, options: Mapping[str, str], *, single_writer: bool) -> None:
         self._uri = uri.rstrip("/")
         self._options = options
-        self._storage = open_storage(uri, options, single_writer=single_writer)
+        self._storage = RemoteStorage(uri, options, single_writer=single_writer)
         self._storage.names("")  # a wrong bucket or key shows at start-up, not at the first request
 
     def location(self, name: str) -> str:

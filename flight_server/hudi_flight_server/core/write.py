@@ -27,6 +27,7 @@ from hudi_flight.protocol.requests import (
 from hudi_flight_engine import Runtime, Table, WriteResult
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, StorageError
 from hudi_flight_engine.spi import (
+    Author,
     CommitOptions,
     RowData,
     SchemaOptions,
@@ -197,7 +198,7 @@ def check_first_rows(
         raise StorageError("cannot make a folder in the server's temporary directory") from error
     with scratch:
         folder = Path(scratch.name, "table")
-        create_table_at(folder, rows.schema, settings, runtime)
+        create_table_at(folder, rows.schema, settings, runtime, Author())
         dry_run_write(folder, write, runtime)
 
 

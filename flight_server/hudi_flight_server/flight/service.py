@@ -47,10 +47,10 @@ class FlightService(flight.FlightServerBase):
         tls = _load_tls_options(settings)
         # With the plain scheme, Arrow would ignore the certificates.
         address = f"{'grpc+tls' if tls else 'grpc'}://{settings.url_host}"
-        middleware = {MIDDLEWARE_KEY: FlightCallFactory(manager)}
+        calls = FlightCallFactory(manager)
         try:
             location = f"{address}:{settings.port}"
-            super().__init__(location, EmptyHandshake(), middleware=middleware, **tls)
+            super().__init__(location, EmptyHandshake(), middleware={MIDDLEWARE_KEY: calls}, **tls)
         except pa.ArrowException as error:
             raise InvalidRequestError(
                 f"cannot listen on {settings.url_host}:{settings.port}; "

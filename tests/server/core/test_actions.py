@@ -1,3 +1,5 @@
+"""The actions that create, describe, alter and change a table."""
+
 import base64
 
 import pyarrow as pa

@@ -1,3 +1,5 @@
+"""Table names, mounts, and dropping tables, also beside another server."""
+
 import errno
 import shutil
 from concurrent.futures import ThreadPoolExecutor

@@ -1,3 +1,5 @@
+"""Many clients at once."""
+
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor

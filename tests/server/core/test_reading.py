@@ -1,3 +1,5 @@
+"""Tickets, endpoints and the options of a read."""
+
 import json
 
 import pyarrow as pa

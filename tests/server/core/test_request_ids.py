@@ -1,3 +1,5 @@
+"""A write that is repeated under its request id takes effect once."""
+
 import pytest
 
 from hudi_flight_engine import Table

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight.protocol import requests
-from hudi_flight_engine.errors import BusyError, NotFoundError, TooLargeError
+from hudi_flight_engine.errors import BusyError, InvalidRequestError, NotFoundError, TooLargeError
 from hudi_flight_server.core import actions, read, write
 from hudi_flight_server.core.auth import DeniedError, UnauthenticatedError
 from hudi_flight_server.core.manager import SessionManager
@@ -58,12 +58,12 @@ class Lake:
             context or RequestContext(), [f"Bearer {make_token(user)}"], size
         )
 
-    def upsert(self, user, rows, **options):
+    def upsert(self, user, rows, context=None, **options):
         request = requests.PutRequest(
             table="trips", operation="upsert", rows=rows.num_rows, **options
         )
         with (
-            self.session(user, RequestContext("write")) as session,
+            self.session(user, context or RequestContext("write")) as session,
             closing(Upload(session, InMemorySource(rows))) as upload,
         ):
             return write.put(session, request, upload)
@@ -141,6 +141,17 @@ def test_observers_learn_each_outcome(lake):
     ]
     written, sent, _ = (one.traffic for one in lake.requests)
     assert (written["rows_received"], sent["rows_sent"]) == (2, 2)
+
+
+def test_a_request_whose_client_has_left_writes_nothing(lake):
+    class Abandoned(RequestContext):
+        def is_cancelled(self):
+            return True
+
+    with pytest.raises(InvalidRequestError, match="cancelled"):
+        lake.upsert("writer", trips((3, "sf", 1, 30.0)), context=Abandoned())
+    assert lake.requests[-1].code == "cancelled"
+    assert lake.rows("reader") == FIRST_ROWS
 
 
 def test_the_limits_apply(lake):

@@ -44,7 +44,7 @@ class Stream:
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
+def short_error_delay(monkeypatch):
     monkeypatch.setattr(stream_module, "_ERROR_REPLY_DELAY_SECONDS", 0.05)
 
 
@@ -53,7 +53,7 @@ def ids(wire, name):
 
 
 def record(monkeypatch, method):
-    """A list that grows whenever this method of a backlog returns."""
+    """A list that grows whenever this method of a batch buffer returns."""
     real, calls = getattr(BatchBuffer, method), []
     monkeypatch.setattr(BatchBuffer, method, lambda *arguments: calls.append(real(*arguments)))
     return calls

@@ -15,7 +15,7 @@ from hudi_flight_server.core.logs import LogWriter
 from hudi_flight_server.core.watchdog import Watchdog
 from tests.support.access import write_users
 
-PATIENCE = 30
+TIMEOUT = 30
 
 
 class Failing:
@@ -29,14 +29,14 @@ class Failing:
         raise ValueError("a fault in a callback")
 
     def is_called(self):
-        return self._calls.acquire(timeout=PATIENCE)
+        return self._calls.acquire(timeout=TIMEOUT)
 
 
 def test_the_watchdog_goes_on(caplog):
-    watchdog, let_go = Watchdog(0.01), Failing()
+    watchdog, release = Watchdog(0.01), Failing()
     for _ in range(2):
-        with pytest.raises(BusyError, match="idle"), watchdog.waiting_for_client(let_go):
-            assert let_go.is_called()
+        with pytest.raises(BusyError, match="idle"), watchdog.waiting_for_client(release):
+            assert release.is_called()
     watchdog.close()
     assert "a fault in a callback" in caplog.text
 
@@ -59,7 +59,7 @@ def test_the_log_goes_on_after_a_line_that_cannot_be_written(monkeypatch):
     writer = LogWriter()
     for text in ["größer", "next"]:
         writer.emit(logging.makeLogRecord({"msg": text}))
-    assert writer.finish(PATIENCE)
+    assert writer.finish(TIMEOUT)
     assert (lines, writer.num_dropped) == ([b"next\n"], 1)
 
 
@@ -71,9 +71,9 @@ def test_a_failing_follower_does_not_end_the_watcher():
             watcher.subscribe(states[0], Failing()) as failing,
             pytest.raises(ValueError, match="callback"),
         ):
-            failing.wait(PATIENCE)
+            failing.wait(TIMEOUT)
         states.append("second")
-        assert other.wait(PATIENCE) == "second"
+        assert other.wait(TIMEOUT) == "second"
 
 
 def test_heartbeats_go_on():

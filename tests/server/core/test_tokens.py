@@ -154,7 +154,7 @@ def test_revoking_ends_idle_followers_and_streams(url, file, left, code, monkeyp
     received = record(monkeypatch, "add")
     etl, admin = wire_as(url, "etl"), wire_as(url, "admin")
     follow = ticket(table="trips", query="changes", follow=True)
-    revoked, kept = etl.client.do_get(follow), admin.client.do_get(follow)
+    revoked, still_allowed = etl.client.do_get(follow), admin.client.do_get(follow)
     with Stream(etl, "trips") as stream:
         stream.send(2, commit=True)
         assert stream.reply()["num_inserts"] == 1
@@ -167,8 +167,8 @@ def test_revoking_ends_idle_followers_and_streams(url, file, left, code, monkeyp
     admin.put(trips((4, "sf", 1, 1.0)), table="trips", operation="append")
     seen = []
     while 4 not in seen:
-        seen += kept.read_chunk().data["id"].to_pylist()
-    kept.cancel()
+        seen += still_allowed.read_chunk().data["id"].to_pylist()
+    still_allowed.cancel()
     assert sorted(seen) == [1, 2, 4]
 
 

@@ -1,3 +1,5 @@
+"""Staged transactions: begin, parts, commit and abort."""
+
 import pytest
 
 from tests.support.server import refused, serving, trips

@@ -1,3 +1,5 @@
+"""An upload commits only if it is well formed and has stated its end."""
+
 import pyarrow as pa
 import pytest
 from pyarrow import flight

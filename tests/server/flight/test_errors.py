@@ -1,3 +1,5 @@
+"""Errors on the wire: each has a code, a status and a trailer, and none has a traceback."""
+
 import errno
 import json
 import logging
