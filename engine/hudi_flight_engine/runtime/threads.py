@@ -7,6 +7,8 @@ the renewal of one table's lease, delays no other. Work that must be limited goe
 
 Each task names its kind of work, and an idle thread is reused only for the same kind. The
 allocator keeps freed memory for each thread, so the work that needs much should stay on a few.
+
+Only the watcher of a followed table has a thread of its own, which ends with its last follower.
 """
 
 from __future__ import annotations
