@@ -10,10 +10,10 @@ from hudi_flight_engine.errors import HudiError
 from hudi_flight_server.server import Server
 
 StartError = HudiError
-"""What `serve` raises, for the client, which cannot import the engine."""
+"""What `start_server` raises, for the client, which cannot import the engine."""
 
 
-def serve(
+def start_server(
     warehouse: str, storage_options: Mapping[str, str], maintenance: bool, token: str
 ) -> Server:
     """Start a server on a free loopback port, for the holder of `token` alone."""

@@ -38,8 +38,10 @@ def test_the_opening_example(tmp_path):
 
 
 def test_nobody_else_may_use_the_embedded_server(tmp_path, monkeypatch):
-    servers, serve = [], embedded.serve
-    monkeypatch.setattr(embedded, "serve", lambda *a: servers.append(serve(*a)) or servers[0])
+    servers, start = [], embedded.start_server
+    monkeypatch.setattr(
+        embedded, "start_server", lambda *a: servers.append(start(*a)) or servers[0]
+    )
     with hudi_flight.connect(tmp_path), flight.connect(servers[0].url) as other:
         assert servers[0].url.startswith("grpc://127.0.0.1:")
         with pytest.raises(flight.FlightUnauthenticatedError):

@@ -253,7 +253,9 @@ def _start_embedded_server(
         ) from None
     token = secrets.token_urlsafe(32)  # other users of the machine can reach a loopback port
     try:
-        server = module.serve(os.path.expanduser(warehouse), storage_options, maintenance, token)
+        server = module.start_server(
+            os.path.expanduser(warehouse), storage_options, maintenance, token
+        )
     except module.StartError as error:
         raise create_error(error.code, str(error)) from None
     track_grpc_object(server)

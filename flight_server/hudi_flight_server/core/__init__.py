@@ -4,7 +4,7 @@ Read `session.py` first. A transport gets a `Session` for each request from the 
 and passes it to an operation in `read`, `write`, `stream` or `actions`:
 
     with manager.session(RequestContext("read"), ["Bearer TOKEN"]) as session:
-        scan = open_scan(session, ReadRequest(table="trips"))
+        scan = prepare_scan(session, ReadRequest(table="trips"))
 
 Roles, limits, logs and metrics then apply in the same way, whichever way the request came.
 """

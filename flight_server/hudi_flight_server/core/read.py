@@ -19,7 +19,7 @@ from hudi_flight_server.core.session import Session
 _HEARTBEAT_SECONDS = 5.0
 
 
-def open_scan(session: Session, request: ReadRequest) -> Scan:
+def prepare_scan(session: Session, request: ReadRequest) -> Scan:
     """Plan a read. No row is read yet."""
     check_expressions(request, session.settings)
     try:
@@ -33,6 +33,7 @@ def open_scan(session: Session, request: ReadRequest) -> Scan:
 
 
 def scan_table(table: Table, request: ReadRequest) -> Scan:
+    """Plan a scan with the options of a request, on a table that is open already."""
     return table.scan(
         query=request.query,
         as_of=request.as_of,
@@ -65,12 +66,13 @@ def split_read(session: Session, request: ReadRequest) -> tuple[pa.Schema, list[
     """Return a read's schema, and requests that give its rows in parts, on any server."""
     if request.follow:
         return Follower(session, request).schema, [request]
-    scan = open_scan(session, request)
+    scan = prepare_scan(session, request)
     return scan.schema, [replace(request, part=part) for part in scan.split()]
 
 
 def read_result_schema(session: Session, request: ReadRequest) -> pa.Schema:
-    return (Follower(session, request) if request.follow else open_scan(session, request)).schema
+    """Return the schema that a read would give, without reading."""
+    return (Follower(session, request) if request.follow else prepare_scan(session, request)).schema
 
 
 def list_tables(session: Session) -> Iterator[tuple[str, pa.Schema]]:

@@ -73,6 +73,7 @@ class RequestContext:
         self.traffic[f"bytes_{direction}"] += pa.ipc.get_record_batch_size(batch)
 
     def record_failure(self, error: Exception) -> None:
+        """Make an error the request's outcome."""
         self.code, self.error = self.explain(error)
 
     def explain(self, error: Exception) -> tuple[str, str]:

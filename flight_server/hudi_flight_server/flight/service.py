@@ -83,7 +83,7 @@ class FlightService(flight.FlightServerBase):
                 return flight.GeneratorStream(
                     follower.schema, call.stream(session, messages), options
                 )
-            scan = read.open_scan(session, request)
+            scan = read.prepare_scan(session, request)
             batches = read.send_batches(session, scan, request.batch_size)
             return flight.GeneratorStream(scan.schema, call.stream(session, batches), options)
 

@@ -33,10 +33,12 @@ def is_flight_sql(raw: bytes | None) -> bool:
 
 
 def decode_ticket(raw: bytes) -> ReadRequest:
+    """Decode the ticket of a DoGet."""
     return _decode_read(raw)
 
 
 def decode_read_descriptor(descriptor: flight.FlightDescriptor) -> ReadRequest:
+    """Decode the descriptor of a read, which is a table's path or the same bytes as a ticket."""
     name = decode_path(descriptor)
     return _decode_read(descriptor.command or b"") if name is None else ReadRequest(table=name)
 

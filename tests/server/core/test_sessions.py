@@ -70,7 +70,7 @@ class Lake:
 
     def rows(self, user, table="trips"):
         with self.session(user, RequestContext("read")) as session:
-            scan = read.open_scan(session, requests.ReadRequest(table=table))
+            scan = read.prepare_scan(session, requests.ReadRequest(table=table))
             return tuples(pa.Table.from_batches(read.send_batches(session, scan), scan.schema))
 
     def act(self, user, name, request):

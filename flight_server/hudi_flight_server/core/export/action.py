@@ -17,7 +17,7 @@ from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, 
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.export.destination import ExportDestination
 from hudi_flight_server.core.export.job import BUFFER_BYTES, ExportJob, ExportReport, ExportStep
-from hudi_flight_server.core.read import Follower, open_scan
+from hudi_flight_server.core.read import Follower, prepare_scan
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.settings import Settings
 
@@ -30,7 +30,7 @@ _BUFFER_COPIES = 3
 def export_once(session: Session, request: ExportRequest) -> dict[str, Any]:
     """Write the rows of one scan as files, and report them."""
     with _open_job(session, request) as job:
-        scan = open_scan(session, request)
+        scan = prepare_scan(session, request)
         job.expect(scan.schema)
         with closing(_read_batches(session, request, scan)) as batches:
             for batch in batches:
