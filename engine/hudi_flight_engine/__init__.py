@@ -1,6 +1,7 @@
 """Apache Hudi tables as a library, with no JVM and no server.
 
-What is named here, and `hudi_flight_engine.errors`, is public. The other modules are not.
+Read `table.py` first. What is named here, and `hudi_flight_engine.errors`, is public. The server
+also uses what `spi` declares. The other modules are private.
 """
 
 from hudi_flight_engine.cdc.feed import Feed

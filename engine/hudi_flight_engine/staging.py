@@ -55,10 +55,8 @@ class StagedTransactions:
             raise AlreadyExistsError(f'the transaction "{transaction}" was already committed')
         if not self._files.is_open(transaction, now):
             self._files.remove(transaction)  # what an expired one of this name left
-            self._files.open(
-                transaction,
-                now + timedelta(seconds=config.number(_LIFETIME, _DEFAULT_LIFETIME_SECONDS)),
-            )
+            lifetime = config.number(_LIFETIME, _DEFAULT_LIFETIME_SECONDS)
+            self._files.open(transaction, now + timedelta(seconds=lifetime))
         return transaction
 
     def stage(self, transaction: str, rows: WriteRows) -> str:

@@ -282,9 +282,8 @@ class Table:
                     snapshot = transaction.snapshot
                     part = ScanSplit.whole(snapshot, runtime.clock())
                     with spool_stream(derive(str(part)), runtime.memory) as rows:
-                        transaction.add(
-                            WriteRows("upsert" if snapshot.config.key else "append", rows)
-                        )
+                        operation = "upsert" if snapshot.config.key else "append"
+                        transaction.add(WriteRows(operation, rows))
                         return transaction.commit()
             except TransactionConflictError as conflict:
                 retries.note_conflict(conflict)
@@ -304,9 +303,8 @@ class Table:
     ) -> str:
         """Store rows for a later `commit`, from any process, and return the part's id."""
         with spool_stream(data, self._context.runtime.memory) as rows:
-            return self._writers.staging.stage(
-                transaction, WriteRows(operation, rows, partial, **options)
-            )
+            change = WriteRows(operation, rows, partial, **options)
+            return self._writers.staging.stage(transaction, change)
 
     def commit(
         self,
@@ -342,9 +340,8 @@ class Table:
     ) -> tuple[str, ...]:
         """Change columns and properties without rewriting any file. Returns warnings."""
         change = Alteration(add, _as_list(drop), rename, retype, move, properties or {})
-        warnings = with_retries(
-            self._context, partial(alter_table, self._context, change, self._author.name)
-        )
+        attempt = partial(alter_table, self._context, change, self._author.name)
+        warnings = with_retries(self._context, attempt)
         apply_index_properties(self._context, change.properties)
         return warnings
 

@@ -25,7 +25,8 @@ from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, 
 from hudi_flight_engine.read.plan import ReadRequest
 from hudi_flight_engine.read.scan import Scan, open_scan
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.coordinator import TransactionConflictError, WriteCoordinator
+from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.write.coordinator import TransactionConflictError, Turn, WriteCoordinator
 from hudi_flight_engine.write.request import (
     MergeInto,
     NoRows,
@@ -64,25 +65,22 @@ class Transaction:
         self._coordinator = coordinator
         self._request = request
         self._is_open = True
-        self._turn = (
-            coordinator.take_exclusive_turn(request.author, needed_bytes) if exclusive else None
-        )
+        self._turn: Turn | None = None
         try:
+            if exclusive:
+                self._turn = coordinator.take_exclusive_turn(request.author, needed_bytes)
             self.snapshot = Snapshot(load_writable_state(context))
-        except BaseException:
+        except BaseException as error:
             self.close()
+            self._raise_if_conflict(error, None)
             raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Close it. A read that failed because the snapshot was cleaned counts as a conflict."""
         self.close()
-        if isinstance(error, (*POSSIBLE_CONFLICTS, HistoryExpiredError)) and (
-            conflict := explain_conflict(self._context, self.snapshot.state, error)
-        ):
-            raise TransactionConflictError(str(conflict)) from error
+        self._raise_if_conflict(error, self.snapshot.state)
 
     def earlier_result(self) -> WriteResult | None:
         """The first result, if its request id shows that this transaction is a repeat.
@@ -123,6 +121,13 @@ class Transaction:
     def _check_open(self) -> None:
         if not self._is_open:
             raise InvalidRequestError("the transaction has ended")
+
+    def _raise_if_conflict(self, error: BaseException | None, state: TableState | None) -> None:
+        """Report as a conflict an error that another writer caused, as by cleaning the snapshot."""
+        if isinstance(error, (*POSSIBLE_CONFLICTS, HistoryExpiredError)) and (
+            conflict := explain_conflict(self._context, state, error)
+        ):
+            raise TransactionConflictError(str(conflict)) from error
 
 
 class TransactionRetries:

@@ -68,7 +68,7 @@ def plan_update(
         if marked_as_deleted(rows, rules).any():
             raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")
         versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
-        # With a fill mode, a reader would put old values back in place of the nulls set here.
+        # In a partial update mode, a reader would put old values back in place of these nulls.
         locations = None if rules.partial_update_mode else _locate_keys(target, current, versions)
         rewrite = locations is None or bool(
             (locations.is_duplicated | locations.log_would_lose).any()

@@ -1,7 +1,7 @@
 """Upserted rows that take some of their values from the stored rows.
 
-That happens in a partial upsert, in a table with a fill mode, and to a late row whose key is
-stored twice. The values are merged at write time, so that whole rows are written.
+That happens in a partial upsert, in a table with a partial update mode, and to a late row whose
+key is stored twice. The values are merged at write time, so that whole rows are written.
 """
 
 from dataclasses import replace
@@ -44,9 +44,8 @@ def merge_stored_values(
         rows = _keep_unsent_values(target, tagged.batch, tagged.locations, partial_columns)
         tagged = _with_rows(target, tagged, rows)
     if target.config.merge_rules.partial_update_mode:
-        tagged = _with_rows(
-            target, tagged, _apply_fill_mode(target, tagged.batch, tagged.locations)
-        )
+        rows = _fill_from_loser(target, tagged.batch, tagged.locations)
+        tagged = _with_rows(target, tagged, rows)
 
     # An upsert leaves one row for its key even if it is late: the best of the stored duplicates.
     batch, locations = tagged.batch, tagged.locations
@@ -62,9 +61,8 @@ def _keep_unsent_values(
 ) -> pa.Table:
     """Complete the rows of a partial upsert from the stored ones."""
     is_row = batch.is_row
-    stored = _replace_rows(
-        batch.rows, *_read_current_rows(target, locations.found, np.ones_like(is_row))
-    )
+    current, owners = _read_current_rows(target, locations.found, np.ones_like(is_row))
+    stored = _replace_rows(batch.rows, current, owners)
     rows = batch.rows
     for name in target.schema.arrow.names:
         kind = sent.field(name).type if name in sent.names else None
@@ -80,7 +78,7 @@ def _keep_unsent_values(
     return rows
 
 
-def _apply_fill_mode(target: WriteTarget, batch: KeyedBatch, locations: KeyLocations) -> pa.Table:
+def _fill_from_loser(target: WriteTarget, batch: KeyedBatch, locations: KeyLocations) -> pa.Table:
     """Fill the gaps of each key's winner from the loser, which may be the new or the stored row.
 
     A reader would do the same. Doing it now keeps the counts exact and both table types alike.
@@ -90,10 +88,8 @@ def _apply_fill_mode(target: WriteTarget, batch: KeyedBatch, locations: KeyLocat
     rows = pa.concat_tables([stored, take(batch.rows, owners)])
     versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
     merger = RecordMerger.from_versions(versions, np.tile(np.arange(count), 2), count)
-    partial_merger = PartialUpdateMerger(
-        merger, find_missing_values(rows, target.config.merge_rules, target.schema)
-    )
-    merged = partial_merger.merge_log_versions()
+    missing = find_missing_values(rows, target.config.merge_rules, target.schema)
+    merged = PartialUpdateMerger(merger, missing).merge_log_versions()
     # A late row that has nothing to give stays late.
     changes = np.any([source >= count for source in (merged.winners, *merged.sources.values())], 0)
     return _replace_rows(batch.rows, merged[changes].gather(rows), owners[changes])

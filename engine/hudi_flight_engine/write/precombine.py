@@ -71,7 +71,10 @@ def needs_steps(target: WriteTarget, change: TableChange) -> bool:
 def keep_winners(
     target: WriteTarget, batch: KeyedBatch, key_numbers: tuple[Indices, int] | None = None
 ) -> KeyedBatch:
-    """Keep one row for each key, in the order sent. With a fill mode, the losers fill its gaps."""
+    """Keep each key's winner, in the order sent.
+
+    In a table with a partial update mode, the losers fill its gaps.
+    """
     codes, count = key_numbers or batch.number_keys()
     if count == len(codes):
         return batch

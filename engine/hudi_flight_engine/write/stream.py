@@ -3,8 +3,8 @@
 Batches apply in order, and share one commit where they can. A commit is made between them where a
 batch takes values from the row that an earlier one left:
 
-- In a table with a fill mode, or a partial stream that sends a struct, a new commit begins at a
-  batch that repeats a key of the current commit.
+- In a table with a partial update mode, or a partial stream that sends a struct, a new commit
+  begins at a batch that repeats a key of the current commit.
 - In any other partial stream, it begins at a batch that repeats a key which is also deleted.
 """
 
@@ -82,6 +82,7 @@ class StreamWrite:
         return self._commit(batches) if batches else iter(())
 
     def _commit(self, batches: list[_BatchRange]) -> Iterator[StreamResult]:
+        """Try all the batches as one commit, and split them if some depend on others."""
         while True:
             stored, new = self._find_uncommitted(batches)
             try:
@@ -113,15 +114,14 @@ class StreamWrite:
 
     def _write(self, batches: list[_BatchRange], stored: int | None) -> WriteResult:
         rows = replace(self.rows, data=self._select_rows(batches))
-        if rows.operation == "upsert" and len(batches) > 1:  # order matters to no other
+        if rows.operation == "upsert" and len(batches) > 1:  # only upserts depend on order
             rows = replace(rows, batch_sizes=tuple(batch.num_rows for batch in batches))
         update, last = SequenceUpdate(), batches[-1].sequence
         if self.writer_id is not None and last is not None:
             update = SequenceUpdate(advance={self.writer_id: (stored, last)})
+        request = WriteRequest(rows, self.message, sequence_update=update, author=self.author)
         try:
-            return self.coordinator.write(
-                WriteRequest(rows, self.message, sequence_update=update, author=self.author)
-            )
+            return self.coordinator.write(request)
         except (InvalidRequestError, SchemaMismatchError) as error:
             raise type(error)(_name_batch(str(error), batches)) from error
 

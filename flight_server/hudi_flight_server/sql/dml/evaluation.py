@@ -87,8 +87,7 @@ class RowChange:
     alias: str
     """What the branches call the changed table."""
     branches: Sequence[ClauseBranch]
-    common: exp.With | None = None
-    """The statement's WITH clause."""
+    with_clause: exp.With | None = None
     given: ExtraTables = field(default_factory=dict[str, pa.Table])
     extra_columns: Mapping[str, exp.Expr] = field(default_factory=dict)
     """Integer columns to add to the row actions."""
@@ -131,9 +130,8 @@ class RowActionQuery:
                 outcomes: Any = batch.column(0)
                 for clause, values in zip(self._clauses, outcomes.flatten(), strict=True):
                     if values.null_count < len(values):
-                        yield self._to_row_actions(
-                            clause, pa.Table.from_struct_array(values.drop_null())
-                        )
+                        rows = pa.Table.from_struct_array(values.drop_null())
+                        yield self._to_row_actions(clause, rows)
 
     def _infer_value_types(self, branch: ClauseBranch) -> list[list[ValueType]]:
         """Ask DuckDB for the types of the values that each clause sets."""
@@ -155,7 +153,7 @@ class RowActionQuery:
     def _add_with_clause(self, query: exp.Expr) -> exp.Expr:
         if isinstance(query, exp.Union):
             query = select([exp.Star()], exp.Subquery(this=query))
-        query.set("with_", self._change.common and self._change.common.copy())
+        query.set("with_", self._change.with_clause and self._change.with_clause.copy())
         return query
 
     def _build_selects(self) -> Iterator[exp.Select]:

@@ -59,7 +59,7 @@ class InsertStatement:
             return True
         if all(one is _reference(self._tree) for one in self._tree.find_all(exp.Table)):
             return False
-        query = self._query(TargetTable(execution, self.table)).query()
+        query = self._query(TargetTable(execution, self.table)).build()
         probe = replace(execution, tables=StatementTables(execution.tables.session))
         probe.result_schema(query, self._runs.given)
         return probe.tables.has_read(self.table)
@@ -101,7 +101,7 @@ class _InsertQuery:
         self._constants = self._partition_values()
 
     def spool(self) -> Spool:
-        return self._target.execution.spool(self.query(), self._runs.given)
+        return self._target.execution.spool(self.build(), self._runs.given)
 
     def evaluate_partition(self) -> pa.Table:
         """Evaluate the values of PARTITION once, so that the rows go to the one that is emptied."""
@@ -112,15 +112,14 @@ class _InsertQuery:
         self._constants = {name: to_literal(partition[name][0]) for name in self._constants}
         return partition
 
-    def query(self) -> exp.Expr:
+    def build(self) -> exp.Expr:
         """Build the query, whose result has the table's names and types."""
         source = self._tree.expression
         is_literal = isinstance(source, exp.Values)
         sample = None
         if is_literal and self._cast_cells(source):  # then the first row shows the types of all
-            sample = self._select_in_order(
-                exp.Values(expressions=[source.expressions[0].copy()])
-            ).copy()
+            first_row = exp.Values(expressions=[source.expressions[0].copy()])
+            sample = self._select_in_order(first_row).copy()
         query = self._select_in_order(source)
         selected = self._target.execution.result_schema(sample or query, self._runs.given)
         names = self._target_columns(selected.names)
@@ -143,12 +142,12 @@ class _InsertQuery:
     def _select_in_order(self, source: exp.Expr) -> exp.Select:
         """Select the rows of all the runs, in order, since the later of two with one key wins."""
         everything = exp.Column(this=exp.Star(), table=table_alias(_ROWS).this)
-        common = self._tree.args.get("with_")
-        if self._runs and isinstance(source, exp.Values) and not common:
+        with_clause = self._tree.args.get("with_")
+        if self._runs and isinstance(source, exp.Values) and not with_clause:
             return self._select_tuples_in_order(source)
         is_values = isinstance(source, exp.Values)
         query = select([exp.Star()], source if is_values else exp.Subquery(this=source))
-        query.set("with_", common)
+        query.set("with_", with_clause)
         if not self._runs:
             return query
         each = exp.Lateral(this=exp.Subquery(this=query), alias=table_alias(_ROWS))

@@ -65,7 +65,7 @@ class _MergeTranslator:
         self._tree = tree
         self._runs = runs
         self._alias = table_alias_name(tree.this)
-        self._common: exp.With | None = tree.args.get("with_")
+        self._with_clause: exp.With | None = tree.args.get("with_")
         self._source: exp.Expr = tree.args["using"]
         is_table = isinstance(self._source, exp.Table) and self._source.name
         self._source_alias = (
@@ -75,11 +75,9 @@ class _MergeTranslator:
             self._materialize_source()
 
     def translate(self) -> RowChange:
-        matched, unmatched, unmatched_by_source = (
-            list[WhenClause](),
-            list[WhenClause](),
-            list[WhenClause](),
-        )
+        matched: list[WhenClause] = []
+        unmatched: list[WhenClause] = []
+        unmatched_by_source: list[WhenClause] = []
         for when in self._tree.args["whens"].expressions:
             if when.args["matched"]:
                 matched.append(self._translate_when(when, inserts=False))
@@ -100,7 +98,7 @@ class _MergeTranslator:
         ]
         if not (branches := [branch for branch in branches if branch.clauses]):
             raise InvalidRequestError("syntax error: MERGE needs a WHEN clause")
-        return RowChange(self._alias, branches, self._common, self._runs.given)
+        return RowChange(self._alias, branches, self._with_clause, self._runs.given)
 
     def _materialize_source(self) -> None:
         """Evaluate the source once, so that all branches see the same rows, even random ones."""
@@ -108,9 +106,9 @@ class _MergeTranslator:
         if self._runs:
             each = exp.Lateral(this=exp.Subquery(this=rows))
             rows = select([exp.Star()], self._runs.table, exp.Join(this=each))
-        self._common = self._common or exp.With(expressions=[])
-        common = exp.CTE(this=rows, alias=table_alias(_SOURCE), materialized=True)
-        self._common.append("expressions", common)
+        self._with_clause = self._with_clause or exp.With(expressions=[])
+        source = exp.CTE(this=rows, alias=table_alias(_SOURCE), materialized=True)
+        self._with_clause.append("expressions", source)
         self._source = relation(_SOURCE, self._source_alias)
 
     def _join(self, left: exp.Expr, right: exp.Expr, kind: str | None = None) -> exp.Select:
@@ -137,9 +135,8 @@ class _MergeTranslator:
                 values = bind_set_items(self._target, self._alias, items, may_add=True)
                 return WhenClause(RowAction.UPDATE, values, condition)
             if not is_by_source:
-                return WhenClause(
-                    RowAction.UPDATE, self._expand_star(items[0] if items else None), condition
-                )
+                values = self._expand_star(items[0] if items else None)
+                return WhenClause(RowAction.UPDATE, values, condition)
         raise InvalidRequestError(
             "WHEN MATCHED takes UPDATE or DELETE, WHEN NOT MATCHED takes INSERT, "
             "and WHEN NOT MATCHED BY SOURCE takes DELETE or an UPDATE that names its columns"
@@ -177,7 +174,7 @@ class _MergeTranslator:
         """The source's columns, less those that only steer the MERGE, such as a feed's `op`."""
         target = self._target
         query = select([exp.Star()], self._source.copy())
-        query.set("with_", self._common and self._common.copy())
+        query.set("with_", self._with_clause and self._with_clause.copy())
         names = target.execution.result_schema(query, self._runs.given).names
         clauses = filter(None, [self._tree.args.get("on"), self._tree.args["whens"]])
         used = {one.name.lower() for part in clauses for one in part.find_all(exp.Column)}

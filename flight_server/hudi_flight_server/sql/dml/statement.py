@@ -51,9 +51,8 @@ def run_dml(execution: Execution, tree: DmlTree, parameters: pa.Table) -> RowsCh
 
                     # 3. Evaluate the statement on it: to row actions, or an INSERT's rows.
                     pinned = _on_snapshot(execution, statement.table, transaction)
-                    transaction.add(
-                        statement.evaluate(TargetTable(pinned, statement.table), spools)
-                    )
+                    target = TargetTable(pinned, statement.table)
+                    transaction.add(statement.evaluate(target, spools))
                     execution.cancellation.check()
 
                     # 4. Commit. The engine validates the snapshot, plans the row actions in
@@ -108,7 +107,7 @@ def _run_blind_insert(execution: Execution, statement: InsertStatement) -> RowsC
 
 
 def _open_for_writing(execution: Execution, name: str) -> AbstractContextManager[Table]:
-    """A wait in this table's write queue ends if the statement is cancelled or times out."""
+    """Open a table whose writes stop waiting if the statement is cancelled or times out."""
     return execution.tables.session.writing(name, execution.cancellation.check)
 
 
