@@ -20,7 +20,6 @@ from hudi_flight_engine.arrow.arrays import (
     with_column,
 )
 from hudi_flight_engine.arrow.hashing import factorize_strings
-from hudi_flight_engine.cdc.changes import CHANGE_COLUMN
 from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.config.property_rules import (
     TableDefinition,
@@ -28,7 +27,7 @@ from hudi_flight_engine.config.property_rules import (
     non_default_properties,
 )
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
-from hudi_flight_engine.expr import parse_filter, types
+from hudi_flight_engine.expr import Predicate, bind_filter, types
 from hudi_flight_engine.keygen import check_key_columns, generator_properties, partition_ranges
 from hudi_flight_engine.keygen.partition_paths import (
     DEFAULT_PARTITION,
@@ -38,7 +37,6 @@ from hudi_flight_engine.keygen.partition_paths import (
 from hudi_flight_engine.keygen.record_keys import possible_key_formats
 from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime import counters
-from hudi_flight_engine.runtime.cache import Cache
 from hudi_flight_engine.runtime.limits import Limits
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.scheduler import run_periodically
@@ -137,9 +135,9 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "require_columns",
     "shift_row_number",
     # Scans and filters
-    "CHANGE_COLUMN",
+    "Predicate",
     "ScanSplit",
-    "parse_filter",
+    "bind_filter",
     "types",
     # Table definitions, record keys and partition paths
     "DEFAULT_PARTITION",
@@ -163,7 +161,6 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "remove_locks",
     "split_by_deletion_order",
     # The memory budget, and rows that spill to disk
-    "Cache",
     "MemoryBudget",
     "RowData",
     "Shuffle",

@@ -15,7 +15,7 @@ from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.config.table_config import ADOPTED
 from hudi_flight_engine.read import description
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
-from hudi_flight_engine.read.plan import Filter, ReadRequest, ScanSplit, plan_read
+from hudi_flight_engine.read.plan import Filter, ScanRequest, ScanSplit, plan_read
 from hudi_flight_engine.read.scan import Scan, open_scan
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.runtime import Runtime
@@ -151,7 +151,7 @@ class Table:
     ) -> Scan:
         """Plan a `snapshot`, `read_optimized`, `incremental` or `changes` read. No row is read."""
         split = ScanSplit.parse(part) if isinstance(part, str) else part
-        request = ReadRequest(query, as_of, start, end, columns, filter, limit, meta_fields, split)
+        request = ScanRequest(query, as_of, start, end, columns, filter, limit, meta_fields, split)
         context = self._context
         if query == "changes":
             return open_changes(context.current(), request, context.runtime, context.current)
@@ -168,7 +168,7 @@ class Table:
         meta_fields: bool = False,
     ) -> Feed:
         """Follow commits as they come. With `resume`, `start` is a checkpoint of this table."""
-        request = ReadRequest(query, None, start, None, columns, filter, None, meta_fields)
+        request = ScanRequest(query, None, start, None, columns, filter, None, meta_fields)
         context = self._context
         return Feed(request, resume, context.runtime, context.current, context.watcher)
 
@@ -457,7 +457,7 @@ class Table:
         self, *, as_of: TimeLike | None = None, filter: Filter | None = None
     ) -> list[SliceFiles]:
         """List the files of the partitions that may hold matching rows."""
-        request = ReadRequest(as_of=as_of, filter=filter)
+        request = ScanRequest(as_of=as_of, filter=filter)
         plan = plan_read(self._context.current(), request, self._context.runtime)
         return plan.list_files()
 

@@ -22,7 +22,7 @@ from typing import Self
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, UnsupportedError
-from hudi_flight_engine.read.plan import ReadRequest
+from hudi_flight_engine.read.plan import ScanRequest
 from hudi_flight_engine.read.scan import Scan, open_scan
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
@@ -91,7 +91,7 @@ class Transaction:
 
     def scan(self) -> Scan:
         """Plan a read of all the snapshot's rows, with their meta columns."""
-        context, request = self._context, ReadRequest(meta_fields=True)
+        context, request = self._context, ScanRequest(meta_fields=True)
         return open_scan(self.snapshot.state, request, context.runtime, context.current)
 
     def add(self, change: WriteRows | StaticOverwrite | MergeInto) -> None:

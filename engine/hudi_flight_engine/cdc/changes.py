@@ -59,7 +59,7 @@ from hudi_flight_engine.cdc.row_sources import (
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.merger import KEY, RecordMerger
-from hudi_flight_engine.read.plan import ReadRequest, ScanPlan, plan_read
+from hudi_flight_engine.read.plan import ScanPlan, ScanRequest, plan_read
 from hudi_flight_engine.read.pruning import list_matching_slices
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.read.scan import Scan, hold_back_checkpoint
@@ -92,7 +92,7 @@ _CHANGE_NAMES = pa.array([change.name.lower() for change in _ChangeType])
 
 
 def open_changes(
-    state: TableState, request: ReadRequest, runtime: Runtime, refresh: Callable[[], TableState]
+    state: TableState, request: ScanRequest, runtime: Runtime, refresh: Callable[[], TableState]
 ) -> Scan:
     """Plan a `changes` read, as `open_scan` plans the others. No row is read."""
     plan = _plan_end_of_window(state, request, runtime)
@@ -125,7 +125,7 @@ class _ChangeScan(Scan):
         """Return a single part, since several would lose the order."""
         return [str(self.plan.whole_split())]
 
-    def _reopen(self, request: ReadRequest) -> Scan:
+    def _reopen(self, request: ScanRequest) -> Scan:
         return open_changes(self.plan.snapshot.state, request, self._runtime, self._refresh)
 
     def _read_tables(self) -> Generator[pa.Table, None, None]:
@@ -185,7 +185,7 @@ class _ChangesPlan:
     """
 
 
-def _plan_end_of_window(state: TableState, request: ReadRequest, runtime: Runtime) -> ScanPlan:
+def _plan_end_of_window(state: TableState, request: ScanRequest, runtime: Runtime) -> ScanPlan:
     columns = request.columns
     if columns and not isinstance(columns, str):
         columns = [name for name in columns if name != CHANGE_COLUMN]

@@ -22,7 +22,7 @@ from hudi_flight_engine.errors import (
     NotFoundError,
     SchemaMismatchError,
 )
-from hudi_flight_engine.read.plan import WINDOW_QUERIES, ReadRequest
+from hudi_flight_engine.read.plan import WINDOW_QUERIES, ScanRequest
 from hudi_flight_engine.read.scan import Scan, open_scan
 from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.cache import Cache
@@ -59,7 +59,7 @@ class Feed:
 
     def __init__(
         self,
-        request: ReadRequest,
+        request: ScanRequest,
         resume: bool,
         runtime: Runtime,
         refresh: Callable[[], TableState],
@@ -141,11 +141,11 @@ class Feed:
         self.checkpoint = self._last_commit = end
         return scan
 
-    def _open_window(self, request: ReadRequest) -> Scan:
+    def _open_window(self, request: ScanRequest) -> Scan:
         open_query = open_changes if request.query == "changes" else open_scan
         return open_query(self._state, request, self._runtime, self._refresh)
 
-    def _open_shared_window(self, request: ReadRequest) -> CachedValue[Scan]:
+    def _open_shared_window(self, request: ScanRequest) -> CachedValue[Scan]:
         """Read a small window once for all. A large one is left to each follower's own pace."""
         scan = self._open_window(request)
         scan.buffer_rows(_SHARED_WINDOW_BYTES)

@@ -7,7 +7,20 @@ Start with `clauses`, which has the entry points. `binder` turns SQL text into t
 whose nodes `conditions`, `functions` and `casts` build. `ranges` and `types` lie below those.
 """
 
-from hudi_flight_engine.expr.clauses import Assignments, Predicate, parse_assignments, parse_filter
+from hudi_flight_engine.expr.clauses import (
+    Assignments,
+    Predicate,
+    bind_filter,
+    parse_assignments,
+    parse_filter,
+)
 from hudi_flight_engine.expr.ranges import ColumnRange
 
-__all__ = ["Assignments", "ColumnRange", "Predicate", "parse_assignments", "parse_filter"]
+__all__ = [
+    "Assignments",
+    "ColumnRange",
+    "Predicate",
+    "bind_filter",
+    "parse_assignments",
+    "parse_filter",
+]

@@ -87,6 +87,9 @@ class ExpressionBinder:
     def bind_sql(self, sql: str) -> Expression:
         return self._bind(_parse_sql(sql))
 
+    def bind_tree(self, tree: exp.Expr) -> Expression:
+        return self._bind(tree)
+
     def _bind(self, node: exp.Expr) -> Expression:
         if self._depth == _MAX_DEPTH:
             raise InvalidRequestError(_TOO_DEEP)

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
+from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr.binder import ExpressionBinder
@@ -81,6 +82,13 @@ def parse_filter(
         return Predicate(And([_bind_term(term, schema) for term in filter] or [TRUE]))
     except InvalidRequestError as error:
         raise InvalidRequestError(f"bad filter: {error}") from error
+
+
+def bind_filter(conditions: Sequence[exp.Expr], schema: pa.Schema) -> Predicate:
+    """Type-check a filter that is parsed already: sqlglot conditions that must all hold."""
+    binder = ExpressionBinder(schema, None)
+    bound = [binder.bind_tree(condition) for condition in conditions]
+    return Predicate(And(bound or [TRUE]), reads_clock=binder.reads_clock)
 
 
 def _bind_term(term: Sequence[object], schema: pa.Schema) -> Expression:

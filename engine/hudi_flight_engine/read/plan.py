@@ -1,6 +1,6 @@
 """What a scan will read: its request, its snapshot and its file slices.
 
-`bind_request` turns a `ReadRequest` into a `ScanPlan`, and `scan.open_scan` fills in the slices. A
+`bind_request` turns a `ScanRequest` into a `ScanPlan`, and `scan.open_scan` fills in the slices. A
 finished plan also answers what a query planner asks before any row is read: how large the scan is,
 which filters would prune it, and how it divides into `ScanSplit`s.
 """
@@ -60,7 +60,7 @@ _MIN_SAMPLE_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class ReadRequest:
+class ScanRequest:
     """The arguments of `Table.scan`."""
 
     query: str = "snapshot"
@@ -88,7 +88,7 @@ class ReadRequest:
             raise InvalidRequestError("limit cannot be negative")
 
 
-def bind_request(state: TableState, request: ReadRequest, runtime: Runtime) -> ScanPlan:
+def bind_request(state: TableState, request: ScanRequest, runtime: Runtime) -> ScanPlan:
     """Choose a request's snapshot, and check its columns and filter against that one's schema.
 
     The plan has no file slices yet.
@@ -118,7 +118,7 @@ def bind_request(state: TableState, request: ReadRequest, runtime: Runtime) -> S
     return ScanPlan(request, reader, columns, predicate, window, checkpoint, now)
 
 
-def plan_read(state: TableState, request: ReadRequest, runtime: Runtime) -> ScanPlan:
+def plan_read(state: TableState, request: ScanRequest, runtime: Runtime) -> ScanPlan:
     """Plan to read every slice in the partitions that may match, without asking any index."""
     plan = bind_request(state, request, runtime)
     partitions = prune_partitions(plan.reader, plan.predicate, plan.list_partitions())
@@ -129,7 +129,7 @@ def plan_read(state: TableState, request: ReadRequest, runtime: Runtime) -> Scan
 class ScanPlan:
     """A read that is bound to a snapshot."""
 
-    request: ReadRequest
+    request: ScanRequest
     reader: SnapshotReader
     columns: list[str]
     predicate: Predicate | None
@@ -401,7 +401,7 @@ class CommitWindow:
 
 
 def _choose_snapshot(
-    state: TableState, request: ReadRequest, travel: TimeTravel, start: str
+    state: TableState, request: ScanRequest, travel: TimeTravel, start: str
 ) -> Snapshot:
     if request.as_of is not None:
         return Snapshot(state, travel.instant_range(request.as_of))
@@ -417,7 +417,7 @@ def _choose_snapshot(
     return latest
 
 
-def _resolve_columns(request: ReadRequest, schema: pa.Schema) -> list[str]:
+def _resolve_columns(request: ScanRequest, schema: pa.Schema) -> list[str]:
     if isinstance(request.columns, str):
         raise InvalidRequestError("columns must be a list of names")
     own = schema.names[len(META_COLUMNS) :]

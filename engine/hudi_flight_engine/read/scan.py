@@ -21,7 +21,7 @@ from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.key_index import KeyRun, get_block_versions, is_cheap_look_up
 from hudi_flight_engine.read.merger import KEY
-from hudi_flight_engine.read.plan import CommitWindow, ReadRequest, ScanPlan, bind_request
+from hudi_flight_engine.read.plan import CommitWindow, ScanPlan, ScanRequest, bind_request
 from hudi_flight_engine.read.pruning import prune_by_statistics, prune_partitions, prune_slices
 from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
@@ -34,7 +34,7 @@ _ROW_EXPANSION = 4
 
 
 def open_scan(
-    state: TableState, request: ReadRequest, runtime: Runtime, refresh: Callable[[], TableState]
+    state: TableState, request: ScanRequest, runtime: Runtime, refresh: Callable[[], TableState]
 ) -> Scan:
     """Plan a `snapshot`, `read_optimized` or `incremental` read of the table in this state.
 
@@ -168,7 +168,7 @@ class Scan:
                     return
         self._buffered = batches
 
-    def _reopen(self, request: ReadRequest) -> Scan:
+    def _reopen(self, request: ScanRequest) -> Scan:
         return open_scan(self.plan.snapshot.state, request, self._runtime, self._refresh)
 
     def _read_tables(self) -> Generator[pa.Table, None, None]:

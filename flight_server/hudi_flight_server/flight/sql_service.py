@@ -24,7 +24,7 @@ from hudi_flight_server.flight.sql_metadata import (
 )
 from hudi_flight_server.flight.wire import is_flight_sql
 from hudi_flight_server.sql.bulk_ingest import BulkIngest, run_bulk_ingest
-from hudi_flight_server.sql.service import SqlEngine, StatementHandle, receive_parameters
+from hudi_flight_server.sql.runner import SqlRunner, StatementHandle, receive_parameters
 from hudi_flight_server.sql.tables import CATALOG, DEFAULT_SCHEMA, join_table_name
 
 # Values of Flight's enums
@@ -41,7 +41,7 @@ class FlightSqlService:
     """Serves the Flight calls that carry Flight SQL messages."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._sql = SqlEngine(runtime)
+        self._sql = SqlRunner(runtime)
 
     def close(self) -> None:
         self._sql.close()

@@ -1,4 +1,15 @@
-"""Flight SQL. `wire` speaks the protocol, and `query` runs SELECTs in DuckDB.
+"""SQL over the warehouse's tables, for any transport. Start at `runner.SqlRunner`.
 
-Nothing is imported here: DuckDB and protobuf are loaded by the first SQL call, not at start-up.
+A query goes through these steps:
+
+1. `syntax` parses the one statement with sqlglot, and `parameters` puts typed literals in the tree.
+2. `resolver` replaces each table reference by a stand-in name for a snapshot, which `tables` takes.
+3. `query` runs the result in a locked DuckDB database from `sandbox`, which admits only a SELECT
+   over those stand-ins. `casts` makes sure that no implicit cast changes a value.
+4. `pushdown` feeds DuckDB from the engine's scans, and takes the conditions that they can prune by.
+
+Other statements (`dml`, `ddl`, `procedures`, `inspection`) get an `execution.Execution`, with which
+they run queries of their own.
+
+Nothing is imported here: DuckDB and sqlglot are loaded by the first SQL call, not at start-up.
 """

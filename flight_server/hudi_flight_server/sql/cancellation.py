@@ -1,4 +1,4 @@
-"""The failure that only SQL has."""
+"""Stopping a statement when it is cancelled, its client leaves or its time is up."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ _POLL_SECONDS = 0.05
 
 
 class CancellationToken:
-    """The clock runs from when it is made."""
+    """Tells a statement whether it must stop. Its time limit runs from when the token is made."""
 
     def __init__(self, seconds: float, is_cancelled: Callable[[], bool]) -> None:
         self._seconds = seconds
@@ -21,13 +21,13 @@ class CancellationToken:
         self._is_paused = False
 
     def check(self) -> None:
-        """Raises if the statement must stop. Call it between steps, and before a commit."""
-        if reason := self._reason():
+        """Raise if the statement must stop. Call it between steps, and before a commit."""
+        if reason := self._find_reason_to_stop():
             raise reason
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Time spent waiting for the client does not count."""
+        """Stop the clock, since time spent waiting for the client does not count."""
         start, self._is_paused = time.monotonic(), True
         try:
             yield
@@ -36,15 +36,18 @@ class CancellationToken:
             self._is_paused = False
 
     def interrupting(self, interrupt: Callable[[], None]) -> AbstractContextManager[None]:
-        """For work that cannot call `check`. `interrupt` comes from another thread, repeatedly."""
+        """Watch over work that cannot call `check`, such as DuckDB's.
 
-        def watch() -> None:
-            if self._reason():
+        Once the statement must stop, another thread calls `interrupt` until the block ends.
+        """
+
+        def poll() -> None:
+            if self._find_reason_to_stop():
                 interrupt()
 
-        return run_periodically(_POLL_SECONDS, watch, "stopping a query")
+        return run_periodically(_POLL_SECONDS, poll, "stopping a query")
 
-    def _reason(self) -> HudiError | None:
+    def _find_reason_to_stop(self) -> HudiError | None:
         if self._is_cancelled():
             return CancelledError("the statement was cancelled")
         if not self._is_paused and time.monotonic() > self._deadline:

@@ -1,75 +1,72 @@
-"""What one statement works with: its tables, its limits, and DuckDB for its queries."""
+"""What a statement has to work with while it runs, and what a change reports."""
 
-from collections.abc import Callable, Generator, Mapping
+from __future__ import annotations
+
+from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight_engine import WriteResult
+from hudi_flight_engine import Scan, WriteResult
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.spi import Spool
+from hudi_flight_engine.spi import MemoryBudget, Spool
 from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.query import (
-    Plan,
-    known_schema,
-    plan_query,
-    result_batches,
-    share_plain_scan,
+    QueryPlan,
+    explain_query,
+    find_result_schema,
+    run_query,
+    split_query,
 )
 from hudi_flight_server.sql.request_id import RequestId
-from hudi_flight_server.sql.resolver import Relation, Resolved, format_time_argument, resolve
+from hudi_flight_server.sql.resolver import (
+    ExtraTables,
+    ResolvedQuery,
+    format_time_argument,
+    resolve_query,
+)
 from hudi_flight_server.sql.sandbox import SandboxPool
 from hudi_flight_server.sql.syntax import render
-from hudi_flight_server.sql.tables import StatementTables
-
-ExtraTables = Mapping[str, Relation]
-"""Names that a query may use as tables, ahead of the catalog's."""
+from hudi_flight_server.sql.tables import QuerySnapshots, StatementTables, TableRead
 
 
 @dataclass(frozen=True)
 class Execution:
-    """Queries come as trees whose parameters are bound. The trees are not changed."""
+    """One statement's tables and time limit, and the means to run queries within them.
+
+    Queries come as trees whose parameters are bound. The trees are not changed.
+    """
 
     tables: StatementTables
     cancellation: CancellationToken
     sandboxes: SandboxPool
     request: RequestId = field(default_factory=RequestId)
-    is_change: bool = False
-    """Whether the results of its queries decide what is written."""
-
-    def result_schema(self, query: exp.Expr, given: ExtraTables | None = None) -> pa.Schema:
-        """No row is read."""
-        resolved = resolve(query, self.tables, given or {}, self.argument)
-        return self._schema(resolved)
-
-    def plan(self, query: exp.Expr) -> Plan:
-        resolved = resolve(query, self.tables, {}, self.argument)
-        return plan_query(resolved, self.sandboxes, self.cancellation)
-
-    def endpoints(self, query: exp.Expr) -> tuple[pa.Schema, list[dict[str, str]]]:
-        """The schema, and for each endpoint the snapshots that its ticket pins."""
-        resolved = resolve(query, self.tables, {}, self.argument)
-        schema = self._schema(resolved)
-        memory = self.tables.session.runtime.memory
-        shares = share_plain_scan(resolved, self.sandboxes, self.cancellation, memory)
-        return schema, [self.tables.parts | share for share in shares]
+    feeds_write: bool = False
+    """Whether the results of its queries decide what is written, so that casts must be exact."""
 
     def batches(
-        self, query: exp.Expr, given: ExtraTables | None = None
+        self, query: exp.Expr, extra: ExtraTables | None = None
     ) -> Generator[pa.RecordBatch, None, None]:
-        """At least one batch. Memory is reserved until it ends, so do not write meanwhile."""
-        resolved = resolve(query, self.tables, given or {}, self.argument)
-        runtime = self.tables.session.runtime
-        return result_batches(resolved, self.sandboxes, self.cancellation, runtime, self.is_change)
+        """Run a query, and return its result as at least one batch.
 
-    def spool(self, query: exp.Expr, given: ExtraTables | None = None) -> Spool:
-        """The whole result, on disk if it is large, as the engine's writes take it. Close it."""
-        rows = Spool(pa.schema([]), self.tables.session.runtime.memory)
+        Memory stays reserved until the generator ends, so do not write meanwhile.
+        """
+        resolved, memory = self._resolve(query, extra), self._memory
+        return run_query(
+            resolved, self.sandboxes, self.cancellation, memory, feeds_write=self.feeds_write
+        )
+
+    def spool(self, query: exp.Expr, extra: ExtraTables | None = None) -> Spool:
+        """Run a query to its end, and hold the result for a write: on disk if it is large.
+
+        The caller must close the spool.
+        """
+        rows = Spool(pa.schema([]), self._memory)
         try:
-            with closing(self.batches(query, given)) as batches:
+            with closing(self.batches(query, extra)) as batches:
                 for batch in batches:
                     rows.schema = batch.schema
                     rows.add(pa.Table.from_batches([batch]))
@@ -78,20 +75,8 @@ class Execution:
             raise
         return rows
 
-    def argument(self, expression: exp.Expr) -> str | None:
-        """What picks a table's rows. It is pinned with them, or `now()` would move on."""
-        if expression.is_string:
-            return expression.name
-        pins, key = self.tables.parts, f"value of {render(expression)}"
-        if key not in pins:
-            text = format_time_argument(self.constant(expression))
-            if text is None:
-                return None
-            pins[key] = text
-        return pins[key]
-
-    def constant(self, expression: exp.Expr) -> "pa.Scalar[Any]":
-        """The value of an expression that needs no row."""
+    def constant(self, expression: exp.Expr) -> pa.Scalar[Any]:
+        """Evaluate an expression that needs no row."""
         if expression.is_string:
             return pa.scalar(expression.name)
         query = exp.Select(expressions=[expression.copy()])
@@ -101,9 +86,54 @@ class Execution:
         value: pa.Scalar[Any] = values[0]
         return value
 
-    def _schema(self, query: Resolved) -> pa.Schema:
-        cache = self.tables.session.runtime.memory.cache
-        return known_schema(query, self.sandboxes, self.cancellation, cache)
+    def evaluate_argument(self, expression: exp.Expr) -> str | None:
+        """Evaluate a time or another argument that picks a table's rows, as text.
+
+        The value is stored with the snapshots, and so in tickets, or `now()` would move on.
+        """
+        if expression.is_string:
+            return expression.name
+        arguments, sql = self.tables.chosen.arguments, render(expression)
+        if sql not in arguments:
+            text = format_time_argument(self.constant(expression))
+            if text is None:
+                return None
+            arguments[sql] = text
+        return arguments[sql]
+
+    def result_schema(self, query: exp.Expr, extra: ExtraTables | None = None) -> pa.Schema:
+        """Find a query's schema, without reading any row."""
+        resolved = self._resolve(query, extra)
+        return find_result_schema(resolved, self.sandboxes, self.cancellation, self._memory)
+
+    def explain(self, query: exp.Expr) -> QueryPlan:
+        return explain_query(self._resolve(query), self.sandboxes, self.cancellation)
+
+    def plan_endpoints(self, query: exp.Expr) -> tuple[pa.Schema, list[QuerySnapshots]]:
+        """Return a query's schema and, for each of its endpoints, the snapshots that it reads."""
+        resolved, memory = self._resolve(query), self._memory
+        schema = find_result_schema(resolved, self.sandboxes, self.cancellation, memory)
+        splits = split_query(resolved, self.sandboxes, self.cancellation, memory)
+        chosen, table = self.tables.chosen, resolved.plain_scan
+        if not (table and splits):
+            return schema, [chosen]
+        return schema, [replace(chosen, splits=chosen.splits | {table.read: one}) for one in splits]
+
+    def with_snapshot(self, name: str, scan: Scan) -> Execution:
+        """Start afresh, with a table fixed to the snapshot of a scan, such as a transaction's.
+
+        The scan must be of all rows, with their meta columns.
+        """
+        tables = StatementTables(self.tables.session)
+        tables.add_snapshot(TableRead(name), scan)
+        return replace(self, tables=tables)
+
+    def _resolve(self, query: exp.Expr, extra: ExtraTables | None = None) -> ResolvedQuery:
+        return resolve_query(query, self.tables, extra or {}, self.evaluate_argument)
+
+    @property
+    def _memory(self) -> MemoryBudget:
+        return self.tables.session.runtime.memory
 
 
 @dataclass(frozen=True)
@@ -116,16 +146,6 @@ class RowsChanged:
     """Whether it had run before under its request id, and this is the result of then."""
 
     @classmethod
-    def from_result(cls, result: WriteResult, count: int | None = None) -> "RowsChanged":
+    def from_result(cls, result: WriteResult, count: int | None = None) -> RowsChanged:
         total = result.num_inserts + result.num_updates + result.num_deletes
         return cls(total if count is None else count, result.warnings, result.duplicate)
-
-
-@dataclass(frozen=True)
-class StatementHandler:
-    """A statement other than a query. It runs once, in the call that asks for it."""
-
-    run: Callable[[Execution, Any, pa.Table], RowsChanged | pa.Table]
-    """Takes the tree and the rows of parameters. A result with rows must be small."""
-    schema: Callable[[Execution, Any], pa.Schema | None] = lambda execution, tree: None
-    """That of the result, without running anything; None for a count."""

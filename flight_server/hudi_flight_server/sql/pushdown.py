@@ -1,11 +1,18 @@
-"""A condition that DuckDB offers to a scan, as a filter of the engine.
+"""Feeding DuckDB from the engine's scans, with columns and filters pushed down to them.
 
-The two agree on nulls, NaN and the order of every type here. What is declined, DuckDB applies.
+While it plans a query, DuckDB offers each condition on a table to its `TableSource`. The source
+takes those that the engine evaluates exactly as DuckDB would, and that let it read less. DuckDB
+applies the rest.
+
+`duckdb._sources` is private, so DuckDB is held to one minor release. Unlike a pyarrow dataset, such
+a source can decline a filter, and can state its size, by which joins are ordered.
 """
+
+from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -16,11 +23,13 @@ from duckdb._sources import ArrowScanSource
 from duckdb._sources.nodes import Binary, Col, In, Lit, Node, Postfix, Unary, exact_value
 from sqlglot import exp
 
+from hudi_flight_engine import Scan
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.spi import MemoryBudget, parse_filter
+from hudi_flight_engine.spi import MemoryBudget, Predicate, bind_filter
 from hudi_flight_server.sql.cancellation import CancellationToken
 from hudi_flight_server.sql.resolver import TableUse
 from hudi_flight_server.sql.syntax import quoted
+from hudi_flight_server.sql.tables import TableSnapshot
 
 _COMPARISONS: dict[str, type[exp.Binary]] = {
     "=": exp.EQ,
@@ -34,188 +43,117 @@ _CONNECTORS: dict[str, type[exp.Connector]] = {"AND": exp.And, "OR": exp.Or}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-class _DeclinedError(Exception):
-    pass
-
-
-def engine_filter(conditions: Sequence[Node]) -> str | None:
-    """All of the conditions; None if there are none, or one has no exact translation."""
-    try:
-        return _joined(exp.And, conditions).sql(copy=False) if conditions else None
-    except (_DeclinedError, OverflowError, RecursionError):
-        return None
-
-
-def _condition(node: Node) -> exp.Expr:
-    match node:
-        case Binary(op=op) if op in _CONNECTORS:
-            return exp.Paren(this=_joined(_CONNECTORS[op], _operands(node, op)))
-        case Binary(op=op, left=Col() as column, right=value) if op in _COMPARISONS:
-            return _COMPARISONS[op](this=_column(column), expression=_value(value))
-        case In(operand=Col() as column, values=values):
-            return exp.In(this=_column(column), expressions=list(map(_value, values)))
-        case Unary(op="NOT", operand=operand):
-            return exp.Not(this=exp.Paren(this=_condition(operand)))
-        case Postfix(op="IS NULL", operand=Col() as column):
-            return exp.Is(this=_column(column), expression=exp.null())
-        case Postfix(op="IS NOT NULL", operand=operand):
-            return _condition(Unary("NOT", Postfix("IS NULL", operand)))
-    raise _DeclinedError
-
-
-def _operands(chain: Node, op: str) -> list[Node]:
-    """Without recursion, since a chain may be long."""
-    found, waiting = [], [chain]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, Binary) and node.op == op:
-            waiting += [node.right, node.left]
-        else:
-            found.append(node)
-    return found
-
-
-def _joined(connector: type[exp.Connector], nodes: Sequence[Node]) -> exp.Expr:
-    joined = _condition(nodes[0])
-    for node in nodes[1:]:
-        joined = connector(this=joined, expression=_condition(node))
-    return joined
-
-
-def _column(column: Col) -> exp.Expr:
-    found: exp.Expr = exp.Column(this=quoted(column.parts[0]))
-    for field in column.parts[1:]:
-        found = exp.Dot(this=found, expression=quoted(field))
-    return found
-
-
-def _value(node: Node) -> exp.Expr:
-    if not (isinstance(node, Lit) and exact_value(node)):
-        raise _DeclinedError
-    match node.value:
-        case int(micros) if node.type == "TIMESTAMP WITH TIME ZONE":
-            return _moment(_EPOCH + timedelta(microseconds=micros))
-        case bool(value):
-            return exp.Boolean(this=value)
-        case int() | Decimal() as value:
-            return exp.Literal(this=format(Decimal(value), "f"), is_string=False)
-        case float(value) if math.isfinite(value):
-            return exp.Literal(this=format(value, ".17e"), is_string=False)
-        case str(value):
-            return exp.Literal.string(value)
-        case date() as value:
-            return _moment(value)
-    raise _DeclinedError
-
-
-def _moment(value: date) -> exp.Expr:
-    """The engine reads it as the column's type. Infinities arrive as the first and last days."""
-    if not date.min.year < value.year < date.max.year:
-        raise _DeclinedError
-    return exp.Literal.string(value.isoformat())
-
-
-# TODO fold into a docstring (sql.query.source):
-# A pinned table as DuckDB scans it.
-#
-# `duckdb._sources` is private, so DuckDB is held to one minor release. Unlike a pyarrow dataset, a
-# source can state its size, which joins are ordered by, and can decline a filter.
-
-
-Open = Callable[[TableUse, list[str], str | None], Iterator[pa.RecordBatch]]
-"""Starts a scan of these columns, with this filter."""
-
-
 class TableSource(ArrowScanSource):
+    """A table's snapshot as DuckDB scans it. The overridden methods are DuckDB's interface.
+
+    With no `scans`, the query is only being planned, and the source has no rows.
+    """
+
     schema_is_stable = True
 
-    def __init__(self, use: TableUse, open_scan: Open, *, is_joined: bool) -> None:
+    def __init__(self, use: TableUse, scans: QueryScans | None, *, is_joined: bool) -> None:
         super().__init__(use)
-        self.use = use
-        self._accepted: dict[str, None] = {}
-        self._open = open_scan
-        self._rows = use.pinned.whole.plan.estimate_rows() if is_joined else None
+        self.snapshot = use.snapshot
+        self._schema = use.schema
+        self._scans = scans
+        self._accepted: list[exp.Expr] = []
+        self._num_rows = use.snapshot.scan.plan.estimate_rows() if is_joined else None
+
+    def open_filtered_scan(self) -> Scan:
+        """Plan a scan with all the conditions that were accepted while DuckDB planned."""
+        return self.snapshot.scan.rescan(None, self._bind(self._accepted), cache_columns=False)
+
+    def describe_filter(self) -> str:
+        """Write those conditions as SQL, for EXPLAIN. Empty if there are none."""
+        return " AND ".join(dict.fromkeys(one.sql(copy=False) for one in self._accepted))
 
     def __arrow_c_schema__(self) -> object:
-        return self.use.schema.__arrow_c_schema__()
+        return self._schema.__arrow_c_schema__()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Only its presence counts: by it, DuckDB takes the object for Arrow data."""
         return self.stream(None, ())[0]
 
-    @property
-    def accepted_filter(self) -> str | None:
-        """What DuckDB has left to this table while planning."""
-        return " AND ".join(self._accepted) or None
-
     def rows(self) -> int | None:
-        return self._rows
+        return self._num_rows
 
     def accepts(self, predicate: Node) -> bool:
-        if self.use.pinned.reading.query == "changes":
+        """Decide whether the scan will apply a condition, so that DuckDB need not."""
+        if self.snapshot.read.query == "changes":
             return False  # the engine would give the changes of the filtered table
-        if (filter := engine_filter([predicate])) is None:
+        if (conditions := _translate([predicate])) is None:
             return False
         try:
-            parsed = parse_filter(filter, self.use.schema)
+            bound = bind_filter(conditions, self._schema)
         except InvalidRequestError:
             return False
-        if not self.use.pinned.whole.plan.is_worth_pushing(parsed):
+        if not self.snapshot.scan.plan.is_worth_pushing(bound):
             return False  # DuckDB is far quicker at testing rows
-        self._accepted[filter] = None
+        self._accepted += conditions
         return True
 
     def stream(self, columns: Sequence[int] | None, filters: Sequence[Node]) -> tuple[object, bool]:
-        schema = self.use.schema
+        """Start a scan of these columns, with conditions that `accepts` took."""
+        schema = self._schema
         if columns is not None:
             schema = pa.schema([schema.field(number) for number in columns])
-        filter = engine_filter(filters)
-        if filters and filter is None:
+        if (conditions := _translate(filters)) is None:
             raise InvalidRequestError("the conditions are nested too deeply")
-        batches = self._open(self.use, schema.names, filter)
+        batches: Iterator[pa.RecordBatch] = iter(())
+        if self._scans:
+            batches = self._scans.start(self.snapshot, schema.names, self._bind(conditions))
         reader: Any = pa.RecordBatchReader.from_batches(schema, batches)
         return reader.__arrow_c_stream__(), True
 
+    def _bind(self, conditions: list[exp.Expr]) -> Predicate | None:
+        return bind_filter(conditions, self._schema) if conditions else None
 
-class Feeds:
-    """The scans of one query, which DuckDB's threads pull from. Close it to stop them."""
+
+class QueryScans:
+    """The running scans of one query, which DuckDB's threads pull from. Close it to stop them.
+
+    With `cache_columns`, what they decode stays in the cache while that has room: queries come back
+    to the same few columns, and decoding those is most of their work.
+    """
 
     def __init__(
-        self, memory: MemoryBudget, control: CancellationToken, *, keeps_columns: bool
+        self, memory: MemoryBudget, cancellation: CancellationToken, *, cache_columns: bool
     ) -> None:
         self._memory = memory
-        self._control = control
-        self._keeps_columns = keeps_columns
-        self._feeds: list[_Feed] = []
+        self._cancellation = cancellation
+        self._cache_columns = cache_columns
+        self._streams: list[_ScanStream] = []
         self.failure: Exception | None = None
-        """As it was raised. DuckDB passes on only its text."""
+        """The first error of a scan, as it was raised. DuckDB passes on only its text."""
 
-    def open(self, use: TableUse, columns: list[str], filter: str | None) -> "_Feed":
-        feed = _Feed(self._batches(use, columns, filter), self._memory)
-        self._feeds.append(feed)
-        return feed
+    def start(
+        self, snapshot: TableSnapshot, columns: list[str], predicate: Predicate | None
+    ) -> Iterator[pa.RecordBatch]:
+        stream = _ScanStream(self._read(snapshot, columns, predicate), self._memory)
+        self._streams.append(stream)
+        return stream
 
     def close(self) -> None:
-        for feed in self._feeds:
-            feed.close()
+        for stream in self._streams:
+            stream.close()
 
-    def _batches(
-        self, use: TableUse, columns: list[str], filter: str | None
+    def _read(
+        self, snapshot: TableSnapshot, columns: list[str], predicate: Predicate | None
     ) -> Generator[pa.RecordBatch, None, None]:
         try:
-            scan = use.pinned.scan(columns, filter)
-            if self._keeps_columns:
-                scan = scan.rescan(scan.plan.columns, scan.plan.predicate, cache_columns=True)
+            scan = snapshot.scan.rescan(columns, predicate, cache_columns=self._cache_columns)
             with closing(scan.batches()) as batches:
                 for batch in batches:
-                    self._control.check()
-                    yield batch.select(columns)
+                    self._cancellation.check()
+                    yield batch.select(columns)  # changes always come with `_change`
         except Exception as error:
             self.failure = self.failure or error
             raise
 
 
-class _Feed(Iterator[pa.RecordBatch]):
+class _ScanStream(Iterator[pa.RecordBatch]):
+    """Lets any thread pull from a scan or close it, under the query's memory reservation."""
+
     def __init__(
         self, batches: Generator[pa.RecordBatch, None, None], memory: MemoryBudget
     ) -> None:
@@ -230,3 +168,87 @@ class _Feed(Iterator[pa.RecordBatch]):
     def close(self) -> None:
         with self._lock:
             self._batches.close()
+
+
+# From DuckDB's conditions to the syntax trees that the engine binds. The two agree on nulls, NaN
+# and the order of every type that is translated here.
+
+
+class _NoTranslationError(Exception):
+    """The engine has no exact equivalent of a condition."""
+
+
+def _translate(conditions: Sequence[Node]) -> list[exp.Expr] | None:
+    """Translate all of the conditions, or return None if any has no exact translation."""
+    try:
+        return list(map(_translate_condition, conditions))
+    except (_NoTranslationError, OverflowError, RecursionError):
+        return None
+
+
+def _translate_condition(node: Node) -> exp.Expr:
+    match node:
+        case Binary(op=op) if op in _CONNECTORS:
+            first, *others = map(_translate_condition, _flatten_chain(node, op))
+            for other in others:
+                first = _CONNECTORS[op](this=first, expression=other)
+            return exp.Paren(this=first)
+        case Binary(op=op, left=Col() as column, right=value) if op in _COMPARISONS:
+            left, right = _translate_column(column), _translate_value(value)
+            return _COMPARISONS[op](this=left, expression=right)
+        case In(operand=Col() as column, values=values):
+            members = list(map(_translate_value, values))
+            return exp.In(this=_translate_column(column), expressions=members)
+        case Unary(op="NOT", operand=operand):
+            return exp.Not(this=exp.Paren(this=_translate_condition(operand)))
+        case Postfix(op="IS NULL", operand=Col() as column):
+            return exp.Is(this=_translate_column(column), expression=exp.null())
+        case Postfix(op="IS NOT NULL", operand=operand):
+            return _translate_condition(Unary("NOT", Postfix("IS NULL", operand)))
+    raise _NoTranslationError
+
+
+def _flatten_chain(chain: Node, op: str) -> list[Node]:
+    """List the operands of `a AND b AND ...`, without recursion, since a chain may be long."""
+    operands, waiting = [], [chain]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, Binary) and node.op == op:
+            waiting += [node.right, node.left]
+        else:
+            operands.append(node)
+    return operands
+
+
+def _translate_column(column: Col) -> exp.Expr:
+    translated: exp.Expr = exp.Column(this=quoted(column.parts[0]))
+    for field in column.parts[1:]:
+        translated = exp.Dot(this=translated, expression=quoted(field))
+    return translated
+
+
+def _translate_value(node: Node) -> exp.Expr:
+    if not (isinstance(node, Lit) and exact_value(node)):
+        raise _NoTranslationError
+    match node.value:
+        case int(micros) if node.type == "TIMESTAMP WITH TIME ZONE":
+            return _translate_time(_EPOCH + timedelta(microseconds=micros))
+        case bool(value):
+            return exp.Boolean(this=value)
+        case int() | Decimal() as value:
+            return exp.Literal(this=format(Decimal(value), "f"), is_string=False)
+        case float(value) if math.isfinite(value):
+            return exp.Literal(this=format(value, ".17e"), is_string=False)
+        case str(value):
+            return exp.Literal.string(value)
+        case date() as value:
+            return _translate_time(value)
+    raise _NoTranslationError
+
+
+def _translate_time(value: date) -> exp.Expr:
+    """Give a date or time as a string, which the engine reads as its column's type."""
+    # DuckDB's infinities arrive as the first and the last day.
+    if not date.min.year < value.year < date.max.year:
+        raise _NoTranslationError
+    return exp.Literal.string(value.isoformat())

@@ -1,4 +1,6 @@
-"""Runs a resolved query in a sandbox, within the memory budget and the time limit."""
+"""Running a resolved query in DuckDB, or only planning it: for its schema, splits or EXPLAIN."""
+
+from __future__ import annotations
 
 import hashlib
 from collections.abc import Generator, Iterator
@@ -8,101 +10,101 @@ from dataclasses import dataclass
 import duckdb
 import pyarrow as pa
 
-from hudi_flight_engine import Runtime, Scan
-from hudi_flight_engine.spi import Cache, MemoryBudget, decoded_type, replace_infinities
+from hudi_flight_engine.spi import MemoryBudget, ScanSplit, decoded_type, replace_infinities
 from hudi_flight_server.sql.cancellation import CancellationToken
-from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewritten
-from hudi_flight_server.sql.pushdown import Feeds, Open, TableSource
-from hudi_flight_server.sql.resolver import Resolved, TableUse
-from hudi_flight_server.sql.sandbox import Sandbox, SandboxPool, admit
-from hudi_flight_server.sql.tables import TableSnapshot
+from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewrite_casts
+from hudi_flight_server.sql.pushdown import QueryScans, TableSource
+from hudi_flight_server.sql.resolver import ResolvedQuery, TableUse
+from hudi_flight_server.sql.sandbox import Sandbox, SandboxPool
 
 _BATCH_ROWS = 32 * 1024
 _BATCH_BYTES = 16 << 20
-_LEAST_BYTES = 48 << 20
+_MIN_DUCKDB_BYTES = 48 << 20
 """With less, DuckDB cannot even spill."""
-_GROWTH = 8
+_ROW_EXPANSION = 8
 """Hash tables and sorts take up to about this many times the stored size of their rows."""
+_MAX_ENDPOINTS = 16
 
 
-def result_schema(query: Resolved, sandboxes: SandboxPool, control: CancellationToken) -> pa.Schema:
-    with sandboxes.borrowed() as sandbox, loaded(sandbox, query, no_rows, control):
-        relation = sandbox.connection.sql(query.sql)
-        # The limit would rename columns that share a name.
-        empty = relation.limit(0).to_arrow_table().rename_columns(relation.columns)
-        return _portable(empty.schema)
-
-
-def result_batches(
-    query: Resolved,
+def run_query(
+    query: ResolvedQuery,
     sandboxes: SandboxPool,
-    control: CancellationToken,
-    runtime: Runtime,
-    is_written: bool,
+    cancellation: CancellationToken,
+    memory: MemoryBudget,
+    *,
+    feeds_write: bool,
 ) -> Generator[pa.RecordBatch, None, None]:
-    memory = runtime.memory
-    for_duckdb, for_scans = _needs(query, memory)
-    feeds = Feeds(memory, control, keeps_columns=not query.plain_scan)
+    """Run a query, and yield its result as at least one batch.
+
+    If the result `feeds_write`, every implicit cast in the query is checked.
+    """
+    for_duckdb, for_scans = _estimate_memory(query, memory)
+    scans = QueryScans(memory, cancellation, cache_columns=not query.plain_scan)
     # One reservation for all: scans that waited for their own could wait for this very query.
     size = for_duckdb + for_scans
-    admission = memory.admit_statement(size, control.check) if is_written else nullcontext()
-    with admission, memory.reserve(size), closing(feeds), sandboxes.borrowed() as sandbox:
+    admission = memory.admit_statement(size, cancellation.check) if feeds_write else nullcontext()
+    with admission, memory.reserve(size), closing(scans), sandboxes.borrow() as sandbox:
         sandbox.limit_memory(for_duckdb)
         try:
-            with loaded(sandbox, query, feeds.open, control):
-                yield from _read(sandbox.connection, query, is_written, _batch_rows(query, memory))
+            with _registered_tables(sandbox, query, scans, cancellation):
+                yield from _fetch_result(sandbox, query, feeds_write, _batch_rows(query, memory))
         except Exception as error:
-            raise (feeds.failure or error) from None
+            raise (scans.failure or error) from None
+
+
+def max_duckdb_bytes(memory: MemoryBudget) -> int:
+    """The most memory that DuckDB gets for any query, its scans apart."""
+    return max(_MIN_DUCKDB_BYTES, memory.limit // 4)
 
 
 @contextmanager
-def loaded(
-    sandbox: Sandbox, query: Resolved, open_scan: Open, control: CancellationToken
+def _registered_tables(
+    sandbox: Sandbox,
+    query: ResolvedQuery,
+    scans: QueryScans | None,
+    cancellation: CancellationToken,
 ) -> Iterator[list[TableSource]]:
-    """The query is admitted and its tables are in place. DuckDB's errors become ours."""
+    """Check that the query is allowed, and register its tables for the length of the block.
+
+    Inside, cancelling interrupts DuckDB, and DuckDB's errors become ours.
+    """
     connection = sandbox.connection
     sources = {
-        name: TableSource(rows, open_scan, is_joined=len(query.relations) > 1)
+        name: TableSource(rows, scans, is_joined=len(query.relations) > 1)
         for name, rows in query.relations.items()
         if isinstance(rows, TableUse)
     }
-    control.check()
+    cancellation.check()
     try:
-        with control.interrupting(connection.interrupt):
-            admit(connection, query.sql, query.relations)
+        with cancellation.interrupting(connection.interrupt):
+            sandbox.check_allowed(query.sql, query.relations)
             for name, rows in query.relations.items():
                 connection.register(name, sources.get(name, rows))
             yield list(sources.values())
     except (duckdb.Error, pa.ArrowException, OSError) as error:  # the last two, in mid-stream
-        control.check()
+        cancellation.check()
         if isinstance(error, duckdb.InternalException | duckdb.FatalException | MemoryError):
             raise
-        raise sandbox.explain(error, query.names) from None
+        raise sandbox.translate_error(error, query.names) from None
     for name in query.relations:
         connection.unregister(name)
 
 
-def max_duckdb_bytes(memory: MemoryBudget) -> int:
-    """By DuckDB for any query, its scans apart."""
-    return max(_LEAST_BYTES, memory.limit // 4)
-
-
-def most_bytes_of_plain_scan(memory: MemoryBudget) -> int:
-    return _LEAST_BYTES + memory.working_bytes
-
-
-def _read(
-    connection: duckdb.DuckDBPyConnection, query: Resolved, is_written: bool, rows: int
+def _fetch_result(
+    sandbox: Sandbox, query: ResolvedQuery, feeds_write: bool, batch_rows: int
 ) -> Iterator[pa.RecordBatch]:
-    relation = connection.sql(query.sql)
-    names = None
-    if (is_written or may_need_rewriting(query.tree)) and (
-        sql := rewritten(connection, query.tree, query.relations, is_written=is_written)
-    ):
-        admit(connection, sql, query.relations)
-        relation, names = connection.sql(sql), relation.columns
-    with relation.to_arrow_reader(rows) as reader:
-        fields = zip(_portable(reader.schema), names or reader.schema.names, strict=True)
+    connection = sandbox.connection
+    relation, names = connection.sql(query.sql), None
+    if feeds_write or may_need_rewriting(query.tree):
+        rewritten = rewrite_casts(connection, query.tree, query.relations, feeds_write=feeds_write)
+        if rewritten:
+            sandbox.check_allowed(rewritten, query.relations)
+            # The columns keep the names that DuckDB gave the expressions as they were written.
+            relation, names = connection.sql(rewritten), relation.columns
+    with relation.to_arrow_reader(batch_rows) as reader:
+        fields = zip(
+            _without_dictionaries(reader.schema), names or reader.schema.names, strict=True
+        )
         schema = pa.schema([field.with_name(name) for field, name in fields])
         is_empty = True
         for batch in reader:
@@ -113,91 +115,92 @@ def _read(
             yield pa.RecordBatch.from_pylist([], schema)
 
 
-def _batch_rows(query: Resolved, memory: MemoryBudget) -> int:
-    """DuckDB does not count a batch of the result against its limit."""
-    row_bytes = _GROWTH * max(
-        (use.pinned.whole.plan.estimate_row_bytes() for use in query.uses), default=0
-    )
-    return max(1, min(_BATCH_ROWS, min(memory.step_bytes, _BATCH_BYTES) // max(1, row_bytes)))
-
-
-def _needs(query: Resolved, memory: MemoryBudget) -> tuple[int, int]:
-    """The bytes for DuckDB, which spills what does not fit, and those for the scans."""
-    size = _GROWTH * sum(use.pinned.whole.plan.stored_bytes for use in query.uses)
+def _estimate_memory(query: ResolvedQuery, memory: MemoryBudget) -> tuple[int, int]:
+    """Return the bytes for DuckDB, which spills what does not fit, and those for the scans."""
+    size = _ROW_EXPANSION * sum(one.scan.plan.stored_bytes for one in query.snapshots)
     for_duckdb = 0 if query.plain_scan else min(max(size, memory.step_bytes), memory.limit // 4)
-    return max(_LEAST_BYTES, for_duckdb), min(size, memory.working_bytes)
+    return max(_MIN_DUCKDB_BYTES, for_duckdb), min(size, memory.working_bytes)
 
 
-def _portable(schema: pa.Schema) -> pa.Schema:
-    """The JDBC driver shows the index of a dictionary, and not its value."""
+def _batch_rows(query: ResolvedQuery, memory: MemoryBudget) -> int:
+    """Size the batches of the result, which DuckDB does not count against its limit."""
+    stored = max((one.scan.plan.estimate_row_bytes() for one in query.snapshots), default=0)
+    batch_bytes = min(memory.step_bytes, _BATCH_BYTES)
+    return max(1, min(_BATCH_ROWS, batch_bytes // max(1, _ROW_EXPANSION * stored)))
+
+
+def _without_dictionaries(schema: pa.Schema) -> pa.Schema:
+    # The JDBC driver shows the index of a dictionary, and not its value.
     return pa.schema([field.with_type(decoded_type(field.type)) for field in schema])
 
 
-def no_rows(use: TableUse, columns: list[str], filter: str | None) -> Iterator[pa.RecordBatch]:
-    return iter(())
+# Planning without running
 
 
-_MOST_ENDPOINTS = 16
+def find_result_schema(
+    query: ResolvedQuery,
+    sandboxes: SandboxPool,
+    cancellation: CancellationToken,
+    memory: MemoryBudget,
+) -> pa.Schema:
+    """Find a query's schema. It is cached, since clients ask twice: to prepare and to plan."""
+
+    def ask_duckdb() -> _CachedSchema:
+        with sandboxes.borrow() as sandbox, _registered_tables(sandbox, query, None, cancellation):
+            relation = sandbox.connection.sql(query.sql)
+            # The limit would rename columns that share a name.
+            empty = relation.limit(0).to_arrow_table().rename_columns(relation.columns)
+            return _CachedSchema(_without_dictionaries(empty.schema))
+
+    digest = hashlib.sha256(query.sql.encode())
+    for rows in query.relations.values():
+        digest.update(rows.schema.serialize().to_pybytes())
+    key = "result schema", digest.digest()
+    # Outside `get`, whose callers share a load: one client's cancelling must not fail another.
+    asked = None if key in memory.cache else ask_duckdb()
+    return memory.cache.get(key, lambda: asked or ask_duckdb()).schema
 
 
-@dataclass(frozen=True)
-class PlannedScan:
-    pinned: TableSnapshot
-    filter: str | None
-
-    def pruned(self) -> Scan:
-        return self.pinned.scan(filter=self.filter)
-
-
-@dataclass(frozen=True)
-class Plan:
-    text: str
-    scans: list[PlannedScan]
-
-
-def plan_query(query: Resolved, sandboxes: SandboxPool, control: CancellationToken) -> Plan:
-    with sandboxes.borrowed() as sandbox, loaded(sandbox, query, no_rows, control) as sources:
-        rows = sandbox.connection.execute(f"EXPLAIN {query.sql}").fetchall()
-    scans = [PlannedScan(one.use.pinned, one.accepted_filter) for one in sources]
-    return Plan("\n".join(text for _, text in rows), scans)
-
-
-def share_plain_scan(
-    query: Resolved, sandboxes: SandboxPool, control: CancellationToken, memory: MemoryBudget
-) -> list[dict[str, str]]:
-    """For each endpoint, the part of the table that it reads. Other queries are not shared out."""
+def split_query(
+    query: ResolvedQuery,
+    sandboxes: SandboxPool,
+    cancellation: CancellationToken,
+    memory: MemoryBudget,
+) -> list[ScanSplit]:
+    """Divide a large plain scan among endpoints. Any other query runs whole, and has no splits."""
     # ADBC opens all endpoints at once and reads them in order, so all must fit the budget at once.
-    most = min(_MOST_ENDPOINTS, memory.limit // 2 // most_bytes_of_plain_scan(memory))
-    if not (pinned := query.plain_scan) or most < 2 or len(pinned.whole.plan.splits(most)) < 2:
-        return [{}]
-    (scan,) = plan_query(query, sandboxes, control).scans
-    return [{pinned.reading.key: str(part)} for part in scan.pruned().plan.splits(most)]
+    endpoint_bytes = _MIN_DUCKDB_BYTES + memory.working_bytes
+    count = min(_MAX_ENDPOINTS, memory.limit // 2 // endpoint_bytes)
+    if not query.plain_scan or count < 2 or len(query.plain_scan.scan.plan.splits(count)) < 2:
+        return []
+    (source,) = explain_query(query, sandboxes, cancellation).sources
+    return source.open_filtered_scan().plan.splits(count)
+
+
+def explain_query(
+    query: ResolvedQuery, sandboxes: SandboxPool, cancellation: CancellationToken
+) -> QueryPlan:
+    """Have DuckDB plan a query, and so learn which filters it pushes down to each table."""
+    with (
+        sandboxes.borrow() as sandbox,
+        _registered_tables(sandbox, query, None, cancellation) as sources,
+    ):
+        rows = sandbox.connection.execute(f"EXPLAIN {query.sql}").fetchall()
+    return QueryPlan("\n".join(text for _, text in rows), sources)
 
 
 @dataclass(frozen=True)
-class _Known:
+class QueryPlan:
+    """DuckDB's plan for a query, and the query's tables with the filters that they accepted."""
+
+    text: str
+    sources: list[TableSource]
+
+
+@dataclass(frozen=True)
+class _CachedSchema:
     schema: pa.Schema
 
     @property
     def nbytes(self) -> int:
         return self.schema.serialize().size
-
-
-def known_schema(
-    query: Resolved, sandboxes: SandboxPool, control: CancellationToken, cache: Cache
-) -> pa.Schema:
-    def describe() -> _Known:
-        return _Known(result_schema(query, sandboxes, control))
-
-    key = "result schema", _digest(query)
-    # Outside `get`, whose callers share a load: one client's cancelling must not fail another.
-    fresh = None if key in cache else describe()
-    return cache.get(key, lambda: fresh or describe()).schema
-
-
-def _digest(query: Resolved) -> bytes:
-    """Of all that the result's schema depends on."""
-    digest = hashlib.sha256(query.sql.encode())
-    for rows in query.relations.values():
-        digest.update(rows.schema.serialize().to_pybytes())
-    return digest.digest()

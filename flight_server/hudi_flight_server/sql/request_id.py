@@ -23,17 +23,20 @@ _COMMENT = re.compile(rf"{REQUEST_ID}\s*=\s*'([^']+)'", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class RequestId:
+    """A statement's request id, if it has one, and the fingerprint that a repeat must match."""
+
     id: str | None = None
     fingerprint: str = ""
-    """Of the statement and its parameters. Comments and white space are no part of it."""
+    """A hash of the statement and its parameters. Comments and white space are no part of it."""
 
     def refuse_id(self, statement: str) -> None:
-        """For a change of which no record is kept. To ignore the id would break its promise."""
+        """Refuse an id for a change that keeps no record. To ignore it would break its promise."""
         if self.id is not None:
             raise UnsupportedError(f"{statement} takes no request id; run it without one")
 
 
 def find_request_id(sql: str, parameters: pa.Table) -> RequestId:
+    """Read the request id from a statement's comments."""
     if REQUEST_ID not in sql.lower():
         return RequestId()
     tokens = tokenize(sql)
@@ -52,7 +55,10 @@ def find_request_id(sql: str, parameters: pa.Table) -> RequestId:
 
 @contextmanager
 def explain_unknown_outcome(request_id: str | None, how: str) -> Iterator[None]:
-    """The engine says to repeat with the same id, which a write that had none cannot do."""
+    """Reword the error of a commit whose outcome is unknown, if the write had no request id.
+
+    The engine says to repeat with the same id. `how` tells the user how to give a write one.
+    """
     try:
         yield
     except OutcomeUnknownError as error:

@@ -1,4 +1,11 @@
-"""DuckDB databases that reach nothing but the rows they are handed."""
+"""DuckDB databases that can reach nothing but the rows that they are handed.
+
+SQL is untrusted, and two guards hold it. The database's locked settings keep files, the network and
+Python out of reach. They leave open the spill folder, and the functions that show settings or take
+SQL as text, so `Sandbox.check_allowed` also admits only a SELECT over the registered tables.
+"""
+
+from __future__ import annotations
 
 import json
 import threading
@@ -16,10 +23,10 @@ from hudi_flight_engine.errors import (
     TooLargeError,
     UnsupportedError,
 )
-from hudi_flight_server.sql.casts.rewriting import as_cast_error
+from hudi_flight_server.sql.casts.rewriting import find_cast_error
 from hudi_flight_server.sql.syntax import TOO_DEEP
 
-_MOST_IDLE = 4
+_MAX_IDLE_SANDBOXES = 4
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -36,10 +43,18 @@ _LOCK_DOWN = """
     SET enable_external_access = false;
     SET lock_configuration = true;
 """
+_ALLOWED_TABLE_FUNCTIONS = frozenset(
+    {"generate_series", "json_each", "json_tree", "range", "unnest"}
+)
+_REFUSED_FUNCTIONS = frozenset(
+    {"current_setting", "getenv", "json_serialize_plan", "setseed", "sleep_ms", "write_log"}
+    # These macros stand for some of the above, or read DuckDB's own catalog.
+    | {"format_type", "get_block_size", "pg_get_constraintdef", "pg_get_viewdef", "pg_sleep"}
+)
 
 
 class Sandbox:
-    """One query at a time, so that its memory limit and its threads are its own."""
+    """A locked DuckDB database. It runs one query at a time, which has its memory and threads."""
 
     def __init__(self, threads: int) -> None:
         try:
@@ -57,12 +72,39 @@ class Sandbox:
     def limit_memory(self, size: int) -> None:
         self.connection.execute(f"SET memory_limit = '{size:d}B'").fetchall()
 
-    def explain(self, error: Exception, names: Mapping[str, str]) -> HudiError:
-        """DuckDB's complaint as ours. `names` maps what it calls the tables to their names."""
-        # It quotes the statement, but as rewritten.
+    def check_allowed(self, sql: str, tables: Collection[str]) -> None:
+        """Refuse anything but one SELECT that reads only these tables and calls harmless functions.
+
+        It goes by DuckDB's own parse of the text, so no gap opens where sqlglot reads it otherwise.
+        """
+        ((text,),) = self.connection.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()
+        nodes: list[dict[str, Any]] = []
+
+        def collect(node: dict[str, Any]) -> dict[str, Any]:
+            nodes.append(node)
+            return node
+
+        try:
+            parsed = json.loads(text, object_hook=collect)
+        except RecursionError:
+            raise InvalidRequestError(TOO_DEEP) from None
+        if parsed["error"] and parsed["error_type"] == "parser":
+            raise InvalidRequestError(parsed["error_message"])
+        if parsed["error"] or len(parsed["statements"]) != 1:
+            raise UnsupportedError(
+                "a query must be one SELECT; a PIVOT must list its values with IN"
+            )
+        ctes = [entry["key"] for one in nodes for entry in one.get("cte_map", {}).get("map", ())]
+        readable = {name.lower() for name in (*tables, *ctes)}
+        for node in nodes:
+            _check_node(node, readable)
+
+    def translate_error(self, error: Exception, names: Mapping[str, str]) -> HudiError:
+        """Turn DuckDB's error into ours. `names` maps the tables' stand-ins to their own names."""
+        # DuckDB quotes the statement, but as we rewrote it.
         text = str(error).partition("\n\nLINE ")[0].replace(self._spill.name, "the spill folder")
-        for ours, theirs in names.items():
-            text = text.replace(ours, theirs)
+        for stand_in, name in names.items():
+            text = text.replace(stand_in, name)
         if text.startswith("Out of Memory"):
             return TooLargeError(
                 "the query needs more memory or temporary disk space than the server allows"
@@ -71,11 +113,28 @@ class Sandbox:
             return StorageError("cannot use the server's temporary directory")
         if text.startswith("Not implemented"):
             return UnsupportedError(text)
-        return as_cast_error(text) or InvalidRequestError(text)
+        return find_cast_error(text) or InvalidRequestError(text)
+
+
+def _check_node(node: dict[str, Any], tables: Collection[str]) -> None:
+    match node:
+        case {"type": "TABLE_FUNCTION", "function": function}:
+            name = function.get("function_name", "").lower()
+            if name not in _ALLOWED_TABLE_FUNCTIONS:
+                raise UnsupportedError(f"the table function {name} is not available")
+        case {"function_name": str(name)} if name.lower() in _REFUSED_FUNCTIONS:
+            raise UnsupportedError(f"the function {name} is not available")
+        case {"type": "BASE_TABLE", "table_name": name, "schema_name": schema}:
+            if schema or name.lower() not in tables:
+                raise UnsupportedError(f'the table "{name}" cannot be read in this place')
+        case {"type": "SHOW_REF"}:
+            raise UnsupportedError("SHOW, DESCRIBE and SUMMARIZE cannot be part of a query")
+        case {"type": str(kind)} if kind.endswith("_QUERY_NODE"):
+            raise UnsupportedError("a statement that changes rows cannot be part of a query")
 
 
 class SandboxPool:
-    """Making one takes far longer than a small query, so idle ones are kept."""
+    """Idle sandboxes, which are reused because making one takes far longer than a small query."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -87,71 +146,17 @@ class SandboxPool:
             self._idle.pop().close()
 
     @contextmanager
-    def borrowed(self) -> Iterator[Sandbox]:
-        """After a failure, or a result left half read, it is not used again."""
+    def borrow(self) -> Iterator[Sandbox]:
+        """Lend a sandbox. After a failure, or a result left half read, it is not used again."""
         with self._lock:
             idle = self._idle.pop() if self._idle else None
         sandbox = idle or Sandbox(self._threads)
-        is_kept = False
+        is_returned = False
         try:
             yield sandbox
             with self._lock:
-                if is_kept := len(self._idle) < _MOST_IDLE:
+                if is_returned := len(self._idle) < _MAX_IDLE_SANDBOXES:
                     self._idle.append(sandbox)
         finally:
-            if not is_kept:
+            if not is_returned:
                 sandbox.close()
-
-
-# TODO fold into a docstring (sql.query.guard):
-# Admits a query by DuckDB's own reading of it, so two parsers that disagree open no gap.
-#
-# The sandbox's settings keep files, the network and Python out of reach. They leave open the spill
-# folder, and the functions that show settings or take SQL as text.
-
-
-_TABLE_FUNCTIONS = frozenset({"generate_series", "json_each", "json_tree", "range", "unnest"})
-_REFUSED_FUNCTIONS = frozenset(
-    {"current_setting", "getenv", "json_serialize_plan", "setseed", "sleep_ms", "write_log"}
-    # These macros stand for some of the above, or read DuckDB's own catalog.
-    | {"format_type", "get_block_size", "pg_get_constraintdef", "pg_get_viewdef", "pg_sleep"}
-)
-
-
-def admit(connection: duckdb.DuckDBPyConnection, sql: str, tables: Collection[str]) -> None:
-    ((text,),) = connection.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()
-    nodes: list[dict[str, Any]] = []
-
-    def keep(node: dict[str, Any]) -> dict[str, Any]:
-        nodes.append(node)
-        return node
-
-    try:
-        parsed = json.loads(text, object_hook=keep)
-    except RecursionError:
-        raise InvalidRequestError(TOO_DEEP) from None
-    if parsed["error"] and parsed["error_type"] == "parser":
-        raise InvalidRequestError(parsed["error_message"])
-    if parsed["error"] or len(parsed["statements"]) != 1:
-        raise UnsupportedError("a query must be one SELECT; a PIVOT must list its values with IN")
-    common = [entry["key"] for one in nodes for entry in one.get("cte_map", {}).get("map", ())]
-    known = {name.lower() for name in (*tables, *common)}
-    for node in nodes:
-        _check(node, known)
-
-
-def _check(node: dict[str, Any], tables: Collection[str]) -> None:
-    match node:
-        case {"type": "TABLE_FUNCTION", "function": function}:
-            name = function.get("function_name", "").lower()
-            if name not in _TABLE_FUNCTIONS:
-                raise UnsupportedError(f"the table function {name} is not available")
-        case {"function_name": str(name)} if name.lower() in _REFUSED_FUNCTIONS:
-            raise UnsupportedError(f"the function {name} is not available")
-        case {"type": "BASE_TABLE", "table_name": name, "schema_name": schema}:
-            if schema or name.lower() not in tables:
-                raise UnsupportedError(f'the table "{name}" cannot be read in this place')
-        case {"type": "SHOW_REF"}:
-            raise UnsupportedError("SHOW, DESCRIBE and SUMMARIZE cannot be part of a query")
-        case {"type": str(kind)} if kind.endswith("_QUERY_NODE"):
-            raise UnsupportedError("a statement that changes rows cannot be part of a query")

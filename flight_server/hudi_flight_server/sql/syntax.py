@@ -1,4 +1,11 @@
-"""SQL text to one syntax tree, and a tree back to the text that DuckDB runs."""
+"""Syntax trees: parsing a statement, writing the text that DuckDB runs, and building literals.
+
+The dialect is DuckDB's, with time travel clauses, Spark's quoted names and the statements of
+`grammar`. sqlglot is set up to leave function calls as they were written, so that DuckDB gets the
+user's query and not a translation of it.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -16,21 +23,133 @@ from hudi_flight_engine.spi import decoded_type, is_bytes, is_text
 from hudi_flight_server.sql.grammar import Grammar
 
 TOO_DEEP = "the statement is nested too deeply"
-_LONGEST_KEPT = 8192
-_MOST_REREAD_TOKENS = 50_000
-_REREADS_OF_A_TOKEN = 8
-_PLACE = "place"
-_OWN_SYNTAX = frozenset({"CAST", "EXTRACT", "OVERLAY", "POSITION", "SUBSTRING", "TRIM", "TRY_CAST"})
+ASSIGNED_TO = "assigned to"
+"""Marks a CAST that the server wrote for a column, with that column's name. It must be exact."""
+PARAMETER_COLUMN = "hudi#$"
+"""The prefix of the columns that stand for parameters, when a statement has many rows of them."""
+
+_MAX_CACHED_LENGTH = 8192
+_BACKTRACKING_ALLOWANCE = 50_000
+_BACKTRACKING_PER_TOKEN = 8
+_TEXT_OFFSET = "offset in the text"
+_FUNCTIONS_WITH_OWN_SYNTAX = frozenset(
+    {"CAST", "EXTRACT", "OVERLAY", "POSITION", "SUBSTRING", "TRIM", "TRY_CAST"}
+)
+
+_TYPE_NAMES: dict[pa.DataType, str] = {
+    pa.bool_(): "BOOLEAN",
+    pa.int8(): "TINYINT",
+    pa.int16(): "SMALLINT",
+    pa.int32(): "INT",
+    pa.int64(): "BIGINT",
+    pa.uint8(): "UTINYINT",
+    pa.uint16(): "USMALLINT",
+    pa.uint32(): "UINTEGER",
+    pa.uint64(): "UBIGINT",
+    pa.float32(): "FLOAT",
+    pa.float64(): "DOUBLE",
+    pa.date32(): "DATE",
+    pa.date64(): "DATE",
+}
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def parse_statement(sql: str) -> exp.Expr:
+    """Parse the one statement in the text. Every parameter in it gets a number, from 1."""
+    # A client sends the same text to prepare, to plan and to fetch.
+    return _parse(sql) if len(sql) > _MAX_CACHED_LENGTH else _parse_cached(sql).copy()
+
+
+def tokenize(sql: str) -> list[Token]:
+    """Split a text that `parse_statement` has accepted into tokens."""
+    return _HudiDialect().tokenize(sql)
+
+
+def is_query(tree: exp.Expr) -> bool:
+    return isinstance(tree, exp.Query | exp.Values | exp.Pivot)
+
+
+def render(tree: exp.Expr, *, copy: bool = True) -> str:
+    """Write a tree as SQL for DuckDB. Without `copy`, the tree may be changed."""
+    return _generate(_Generator(**_GENERATOR_OPTIONS), tree, copy)
+
+
+def render_marked(tree: exp.Expr, mark: Callable[[exp.Expr, str], str]) -> str:
+    """Like `render`, but pass each node's text through `mark`. The tree may be changed."""
+    writer = _MarkingGenerator(**_GENERATOR_OPTIONS)
+    writer.mark = mark
+    return _generate(writer, tree, False)
+
+
+@lru_cache(maxsize=16)
+def _parse_cached(sql: str) -> exp.Expr:
+    return _parse(sql)
+
+
+def _parse(sql: str) -> exp.Expr:
+    try:
+        parsed = _HudiDialect().parse(sql)
+    except TokenError as error:
+        raise InvalidRequestError("the statement has an unclosed quote or a bad token") from error
+    except ParseError as error:
+        raise InvalidRequestError(_describe_parse_error(error)) from error
+    except RecursionError:
+        raise InvalidRequestError(TOO_DEEP) from None
+    trees = [tree for tree in parsed if tree and not isinstance(tree, exp.Semicolon)]
+    if len(trees) != 1:
+        raise InvalidRequestError(f"expected one SQL statement, not {len(trees)}")
+    _number_parameters(trees[0])
+    return trees[0]
+
+
+def _number_parameters(tree: exp.Expr) -> None:
+    """Turn each `?` into `$1`, `$2` and so on, in the order of the text."""
+    parameters = list(tree.find_all(exp.Placeholder))
+    question_marks = [one for one in parameters if _TEXT_OFFSET in one.meta]
+    if question_marks and len(question_marks) < len(parameters):
+        raise InvalidRequestError("write all parameters as ?, or all as $1, $2 and so on")
+    question_marks.sort(key=lambda one: one.meta[_TEXT_OFFSET])
+    for number, parameter in enumerate(question_marks, 1):
+        parameter.set("this", str(number))
+    numbers = {one.name for one in parameters}
+    if numbers != {str(number + 1) for number in range(len(numbers))}:
+        raise InvalidRequestError("write parameters as ?, or as $1, $2 and so on with no gap")
+
+
+def _describe_parse_error(error: ParseError) -> str:
+    if isinstance(error.__cause__, RecursionError):
+        return TOO_DEEP
+    # sqlglot's own message has terminal colours and names its classes.
+    first = error.errors[0] if error.errors else {}
+    if not first.get("highlight"):
+        return "syntax error"
+    return f"syntax error near {first['highlight'][:50]!r}, line {first['line']}"
+
+
+def _generate(writer: _Generator, tree: exp.Expr, copy: bool) -> str:
+    try:
+        return writer.generate(tree, copy=copy)
+    except SqlglotError as error:
+        raise UnsupportedError(f"cannot run this SQL: {error}") from error
+    except RecursionError:
+        raise InvalidRequestError(TOO_DEEP) from None
+
+
+# The dialect. The methods of these classes override sqlglot's.
 
 
 class Explain(exp.Expression):
+    """The tree of `EXPLAIN statement`, which sqlglot would leave unparsed."""
+
     arg_types: ClassVar = {"this": True}
 
 
 class _Parser(Grammar):
     # Calls then keep the name and the arguments that were written, as `exp.Anonymous`.
     FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]] = {}
-    FUNCTION_PARSERS: ClassVar = {name: DuckDBParser.FUNCTION_PARSERS[name] for name in _OWN_SYNTAX}
+    FUNCTION_PARSERS: ClassVar = {
+        name: DuckDBParser.FUNCTION_PARSERS[name] for name in _FUNCTIONS_WITH_OWN_SYNTAX
+    }
     # Otherwise `range < 3` starts a type.
     TYPE_TOKENS: ClassVar = DuckDBParser.TYPE_TOKENS - {TokenType.RANGE}
     VERSION_PHRASES: ClassVar = {
@@ -44,12 +163,13 @@ class _Parser(Grammar):
         TokenType.PLACEHOLDER: lambda self: self._parse_question_mark(),
     }
 
-    _reread_tokens = 0
+    _backtracked_tokens = 0
 
     def _retreat(self, index: int) -> None:
-        """Some nestings double the backtracking at each level, and nothing can interrupt it."""
-        self._reread_tokens += max(0, self._index - index)
-        if self._reread_tokens > _MOST_REREAD_TOKENS + _REREADS_OF_A_TOKEN * len(self._tokens):
+        """Bound the backtracking, which some nestings double at each level, uninterruptibly."""
+        self._backtracked_tokens += max(0, self._index - index)
+        limit = _BACKTRACKING_ALLOWANCE + _BACKTRACKING_PER_TOKEN * len(self._tokens)
+        if self._backtracked_tokens > limit:
             raise InvalidRequestError(TOO_DEEP)
         super()._retreat(index)
 
@@ -60,15 +180,15 @@ class _Parser(Grammar):
 
     def _parse_question_mark(self) -> exp.Placeholder:
         placeholder = exp.Placeholder()
-        placeholder.meta[_PLACE] = self._prev.start
+        placeholder.meta[_TEXT_OFFSET] = self._prev.start
         return placeholder
 
     def _warn_unsupported(self) -> None:
-        """Such a statement is refused, and a client's text does not belong in the log."""
+        """Log nothing. Such a statement is refused, and a client's text does not belong in logs."""
 
 
 class _Generator(DuckDBGenerator):
-    """Writes these as they were, where sqlglot would need to know the function."""
+    """Writes aggregates' modifiers as they came. sqlglot would need to know the function."""
 
     # Otherwise `string_agg(DISTINCT a, '-')` gets one argument, a pair.
     MULTI_ARG_DISTINCT = True
@@ -93,9 +213,7 @@ class _MarkingGenerator(_Generator):
         return self.mark(expression, text) if isinstance(expression, exp.Expr) and not key else text
 
 
-class _Hudi(DuckDB):
-    """DuckDB's SQL, with time travel and Spark's quoted names."""
-
+class _HudiDialect(DuckDB):
     Parser = _Parser
     Generator = _Generator
 
@@ -109,150 +227,56 @@ class _Hudi(DuckDB):
         }
 
 
-_WRITING: dict[str, Any] = {
-    "dialect": _Hudi,
+_GENERATOR_OPTIONS: dict[str, Any] = {
+    "dialect": _HudiDialect,
     "comments": False,
     "normalize_functions": False,
     "unsupported_level": ErrorLevel.RAISE,
 }
 
 
-def parse_statement(sql: str) -> exp.Expr:
-    """The one statement in the text. Every parameter in it has a number, from 1."""
-    # A client sends the same text to prepare, to plan and to fetch.
-    return _parse(sql) if len(sql) > _LONGEST_KEPT else _parse_and_keep(sql).copy()
-
-
-@lru_cache(maxsize=16)
-def _parse_and_keep(sql: str) -> exp.Expr:
-    return _parse(sql)
-
-
-def _parse(sql: str) -> exp.Expr:
-    try:
-        trees = [t for t in _Hudi().parse(sql) if t and not isinstance(t, exp.Semicolon)]
-    except TokenError as error:
-        raise InvalidRequestError("the statement has an unclosed quote or a bad token") from error
-    except ParseError as error:
-        raise InvalidRequestError(_explain(error)) from error
-    except RecursionError:
-        raise InvalidRequestError(TOO_DEEP) from None
-    if len(trees) != 1:
-        raise InvalidRequestError(f"expected one SQL statement, not {len(trees)}")
-    _number_parameters(trees[0])
-    return trees[0]
-
-
-def tokenize(sql: str) -> list[Token]:
-    """Of a text that `parse` has taken."""
-    return _Hudi().tokenize(sql)
-
-
-def is_query(tree: exp.Expr) -> bool:
-    return isinstance(tree, exp.Query | exp.Values | exp.Pivot)
-
-
-def render(tree: exp.Expr, *, copy: bool = True) -> str:
-    """Without `copy`, the tree may be changed."""
-    return _generate(_Generator(**_WRITING), tree, copy)
-
-
-def render_marked(tree: exp.Expr, mark: Callable[[exp.Expr, str], str]) -> str:
-    """`mark` may add to the text of each node. The tree may be changed."""
-    writer = _MarkingGenerator(**_WRITING)
-    writer.mark = mark
-    return _generate(writer, tree, False)
-
-
-def _generate(writer: _Generator, tree: exp.Expr, copy: bool) -> str:
-    try:
-        return writer.generate(tree, copy=copy)
-    except SqlglotError as error:
-        raise UnsupportedError(f"cannot run this SQL: {error}") from error
-    except RecursionError:
-        raise InvalidRequestError(TOO_DEEP) from None
-
-
-def _number_parameters(tree: exp.Expr) -> None:
-    parameters = list(tree.find_all(exp.Placeholder))
-    marks = [one for one in parameters if _PLACE in one.meta]
-    if marks and len(marks) < len(parameters):
-        raise InvalidRequestError("write all parameters as ?, or all as $1, $2 and so on")
-    for number, mark in enumerate(sorted(marks, key=lambda one: one.meta[_PLACE]), 1):
-        mark.set("this", str(number))
-    numbers = {one.name for one in parameters}
-    if numbers != {str(number + 1) for number in range(len(numbers))}:
-        raise InvalidRequestError("write parameters as ?, or as $1, $2 and so on with no gap")
-
-
-def _explain(error: ParseError) -> str:
-    if isinstance(error.__cause__, RecursionError):
-        return TOO_DEEP
-    # sqlglot's own message has terminal colours and names its classes.
-    first = error.errors[0] if error.errors else {}
-    if not first.get("highlight"):
-        return "syntax error"
-    return f"syntax error near {first['highlight'][:50]!r}, line {first['line']}"
-
-
-ASSIGNED_TO = "assigned to"
-"""Marks a CAST that the server wrote for a column, with that column's name. It must be exact."""
-PARAMETER_COLUMN = "hudi#$"
-"""How the columns of many rows of parameters begin."""
-
-_TYPE_NAMES: dict[pa.DataType, str] = {
-    pa.bool_(): "BOOLEAN",
-    pa.int8(): "TINYINT",
-    pa.int16(): "SMALLINT",
-    pa.int32(): "INT",
-    pa.int64(): "BIGINT",
-    pa.uint8(): "UTINYINT",
-    pa.uint16(): "USMALLINT",
-    pa.uint32(): "UINTEGER",
-    pa.uint64(): "UBIGINT",
-    pa.float32(): "FLOAT",
-    pa.float64(): "DOUBLE",
-    pa.date32(): "DATE",
-    pa.date64(): "DATE",
-}
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-
-
-def to_literal(value: "pa.Scalar[Any]") -> exp.Expr:
-    """Text stays without a type, so that it is read as whatever stands beside it."""
-    if isinstance(value, pa.DictionaryScalar):
-        return to_literal(value.value) if value.is_valid else exp.null()
-    if is_text(value.type):
-        return _text(value.as_py()) if value.is_valid else exp.null()
-    if value.type == pa.null():
-        return exp.null()
-    to = to_sql_type(value.type)
-    return exp.Cast(this=_untyped(value) if value.is_valid else exp.null(), to=to)
-
-
-def to_sql_type(type: pa.DataType) -> exp.DataType:
-    type = decoded_type(type)
-    if isinstance(type, pa.MapType):
-        return _nested("MAP", [to_sql_type(type.key_type), to_sql_type(type.item_type)])
-    if isinstance(type, _LISTS):
-        return _nested("ARRAY", [to_sql_type(type.value_type)])
-    if isinstance(type, pa.StructType):
-        fields = [exp.ColumnDef(this=quoted(one.name), kind=to_sql_type(one.type)) for one in type]
-        return _nested("STRUCT", fields)
-    return _parsed_type(_leaf_name(type)).copy()
+# Arrow values and types as nodes of a tree
 
 
 def quoted(name: str) -> exp.Identifier:
     return exp.Identifier(this=name, quoted=True)
 
 
+def to_literal(value: pa.Scalar[Any]) -> exp.Expr:
+    """Build the literal for a value, cast to its type.
+
+    Text stays without a type, so that it is read as whatever stands beside it.
+    """
+    if isinstance(value, pa.DictionaryScalar):
+        return to_literal(value.value) if value.is_valid else exp.null()
+    if is_text(value.type):
+        return _string_literal(value.as_py()) if value.is_valid else exp.null()
+    if value.type == pa.null():
+        return exp.null()
+    to = to_sql_type(value.type)
+    return exp.Cast(this=_untyped_literal(value) if value.is_valid else exp.null(), to=to)
+
+
+def to_sql_type(type: pa.DataType) -> exp.DataType:
+    """Build DuckDB's type for an Arrow type."""
+    type = decoded_type(type)
+    if isinstance(type, pa.MapType):
+        return _nested_type("MAP", [to_sql_type(type.key_type), to_sql_type(type.item_type)])
+    if isinstance(type, _LIST_TYPES):
+        return _nested_type("ARRAY", [to_sql_type(type.value_type)])
+    if isinstance(type, pa.StructType):
+        fields = [exp.ColumnDef(this=quoted(one.name), kind=to_sql_type(one.type)) for one in type]
+        return _nested_type("STRUCT", fields)
+    return _parse_type(_leaf_type_name(type)).copy()
+
+
 @lru_cache(maxsize=256)
-def _parsed_type(name: str) -> exp.DataType:
-    """Each cell of VALUES needs one, and to copy is far quicker than to parse."""
+def _parse_type(name: str) -> exp.DataType:
+    # Cached, since each cell of VALUES needs a type, and to copy is far quicker than to parse.
     return exp.DataType.build(name, dialect="duckdb")
 
 
-def _leaf_name(type: pa.DataType) -> str:
+def _leaf_type_name(type: pa.DataType) -> str:
     if is_text(type) or type == pa.null():
         return "VARCHAR"
     if is_bytes(type):
@@ -270,33 +294,33 @@ def _leaf_name(type: pa.DataType) -> str:
     return _TYPE_NAMES[type]
 
 
-def _nested(kind: str, children: list[Any]) -> exp.DataType:
+def _nested_type(kind: str, children: list[Any]) -> exp.DataType:
     return exp.DataType(this=exp.DType[kind], expressions=children, nested=True)
 
 
-def _untyped(value: Any) -> exp.Expr:
+def _untyped_literal(value: Any) -> exp.Expr:
     type = value.type
     if isinstance(type, pa.MapType):
         return _call("map_from_entries", exp.Array(expressions=list(map(to_literal, value.values))))
-    if isinstance(type, _LISTS):
+    if isinstance(type, _LIST_TYPES):
         return exp.Array(expressions=list(map(to_literal, value.values)))
     if isinstance(type, pa.StructType):
         fields = [
-            exp.PropertyEQ(this=quoted(k), expression=to_literal(v)) for k, v in value.items()
+            exp.PropertyEQ(this=quoted(name), expression=to_literal(child))
+            for name, child in value.items()
         ]
         return exp.Struct(expressions=fields)
     if is_bytes(type):
-        return _call("unhex", _text(value.as_py().hex()))
+        return _call("unhex", _string_literal(value.as_py().hex()))
     if pa.types.is_duration(type):
-        return _text(f"{value.cast(pa.duration('us')).value} microseconds")
+        return _string_literal(f"{value.cast(pa.duration('us')).value} microseconds")
     if pa.types.is_decimal(type):
-        return _text(format(value.as_py(), "f"))
-    return _text(value.cast(pa.string()).as_py())
+        return _string_literal(format(value.as_py(), "f"))
+    return _string_literal(value.cast(pa.string()).as_py())
 
 
-def _text(text: str) -> exp.Expr:
-    """SQL text has no way to spell a zero character."""
-    if "\0" in text:
+def _string_literal(text: str) -> exp.Expr:
+    if "\0" in text:  # SQL text has no way to write a zero character
         return _call("decode", _call("unhex", exp.Literal.string(text.encode().hex())))
     return exp.Literal.string(text)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import flight
 
 from hudi_flight_server.flight.sql_messages import encode, pack
-from hudi_flight_server.sql.service import StatementHandle
+from hudi_flight_server.sql.runner import StatementHandle
 from tests.support.access import fetch, ingest, query, sql_command, sql_put
 from tests.support.server import TRIP_COLUMNS, Wire, command, ticket, trips
 

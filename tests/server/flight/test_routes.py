@@ -14,7 +14,7 @@ from hudi_flight_server.flight import sql_messages
 from hudi_flight_server.flight.service import FlightService
 from hudi_flight_server.flight.wire import SQL_ACTIONS
 from hudi_flight_server.server import Server
-from hudi_flight_server.sql import procedures, resolver, statements
+from hudi_flight_server.sql import procedures, resolver, runner
 from tests.server.flight import routes
 from tests.support.access import fetch, query, sql_command, wire_as, wire_with, write_users
 from tests.support.server import refused, tuples
@@ -98,7 +98,7 @@ def test_no_route_is_left_out():
         *get_args(Operation),
         *SQL_ACTIONS,
         *(name for name in sql_messages._MESSAGES if name.startswith(("Command", "Ticket"))),
-        *(kind.__name__ for kind in statements._KINDS),
+        *(kind.__name__ for kind in runner._HANDLERS),
         *(f"Call {name}" for name in procedures._RESULTS),
         *resolver._FUNCTIONS,
     }

@@ -10,7 +10,7 @@ from pyarrow import flight
 from hudi_flight_engine.read import plan as scan_plan
 from hudi_flight_server.flight.sql_messages import decode, encode, pack, unpack
 from hudi_flight_server.server import Server
-from hudi_flight_server.sql.service import StatementHandle
+from hudi_flight_server.sql.runner import StatementHandle
 from tests.support.server import refused, serving, trips, tuples
 
 pytestmark = pytest.mark.sql

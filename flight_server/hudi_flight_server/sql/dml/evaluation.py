@@ -39,8 +39,7 @@ from hudi_flight_server.sql.dml.target import (
     type_at_path,
 )
 from hudi_flight_server.sql.dml.trees import aliased, column, is_default, select, struct, union_all
-from hudi_flight_server.sql.execution import ExtraTables
-from hudi_flight_server.sql.resolver import SERVER_ADDED
+from hudi_flight_server.sql.resolver import SERVER_ADDED, ExtraTables
 
 _OLD_VALUE_PREFIX = "the old "
 _ACTIONS_WITH_VALUES = (RowAction.UPDATE, RowAction.INSERT)

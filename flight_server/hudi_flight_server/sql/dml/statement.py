@@ -15,7 +15,6 @@ from hudi_flight_engine import Table, WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.spi import (
     CardinalityViolationError,
-    ScanSplit,
     Transaction,
     TransactionConflictError,
     TransactionRetries,
@@ -27,7 +26,6 @@ from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.dml.update_delete import DeleteStatement, UpdateStatement
 from hudi_flight_server.sql.execution import Execution, RowsChanged
 from hudi_flight_server.sql.query import max_duckdb_bytes
-from hudi_flight_server.sql.tables import StatementTables, TableRead
 
 DmlTree = exp.Insert | exp.Update | exp.Delete | exp.Merge
 DmlStatement = InsertStatement | UpdateStatement | DeleteStatement | MergeStatement
@@ -50,7 +48,7 @@ def run_dml(execution: Execution, tree: DmlTree, parameters: pa.Table) -> RowsCh
                         return _report(statement, earlier)
 
                     # 3. Evaluate the statement on it: to row actions, or an INSERT's rows.
-                    pinned = _on_snapshot(execution, statement.table, transaction)
+                    pinned = execution.with_snapshot(statement.table, transaction.scan())
                     target = TargetTable(pinned, statement.table)
                     transaction.add(statement.evaluate(target, spools))
                     execution.cancellation.check()
@@ -118,13 +116,6 @@ def _begin(execution: Execution, table: Table, retries: TransactionRetries) -> T
         request_id=execution.request.id,
         fingerprint=execution.request.fingerprint,
     )
-
-
-def _on_snapshot(execution: Execution, name: str, transaction: Transaction) -> Execution:
-    tables, snapshot = StatementTables(execution.tables.session), transaction.snapshot
-    part = ScanSplit.whole(snapshot, tables.session.runtime.clock())
-    tables.parts[TableRead(name).key] = str(part)
-    return replace(execution, tables=tables)
 
 
 def _report(statement: DmlStatement, result: WriteResult) -> RowsChanged:

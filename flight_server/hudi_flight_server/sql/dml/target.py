@@ -35,7 +35,7 @@ class TargetTable:
     def __init__(self, execution: Execution, name: str) -> None:
         self.execution = execution
         self.name = name
-        self._snapshot = execution.tables.snapshot(TableRead(name)).whole.plan.snapshot
+        self._snapshot = execution.tables.snapshot(TableRead(name)).scan.plan.snapshot
         self.config = self._snapshot.config
         self.schema = self._snapshot.schema.arrow
         self.adds_columns = self.config.schema_strategy == "merge"

@@ -38,7 +38,8 @@ from hudi_flight_server.sql.dml.trees import (
     relation,
     select,
 )
-from hudi_flight_server.sql.execution import Execution, ExtraTables
+from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.resolver import ExtraTables
 
 _UPDATED, _LAST_RUN = "hudi#updated", "hudi#last run"
 

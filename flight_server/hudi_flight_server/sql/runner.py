@@ -1,0 +1,279 @@
+"""The entry point of SQL: `SqlRunner`, which a transport calls to plan and run statements.
+
+A query takes two calls. `plan` chooses its snapshots and returns tickets, and `fetch` runs one of
+those. A ticket holds the text, the parameters and the snapshots, so any server can take it. Every
+other statement runs at once. To add a kind of statement, add its function to `_HANDLERS`.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import uuid
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import astuple, dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+from sqlglot import exp
+
+from hudi_flight.protocol.flight_sql import IS_COUNT, IS_DUPLICATE, WARNINGS
+from hudi_flight.protocol.ipc import check_utf8_names, split_batch
+from hudi_flight_engine import Runtime
+from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
+from hudi_flight_engine.spi import ScanSplit, read_whole
+from hudi_flight_server.core.limits import check_statement
+from hudi_flight_server.core.session import Session
+from hudi_flight_server.core.upload import Upload
+from hudi_flight_server.sql import ddl, grammar, inspection, procedures
+from hudi_flight_server.sql.cancellation import CancellationToken
+from hudi_flight_server.sql.dml.statement import run_dml, run_truncate
+from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.parameters import (
+    NO_PARAMETERS,
+    bind_nulls,
+    bind_parameters,
+    check_parameter_count,
+    infer_parameter_schema,
+    normalize_parameters,
+)
+from hudi_flight_server.sql.request_id import EXAMPLE, explain_unknown_outcome, find_request_id
+from hudi_flight_server.sql.sandbox import SandboxPool
+from hudi_flight_server.sql.syntax import Explain, is_query, parse_statement
+from hudi_flight_server.sql.tables import QuerySnapshots, StatementTables, TableRead
+
+_HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged | pa.Table]] = {
+    exp.Insert: run_dml,
+    exp.Update: run_dml,
+    exp.Delete: run_dml,
+    exp.Merge: run_dml,
+    exp.TruncateTable: run_truncate,
+    grammar.Create: ddl.create,
+    grammar.Alter: ddl.alter,
+    exp.Drop: ddl.drop,
+    grammar.CallProcedure: procedures.call,
+    exp.Show: inspection.run_show_tables,
+    grammar.ShowCreate: inspection.run_show_create,
+    exp.Describe: inspection.run_describe,
+    Explain: inspection.run_explain,
+}
+"""What runs each statement that is not a query, given its tree and its rows of parameters.
+
+A result with rows must be small, since it travels in a ticket.
+"""
+
+_COUNT_SCHEMA = pa.schema({"count": pa.int64()}, {IS_COUNT: b"true"})
+_MAX_CANCELLED_RUNS = 1024
+_ARGUMENT_PREFIX = "value of "
+
+
+class SqlRunner:
+    """Runs SQL for any transport. A server has one, which owns the DuckDB sandboxes."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._sandboxes = SandboxPool(runtime.workers)
+        self._cancelled: deque[str] = deque(maxlen=_MAX_CANCELLED_RUNS)
+
+    def close(self) -> None:
+        self._sandboxes.close()
+
+    def describe(self, session: Session, sql: str) -> tuple[pa.Schema | None, pa.Schema]:
+        """Return a statement's result schema, or None for a count, and that of its parameters."""
+        execution, tree = self._begin(session), _parse(session, sql)
+        _check_supported(tree)
+        parameters = infer_parameter_schema(execution, tree)
+        if is_query(tree):
+            query = bind_nulls(tree, parameters) if parameters else tree
+            return execution.result_schema(query), parameters
+        if isinstance(tree, grammar.CallProcedure):
+            return procedures.call_schema(execution, tree), parameters
+        return inspection.RESULT_SCHEMAS.get(type(tree)), parameters
+
+    def result_schema(self, session: Session, sql: str) -> pa.Schema:
+        """Return the schema of what `fetch` would give for a statement."""
+        return self.describe(session, sql)[0] or _COUNT_SCHEMA
+
+    def plan(
+        self, session: Session, handle: StatementHandle
+    ) -> tuple[pa.Schema, list[StatementHandle]]:
+        """Return a statement's result schema, and the tickets by which to fetch the result.
+
+        Anything but a query runs now, since its ticket may never be used.
+        """
+        execution, tree = self._begin(session), _parse_handle(session, handle)
+        if not is_query(tree):
+            result = _run_statement(execution, tree, handle)
+            rows = _count_table(result) if isinstance(result, RowsChanged) else result
+            return rows.schema, [StatementHandle(rows=rows)]
+        schema, endpoints = execution.plan_endpoints(_bind_query(tree, handle))
+        run = uuid.uuid4().hex
+        return schema, [replace(handle, snapshots=one, run=run) for one in endpoints]
+
+    def fetch(
+        self, session: Session, ticket: StatementHandle
+    ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+        """Return a ticket's schema, and its rows in batches that fit one message each."""
+        execution = self._begin(session, ticket)
+        batches = _read_ticket(execution, ticket)
+        first = next(batches)
+        return first.schema, _send_batches(session, execution.cancellation, first, batches)
+
+    def update(self, session: Session, handle: StatementHandle) -> int:
+        """Run a statement and return its count of rows. Any other result is thrown away."""
+        execution, tree = self._begin(session), _parse_handle(session, handle)
+        if not is_query(tree):
+            result = _run_statement(execution, tree, handle)
+            return result.count if isinstance(result, RowsChanged) else 0
+        with closing(execution.batches(_bind_query(tree, handle))) as batches:
+            for _ in batches:
+                pass
+        return 0
+
+    def cancel(self, ticket: StatementHandle) -> bool:
+        """Stop all tickets that were planned with this one. Return False if it is no query's."""
+        if ticket.run:
+            self._cancelled.append(ticket.run)
+        return bool(ticket.run)
+
+    def _begin(self, session: Session, ticket: StatementHandle | None = None) -> Execution:
+        run, planned = (ticket.run, ticket.snapshots) if ticket else ("", None)
+        cancellation = CancellationToken(
+            session.settings.sql_timeout, lambda: run in self._cancelled or session.is_cancelled()
+        )
+        return Execution(StatementTables(session, planned), cancellation, self._sandboxes)
+
+
+def receive_parameters(session: Session, upload: Upload) -> pa.Table:
+    """Receive a statement's rows of parameters, which must fit in memory."""
+    rows = upload.receive_until_close()
+    if rows.nbytes > session.runtime.memory.step_bytes:
+        raise TooLargeError("the parameters are too large; send fewer rows, or use bulk ingest")
+    return normalize_parameters(read_whole(rows))
+
+
+def _parse(session: Session, sql: str) -> exp.Expr:
+    check_statement(sql, session.settings)
+    return parse_statement(sql)
+
+
+def _parse_handle(session: Session, handle: StatementHandle) -> exp.Expr:
+    tree = _parse(session, handle.sql)
+    check_parameter_count(tree, handle.rows)
+    _check_supported(tree)
+    return tree
+
+
+def _check_supported(tree: exp.Expr) -> None:
+    if is_query(tree) or type(tree) in _HANDLERS:
+        return
+    if isinstance(tree, exp.Transaction | exp.Commit | exp.Rollback):
+        raise UnsupportedError("there are no SQL transactions; each statement commits by itself")
+    if isinstance(tree, exp.Condition | exp.Alias):
+        raise InvalidRequestError("syntax error: expected a statement, such as SELECT")
+    word = tree.name if isinstance(tree, exp.Command) else tree.key
+    raise UnsupportedError(f"this server does not support this {word.upper()} statement")
+
+
+def _bind_query(tree: exp.Expr, handle: StatementHandle) -> exp.Expr:
+    return bind_parameters(tree, handle.rows) if handle.rows.num_columns else tree
+
+
+def _run_statement(
+    execution: Execution, tree: exp.Expr, handle: StatementHandle
+) -> RowsChanged | pa.Table:
+    request = find_request_id(handle.sql, handle.rows)
+    execution = replace(execution, request=request, feeds_write=True)
+    with explain_unknown_outcome(request.id, f"begins with {EXAMPLE}"):
+        return _HANDLERS[type(tree)](execution, tree, handle.rows)
+
+
+def _count_table(changed: RowsChanged) -> pa.Table:
+    metadata = {IS_COUNT: b"true"}
+    if changed.warnings:
+        metadata[WARNINGS] = json.dumps(changed.warnings).encode()
+    if changed.duplicate:
+        metadata[IS_DUPLICATE] = b"true"
+    return pa.table([[changed.count]], schema=_COUNT_SCHEMA.with_metadata(metadata))
+
+
+def _read_ticket(
+    execution: Execution, ticket: StatementHandle
+) -> Generator[pa.RecordBatch, None, None]:
+    """Yield at least one batch. Whatever the ticket says, only a query runs."""
+    if not ticket.sql:
+        yield from ticket.rows.to_batches() or [pa.RecordBatch.from_pylist([], ticket.rows.schema)]
+        return
+    tree = _parse_handle(execution.tables.session, ticket)
+    if not is_query(tree):
+        raise InvalidRequestError("the ticket is not that of a query")
+    yield from execution.batches(_bind_query(tree, ticket))
+
+
+def _send_batches(
+    session: Session,
+    cancellation: CancellationToken,
+    first: pa.RecordBatch,
+    rest: Generator[pa.RecordBatch, None, None],
+) -> Iterator[pa.RecordBatch]:
+    """Hand out a result. While the client holds it up, only the watchdog's clock runs."""
+    with closing(rest):
+        for batch in chain.from_iterable(map(split_batch, chain([first], rest))):
+            cancellation.check()
+            session.context.count("sent", batch)
+            with cancellation.paused(), session.watchdog.waiting_for_client(rest.close):
+                yield batch
+
+
+@dataclass(frozen=True)
+class StatementHandle:
+    """A prepared statement or a ticket. It holds all that it stands for, so any server will do."""
+
+    sql: str = ""
+    rows: pa.Table = field(default_factory=lambda: NO_PARAMETERS)
+    """The parameters. With no SQL, the result of a statement that has run already."""
+    snapshots: QuerySnapshots = field(default_factory=QuerySnapshots)
+    """What a ticket's query was planned on."""
+    run: str = ""
+    """The id that the tickets of one `plan` share, and are cancelled by."""
+
+    def encode(self) -> bytes:
+        """Serialise it for a client. This is the only place where a query's snapshots are text."""
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.rows.schema) as writer:
+            writer.write_table(self.rows)
+        rows = base64.b64encode(sink.getvalue().to_pybytes()).decode()
+        return json.dumps([self.sql, rows, _encode_snapshots(self.snapshots), self.run]).encode()
+
+    @classmethod
+    def decode(cls, raw: bytes) -> StatementHandle:
+        """Read what `encode` gave. It comes from a client, so nothing in it is trusted."""
+        try:
+            sql, encoded_rows, texts, run = json.loads(raw)
+            if not all(isinstance(text, str) for text in (sql, run, *texts.values())):
+                raise ValueError("expected text")
+            sql.encode()  # fails for a lone surrogate
+            rows = pa.ipc.open_stream(base64.b64decode(encoded_rows)).read_all()
+            check_utf8_names(rows.schema)
+            rows.validate(full=True)
+            snapshots = _decode_snapshots(texts)
+        except (ValueError, TypeError, AttributeError, RecursionError, OSError, pa.ArrowException):
+            raise InvalidRequestError("the statement handle is malformed") from None
+        return cls(sql, rows, snapshots, run)
+
+
+def _encode_snapshots(snapshots: QuerySnapshots) -> dict[str, str]:
+    splits = {json.dumps(astuple(read)): str(split) for read, split in snapshots.splits.items()}
+    return splits | {_ARGUMENT_PREFIX + sql: value for sql, value in snapshots.arguments.items()}
+
+
+def _decode_snapshots(texts: dict[str, str]) -> QuerySnapshots:
+    snapshots = QuerySnapshots()
+    for key, text in texts.items():
+        if key.startswith(_ARGUMENT_PREFIX):
+            snapshots.arguments[key.removeprefix(_ARGUMENT_PREFIX)] = text
+        else:
+            snapshots.splits[TableRead(*json.loads(key))] = ScanSplit.parse(text)
+    return snapshots
