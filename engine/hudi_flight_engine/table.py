@@ -436,12 +436,14 @@ class Table:
     def describe(self) -> Description:
         """Return the table's schema, settings, size, and the maintenance that is due."""
         snapshot, scheduler = Snapshot(self._context.current()), self._writers.scheduler
-        return description.describe(snapshot, scheduler.last_error, scheduler.warnings(snapshot))
+        return description.build_description(
+            snapshot, scheduler.last_error, scheduler.warnings(snapshot)
+        )
 
     def backlog(self) -> dict[str, int]:
         """Count the maintenance that is due, as of the last call and with no look at storage."""
         state = self._context.loader.last_seen
-        found = description.backlog(Snapshot(state)) if state else {}
+        found = description.count_backlog(Snapshot(state)) if state else {}
         return found | {"failing_tables": int(self._writers.scheduler.last_error is not None)}
 
     def timeline(
@@ -449,7 +451,7 @@ class Table:
     ) -> list[TimelineEntry]:
         """List the instants, oldest first. A `limit` keeps the newest ones."""
         history = self._context.current().history
-        return description.timeline_entries(
+        return description.list_timeline_entries(
             history, archived=archived, pending=pending, limit=limit
         )
 

@@ -61,8 +61,8 @@ from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.merger import KEY, RecordMerger
 from hudi_flight_engine.read.plan import ScanPlan, ScanRequest, plan_read
 from hudi_flight_engine.read.pruning import list_matching_slices
-from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.read.scan import Scan, hold_back_checkpoint
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.columns import RECORD_KEY

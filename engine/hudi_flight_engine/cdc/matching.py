@@ -28,7 +28,7 @@ from hudi_flight_engine.arrow.arrays import (
 )
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.read.key_index import KeyRun
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.schema.columns import (
     RECORD_KEY,

@@ -34,8 +34,8 @@ from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
 from hudi_flight_engine.read.key_index import KeyRun, count_versions, get_block_versions
 from hudi_flight_engine.read.merger import KEY, KIND, RecordMerger, VersionKind
-from hudi_flight_engine.read.reader import SnapshotReader
 from hudi_flight_engine.read.scan import SlicePiece
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.columns import RECORD_KEY, SEQUENCE_NUMBER

@@ -78,7 +78,7 @@ from hudi_flight_engine.metadata.writer import (
     write_index_logs,
 )
 from hudi_flight_engine.read.file_group_reader import open_slice
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.columns import RECORD_KEY

@@ -27,7 +27,7 @@ from hudi_flight_engine.read.merger import (
     rank_versions,
 )
 from hudi_flight_engine.read.pruning import find_groups_with_keys, find_groups_without_keys
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.timeline.file_system_view import FileSlice

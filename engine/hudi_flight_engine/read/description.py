@@ -78,7 +78,9 @@ class SliceFiles:
         return cls(file_slice.partition, file_slice.file_id, base, logs)
 
 
-def describe(snapshot: Snapshot, last_error: str | None, warnings: tuple[str, ...]) -> Description:
+def build_description(
+    snapshot: Snapshot, last_error: str | None, warnings: tuple[str, ...]
+) -> Description:
     config, state = snapshot.config, snapshot.state
     return Description(
         type="mor" if config.merge_on_read else "cow",
@@ -93,7 +95,7 @@ def describe(snapshot: Snapshot, last_error: str | None, warnings: tuple[str, ..
         checkpoint=snapshot.checkpoint,
         earliest_retained=state.history.earliest_retained or None,
         savepoints=tuple(sorted(state.timeline.savepoints)),
-        backlog=backlog(snapshot),
+        backlog=count_backlog(snapshot),
         last_error=last_error,
         writers=dict(state.sequences),
         adopted=config.is_adopted,
@@ -101,7 +103,7 @@ def describe(snapshot: Snapshot, last_error: str | None, warnings: tuple[str, ..
     )
 
 
-def backlog(snapshot: Snapshot) -> dict[str, int]:
+def count_backlog(snapshot: Snapshot) -> dict[str, int]:
     """Count what waits for compaction, archival or rollback."""
     timeline = snapshot.state.timeline
     return {
@@ -111,7 +113,7 @@ def backlog(snapshot: Snapshot) -> dict[str, int]:
     }
 
 
-def timeline_entries(
+def list_timeline_entries(
     history: TableHistory, *, archived: bool, pending: bool, limit: int | None
 ) -> list[TimelineEntry]:
     """List the timeline, oldest first. With a limit, only the newest instants are listed."""

@@ -47,7 +47,7 @@ from hudi_flight_engine.read.merger import (
     RecordMerger,
     find_missing_values,
 )
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.columns import nulls
@@ -154,7 +154,7 @@ def _merge_slice(
     base, blocks = file_slice.base, reader.log_blocks(file_slice)
     if blocks:
         check_mergeable(reader)
-    if keys is not None and not _merges_by_column(reader, blocks):
+    if keys is not None and not merges_by_column(reader, blocks):
         if mask := _build_mask_for_keys(reader, base, blocks, keys):
             return _MergedSlice.from_mask(mask, blocks)
         return _MergedSlice(np.zeros(0, np.bool_), [])
@@ -174,7 +174,7 @@ def _merge_files(
         mask = _build_mask_on_disk(reader, base, blocks, log_bytes)
     else:
         mask = _build_mask(reader, base, blocks)
-    if not _merges_by_column(reader, blocks):
+    if not merges_by_column(reader, blocks):
         return _MergedSlice.from_mask(mask, blocks)
 
     untouched = ~mask.base_in_logs
@@ -357,7 +357,7 @@ def _count_base_rows(reader: SnapshotReader, base: BaseFile | None) -> int:
 # Merging column by column
 
 
-def _merges_by_column(reader: SnapshotReader, blocks: list[LogFileBlock]) -> bool:
+def merges_by_column(reader: SnapshotReader, blocks: list[LogFileBlock]) -> bool:
     return any(
         reader.config.merge_rules.partial_update_mode or block.is_partial for block in blocks
     )

@@ -48,7 +48,7 @@ from hudi_flight_engine.metadata.coverage import IndexCoverage, find_coverage, r
 from hudi_flight_engine.metadata.partitions import COLUMN_STATS
 from hudi_flight_engine.metadata.reader import KEY, IndexReader
 from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, open_view
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.schema.columns import META_COLUMNS

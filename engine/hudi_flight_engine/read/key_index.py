@@ -39,7 +39,7 @@ from hudi_flight_engine.format.bloom import KeyHashes
 from hudi_flight_engine.keygen.record_keys import KeyFormat, possible_key_formats
 from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, LogFileBlock
 from hudi_flight_engine.read.merger import KEY
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.columns import RECORD_KEY

@@ -26,7 +26,7 @@ from hudi_flight_engine.read.description import SliceFiles
 from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.key_index import KeyFilter
 from hudi_flight_engine.read.pruning import prune_by_statistics, prune_partitions
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.threads import concurrent_map

@@ -61,7 +61,7 @@ from hudi_flight_engine.read.index_access import (
 )
 from hudi_flight_engine.read.key_index import KeyFilter, is_indexed
 from hudi_flight_engine.read.merger import KEY
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY

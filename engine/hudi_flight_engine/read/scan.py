@@ -23,7 +23,7 @@ from hudi_flight_engine.read.key_index import KeyRun, get_block_versions, is_che
 from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.plan import CommitWindow, ScanPlan, ScanRequest, bind_request
 from hudi_flight_engine.read.pruning import prune_by_statistics, prune_partitions, prune_slices
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot

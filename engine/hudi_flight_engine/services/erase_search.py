@@ -43,7 +43,7 @@ from hudi_flight_engine.read.decoder import LogFileBlock, MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.plan import Filter
 from hudi_flight_engine.read.pruning import list_matching_slices
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.schema.projection import plan_projection
 from hudi_flight_engine.schema.table_schema import TableSchema

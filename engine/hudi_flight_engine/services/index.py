@@ -86,7 +86,7 @@ from hudi_flight_engine.metadata.writer import (
     write_index_logs,
     write_partition_marker,
 )
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import WriteStat
 from hudi_flight_engine.timeline.file_system_view import DataFile, FileGroupId, FileSlice

@@ -39,7 +39,7 @@ from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.keygen import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice, read_slice
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.timeline.commit_metadata import RowCounts

@@ -15,7 +15,7 @@ from hudi_flight_engine.config.table_config import SCHEMA_STRATEGIES
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
 from hudi_flight_engine.read.file_group_reader import open_slice
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.columns import FILE_NAME, PARTITION_PATH, RECORD_KEY
 from hudi_flight_engine.schema.evolution import ReconciledSchema, evolve_schema

@@ -6,7 +6,7 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.expr import parse_filter
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from tests.support.foreign import unpack
 from tests.support.tables import records
 from tests.support.watching import ColdTable

@@ -29,7 +29,7 @@ from hudi_flight_engine.metadata.partitions import FILES
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.read.decoder import MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice, read_slice
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.runtime import Runtime

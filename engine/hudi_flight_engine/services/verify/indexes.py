@@ -38,7 +38,7 @@ from hudi_flight_engine.metadata.record_index import (
 )
 from hudi_flight_engine.metadata.value_ranges import ValueRange, ValueRanges, is_hard_for_hudi
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view
-from hudi_flight_engine.read.reader import SnapshotReader
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.sorting import key_column, mark_last_of_each_key, merge_sorted
 from hudi_flight_engine.services.verify.report import MAX_FINDINGS_PER_KIND, Finding, ReportBuilder
