@@ -53,7 +53,7 @@ _INDEX_TYPE = "hoodie.index.type"
 _SETTING_WORDS = {"true": True, "false": False, "merge_on_read": "mor", "copy_on_write": "cow"}
 
 
-def create(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChanged:
+def run_create_table(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChanged:
     """Run CREATE TABLE, with a list of columns or with AS and a query."""
     definition: CreateClauses = tree.meta["definition"]
     name = to_table_name(tree.this)
@@ -74,7 +74,7 @@ def create(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChan
     return RowsChanged()
 
 
-def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChanged:
+def run_alter_table(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChanged:
     """Run ALTER TABLE, with its columns in the table's own spelling."""
     execution.request.refuse_id("ALTER TABLE")
     request: AlterTableRequest = tree.meta["request"]
@@ -95,7 +95,7 @@ def alter(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChange
     return RowsChanged(warnings=tuple(result["warnings"]))
 
 
-def drop(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChanged:
+def run_drop_table(execution: Execution, tree: exp.Drop, parameters: pa.Table) -> RowsChanged:
     """Run DROP TABLE."""
     execution.request.refuse_id("DROP")
     if (kind := tree.text("kind").upper()) != "TABLE":

@@ -47,7 +47,7 @@ _TYPES: dict[object, pa.DataType] = {
 """Any other result is text, or JSON as text."""
 
 
-def call(execution: Execution, tree: CallProcedure, parameters: pa.Table) -> pa.Table:
+def run_call(execution: Execution, tree: CallProcedure, parameters: pa.Table) -> pa.Table:
     """Run a procedure."""
     schema = call_schema(execution, tree)
     arguments = _evaluate_arguments(execution, bind_parameters(tree, parameters))
