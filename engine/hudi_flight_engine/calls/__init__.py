@@ -1,1 +1,0 @@
-"""Writes as users make them: queued, shared, retried and staged."""
