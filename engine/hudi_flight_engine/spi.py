@@ -27,7 +27,8 @@ from hudi_flight_engine.config.property_rules import (
     non_default_properties,
 )
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
-from hudi_flight_engine.expr import Predicate, bind_filter, types
+from hudi_flight_engine.expr import Predicate, bind_filter
+from hudi_flight_engine.expr.types import decimals_to_text
 from hudi_flight_engine.keygen import check_key_columns, generator_properties, partition_ranges
 from hudi_flight_engine.keygen.partition_paths import (
     DEFAULT_PARTITION,
@@ -76,7 +77,12 @@ from hudi_flight_engine.schema.infinity import (
     parse_infinities,
     replace_infinities,
 )
-from hudi_flight_engine.schema.leaf_casts import cast_decimal, cast_leaf, is_castable
+from hudi_flight_engine.schema.json_records import (
+    lacks_member,
+    narrow_if_lossless,
+    records_to_table,
+)
+from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.drop import locked_for_drop, remove_locks, split_by_deletion_order
 from hudi_flight_engine.storage.base import join_path
@@ -138,7 +144,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "Predicate",
     "ScanSplit",
     "bind_filter",
-    "types",
+    "decimals_to_text",
     # Table definitions, record keys and partition paths
     "DEFAULT_PARTITION",
     "PROPERTIES_FILE",
@@ -198,14 +204,16 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "reassemble",
     "type_name",
     # Converting values without loss
-    "cast_decimal",
     "cast_leaf",
     "cast_losslessly",
     "cast_times",
     "coerce_rows",
     "is_castable",
     "is_time",
+    "lacks_member",
+    "narrow_if_lossless",
     "parse_infinities",
+    "records_to_table",
     "replace_infinities",
     # Array functions that pyarrow lacks
     "Indices",

@@ -27,12 +27,12 @@ from hudi_flight_engine.read.decoder import FileDecoder
 from hudi_flight_engine.read.table_cache import TableCache
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.schema.column_types import parse_type, type_name
+from hudi_flight_engine.schema.json_records import records_to_table
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.file_system_view import DataFile
 from hudi_flight_engine.timeline.times import parse_time
 from hudi_flight_server.core.read import scan_table
 from hudi_flight_server.flight.wire import decode_ticket
-from hudi_flight_server.records import records_to_table
 from tests.fuzz import samples
 from tests.support.mutation import mutate
 

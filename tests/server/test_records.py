@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import hudi_flight
-from hudi_flight_server.records import records_to_table
+from hudi_flight_engine.schema.json_records import records_to_table
 from tests.support.server import refused
 
 TYPES = {

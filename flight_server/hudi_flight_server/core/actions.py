@@ -18,7 +18,13 @@ from hudi_flight.protocol import requests
 from hudi_flight.protocol.ipc import decode_schema, encode_schema
 from hudi_flight_engine import Table, Verification
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError, did_you_mean
-from hudi_flight_engine.spi import compute_fingerprint, parse_type, type_name
+from hudi_flight_engine.spi import (
+    compute_fingerprint,
+    lacks_member,
+    parse_type,
+    records_to_table,
+    type_name,
+)
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.export.action import export_continuously, export_once
 from hudi_flight_server.core.limits import check_expressions
@@ -29,7 +35,6 @@ from hudi_flight_server.core.write import (
     sequence_moves,
     write_rows,
 )
-from hudi_flight_server.records import records_to_table
 
 ActionResult = dict[str, Any]
 _Request = TypeVar("_Request", bound=requests.TableRequest)
@@ -252,17 +257,12 @@ def _write_records(
 
 def _check_in_all_records_or_none(records: list[dict[str, Any]], partition_column: str) -> None:
     """Refuse records of which only some have the column: the rest would name the null partition."""
-    parents: list[Any] = records
-    for name in partition_column.split("."):
-        parents = [parent for parent in parents if isinstance(parent, dict)]
-        values = [parent[name] for parent in parents if name in parent]
-        # A nested field must always be sent. A struct gets all its fields when it is converted,
-        # so the engine could not tell that one was left out.
-        if len(values) < len(parents) and (values or name != partition_column):
-            raise InvalidRequestError(
-                f'some records lack the partition column "{partition_column}"'
-            )
-        parents = values
+    path = partition_column.split(".")
+    is_lacking = [lacks_member(record, path) for record in records]
+    # A nested field must always be sent. A struct gets all its fields when it is converted, so the
+    # engine could not tell that one was left out.
+    if any(is_lacking) and (len(path) > 1 or not all(is_lacking)):
+        raise InvalidRequestError(f'some records lack the partition column "{partition_column}"')
 
 
 def _select_sent_fields(

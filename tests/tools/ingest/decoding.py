@@ -16,11 +16,11 @@ def batch(messages, start=0):
 
 
 def decode(messages, schema=(), key=(), **options):
-    """The rows of the good messages, and the reason against each bad one."""
+    """The rows of the good messages, and the error of each bad one."""
     decoder = MessageDecoder(SinkOptions(table="t", **options))
     layout = TargetLayout(pa.schema(schema), key, (), upserts=bool(key))
-    run = decode_prefix(decoder, batch(messages), layout, past_bad=True)
-    assert run.count == len(messages) == len(run.changes) + len(run.reasons)
-    rows = pa.table(dict(run.changes.columns))
+    decoded = decode_prefix(decoder, batch(messages), layout, skip_bad=True)
+    assert decoded.count == len(messages) == len(decoded.changes) + len(decoded.errors)
+    rows = pa.table(dict(decoded.changes.columns))
     rows.validate(full=True)
-    return rows, run.reasons
+    return rows, decoded.errors

@@ -33,7 +33,7 @@ from tests.tools.ingest.decoding import batch
 
 pytestmark = pytest.mark.kafka
 
-TOPIC = StreamId("orders", "id1")
+TOPIC = StreamId("kafka", "orders", "id1")
 
 
 @pytest.fixture(scope="module")
@@ -52,15 +52,15 @@ def db(url):
 def feed(url, db, name):  # noqa: F811
     with closing(
         ReconnectingClient(lambda: hudi_flight.connect(url, retries=0), IngestLifecycle())
-    ) as link:
+    ) as client:
         yield lambda partitions=1, **options: Feed(
-            link, db, SinkOptions(**{"table": name, "create": True} | options), partitions
+            client, db, SinkOptions(**{"table": name, "create": True} | options), partitions
         )
 
 
 class Feed:
-    def __init__(self, link, db, target, partitions):
-        self.sink, self._db, self._name = ChangeSink(link, target), db, target.table
+    def __init__(self, client, db, target, partitions):
+        self.sink, self._db, self._name = ChangeSink(client, target), db, target.table
         self.start = TOPIC.offsets_in(self.sink.resume(TOPIC, partitions)).get(0, 0)
 
     def send(self, *messages):
@@ -455,11 +455,11 @@ def test_a_table_that_does_not_suit_is_refused_at_once(feed, db, name, settings,
 
 def test_where_reading_starts():
     writers = {TOPIC.writer(0): 5, "kafka:other:id2:1": 9}
-    spans = {0: OffsetRange(5, 5), 1: OffsetRange(3, 8)}
-    assert find_start_offsets(TOPIC, spans, writers, skip_lost=False) == ({0: 5, 1: 3}, [])
+    ranges = {0: OffsetRange(5, 5), 1: OffsetRange(3, 8)}
+    assert find_start_offsets(TOPIC, ranges, writers, skip_lost=False) == ({0: 5, 1: 3}, [])
     with pytest.raises(IngestError, match="lost offsets 5 to 6"):
         find_start_offsets(TOPIC, {0: OffsetRange(7, 9)}, writers, skip_lost=False)
     with pytest.raises(IngestError, match="ends at 4"):
         find_start_offsets(TOPIC, {0: OffsetRange(0, 4)}, writers, skip_lost=True)
     with pytest.raises(IngestError, match="another topic"):
-        find_start_offsets(StreamId("orders", "id3"), spans, writers, skip_lost=False)
+        find_start_offsets(StreamId("kafka", "orders", "id3"), ranges, writers, skip_lost=False)

@@ -122,7 +122,8 @@ def load(
         list[str] | None, _option("COLUMN=TYPE", "Such as price=decimal(9,2). Repeatable.")
     ] = None,
     encoding: Annotated[
-        str | None, _option("NAME", "Of text with no byte order mark.", callback=_parse_encoding)
+        str | None,
+        _option("NAME", "Default: UTF-8, UTF-16, UTF-32 or cp1252.", callback=_parse_encoding),
     ] = None,
     delimiter: Annotated[
         str | None,
@@ -257,7 +258,7 @@ def _load_and_report(
             db = None  # a dry run must not make the warehouse's folder
         advance = stack.enter_context(_show_progress(inputs))
         outcome = load_files(
-            db, inputs, load_options, file_options, dry_run=dry_run, advance=advance
+            db, inputs, load_options, file_options, dry_run=dry_run, on_progress=advance
         )
     if as_json:
         print(to_json_line(_summarize_as_json(outcome, load_options, inputs)))
@@ -306,7 +307,7 @@ def _summarize_as_json(
         **(asdict(outcome.result) if outcome.result else {}),
         "warnings": outcome.warnings,
         "columns": [{"name": field.name, "type": type_name(field.type)} for field in schema],
-        "files": [{"file": file.name, **file.found} for file in inputs],
+        "files": [{"file": file.name, **file.detected} for file in inputs],
         "notes": outcome.notes,
     }
 
@@ -317,7 +318,7 @@ def _summarize_as_text(
     result = outcome.result
     if result is None:
         for file in inputs:
-            facts = (f"{topic.replace('_', ' ')} {fact!r}" for topic, fact in file.found.items())
+            facts = (f"{topic.replace('_', ' ')} {fact!r}" for topic, fact in file.detected.items())
             yield f"{file.name}: {', '.join(facts)}"
     if result is None or outcome.is_new:
         yield from _describe_columns(outcome.preview)

@@ -1,4 +1,4 @@
-"""The options of a load and of a streaming ingest."""
+"""The options of a load and of a streaming ingest. Their fields mirror the command line's flags."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,11 +10,16 @@ from hudi_flight.protocol.requests import SchemaStrategy, TableType
 
 FileFormat = Literal["csv", "json", "parquet", "arrow"]
 LoadOperation = Literal["append", "upsert", "overwrite", "overwrite_table"]
+MessageFormat = Literal["json", "debezium"]
+SinkOperation = Literal["append", "upsert"]
+
+SCHEMA_STRATEGY_PROPERTY = "hoodie.schema.evolution.strategy"
+"""The table property that applies when the user names no schema strategy."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileOptions:
-    """How the files are spelled."""
+    """How to read the files of a load. Whatever is left as None is detected."""
 
     format: FileFormat | None = None
     encoding: str | None = None
@@ -40,7 +45,7 @@ class FileOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """Where the rows go."""
+    """Which table a load writes to, how it writes, and how to create the table."""
 
     table: str
     operation: LoadOperation | None = None
@@ -56,18 +61,14 @@ class LoadOptions:
     type: TableType = "mor"
 
 
-MessageFormat = Literal["json", "debezium"]
-SinkOperation = Literal["append", "upsert"]
-
-UNAVAILABLE_VALUE = "__debezium_unavailable_value"
-
-
 @dataclass(frozen=True, kw_only=True)
 class KafkaOptions:
+    """Which Kafka topic to read, and when to commit and to stop."""
+
     topic: str
     brokers: str
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """librdkafka's. Some are secrets."""
+    """Options for librdkafka. Some are secrets, so they are not shown."""
     group: str | None = None
     skip_lost: bool = False
     stop_at_end: bool = False
@@ -76,10 +77,12 @@ class KafkaOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SinkOptions:
+    """How to decode a stream's messages, which table to write them to, and how to create it."""
+
     table: str
     format: MessageFormat = "json"
     encodings: Mapping[str, str] = field(default_factory=dict)
-    unavailable_value: str = UNAVAILABLE_VALUE
+    unavailable_value: str = "__debezium_unavailable_value"
     operation: SinkOperation | None = None
     schema_strategy: SchemaStrategy | None = None
     dead_letters: str | None = None

@@ -1,6 +1,13 @@
-"""Applies the changes of one key in order."""
+"""Makes a batch of changes have the same effect as applying them one by one, in order.
 
-from collections.abc import Callable, Iterable, Mapping
+In one upsert the later row of a key wins, which mostly suffices. Two things need more work:
+
+- An update may leave columns unchanged, which then need the values of the key's previous row.
+- If the table has ordering columns, the larger value wins instead. A delete has no such values but
+  must apply all the same, and so must the row that follows it.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -23,17 +30,11 @@ from hudi_flight_engine.spi import (
     to_mask,
     top_level_columns,
 )
-from hudi_flight_tools.ingest.decoding.changes import Changes, common_type, widened
-from hudi_flight_tools.ingest.decoding.messages import TargetLayout
+from hudi_flight_tools.ingest.decoding.changes import ChangeRows, TargetLayout
+from hudi_flight_tools.ingest.decoding.json_types import common_json_type, widen_json
+from hudi_flight_tools.ingest.target_table import TargetTable
 
-# TODO fold into a docstring (ingest.sequencing):
-# Makes the messages of one key apply in their order.
-#
-# In one upsert the later row wins, unless the table has ordering columns. A delete has no values for
-# those, and must apply all the same; and so must the row that follows it.
-
-
-_GREATEST: dict[pa.DataType, object] = {
+_MAX_VALUES: dict[pa.DataType, object] = {
     pa.bool_(): True,
     pa.int32(): 2**31 - 1,
     pa.int64(): 2**63 - 1,
@@ -46,8 +47,183 @@ _GREATEST: dict[pa.DataType, object] = {
 }
 
 
-def key_numbers(rows: pa.Table, key: tuple[str, ...]) -> Indices:
-    """A number for each row, shared by those with the same key."""
+# Columns that an update left unchanged
+
+
+def fill_unchanged(
+    changes: ChangeRows, layout: TargetLayout, table: TargetTable
+) -> tuple[ChangeRows, dict[int, str]]:
+    """Give unchanged columns their earlier values, from this batch or else from the table.
+
+    Returns the rows, and an error, by position, for each message whose earlier value is unknown.
+    """
+    if not changes.unchanged and not any(mask.any() for mask in changes.maybe_unchanged.values()):
+        return changes, {}
+    old_key_rows = _find_old_key_rows(changes)
+    to_fill = _find_rows_to_fill(changes, old_key_rows, layout)
+    if not to_fill:
+        return changes, {}
+    keys = _select_keys(changes, layout)
+    previous = _find_previous_rows(_number_keys(keys, layout.key))[old_key_rows]
+
+    # The first row of a key in this batch can only get its value from the table.
+    needs_table = {name: mask & (previous < 0) for name, mask in to_fill.items()}
+    to_read = [name for name in to_fill if name in layout.schema.names and needs_table[name].any()]
+    if to_read:
+        is_needed = np.any([needs_table[name] for name in to_read], axis=0)
+        stored, stored_rows = _read_stored(
+            keys.take(old_key_rows), is_needed, layout, to_read, table
+        )
+
+    columns = dict(changes.columns)
+    errors: dict[int, str] = {}
+    for name, mask in to_fill.items():
+        source = _find_value_sources(previous, mask)
+        is_unknown = mask & (needs_table[name] | changes.is_delete)[source]
+        if name in to_read:
+            columns[name] = _concat_widened(columns[name], stored[name].combine_chunks())
+            is_stored = needs_table[name][source] & (stored_rows[source] >= 0)
+            source = np.where(is_stored, len(changes) + stored_rows[source], source)
+            is_unknown &= ~is_stored
+        source_or_null: Array = pa.array(source, mask=is_unknown)
+        columns[name] = columns[name].take(source_or_null)
+        is_bad = is_unknown & changes.unchanged.get(name, np.False_)
+        error = (
+            f'it leaves the column "{name}" unchanged, but the table has no value for its key; '
+            "with REPLICA IDENTITY FULL, the source sends whole rows"
+        )
+        errors |= dict.fromkeys(changes.positions[is_bad].tolist(), error)
+    return replace(changes, columns=columns, unchanged={}, maybe_unchanged={}), errors
+
+
+def _find_old_key_rows(changes: ChangeRows) -> Indices:
+    """For each row, find the row that holds the key that it had before, which is mostly itself.
+
+    An update of the primary key comes as a delete and an insert with one position in the log.
+    """
+    rows = np.arange(len(changes))
+    if changes.lsns is None:
+        return rows
+    deletes = _find_last_marked(changes.lsns, changes.is_delete)
+    return np.where((changes.lsns >= 0) & (deletes >= 0), deletes, rows)
+
+
+def _find_rows_to_fill(
+    changes: ChangeRows, old_key_rows: Indices, layout: TargetLayout
+) -> dict[str, Mask]:
+    """By column, find the rows that need an earlier value. A plain insert has none to keep."""
+    is_update = np.ones(len(changes), bool)
+    if changes.lsns is not None:
+        is_update = (changes.lsns < 0) | (old_key_rows != np.arange(len(changes)))
+    masks = dict(changes.unchanged)
+    for name, mask in changes.maybe_unchanged.items():
+        # With no schema, the type of a new column is only known now that its messages are joined.
+        kind = changes.columns[name].type
+        if pa.types.is_nested(kind) or kind == pa.binary() or name in layout.partition_by:
+            masks[name] = masks.get(name, np.False_) | (mask & is_update)
+    return {name: mask for name, mask in masks.items() if mask.any()}
+
+
+def _find_value_sources(previous: Indices, is_left_out: Mask) -> Indices:
+    """For each row, find the last row up to it that has a value, or else the first of its key."""
+    sources = np.where(is_left_out & (previous >= 0), previous, np.arange(len(previous)))
+    while not np.array_equal(further := sources[sources], sources):
+        sources = further
+    return sources
+
+
+def _read_stored(
+    keys: pa.Table, is_needed: Mask, layout: TargetLayout, columns: list[str], table: TargetTable
+) -> tuple[pa.Table, Indices]:
+    """Return the stored rows of the needed keys, and for each of `keys`, its row there or -1."""
+    names = list(dict.fromkeys([*keys.column_names, *columns]))
+    stored = table.read_keys(keys.filter(pa.array(is_needed)), layout, names)
+    all_keys = {
+        name: _concat_widened(stored[name].combine_chunks(), keys[name].combine_chunks())
+        for name in keys.column_names
+    }
+    is_stored = np.arange(len(stored) + len(keys)) < len(stored)
+    matches = _find_last_marked(_number_keys(pa.table(all_keys), layout.key), is_stored)
+    return stored, matches[len(stored) :]
+
+
+def _concat_widened(first: Array, second: Array) -> Array:
+    kind = common_json_type(first.type, second.type)
+    return pa.concat_arrays([widen_json(first, kind), widen_json(second, kind)])
+
+
+# Deletes in a table with ordering columns
+
+
+def find_commit_boundaries(changes: ChangeRows, layout: TargetLayout) -> list[int]:
+    """Return the positions of the messages that must start a new commit.
+
+    Those bring back a key that an earlier message deleted. In one commit, the delete would win.
+    """
+    is_delete = changes.is_delete | _is_marked_deleted(changes)
+    if not (layout.upserts and layout.ordering and is_delete.any()):
+        return []
+    deletes = _find_last_marked(_number_keys(_select_keys(changes, layout), layout.key), is_delete)
+    reinserts = np.flatnonzero((deletes >= 0) & ~is_delete)
+    # For each row, the first later row that undoes a delete from there on.
+    next_reinsert = np.full(len(changes) + 1, len(changes))
+    np.minimum.at(next_reinsert, deletes[reinserts], reinserts)
+    next_reinsert = np.minimum.accumulate(next_reinsert[::-1])[::-1]
+    boundaries, row = [], 0
+    while (row := int(next_reinsert[row])) < len(changes):
+        boundaries.append(int(changes.positions[row]))
+    return boundaries
+
+
+def make_deletes_win(changes: ChangeRows, layout: TargetLayout) -> ChangeRows:
+    """Give each delete the greatest possible ordering values."""
+    if not changes.is_delete.any():
+        return changes
+    columns, stored = changes.columns, pa.struct(list(layout.schema))
+    for path in layout.ordering if layout.schema else ():
+        columns = _set_to_max(columns, stored, path, changes.is_delete)
+    return replace(changes, columns=columns)
+
+
+def _is_marked_deleted(changes: ChangeRows) -> Mask:
+    """Find the rows with a true `_hoodie_is_deleted`, which compete by their own ordering value."""
+    marks = changes.columns.get(IS_DELETED)
+    if marks is None or marks.type != pa.bool_():
+        return np.zeros(len(changes), bool)
+    return to_mask(marks)
+
+
+def _set_to_max(
+    fields: Mapping[str, Array], stored: pa.DataType, path: str, rows: Mask
+) -> Mapping[str, Array]:
+    name, _, rest = path.partition(".")
+    kind = dict(child_types(stored))[name]
+    values = fields.get(name, nulls(len(rows), kind))
+    if not rest:
+        return {**fields, name: pc.if_else(pa.array(rows), _max_value(kind), values)}
+    inner = _set_to_max(child_arrays(values), kind, rest, rows)
+    is_null = pa.array(to_mask(values.is_null()) & ~rows)
+    struct = pa.StructArray.from_arrays(list(inner.values()), list(inner), mask=is_null)
+    return {**fields, name: struct}
+
+
+def _max_value(kind: Any) -> "pa.Scalar[Any]":
+    value = _MAX_VALUES.get(kind)
+    if pa.types.is_decimal(kind):
+        value = Decimal(f"{'9' * kind.precision}E-{kind.scale}")
+    scalar: pa.Scalar[Any] = pa.scalar(value, kind)
+    return scalar
+
+
+# Rows with the same key
+
+
+def _select_keys(changes: ChangeRows, layout: TargetLayout) -> pa.Table:
+    return pa.table({name: changes.columns[name] for name in top_level_columns(*layout.key)})
+
+
+def _number_keys(rows: pa.Table, key: tuple[str, ...]) -> Indices:
+    """Give each row a number, which rows with the same key share."""
     numbers, _ = dictionary_encode(column_at(rows, key[0]))
     for name in key[1:]:
         codes, distinct = dictionary_encode(column_at(rows, name))
@@ -55,175 +231,19 @@ def key_numbers(rows: pa.Table, key: tuple[str, ...]) -> Indices:
     return numbers
 
 
-def latest_earlier(numbers: Indices, counts: Mask) -> Indices:
-    """For each row, the last one of its number up to itself that `counts`, or -1."""
-    order = np.argsort(numbers, kind="stable")
-    latest = np.maximum.accumulate(np.where(counts[order], np.arange(len(order)), -1))
-    is_same = (latest >= 0) & (numbers[order[latest]] == numbers[order])
-    found = np.empty_like(order)
-    found[order] = np.where(is_same, order[latest], -1)
-    return found
-
-
-def returns(changes: Changes, layout: TargetLayout) -> list[int]:
-    """The messages that must start a commit, since they bring back a key that it would delete."""
-    is_delete = changes.is_delete | _is_marked(changes)
-    if not (layout.upserts and layout.ordering and is_delete.any()):
-        return []
-    keys = pa.table({name: changes.columns[name] for name in top_level_columns(*layout.key)})
-    deletes = latest_earlier(key_numbers(keys, layout.key), is_delete)
-    rows = np.flatnonzero((deletes >= 0) & ~is_delete)
-    # For each row, the first later one that undoes a delete from there on.
-    first_undo = np.full(len(changes) + 1, len(changes))
-    np.minimum.at(first_undo, deletes[rows], rows)
-    first_undo = np.minimum.accumulate(first_undo[::-1])[::-1]
-    cuts, row = [], 0
-    while (row := int(first_undo[row])) < len(changes):
-        cuts.append(int(changes.places[row]))
-    return cuts
-
-
-def with_winning_deletes(changes: Changes, layout: TargetLayout) -> Changes:
-    if not changes.is_delete.any():
-        return changes
-    columns, stored = changes.columns, pa.struct(list(layout.schema))
-    for path in layout.ordering if layout.schema else ():
-        columns = _with_greatest(columns, stored, path, changes.is_delete)
-    return replace(changes, columns=columns)
-
-
-def _is_marked(changes: Changes) -> Mask:
-    """Rows that delete their key if their own ordering value wins."""
-    marks = changes.columns.get(IS_DELETED)
-    if marks is None or marks.type != pa.bool_():
-        return np.zeros(len(changes), bool)
-    return to_mask(marks)
-
-
-def _with_greatest(
-    fields: Mapping[str, Array], stored: pa.DataType, path: str, rows: Mask
-) -> Mapping[str, Array]:
-    name, _, rest = path.partition(".")
-    kind = dict(child_types(stored))[name]
-    values = fields.get(name, nulls(len(rows), kind))
-    if not rest:
-        return {**fields, name: pc.if_else(pa.array(rows), _greatest(kind), values)}
-    inner = _with_greatest(child_arrays(values), kind, rest, rows)
-    is_null = pa.array(to_mask(values.is_null()) & ~rows)
-    struct = pa.StructArray.from_arrays(list(inner.values()), list(inner), mask=is_null)
-    return {**fields, name: struct}
-
-
-def _greatest(kind: Any) -> "pa.Scalar[Any]":
-    value = _GREATEST.get(kind)
-    if pa.types.is_decimal(kind):
-        value = Decimal(f"{'9' * kind.precision}E-{kind.scale}")
-    scalar: pa.Scalar[Any] = pa.scalar(value, kind)
-    return scalar
-
-
-Stored = Callable[[pa.Table, TargetLayout, list[str]], Iterable[pa.Table]]
-"""Reads these columns of at least the rows that have these keys."""
-
-
-def fill_unchanged(
-    changes: Changes, layout: TargetLayout, stored: Stored
-) -> tuple[Changes, dict[int, str]]:
-    """The rows, and by message, the reason against those that could not be completed."""
-    if not changes.unchanged and not any(mask.any() for mask in changes.unsent.values()):
-        return changes, {}
-    owners = _owners(changes)
-    wanted = _left_out(changes, owners, layout)
-    if not wanted:
-        return changes, {}
-    keys = pa.table({name: changes.columns[name] for name in top_level_columns(*layout.key)})
-    previous = _previous_rows(key_numbers(keys, layout.key))[owners]
-    sources = {name: _sources(previous, mask) for name, mask in wanted.items()}
-    firsts = {name: mask & (previous < 0) for name, mask in wanted.items()}
-    asked = [name for name in wanted if name in layout.schema.names and firsts[name].any()]
-    lacking = np.any([firsts[name] for name in asked], axis=0)
-    old = _look_up(keys.take(owners), lacking, layout, asked, stored) if asked else None
-
-    columns = dict(changes.columns)
-    reasons: dict[int, str] = {}
-    for name, source in sources.items():
-        is_lost = wanted[name] & (firsts[name] | changes.is_delete)[source]
-        if old and name in asked:
-            values, old_rows = old
-            columns[name] = _concatenated(columns[name], values[name].combine_chunks())
-            is_stored = firsts[name][source] & (old_rows[source] >= 0)
-            source = np.where(is_stored, len(changes) + old_rows[source], source)
-            is_lost &= ~is_stored
-        found: Array = pa.array(source, mask=is_lost)
-        columns[name] = columns[name].take(found)
-        is_lost &= changes.unchanged.get(name, np.False_)
-        reason = (
-            f'it leaves the column "{name}" unchanged, but the table has no value for its key; '
-            "with REPLICA IDENTITY FULL, the source sends whole rows"
-        )
-        reasons |= dict.fromkeys(changes.places[is_lost].tolist(), reason)
-    return replace(changes, columns=columns, unchanged={}, unsent={}), reasons
-
-
-def _owners(changes: Changes) -> Indices:
-    """For each row, the one that has the key that it had before: mostly itself.
-
-    An update of the primary key comes as a delete and an insert with one place in the log.
-    """
-    rows = np.arange(len(changes))
-    if changes.lsns is None:
-        return rows
-    deletes = latest_earlier(changes.lsns, changes.is_delete)
-    return np.where((changes.lsns >= 0) & (deletes >= 0), deletes, rows)
-
-
-def _left_out(changes: Changes, owners: Indices, layout: TargetLayout) -> dict[str, Mask]:
-    """By column, the rows to fill. A plain insert has no earlier value to keep."""
-    is_update = np.ones(len(changes), bool)
-    if changes.lsns is not None:
-        is_update = (changes.lsns < 0) | (owners != np.arange(len(changes)))
-    masks = dict(changes.unchanged)
-    for name, mask in changes.unsent.items():
-        if _may_be_unsent(name, changes.columns[name].type, layout):
-            masks[name] = masks.get(name, np.False_) | (mask & is_update)
-    return {name: mask for name, mask in masks.items() if mask.any()}
-
-
-def _previous_rows(numbers: Indices) -> Indices:
-    """For each row, the last one before it with the same number, or -1."""
+def _find_previous_rows(numbers: Indices) -> Indices:
+    """For each row, find the last row before it with the same number, or -1."""
     order = np.argsort(numbers, kind="stable")
     previous = np.full(len(numbers), -1)
     previous[order[1:]] = np.where(numbers[order[1:]] == numbers[order[:-1]], order[:-1], -1)
     return previous
 
 
-def _sources(previous: Indices, is_left_out: Mask) -> Indices:
-    """For each row, the last one up to itself that has a value, or else the first of its key."""
-    sources = np.where(is_left_out & (previous >= 0), previous, np.arange(len(previous)))
-    while not np.array_equal(further := sources[sources], sources):
-        sources = further
-    return sources
-
-
-def _may_be_unsent(name: str, kind: pa.DataType, layout: TargetLayout) -> bool:
-    """With no schema, the type of a new column is only known once its messages are joined."""
-    return pa.types.is_nested(kind) or kind == pa.binary() or name in layout.partition_by
-
-
-def _look_up(
-    keys: pa.Table, lacking: np.ndarray, layout: TargetLayout, columns: list[str], stored: Stored
-) -> tuple[pa.Table, Indices]:
-    """Some stored rows, and for each of `keys`, which of them it is, or -1."""
-    names = list(dict.fromkeys([*keys.column_names, *columns]))
-    old = pa.concat_tables(stored(keys.filter(pa.array(lacking)), layout, names))
-    both = {
-        name: _concatenated(old[name].combine_chunks(), keys[name].combine_chunks())
-        for name in keys.column_names
-    }
-    is_old = np.arange(len(old) + len(keys)) < len(old)
-    return old, latest_earlier(key_numbers(pa.table(both), layout.key), is_old)[len(old) :]
-
-
-def _concatenated(first: Array, second: Array) -> Array:
-    kind = common_type(first.type, second.type)
-    return pa.concat_arrays([widened(first, kind), widened(second, kind)])
+def _find_last_marked(numbers: Indices, is_marked: Mask) -> Indices:
+    """For each row, find the last marked row with the same number, up to itself, or -1."""
+    order = np.argsort(numbers, kind="stable")
+    last = np.maximum.accumulate(np.where(is_marked[order], np.arange(len(order)), -1))
+    is_same = (last >= 0) & (numbers[order[last]] == numbers[order])
+    found = np.empty_like(order)
+    found[order] = np.where(is_same, order[last], -1)
+    return found

@@ -1,4 +1,9 @@
-"""Commits the messages of a stream to a table."""
+"""Commits the messages of a stream to a table, exactly once. Nothing here is particular to Kafka.
+
+A stream has numbered partitions, in which each message has an offset. The table stores the next
+offset of each partition as the sequence of a writer, which moves in the same commit as the rows.
+So a commit from a consumer that has fallen behind is refused, and a restart loses nothing.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -11,256 +16,264 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.spi import IS_DELETED, group_positions, to_mask
 from hudi_flight_tools.ingest.connection import ReconnectingClient
-from hudi_flight_tools.ingest.decoding.changes import Changes, untyped, widened, without_blanks
-from hudi_flight_tools.ingest.decoding.messages import (
-    TRUNCATE,
-    MessageDecoder,
-    Run,
+from hudi_flight_tools.ingest.decoding.changes import (
+    ChangeRows,
+    DecodedMessages,
     TargetLayout,
-    decode_prefix,
+    find_untyped_messages,
 )
+from hudi_flight_tools.ingest.decoding.debezium import TRUNCATE_ERROR
+from hudi_flight_tools.ingest.decoding.json_types import drop_untyped, widen_json
+from hudi_flight_tools.ingest.decoding.messages import MessageDecoder, decode_prefix
 from hudi_flight_tools.ingest.errors import BadMessageError, IngestError, OffsetsMovedError
 from hudi_flight_tools.ingest.options import SinkOptions
-from hudi_flight_tools.ingest.ordering import fill_unchanged, returns, with_winning_deletes
-from hudi_flight_tools.ingest.target_table import Destination
-
-_MESSAGE_COLUMNS: dict[str, pa.DataType] = {
-    "partition": pa.int32(),
-    "offset": pa.int64(),
-    "key": pa.large_binary(),
-    "value": pa.large_binary(),
-}
-MESSAGE_SCHEMA = pa.schema(_MESSAGE_COLUMNS)
+from hudi_flight_tools.ingest.ordering import (
+    fill_unchanged,
+    find_commit_boundaries,
+    make_deletes_win,
+)
+from hudi_flight_tools.ingest.target_table import TargetTable
 
 Offsets = Mapping[int, int]
 """By partition, the offset to read next."""
 
+MESSAGE_SCHEMA = pa.schema(
+    [
+        pa.field("partition", pa.int32()),
+        pa.field("offset", pa.int64()),
+        pa.field("key", pa.large_binary()),
+        pa.field("value", pa.large_binary()),
+    ]
+)
+
+_DEAD_LETTER_KEY = ("target", "topic_id", "partition", "offset")
+_DEAD_LETTER_SCHEMA = pa.schema(
+    [
+        pa.field("target", pa.string()),
+        pa.field("topic", pa.string()),
+        pa.field("topic_id", pa.string()),
+        pa.field("partition", pa.int32()),
+        pa.field("offset", pa.int64()),
+        pa.field("key", pa.binary()),
+        pa.field("value", pa.binary()),
+        pa.field("error", pa.string()),
+    ]
+)
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StreamId:
+    """Identifies a stream, and names the writers that hold its offsets in a table."""
+
+    source: str
+    """The kind of source, such as `kafka`."""
+    name: str
+    id: str
+    """Tells it from an earlier stream of the same name, whose offsets mean nothing here."""
+
+    def writer(self, partition: int) -> str:
+        return f"{self._writer_prefix}{partition}"
+
+    def offsets_in(self, writers: Mapping[str, int]) -> dict[int, int]:
+        """Pick this stream's offsets, by partition, from the sequences of a table's writers."""
+        return {
+            int(writer.removeprefix(self._writer_prefix)): offset
+            for writer, offset in writers.items()
+            if writer.startswith(self._writer_prefix)
+        }
+
+    def was_recreated(self, writers: Mapping[str, int]) -> bool:
+        """Tell whether a table was fed only by an earlier stream of the same name."""
+        has_name = any(writer.startswith(f"{self.source}:{self.name}:") for writer in writers)
+        return has_name and not self.offsets_in(writers)
+
+    @property
+    def _writer_prefix(self) -> str:
+        return f"{self.source}:{self.name}:{self.id}:"
+
 
 @dataclass(frozen=True)
 class MessageWindow:
+    """The messages that a source has fetched for one commit."""
+
     messages: pa.RecordBatch
-    """Those of one partition are in order."""
-    ends: Offsets
-    """May lie past the last message: transaction markers and compaction leave gaps."""
+    """They have `MESSAGE_SCHEMA`, and those of one partition are in order."""
+    end_offsets: Offsets
+    """They may lie past the last message, since transaction markers and compaction leave gaps."""
 
 
 def offsets_after(messages: pa.RecordBatch) -> dict[int, int]:
+    """Return the offset that follows the last of these messages in each of their partitions."""
     offsets = np.asarray(messages["offset"])
     groups = group_positions(np.asarray(messages["partition"]))
     return {partition: int(offsets[rows[-1]]) + 1 for partition, rows in groups}
 
 
-@dataclass(frozen=True)
-class StreamId:
-    name: str
-    id: str
-    """Tells it from an earlier topic of the same name, whose offsets mean nothing here."""
-
-    def writer(self, partition: int) -> str:
-        return f"{self._prefix}{partition}"
-
-    def offsets_in(self, writers: Mapping[str, int]) -> dict[int, int]:
-        return {
-            int(writer.removeprefix(self._prefix)): offset
-            for writer, offset in writers.items()
-            if writer.startswith(self._prefix)
-        }
-
-    def replaces_one_in(self, writers: Mapping[str, int]) -> bool:
-        has_name = any(writer.startswith(f"kafka:{self.name}:") for writer in writers)
-        return has_name and not self.offsets_in(writers)
-
-    @property
-    def _prefix(self) -> str:
-        return f"kafka:{self.name}:{self.id}:"
-
-
-# TODO fold into a docstring (ingest.dead_letters):
-# The table of messages that could not be stored.
-#
-# They are written before the offsets move past them, and keyed by their place in the topic. So
-# after a crash in between, the second copy replaces the first.
-
-
-_KEY = ("target", "topic_id", "partition", "offset")
-_COLUMNS: dict[str, pa.DataType] = {
-    "target": pa.string(),
-    "topic": pa.string(),
-    "topic_id": pa.string(),
-    "partition": pa.int32(),
-    "offset": pa.int64(),
-    "key": pa.binary(),
-    "value": pa.binary(),
-    "error": pa.string(),
-}
-_SCHEMA = pa.schema(_COLUMNS)
-
-
-class DeadLetters:
-    def __init__(self, link: ReconnectingClient, name: str, target: str) -> None:
-        if name == target:
-            raise IngestError("dead letters need a table of their own")
-        self._link, self._name, self._target = link, name, target
-        table = link.call(
-            lambda db: db.create_table(name, _SCHEMA, key=_KEY, if_not_exists=True).describe()
-        )
-        if table.key != _KEY or not set(_SCHEMA.names) <= set(table.schema.names):
-            raise IngestError(f'"{name}" is not a table of dead letters; name a new one')
-
-    def add(self, topic: StreamId, messages: pa.RecordBatch, reasons: Mapping[int, str]) -> None:
-        bad = messages.take(list(reasons))
-        constants = {"target": self._target, "topic": topic.name, "topic_id": topic.id}
-        columns = {name: pa.repeat(value, len(bad)) for name, value in constants.items()}
-        errors = [reason.encode(errors="replace").decode() for reason in reasons.values()]
-        rows = pa.table({**columns, **dict(zip(bad.schema.names, bad.columns, strict=True))})
-        rows = rows.append_column("error", pa.array(errors))
-        self._link.call(lambda db: db.table(self._name).upsert(rows))
-
-
-_log = logging.getLogger(__name__)
-
-
 class ChangeSink:
-    """One thread at a time may use it."""
+    """Applies windows of messages to a table. Call `resume` first, from one thread at a time."""
 
-    def __init__(self, link: ReconnectingClient, target: SinkOptions) -> None:
-        self._decoder = MessageDecoder(target)
-        self._table = Destination(link, target)
-        self._table.refresh()
-        self._dead_letters = (
-            DeadLetters(link, target.dead_letters, target.table) if target.dead_letters else None
-        )
-        self._topic = StreamId("", "")
-        self._num_partitions = 0
-        self._stored: dict[int, int] = {}
-        self._done = 0
-        """How many messages of the window are dealt with."""
-        self._reported: set[str] = set()
+    def __init__(self, client: ReconnectingClient, options: SinkOptions) -> None:
         self.num_messages = 0
         self.num_dead_letters = 0
+        self._decoder = MessageDecoder(options)
+        self._table = TargetTable(client, options)
+        self._table.refresh()
+        self._dead_letters = None
+        if options.dead_letters:
+            self._dead_letters = _DeadLetterTable(client, options.dead_letters, options.table)
+        self._stream = StreamId("", "", "")
+        self._num_partitions = 0
+        self._stored_offsets: dict[int, int] = {}
+        self._num_done = 0
+        """How many messages of the current window are committed."""
+        self._warned_columns: set[str] = set()
 
-    def resume(self, topic: StreamId, num_partitions: int) -> Mapping[str, int]:
-        """The table's writers. The next window must start at their offsets."""
+    def resume(self, stream: StreamId, num_partitions: int) -> Mapping[str, int]:
+        """Return the sequences of the table's writers. The next window must start at them."""
         writers = self._table.refresh()
-        self._topic, self._stored = topic, topic.offsets_in(writers)
+        self._stream, self._stored_offsets = stream, stream.offsets_in(writers)
         self._num_partitions = num_partitions
         return writers
 
     def store(self, window: MessageWindow) -> None:
-        """Raises `OvertakenError`, after which it must `resume`."""
-        messages, self._done = window.messages, 0
+        """Commit a window, which mostly takes one commit.
+
+        After an `OffsetsMovedError`, the caller must `resume` and read from the table's offsets.
+        """
+        messages, self._num_done = window.messages, 0
         size = len(messages)
-        while self._done < len(messages):
-            some, before = messages.slice(self._done, size), self._done
+        while self._num_done < len(messages):
+            batch, done_before = messages.slice(self._num_done, size), self._num_done
             try:
-                self._store_some(some, window)
+                self._store_prefix(batch, window)
                 size *= 2
             except BadMessageError as error:
-                # The server names no message. Those that it accepts are committed on the way.
-                size = (len(some) - (self._done - before)) // 2
+                # The server names no message, so bisect. Good messages are committed on the way.
+                size = (len(batch) - (self._num_done - done_before)) // 2
                 if size == 0:
-                    bad = messages.slice(self._done, 1)
-                    self._commit(bad, _refusal(str(error)), self._table.layout(bad), window)
+                    bad = messages.slice(self._num_done, 1)
+                    decoded = DecodedMessages.from_error(str(error))
+                    self._commit(bad, decoded, self._table.layout(bad), window)
                     size = len(messages)
-        self._write(None, self._table.layout(messages), window.ends)
+        self._write(None, self._table.layout(messages), window.end_offsets)
 
-    def _store_some(self, messages: pa.RecordBatch, window: MessageWindow) -> None:
-        """Commits at least the first, or raises."""
+    def _store_prefix(self, messages: pa.RecordBatch, window: MessageWindow) -> None:
+        """Decode and commit some leading messages, at least one, or raise."""
         writers = self._table.refresh()
         layout = self._table.layout(messages)
-        run = decode_prefix(self._decoder, messages, layout, past_bad=bool(self._dead_letters))
-        truncate = min((at for at, why in run.reasons.items() if why == TRUNCATE), default=None)
-        if truncate is not None and layout.upserts and self._is_only_source(writers):
-            if truncate == 0:
-                self._write(None, layout, offsets_after(messages.slice(0, 1)), truncate=True)
-                self._count(1)
-                return
-            run = run.part(0, truncate)
-        changes, lost = fill_unchanged(run.changes, layout, self._table.stored)
-        self._report_kept(run.changes, changes, layout)
-        run = Run(run.count, changes, run.reasons).refusing(untyped(changes) | lost)
-        if run.reasons and not self._dead_letters:
-            run = run.part(0, min(run.reasons) or 1)
-        if not self._table.exists and not run.changes.is_delete.all():
-            self._table.create(_rows(run.changes), layout)
-            made = self._table.layout(messages)
-            if (made.key, made.ordering) != (layout.key, layout.ordering):
-                raise OffsetsMovedError("another consumer made the table")
-            layout = made
-        for start, end in pairwise([0, *returns(run.changes, layout), run.count]):
-            self._commit(messages.slice(start, end - start), run.part(start, end), layout, window)
+        decoded = decode_prefix(self._decoder, messages, layout, skip_bad=bool(self._dead_letters))
 
-    def _report_kept(self, sent: Changes, filled: Changes, layout: TargetLayout) -> None:
-        """Once for each column, since only the source's owner can remove the doubt."""
-        for name in sent.unsent.keys() - self._reported - set(layout.partition_by):
-            if (sent.unsent[name] & to_mask(filled.columns[name].is_valid())).any():
-                self._reported.add(name)
+        truncates = [at for at, error in decoded.errors.items() if error == TRUNCATE_ERROR]
+        if truncates and layout.upserts and self._is_only_writer(writers):
+            if min(truncates) == 0:
+                self._write(None, layout, offsets_after(messages.slice(0, 1)), truncate=True)
+                self._count_done(1)
+                return
+            decoded = decoded.slice(0, min(truncates))
+
+        changes, errors = fill_unchanged(decoded.changes, layout, self._table)
+        self._warn_of_kept_values(decoded.changes, changes, layout)
+        decoded = DecodedMessages(decoded.count, changes, decoded.errors)
+        decoded = decoded.reject(find_untyped_messages(changes) | errors)
+        if decoded.errors and not self._dead_letters:
+            decoded = decoded.slice(0, min(decoded.errors) or 1)
+
+        if not self._table.exists and not decoded.changes.is_delete.all():
+            layout = self._create_table(decoded.changes, messages, layout)
+        boundaries = find_commit_boundaries(decoded.changes, layout)
+        for start, end in pairwise([0, *boundaries, decoded.count]):
+            self._commit(messages[start:end], decoded.slice(start, end), layout, window)
+
+    def _is_only_writer(self, writers: Mapping[str, int]) -> bool:
+        """Partitions and writers have no order among them, so a truncate needs just one."""
+        return self._num_partitions == 1 and writers.keys() <= {self._stream.writer(0)}
+
+    def _warn_of_kept_values(
+        self, sent: ChangeRows, filled: ChangeRows, layout: TargetLayout
+    ) -> None:
+        """Say, once for each column, that a null was taken for an unchanged value."""
+        for name in sent.maybe_unchanged.keys() - self._warned_columns - set(layout.partition_by):
+            if (sent.maybe_unchanged[name] & to_mask(filled.columns[name].is_valid())).any():
+                self._warned_columns.add(name)
                 _log.warning(
                     'an update has a null for "%s", as Debezium sends for an unchanged value, so '
                     "the value is kept; with REPLICA IDENTITY FULL, a real null can be told apart",
                     name,
                 )
 
-    def _is_only_source(self, writers: Mapping[str, int]) -> bool:
-        """Partitions and writers have no order among them, so a truncate has no place there."""
-        return self._num_partitions == 1 and writers.keys() <= {self._topic.writer(0)}
+    def _create_table(
+        self, changes: ChangeRows, messages: pa.RecordBatch, layout: TargetLayout
+    ) -> TargetLayout:
+        self._table.create(_to_table(changes), layout)
+        created = self._table.layout(messages)
+        if (created.key, created.ordering) != (layout.key, layout.ordering):
+            raise OffsetsMovedError("another consumer made the table")
+        return created
 
     def _commit(
-        self, messages: pa.RecordBatch, run: Run, layout: TargetLayout, window: MessageWindow
+        self,
+        messages: pa.RecordBatch,
+        decoded: DecodedMessages,
+        layout: TargetLayout,
+        window: MessageWindow,
     ) -> None:
-        if run.changes.is_delete.any():
-            self._table.check_deletes_by_key()
-        if run.reasons:
-            self._set_aside(messages, run.reasons)
-        is_last = self._done + len(messages) == len(window.messages)
-        rows = _rows(with_winning_deletes(run.changes, layout)) if len(run.changes) else None
-        self._write(rows, layout, window.ends if is_last else offsets_after(messages))
-        self._count(len(messages))
-        self.num_dead_letters += len(run.reasons)
+        """Make one commit of the next messages of the window."""
+        changes = decoded.changes
+        if changes.is_delete.any():
+            self._table.check_can_delete_by_key()
+        if decoded.errors:
+            self._handle_bad_messages(messages, decoded.errors)
+        is_last = self._num_done + len(messages) == len(window.messages)
+        rows = _to_table(make_deletes_win(changes, layout)) if len(changes) else None
+        self._write(rows, layout, window.end_offsets if is_last else offsets_after(messages))
+        self._count_done(len(messages))
+        self.num_dead_letters += len(decoded.errors)
 
-    def _count(self, num_messages: int) -> None:
-        self._done += num_messages
-        self.num_messages += num_messages
-
-    def _set_aside(self, messages: pa.RecordBatch, reasons: Mapping[int, str]) -> None:
-        stored = self._topic.offsets_in(self._table.refresh())
-        if any(stored.get(one) != self._stored.get(one) for one in offsets_after(messages)):
-            # The table that it was judged by had moved on, and may well hold it.
+    def _handle_bad_messages(self, messages: pa.RecordBatch, errors: Mapping[int, str]) -> None:
+        """Put them in the table of dead letters or, if there is none, stop the ingest."""
+        offsets = self._stream.offsets_in(self._table.refresh())
+        if any(
+            offsets.get(one) != self._stored_offsets.get(one) for one in offsets_after(messages)
+        ):
+            # They were checked against a table that had moved on, and that may well hold them.
             raise OffsetsMovedError("another consumer has stored these messages")
         if self._dead_letters:
-            self._dead_letters.add(self._topic, messages, reasons)
+            self._dead_letters.add(self._stream, messages, errors)
             return
         partition, offset = messages["partition"][0], messages["offset"][0]
         raise IngestError(
-            f"cannot store {self._topic.name} partition {partition} offset {offset}: {reasons[0]}"
+            f"cannot store {self._stream.name} partition {partition} offset {offset}: {errors[0]}"
         )
 
     def _write(
         self, rows: pa.Table | None, layout: TargetLayout, ends: Offsets, *, truncate: bool = False
     ) -> None:
-        """Until a message gives the table its columns, there is nothing to delete or to mark."""
-        moved = {number: end for number, end in ends.items() if end != self._stored.get(number)}
+        """Write rows and move the offsets. With no table yet, there is nothing to do."""
+        stored = self._stored_offsets
+        moved = {partition: end for partition, end in ends.items() if end != stored.get(partition)}
         if moved and self._table.exists:
-            advance = {
-                self._topic.writer(number): (self._stored.get(number), end)
-                for number, end in moved.items()
+            moves = {
+                self._stream.writer(partition): (stored.get(partition), end)
+                for partition, end in moved.items()
             }
             if truncate:
-                self._table.truncate(advance)
+                self._table.truncate(moves)
             else:
-                self._table.write(rows, layout, advance)
-            self._stored |= moved
+                self._table.write(rows, layout, moves)
+            self._stored_offsets |= moved
+
+    def _count_done(self, num_messages: int) -> None:
+        self._num_done += num_messages
+        self.num_messages += num_messages
 
 
-def _refusal(reason: str) -> Run:
-    return Run(1, Changes({}, np.empty(0, np.int64), np.empty(0, bool)), {0: reason})
-
-
-def _rows(changes: Changes) -> pa.Table:
+def _to_table(changes: ChangeRows) -> pa.Table:
+    """Build the rows of a write, in which `_hoodie_is_deleted` marks the deletes."""
     columns = {
-        name: widened(column, kind)
+        name: widen_json(column, kind)
         for name, column in changes.columns.items()
-        if (kind := without_blanks(column.type)) is not None
+        if (kind := drop_untyped(column.type)) is not None
     }
     if not columns:
         raise BadMessageError("it has no values to make a table from")
@@ -269,3 +282,31 @@ def _rows(changes: Changes) -> pa.Table:
         sent = columns.get(IS_DELETED, marks)
         columns[IS_DELETED] = pc.or_kleene(marks, sent) if sent.type == marks.type else sent
     return pa.table(columns)
+
+
+class _DeadLetterTable:
+    """The table of messages that could not be stored.
+
+    They are written before the offsets move past them, and are keyed by their place in the stream.
+    So after a crash in between, the second copy replaces the first.
+    """
+
+    def __init__(self, client: ReconnectingClient, name: str, target: str) -> None:
+        if name == target:
+            raise IngestError("dead letters need a table of their own")
+        self._client, self._name, self._target = client, name, target
+        schema, key = _DEAD_LETTER_SCHEMA, _DEAD_LETTER_KEY
+        table = client.call(
+            lambda db: db.create_table(name, schema, key=key, if_not_exists=True).describe()
+        )
+        if table.key != key or not set(schema.names) <= set(table.schema.names):
+            raise IngestError(f'"{name}" is not a table of dead letters; name a new one')
+
+    def add(self, stream: StreamId, messages: pa.RecordBatch, errors: Mapping[int, str]) -> None:
+        bad = messages.take(list(errors))
+        constants = {"target": self._target, "topic": stream.name, "topic_id": stream.id}
+        columns = {name: pa.repeat(value, len(bad)) for name, value in constants.items()}
+        rows = pa.table({**columns, **dict(zip(bad.schema.names, bad.columns, strict=True))})
+        texts = [error.encode(errors="replace").decode() for error in errors.values()]
+        rows = rows.append_column("error", pa.array(texts))
+        self._client.call(lambda db: db.table(self._name).upsert(rows))

@@ -3,6 +3,7 @@ import pytest
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.input_files import open_input_files
 from hudi_flight_tools.ingest.sources.files.input_reader import InputReader, TableRules
+from tests.tools.ingest.files.passes import read_all
 
 
 class Reader:
@@ -17,18 +18,12 @@ class Reader:
         for path, content in zip(paths, contents, strict=True):
             with open(path, "wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
-        self.passes = 0
-        with open_input_files(paths) as sources:
-            rows = InputReader(
-                sources, FileOptions(**settings), TableRules(table or {}, key, merges=merges)
-            )
-            result = rows.feed(self._consume, lambda count: None)
-            self.notes = "\n".join(rows.notes)
-        return result
-
-    def _consume(self, batches):
-        self.passes += 1
-        return batches.read_all()
+        rules = TableRules(table or {}, key, merges_schema=merges)
+        with open_input_files(paths) as files:
+            reader = InputReader(files, FileOptions(**settings), rules)
+            rows, self.passes = read_all(reader)
+            self.notes = "\n".join(reader.notes)
+        return rows
 
 
 @pytest.fixture

@@ -218,6 +218,17 @@ def test_an_absent_partition_is_no_null(load, db, name, content, message, flags)
     assert rows(db, name) == [(1, "sf", 10.5), (2, "nyc", 20.0)]
 
 
+@pytest.mark.parametrize("number", ["1", "NaN"])  # the second is not read by Arrow
+def test_an_absent_field_of_a_nested_partition_is_no_null(load, db, name, number):
+    def row(key, at):
+        return f'{{"id":{key},"x":{number},"at":{at}}}\n'
+
+    load("--create", "--key", "id", "--partition-by", "at.city", input=row(1, '{"city":"sf"}'))
+    output = load(input=row(2, '{"city":"sf"}') + row(1, "{}"), code=1)
+    assert 'line 2: the row lacks the partition column "at.city"' in output
+    assert "2 inserted" in load(input=row(2, '{"city":null}') + row(3, "null"))
+
+
 def test_an_upsert_keeps_the_values_of_columns_that_the_input_lacks(load, db, name):
     load(*CREATE, input=TRIPS)
     Path("a.csv").write_text("trip_id,city\n1,sf\n3,sf\n")

@@ -23,6 +23,7 @@ from hudi_flight_tools.ingest.sources.files.input_files import open_input_files
 from hudi_flight_tools.ingest.sources.files.input_reader import InputReader, TableRules
 from tests.support.command import run, run_for_output
 from tests.support.server import name, warehouse, wire
+from tests.tools.ingest.files.passes import read_all
 
 __all__ = ["name", "warehouse", "wire"]
 
@@ -36,9 +37,8 @@ def _in_scratch(tmp_path, monkeypatch):
 
 
 def loaded(*patterns, table=None, **settings):
-    with open_input_files(patterns) as sources:
-        rows = InputReader(sources, FileOptions(**settings), TableRules(table or {}))
-        return rows.feed(pa.RecordBatchReader.read_all, lambda count: None)
+    with open_input_files(patterns) as files:
+        return read_all(InputReader(files, FileOptions(**settings), TableRules(table or {})))[0]
 
 
 def export(rows, **options):

@@ -172,8 +172,15 @@ def test_what_is_unclear_names_the_flag_that_settles_it(read, content, message, 
         ("", "it is empty"),
         ('a,b\n"x\ny",1\n\n2,3,4\n', "line 5: the row has 3 fields, not 2; put quotes"),
         ("a\né\n".encode() + b"\xe9\n", "line 3: the byte 0xE9 is not utf-8"),
+        ("a\né\n".encode() + b"x\n" * 50_000 + b"\xe9\n", "line 50003: the byte 0xE9 is not"),
+        ("a\nKöln\nGenève Zürich\n".encode("cp850"), "line 3: the file is not UTF-8, nor"),
         (b"a\n\xe9\n" + "é\n".encode(), "line 3: the file is not UTF-8, nor"),
         (gzip.compress(CLEAN.encode())[:-12], "damaged or cut short"),
+        (gzip.compress(CLEAN.encode())[:-8] + bytes(8), "damaged or cut short"),
+        (SAME["bzip2"][:-5], "damaged or cut short"),
+        (SAME["xz"][:-5], "damaged or cut short"),
+        (SAME["lz4"][:-5], "damaged or cut short"),
+        (SAME["zip"][:-5], "damaged or cut short"),
         (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-5], "damaged or cut short"),
         (zipped("a.csv", "b.csv"), "the archive has 2 files"),
         (zipped("[Content_Types].xml"), "save the sheet as CSV"),
@@ -190,6 +197,38 @@ def test_the_first_odd_byte_may_come_late(read):
     rows = read(b"a,b\n" + b"1,plain\n" * 30_000 + b"2,caf\xe9\n", block_bytes=50_000)
     assert rows["b"][-1].as_py() == "café"
     assert "line 30002" in read.notes
+
+
+@pytest.mark.parametrize(
+    "encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_short_files_are_decoded(read, encoding):
+    for text in ("é", "£5", "€ 12", "naïve", "5 \u2013 6", "it\u2019s", "Škoda", "µg", "cœur", "½"):
+        assert read(f"ab,c\n1,{text}\n".encode(encoding))["c"].to_pylist() == [text]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("offset", [1023, 65_535, 299_999, 300_000, 590_000])
+def test_the_first_letter_beyond_ascii_may_be_anywhere_in_a_block(read, encoding, offset):
+    lines = "abc\n" * (offset // 4)
+    last = "x" * (offset % 4) + "é"
+    rows = read(f"{lines}{last}\n".encode(encoding), block_bytes=300_000)
+    assert rows["abc"][-1].as_py() == last
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_utf8_is_never_taken_for_another_encoding(read, seed):
+    chance = random.Random(seed)
+    letters = ["é", "я", "東", "😀", "\x02", "\x1b", "a" * 50][seed % 4 :]
+    texts = ["x" + "".join(chance.choices(letters, k=9)) for _ in range(chance.choice([2, 4000]))]
+    content = "".join(f"{text}\n" for text in ["word", *texts])
+    assert read(content)["word"].to_pylist() == texts
+
+
+def test_the_encoding_that_is_named_wins(read):
+    assert read("a\né\n".encode(), encoding="cp1252")["a"].to_pylist() == ["Ã©"]
+    with pytest.raises(LoadError, match="it is marked as UTF-8, not cp1252; drop --encoding"):
+        read("a\né\n".encode("utf-8-sig"), encoding="cp1252")
 
 
 def test_headers_become_names_that_hudi_can_store(read):

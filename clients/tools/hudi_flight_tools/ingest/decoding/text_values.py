@@ -1,8 +1,13 @@
-"""Converts text to typed values."""
+"""Parses a column of text as numbers, dates, booleans or any other type, as people write them.
 
-from collections.abc import Callable
+Most columns need only Arrow's cast. The others are first rewritten in the notation that the cast
+takes. A value is never changed on the way: one that does not fit raises `ValueMismatchError`.
+"""
+
+from __future__ import annotations
+
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,105 +26,222 @@ from hudi_flight_engine.spi import (
     to_mask,
     type_name,
 )
-from hudi_flight_tools.ingest.decoding.ambiguity import Context
-from hudi_flight_tools.ingest.decoding.connect import from_base64
-from hudi_flight_tools.ingest.decoding.json_parser import parse_objects
-from hudi_flight_tools.ingest.decoding.json_types import Slot, typed
-from hudi_flight_tools.ingest.errors import MisfitError, first_true, located, refuse, refuse_lost
+from hudi_flight_tools.ingest.decoding.ambiguity import ColumnFormats
+from hudi_flight_tools.ingest.decoding.connect import decode_base64, string_buffers
+from hudi_flight_tools.ingest.decoding.json_parser import EXACT_NUMBER, parse_objects
+from hudi_flight_tools.ingest.decoding.json_types import FieldSpec, convert_json
+from hudi_flight_tools.ingest.errors import (
+    RowLocator,
+    ValueMismatchError,
+    convert_or_locate,
+    find_first_true,
+    reject_unparsed,
+    reject_where,
+)
+from hudi_flight_tools.ingest.options import FileOptions
 
-_EXACT = pa.decimal256(76, 38)
-_NOTHING = pa.scalar(None, pa.string())
-_GAPS = "\u00a0\u202f\u2009'\u2019"
-_NOT_FINITE = r"(?i:nan|inf|infinity)"
+_NULL_WORDS = ["", "na", "n/a", "#n/a", "<na>", "null", "(null)", "none", "nil", "\\n", "nat", "-"]
+UNTYPED_WORDS = [*_NULL_WORDS, "nan", "inf", "-inf", "infinity", "+infinity", "-infinity"]
+"""These words say nothing about a column's type. In a column of text they are text."""
+
+_NULL = pa.scalar(None, pa.string())
+_PROBE_ROWS = 256
+
+_BOOLEANS = [("true", "false"), ("wahr", "falsch"), ("vrai", "faux"), ("verdadero", "falso")]
+_LOOSE_BOOLEANS = [("yes", "no"), ("y", "n"), ("t", "f"), ("1", "0"), ("on", "off"), ("ja", "nein")]
+
+_THOUSANDS_SEPARATORS = "\u00a0\u202f\u2009'\u2019"
+_NON_FINITE = r"(?i:nan|inf|infinity)"
 _IP_ADDRESS = r"^([12]?\d?\d\.)([12]\d\d\.){2}[12]\d\d$"
 _WITH_UNIT = r"^-?[$€£¥] ?-?[\d.,]+$|^-?[\d.,]+\pZ?[%$€£¥]$"
 _CODE = r"^[-+]?0\d|^\+\d{7,}$"
-"""Such as 007, or a telephone number."""
+"""Digits that are a code rather than a number, such as 007 or a telephone number."""
 _WHOLE = r"^-?\d+(\.0*)?$"
 _AMOUNT = r"\.\d\d$"
 _DOUBLE_DIGITS, _FLOAT_DIGITS = 17, 6
-_PAST_A_DOUBLE = rf"^-?[0.]*[1-9](\.?\d){{{_DOUBLE_DIGITS},}}$"
+_LONGER_THAN_A_DOUBLE = rf"^-?[0.]*[1-9](\.?\d){{{_DOUBLE_DIGITS},}}$"
 _SPREADSHEET_ROUNDS_FROM = 1e11
 
+_LOCAL, _INSTANT = pa.timestamp("us"), pa.timestamp("us", "UTC")
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {"sept": "09"} | {
+    spelling: f"{number:02}"
+    for number, name in enumerate(_MONTHS.split(), 1)
+    for spelling in (name, name[:3])
+}
+_DATE_PART = r"\d{1,4}|[a-z]{3,9}"
+_DATE_AND_TIME = (
+    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+    rf"(?P<first>{_DATE_PART})(?:st|nd|rd|th)?[-/. ] ?"
+    rf"(?P<middle>{_DATE_PART})(?:st|nd|rd|th)?[-/., ] ?"
+    r"(?P<last>\d{1,4})(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)"
+    r"(?::(?P<second>\d\d)(?:[.,](?P<micros>\d{1,6})(?P<below_micros>\d*))?)?[ \x{202f}]?"
+    r"(?P<am_pm>[ap]m)? ?(?P<zone>z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?$"
+)
+_COMPACT_DATE = r"^((?:19|20)\d\d)(\d\d)(\d\d)$"
 
-def plain_numbers(text: Array, to: pa.DataType, context: Context) -> "Array | None":
-    """By Arrow's cast alone, if the text has nothing that the cast would misread."""
+
+@dataclass(frozen=True)
+class ParseContext:
+    """What parsing knows about a column beside its text, and the notes that it collects."""
+
+    options: FileOptions
+    formats: ColumnFormats
+    locator: RowLocator
+    is_stated: bool
+    """The table or the user gave the type, so looser spellings are safe."""
+    is_key: bool
+    may_round: bool
+    """The user gave the type, so a fraction may become the nearest float."""
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """By topic, a row and what was made of its value."""
+
+    def note_first(self, topic: str, mask: Array, remark: str) -> None:
+        """Make a note about the first row in which the mask is true, if there is one."""
+        if (row := find_first_true(mask)) is not None:
+            self.notes[topic] = row, remark
+
+
+def parse_text(text: Array, to: pa.DataType, context: ParseContext) -> Array:
+    """Parse a column of text as a type, or raise `ValueMismatchError`."""
+    sample = text[:_PROBE_ROWS]
+    if to == pa.string():
+        is_word = pc.is_in(sample, pa.array(["NULL", "null", "\\N", "#N/A"]))
+        remark = "is kept as text; pass it as --null if it means no value"
+        context.note_first("word", is_word, remark)
+        if not context.options.trim_spaces:
+            is_padded = pc.match_substring_regex(sample, "^ | $")
+            context.note_first("spaces", is_padded, "keeps its spaces; --trim-spaces drops them")
+        return text
+    if len(text) > _PROBE_ROWS:
+        _parse(sample, to, context)  # mostly rules out a wrong type or format, for next to nothing
+    return _parse(text, to, context)
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def has_only_untyped_words(text: Array) -> bool:
+    """Tell whether a column has nothing but nulls and `UNTYPED_WORDS`."""
+    for part in (text[:_PROBE_ROWS], text):
+        words = pc.ascii_lower(pc.utf8_trim_whitespace(part.drop_null()))
+        if pc.is_in(words, pa.array(UNTYPED_WORDS)).false_count:
+            return False
+    return True
+
+
+def _parse(text: Array, to: pa.DataType, context: ParseContext) -> Array:
+    if (values := _try_cast(text, to, context)) is not None:
+        return values
+    text = pc.utf8_trim_whitespace(text)
+    null_words = _NULL_WORDS + [word.lower() for word in context.options.nulls]
+    # NaN is a value of floats, and how some tools write a null of other types.
+    if not pa.types.is_floating(to) and (context.is_stated or not is_numeric(to)):
+        null_words.append("nan")
+    is_null = pc.is_in(pc.ascii_lower(text), pa.array(null_words))
+    if is_null.true_count and to != pa.binary():
+        is_word = pc.and_(is_null, pc.not_equal(text, pa.scalar("")))
+        context.note_first("null", is_word, "is read as null")
+        text = pc.if_else(is_null, _NULL, text)
+        if (values := _try_cast(text, to, context)) is not None:
+            return values
+    return _parse_distinct(text, to, context)
+
+
+def _try_cast(text: Array, to: pa.DataType, context: ParseContext) -> Array | None:
+    """Take the fast path, or return None if some value is not in its type's plain notation."""
+    if is_numeric(to):
+        return _try_cast_numbers(text, to, context)
+    if pa.types.is_temporal(to):
+        with suppress(pa.ArrowInvalid):  # takes ISO 8601, with an offset just where `to` has one
+            return cast_times(text.cast(to), to)
+    if pa.types.is_boolean(to):
+        values = _look_up_booleans(text, context)
+        return values if values.null_count == text.null_count else None
+    return None
+
+
+def _parse_distinct(text: Array, to: pa.DataType, context: ParseContext) -> Array:
+    """Take the slow path once for each distinct value, since values such as dates repeat."""
+    encoded = text.dictionary_encode()
+    entries = _DictionaryLocator(encoded.indices, context.locator)
+    inner = replace(context, locator=entries, notes={})
+    try:
+        values = _parse_any_notation(encoded.dictionary, to, inner)
+    except ValueMismatchError as mismatch:
+        mismatch.row = entries.first_row(mismatch.row)
+        raise
+    for topic, (entry, remark) in inner.notes.items():
+        context.notes[topic] = entries.first_row(entry), remark
+    return values.take(encoded.indices)
+
+
+@dataclass(frozen=True)
+class _DictionaryLocator:
+    """Locates an entry of a dictionary at the first row that has it."""
+
+    indices: Array
+    rows: RowLocator
+
+    def first_row(self, entry: int) -> int:
+        return find_first_true(pc.equal(self.indices, pa.scalar(entry, pa.int32()))) or 0
+
+    def locate(self, row: int) -> str:
+        return self.rows.locate(self.first_row(row))
+
+
+def _parse_any_notation(text: Array, to: pa.DataType, context: ParseContext) -> Array:
+    if is_numeric(to):
+        return _parse_numbers(text, to, context)
+    if pa.types.is_temporal(to):
+        return _parse_times(text, to, context)
+    if pa.types.is_boolean(to):
+        values = _look_up_booleans(text, context)
+        reject_unparsed(text, values, "is not true or false")
+        return values
+    if to == pa.binary():
+        return convert_or_locate(decode_base64, text, "is not base64")
+    return convert_or_locate(partial(_parse_nested, to=to), text)
+
+
+def _look_up_booleans(text: Array, context: ParseContext) -> Array:
+    pairs = _BOOLEANS + _LOOSE_BOOLEANS if context.is_stated else _BOOLEANS
+    words = pa.array([word for pair in pairs for word in pair])
+    return pa.array([True, False] * len(pairs)).take(pc.index_in(pc.ascii_lower(text), words))
+
+
+def _parse_nested(text: Array, to: pa.DataType) -> Array:
+    """Parse lists, structs and maps, which are written as JSON."""
+    if not len(text):
+        return nulls(0, to)
+    objects = _concat_text('{"value":', text, "}").cast(pa.large_binary())
+    parsed = child_arrays(parse_objects(objects, pa.struct([("value", to)])))["value"]
+    values = convert_json(parsed, FieldSpec("value", to, {}, is_debezium=False))
+    return cast_losslessly(values, to, "value")
+
+
+# Numbers. A float must give back every digit that was written.
+
+
+def _try_cast_numbers(text: Array, to: pa.DataType, context: ParseContext) -> Array | None:
     if pa.types.is_decimal(to) or not len(text):
         return None
-    offsets, data = _raw(text)
-    if not len(data) or _has_odd_start(offsets, data):
+    offsets, data = string_buffers(text)
+    if not len(data) or _has_leading_zero_or_plus(offsets, data):
         return None
     is_float = pa.types.is_floating(to)
-    if is_float and context.forks.decimal.ways != ["."] and (data == ord(".")).any():
+    if is_float and context.formats.decimal.formats != ["."] and (data == ord(".")).any():
         return None
     try:
         values = text.cast(to)
     except pa.ArrowInvalid:
         return None
-    return _checked_floats(text, values, context) if is_float else values
+    return _check_floats(text, values, context) if is_float else values
 
 
-def numbers(text: Array, to: pa.DataType, context: Context) -> Array:
-    refuse(pc.match_substring_regex(text, _WITH_UNIT), "is not a number, since it has a unit")
-    spell = partial(respelled, text, is_stated=context.is_stated)
-    digits = context.forks.decimal.read(text, spell, context.place, "is not a number")
-    is_code = pc.match_substring_regex(text, _CODE)
-    if context.is_stated:
-        context.note(
-            "code", is_code, "loses its leading zeros or sign, since the column is numeric"
-        )
-    else:
-        refuse(is_code, "would lose its leading zeros or sign")
-    if (row := first_true(pc.not_equal(pc.ascii_ltrim(text, "+"), digits))) is not None:
-        context.notes["number"] = row, f"is read as {digits[row].as_py()}"
-    if pa.types.is_floating(to):
-        return _checked_floats(digits, digits.cast(to), context)
-    if pa.types.is_integer(to):
-        _check_whole(digits, context)
-        with suppress(pa.ArrowInvalid):
-            return digits.cast(to)
-    reason = f"cannot be held exactly by {type_name(to)}"
-    exact = _exact(digits)
-    refuse_lost(digits, exact, reason)
-    values: Array = located(lambda some: some.cast(to), exact, reason)
-    return values
-
-
-def respelled(text: Array, mark: str, *, is_stated: bool) -> Array:
-    """With a point, a leading minus and no other marks. Null where it is no number."""
-    group = "," if mark == "." else "."
-    gaps = group + _GAPS + " " * is_stated
-    grouped = rf"[1-9]\d{{0,2}}([{gaps}]\d{{3}})+"
-    lakhs = r"|[1-9]\d?(,\d\d)+,\d{3}" * (mark == ".")
-    size = rf"((\d+|{grouped}{lakhs})(\{mark}\d*)?|\{mark}\d+)([eE][-+]?\d+)?"
-    amount = size if is_stated else rf"(\d+|{grouped})\{mark}\d\d"
-    pattern = f"^([-+\u2212]?({size}|{_NOT_FINITE})|[(]{amount}[)]|{amount}-)$"
-    fits = pc.match_substring_regex(text, pattern)
-    if mark == "," and not is_stated:
-        fits = pc.and_not(fits, pc.match_substring_regex(text, _IP_ADDRESS))
-    digits = pc.if_else(fits, text, _NOTHING) if fits.false_count else text
-    present = _raw(digits)[1].tobytes()
-    for sign in gaps:
-        if sign.encode() in present:
-            digits = pc.replace_substring(digits, sign, "")
-    if any(sign.encode() in present for sign in "(-\u2212"):
-        digits = pc.replace_substring_regex(digits, "^\\((.*)\\)$|^(.*)-$|^\u2212(.*)", r"-\1\2\3")
-    if mark == ",":
-        digits = pc.replace_substring(digits, ",", ".")
-    result: Array = pc.ascii_ltrim(digits, "+")
-    return result
-
-
-def _raw(text: Array) -> tuple[Any, Any]:
-    """Where each value starts, and the bytes of them all."""
-    buffers: list[Any] = text.buffers()
-    offsets = np.frombuffer(buffers[1], np.int32)[text.offset : text.offset + len(text) + 1]
-    data = np.frombuffer(buffers[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
-    return offsets - offsets[0], data
-
-
-def _has_odd_start(offsets: Any, data: Any) -> bool:
-    """A plus, or a zero that is not followed by a point: Arrow takes 007, and 0x1F."""
+def _has_leading_zero_or_plus(offsets: Any, data: Any) -> bool:
+    """Arrow's cast would take 007 and 0x1F. A zero that a point follows is fine."""
     starts = offsets[:-1]
     first = data.take(starts, mode="clip")
     low = np.flatnonzero(first <= ord("0"))
@@ -129,38 +251,85 @@ def _has_odd_start(offsets: Any, data: Any) -> bool:
     return bool((after != ord(".")).any() or (first[low] == ord("+")).any())
 
 
-def _exact(digits: Array) -> Array:
-    """Null for what is too long for a decimal, where Arrow's cast could wrap around."""
+def _parse_numbers(text: Array, to: pa.DataType, context: ParseContext) -> Array:
+    reject_where(_matches(text, _WITH_UNIT), "is not a number, since it has a unit")
+    marks, is_stated = context.formats.decimal, context.is_stated
+    readings = {mark: normalize_numbers(text, mark, is_stated=is_stated) for mark in marks.formats}
+    digits = marks.pick_reading(text, readings, context.locator, "is not a number")
+    if is_stated:
+        remark = "loses its leading zeros or sign, since the column is numeric"
+        context.note_first("code", _matches(text, _CODE), remark)
+    else:
+        reject_where(_matches(text, _CODE), "would lose its leading zeros or sign")
+    if (row := find_first_true(pc.not_equal(pc.ascii_ltrim(text, "+"), digits))) is not None:
+        context.notes["number"] = row, f"is read as {digits[row].as_py()}"
+    if pa.types.is_floating(to):
+        return _check_floats(digits, digits.cast(to), context)
+    if pa.types.is_integer(to):
+        _check_integers(digits, context)
+        with suppress(pa.ArrowInvalid):
+            return digits.cast(to)
+    reason = f"cannot be held exactly by {type_name(to)}"
+    exact = _to_exact(digits)
+    reject_unparsed(digits, exact, reason)
+    values: Array = convert_or_locate(lambda some: some.cast(to), exact, reason)
+    return values
+
+
+def normalize_numbers(text: Array, mark: str, *, is_stated: bool) -> Array:
+    """Rewrite numbers that use this decimal mark with a point, a leading minus and nothing else.
+
+    A value that is no such number becomes a null.
+    """
+    separators = ("," if mark == "." else ".") + _THOUSANDS_SEPARATORS + (" " if is_stated else "")
+    grouped = rf"[1-9]\d{{0,2}}([{separators}]\d{{3}})+"
+    lakhs = r"|[1-9]\d?(,\d\d)+,\d{3}" if mark == "." else ""
+    unsigned = rf"((\d+|{grouped}{lakhs})(\{mark}\d*)?|\{mark}\d+)([eE][-+]?\d+)?"
+    amount = unsigned if is_stated else rf"(\d+|{grouped})\{mark}\d\d"
+    is_number = _matches(
+        text, f"^([-+\u2212]?({unsigned}|{_NON_FINITE})|[(]{amount}[)]|{amount}-)$"
+    )
+    if mark == "," and not is_stated:
+        is_number = pc.and_not(is_number, _matches(text, _IP_ADDRESS))
+    digits = pc.if_else(is_number, text, _NULL) if is_number.false_count else text
+    present = string_buffers(digits)[1].tobytes()
+    for separator in separators:
+        if separator.encode() in present:
+            digits = pc.replace_substring(digits, separator, "")
+    if any(sign.encode() in present for sign in "(-\u2212"):
+        digits = pc.replace_substring_regex(digits, "^\\((.*)\\)$|^(.*)-$|^\u2212(.*)", r"-\1\2\3")
+    if mark == ",":
+        digits = pc.replace_substring(digits, ",", ".")
+    result: Array = pc.ascii_ltrim(digits, "+")
+    return result
+
+
+def _to_exact(digits: Array) -> Array:
+    """Cast to a wide decimal. What is too long for it, and could wrap around, becomes a null."""
     pattern = r"^-?0*(\d{0,38}(\.\d{0,38})?|\d(\.\d{0,18})?[eE](-0*1?\d|\+?0*([12]?\d|3[0-7])))$"
-    usable = pc.if_else(pc.match_substring_regex(digits, pattern), digits, _NOTHING)
-    exact: Array = usable.cast(_EXACT)
+    exact: Array = pc.if_else(_matches(digits, pattern), digits, _NULL).cast(EXACT_NUMBER)
     return exact
 
 
-def _check_whole(digits: Array, context: Context) -> None:
-    if not context.is_stated:
-        # Programs write the key 1 as 1.0 once it has been in a column of floats.
-        is_whole = pc.match_substring_regex(
-            digits, r"^-?\d+(\.0+)?$" if context.is_key else r"^-?\d+$"
-        )
-        if (row := first_true(pc.invert(is_whole))) is not None:
-            raise MisfitError(row, "is not a whole number")
+def _check_integers(digits: Array, context: ParseContext) -> None:
+    if context.is_stated:
+        size = pc.abs(digits.cast(pa.float64()))
+        is_large = pc.greater_equal(size, pa.scalar(_SPREADSHEET_ROUNDS_FROM))
+        reason = "may have been rounded by a spreadsheet; save the column with all its digits"
+        reject_where(pc.and_(is_large, _matches(digits, r"\d[eE]")), reason)
         return
-    is_large = pc.greater_equal(
-        pc.abs(digits.cast(pa.float64())), pa.scalar(_SPREADSHEET_ROUNDS_FROM)
-    )
-    refuse(
-        pc.and_(is_large, pc.match_substring_regex(digits, r"\d[eE]")),
-        "may have been rounded by a spreadsheet; save the column with all its digits",
-    )
+    # Programs write the key 1 as 1.0 once it has been in a column of floats.
+    is_whole = _matches(digits, r"^-?\d+(\.0+)?$" if context.is_key else r"^-?\d+$")
+    if (row := find_first_true(pc.invert(is_whole))) is not None:
+        raise ValueMismatchError(row, "is not a whole number")
 
 
-def _checked_floats(digits: Array, values: Array, context: Context) -> Array:
-    """Only large numbers, and long ones, are compared digit by digit."""
+def _check_floats(digits: Array, values: Array, context: ParseContext) -> Array:
+    """Return the floats if none was rounded. Only large or long ones are compared by digit."""
     floats = values.to_numpy(zero_copy_only=False)
     is_suspect = np.abs(floats) >= (1e7 if values.type == pa.float32() else 1e13)
     if not context.may_round:
-        lengths = np.diff(_raw(digits)[0])
+        lengths = np.diff(string_buffers(digits)[0])
         _check_small_floats(digits, values, lengths, context)
         long = np.flatnonzero(lengths > _DOUBLE_DIGITS + 1)
         zeros = -np.floor(np.log10(np.abs(floats[long]).clip(1e-300, 1)))
@@ -168,22 +337,21 @@ def _checked_floats(digits: Array, values: Array, context: Context) -> Array:
     rows = np.flatnonzero(is_suspect)
     if not len(rows):
         return values
-    written, read = digits.take(rows), values.take(rows)
-    is_wrong = to_mask(
-        pc.and_not(pc.is_inf(read), pc.match_substring(written, "n", ignore_case=True))
-    )
-    pattern = _WHOLE if context.may_round else f"{_WHOLE}|{_AMOUNT}|{_PAST_A_DOUBLE}"
-    exact = to_mask(pc.match_substring_regex(written, pattern))
-    if exact.any():
-        is_wrong[exact] |= ~_are_held(written.filter(exact), read.filter(exact))
+    written, parsed = digits.take(rows), values.take(rows)
+    says_infinity = pc.match_substring(written, "n", ignore_case=True)
+    is_wrong = to_mask(pc.and_not(pc.is_inf(parsed), says_infinity))
+    pattern = _WHOLE if context.may_round else f"{_WHOLE}|{_AMOUNT}|{_LONGER_THAN_A_DOUBLE}"
+    must_be_exact = to_mask(_matches(written, pattern))
+    if must_be_exact.any():
+        is_exact = _are_exact(written.filter(must_be_exact), parsed.filter(must_be_exact))
+        is_wrong[must_be_exact] |= ~is_exact
     if is_wrong.any():
-        row = int(rows[is_wrong.argmax()])
-        raise _rounded(row, digits, values.type, context)
+        raise _rounding_error(int(rows[is_wrong.argmax()]), digits, values.type, context)
     return values
 
 
-def _check_small_floats(digits: Array, values: Array, lengths: Any, context: Context) -> None:
-    """Refuses what becomes zero, and in single precision what differs in a written digit."""
+def _check_small_floats(digits: Array, values: Array, lengths: Any, context: ParseContext) -> None:
+    """Refuse what becomes zero and, in single precision, what differs in a written digit."""
     floats = values.to_numpy(zero_copy_only=False)
     is_suspect = (floats == 0) & (lengths > len("0.00"))
     if values.type == pa.float32():
@@ -191,299 +359,161 @@ def _check_small_floats(digits: Array, values: Array, lengths: Any, context: Con
     rows = np.flatnonzero(is_suspect)
     if not len(rows):
         return
-    written, read = digits.take(rows), floats[rows].astype(np.float64)
-    figures: Any = pc.ascii_trim(pc.replace_substring_regex(written, r"[eE].*|\D", ""), "0")
-    counts = np.asarray(pc.binary_length(figures)).clip(max=_DOUBLE_DIGITS - 2)
+    written, parsed = digits.take(rows), floats[rows].astype(np.float64)
+    significant: Any = pc.ascii_trim(pc.replace_substring_regex(written, r"[eE].*|\D", ""), "0")
+    counts = np.asarray(pc.binary_length(significant)).clip(max=_DOUBLE_DIGITS - 2)
     meant = np.asarray(written.cast(pa.float64()))
     last_digit = 10.0 ** (np.floor(np.log10(np.abs(meant).clip(1e-300))) + 1 - counts)
-    is_wrong = (counts > 0) & ((read == 0) | (np.abs(meant - read) > last_digit * 0.5001))
+    is_wrong = (counts > 0) & ((parsed == 0) | (np.abs(meant - parsed) > last_digit * 0.5001))
     if is_wrong.any():
-        raise _rounded(int(rows[is_wrong.argmax()]), digits, values.type, context)
+        raise _rounding_error(int(rows[is_wrong.argmax()]), digits, values.type, context)
 
 
-def _rounded(row: int, digits: Array, to: pa.DataType, context: Context) -> MisfitError:
+def _are_exact(digits: Array, values: Array) -> Mask:
+    """Tell whether each float is exactly the written number, or prints as it."""
+    small = pc.if_else(pc.less(pc.abs(values), pa.scalar(1e37, values.type)), values, None)
+    written, printed = _to_exact(digits), _to_exact(small.cast(pa.string()))
+    whole = pc.if_else(pc.equal(pc.floor(small), small), small, None).cast(pa.decimal256(38, 0))
+    is_same_whole = to_mask(pc.equal(written, whole.cast(EXACT_NUMBER)))
+    return to_mask(pc.equal(written, printed)) | is_same_whole
+
+
+def _rounding_error(
+    row: int, digits: Array, to: pa.DataType, context: ParseContext
+) -> ValueMismatchError:
     reason = f"has more digits than a {type_name(to)} holds"
-    is_fraction = not pc.match_substring_regex(digits[row : row + 1], _WHOLE)[0].as_py()
+    is_fraction = not _matches(digits[row : row + 1], _WHOLE)[0].as_py()
     if is_fraction and context.is_stated and not context.may_round:
         reason += f"; --column-type COLUMN={type_name(to)} allows rounding"
-    return MisfitError(row, reason, is_near=True)
+    return ValueMismatchError(row, reason, is_near_miss=True)
 
 
-def _are_held(digits: Array, values: Array) -> Mask:
-    """Whether each float is just that number, or prints as it."""
-    small = pc.if_else(pc.less(pc.abs(values), pa.scalar(1e37, values.type)), values, None)
-    written, printed = _exact(digits), _exact(small.cast(pa.string()))
-    whole = pc.if_else(pc.equal(pc.floor(small), small), small, None).cast(pa.decimal256(38, 0))
-    return to_mask(pc.equal(written, printed)) | to_mask(pc.equal(written, whole.cast(_EXACT)))
+# Dates and timestamps, by way of ISO 8601
 
 
-_LOCAL, _INSTANT = pa.timestamp("us"), pa.timestamp("us", "UTC")
-_MONTHS = "january february march april may june july august september october november december"
-_MONTH_NUMBERS = {"sept": "09"} | {
-    spelling: f"{number:02}"
-    for number, name in enumerate(_MONTHS.split(), 1)
-    for spelling in (name, name[:3])
-}
-_PART = r"\d{1,4}|[a-z]{3,9}"
-_PATTERN = (
-    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-    rf"(?P<a>{_PART})(?:st|nd|rd|th)?[-/. ] ?(?P<b>{_PART})(?:st|nd|rd|th)?[-/., ] ?"
-    r"(?P<c>\d{1,4})(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)"
-    r"(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,6})(?P<beyond>\d*))?)?[ \x{202f}]?"
-    r"(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?$"
-)
-_COMPACT = r"^((?:19|20)\d\d)(\d\d)(\d\d)$"
-_NOT_A_DATE = "is not a date like 2026-03-15 or a time like 2026-03-15 14:25:30"
-
-_Parts = dict[str, Any]
-
-
-def plain_times(text: Array, to: pa.DataType, context: Context) -> "Array | None":
-    """ISO 8601, with an offset just where the type has one."""
-    try:
-        return cast_times(text.cast(to), to)
-    except pa.ArrowInvalid:
-        return None
-
-
-def times(text: Array, to: pa.DataType, context: Context) -> Array:
-    ends = parse_infinities(text, to)
-    finite = _finite(pc.if_else(ends.is_valid(), _NOTHING, text), to, context)
-    finite = located(lambda some: cast_times(some, to), finite, "lies outside the years 1 to 9999")
-    result: Array = pc.coalesce(ends, finite)
+def _parse_times(text: Array, to: pa.DataType, context: ParseContext) -> Array:
+    infinities = parse_infinities(text, to)
+    finite = _parse_finite_times(pc.if_else(infinities.is_valid(), _NULL, text), to, context)
+    reason = "lies outside the years 1 to 9999"
+    finite = convert_or_locate(lambda some: cast_times(some, to), finite, reason)
+    result: Array = pc.coalesce(infinities, finite)
     return result
 
 
-def _finite(text: Array, to: pa.DataType, context: Context) -> Array:
+def _parse_finite_times(text: Array, to: pa.DataType, context: ParseContext) -> Array:
     lower = pc.ascii_lower(text)
     if context.is_stated:
-        lower = pc.replace_substring_regex(lower, _COMPACT, r"\1-\2-\3")
-    found = pc.extract_regex(lower, _PATTERN)
-    refuse_lost(text, found, _NOT_A_DATE)
-    parts: _Parts = child_arrays(found)
-    refuse(_has(parts["beyond"], "[1-9]"), "is finer than the microseconds that a table holds")
-    clock = _clock(parts)
-    days = _days(text, parts, context)
+        lower = pc.replace_substring_regex(lower, _COMPACT_DATE, r"\1-\2-\3")
+    found = pc.extract_regex(lower, _DATE_AND_TIME)
+    reject_unparsed(text, found, "is not a date like 2026-03-15 or a time like 2026-03-15 14:25:30")
+    parts: dict[str, Any] = child_arrays(found)
+    is_too_fine = _matches(parts["below_micros"], "[1-9]")
+    reject_where(is_too_fine, "is finer than the microseconds that a table holds")
+    times, dates = _format_iso_times(parts), _format_iso_dates(text, parts, context)
+    has_zone = _matches(parts["zone"], ".")
     if to == pa.date32():
-        is_timed = _has(clock, "[1-9]") if context.is_stated else _has(parts["hour"], ".")
-        refuse(pc.or_(is_timed, _has(parts["zone"], ".")), "has a time of day, which a date lacks")
-        values = _cast_time(days, to)
-    elif to == _LOCAL:
-        refuse(_has(parts["zone"], "."), "has an offset, which a timestamp_ntz lacks")
-        values = _cast_time(_join(days, " ", clock), to)
-    else:
-        values = _instants(_join(days, " ", clock), parts["zone"], context)
-    return values
+        has_time = _matches(times, "[1-9]") if context.is_stated else _matches(parts["hour"], ".")
+        reject_where(pc.or_(has_time, has_zone), "has a time of day, which a date lacks")
+        return _cast_iso(dates, to)
+    if to == _LOCAL:
+        reject_where(has_zone, "has an offset, which a timestamp_ntz lacks")
+        return _cast_iso(_concat_text(dates, " ", times), to)
+    return _to_instants(_concat_text(dates, " ", times), parts["zone"], context)
 
 
-def _days(text: Array, parts: _Parts, context: Context) -> Array:
-    a, b, c = parts["a"], parts["b"], parts["c"]
-    year_first = _has(a, r"^\d{4}$" if context.reading.date_order != "ymd" else r"^\d")
-    a_is_month, b_is_month = _has(a, "[a-z]"), _has(b, "[a-z]")
-    years = _years(pc.if_else(year_first, a, c), context)
-    a, b = _month_numbers(a), _month_numbers(b)
+def _format_iso_dates(text: Array, parts: dict[str, Any], context: ParseContext) -> Array:
+    first, middle, last = parts["first"], parts["middle"], parts["last"]
+    year_first = _matches(first, r"^\d" if context.options.date_order == "ymd" else r"^\d{4}$")
+    first_is_month, middle_is_month = _matches(first, "[a-z]"), _matches(middle, "[a-z]")
+    years = _expand_years(pc.if_else(year_first, first, last), context.options.first_year)
+    first, middle = _number_months(first), _number_months(middle)
 
-    def in_order(order: str) -> Any:
+    def read_in_order(order: str) -> Any:
         month_first = pc.and_not(
-            pc.or_(a_is_month, pa.scalar(order == "mdy")), pc.or_(year_first, b_is_month)
+            pc.or_(first_is_month, pa.scalar(order == "mdy")), pc.or_(year_first, middle_is_month)
         )
-        month, day = pc.if_else(month_first, a, b), pc.if_else(month_first, b, a)
-        day = pc.if_else(year_first, c, day)
-        days = _join(years, "-", _two_digits(month), "-", _two_digits(day))
-        return pc.if_else(_has(days, r"^\d{4}-(0[1-9]|1[0-2])-[0-3]\d$"), days, _NOTHING)
+        month = pc.if_else(month_first, first, middle)
+        day = pc.if_else(year_first, last, pc.if_else(month_first, middle, first))
+        dates = _concat_text(years, "-", _two_digits(month), "-", _two_digits(day))
+        return pc.if_else(_matches(dates, r"^\d{4}-(0[1-9]|1[0-2])-[0-3]\d$"), dates, _NULL)
 
-    days = context.forks.date_order.read(text, in_order, context.place, "is not a date")
+    orders = context.formats.date_order
+    readings = {order: read_in_order(order) for order in orders.formats}
+    dates = orders.pick_reading(text, readings, context.locator, "is not a date")
     if not context.is_stated:
-        is_far = pc.and_not(_has(years, "^(0[1-9]|1[0-5]|2[2-9]|[3-8]|9[0-8])"), year_first)
-        refuse(is_far, "has an unlikely year")
-    return days
+        is_far = _matches(years, "^(0[1-9]|1[0-5]|2[2-9]|[3-8]|9[0-8])")
+        reject_where(pc.and_not(is_far, year_first), "has an unlikely year")
+    return dates
 
 
-def _years(years: Array, context: Context) -> Array:
-    is_short, first = _has(years, r"^\d\d$"), context.reading.first_year
-    if first is None:
+def _expand_years(years: Array, first_year: int | None) -> Array:
+    """Read a year of two digits as the first such year from `first_year` on."""
+    is_short = _matches(years, r"^\d\d$")
+    if first_year is None:
         reason = "has a year of two digits; pass --first-year with the earliest year it may mean"
-        refuse(is_short, reason)
+        reject_where(is_short, reason)
         return years
-    spelled = pa.array([str(first + (number - first) % 100) for number in range(100)])
-    full = spelled.take(pc.if_else(is_short, years, _NOTHING).cast(pa.int8()))
-    result: Array = pc.coalesce(full, years)
+    century = pa.array([str(first_year + (short - first_year) % 100) for short in range(100)])
+    expanded = century.take(pc.if_else(is_short, years, _NULL).cast(pa.int8()))
+    result: Array = pc.coalesce(expanded, years)
     return result
 
 
-def _month_numbers(part: Array) -> Array:
+def _number_months(part: Array) -> Array:
     names, numbers = pa.array(list(_MONTH_NUMBERS)), pa.array(list(_MONTH_NUMBERS.values()))
     result: Array = pc.coalesce(numbers.take(pc.index_in(part, names)), part)
     return result
 
 
-def _clock(parts: _Parts) -> Any:
+def _format_iso_times(parts: dict[str, Any]) -> Any:
     hours = _two_digits(parts["hour"])
-    has_half = _has(parts["half"], ".")
-    if has_half.true_count:
-        refuse(pc.and_not(has_half, _has(hours, "0[1-9]|1[0-2]")), "is not a time of day")
-        of_half = pc.replace_substring(hours, "12", "00").cast(pa.int64())
-        shift = pc.multiply(_has(parts["half"], "p").cast(pa.int64()), pa.scalar(12))
-        hours = pc.if_else(has_half, _two_digits(pc.add(of_half, shift).cast(pa.string())), hours)
+    has_am_pm = _matches(parts["am_pm"], ".")
+    if has_am_pm.true_count:
+        reject_where(
+            pc.and_not(has_am_pm, _matches(hours, "0[1-9]|1[0-2]")), "is not a time of day"
+        )
+        below_twelve = pc.replace_substring(hours, "12", "00").cast(pa.int64())
+        shift = pc.multiply(_matches(parts["am_pm"], "p").cast(pa.int64()), pa.scalar(12))
+        shifted = _two_digits(pc.add(below_twelve, shift).cast(pa.string()))
+        hours = pc.if_else(has_am_pm, shifted, hours)
     minutes, seconds = _two_digits(parts["minute"]), _two_digits(parts["second"])
-    return _join(hours, ":", minutes, ":", seconds, ".", pc.ascii_rpad(parts["fraction"], 6, "0"))
+    micros = pc.ascii_rpad(parts["micros"], 6, "0")
+    return _concat_text(hours, ":", minutes, ":", seconds, ".", micros)
 
 
-def _instants(local: Array, zones: Array, context: Context) -> Array:
-    is_zoned = _has(zones, ".")
+def _to_instants(local: Array, zones: Array, context: ParseContext) -> Array:
+    has_zone = _matches(zones, ".")
     offsets = pc.replace_substring_regex(zones, "^[a-z]+", "Z")
-    zoned = _cast_time(pc.if_else(is_zoned, _join(local, offsets), _NOTHING), _INSTANT)
-    unzoned = _cast_time(pc.if_else(is_zoned, _NOTHING, local), _LOCAL)
-    zone = context.reading.timezone
-    if zone is None and not context.is_stated:
-        refuse(unzoned.is_valid(), "has no offset, unlike others; pass --timezone for it")
+    zoned = _cast_iso(pc.if_else(has_zone, _concat_text(local, offsets), _NULL), _INSTANT)
+    unzoned = _cast_iso(pc.if_else(has_zone, _NULL, local), _LOCAL)
+    zone = context.options.timezone
     if zone is None:
-        context.note("zone", unzoned.is_valid(), "is taken to be in UTC; --timezone names another")
+        if not context.is_stated:
+            reject_where(unzoned.is_valid(), "has no offset, unlike others; pass --timezone for it")
+        remark = "is taken to be in UTC; --timezone names another"
+        context.note_first("zone", unzoned.is_valid(), remark)
 
-    def placed(values: Any) -> Any:
+    def assume_zone(values: Any) -> Any:
         return pc.assume_timezone(values, zone or "UTC").cast(_INSTANT)
 
     reason = f"is skipped or repeated when the clocks change in {zone}; give it an offset"
-    result: Array = pc.coalesce(zoned, located(placed, unzoned, reason))
+    result: Array = pc.coalesce(zoned, convert_or_locate(assume_zone, unzoned, reason))
     return result
 
 
-def _cast_time(text: Array, to: pa.DataType) -> Array:
-    values: Array = located(lambda some: some.cast(to), text, "is not a day or time that exists")
+def _cast_iso(text: Array, to: pa.DataType) -> Array:
+    reason = "is not a day or time that exists"
+    values: Array = convert_or_locate(lambda some: some.cast(to), text, reason)
     return values
-
-
-def _has(text: Array, pattern: str) -> Any:
-    return pc.match_substring_regex(text, pattern)
 
 
 def _two_digits(text: Any) -> Any:
     return pc.ascii_lpad(text, 2, "0")
 
 
-def _join(*parts: Any) -> Any:
+def _matches(text: Array, pattern: str) -> Any:
+    return pc.match_substring_regex(text, pattern)
+
+
+def _concat_text(*parts: Any) -> Any:
     return pc.call_function("binary_join_element_wise", [*parts, ""])
-
-
-_NULL_WORDS = ["", "na", "n/a", "#n/a", "<na>", "null", "(null)", "none", "nil", "\\n", "nat", "-"]
-_NOT_FINITE_WORDS = ["nan", "inf", "-inf", "infinity", "+infinity", "-infinity"]
-UNTYPED_WORDS = _NULL_WORDS + _NOT_FINITE_WORDS
-"""They show no type, and in a column of text they are text."""
-_TRUTHS = [("true", "false"), ("wahr", "falsch"), ("vrai", "faux"), ("verdadero", "falso")]
-_LOOSE_TRUTHS = [("yes", "no"), ("y", "n"), ("t", "f"), ("1", "0"), ("on", "off"), ("ja", "nein")]
-_PROBE_ROWS = 256
-
-_Plain = Callable[[Array, pa.DataType, Context], "Array | None"]
-_Careful = Callable[[Array, pa.DataType, Context], Array]
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-
-
-def says_nothing(text: Array) -> bool:
-    words = pa.array(UNTYPED_WORDS)
-    return not any(
-        pc.is_in(_bare(part.drop_null()), words).false_count for part in (text[:_PROBE_ROWS], text)
-    )
-
-
-def convert(text: Array, to: pa.DataType, context: Context) -> Array:
-    if to == pa.string():
-        is_word = pc.is_in(text[:_PROBE_ROWS], pa.array(["NULL", "null", "\\N", "#N/A"]))
-        context.note("word", is_word, "is kept as text; pass it as --null if it means no value")
-        if not context.reading.trim_spaces:
-            is_padded = pc.match_substring_regex(text[:_PROBE_ROWS], "^ | $")
-            context.note("spaces", is_padded, "keeps its spaces; --trim-spaces drops them")
-        return text
-    if len(text) > _PROBE_ROWS:
-        # The first values mostly rule out a wrong type, or a way of spelling, for next to nothing.
-        _convert(text[:_PROBE_ROWS], to, context)
-    return _convert(text, to, context)
-
-
-def _convert(text: Array, to: pa.DataType, context: Context) -> Array:
-    plain, careful = _ways_to(to)
-    if (values := plain(text, to, context)) is not None:
-        return values
-    text = pc.utf8_trim_whitespace(text)
-    # NaN is a value of floats, and how some tools write a null of other types.
-    is_float = pa.types.is_floating(to)
-    words = _NULL_WORDS + ["nan"] * (not is_float and (context.is_stated or not is_number(to)))
-    words += [word.lower() for word in context.reading.nulls]
-    is_null = pc.is_in(pc.ascii_lower(text), pa.array(words))
-    if is_null.true_count and to != pa.binary():
-        context.note("null", pc.and_(is_null, pc.not_equal(text, pa.scalar(""))), "is read as null")
-        text = pc.if_else(is_null, _NOTHING, text)
-        if (values := plain(text, to, context)) is not None:
-            return values
-    return _by_distinct(careful, text, to, context)
-
-
-def _by_distinct(careful: _Careful, text: Array, to: pa.DataType, context: Context) -> Array:
-    """Reading every spelling is slow, and values such as dates repeat."""
-    encoded = text.dictionary_encode()
-
-    def row_of(entry: int) -> int:
-        return first_true(pc.equal(encoded.indices, pa.scalar(entry, pa.int32()))) or 0
-
-    inner = replace(context, place=lambda entry: context.place(row_of(entry)), notes={})
-    try:
-        values = careful(encoded.dictionary, to, inner)
-    except MisfitError as misfit:
-        misfit.row = row_of(misfit.row)
-        raise
-    context.notes.update({topic: (row_of(n), remark) for topic, (n, remark) in inner.notes.items()})
-    return values.take(encoded.indices)
-
-
-def _ways_to(to: pa.DataType) -> tuple[_Plain, _Careful]:
-    """A quick way that may decline, and one that reads every spelling."""
-    if is_number(to):
-        return plain_numbers, numbers
-    if pa.types.is_temporal(to):
-        return plain_times, times
-    if pa.types.is_boolean(to):
-        return _booleans_or_none, _booleans
-    return _decline, _encoded
-
-
-def _bare(text: Array) -> Any:
-    return pc.ascii_lower(pc.utf8_trim_whitespace(text))
-
-
-def _decline(text: Array, to: pa.DataType, context: Context) -> None:
-    return None
-
-
-def _truths(text: Array, context: Context) -> Array:
-    pairs = _TRUTHS + _LOOSE_TRUTHS * context.is_stated
-    words = pa.array([word for pair in pairs for word in pair])
-    return pa.array([True, False] * len(pairs)).take(pc.index_in(pc.ascii_lower(text), words))
-
-
-def _booleans_or_none(text: Array, to: pa.DataType, context: Context) -> "Array | None":
-    values = _truths(text, context)
-    return values if values.null_count == text.null_count else None
-
-
-def _booleans(text: Array, to: pa.DataType, context: Context) -> Array:
-    values = _truths(text, context)
-    refuse_lost(text, values, "is not true or false")
-    return values
-
-
-def _encoded(text: Array, to: pa.DataType, context: Context) -> Array:
-    """Bytes are base64, and what is nested is JSON."""
-    if to == pa.binary():
-        return located(from_base64, text, "is not base64")
-    return located(partial(_from_json, to=to), text)
-
-
-def _from_json(text: Array, to: pa.DataType) -> Array:
-    if not len(text):
-        return nulls(0, to)
-    objects = pc.call_function("binary_join_element_wise", ['{"value":', text, "}", ""])
-    rows = parse_objects(objects.cast(pa.large_binary()), pa.struct([("value", to)]))
-    values = typed(child_arrays(rows)["value"], Slot("value", to, {}, is_debezium=False))
-    return cast_losslessly(values, to, "value")

@@ -1,4 +1,10 @@
-"""Copies a Kafka topic into a table."""
+"""Copies a Kafka topic into a table, exactly once.
+
+The table holds the offsets, and Kafka is told none. So the consumer seeks to the table's offsets
+when it starts, and again whenever they may differ from its own. `sink.ChangeSink` does the rest.
+"""
+
+from __future__ import annotations
 
 import gc
 import logging
@@ -21,8 +27,8 @@ from confluent_kafka import (
     KafkaException,
     Message,
     TopicCollection,
+    TopicPartition,
 )
-from confluent_kafka import TopicPartition as Partition
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from hudi_flight_tools.ingest.connection import Connect, IngestLifecycle, ReconnectingClient
@@ -37,11 +43,176 @@ from hudi_flight_tools.ingest.sink import (
     offsets_after,
 )
 
-_SKIP = "--skip-lost goes on from the earliest message that is left"
+_Result = TypeVar("_Result")
+
+_WINDOW_BYTES = 64 << 20
+_POLL_MESSAGES = 5_000
+_POLL_SECONDS = 0.05
+_SEEK_ATTEMPTS = 200
+_REQUEST_SECONDS = 5
+_PROGRESS_SECONDS = 10
+
+_DEFAULT_CONFIG = {
+    "client.id": "hudi-flight",
+    "isolation.level": "read_committed",
+    "enable.metrics.push": "false",
+    "fetch.queue.backoff.ms": "10",  # by default, a full queue stops fetching for a second
+}
+_FIXED_CONFIG = {
+    "enable.auto.commit": "false",
+    "enable.auto.offset.store": "false",
+    "auto.offset.reset": "error",
+    "enable.partition.eof": "true",
+    "group.protocol": "classic",
+    "partition.assignment.strategy": "range",
+}
+_SECRET_OPTION = re.compile(r"password|secret|passphrase|token|jaas|\.pem$|oauthbearer\.config")
+
+_FATAL_ADMIN_ERRORS = (
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.TOPIC_EXCEPTION,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+)
+_TRANSIENT_ERRORS = (KafkaError._MAX_POLL_EXCEEDED, KafkaError._TRANSPORT, KafkaError._TIMED_OUT)
+_POSITION_LOST_ERRORS = (
+    KafkaError._AUTO_OFFSET_RESET,
+    KafkaError._LOG_TRUNCATION,
+    KafkaError._UNKNOWN_PARTITION,
+    KafkaError._UNKNOWN_TOPIC,
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.UNKNOWN_TOPIC_ID,
+)
+_log = logging.getLogger(__name__)
+
+
+def ingest_topic(
+    connect: Connect, kafka: KafkaOptions, target: SinkOptions, lifecycle: IngestLifecycle
+) -> None:
+    """Copy messages until `lifecycle` is stopped or, with `stop_at_end`, the topic is read."""
+    admin = _TopicAdmin(kafka, lifecycle)
+    with (
+        closing(ReconnectingClient(connect, lifecycle)) as client,
+        closing(_TopicConsumer(kafka)) as consumer,
+        ThreadPoolExecutor(1, "store") as executor,
+    ):
+        try:
+            sink = ChangeSink(client, target)
+            _ConsumerLoop(kafka, admin, consumer, sink, executor, lifecycle).run()
+        except KafkaException as error:
+            raise IngestError(f"Kafka failed: {_describe_error(error.args[0], kafka)}") from None
+        finally:
+            lifecycle.stop()  # or an error would wait for a commit that waits for the server
+
+
+def raise_gc_threshold() -> None:
+    """Make the whole process collect garbage less often. Each poll would set off several runs."""
+    gc.set_threshold(10 * _POLL_MESSAGES)
+
+
+class _ConsumerLoop:
+    """Polls one window of messages while another thread commits the window before it."""
+
+    def __init__(
+        self,
+        options: KafkaOptions,
+        admin: _TopicAdmin,
+        consumer: _TopicConsumer,
+        sink: ChangeSink,
+        executor: ThreadPoolExecutor,
+        lifecycle: IngestLifecycle,
+    ) -> None:
+        self._options, self._admin, self._consumer = options, admin, consumer
+        self._sink, self._executor, self._lifecycle = sink, executor, lifecycle
+        self._topic, self._partitions = admin.describe()
+        self._progress = _ProgressLog(sink, consumer)
+        self._pending_commit: Future[Offsets] | None = None
+        self._committed: Offsets = {}
+        self._stop_offsets: dict[int, int] = {}
+        """For `stop_at_end`, where each partition ended when this consumer first came to it."""
+
+    def run(self) -> None:
+        self._seek_to_table_offsets()
+        self._lifecycle.has_started = True
+        while True:
+            try:
+                window = self._poll_window()
+                is_last = self._is_finished()
+                self._wait_for_commit()
+                # Asked after polling: a topic that was recreated meanwhile has other messages.
+                is_same_topic = self._admin.describe() == (self._topic, self._partitions)
+                must_seek = self._consumer.must_seek or not is_same_topic
+                if is_same_topic:
+                    self._pending_commit = self._executor.submit(self._commit, window)
+                if is_last or must_seek:
+                    self._wait_for_commit()
+                if must_seek and not self._lifecycle.is_stopping:
+                    self._seek_to_table_offsets()
+                elif is_last:
+                    break
+            except OffsetsMovedError as error:
+                _log.warning("%s; going on from the table's offsets", error)
+                self._seek_to_table_offsets()
+        self._progress.log_total(self._committed)
+
+    def _seek_to_table_offsets(self) -> None:
+        topic, self._partitions = self._admin.describe()
+        if topic != self._topic:
+            self._topic, self._stop_offsets = topic, {}
+        assigned = (self._consumer.assigned or []) if self._options.group else self._partitions
+        writers = self._sink.resume(topic, len(self._partitions))
+        ranges = self._admin.list_offsets(assigned)  # second, so that no stored offset is newer
+        self._committed, losses = find_start_offsets(
+            topic, ranges, writers, skip_lost=self._options.skip_lost
+        )
+        for loss in losses:
+            _log.warning("%s", loss)
+        ends = {partition: offsets.end for partition, offsets in ranges.items()}
+        self._stop_offsets = ends | self._stop_offsets
+        self._consumer.seek(self._committed)
+        if self._committed:
+            starts = ", ".join(f"{partition} at {at}" for partition, at in self._committed.items())
+            _log.info("reading %s partition %s", topic.name, starts)
+
+    def _poll_window(self) -> MessageWindow:
+        """Poll until the window is full, or a commit is due and the previous one is done."""
+        due = time.monotonic() + self._options.commit_seconds
+        batches, size = [pa.RecordBatch.from_pylist([], MESSAGE_SCHEMA)], 0
+        while size < _WINDOW_BYTES and not self._consumer.must_seek:
+            if (batch := self._consumer.poll()) is not None:
+                batches.append(batch)
+                size += batch.nbytes
+            if self._pending_commit and self._pending_commit.done():
+                self._wait_for_commit()
+            self._progress.log_if_due(self._committed)
+            if self._is_finished() or (time.monotonic() >= due and not self._pending_commit):
+                break
+        messages = pa.concat_batches(batches)  # type: ignore[attr-defined]  # old stubs
+        return MessageWindow(messages, dict(self._consumer.positions))
+
+    def _is_finished(self) -> bool:
+        consumer = self._consumer
+        if self._lifecycle.is_stopping:
+            return True
+        if not self._options.stop_at_end or (self._options.group and consumer.assigned is None):
+            return False
+        return not consumer.must_seek and all(
+            partition in consumer.reached_end or offset >= self._stop_offsets[partition]
+            for partition, offset in consumer.positions.items()
+        )
+
+    def _commit(self, window: MessageWindow) -> Offsets:
+        self._sink.store(window)
+        return window.end_offsets
+
+    def _wait_for_commit(self) -> None:
+        pending, self._pending_commit = self._pending_commit, None
+        if pending:
+            self._committed = pending.result()
 
 
 class OffsetRange(NamedTuple):
-    """The offsets that a partition has now, less `end`."""
+    """The offsets that a partition holds now, from `start` up to but not including `end`."""
 
     start: int
     end: int
@@ -49,16 +220,19 @@ class OffsetRange(NamedTuple):
 
 def find_start_offsets(
     topic: StreamId,
-    spans: Mapping[int, OffsetRange],
+    ranges: Mapping[int, OffsetRange],
     writers: Mapping[str, int],
     *,
     skip_lost: bool,
 ) -> tuple[dict[int, int], list[str]]:
-    """Where to read each partition from, and what is lost by that."""
+    """Return where to read each partition from, and a line for each loss of unread messages.
+
+    A loss is an error unless `skip_lost` is set.
+    """
     stored, losses = topic.offsets_in(writers), []
-    if topic.replaces_one_in(writers):
+    if topic.was_recreated(writers):
         losses.append(f'the table was fed by another topic "{topic.name}", since deleted')
-    for partition, (start, end) in spans.items():
+    for partition, (start, end) in ranges.items():
         offset, place = stored.get(partition, start), f"{topic.name} partition {partition}"
         if offset > end:
             raise IngestError(
@@ -68,183 +242,50 @@ def find_start_offsets(
         if offset < start:
             losses.append(f"{place} lost offsets {offset} to {start - 1} before they were read")
     if losses and not skip_lost:
-        raise IngestError("; ".join([*losses, _SKIP]))
-    return {
-        number: max(stored.get(number, 0), span.start) for number, span in spans.items()
-    }, losses
+        advice = "--skip-lost goes on from the earliest message that is left"
+        raise IngestError("; ".join([*losses, advice]))
+    starts = {partition: max(stored.get(partition, 0), r.start) for partition, r in ranges.items()}
+    return starts, losses
 
 
-Result = TypeVar("Result")
+class _TopicConsumer:
+    """Reads a topic as Arrow batches, from the offsets that it is told to seek to."""
 
-_DEFAULTS = {
-    "client.id": "hudi-flight",
-    "isolation.level": "read_committed",
-    "enable.metrics.push": "false",
-    "fetch.queue.backoff.ms": "10",  # by default, a full queue stops fetching for a second
-}
-_FIXED = {
-    "enable.auto.commit": "false",
-    "enable.auto.offset.store": "false",
-    "auto.offset.reset": "error",
-    "enable.partition.eof": "true",
-    "group.protocol": "classic",
-    "partition.assignment.strategy": "range",
-}
-_SECRET = re.compile(r"password|secret|passphrase|token|jaas|\.pem$|oauthbearer\.config")
-_FINAL = (
-    KafkaError.UNKNOWN_TOPIC_OR_PART,
-    KafkaError.TOPIC_EXCEPTION,
-    KafkaError.TOPIC_AUTHORIZATION_FAILED,
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
-)
-_REQUEST_SECONDS = 5
-_log = logging.getLogger(__name__)
-
-
-class Brokers:
-    def __init__(self, source: KafkaOptions, patience: IngestLifecycle) -> None:
-        for name in source.options:
-            if name.removeprefix("topic.") in _FIXED:
-                raise IngestError(f"the option {name} cannot be set: the offsets depend on it")
-        self._source, self._patience = source, patience
-        # Its warnings would be the consumer's again, and that it is not a consumer.
-        self._admin = self.client(AdminClient, {"log_level": 2})
-
-    def client(self, make: Callable[[dict[str, Any]], Result], given: dict[str, Any]) -> Result:
-        servers = {"bootstrap.servers": self._source.brokers}
-        try:
-            return make(servers | _DEFAULTS | _FIXED | given | dict(self._source.options))
-        except (KafkaException, TypeError, ValueError) as error:
-            raise IngestError(f"bad Kafka option: {self.explain(error.args[0])}") from None
-
-    def explain(self, error: object) -> str:
-        text = error.str() if isinstance(error, KafkaError) else str(error)
-        for name, value in self._source.options.items():
-            if value and _SECRET.search(name):
-                text = text.replace(value, "***")
-        return text
-
-    def describe(self) -> tuple[StreamId, list[int]]:
-        """The topic as it is now, and its partitions."""
-        name = self._source.topic
-
-        def ask() -> Any:
-            topics = TopicCollection([name])
-            answers = self._admin.describe_topics(topics, request_timeout=_REQUEST_SECONDS)
-            return answers[name].result()
-
-        found = self._ask(ask)
-        return StreamId(name, str(found.topic_id)), sorted(one.id for one in found.partitions)
-
-    def spans(self, partitions: Iterable[int]) -> dict[int, OffsetRange]:
-        wanted = [Partition(self._source.topic, number) for number in partitions]
-
-        def ask(which: OffsetSpec) -> dict[int, int]:
-            answers = self._admin.list_offsets(
-                dict.fromkeys(wanted, which),
-                isolation_level=IsolationLevel.READ_UNCOMMITTED,
-                request_timeout=_REQUEST_SECONDS,
-            )
-            return {one.partition: answer.result().offset for one, answer in answers.items()}
-
-        if not wanted:
-            return {}
-        spec: Any = OffsetSpec  # it has no types
-        starts = self._ask(lambda: ask(spec.earliest()))
-        ends = self._ask(lambda: ask(spec.latest()))
-        return {number: OffsetRange(start, ends[number]) for number, start in starts.items()}
-
-    def _ask(self, question: Callable[[], Result]) -> Result:
-        pauses = self._patience.pauses()
-        while True:
-            try:
-                return question()
-            except KafkaException as failure:
-                error = failure.args[0]
-            problem = (
-                f'topic "{self._source.topic}" at {self._source.brokers}: {self.explain(error)}'
-            )
-            pause = None if error.code() in _FINAL else next(pauses, None)
-            if pause is None:
-                raise IngestError(problem)
-            _log.warning("%s; trying again", problem)
-            time.sleep(pause)
-
-
-_WINDOW_BYTES = 64 << 20
-_POLL_MESSAGES = 5_000
-_POLL_SECONDS = 0.05
-_SEEK_ATTEMPTS = 200
-_PASSING = (KafkaError._MAX_POLL_EXCEEDED, KafkaError._TRANSPORT, KafkaError._TIMED_OUT)
-_MOVED = (
-    KafkaError._AUTO_OFFSET_RESET,
-    KafkaError._LOG_TRUNCATION,
-    KafkaError._UNKNOWN_PARTITION,
-    KafkaError._UNKNOWN_TOPIC,
-    KafkaError.UNKNOWN_TOPIC_OR_PART,
-    KafkaError.UNKNOWN_TOPIC_ID,
-)
-
-
-def raise_gc_threshold() -> None:
-    """For the whole process. By default, each poll's messages set off several collections."""
-    gc.set_threshold(10 * _POLL_MESSAGES)
-
-
-class Reader:
-    def __init__(self, brokers: Brokers, source: KafkaOptions) -> None:
-        self._brokers, self._source = brokers, source
-        self._consumer = brokers.client(Consumer, {"group.id": source.group or "hudi-flight"})
-        self.share: list[int] | None = None
-        """The partitions that the group has given it, once it has."""
+    def __init__(self, options: KafkaOptions) -> None:
+        self._options = options
+        self._consumer = _open_client(
+            Consumer, options, {"group.id": options.group or "hudi-flight"}
+        )
+        self.assigned: list[int] | None = None
+        """In a consumer group, the partitions that the group has given it, once it has."""
         self.must_seek = False
-        """Its partitions have changed, or its position in one is gone."""
+        """Its partitions have changed, or its position in one of them is gone."""
         self.positions: dict[int, int] = {}
-        self.exhausted: set[int] = set()
-        """The partitions in which it has seen all that it may read, at some time."""
-        if source.group:
-            self._consumer.subscribe([source.topic], self._on_assign, self._on_revoke)
+        self.reached_end: set[int] = set()
+        """The partitions in which it has, at some time, seen all that it may read."""
+        if options.group:
+            self._consumer.subscribe([options.topic], self._on_assign, self._on_revoke)
 
     def close(self) -> None:
         self._consumer.close()
 
     def seek(self, offsets: Offsets) -> None:
-        """In a group, they must be those of its share."""
-        places = [Partition(self._source.topic, *place) for place in offsets.items()]
-        self.positions, self.exhausted, self.must_seek = dict(offsets), set(), False
-        if self._source.group:
-            for place in places:
-                self._seek(place)
+        """Go to these offsets. In a group, they must be those of the assigned partitions."""
+        targets = [TopicPartition(self._options.topic, *each) for each in offsets.items()]
+        self.positions, self.reached_end, self.must_seek = dict(offsets), set(), False
+        if self._options.group:
+            for target in targets:
+                self._seek_partition(target)
         else:
             self._consumer.unassign()
-            self._consumer.assign(places)
+            self._consumer.assign(targets)
 
-    def poll(self, is_enough: Callable[[], bool]) -> MessageWindow:
-        batches, size = [], 0
-        while size < _WINDOW_BYTES and not self.must_seek:
-            polled = self._consumer.consume(_POLL_MESSAGES, _POLL_SECONDS)
-            if self.must_seek:
-                break  # these may be from either side of the rebalance
-            if polled:
-                batches.append(self._take(polled))
-                size += batches[-1].nbytes
-            if is_enough():
-                break
-        nothing = pa.RecordBatch.from_pylist([], MESSAGE_SCHEMA)
-        joined = pa.concat_batches([nothing, *batches])  # type: ignore[attr-defined]  # old stubs
-        return MessageWindow(joined, dict(self.positions))
-
-    def lag(self, offsets: Offsets) -> int:
-        """How far these are from the ends that the last fetches told of."""
-        lag = 0
-        for number, offset in offsets.items():
-            place = Partition(self._source.topic, number)
-            _, end = self._consumer.get_watermark_offsets(place, cached=True)
-            lag += max(end - offset, 0)
-        return lag
-
-    def _take(self, polled: list[Any]) -> pa.RecordBatch:
-        """`map` over the methods keeps the interpreter out of the loop."""
+    def poll(self) -> pa.RecordBatch | None:
+        """Wait briefly for messages, and move `positions` past them."""
+        polled: list[Any] = self._consumer.consume(_POLL_MESSAGES, _POLL_SECONDS)
+        if self.must_seek or not polled:  # after a rebalance, they may be from either side of it
+            return None
+        # `map` over the methods keeps the interpreter out of the loops.
         errors = list(map(Message.error, polled))
         events = list(compress(polled, errors))
         if events:
@@ -258,179 +299,156 @@ class Reader:
         messages = pa.RecordBatch.from_arrays(columns, schema=MESSAGE_SCHEMA)
         self.positions |= offsets_after(messages)
         for event in events:
-            self._notice(event)
+            self._handle_event(event)
         return messages
 
-    def _notice(self, event: Any) -> None:
+    def count_lag(self, offsets: Offsets) -> int:
+        """Count the messages between these offsets and the ends that the last fetches reported."""
+        lag = 0
+        for partition, offset in offsets.items():
+            target = TopicPartition(self._options.topic, partition)
+            _, end = self._consumer.get_watermark_offsets(target, cached=True)
+            lag += max(end - offset, 0)
+        return lag
+
+    def _handle_event(self, event: Any) -> None:
+        """Handle an error or the end of a partition, which librdkafka delivers as messages."""
         error, partition = event.error(), event.partition()
         if error.code() == KafkaError._PARTITION_EOF:
             if partition in self.positions:
                 self.positions[partition] = max(self.positions[partition], event.offset())
-                self.exhausted.add(partition)
-        elif error.code() in _MOVED:
+                self.reached_end.add(partition)
+        elif error.code() in _POSITION_LOST_ERRORS:
             self.must_seek = True
-        elif error.code() in _PASSING or error.retriable():
-            _log.warning("%s", self._brokers.explain(error))
+        elif error.code() in _TRANSIENT_ERRORS or error.retriable():
+            _log.warning("%s", _describe_error(error, self._options))
         else:
             # librdkafka may go on past a batch that it cannot read.
-            raise IngestError(f'cannot read "{self._source.topic}": {self._brokers.explain(error)}')
+            cause = _describe_error(error, self._options)
+            raise IngestError(f'cannot read "{self._options.topic}": {cause}')
 
-    def _seek(self, place: Partition) -> None:
-        """A partition that was only just assigned cannot seek yet."""
+    def _seek_partition(self, target: TopicPartition) -> None:
+        """Seek, and wait if need be: a partition that was only just assigned cannot seek yet."""
         for _ in range(_SEEK_ATTEMPTS):
             try:
-                self._consumer.seek(place)
+                self._consumer.seek(target)
                 return
             except KafkaException as failure:
                 error = failure.args[0]
                 if error.code() != KafkaError._STATE:
                     break
             time.sleep(_POLL_SECONDS)
-        reason = self._brokers.explain(error)
-        raise IngestError(f"cannot seek in {place.topic} partition {place.partition}: {reason}")
+        cause = _describe_error(error, self._options)
+        raise IngestError(f"cannot seek in {target.topic} partition {target.partition}: {cause}")
 
-    def _on_assign(self, consumer: Consumer, places: list[Partition]) -> None:
-        self.share, self.must_seek = [place.partition for place in places], True
-        consumer.assign([Partition(one.topic, one.partition, OFFSET_END) for one in places])
+    def _on_assign(self, consumer: Consumer, targets: list[TopicPartition]) -> None:
+        self.assigned, self.must_seek = [target.partition for target in targets], True
+        consumer.assign([TopicPartition(one.topic, one.partition, OFFSET_END) for one in targets])
 
-    def _on_revoke(self, consumer: Consumer, _: list[Partition]) -> None:
-        self.share, self.must_seek = None, True
+    def _on_revoke(self, consumer: Consumer, _: list[TopicPartition]) -> None:
+        self.assigned, self.must_seek = None, True
         consumer.unassign()
 
 
-_EVERY_SECONDS = 10
+class _TopicAdmin:
+    """Asks the brokers about the topic, and retries while they are away."""
 
+    def __init__(self, options: KafkaOptions, lifecycle: IngestLifecycle) -> None:
+        self._options, self._lifecycle = options, lifecycle
+        # Its warnings would only repeat the consumer's, and say that it is not a consumer.
+        self._admin = _open_client(AdminClient, options, {"log_level": 2})
 
-class Progress:
-    def __init__(self, sink: ChangeSink) -> None:
-        self._sink = sink
-        self._started = self._shown_at = time.monotonic()
-        self._shown_count = 0
+    def describe(self) -> tuple[StreamId, list[int]]:
+        """Return the topic's identity and its partitions, as they are now."""
+        name = self._options.topic
 
-    def show(self, lag: Callable[[], int]) -> None:
-        """If it is time. The rate is that since the last line."""
-        now, count = time.monotonic(), self._sink.num_messages
-        if now - self._shown_at >= _EVERY_SECONDS:
-            _log.info("%s", self._line((count - self._shown_count) / (now - self._shown_at), lag()))
-            self._shown_at, self._shown_count = now, count
+        def request() -> Any:
+            topics = TopicCollection([name])
+            answers = self._admin.describe_topics(topics, request_timeout=_REQUEST_SECONDS)
+            return answers[name].result()
 
-    def finish(self, lag: int) -> None:
-        seconds = time.monotonic() - self._started
-        _log.info("done in %.2f s: %s", seconds, self._line(self._sink.num_messages / seconds, lag))
+        topic = self._retry(request)
+        partitions = sorted(partition.id for partition in topic.partitions)
+        return StreamId("kafka", name, str(topic.topic_id)), partitions
 
-    def _line(self, rate: float, lag: int) -> str:
-        count, dead = self._sink.num_messages, self._sink.num_dead_letters
-        line = f"{count:,} messages, {rate:,.0f} a second, lag {lag:,}"
-        return f"{line}, dead letters {dead:,}" if dead else line
+    def list_offsets(self, partitions: Iterable[int]) -> dict[int, OffsetRange]:
+        targets = [TopicPartition(self._options.topic, partition) for partition in partitions]
 
+        def request(which: OffsetSpec) -> dict[int, int]:
+            answers = self._admin.list_offsets(
+                dict.fromkeys(targets, which),
+                isolation_level=IsolationLevel.READ_UNCOMMITTED,
+                request_timeout=_REQUEST_SECONDS,
+            )
+            return {one.partition: answer.result().offset for one, answer in answers.items()}
 
-def ingest_topic(
-    connect: Connect, source: KafkaOptions, target: SinkOptions, patience: IngestLifecycle
-) -> None:
-    """Returns once `patience` is told to stop, or at the topic's end if that was asked for."""
-    brokers = Brokers(source, patience)
-    with (
-        closing(ReconnectingClient(connect, patience)) as link,
-        closing(Reader(brokers, source)) as reader,
-        ThreadPoolExecutor(1, "store") as storing,
-    ):
-        try:
-            _Pump(source, brokers, reader, ChangeSink(link, target), storing, patience).run()
-        except KafkaException as error:
-            raise IngestError(f"Kafka failed: {brokers.explain(error.args[0])}") from None
-        finally:
-            patience.stop()  # or an error would wait on a commit that waits on the server
+        if not targets:
+            return {}
+        spec: Any = OffsetSpec  # it has no types
+        starts = self._retry(lambda: request(spec.earliest()))
+        ends = self._retry(lambda: request(spec.latest()))
+        return {partition: OffsetRange(at, ends[partition]) for partition, at in starts.items()}
 
-
-class _Pump:
-    def __init__(
-        self,
-        source: KafkaOptions,
-        brokers: Brokers,
-        reader: Reader,
-        sink: ChangeSink,
-        storing: ThreadPoolExecutor,
-        patience: IngestLifecycle,
-    ) -> None:
-        self._source, self._brokers, self._reader = source, brokers, reader
-        self._sink, self._storing, self._patience = sink, storing, patience
-        self._topic, self._partitions = brokers.describe()
-        self._progress = Progress(sink)
-        self._pending: Future[Offsets] | None = None
-        self._committed: Offsets = {}
-        self._ends: dict[int, int] = {}
-        """Of the partitions, when it first came to them."""
-
-    def run(self) -> None:
-        self._seek()
-        self._patience.has_started = True
+    def _retry(self, request: Callable[[], _Result]) -> _Result:
+        options, delays = self._options, self._lifecycle.retry_delays()
         while True:
             try:
-                if self._step():
-                    break
-            except OffsetsMovedError as error:
-                _log.warning("%s; going on from the table's offsets", error)
-                self._seek()
-        self._progress.finish(self._reader.lag(self._committed))
+                return request()
+            except KafkaException as failure:
+                error = failure.args[0]
+            cause = _describe_error(error, options)
+            problem = f'topic "{options.topic}" at {options.brokers}: {cause}'
+            if error.code() in _FATAL_ADMIN_ERRORS or (delay := next(delays, None)) is None:
+                raise IngestError(problem)
+            _log.warning("%s; trying again", problem)
+            time.sleep(delay)
 
-    def _step(self) -> bool:
-        """Returns whether all is done."""
-        due = time.monotonic() + self._source.commit_seconds
-        window = self._reader.poll(lambda: self._is_enough(due))
-        is_last = self._is_last()
-        self._settle()
-        # Asked after polling: a topic that was made again meanwhile has other messages there.
-        is_same = self._brokers.describe() == (self._topic, self._partitions)
-        must_seek = self._reader.must_seek or not is_same
-        if is_same:
-            self._pending = self._storing.submit(self._store, window)
-        if is_last or must_seek:
-            self._settle()
-        if must_seek and not self._patience.is_stopping:
-            self._seek()
-            return False
-        return is_last
 
-    def _is_enough(self, due: float) -> bool:
-        if self._pending and self._pending.done():
-            self._settle()
-        self._progress.show(lambda: self._reader.lag(self._committed))
-        return self._is_last() or (time.monotonic() >= due and not self._pending)
+def _open_client(
+    client_class: Callable[[dict[str, Any]], _Result], options: KafkaOptions, extra: dict[str, Any]
+) -> _Result:
+    for name in options.options:
+        if name.removeprefix("topic.") in _FIXED_CONFIG:
+            raise IngestError(f"the option {name} cannot be set: the offsets depend on it")
+    config = {"bootstrap.servers": options.brokers} | _DEFAULT_CONFIG | _FIXED_CONFIG | extra
+    try:
+        return client_class(config | dict(options.options))
+    except (KafkaException, TypeError, ValueError) as error:
+        raise IngestError(f"bad Kafka option: {_describe_error(error.args[0], options)}") from None
 
-    def _is_last(self) -> bool:
-        reader = self._reader
-        if self._patience.is_stopping:
-            return True
-        if not self._source.stop_at_end or (self._source.group and reader.share is None):
-            return False
-        return not reader.must_seek and all(
-            number in reader.exhausted or offset >= self._ends[number]
-            for number, offset in reader.positions.items()
+
+def _describe_error(error: object, options: KafkaOptions) -> str:
+    """Return the text of an error from librdkafka, with the user's secrets hidden."""
+    text = error.str() if isinstance(error, KafkaError) else str(error)
+    for name, value in options.options.items():
+        if value and _SECRET_OPTION.search(name):
+            text = text.replace(value, "***")
+    return text
+
+
+class _ProgressLog:
+    """Logs the rate and the lag every ten seconds, and the totals at the end."""
+
+    def __init__(self, sink: ChangeSink, consumer: _TopicConsumer) -> None:
+        self._sink, self._consumer = sink, consumer
+        self._started = self._logged_at = time.monotonic()
+        self._logged_count = 0
+
+    def log_if_due(self, committed: Offsets) -> None:
+        now, count = time.monotonic(), self._sink.num_messages
+        if now - self._logged_at >= _PROGRESS_SECONDS:
+            rate = (count - self._logged_count) / (now - self._logged_at)
+            _log.info("%s", self._format(rate, committed))
+            self._logged_at, self._logged_count = now, count
+
+    def log_total(self, committed: Offsets) -> None:
+        seconds = time.monotonic() - self._started
+        rate = self._sink.num_messages / seconds
+        _log.info("done in %.2f s: %s", seconds, self._format(rate, committed))
+
+    def _format(self, rate: float, committed: Offsets) -> str:
+        count, dead = self._sink.num_messages, self._sink.num_dead_letters
+        line = (
+            f"{count:,} messages, {rate:,.0f} a second, lag {self._consumer.count_lag(committed):,}"
         )
-
-    def _store(self, window: MessageWindow) -> Offsets:
-        self._sink.store(window)
-        return window.ends
-
-    def _settle(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            self._committed = pending.result()
-
-    def _seek(self) -> None:
-        topic, self._partitions = self._brokers.describe()
-        if topic != self._topic:
-            self._topic, self._ends = topic, {}
-        share = (self._reader.share or []) if self._source.group else self._partitions
-        writers = self._sink.resume(topic, len(self._partitions))
-        spans = self._brokers.spans(share)  # second, so that no stored offset is newer
-        self._committed, losses = find_start_offsets(
-            topic, spans, writers, skip_lost=self._source.skip_lost
-        )
-        for loss in losses:
-            _log.warning("%s", loss)
-        self._ends = {number: span.end for number, span in spans.items()} | self._ends
-        self._reader.seek(self._committed)
-        if self._committed:
-            places = ", ".join(f"{number} at {at}" for number, at in self._committed.items())
-            _log.info("reading %s partition %s", topic.name, places)
+        return f"{line}, dead letters {dead:,}" if dead else line

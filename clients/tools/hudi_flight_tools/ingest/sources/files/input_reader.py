@@ -1,9 +1,16 @@
-"""Reads all the input into batches of one schema."""
+"""Reads all the files of a load as batches of one schema, and checks them against the table.
+
+The input is streamed, so the first rows have to give a guess of the types and formats. That mostly
+holds. Where a later row proves it wrong, the pass goes on only to learn from the rest of the input,
+and then the caller starts another.
+"""
+
+from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import TypeVar
@@ -12,23 +19,225 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.spi import IS_DELETED, Array, nulls, to_mask
-from hudi_flight_tools.ingest.errors import LoadError, first_true
+from hudi_flight_tools.ingest.errors import LoadError, find_first_true
 from hudi_flight_tools.ingest.options import FileOptions
-from hudi_flight_tools.ingest.sources.files.columns import Column, settle
-from hudi_flight_tools.ingest.sources.files.csv_reader import Sums
-from hudi_flight_tools.ingest.sources.files.formats import find_format, read_chunks
-from hudi_flight_tools.ingest.sources.files.input_files import Cells, Chunk, InputFile, ahead
-from hudi_flight_tools.ingest.sources.files.names import Headings, match
+from hudi_flight_tools.ingest.sources.files.chunks import Chunk, RawColumn
+from hudi_flight_tools.ingest.sources.files.columns import ColumnConverter, resolve_formats
+from hudi_flight_tools.ingest.sources.files.csv_reader import ColumnSums
+from hudi_flight_tools.ingest.sources.files.formats import detect_format, read_chunks
+from hudi_flight_tools.ingest.sources.files.input_files import InputFile
+from hudi_flight_tools.ingest.sources.files.names import ColumnNamer, match_name
+
+_Item = TypeVar("_Item")
+
+OnProgress = Callable[[int], None]
+"""Is told how many rows the current pass has read."""
+
+
+class WrongGuessError(Exception):
+    """The batches of this pass must be thrown away, and the input read again."""
+
+
+class InputReader:
+    """Reads the input in passes, and keeps what each has learned about its columns."""
+
+    def __init__(self, files: Sequence[InputFile], options: FileOptions, rules: TableRules) -> None:
+        self.num_rows = 0
+        self._formats = {file: detect_format(file, options) for file in files}
+        if len({format in ("csv", "json") for format in self._formats.values()}) > 1:
+            raise LoadError("load Parquet and Arrow files apart from CSV and JSON files")
+        self._options, self._rules = options, rules
+        shared_folders = set.intersection(*(set(file.partition.items()) for file in files))
+        self._namer = ColumnNamer(
+            rules.types,
+            options.renames,
+            adds_unknown=rules.merges_schema or not rules.types,
+            drops_unknown=rules.drops_unknown,
+            shared_folders=dict(shared_folders),
+        )
+        self._columns: dict[str, ColumnConverter] = {}
+        self._lacking_partitions: dict[str, str] = {}
+        """For each partition column, the first place with a row that lacks it."""
+        self._lacking_columns: dict[str, str] = {}
+        """For each column whose stored values are to be kept, the first place that lacks it."""
+        self._deferred_error: LoadError | None = None
+        """It is raised at the end of the pass, unless values turn out to have been misread."""
+
+    @property
+    def notes(self) -> list[str]:
+        """What the last pass skipped, guessed or rewrote, for the user."""
+        near_misses = [
+            f"{column.near_miss}, so the column is text"
+            for column in self._columns.values()
+            if column.near_miss and column.type == pa.string()
+        ]
+        notes = (note for file in self._formats for note in file.notes.values())
+        return [*dict.fromkeys(notes), *near_misses]
+
+    @contextmanager
+    def open_pass(self, on_progress: OnProgress | None = None) -> Iterator[pa.RecordBatchReader]:
+        """Read the input from its start.
+
+        The reader raises `WrongGuessError` if its schema or its values prove wrong. That error
+        leaves the `with` block once the rest of the input has been read. Then open another pass.
+        """
+        with closing(_read_ahead(self._read_pass(on_progress))) as results:
+            try:
+                batches = (_require_right_guess(*result) for result in results)
+                first = next(batches)
+                yield pa.RecordBatchReader.from_batches(first.schema, chain([first], batches))
+            except WrongGuessError:
+                deque(results, maxlen=0)
+                raise
+
+    def _read_pass(
+        self, on_progress: OnProgress | None
+    ) -> Generator[tuple[pa.RecordBatch, bool], None, None]:
+        """Yield at least one batch, each with whether the guess of the first still holds."""
+        self._reset()
+        guess = None
+        with ThreadPoolExecutor(pa.cpu_count(), "load") as pool:
+            for file in self._formats:
+                for batch in self._read_file(file, pool):
+                    guess = guess or batch.schema
+                    self.num_rows += batch.num_rows
+                    if on_progress:
+                        on_progress(self.num_rows)
+                    yield batch, batch.schema == guess and not self._deferred_error
+        misread = [column for column in self._columns.values() if column.restart_if_misread()]
+        if misread:
+            raise WrongGuessError
+        if self._deferred_error:
+            raise self._deferred_error
+        self._check_flags_were_used()
+        self._rules.check_lacking_partitions(self._lacking_partitions, self._columns)
+        self._rules.check_lacking_columns(self._lacking_columns, self._columns)
+        for column in self._columns.values():
+            column.check_key_is_unambiguous()
+        if guess is None:
+            yield pa.RecordBatch.from_pylist([], pa.schema(self._rules.types.items())), True
+
+    def _reset(self) -> None:
+        self.num_rows, self._deferred_error = 0, None
+        for file, format in self._formats.items():
+            file.position, file.detected["format"] = 0, format
+            file.notes.clear()
+        for column in self._columns.values():
+            column.deferred_error = None
+
+    def _read_file(self, file: InputFile, pool: ThreadPoolExecutor) -> Iterator[pa.RecordBatch]:
+        rules = self._rules
+        known = {**rules.types, **self._options.types}
+        sums, delimiter, present = ColumnSums(), "", set[str]()
+        chunks = read_chunks(file, self._formats[file], self._options, known)
+        with closing(_read_ahead(chunks)) as chunks:
+            for chunk in chunks:
+                named = self._namer.name_columns(chunk)
+                if chunk.is_total:
+                    self._deferred_error = self._deferred_error or sums.check_total(chunk, named)
+                    continue
+                named |= self._namer.name_folder_columns(chunk, named)
+                values = self._convert(named, chunk, pool)
+                partitions = rules.find_lacking_partitions(named, chunk)
+                self._lacking_partitions = partitions | self._lacking_partitions
+                columns = rules.find_lacking_columns(named, values, chunk)
+                self._lacking_columns = columns | self._lacking_columns
+                if not self._deferred_error:
+                    rules.check_required_columns(values, chunk)
+                if delimiter := chunk.delimiter:
+                    sums.add(values, chunk.num_rows)
+                present.update(named if chunk.num_rows else ())
+                yield self._build_batch(values, chunk.num_rows)
+        file.position = file.size
+        resolve_formats(self._columns.values(), file, delimiter)
+        if present:
+            self._note_absent_columns(file, present)
+
+    def _convert(
+        self, named: dict[str, RawColumn], chunk: Chunk, pool: ThreadPoolExecutor
+    ) -> dict[str, Array]:
+        """Convert the columns of a chunk in parallel."""
+        if not named:
+            raise LoadError(f"{chunk.file.name}: none of its columns is in the table")
+        for name, raw in named.items():
+            if name not in self._columns:
+                types = chunk.file.partition_types if raw.is_from_folder else {}
+                self._columns[name] = self._build_converter(name, types.get(raw.label))
+        columns = [self._columns[name] for name in named]
+        values = list(pool.map(lambda column: column.convert(named[column.name], chunk), columns))
+        for column in columns:
+            self._deferred_error = self._deferred_error or column.deferred_error
+        return dict(zip(named, values, strict=True))
+
+    def _build_converter(self, name: str, folder_type: pa.DataType | None) -> ColumnConverter:
+        rules, flags = self._rules, self._options.types
+        flag = next((label for label in flags if match_name(label, [name])), None)
+        stated = flags[flag] if flag else rules.types.get(name, folder_type)
+        if name == IS_DELETED:
+            stated = pa.bool_()
+        is_key = any(match_name(label, [name]) for label in rules.key)
+        may_widen = rules.merges_schema and not (flag or is_key or name in rules.partition_by)
+        return ColumnConverter(
+            name, stated, self._options, is_key=is_key, may_widen=may_widen, may_round=bool(flag)
+        )
+
+    def _build_batch(self, values: dict[str, Array], num_rows: int) -> pa.RecordBatch:
+        """Build a batch with every column so far, and nulls in those that the chunk lacks."""
+        schema = pa.schema([(name, column.type) for name, column in self._columns.items()])
+        arrays = [
+            values[field.name] if field.name in values else nulls(num_rows, field.type)
+            for field in schema
+        ]
+        return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+    def _note_absent_columns(self, file: InputFile, present: set[str]) -> None:
+        absent = [name for name in {**self._rules.types, **self._columns} if name not in present]
+        kept = [name for name in absent if self._rules.keeps_stored_values(name)]
+        if kept:
+            file.notes["kept"] = f"{file.name}: stored rows keep their {', '.join(kept)}"
+        if nulled := [name for name in absent if name not in kept]:
+            file.notes["missing"] = f"{file.name}: its rows get nulls for {', '.join(nulled)}"
+
+    def _check_flags_were_used(self) -> None:
+        """A flag that names no column is a typo, and would leave the column that it meant as is."""
+        options, columns = self._options, self._columns
+        unused = [
+            ("--rename", old) for old in options.renames if old not in self._namer.used_renames
+        ]
+        unused += [("--column-type", one) for one in options.types if not match_name(one, columns)]
+        if unused and columns:
+            flag, label = unused[0]
+            raise LoadError(f'{flag} names "{label}", but the columns are {", ".join(columns)}')
+
+
+def _require_right_guess(batch: pa.RecordBatch, is_right: bool) -> pa.RecordBatch:
+    if not is_right:
+        raise WrongGuessError
+    return batch
+
+
+def _read_ahead(items: Generator[_Item, None, None]) -> Generator[_Item, None, None]:
+    """Produce the next item on another thread, while the caller works on this one."""
+    with closing(items), ThreadPoolExecutor(1, "load") as worker:
+        pending = worker.submit(next, items, None)
+        while (item := pending.result()) is not None:
+            pending = worker.submit(next, items, None)
+            yield item
 
 
 @dataclass(frozen=True)
 class TableRules:
+    """What the table and the operation require of the rows.
+
+    The server would check most of it too, but only here are a row's file and line still known.
+    """
+
     types: Mapping[str, pa.DataType]
-    """Empty for a new table."""
+    """The table's columns. A new table has none."""
     key: Sequence[str] = ()
     ordering: Sequence[str] = ()
     partition_by: Sequence[str] = ()
-    merges: bool = False
+    merges_schema: bool = False
     drops_unknown: bool = False
     replaces_by_partition: bool = False
     """A row's partition decides which stored rows it replaces."""
@@ -37,274 +246,76 @@ class TableRules:
     keeps_missing: bool = False
     """An upsert leaves the columns that its input lacks as they are."""
 
-    def keeps(self, name: str) -> bool:
-        """Whether stored rows keep their values, if the input lacks the column."""
-        is_place = self.keeps_partition and name in self.partition_by
-        return is_place or (self.keeps_missing and name in self.types and name != IS_DELETED)
+    def keeps_stored_values(self, name: str) -> bool:
+        """Tell whether stored rows keep their values in a column that the input lacks."""
+        if self.keeps_partition and name in self.partition_by:
+            return True
+        return self.keeps_missing and name in self.types and name != IS_DELETED
 
-    def check(self, values: Mapping[str, Array], chunk: Chunk) -> None:
-        roles = {
+    def check_required_columns(self, values: Mapping[str, Array], chunk: Chunk) -> None:
+        """Require the key, ordering and partition columns, and no nulls in the first two."""
+        is_json = chunk.format == "json"
+        required = {
             "key": self.key,
             "ordering": () if IS_DELETED in values else self.ordering,
-            "partition": ()
-            if chunk.format == "json" or self.keeps_partition
-            else self.partition_by,
+            "partition": () if is_json or self.keeps_partition else self.partition_by,
         }
-        for role, labels in roles.items():
+        for role, labels in required.items():
             for label in labels:
-                name = match(label, values) or match(label.partition(".")[0], values)
+                name = match_name(label, values) or match_name(label.partition(".")[0], values)
                 if name is None:
-                    place = chunk.place(0) if chunk.format == "json" else chunk.source.name
+                    place = chunk.locate(0) if is_json else chunk.file.name
                     raise LoadError(
                         f'{place}: it has no {role} column "{label}", only {", ".join(values)}; '
                         "--rename gives a column another name"
                     )
                 if values[name].null_count and role != "partition":
-                    place = chunk.place(first_true(values[name].is_null()) or 0)
+                    place = chunk.locate(find_first_true(values[name].is_null()) or 0)
                     raise LoadError(f'{place}: the {role} column "{name}" has no value')
 
-    def find_unplaced(self, named: Mapping[str, Cells], chunk: Chunk) -> dict[str, str]:
-        """The partition columns that some row lacks, each with the place of that row."""
+    def find_lacking_partitions(
+        self, named: Mapping[str, RawColumn], chunk: Chunk
+    ) -> dict[str, str]:
+        """Return the partition columns that some row lacks, each with the place of that row."""
         places = {}
-        for label in self.partition_by if self.replaces_by_partition and chunk.num_rows else ():
-            name = label.partition(".")[0]
-            cells = named.get(name)
-            if cells is None:
-                places[name] = chunk.place(0)
-                continue
-            all_rows = np.full(chunk.num_rows, True)
-            if cells.first_absent and (row := cells.first_absent(all_rows)) is not None:
-                places[name] = chunk.place(row)
+        all_rows = np.full(chunk.num_rows, True)
+        for path in self.partition_by if self.replaces_by_partition and chunk.num_rows else ():
+            name, *fields = path.split(".")
+            row = chunk.find_first_lacking(named[name], all_rows, fields) if name in named else 0
+            if row is not None:
+                places[path] = chunk.locate(row)
         return places
 
-    def check_unplaced(self, places: Mapping[str, str], sent: Collection[str]) -> None:
-        """A null in place of an absent value would send the row to the null partition."""
-        for name, place in places.items():
-            if name in sent or not self.keeps_partition:
+    def check_lacking_partitions(self, places: Mapping[str, str], sent: Collection[str]) -> None:
+        """Refuse such rows, since a null for the absent value would mean the null partition."""
+        for path, place in places.items():
+            if path.partition(".")[0] in sent or not self.keeps_partition:
                 raise LoadError(
-                    f'{place}: the row lacks the partition column "{name}"; give it a value, '
+                    f'{place}: the row lacks the partition column "{path}"; give it a value, '
                     "or a null if it belongs in the null partition"
                 )
 
-    def find_missing(
-        self, named: Mapping[str, Cells], values: Mapping[str, Array], chunk: Chunk
+    def find_lacking_columns(
+        self, named: Mapping[str, RawColumn], values: Mapping[str, Array], chunk: Chunk
     ) -> dict[str, str]:
-        """The columns to keep that some row lacks, each with its place. A delete needs none."""
-        is_row = np.full(chunk.num_rows, True)
+        """Return the columns to keep that some row lacks, each with a place. Deletes need none."""
+        is_upsert = np.full(chunk.num_rows, True)
         if IS_DELETED in values:
-            is_row = ~to_mask(values[IS_DELETED])
+            is_upsert = ~to_mask(values[IS_DELETED])
         places = {}
-        for name in filter(self.keeps, self.types if is_row.any() else ()):
-            if (cells := named.get(name)) is None:
+        for name in filter(self.keeps_stored_values, self.types if is_upsert.any() else ()):
+            if name not in named:
                 is_json = chunk.format == "json"
-                places[name] = chunk.place(int(is_row.argmax())) if is_json else chunk.source.name
-            elif cells.first_absent and (row := cells.first_absent(is_row)) is not None:
-                places[name] = chunk.place(row)
+                places[name] = chunk.locate(int(is_upsert.argmax())) if is_json else chunk.file.name
+            elif (row := chunk.find_first_lacking(named[name], is_upsert)) is not None:
+                places[name] = chunk.locate(row)
         return places
 
-    def check_missing(self, places: Mapping[str, str], sent: Collection[str]) -> None:
-        """One write sets a column in all its rows, or in none."""
+    def check_lacking_columns(self, places: Mapping[str, str], sent: Collection[str]) -> None:
+        """Refuse a column that only some rows have. A write sets it in all its rows, or in none."""
         for name, place in places.items():
             if name in sent:
                 raise LoadError(
                     f'{place}: it lacks the column "{name}", which other rows have; load it apart '
                     "to keep the stored values, or pass --missing-columns null"
                 )
-
-
-# TODO fold into a docstring (load.passes):
-# Reads all the input into batches of one schema.
-#
-# The first rows give a guess of the types and spellings, which mostly holds. Where later rows prove
-# it wrong, the pass goes on to learn from the rest, and then another one starts.
-
-
-_Result = TypeVar("_Result")
-
-
-class _WrongGuessError(Exception):
-    """The batches of this pass must be thrown away."""
-
-
-class InputReader:
-    def __init__(
-        self, sources: Sequence[InputFile], reading: FileOptions, rules: TableRules
-    ) -> None:
-        self.columns: dict[str, Column] = {}
-        self.num_rows = 0
-        self._formats = {source: find_format(source, reading) for source in sources}
-        self._reading, self._rules = reading, rules
-        takes_new = rules.merges or not rules.types
-        shared = set.intersection(*(set(source.partition.items()) for source in sources))
-        self._headings = Headings(
-            rules.types, reading.renames, takes_new, rules.drops_unknown, dict(shared)
-        )
-        self._unplaced: dict[str, str] = {}
-        """For each partition column, the first place with a row that lacks it."""
-        self._missing: dict[str, str] = {}
-        """For each column whose stored values are to be kept, the first place that lacks it."""
-        self._held: LoadError | None = None
-        if len({format in ("csv", "json") for format in self._formats.values()}) > 1:
-            raise LoadError("load Parquet and Arrow files apart from CSV and JSON files")
-
-    @property
-    def schema(self) -> pa.Schema:
-        return pa.schema([(name, column.type) for name, column in self.columns.items()])
-
-    @property
-    def notes(self) -> list[str]:
-        reasons = [
-            f"{column.why_text}, so the column is text"
-            for column in self.columns.values()
-            if column.why_text and column.type == pa.string()
-        ]
-        notes = (note for source in self._formats for note in source.notes.values())
-        return [*dict.fromkeys(notes), *reasons]
-
-    def feed(
-        self, consume: Callable[[pa.RecordBatchReader], _Result], advance: Callable[[int], None]
-    ) -> _Result:
-        """Calls `consume` until it has had a whole pass. The readers of the others fail."""
-        while True:
-            with suppress(_WrongGuessError), closing(ahead(self._pass(advance))) as steps:
-                with suppress(_WrongGuessError):
-                    batches = (_checked(*step) for step in steps)
-                    first = next(batches)
-                    whole = chain([first], batches)
-                    return consume(pa.RecordBatchReader.from_batches(first.schema, whole))
-                deque(steps, maxlen=0)
-
-    def _pass(
-        self, advance: Callable[[int], None]
-    ) -> Generator[tuple[pa.RecordBatch, bool], None, None]:
-        """At least one batch, each with whether the first one's guess still holds."""
-        self._begin()
-        guess = None
-        with ThreadPoolExecutor(pa.cpu_count(), "load") as pool:
-            for source in self._formats:
-                for batch in self._read(source, pool):
-                    guess = guess or batch.schema
-                    self.num_rows += batch.num_rows
-                    advance(self.num_rows)
-                    yield batch, batch.schema == guess and not self._held
-        if self._has_turned():
-            raise _WrongGuessError
-        if self._held:
-            raise self._held
-        self._check_flags()
-        self._rules.check_unplaced(self._unplaced, self.columns)
-        self._rules.check_missing(self._missing, self.columns)
-        for column in self.columns.values():
-            column.check_key()
-        if guess is None:
-            yield pa.RecordBatch.from_pylist([], pa.schema(self._rules.types.items())), True
-
-    def _begin(self) -> None:
-        self.num_rows, self._held = 0, None
-        for source, format in self._formats.items():
-            source.position, source.found["format"] = 0, format
-            source.notes.clear()
-        for column in self.columns.values():
-            column.held = None
-
-    def _read(self, source: InputFile, pool: ThreadPoolExecutor) -> Iterator[pa.RecordBatch]:
-        known = {**self._rules.types, **self._reading.types}
-        sums, delimiter, present = Sums(), "", set[str]()
-        with closing(
-            ahead(read_chunks(source, self._formats[source], self._reading, known))
-        ) as chunks:
-            for chunk in chunks:
-                named = self._headings.name(chunk)
-                if chunk.is_total:
-                    self._held = self._held or sums.judge(chunk, named)
-                    continue
-                named |= self._headings.of_folders(chunk, named)
-                self._unplaced = self._rules.find_unplaced(named, chunk) | self._unplaced
-                values = self._convert(named, chunk, pool)
-                self._missing = self._rules.find_missing(named, values, chunk) | self._missing
-                if delimiter := chunk.delimiter:
-                    sums.add(values, chunk.num_rows)
-                present.update(named if chunk.num_rows else ())
-                yield self._batch(values, chunk)
-        source.position = source.size
-        settle(self.columns.values(), source, delimiter)
-        if present:
-            self._note_missing(source, present)
-
-    def _note_missing(self, source: InputFile, present: set[str]) -> None:
-        rules = self._rules
-        missing = [name for name in {**rules.types, **self.columns} if name not in present]
-        kept = [name for name in missing if rules.keeps(name)]
-        if kept:
-            source.notes["kept"] = f"{source.name}: stored rows keep their {', '.join(kept)}"
-        if nulled := [name for name in missing if name not in kept]:
-            source.notes["missing"] = f"{source.name}: its rows get nulls for {', '.join(nulled)}"
-
-    def _convert(
-        self, named: dict[str, Cells], chunk: Chunk, pool: ThreadPoolExecutor
-    ) -> dict[str, Array]:
-        if not named:
-            raise LoadError(f"{chunk.source.name}: none of its columns is in the table")
-        for name, cells in named.items():
-            if name not in self.columns:
-                types = chunk.source.partition_types if cells.is_folder else {}
-                self.columns[name] = self._new_column(name, types.get(cells.label))
-        columns = [self.columns[name] for name in named]
-        values = pool.map(lambda column: column.read(named[column.name], chunk), columns)
-        converted = dict(zip(named, values, strict=True))
-        self._held = self._held or next((column.held for column in columns if column.held), None)
-        return converted
-
-    def _new_column(self, name: str, of_folder: pa.DataType | None) -> Column:
-        rules, given = self._rules, self._reading.types
-        flagged = next((label for label in given if match(label, [name])), None)
-        stated = given[flagged] if flagged else rules.types.get(name, of_folder)
-        if name == IS_DELETED:
-            stated = pa.bool_()
-        is_key = any(match(label, [name]) for label in rules.key)
-        may_widen = rules.merges and not (flagged or is_key or name in rules.partition_by)
-        return Column(
-            name, stated, self._reading, is_key=is_key, may_widen=may_widen, may_round=bool(flagged)
-        )
-
-    def _batch(self, values: dict[str, Array], chunk: Chunk) -> pa.RecordBatch:
-        if not self._held:
-            self._rules.check(values, chunk)
-        schema = self.schema
-        arrays = [
-            values[field.name] if field.name in values else nulls(chunk.num_rows, field.type)
-            for field in schema
-        ]
-        return pa.RecordBatch.from_arrays(arrays, schema=schema)
-
-    def _has_turned(self) -> bool:
-        """Types that came from the wrong spelling are found anew."""
-        turned = False
-        for column in self.columns.values():
-            for fork in (fork for forks in column.forks.values() for fork in forks):
-                if fork.has_turned:
-                    fork.has_turned, turned = False, True
-                    column.start_again()
-        return turned
-
-    def _check_flags(self) -> None:
-        """A flag that names no column is a mistake, and would leave the one meant as it is."""
-        unused = [
-            ("--rename", each)
-            for each in self._reading.renames
-            if each not in self._headings.used_renames
-        ]
-        unused += [
-            ("--column-type", each) for each in self._reading.types if not match(each, self.columns)
-        ]
-        if unused and self.columns:
-            flag, label = unused[0]
-            raise LoadError(
-                f'{flag} names "{label}", but the columns are {", ".join(self.columns)}'
-            )
-
-
-def _checked(batch: pa.RecordBatch, holds: bool) -> pa.RecordBatch:
-    if not holds:
-        raise _WrongGuessError
-    return batch

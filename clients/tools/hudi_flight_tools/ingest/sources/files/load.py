@@ -1,7 +1,10 @@
-"""Loads files into a table as one commit."""
+"""Loads files into a table as one commit, or checks them in a dry run."""
+
+from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -29,151 +32,121 @@ from hudi_flight_engine.spi import (
     shift_row_number,
 )
 from hudi_flight_tools.ingest.errors import LoadError
-from hudi_flight_tools.ingest.options import FileOptions, LoadOperation, LoadOptions
+from hudi_flight_tools.ingest.options import (
+    SCHEMA_STRATEGY_PROPERTY,
+    FileOptions,
+    LoadOperation,
+    LoadOptions,
+)
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile
-from hudi_flight_tools.ingest.sources.files.input_reader import InputReader, TableRules
-from hudi_flight_tools.ingest.sources.files.names import match
+from hudi_flight_tools.ingest.sources.files.input_reader import (
+    InputReader,
+    OnProgress,
+    TableRules,
+    WrongGuessError,
+)
+from hudi_flight_tools.ingest.sources.files.names import match_name
 
-# TODO fold into a docstring (load):
-# Files to a table, as one commit. A client of the server, behind `hudi-flight load`.
-#
-# `sources` finds the files, the readers cut them into `chunks`, `columns` give those their types,
-# `passes` reads the input until those types hold for all of it, and `run` sends it.
-
-
-_SHARE_BYTES = 16 << 20
-"""Of the files, which may be compressed, for each share of the keys that is counted in memory."""
-
-
-class Repeats:
-    """The keys wait on disk. Every form that a table may give them tells the same ones apart."""
-
-    def __init__(self, config: TableConfig, schema: pa.Schema, input_bytes: int) -> None:
-        self._keys = possible_key_formats(config, schema)[0]
-        self._paths = [] if config.global_keys else possible_path_formats(config, schema)[:1]
-        self._shuffle = Shuffle(input_bytes, _SHARE_BYTES)
-        self._num_rows = 0
-
-    def add(self, rows: pa.Table) -> None:
-        if not rows.num_rows:
-            return
-        try:
-            keys = self._keys.format(rows, strict=True)
-        except InvalidRequestError as error:
-            raise LoadError(shift_row_number(str(error), self._num_rows)) from None
-        for form in self._paths:
-            paths, codes = form.format(rows, strict=False)
-            folders = pa.array(paths, pa.string()).take(codes)
-            keys = pc.call_function("binary_join_element_wise", [folders, keys, "\0"])
-        self._shuffle.add(pa.table({"key": keys}), keys)
-        self._num_rows += rows.num_rows
-
-    def count(self) -> int:
-        return self._num_rows - sum(factorize_strings(share["key"])[1] for share in self._shuffle)
-
-
-_STRATEGY = "hoodie.schema.evolution.strategy"
 _PREVIEW_ROWS = 5
+_INPUT_BYTES_PER_BUCKET = 16 << 20
+"""A dry run counts the keys of this much input, which may be compressed, in memory at a time."""
 
 
 @dataclass(frozen=True)
 class LoadResult:
+    """What a load did, or what a dry run found that it would do."""
+
     operation: LoadOperation
     is_new: bool
+    """The table did not exist before."""
     num_rows: int
     preview: pa.RecordBatch
-    """Has the schema and, after a dry run, the first rows."""
+    """It has the schema of the input and, after a dry run, the first rows."""
     notes: Sequence[str]
     result: WriteResult | None
-    """None for a dry run."""
+    """It is None after a dry run."""
     warnings: Sequence[str]
     """Those of the write, or those that a dry run foresees."""
 
 
 def load_files(
     db: Connection | None,
-    sources: Sequence[InputFile],
-    target: LoadOptions,
-    reading: FileOptions,
+    files: Sequence[InputFile],
+    options: LoadOptions,
+    file_options: FileOptions,
     *,
     dry_run: bool = False,
-    advance: Callable[[int], None] = lambda rows: None,
+    on_progress: OnProgress | None = None,
 ) -> LoadResult:
-    """Nothing is committed unless all the input is sound. `advance` is told the rows so far.
+    """Stream the files to the server as one write. If any row is refused, nothing is committed.
 
-    With no `db`, it is a dry run for a new table.
+    With no `db`, this is a dry run for a new table.
     """
-    table = _describe(db, target) if db else None
-    operation = target.operation or ("upsert" if (table or target).key else "append")
-    rules = _rules(table, target, operation)
+    table = _describe_table(db, options) if db else None
+    operation = options.operation or ("upsert" if (table or options).key else "append")
+    rules = _build_rules(table, options, operation)
     if operation == "upsert" and not rules.key:
         raise LoadError("an upsert needs a table with a key; --key gives a new table one")
 
-    def consume(
-        batches: pa.RecordBatchReader,
-    ) -> tuple[pa.RecordBatch, WriteResult | None, Sequence[str]]:
-        request = _request(target, operation, batches.schema, rules, is_new=table is None)
-        if dry_run or db is None:
-            config = _config(table, request, batches.schema)
-            keyed = config if config.key and operation != "append" else None
-            first, repeats = _rehearse(batches, rules, keyed, sum(one.size for one in sources))
-            return first, None, repeated_key_warnings(repeats)
-        # The public calls cannot make a table with any operation and message.
-        result = WriteResult._from_json(db._transport.write(request, batches))
-        return pa.RecordBatch.from_pylist([], batches.schema), result, result.warnings
-
-    rows = InputReader(sources, reading, rules)
-    preview, result, warnings = rows.feed(consume, advance)
+    reader = InputReader(files, file_options, rules)
+    warnings: Sequence[str]
+    while True:
+        # A wrong guess of the types aborts the upload. The next pass knows the right ones.
+        with suppress(WrongGuessError), reader.open_pass(on_progress) as batches:
+            request = _build_request(options, operation, batches.schema, rules, is_new=not table)
+            if dry_run or db is None:
+                input_bytes = sum(file.size for file in files)
+                result = None
+                preview, warnings = _dry_run(batches, request, table, rules, input_bytes)
+            else:
+                # The public calls cannot create a table with any operation and message.
+                result = WriteResult._from_json(db._transport.write(request, batches))
+                preview, warnings = pa.RecordBatch.from_pylist([], batches.schema), result.warnings
+            break
     return LoadResult(
-        operation, table is None, rows.num_rows, preview, rows.notes, result, warnings
+        operation, not table, reader.num_rows, preview, reader.notes, result, warnings
     )
 
 
-def _describe(db: Connection, target: LoadOptions) -> Description | None:
+def _describe_table(db: Connection, options: LoadOptions) -> Description | None:
+    """Return the table, if it agrees with the flags, or None if it is to be created."""
     try:
-        table = db.table(target.table).describe()
+        table = db.table(options.table).describe()
     except NotFoundError as error:
-        if target.create:
+        if options.create:
             return None
         raise NotFoundError(f"{error} (--create makes the table)") from None
     for flag in ("key", "partition_by", "ordering"):
-        given, stored = getattr(target, flag), getattr(table, flag)
-        if given and tuple(match(name, stored) for name in given) != stored:
-            what = ",".join(stored) or "none"
-            raise LoadError(f"the table exists, and its --{flag.replace('_', '-')} is {what}")
-    if target.global_keys and table.partition_by and not table.global_keys:
+        given, stored = getattr(options, flag), getattr(table, flag)
+        if given and tuple(match_name(name, stored) for name in given) != stored:
+            columns = ",".join(stored) or "none"
+            raise LoadError(f"the table exists, and its --{flag.replace('_', '-')} is {columns}")
+    if options.global_keys and table.partition_by and not table.global_keys:
         raise LoadError("the table exists, and was made without --global-keys")
     return table
 
 
-def _rules(table: Description | None, target: LoadOptions, operation: LoadOperation) -> TableRules:
+def _build_rules(
+    table: Description | None, options: LoadOptions, operation: LoadOperation
+) -> TableRules:
     if table is None:
-        return TableRules({}, target.key, target.ordering, target.partition_by)
-    strategy = target.schema_strategy or table.properties.get(_STRATEGY, "enforce").lower()
+        return TableRules({}, options.key, options.ordering, options.partition_by)
+    table_strategy = table.properties.get(SCHEMA_STRATEGY_PROPERTY, "enforce").lower()
     return TableRules(
         {field.name: field.type for field in table.schema},
         table.key,
         table.ordering,
         table.partition_by,
-        merges=strategy == "merge",
-        drops_unknown=target.drop_unknown_columns,
+        merges_schema=(options.schema_strategy or table_strategy) == "merge",
+        drops_unknown=options.drop_unknown_columns,
         replaces_by_partition=operation in ("upsert", "overwrite"),
         keeps_partition=operation == "upsert" and table.global_keys,
-        keeps_missing=operation == "upsert" and target.missing_columns == "keep",
+        keeps_missing=operation == "upsert" and options.missing_columns == "keep",
     )
 
 
-def _named(labels: Sequence[str], schema: pa.Schema) -> list[str]:
-    """As the user may know them from the file's header."""
-    names = [match(label, schema.names) or label for label in labels]
-    for name in names:
-        if name.partition(".")[0] not in schema.names:
-            raise LoadError(f'the input has no column "{name}", only {", ".join(schema.names)}')
-    return names
-
-
-def _request(
-    target: LoadOptions,
+def _build_request(
+    options: LoadOptions,
     operation: LoadOperation,
     schema: pa.Schema,
     rules: TableRules,
@@ -185,65 +158,103 @@ def _request(
         if not schema.names:
             raise LoadError("the input has no rows, and so no columns to make a table with")
         create = TableSettings(
-            type=target.type,
-            key=_named(target.key, schema),
-            partition_by=_named(target.partition_by, schema),
-            ordering=_named(target.ordering, schema),
-            global_keys=target.global_keys,
+            type=options.type,
+            key=_resolve_columns(options.key, schema),
+            partition_by=_resolve_columns(options.partition_by, schema),
+            ordering=_resolve_columns(options.ordering, schema),
+            global_keys=options.global_keys,
             if_not_exists=False,
         )
     return PutRequest(
-        table=target.table,
+        table=options.table,
         operation=operation,
         create=create,
-        schema_strategy=target.schema_strategy,
-        drop_unknown_columns=target.drop_unknown_columns,
+        schema_strategy=options.schema_strategy,
+        drop_unknown_columns=options.drop_unknown_columns,
         partial=rules.keeps_missing and not rules.types.keys() <= {*schema.names, IS_DELETED},
-        message=target.message,
+        message=options.message,
         request_id=str(uuid.uuid4()),
     )
 
 
-def _config(table: Description | None, request: PutRequest, schema: pa.Schema) -> TableConfig:
-    """That of the table, or of the one that the request would make."""
-    if table is not None:
-        return TableConfig(table.properties)
+def _resolve_columns(labels: Sequence[str], schema: pa.Schema) -> list[str]:
+    """Find the columns that a flag names, which it may spell as the file's header does."""
+    names = [match_name(label, schema.names) or label for label in labels]
+    for name in names:
+        if name.partition(".")[0] not in schema.names:
+            raise LoadError(f'the input has no column "{name}", only {", ".join(schema.names)}')
+    return names
+
+
+def _dry_run(
+    batches: pa.RecordBatchReader,
+    request: PutRequest,
+    table: Description | None,
+    rules: TableRules,
+    input_bytes: int,
+) -> tuple[pa.RecordBatch, Sequence[str]]:
+    """Check the rows as the server would. Return the first few, and the write's warnings."""
+    schema = batches.schema
+    config = TableConfig(table.properties) if table else _build_new_config(request, schema)
+    preview = pa.RecordBatch.from_pylist([], schema)
+    try:
+        evolved = evolve_schema(
+            TableSchema.from_arrow(pa.schema(rules.types.items()) or schema, "table"),
+            schema,
+            merge=rules.merges_schema,
+            drop_unknown=rules.drops_unknown,
+            protected=[*rules.key, *rules.partition_by],
+            allow_on_read=True,
+        ).schema
+        merges_keys = config.key and request.operation != "append"
+        counter = _RepeatedKeyCounter(config, evolved.arrow, input_bytes) if merges_keys else None
+        for batch in batches:
+            rows = coerce_rows(pa.Table.from_batches([batch]), evolved)
+            if counter:
+                counter.add(rows)
+            if not preview.num_rows:
+                preview = batch[:_PREVIEW_ROWS]
+    except SchemaMismatchError as error:
+        raise LoadError(str(error)) from None
+    return preview, repeated_key_warnings(counter.count() if counter else 0)
+
+
+def _build_new_config(request: PutRequest, schema: pa.Schema) -> TableConfig:
+    """Return the configuration of the table that a request would create, or refuse as it would."""
     new = request.create or TableSettings()
     version, key, partition_by = new.table_version, new.key, new.partition_by
-    layout = TableDefinition(
+    definition = TableDefinition(
         "table", new.type, version, key, partition_by, new.ordering, new.global_keys
     )
-    config = new_config(layout, generator_properties(key, partition_by, version), {})
+    config = new_config(definition, generator_properties(key, partition_by, version), {})
     check_key_columns(config, TableSchema.from_arrow(schema, "table").arrow)
     return config
 
 
-def _rehearse(
-    batches: pa.RecordBatchReader, rules: TableRules, keyed: TableConfig | None, input_bytes: int
-) -> tuple[pa.RecordBatch, int]:
-    """Checks the rows as the server would. Returns the first, and how many repeat a key.
+class _RepeatedKeyCounter:
+    """Counts the rows that repeat a key, as the write would. The keys are spilled to disk."""
 
-    `keyed` is the table's configuration, if the write keeps one row for each key.
-    """
-    schema = batches.schema
-    first: list[pa.RecordBatch] = []
-    try:
-        stored = TableSchema.from_arrow(pa.schema(rules.types.items()) or schema, "table")
-        fitted = evolve_schema(
-            stored,
-            schema,
-            merge=rules.merges,
-            drop_unknown=rules.drops_unknown,
-            protected=[*rules.key, *rules.partition_by],
-            allow_on_read=True,
-        )
-        repeats = Repeats(keyed, fitted.schema.arrow, input_bytes) if keyed else None
-        for batch in batches:
-            rows = coerce_rows(pa.Table.from_batches([batch]), fitted.schema)
-            if repeats:
-                repeats.add(rows)
-            if not first or not first[0].num_rows:
-                first = [batch[:_PREVIEW_ROWS]]
-    except SchemaMismatchError as error:
-        raise LoadError(str(error)) from None
-    return first[0], repeats.count() if repeats else 0
+    def __init__(self, config: TableConfig, schema: pa.Schema, input_bytes: int) -> None:
+        # Every format that a table may give its keys and paths tells the same ones apart.
+        self._key_format = possible_key_formats(config, schema)[0]
+        self._path_format = None if config.global_keys else possible_path_formats(config, schema)[0]
+        self._shuffle = Shuffle(input_bytes, _INPUT_BYTES_PER_BUCKET)
+        self._num_rows = 0
+
+    def add(self, rows: pa.Table) -> None:
+        if not rows.num_rows:
+            return
+        try:
+            keys = self._key_format.format(rows, strict=True)
+        except InvalidRequestError as error:
+            raise LoadError(shift_row_number(str(error), self._num_rows)) from None
+        if self._path_format:
+            paths, codes = self._path_format.format(rows, strict=False)
+            folders = pa.array(paths, pa.string()).take(codes)
+            keys = pc.call_function("binary_join_element_wise", [folders, keys, "\0"])
+        self._shuffle.add(pa.table({"key": keys}), keys)
+        self._num_rows += rows.num_rows
+
+    def count(self) -> int:
+        num_distinct = sum(factorize_strings(bucket["key"])[1] for bucket in self._shuffle)
+        return self._num_rows - num_distinct
