@@ -31,7 +31,7 @@ from hudi_flight_engine.cdc.matching import IDENTITY, SnapshotSlices, index_iden
 from hudi_flight_engine.expr import Predicate
 from hudi_flight_engine.index.lookup import KeySearch, StoredVersions, find_versions
 from hudi_flight_engine.read.decoder import LogFileBlock
-from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
+from hudi_flight_engine.read.file_group_reader import count_live_rows, merges_by_column, open_slice
 from hudi_flight_engine.read.key_index import KeyRun, count_versions, get_block_versions
 from hudi_flight_engine.read.merger import KEY, KIND, RecordMerger, VersionKind
 from hudi_flight_engine.read.scan import SlicePiece
@@ -175,9 +175,7 @@ class LogAppend:
         common, new = blocks[: len(old)], blocks[len(old) :]
         if not new or [one.identity for one in common] != [one.identity for one in old]:
             return None
-        if now.reader.config.merge_rules.partial_update_mode or any(
-            one.is_partial for one in blocks
-        ):
+        if merges_by_column(now.reader, blocks):
             return None
         fits = COMPARISON_EXPANSION * sum(one.size for one in new) <= now.reader.memory.step_bytes
         return cls(then.reader, before, old, new) if fits else None

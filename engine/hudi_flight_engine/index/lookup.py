@@ -30,7 +30,7 @@ from hudi_flight_engine.read.pruning import find_groups_with_keys, find_groups_w
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 
 _KEY_INDEXES = frozenset([COLUMN_STATS, RECORD_INDEX])
 """The partitions of the metadata table that can rule out file slices for a key."""
@@ -59,7 +59,7 @@ class KeySearch:
     """The versions of the whole batch."""
     rows: Indices
     slices: Sequence[FileSlice]
-    live_in: Set[tuple[str, str]] | None = None
+    live_in: Set[FileGroupId] | None = None
     """The only file groups in which the keys can be live, if the record index has said so."""
 
     @cached_property

@@ -6,7 +6,7 @@ Start at `scan.open_scan`, which takes a read through its steps. From the top do
 - `pruning` rules out partitions and files, with the statistics that `index_access` fetches.
 - `file_group_reader` merges a base file with its logs.
 - `key_index` finds the rows of given keys in those files. Writes use it through `index`.
-- `reader` gives the rows of one file in a snapshot's schema, on `decoder` and `table_cache`.
+- `snapshot_reader` gives one file's rows in a snapshot's schema, on `decoder` and `table_cache`.
 - `merger` is the one rule for which version of a row wins.
 - `description` reports on the table itself.
 """

@@ -4,8 +4,12 @@ Slices are merged by mask. First only keys and ordering values are read, and `Re
 them into a `MergeMask`, which says for each base row and each log entry whether it is live. Then
 the files are streamed through that mask, so whole rows are never held or moved.
 
-The exception is a slice with partial updates or a fill mode. There a live row is made of several
-versions, so the rows of the keys in its logs are merged column by column.
+The exception is a slice with partial log blocks, or a table with a partial update mode. There a
+live row is made of several versions, so the rows of the keys in the logs are merged column by
+column.
+
+If a slice's logs are larger than one step of the memory budget, their versions are shuffled to disk
+by key, and only the mask, a byte for each row, stays in memory.
 """
 
 from __future__ import annotations
@@ -358,9 +362,9 @@ def _count_base_rows(reader: SnapshotReader, base: BaseFile | None) -> int:
 
 
 def merges_by_column(reader: SnapshotReader, blocks: list[LogFileBlock]) -> bool:
-    return any(
-        reader.config.merge_rules.partial_update_mode or block.is_partial for block in blocks
-    )
+    """Whether a live row of a slice with these blocks may be made of several versions."""
+    has_mode = reader.config.merge_rules.partial_update_mode is not None
+    return any(has_mode or block.is_partial for block in blocks)
 
 
 def _merge_by_column(

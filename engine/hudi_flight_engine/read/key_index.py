@@ -2,7 +2,8 @@
 
 It lives in the cache and is built on demand, as a `KeyRun` for each segment of a base file and for
 every few log blocks. A run holds its keys' hashes in sorted order, so a look-up costs by the number
-of keys sought and not by the size of the table.
+of keys sought and not by the size of the table. Once the cache is full, runs go to spill files,
+which are mapped only during a look-up.
 
 Writes look up the keys of their rows (see `index.lookup`). Scans look up those that a filter names
 (see `KeyFilter`).

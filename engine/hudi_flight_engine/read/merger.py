@@ -187,8 +187,8 @@ def marked_as_deleted(rows: pa.Table, rules: MergeRules) -> Mask:
 class PartialUpdateMerger:
     """Merges versions column by column: the winner takes the values that it lacks from the loser.
 
-    A partial log block lacks whole columns, and a table's fill mode counts some values as missing.
-    `missing` says, for each column, which versions have no value in it.
+    A partial log block lacks whole columns, and a table's partial update mode counts some values
+    as missing. `missing` says, for each column, which versions have no value in it.
     """
 
     def __init__(self, merger: RecordMerger, missing: Mapping[str, Mask]) -> None:
@@ -267,7 +267,7 @@ class ValueSources:
 
 
 def find_missing_values(rows: pa.Table, rules: MergeRules, schema: TableSchema) -> dict[str, Mask]:
-    """For each column, find the values that the table's fill mode treats as not given."""
+    """For each column, find the values that the partial update mode treats as not given."""
     missing = {}
     for name in schema.arrow.names if rules.partial_update_mode else ():
         column = rows[name]

@@ -32,7 +32,7 @@ from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.schema.columns import COMMIT_TIME, META_COLUMNS
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
-from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, FileSlice
+from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, FileGroupId, FileSlice
 from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
 from hudi_flight_engine.timeline.state import TableState
@@ -307,8 +307,8 @@ class ScanSplit:
     """The snapshot's last commit, by which a table that was since rolled back is recognised."""
     checkpoint: str
     now: datetime
-    first_group: tuple[str, str]
-    last_group: tuple[str, str]
+    first_group: FileGroupId
+    last_group: FileGroupId
 
     @classmethod
     def whole(cls, snapshot: Snapshot, now: datetime, checkpoint: str | None = None) -> ScanSplit:

@@ -4,7 +4,8 @@ Partitions are pruned by their paths. Slices are pruned by the metadata table, i
 the record index for given keys, and else by partition and column statistics. Row groups are pruned
 later, by their footers (`SnapshotReader.chunks`).
 
-Pruning never changes a result. Whatever is in doubt is read.
+Pruning never changes a result: whatever is not ruled out for certain is read. Change queries,
+`erase` and `verify` skip nothing by statistics.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY
-from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.history import TableHistory
 
 _MANY_FILES = 2000
@@ -130,7 +131,7 @@ def _parse_partition_path(reader: SnapshotReader, partition: str) -> CachedValue
 
 def find_groups_with_keys(
     reader: SnapshotReader, keys: AnyArray, slices: Sequence[FileSlice], *, by_columns: bool = False
-) -> set[tuple[str, str]] | None:
+) -> set[FileGroupId] | None:
     """Ask the record index in which file groups the keys may be live. None means in any.
 
     With `by_columns`, the keys were generated from values of the key columns, so the answer holds
@@ -148,7 +149,7 @@ def find_groups_with_keys(
 
 def find_groups_without_keys(
     reader: SnapshotReader, keys: AnyArray, slices: Sequence[FileSlice]
-) -> set[tuple[str, str]]:
+) -> set[FileGroupId]:
     """Find file groups that never had any of the keys, going by their ranges of record keys."""
     unopened = _list_unopened(reader, slices) if len(keys) <= _MAX_KEYS_FOR_RANGES else []
     is_worth_asking = charge_index_query(reader, [one.base for one in unopened if one.base])
@@ -163,7 +164,7 @@ def find_groups_without_keys(
 
 def _query_record_index(
     reader: SnapshotReader, keys: AnyArray, by_columns: bool, index: IndexReader
-) -> set[tuple[str, str]] | None:
+) -> set[FileGroupId] | None:
     found = fetch_if_current(reader, index, partial(index.with_keys, keys, decode_locations))
     if found is None:
         return None

@@ -8,8 +8,6 @@ import pytest
 
 from hudi_flight_engine.arrow import arrays, hashing
 from hudi_flight_engine.arrow.arrays import dictionary_encode, group_positions, take
-from hudi_flight_engine.read import key_index
-from hudi_flight_engine.read.key_index import KeyRun
 from hudi_flight_engine.read.merger import KEY
 
 
@@ -61,19 +59,3 @@ def test_only_equal_strings_share_a_number(monkeypatch, colliding):
         pairs = set(zip(values[:count], codes.tolist(), strict=True))
         assert len(pairs) == len(set(values[:count])) == distinct
         assert set(codes.tolist()) == set(range(distinct))
-
-
-@pytest.mark.parametrize("colliding", [False, True])
-def test_runs_match_equal_keys_and_no_others(monkeypatch, colliding):
-    if colliding:
-        monkeypatch.setattr(key_index, "hash_strings", lambda keys: np.zeros(len(keys), np.uint64))
-    for random in map(Random, range(50)):
-        (ours, our_table), (theirs, their_table) = random_keys(random), random_keys(random)
-        count = random.randrange(31)
-        our_keys, their_run = our_table[:count].column(0), KeyRun.from_keys(their_table.column(0))
-        expected = [(a, b) for a in range(count) for b in range(30) if ours[a] == theirs[b]]
-        for left, right in (
-            KeyRun.from_keys(our_keys).matches(their_run),
-            their_run.matches_in(our_keys),
-        ):
-            assert sorted(zip(left.tolist(), right.tolist(), strict=True)) == expected

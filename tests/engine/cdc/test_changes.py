@@ -134,7 +134,7 @@ def test_with_a_fill_mode_values_decide(tmp_path, type):
     assert changes(table, start) == [(1, 5, "late", ["x"], "update")]
 
 
-def test_only_equal_rows_are_spelled_alike():
+def test_only_equal_rows_are_serialized_alike():
     inner = pa.struct({"a": pa.string(), "b": pa.map_(pa.string(), pa.float64())})
     texts = [None, "", "-", "1:a"]
     maps = [None, [], [("", None)], [("", 0.0)], [("", -0.0)], [("", 0.0), ("", 0.0)]]

@@ -72,7 +72,7 @@ def watchers():
     return [one for one in threading.enumerate() if one.name == "hudi-watcher"]
 
 
-def test_a_pinned_ticket_gives_the_changes_of_its_time(wire, name):
+def test_a_ticket_gives_the_changes_of_its_time(wire, name):
     start = wire.create_trips(name, SF, NYC)["completion_time"]
     wire.put(trips((3, "la", 1, 5.0)), table=name, operation="overwrite_table")
     descriptor = command(table=name, query="changes", start=start, columns=["id"])

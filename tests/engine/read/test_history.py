@@ -1,4 +1,4 @@
-"""Incremental reads, time travel and pinned parts."""
+"""Incremental reads, time travel and splits."""
 
 from datetime import UTC, datetime
 
@@ -60,7 +60,7 @@ def test_a_slow_write_is_neither_missed_nor_repeated(tmp_path, version):
 
 
 @all_versions
-def test_a_pinned_part_ignores_a_write_that_was_pending(tmp_path, version):
+def test_a_split_ignores_a_write_that_was_pending(tmp_path, version):
     table = create(tmp_path, table_version=version)
     table.append(rows((1, 1, "a"), (2, 1, "b")))
     slow = table.upsert(rows((1, 2, "slow")))

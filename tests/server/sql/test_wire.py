@@ -1,5 +1,6 @@
 """Tickets, endpoints and cancellation, with a stock Flight client."""
 
+import json
 import time
 
 import numpy as np
@@ -78,6 +79,26 @@ def test_a_ticket_keeps_the_time_that_was_computed_for_it(wire, name):
     assert fetch(wire.client, info).to_pydict() == {"fare": [1.0]}
 
 
+def test_a_ticket_holds_its_snapshots_and_computed_times(wire, name):
+    """Servers of different releases may stand behind one address, so the form must not change."""
+    written = wire.create_trips(name, (1, "sf", 1, 1.0))
+    info = plan(wire.client, f"FROM {name} FOR TIME AS OF TIMESTAMP '2999-01-01' + INTERVAL 1 DAY")
+    _, ticket = unpack(info.endpoints[0].ticket.ticket)
+    sql, rows, texts, run = json.loads(ticket.handle)
+    read = json.dumps([name, "snapshot", "2999-01-02T00:00:00", None, None])
+    (argument,) = texts.keys() - {read}
+    assert argument.startswith("value of ")
+    assert texts[argument] == "2999-01-02T00:00:00"
+    assert json.loads(texts[read])[2] == written["requested_time"]
+
+    for damaged in ({"[]": texts[read]}, {"[[]]": texts[read]}, {"x": texts[read]}, {read: "[]"}):
+        handle = json.dumps([sql, rows, damaged, run]).encode()
+        with refused("invalid_request", "malformed"):
+            wire.client.do_get(
+                flight.Ticket(pack("TicketStatementQuery", handle=handle))
+            ).read_all()
+
+
 def test_a_ticket_is_refused_once_its_name_means_another_table(wire, name):
     wire.create_trips(name, (1, "sf", 1, 1.0))
     info = plan(wire.client, f"FROM {name.upper()}")
@@ -93,7 +114,7 @@ def test_a_damaged_file_fails_the_query_with_its_own_error(wire, warehouse, name
         fetch(wire.client, plan(wire.client, f"SELECT sum(fare) FROM {name}"))
 
 
-def test_decoded_columns_are_kept_and_never_stale(wire, warehouse, sql, name):
+def test_decoded_columns_are_cached_and_never_stale(wire, warehouse, sql, name):
     first = wire.create_trips(name, *((n, "sf", 1, 2.0**n) for n in range(4)))["requested_time"]
     total = f"SELECT sum(fare) FROM {name}"
     assert sql.rows(total) == [(15,)]

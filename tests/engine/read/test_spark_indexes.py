@@ -44,7 +44,7 @@ def test_no_file_with_a_match_is_skipped(name, tmp_path):
     assert not table.groups_read()
 
 
-def test_the_past_is_judged_by_its_own_files(tmp_path):
+def test_the_past_is_pruned_by_its_own_files(tmp_path):
     foreign = unpack("record_index_v9", tmp_path)
     for entry in Table.open(foreign.path).timeline():
         past = {"as_of": entry.requested_time, "meta_fields": True}

@@ -45,7 +45,7 @@ def test_only_files_that_may_match_are_opened(original, condition, ids):
     assert len(table.groups_read()) == len(ids)
 
 
-def test_what_was_learned_is_kept(original):
+def test_fetched_statistics_are_cached(original):
     table = ColdTable(original)
     read(table, filter="ts = 30")
     table.paths_read()
@@ -84,7 +84,7 @@ def test_whole_partitions_are_ruled_out_first(original, eager):
     assert folders == {"partition_stats"}
 
 
-def test_columns_that_changed_are_not_judged_by_old_statistics(tmp_path, eager):
+def test_columns_that_changed_are_not_pruned_by_old_statistics(tmp_path, eager):
     schema = PARTITIONED.append(pa.field("a", pa.int32())).append(pa.field("b", pa.int32()))
     table = create(tmp_path / "t", schema)
     table.upsert(rows((1, 1, "v", "p1", 9, 100), (2, 1, "v", "p2", 10, 200), schema=schema))

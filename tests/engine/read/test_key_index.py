@@ -12,6 +12,8 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.arrow.hashing import hash_strings
 from hudi_flight_engine.errors import CorruptError
+from hudi_flight_engine.read import key_index
+from hudi_flight_engine.read.key_index import KeyRun
 from tests.support.histories import RandomWriter, TableShape
 from tests.support.tables import all_versions, both_types, create, read, records, rows
 
@@ -64,7 +66,7 @@ def test_filters_on_the_key_match_the_model(tmp_path, version, seed):
         ([Decimal("1.00"), Decimal("2.50"), Decimal("3.25")], "2.5"),
     ],
 )
-def test_a_literal_finds_its_key_however_it_is_spelled(tmp_path, values, literal):
+def test_a_literal_finds_its_key_however_it_is_written(tmp_path, values, literal):
     data = pa.table({"id": values, "ts": [1, 1, 1]})
     table = create(tmp_path, data.schema)
     table.append(data)
@@ -128,3 +130,27 @@ def test_a_hash_does_not_depend_on_the_lengths_of_the_other_strings():
         same = ["abcdefghijklmnopqrstuvwxyz"[:length], "z" * length]
         alone, mixed = hash_strings(pa.array(same)), hash_strings(pa.array([*same, "x" * 40]))
         assert alone.tolist() == mixed[:2].tolist()
+
+
+def chunked_keys(random):
+    """Thirty keys with many repeats, as a list and in chunks of which some are empty."""
+    keys = [random.choice(["", "k", "long key é"]) + "\0x" * random.randrange(6) for _ in range(30)]
+    array, cuts = pa.array(keys), sorted(random.choices(range(31), k=4))
+    chunks = [array[start:end] for start, end in zip([0, *cuts], [*cuts, 30], strict=True)]
+    return keys, pa.chunked_array(chunks)
+
+
+@pytest.mark.parametrize("colliding", [False, True])
+def test_runs_match_equal_keys_and_no_others(monkeypatch, colliding):
+    if colliding:
+        monkeypatch.setattr(key_index, "hash_strings", lambda keys: np.zeros(len(keys), np.uint64))
+    for random in map(Random, range(50)):
+        (ours, our_keys), (theirs, their_keys) = chunked_keys(random), chunked_keys(random)
+        count = random.randrange(31)
+        our_keys, their_run = our_keys[:count], KeyRun.from_keys(their_keys)
+        expected = [(a, b) for a in range(count) for b in range(30) if ours[a] == theirs[b]]
+        for left, right in (
+            KeyRun.from_keys(our_keys).matches(their_run),
+            their_run.matches_in(our_keys),
+        ):
+            assert sorted(zip(left.tolist(), right.tolist(), strict=True)) == expected

@@ -1,0 +1,1 @@
+from tests.support.watching import eager  # noqa: F401
