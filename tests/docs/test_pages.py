@@ -17,6 +17,7 @@ from tests.support.docs import PAGES, ROOT, blocks
 from tests.support.server import COMMAND, serve_process
 
 URL = "grpc://127.0.0.1:8815"
+SOURCES = ("engine", "flight_server", "clients/python", "clients/tools")
 QUOTED = re.compile(r"""'[^']*'|"[^"$`]*\"""")
 
 
@@ -65,6 +66,23 @@ def test_the_readme_links_every_page():
     pages = [path.relative_to(ROOT) for path in (ROOT / "docs").rglob("*.md")]
     assert [page for page in pages if f"({page})" not in readme] == []
     assert len(PAGES) == len(pages) + 1, "two pages have one name, so one is not tested"
+
+
+def test_the_architecture_names_code_that_exists():
+    files = [path for folder in SOURCES for path in (ROOT / folder).rglob("*.py")]
+    source = "\n".join(path.read_text() for path in files)
+    defined = set(re.findall(r"(?:def|class) (\w+)", source)) | {"changes"}  # a query's name
+    missing = []
+    for span in re.findall(r"`([\w./]+)`", PAGES["architecture.md"].read_text()):
+        if span.endswith(".py"):
+            found = any(path.match(span) for path in files)
+        elif "/" in span or span in SOURCES:
+            continue
+        else:
+            found = defined.issuperset(span.split("."))
+        if not found:
+            missing.append(span)
+    assert missing == []
 
 
 def anchors(path):
