@@ -3,5 +3,5 @@
 Start in `sources`: `sources.files.load.load_files` loads files as one commit, and
 `sources.kafka.ingest_topic` copies a topic exactly once. `decoding` turns JSON and text into Arrow
 columns for both. `sink` commits the messages of any stream together with their offsets, with the
-help of `ordering`, `target_table` and `connection`.
+help of `ordering`, `sink_table` and `connection`.
 """

@@ -32,7 +32,7 @@ from hudi_flight_engine.spi import (
 )
 from hudi_flight_tools.ingest.decoding.changes import ChangeRows, TargetLayout
 from hudi_flight_tools.ingest.decoding.json_types import common_json_type, widen_json
-from hudi_flight_tools.ingest.target_table import TargetTable
+from hudi_flight_tools.ingest.sink_table import SinkTable
 
 _MAX_VALUES: dict[pa.DataType, object] = {
     pa.bool_(): True,
@@ -51,7 +51,7 @@ _MAX_VALUES: dict[pa.DataType, object] = {
 
 
 def fill_unchanged(
-    changes: ChangeRows, layout: TargetLayout, table: TargetTable
+    changes: ChangeRows, layout: TargetLayout, table: SinkTable
 ) -> tuple[ChangeRows, dict[int, str]]:
     """Give unchanged columns their earlier values, from this batch or else from the table.
 
@@ -133,7 +133,7 @@ def _find_value_sources(previous: Indices, is_left_out: Mask) -> Indices:
 
 
 def _read_stored(
-    keys: pa.Table, is_needed: Mask, layout: TargetLayout, columns: list[str], table: TargetTable
+    keys: pa.Table, is_needed: Mask, layout: TargetLayout, columns: list[str], table: SinkTable
 ) -> tuple[pa.Table, Indices]:
     """Return the stored rows of the needed keys, and for each of `keys`, its row there or -1."""
     names = list(dict.fromkeys([*keys.column_names, *columns]))

@@ -32,33 +32,30 @@ from hudi_flight_tools.ingest.ordering import (
     find_commit_boundaries,
     make_deletes_win,
 )
-from hudi_flight_tools.ingest.target_table import TargetTable
+from hudi_flight_tools.ingest.sink_table import SinkTable
 
 Offsets = Mapping[int, int]
 """By partition, the offset to read next."""
 
-MESSAGE_SCHEMA = pa.schema(
-    [
-        pa.field("partition", pa.int32()),
-        pa.field("offset", pa.int64()),
-        pa.field("key", pa.large_binary()),
-        pa.field("value", pa.large_binary()),
-    ]
-)
+_MESSAGE_COLUMNS: dict[str, pa.DataType] = {
+    "partition": pa.int32(),
+    "offset": pa.int64(),
+    "key": pa.large_binary(),
+    "value": pa.large_binary(),
+}
+MESSAGE_SCHEMA = pa.schema(_MESSAGE_COLUMNS)
 
 _DEAD_LETTER_KEY = ("target", "topic_id", "partition", "offset")
-_DEAD_LETTER_SCHEMA = pa.schema(
-    [
-        pa.field("target", pa.string()),
-        pa.field("topic", pa.string()),
-        pa.field("topic_id", pa.string()),
-        pa.field("partition", pa.int32()),
-        pa.field("offset", pa.int64()),
-        pa.field("key", pa.binary()),
-        pa.field("value", pa.binary()),
-        pa.field("error", pa.string()),
-    ]
-)
+_DEAD_LETTER_COLUMNS: dict[str, pa.DataType] = {
+    "target": pa.string(),
+    "topic": pa.string(),
+    "topic_id": pa.string(),
+    "partition": pa.int32(),
+    "offset": pa.int64(),
+    "key": pa.binary(),
+    "value": pa.binary(),
+    "error": pa.string(),
+}
 _log = logging.getLogger(__name__)
 
 
@@ -117,7 +114,7 @@ class ChangeSink:
         self.num_messages = 0
         self.num_dead_letters = 0
         self._decoder = MessageDecoder(options)
-        self._table = TargetTable(client, options)
+        self._table = SinkTable(client, options)
         self._table.refresh()
         self._dead_letters = None
         if options.dead_letters:
@@ -295,7 +292,7 @@ class _DeadLetterTable:
         if name == target:
             raise IngestError("dead letters need a table of their own")
         self._client, self._name, self._target = client, name, target
-        schema, key = _DEAD_LETTER_SCHEMA, _DEAD_LETTER_KEY
+        schema, key = pa.schema(_DEAD_LETTER_COLUMNS), _DEAD_LETTER_KEY
         table = client.call(
             lambda db: db.create_table(name, schema, key=key, if_not_exists=True).describe()
         )

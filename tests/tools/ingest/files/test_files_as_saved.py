@@ -227,8 +227,9 @@ def test_utf8_is_never_taken_for_another_encoding(read, seed):
 
 def test_the_encoding_that_is_named_wins(read):
     assert read("a\né\n".encode(), encoding="cp1252")["a"].to_pylist() == ["Ã©"]
-    with pytest.raises(LoadError, match="it is marked as UTF-8, not cp1252; drop --encoding"):
-        read("a\né\n".encode("utf-8-sig"), encoding="cp1252")
+    for marked in ("utf-8-sig", "utf-16", "utf-32"):
+        with pytest.raises(LoadError, match="byte order mark, so it is not cp1252"):
+            read("a\né\n".encode(marked), encoding="cp1252")
 
 
 def test_headers_become_names_that_hudi_can_store(read):

@@ -16,9 +16,9 @@ from typing import NamedTuple
 from hudi_flight_tools.ingest.decoding.text_values import UNTYPED_WORDS
 from hudi_flight_tools.ingest.errors import LoadError, quote_value
 from hudi_flight_tools.ingest.options import FileOptions
+from hudi_flight_tools.ingest.sources.files.column_names import fold_name
 from hudi_flight_tools.ingest.sources.files.csv_syntax import CsvDialect
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile
-from hudi_flight_tools.ingest.sources.files.names import fold_name
 
 SAMPLE_BYTES = 128_000
 """This stays under the longest field that the csv module takes."""

@@ -23,7 +23,7 @@ from hudi_flight_engine.spi import Array, Indices, Mask, to_mask
 from hudi_flight_tools.ingest.errors import LoadError
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile
-from hudi_flight_tools.ingest.sources.files.text import MAX_RECORD_BYTES, count_lines
+from hudi_flight_tools.ingest.sources.files.text_encoding import MAX_RECORD_BYTES, count_lines
 
 _LINE_END = r"\r\n|\n|\r"
 _EMPTY_LINE = re.compile(rb"\n[ \t]*\r?\n(?=\s*\S)")

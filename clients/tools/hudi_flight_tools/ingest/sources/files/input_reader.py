@@ -22,11 +22,11 @@ from hudi_flight_engine.spi import IS_DELETED, Array, nulls, to_mask
 from hudi_flight_tools.ingest.errors import LoadError, find_first_true
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.chunks import Chunk, RawColumn
-from hudi_flight_tools.ingest.sources.files.columns import ColumnConverter, resolve_formats
+from hudi_flight_tools.ingest.sources.files.column_converter import ColumnConverter, resolve_formats
+from hudi_flight_tools.ingest.sources.files.column_names import ColumnNamer, match_label
 from hudi_flight_tools.ingest.sources.files.csv_reader import ColumnSums
 from hudi_flight_tools.ingest.sources.files.formats import detect_format, read_chunks
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile
-from hudi_flight_tools.ingest.sources.files.names import ColumnNamer, match_name
 
 _Item = TypeVar("_Item")
 
@@ -171,11 +171,11 @@ class InputReader:
 
     def _build_converter(self, name: str, folder_type: pa.DataType | None) -> ColumnConverter:
         rules, flags = self._rules, self._options.types
-        flag = next((label for label in flags if match_name(label, [name])), None)
+        flag = next((label for label in flags if match_label(label, [name])), None)
         stated = flags[flag] if flag else rules.types.get(name, folder_type)
         if name == IS_DELETED:
             stated = pa.bool_()
-        is_key = any(match_name(label, [name]) for label in rules.key)
+        is_key = any(match_label(label, [name]) for label in rules.key)
         may_widen = rules.merges_schema and not (flag or is_key or name in rules.partition_by)
         return ColumnConverter(
             name, stated, self._options, is_key=is_key, may_widen=may_widen, may_round=bool(flag)
@@ -204,7 +204,7 @@ class InputReader:
         unused = [
             ("--rename", old) for old in options.renames if old not in self._namer.used_renames
         ]
-        unused += [("--column-type", one) for one in options.types if not match_name(one, columns)]
+        unused += [("--column-type", one) for one in options.types if not match_label(one, columns)]
         if unused and columns:
             flag, label = unused[0]
             raise LoadError(f'{flag} names "{label}", but the columns are {", ".join(columns)}')
@@ -262,7 +262,7 @@ class TableRules:
         }
         for role, labels in required.items():
             for label in labels:
-                name = match_name(label, values) or match_name(label.partition(".")[0], values)
+                name = match_label(label, values) or match_label(label.partition(".")[0], values)
                 if name is None:
                     place = chunk.locate(0) if is_json else chunk.file.name
                     raise LoadError(

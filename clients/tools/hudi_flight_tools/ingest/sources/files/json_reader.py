@@ -45,9 +45,9 @@ from hudi_flight_tools.ingest.errors import (
 )
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.chunks import Chunk, Chunks, RawColumn
+from hudi_flight_tools.ingest.sources.files.column_names import match_label
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile
-from hudi_flight_tools.ingest.sources.files.names import match_name
-from hudi_flight_tools.ingest.sources.files.text import (
+from hudi_flight_tools.ingest.sources.files.text_encoding import (
     MAX_RECORD_BYTES,
     count_lines,
     read_text_blocks,
@@ -128,7 +128,7 @@ class _JsonChunk(Chunk):
         for name in fields:
             if not (pa.types.is_struct(values.type) or pa.types.is_null(values.type)):
                 return None
-            path.append(match_name(name, dict(child_types(values.type))) or name)
+            path.append(match_label(name, dict(child_types(values.type))) or name)
             values = get_member(values, path[-1], len(values))
         suspects = among & to_mask(values.is_null())
         # Arrow rules most rows out, but it does not see a name that is written with escapes.
@@ -151,7 +151,7 @@ def _convert_in_python(block: _ObjectBlock, known: Mapping[str, pa.DataType]) ->
     """Build columns value by value. Scalars become text, to be parsed as those of CSV are."""
     columns = []
     for label in dict.fromkeys(label for record in block.records for label in record):
-        stated = known.get(match_name(label, known) or "", pa.null())
+        stated = known.get(match_label(label, known) or "", pa.null())
         try:
             columns.append(_build_column(label, [one.get(label) for one in block.records], stated))
         except ValueMismatchError as mismatch:

@@ -38,6 +38,7 @@ from hudi_flight_tools.ingest.options import (
     LoadOperation,
     LoadOptions,
 )
+from hudi_flight_tools.ingest.sources.files.column_names import match_label
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile
 from hudi_flight_tools.ingest.sources.files.input_reader import (
     InputReader,
@@ -45,7 +46,6 @@ from hudi_flight_tools.ingest.sources.files.input_reader import (
     TableRules,
     WrongGuessError,
 )
-from hudi_flight_tools.ingest.sources.files.names import match_name
 
 _PREVIEW_ROWS = 5
 _INPUT_BYTES_PER_BUCKET = 16 << 20
@@ -118,7 +118,7 @@ def _describe_table(db: Connection, options: LoadOptions) -> Description | None:
         raise NotFoundError(f"{error} (--create makes the table)") from None
     for flag in ("key", "partition_by", "ordering"):
         given, stored = getattr(options, flag), getattr(table, flag)
-        if given and tuple(match_name(name, stored) for name in given) != stored:
+        if given and tuple(match_label(name, stored) for name in given) != stored:
             columns = ",".join(stored) or "none"
             raise LoadError(f"the table exists, and its --{flag.replace('_', '-')} is {columns}")
     if options.global_keys and table.partition_by and not table.global_keys:
@@ -179,7 +179,7 @@ def _build_request(
 
 def _resolve_columns(labels: Sequence[str], schema: pa.Schema) -> list[str]:
     """Find the columns that a flag names, which it may spell as the file's header does."""
-    names = [match_name(label, schema.names) or label for label in labels]
+    names = [match_label(label, schema.names) or label for label in labels]
     for name in names:
         if name.partition(".")[0] not in schema.names:
             raise LoadError(f'the input has no column "{name}", only {", ".join(schema.names)}')

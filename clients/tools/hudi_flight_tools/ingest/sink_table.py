@@ -29,7 +29,7 @@ OffsetMoves = Mapping[str, tuple[int | None, int]]
 _KEYS_PER_SCAN = 20_000
 
 
-class TargetTable:
+class SinkTable:
     """Describes, creates, reads and writes the target table. It may not exist yet."""
 
     def __init__(self, client: ReconnectingClient, options: SinkOptions) -> None:

@@ -49,8 +49,8 @@ from hudi_flight_tools.ingest.errors import (
 )
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.chunks import Chunk, RawColumn
+from hudi_flight_tools.ingest.sources.files.column_names import rename_struct_fields
 from hudi_flight_tools.ingest.sources.files.input_files import InputFile
-from hudi_flight_tools.ingest.sources.files.names import rename_struct_fields
 
 _LONG_FRACTION = pa.decimal128(38, 18)
 _LOCAL = pa.timestamp("us")
@@ -91,7 +91,7 @@ class ColumnConverter:
         self._options, self._is_key, self._may_round = options, is_key, may_round
         self._typed_values = _TypedValues(name, stated, may_widen=may_widen)
         if stated is None:
-            excluded = [_LOCAL] if options.timezone else []
+            excluded: list[pa.DataType] = [_LOCAL] if options.timezone else []
             if is_key:  # as floats, the keys 1.1 and 1.10 would be one
                 excluded += [pa.float64(), _LONG_FRACTION]
             self._all_candidates = [kind for kind in _INFERRED_TYPES if kind not in excluded]

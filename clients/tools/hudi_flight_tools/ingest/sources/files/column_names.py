@@ -80,7 +80,7 @@ class ColumnNamer:
         """Return the name for a label, or "" if nothing of the label can be stored."""
         key = label, is_header
         if key not in self._names:
-            if renamed := match_name(label, self._renames):
+            if renamed := match_label(label, self._renames):
                 self.used_renames.add(renamed)
                 self._names[key] = self._renames[renamed]
             else:
@@ -92,7 +92,7 @@ class ColumnNamer:
 
     def _prefer_known_name(self, label: str, own_name: str, chunk: Chunk) -> str:
         """A loose match must not take the column of another label, as `ab` might that of `a_b`."""
-        known = match_name(label, [*self._table_columns, *self._new_columns])
+        known = match_label(label, [*self._table_columns, *self._new_columns])
         if known and known.lower() != own_name.lower():
             others = (_to_storable_name(column.label).lower() for column in chunk.columns)
             return own_name if known.lower() in others else known
@@ -134,7 +134,7 @@ class ColumnNamer:
         return True
 
 
-def match_name(label: str, names: Iterable[str]) -> str | None:
+def match_label(label: str, names: Iterable[str]) -> str | None:
     """Return the name that a label most closely spells, unless there is none or a tie."""
     names = list(names)
     if label in names:
@@ -164,7 +164,7 @@ def rename_struct_fields(kind: pa.DataType, stored: pa.DataType) -> pa.DataType:
         return kind
     fields = []
     for field in kind:
-        name = match_name(field.name, known) or _to_storable_name(field.name)
+        name = match_label(field.name, known) or _to_storable_name(field.name)
         child = rename_struct_fields(field.type, known.get(name, pa.null()))
         fields.append(field.with_name(name).with_type(child))
     return pa.struct(fields)

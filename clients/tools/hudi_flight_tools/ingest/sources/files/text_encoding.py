@@ -22,6 +22,7 @@ _ENCODINGS = (
     *("utf-8", "utf-8-sig", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _SAMPLE_BYTES = 1 << 16
 _PASS_ENCODING = "pass --encoding, such as cp1252, cp1250, cp1251, mac-roman, shift-jis or gbk"
 
@@ -86,8 +87,9 @@ def _recode(file: InputFile, options: FileOptions) -> Iterator[bytes]:
     is_guessed_cp1252 = options.encoding is None and encoding == "cp1252"
     decoder = codecs.getincrementaldecoder(encoding)()
     for block in chain(blocks, [b""]):
-        if line == 1 and block.startswith(codecs.BOM_UTF8) and not encoding.startswith("utf-8"):
-            raise LoadError(f"{file.name}: it is marked as UTF-8, not {encoding}; drop --encoding")
+        if line == 1 and block.startswith(_BYTE_ORDER_MARKS) and not encoding.startswith("utf"):
+            problem = f"it starts with a byte order mark, so it is not {encoding}"
+            raise LoadError(f"{file.name}: {problem}; leave out --encoding")
         if is_guessed_cp1252:
             _check_cp1252_guess(file, block, line)
         text = _decode_block(file, block, line, decoder, encoding)
