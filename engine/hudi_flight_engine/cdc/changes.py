@@ -217,13 +217,11 @@ def _plan_changes(end: ScanPlan, runtime: Runtime) -> _ChangesPlan:
     commits, partitions = window.list_commits(present), window.list_partitions(present)
     by_key = commits is not None and _are_all_by_key(commits, config.global_keys)
     if config.global_keys and not by_key:  # a duplicate may be in any partition
-        now = SnapshotSlices.from_slices(
-            end.reader, list_matching_slices(end.reader, end.predicate)
-        )
         partitions = None
-    then = SnapshotSlices.from_slices(
-        reader, list_matching_slices(reader, end.predicate, partitions)
-    )
+        all_slices = list_matching_slices(end.reader, end.predicate)
+        now = SnapshotSlices.from_slices(end.reader, all_slices)
+    past_slices = list_matching_slices(reader, end.predicate, partitions)
+    then = SnapshotSlices.from_slices(reader, past_slices)
 
     groups = then.slices.keys() | now.slices.keys()
     if commits is not None:

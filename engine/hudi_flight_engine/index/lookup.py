@@ -47,7 +47,7 @@ def tag_location(
 
     `batch` has the version of each incoming row. Rows marked `never_late` win in any case.
     """
-    searches = narrow_searches(reader, batch, searches)
+    searches = _narrow_searches(reader, batch, searches)
     return KeyLocations(find_versions(reader, runtime, batch, searches), batch, never_late)
 
 
@@ -131,7 +131,7 @@ class KeyLocations:
         """Whether a live stored row has a higher ordering value. A write drops such a row."""
 
 
-def narrow_searches(
+def _narrow_searches(
     reader: SnapshotReader, batch: pa.Table, searches: list[KeySearch]
 ) -> list[KeySearch]:
     """Leave out the slices that the metadata table rules out, which a cold look-up would open.

@@ -97,9 +97,7 @@ def bind_request(state: TableState, request: ScanRequest, runtime: Runtime) -> S
     now = split.now if split else runtime.clock()
     travel = TimeTravel(state, now)
     start = travel.start(request.start)
-    snapshot = (
-        split.open_snapshot(state) if split else _choose_snapshot(state, request, travel, start)
-    )
+    snapshot = _choose_snapshot(state, request, travel, start)
     reader = SnapshotReader(snapshot, runtime.memory, cache_columns=request.cache_columns)
 
     columns = _resolve_columns(request, reader.full_schema)
@@ -403,6 +401,8 @@ class CommitWindow:
 def _choose_snapshot(
     state: TableState, request: ScanRequest, travel: TimeTravel, start: str
 ) -> Snapshot:
+    if request.split:
+        return request.split.open_snapshot(state)
     if request.as_of is not None:
         return Snapshot(state, travel.instant_range(request.as_of))
     if request.end is not None:

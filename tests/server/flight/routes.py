@@ -237,8 +237,8 @@ ADMIN = {
     "do_put of a stream that merges": stream(WIDER, schema_strategy="merge"),
     "Alter": sql("ALTER TABLE {t} ADD COLUMN tip double"),
     "Drop": sql("DROP TABLE IF EXISTS {t}"),
-    **{f"Call {name}": sql(f"CALL {name}('{{t}}')") for name in _SERVICES},
-    "Call restore": sql(f"CALL restore('{{t}}', as_of => '{LATE}')"),
-    "Call erase": sql("CALL erase('{t}', filter => 'id = 1')"),
+    **{f"CallProcedure {name}": sql(f"CALL {name}('{{t}}')") for name in _SERVICES},
+    "CallProcedure restore": sql(f"CALL restore('{{t}}', as_of => '{LATE}')"),
+    "CallProcedure erase": sql("CALL erase('{t}', filter => 'id = 1')"),
     "CommandStatementIngest that makes anew": replace_with_other_columns,
 }

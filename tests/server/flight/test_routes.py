@@ -99,7 +99,7 @@ def test_no_route_is_left_out():
         *SQL_ACTIONS,
         *(name for name in sql_messages._MESSAGES if name.startswith(("Command", "Ticket"))),
         *(kind.__name__ for kind in runner._HANDLERS),
-        *(f"Call {name}" for name in procedures._RESULTS),
+        *(f"CallProcedure {name}" for name in procedures._RESULTS),
         *resolver._FUNCTIONS,
     }
     covered = {" ".join(route.split()[:words]) for route in ROUTES for words in (1, 2)}
@@ -126,7 +126,8 @@ def test_listings_show_only_what_may_be_read(outsider):
 
 
 @pytest.mark.parametrize(
-    "route", ["snapshot", "CommandStatementQuery", "upsert", "Create", "Drop", "Call verify"]
+    "route",
+    ["snapshot", "CommandStatementQuery", "upsert", "Create", "Drop", "CallProcedure verify"],
 )
 def test_a_refusal_does_not_say_whether_the_table_exists(outsider, route):
     def answer(table):
