@@ -11,5 +11,5 @@ A query goes through these steps:
 Other statements (`dml`, `ddl`, `procedures`, `inspection`) get an `execution.Execution`, with which
 they run queries of their own.
 
-Nothing is imported here: DuckDB and sqlglot are loaded by the first SQL call, not at start-up.
+Nothing is imported here: DuckDB is loaded by the first SQL call, and not at start-up.
 """
