@@ -65,6 +65,7 @@ class Transaction:
         self._coordinator = coordinator
         self._request = request
         self._is_open = True
+        self._is_committed = False
         self._turn: Turn | None = None
         try:
             if exclusive:
@@ -79,8 +80,12 @@ class Transaction:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close()
-        self._raise_if_conflict(error, self.snapshot.state)
+        try:
+            # Before closing, since the writes that waited for this one did not cause its error.
+            if not self._is_committed:  # or the caller would write the change a second time
+                self._raise_if_conflict(error, self.snapshot.state)
+        finally:
+            self.close()
 
     def earlier_result(self) -> WriteResult | None:
         """The first result, if its request id shows that this transaction is a repeat.
@@ -110,7 +115,9 @@ class Transaction:
         self._check_open()
         self._is_open = False
         request = replace(self._request, read_snapshot=self.snapshot)
-        return self._coordinator.write(request, self._turn)
+        result = self._coordinator.write(request, self._turn)
+        self._is_committed = True
+        return result
 
     def close(self) -> None:
         """End the transaction. If it was not committed, nothing is written."""

@@ -128,7 +128,11 @@ class WriteCoordinator:
             turn.memory.enter_context(memory.reserve_once(size))
             turn.memory.enter_context(memory.under_reservation())
             self._context.storage.check_safe_to_write()
-            turn.table_lock.enter_context(self._context.lock.held())
+            with ExitStack() as holding:
+                holding.enter_context(self._context.lock.held())
+                # If the table was dropped, the lock must see that error to remove its own file.
+                self._context.current()
+                turn.table_lock = holding.pop_all()
         except BaseException:
             self.end_turn(turn)
             raise

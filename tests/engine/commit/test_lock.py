@@ -4,7 +4,13 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.commit.lock import LEASE_SECONDS, LOCK_FILE, SPARK_LOCK_FILE
-from hudi_flight_engine.errors import ConflictError, CorruptError, StorageError, UnsupportedError
+from hudi_flight_engine.errors import (
+    ConflictError,
+    CorruptError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
 from hudi_flight_engine.timeline.times import epoch_ms
 from tests.engine.commit.servers import at_commit_point, at_completed_instant, create, once, pending
 from tests.simulation.store import Crash, Fault
@@ -218,3 +224,17 @@ def test_what_a_later_holder_changed_is_not_reported_as_damage(world):
     victim = world.server(faults=once(Fault.PAUSE, at_statistics))
     world.scheduler.run(lambda: victim.alter(add={"n": pa.int64()}), build_anew)
     assert read(table) == [(*ROW, None)]
+
+
+def test_an_exclusive_transaction_leaves_no_lock_file_of_a_dropped_table(world, monkeypatch):
+    table, store = create(world), world.store
+    put_if = store.put_if
+
+    def put_as_minio_does(path, data, tag):
+        return put_if(path, data, tag if path in store.files else None)
+
+    monkeypatch.setattr(store, "put_if", put_as_minio_does)
+    store.files.clear()
+    with pytest.raises(NotFoundError):
+        table.transaction(exclusive=True)
+    assert LOCK_FILE not in store.files

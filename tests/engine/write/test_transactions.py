@@ -5,8 +5,9 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
+from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, UnsupportedError
 from hudi_flight_engine.runtime.memory import MemoryBudget
+from hudi_flight_engine.transaction import Transaction
 from hudi_flight_engine.write.coordinator import TransactionConflictError
 from hudi_flight_engine.write.request import (
     ACTION,
@@ -101,6 +102,35 @@ def test_a_snapshot_that_was_cleaned_is_a_conflict(tmp_path):
 
     with pytest.raises(TransactionConflictError):
         read_after_a_clean()
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_an_error_after_the_commit_is_no_conflict(table, exclusive):
+    """A conflict says that nothing was written, so its caller would write the change again."""
+
+    def fail_after_committing():
+        with table.transaction(exclusive=exclusive) as transaction:
+            transaction.add(set_values(transaction, "b"))
+            transaction.commit()
+            raise HistoryExpiredError("a later read failed")
+
+    with pytest.raises(HistoryExpiredError):
+        fail_after_committing()
+    assert read(table) == [(1, 1, "b")]
+
+
+def test_a_write_that_waited_for_an_exclusive_transaction_is_not_blamed_for_its_error(
+    table, monkeypatch
+):
+    close = Transaction.close
+
+    def close_and_write(transaction):
+        close(transaction)
+        table.upsert(rows((2, 1, "theirs")))
+
+    monkeypatch.setattr(Transaction, "close", close_and_write)
+    with pytest.raises(HistoryExpiredError), table.transaction(exclusive=True):
+        raise HistoryExpiredError("the statement reads a time that is too early")
 
 
 def test_a_repeat_gets_the_first_result_although_the_table_has_changed(table):
