@@ -19,29 +19,18 @@ from hudi_flight_engine.arrow.arrays import (
     top_level_columns,
     with_column,
 )
-from hudi_flight_engine.arrow.hashing import factorize_strings
 from hudi_flight_engine.commit.inflight import OutcomeUnknownError
-from hudi_flight_engine.config.property_rules import (
-    TableDefinition,
-    new_config,
-    non_default_properties,
-)
+from hudi_flight_engine.config.property_rules import TableDefinition, non_default_properties
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.expr import Predicate, bind_filter
 from hudi_flight_engine.expr.types import decimals_to_text
-from hudi_flight_engine.keygen import check_key_columns, generator_properties, partition_ranges
-from hudi_flight_engine.keygen.partition_paths import (
-    DEFAULT_PARTITION,
-    escape_folder_name,
-    possible_path_formats,
-)
-from hudi_flight_engine.keygen.record_keys import possible_key_formats
+from hudi_flight_engine.keygen import partition_ranges
+from hudi_flight_engine.keygen.partition_paths import DEFAULT_PARTITION, escape_folder_name
 from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime import counters
 from hudi_flight_engine.runtime.limits import Limits
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.scheduler import run_periodically
-from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spill import SpilledPartitions
 from hudi_flight_engine.runtime.spool import RowData, Spool, read_in_steps, read_whole
 from hudi_flight_engine.runtime.threads import BoundedExecutor, concurrent_map
@@ -70,7 +59,6 @@ from hudi_flight_engine.schema.columns import (
     nulls,
     reassemble,
 )
-from hudi_flight_engine.schema.evolution import evolve_schema
 from hudi_flight_engine.schema.infinity import (
     cast_times,
     is_time,
@@ -93,8 +81,6 @@ from hudi_flight_engine.transaction import Transaction, TransactionRetries
 from hudi_flight_engine.write.coordinator import TransactionConflictError, dry_run_write
 from hudi_flight_engine.write.fingerprint import compute_fingerprint
 from hudi_flight_engine.write.merge_into import CardinalityViolationError, row_ids
-from hudi_flight_engine.write.plan import repeated_key_warnings
-from hudi_flight_engine.write.precombine import shift_row_number
 from hudi_flight_engine.write.request import (
     ACTION,
     ROW_IDENTITY,
@@ -109,37 +95,37 @@ from hudi_flight_engine.write.request import (
     WriteRows,
     check_sequence,
 )
+from hudi_flight_engine.write.row_checker import RowChecker
 from hudi_flight_engine.write.stream import check_stream
 from hudi_flight_engine.write.target import reconcile_columns, require_columns
 
 __all__ = [  # noqa: RUF022  # grouped by subject
     # Transactions and row actions, for SQL that changes rows
-    "CardinalityViolationError",
-    "Transaction",
-    "TransactionRetries",
-    "row_ids",
-    # Write requests: their authors, options and fingerprints, and checking one beforehand
     "ACTION",
     "ROW_IDENTITY",
+    "CardinalityViolationError",
+    "MergeInto",
+    "RowAction",
+    "StaticOverwrite",
+    "Transaction",
+    "TransactionConflictError",
+    "TransactionRetries",
+    "reconcile_columns",
+    "require_columns",
+    "row_ids",
+    # Write requests: their authors, options and fingerprints, and checking one beforehand
     "Author",
     "CommitOptions",
-    "MergeInto",
     "OutcomeUnknownError",
-    "RowAction",
+    "RowChecker",
     "SchemaOptions",
     "SequenceUpdate",
-    "StaticOverwrite",
-    "TransactionConflictError",
     "WriteOptions",
     "WriteRows",
     "check_sequence",
     "check_stream",
     "compute_fingerprint",
     "dry_run_write",
-    "reconcile_columns",
-    "repeated_key_warnings",
-    "require_columns",
-    "shift_row_number",
     # Scans and filters
     "Predicate",
     "ScanSplit",
@@ -150,14 +136,9 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "PROPERTIES_FILE",
     "TableConfig",
     "TableDefinition",
-    "check_key_columns",
     "escape_folder_name",
-    "generator_properties",
-    "new_config",
     "non_default_properties",
     "partition_ranges",
-    "possible_key_formats",
-    "possible_path_formats",
     # Storage, and dropping a table
     "RemoteStorage",
     "join_path",
@@ -169,7 +150,6 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     # The memory budget, and rows that spill to disk
     "MemoryBudget",
     "RowData",
-    "Shuffle",
     "SpilledPartitions",
     "Spool",
     "read_in_steps",
@@ -193,7 +173,6 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "child_types",
     "decoded",
     "decoded_type",
-    "evolve_schema",
     "is_bytes",
     "is_text",
     "new_column",
@@ -220,7 +199,6 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "Mask",
     "column_at",
     "dictionary_encode",
-    "factorize_strings",
     "filter_rows",
     "group_positions",
     "positions_in",

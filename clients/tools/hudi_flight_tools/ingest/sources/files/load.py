@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hudi_flight import Connection, Description, WriteResult
 from hudi_flight.errors import NotFoundError
@@ -16,20 +15,8 @@ from hudi_flight.protocol.requests import PutRequest, TableSettings
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.spi import (
     IS_DELETED,
-    Shuffle,
-    TableConfig,
+    RowChecker,
     TableDefinition,
-    TableSchema,
-    check_key_columns,
-    coerce_rows,
-    evolve_schema,
-    factorize_strings,
-    generator_properties,
-    new_config,
-    possible_key_formats,
-    possible_path_formats,
-    repeated_key_warnings,
-    shift_row_number,
 )
 from hudi_flight_tools.ingest.errors import LoadError
 from hudi_flight_tools.ingest.options import (
@@ -48,8 +35,6 @@ from hudi_flight_tools.ingest.sources.files.input_reader import (
 )
 
 _PREVIEW_ROWS = 5
-_INPUT_BYTES_PER_BUCKET = 16 << 20
-"""A dry run counts the keys of this much input, which may be compressed, in memory at a time."""
 
 
 @dataclass(frozen=True)
@@ -195,66 +180,33 @@ def _dry_run(
 ) -> tuple[pa.RecordBatch, Sequence[str]]:
     """Check the rows as the server would. Return the first few, and the write's warnings."""
     schema = batches.schema
-    config = TableConfig(table.properties) if table else _build_new_config(request, schema)
     preview = pa.RecordBatch.from_pylist([], schema)
     try:
-        evolved = evolve_schema(
-            TableSchema.from_arrow(pa.schema(rules.types.items()) or schema, "table"),
+        checker = RowChecker(
+            table.properties if table else _define_new_table(request.create or TableSettings()),
+            pa.schema(rules.types.items()) or schema,
             schema,
-            merge=rules.merges_schema,
-            drop_unknown=rules.drops_unknown,
-            protected=[*rules.key, *rules.partition_by],
-            allow_on_read=True,
-        ).schema
-        merges_keys = config.key and request.operation != "append"
-        counter = _RepeatedKeyCounter(config, evolved.arrow, input_bytes) if merges_keys else None
+            operation=request.operation,
+            merge_schema=rules.merges_schema,
+            drop_unknown_columns=rules.drops_unknown,
+            input_bytes=input_bytes,
+        )
         for batch in batches:
-            rows = coerce_rows(pa.Table.from_batches([batch]), evolved)
-            if counter:
-                counter.add(rows)
+            checker.add(pa.Table.from_batches([batch]))
             if not preview.num_rows:
                 preview = batch[:_PREVIEW_ROWS]
-    except SchemaMismatchError as error:
+    except (InvalidRequestError, SchemaMismatchError) as error:
         raise LoadError(str(error)) from None
-    return preview, repeated_key_warnings(counter.count() if counter else 0)
+    return preview, checker.warnings()
 
 
-def _build_new_config(request: PutRequest, schema: pa.Schema) -> TableConfig:
-    """Return the configuration of the table that a request would create, or refuse as it would."""
-    new = request.create or TableSettings()
-    version, key, partition_by = new.table_version, new.key, new.partition_by
-    definition = TableDefinition(
-        "table", new.type, version, key, partition_by, new.ordering, new.global_keys
+def _define_new_table(new: TableSettings) -> TableDefinition:
+    return TableDefinition(
+        "table",
+        new.type,
+        new.table_version,
+        new.key,
+        new.partition_by,
+        new.ordering,
+        new.global_keys,
     )
-    config = new_config(definition, generator_properties(key, partition_by, version), {})
-    check_key_columns(config, TableSchema.from_arrow(schema, "table").arrow)
-    return config
-
-
-class _RepeatedKeyCounter:
-    """Counts the rows that repeat a key, as the write would. The keys are spilled to disk."""
-
-    def __init__(self, config: TableConfig, schema: pa.Schema, input_bytes: int) -> None:
-        # Every format that a table may give its keys and paths tells the same ones apart.
-        self._key_format = possible_key_formats(config, schema)[0]
-        self._path_format = None if config.global_keys else possible_path_formats(config, schema)[0]
-        self._shuffle = Shuffle(input_bytes, _INPUT_BYTES_PER_BUCKET)
-        self._num_rows = 0
-
-    def add(self, rows: pa.Table) -> None:
-        if not rows.num_rows:
-            return
-        try:
-            keys = self._key_format.format(rows, strict=True)
-        except InvalidRequestError as error:
-            raise LoadError(shift_row_number(str(error), self._num_rows)) from None
-        if self._path_format:
-            paths, codes = self._path_format.format(rows, strict=False)
-            folders = pa.array(paths, pa.string()).take(codes)
-            keys = pc.call_function("binary_join_element_wise", [folders, keys, "\0"])
-        self._shuffle.add(pa.table({"key": keys}), keys)
-        self._num_rows += rows.num_rows
-
-    def count(self) -> int:
-        num_distinct = sum(factorize_strings(bucket["key"])[1] for bucket in self._shuffle)
-        return self._num_rows - num_distinct
