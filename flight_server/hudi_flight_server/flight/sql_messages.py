@@ -92,7 +92,7 @@ def _build_classes() -> dict[str, type[ProtoMessage]]:
 _CLASSES = _build_classes()
 
 
-def encode(name: str, **fields: object) -> bytes:
+def encode_message(name: str, **fields: object) -> bytes:
     """Encode a bare message, as the replies of a DoPut and Flight's own messages are sent."""
     return bytes(_CLASSES[name](**fields).SerializeToString())
 
@@ -100,10 +100,10 @@ def encode(name: str, **fields: object) -> bytes:
 def pack(name: str, **fields: object) -> bytes:
     """Encode a message inside an `Any`, as commands, tickets and the bodies of actions are sent."""
     url = f"type.googleapis.com/{_PACKAGE}.{name}"
-    return any_pb2.Any(type_url=url, value=encode(name, **fields)).SerializeToString()
+    return any_pb2.Any(type_url=url, value=encode_message(name, **fields)).SerializeToString()
 
 
-def decode(name: str, raw: bytes) -> ProtoMessage:
+def decode_message(name: str, raw: bytes) -> ProtoMessage:
     """Decode a bare message, and refuse one that belongs to a transaction."""
     try:
         message = _CLASSES[name].FromString(raw)
@@ -128,4 +128,4 @@ def unpack(raw: bytes, expected: str | None = None) -> tuple[str, ProtoMessage]:
         raise InvalidRequestError(f"expected an {expected}")
     if name not in _CLASSES:
         raise UnsupportedError(f"this server does not support the Flight SQL message {name}")
-    return name, decode(name, wrapper.value)
+    return name, decode_message(name, wrapper.value)

@@ -16,7 +16,13 @@ from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
-from hudi_flight_server.flight.sql_messages import ProtoMessage, decode, encode, pack, unpack
+from hudi_flight_server.flight.sql_messages import (
+    ProtoMessage,
+    decode_message,
+    encode_message,
+    pack,
+    unpack,
+)
 from hudi_flight_server.flight.sql_metadata import (
     METADATA_COMMANDS,
     metadata_rows,
@@ -79,14 +85,14 @@ class FlightSqlService:
         if name == "CommandStatementIngest":
             request = _decode_ingest(command, headers.get(INGEST_ID_HEADER, ()))
             count = run_bulk_ingest(session, request, upload)
-            return encode("DoPutUpdateResult", record_count=count)
+            return encode_message("DoPutUpdateResult", record_count=count)
         if name == "CommandPreparedStatementQuery":
             handle = StatementHandle.decode(command.handle)
             bound = replace(handle, rows=receive_parameters(session, upload))
-            return encode("DoPutPreparedStatementResult", handle=bound.encode())
+            return encode_message("DoPutPreparedStatementResult", handle=bound.encode())
         handle = _decode_statement(name, command, "Update")
         bound = replace(handle, rows=receive_parameters(session, upload))
-        return encode("DoPutUpdateResult", record_count=self._sql.update(session, bound))
+        return encode_message("DoPutUpdateResult", record_count=self._sql.update(session, bound))
 
     def do_action(self, session: Session, action: str, body: bytes) -> list[bytes]:
         """Run one of `wire.SQL_ACTIONS`, and return its encoded results."""
@@ -97,8 +103,8 @@ class FlightSqlService:
             case "ClosePreparedStatement":
                 return []
             case "CancelFlightInfo":
-                status = self._cancel(decode("CancelFlightInfoRequest", body).info)
-                return [encode("StatusResult", status=status)]
+                status = self._cancel(decode_message("CancelFlightInfoRequest", body).info)
+                return [encode_message("StatusResult", status=status)]
             case "CancelQuery":
                 _, request = unpack(body, "ActionCancelQueryRequest")
                 return [pack("ActionCancelQueryResult", result=self._cancel(request.info))]
@@ -108,7 +114,7 @@ class FlightSqlService:
                 _check_session_options(body)
                 return [b""]  # a result with no errors
             case "CloseSession":
-                return [encode("StatusResult", status=_SESSION_CLOSED)]
+                return [encode_message("StatusResult", status=_SESSION_CLOSED)]
         raise UnsupportedError(f"this server does not support the Flight SQL action {action}")
 
     def _prepare(self, session: Session, sql: str) -> bytes:
@@ -173,11 +179,11 @@ def _encode_session_options() -> bytes:
     options = [
         {"key": key, "value": {"string_value": value}} for key, value in _SESSION_OPTIONS.items()
     ]
-    return encode("SessionOptions", options=options)
+    return encode_message("SessionOptions", options=options)
 
 
 def _check_session_options(body: bytes) -> None:
-    for option in decode("SessionOptions", body).options:
+    for option in decode_message("SessionOptions", body).options:
         if _SESSION_OPTIONS.get(option.key) != option.value.string_value:
             raise UnsupportedError(
                 f'cannot set "{option.key}": there are no sessions, so the catalog is always '

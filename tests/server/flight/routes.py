@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight_server.flight.sql_messages import encode, pack
+from hudi_flight_server.flight.sql_messages import encode_message, pack
 from hudi_flight_server.sql.runner import StatementHandle
 from tests.support.access import fetch, ingest, query, sql_command, sql_put
 from tests.support.server import TRIP_COLUMNS, Wire, command, ticket, trips
@@ -128,7 +128,7 @@ ANY_USER = {
     "query of no table": sql("SELECT 1"),
     "ClosePreparedStatement": sql_action("ClosePreparedStatement"),
     "CancelFlightInfo": sql_action(
-        "CancelFlightInfo", encode("CancelFlightInfoRequest", info=_NO_INFO)
+        "CancelFlightInfo", encode_message("CancelFlightInfoRequest", info=_NO_INFO)
     ),
     "CancelQuery": sql_action("CancelQuery", pack("ActionCancelQueryRequest", info=_NO_INFO)),
     "SetSessionOptions": sql_action("SetSessionOptions"),

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import flight
 
 from hudi_flight_engine.read import plan as scan_plan
-from hudi_flight_server.flight.sql_messages import decode, encode, pack, unpack
+from hudi_flight_server.flight.sql_messages import decode_message, encode_message, pack, unpack
 from hudi_flight_server.server import Server
 from hudi_flight_server.sql.runner import StatementHandle
 from tests.support.server import refused, serving, trips, tuples
@@ -175,9 +175,9 @@ def cancel(client, action, info):
         body = pack("ActionCancelQueryRequest", info=info.serialize())
         (result,) = client.do_action(flight.Action(action, body))
         return unpack(result.body.to_pybytes())[1].result
-    body = encode("CancelFlightInfoRequest", info=info.serialize())
+    body = encode_message("CancelFlightInfoRequest", info=info.serialize())
     (result,) = client.do_action(flight.Action(action, body))
-    return decode("StatusResult", result.body.to_pybytes()).status
+    return decode_message("StatusResult", result.body.to_pybytes()).status
 
 
 def test_keys_and_types_are_listed(wire, name):
