@@ -152,49 +152,96 @@ def decode_deletes(content: bytes, path: str) -> DeleteBlock:
     if version != _VERSION or length != len(content) - _HEAD.size or not length:
         raise ValueError("not a delete block")
     data = np.frombuffer(content, np.uint8, offset=_HEAD.size)
-    starts, locations = _find_entries(data)
-    keys, _ = read_values(data, "string", starts + len(_NOT_NULL))
+    if len(data) == 2 and not data.any():  # `encode_deletes` writes a count even for no keys
+        data = data[:1]
+    try:
+        starts, locations = _find_entries(data, np.flatnonzero(data == _NOT_NULL[0]))
+    except ValueError:  # null keys are rare, and looking for them doubles the work
+        starts, locations = _find_entries(data, np.flatnonzero(_is_text_branch(data)))
     values = [_read_ordering_values(data, location) for location in locations]
-    return DeleteBlock(keys.cast(pa.string()), values)
+    return DeleteBlock(_read_keys(data, starts), values)
 
 
-def _find_entries(data: Bytes) -> tuple[Indices, list[_Location]]:
-    """Return where each entry starts, and where the ordering values are.
+def _find_entries(data: Bytes, starts: Indices) -> tuple[Indices, list[_Location]]:
+    """Return which of these positions start an entry, and where the ordering values are.
 
     Entries do not state their lengths, so each start follows from the entry before it. To avoid a
     loop over them, every byte that could begin an entry is walked as if it did, all at once. That
     links each candidate to the next, and the real entries are the chain from the first one.
     """
-    # Hudi writes the array as a single run of entries, with its count first and a zero last.
-    counts, first = read_varints(data, np.zeros(1, np.int64))
-    count = int(counts[0])
-    if len(data) <= 2 and not data.any():
-        return np.empty(0, np.int64), []
-    starts = np.flatnonzero(data == _NOT_NULL[0])
-    key_ends = skip_values(data, "string", starts + len(_NOT_NULL))
-    # A key is followed by the branch of the partition, which is null or not.
-    is_candidate = (data.take(key_ends, mode="clip") | _NOT_NULL[0]) == _NOT_NULL[0]
+    key_ends = _skip_optional_text(data, starts)
+    is_candidate = _is_text_branch(data.take(key_ends, mode="clip"))  # that of the partition
     starts, key_ends = starts[is_candidate], key_ends[is_candidate]
-    if not 0 < count <= len(starts) or data[-1] != 0:
-        raise ValueError("the deletes are not as many as declared")
-
     ends, locations = _walk_entries(data, key_ends)
-    if count < len(starts):
-        chain = _follow_chain(starts, ends, first, count)
-        starts, (ends, locations) = starts[chain], _walk_entries(data, key_ends[chain])
-    if not np.array_equal(np.append(starts, len(data) - 1), np.append(first, ends)):
-        raise ValueError("the deletes do not lie end to end")
-    return starts, locations
+    entries = _follow_runs(data, starts, ends)
+    if len(entries) < len(starts):
+        _, locations = _walk_entries(data, key_ends[entries])
+    return starts[entries], locations
 
 
-def _follow_chain(starts: Indices, ends: Indices, first: Indices, count: int) -> Indices:
-    """Return `count` candidates, from the one at `first`, that each start where the last ends."""
-    links = np.searchsorted(starts, ends).clip(max=len(starts) - 1)
-    chain = np.searchsorted(starts, first).clip(max=len(starts) - 1)
-    while len(chain) < count:  # each round doubles both the chain and how far a link reaches
-        chain = np.concatenate([chain, links[chain[: count - len(chain)]]])
-        links = links[links]
-    return chain
+def _follow_runs(data: Bytes, starts: Indices, ends: Indices) -> Indices:
+    """Return the candidates that make up the array, which Hudi writes as a single run."""
+    runs = [np.empty(0, np.int64)]
+    counts, at = _read_run_counts(data, np.zeros(1, np.int64))
+    while count := int(counts[0]):
+        first = int(starts.searchsorted(at[0]))
+        if not 0 < count <= len(starts) - first:
+            raise ValueError("the deletes are not as many as declared")
+        run = first + _follow_chain(starts[first:], ends[first:], count)
+        if not np.array_equal(starts[run], np.append(at, ends[run[:-1]])):
+            raise ValueError("the deletes do not lie end to end")
+        runs.append(run)
+        counts, at = _read_run_counts(data, ends[run[-1:]])
+        if at[0] > len(data):
+            break
+    if at[0] != len(data):
+        raise ValueError("the deletes do not end with the block")
+    return np.concatenate(runs)
+
+
+def _follow_chain(starts: Indices, ends: Indices, count: int) -> Indices:
+    """Return `count` candidates, from the first on, that each start where the last ends."""
+    if count == len(starts):
+        return np.arange(count)
+    window = 4 * count  # so that a short run does not cost as much as the whole block
+    while True:
+        last = min(window, len(starts)) - 1
+        links = np.searchsorted(starts[:window], ends[:window]).clip(max=last)
+        chain = np.zeros(1, np.int64)
+        while len(chain) < count:  # each round doubles both the chain and how far a link reaches
+            chain = np.concatenate([chain, links[chain[: count - len(chain)]]])
+            links = links[links]
+        if chain[-1] < last or window >= len(starts):
+            return chain
+        window *= 4
+
+
+def _read_run_counts(data: Bytes, at: Indices) -> tuple[Indices, Indices]:
+    """Read how many items the next run of an Avro array has, and return where they start.
+
+    Zero ends the array. A negative count is followed by the run's size in bytes.
+    """
+    counts, at = read_varints(data, at)
+    if (has_size := counts < 0).any():
+        at[has_size] = skip_values(data, "long", at[has_size])
+    return np.abs(counts), at
+
+
+def _is_text_branch(values: Bytes) -> Mask:
+    """Return which bytes are a branch of the union of null and text."""
+    is_branch: Mask = (values | _NOT_NULL[0]) == _NOT_NULL[0]
+    return is_branch
+
+
+def _skip_optional_text(data: Bytes, at: Indices) -> Indices:
+    has_text = data.take(at, mode="clip") != 0
+    return np.where(has_text, skip_values(data, "string", at + 1), at + 1)
+
+
+def _read_keys(data: Bytes, starts: Indices) -> pa.Array[Any]:
+    has_key = data[starts] != 0
+    keys: pa.Array[Any] = read_values(data, "string", starts[has_key] + 1)[0].cast(pa.string())
+    return keys if has_key.all() else keys.take(pa.array(has_key.cumsum() - 1, mask=~has_key))
 
 
 class _Location(NamedTuple):
@@ -211,9 +258,7 @@ def _walk_entries(data: Bytes, key_ends: Indices) -> tuple[Indices, list[_Locati
 
     What is no entry ends past the data.
     """
-    has_partition = data.take(key_ends, mode="clip") != 0
-    at = np.where(has_partition, skip_values(data, "string", key_ends + 1), key_ends + 1)
-    branches, at = read_varints(data, at)
+    branches, at = read_varints(data, _skip_optional_text(data, key_ends))
     is_list = branches == _Branch.LIST
     rows = np.flatnonzero(~is_list & (at < len(data)))
     locations = _walk_values(data, at, rows, branches[rows], None)
@@ -227,19 +272,20 @@ def _walk_lists(data: Bytes, at: Indices, rows: Indices) -> list[_Location]:
     is_present, at[rows] = read_varints(data, at[rows])
     at[rows[(is_present < 0) | (is_present > 1)]] = len(data)
     rows = rows[is_present == 1]
-    counts, at[rows] = read_varints(data, at[rows])
-    is_broken = (counts < 0) | (counts > _MAX_ORDERING_FIELDS)
-    at[rows[is_broken]], counts[is_broken] = len(data), 0
 
     locations = []
-    for item in range(counts.max(initial=0)):
-        own = rows[counts > item]
-        branches, at[own] = read_varints(data, at[own])
+    left_in_run = np.zeros(len(rows), np.int64)
+    for item in range(_MAX_ORDERING_FIELDS + 1):
+        is_due = left_in_run == 0
+        left_in_run[is_due], at[rows[is_due]] = _read_run_counts(data, at[rows[is_due]])
+        has_item = (left_in_run != 0) & (at[rows] < len(data))
+        rows, left_in_run = rows[has_item], left_in_run[has_item] - 1
+        if len(rows) == 0:
+            break
+        branches, at[rows] = read_varints(data, at[rows])
         branches[branches == _Branch.LIST] = _Branch.DATE
-        locations += _walk_values(data, at, own, branches, item)
-    rows = rows[counts > 0]
-    more, at[rows] = read_varints(data, at[rows])
-    at[rows[more != 0]] = len(data)
+        locations += _walk_values(data, at, rows, branches, item)
+    at[rows] = len(data)  # these lists are too long
     return locations
 
 

@@ -165,3 +165,38 @@ def test_bytes_that_look_like_entries_mislead_nothing(seed):
 def test_no_temporary_directory_is_needed(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
     assert decoded(block_of([wrapped("long", 5)]), pa.int64()) == [("k0", (5,))]
+
+
+def encoded(schema, value):
+    output = io.BytesIO()
+    fastavro.schemaless_writer(output, schema, value)
+    return output.getvalue()
+
+
+def in_runs(items, random):
+    """Lay out encoded items as an Avro array of several runs, some of which state their size."""
+    body = b""
+    while items:
+        count = random.randint(1, min(len(items), 20))
+        run, items = b"".join(items[:count]), items[count:]
+        head = random.choice([[count], [-count, len(run)]])
+        body += b"".join(encoded("long", number) for number in head) + run
+    return body + b"\x00"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_arrays_in_several_runs_and_null_keys_are_read(seed):
+    random = Random(seed)
+    texts = ["", "k", "\x02\x00" * 40, *[None] * (seed % 2)]
+    expected = [(random.choice(texts), (n, -n, 1)) for n in range(random.randrange(1, 60))]
+    entries = [
+        encoded(TEXT, key)
+        + encoded(TEXT, random.choice([None, "p"]))
+        + b"\x18\x02"  # a list that is not null
+        + in_runs([b"\x06" + encoded("long", value) for value in values], random)
+        for key, values in expected
+    ]
+    body = in_runs(entries, random)
+    assert decoded(struct.pack(">ii", 3, len(body)) + body, *[pa.int64()] * 3) == expected
+    with pytest.raises(ValueError, match="the deletes"):
+        decode_deletes(struct.pack(">ii", 3, len(body) - 1) + body[:-1], "a.log")
