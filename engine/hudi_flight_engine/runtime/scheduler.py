@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -109,7 +110,8 @@ def run_periodically(seconds: float, task: Callable[[], object], purpose: str) -
         yield
     finally:
         stopped.set()
-        if process_id == os.getpid():  # a forked child does not have the thread
+        # The thread does not run in a forked child, nor once the interpreter is exiting.
+        if process_id == os.getpid() and not sys.is_finalizing():
             wait([repeating])
 
 

@@ -1,5 +1,7 @@
 """The shared threads: limits hold, nothing deadlocks, and one slow task delays no other."""
 
+import subprocess
+import sys
 import threading
 import weakref
 from types import SimpleNamespace
@@ -91,3 +93,12 @@ def test_a_stuck_periodic_task_delays_no_other():
         assert is_stuck.wait(TIMEOUT)
         with run_periodically(0.001, other_ran.set, "a heartbeat"):
             assert other_ran.wait(TIMEOUT)
+
+
+def test_a_periodic_task_left_running_does_not_keep_the_process_from_exiting():
+    program = """
+from hudi_flight_engine.runtime.scheduler import run_periodically
+abandoned = run_periodically(60, int, "a heartbeat")
+abandoned.__enter__()
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=TIMEOUT).returncode == 0
