@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import fsspec.config
 import pytest
 
 pytestmark = pytest.mark.stores
@@ -32,3 +33,22 @@ def test_gcs_gets_the_paying_project_and_the_sessions_arguments(fake_gcs, reques
     for request in proxy.requests:
         assert f"userProject={project}" in request.target
         assert request.headers["x-team"] == "lake"
+
+
+def test_s3_takes_options_from_the_fsspec_configuration(proxied_s3, monkeypatch):
+    proxy, location = proxied_s3
+    options = {"requester_pays": True, "s3_additional_kwargs": {"CacheControl": "private"}}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    write_and_read(location)
+    put = proxy.requests[0].headers
+    assert put.get("cache-control") == "private"
+    assert put.get("x-amz-request-payer") == "requester"
+
+
+def test_gcs_takes_options_from_the_fsspec_configuration(fake_gcs, monkeypatch):
+    options = {"requester_pays": "other", "session_kwargs": {"headers": {"x-team": "lake"}}}
+    monkeypatch.setitem(fsspec.config.conf, "gcs", options)
+    with fake_gcs.proxied() as (proxy, location):
+        write_and_read(location)
+    assert "userProject=other" in proxy.requests[0].target
+    assert proxy.requests[0].headers["x-team"] == "lake"

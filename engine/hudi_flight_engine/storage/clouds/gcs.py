@@ -51,6 +51,7 @@ class GcsDriver:
             sock_read=options.get("requests_timeout", driver.READ_TIMEOUT_SECONDS),
         )
         self._host = self._system.base.removesuffix("/storage/v1/")
+        options = self._system.storage_options  # with those of fsspec's own configuration
         self._session_arguments = options.get("session_kwargs") or {}
         # Some credentials are accepted only with the client certificate that they are bound to.
         self._tls = mtls.get_default_ssl_context() if self._host.startswith("https:") else None

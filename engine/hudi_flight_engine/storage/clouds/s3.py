@@ -62,6 +62,7 @@ class S3Driver:
         self._bucket = bucket
         self._clients: set[Any] = set()
         self._system = S3FileSystem(**options, asynchronous=True, skip_instance_cache=True)
+        options = self._system.storage_options  # with those of fsspec's own configuration
         self._extra_arguments = dict(options.get("s3_additional_kwargs") or {})
         if options.get("requester_pays"):
             self._extra_arguments["RequestPayer"] = "requester"
