@@ -29,8 +29,8 @@ def changes(messages, schema=(), **options):
 def value_of(sent, declared=None, stored=None, **options):
     """The value of one column, or the reason against it."""
     message = event("c", {"id": 1, "a": sent}, declared and [ID, declared])
-    rows, reasons = changes([message], {"a": stored} if stored else (), **options)
-    return reasons[0] if reasons else rows["a"][0].as_py()
+    rows, errors = changes([message], {"a": stored} if stored else (), **options)
+    return errors[0] if errors else rows["a"][0].as_py()
 
 
 @pytest.mark.parametrize(
@@ -223,8 +223,8 @@ def test_messages_with_different_wrappers_keep_their_order():
         (dumps({"id": 6}), dumps({"schema": None, "payload": None})),
         (None, event("d", {"id": 7})[1]),
     ]
-    rows, reasons = changes(messages)
-    assert reasons == {}
+    rows, errors = changes(messages)
+    assert errors == {}
     assert rows["id"].to_pylist() == list(range(8))
     assert rows["a"].to_pylist() == [None, "x", None, "y", "é", None, None, None]
 
@@ -244,9 +244,9 @@ def test_messages_with_different_wrappers_keep_their_order():
     ],
 )
 def test_what_is_no_row_change_is_refused(value, words):
-    rows, reasons = changes([event("c", {"id": 1}, [ID]), dumps(value)])
+    rows, errors = changes([event("c", {"id": 1}, [ID]), dumps(value)])
     assert rows["id"].to_pylist() == [1]
-    assert words in reasons[1]
+    assert words in errors[1]
 
 
 def test_an_unknown_encoding_lists_the_known_ones():

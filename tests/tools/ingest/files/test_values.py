@@ -177,7 +177,7 @@ def test_two_meanings_need_a_flag(read, value, delimiter, stated, flags, expecte
 
 
 @pytest.mark.parametrize("stated", [False, True])
-def test_other_columns_of_the_file_settle_a_doubt(read, stated):
+def test_other_columns_of_the_file_resolve_an_ambiguity(read, stated):
     types = {"a": pa.int64(), "b": pa.float64(), "c": pa.date32(), "d": pa.date32()}
     rows = read("a;b;c;d\n1.234;2,5;1/2/2026;1/13/2026\n", table=types if stated else None)
     assert rows.schema == pa.schema(types.items())

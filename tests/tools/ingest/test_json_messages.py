@@ -47,8 +47,8 @@ GOOD = b'{"a":1}'
 )
 def test_a_bad_message_is_found_among_good_ones(bad):
     for before, after in ((0, 0), (70, 0), (1, 2)):
-        rows, reasons = decode([GOOD] * before + [bad] + [GOOD] * after, {"a": "int64"})
-        assert list(reasons) == [before]
+        rows, errors = decode([GOOD] * before + [bad] + [GOOD] * after, {"a": "int64"})
+        assert list(errors) == [before]
         assert rows.to_pylist() == [{"a": 1}] * (before + after)
 
 
@@ -75,16 +75,16 @@ def test_damaged_messages_are_judged_as_python_judges_them():
             expected[number] = json.loads(text)
         except ValueError:
             continue
-    rows, reasons = decode(messages)
-    assert sorted(set(range(150)) - set(reasons)) == list(expected)
+    rows, errors = decode(messages)
+    assert sorted(set(range(150)) - set(errors)) == list(expected)
     for row, sent in zip(rows.to_pylist(), expected.values(), strict=True):
         assert (row["n"], row["s"]) == (sent.get("n"), sent.get("s"))
 
 
 def test_white_space_and_a_byte_order_mark_are_fine():
     messages = [b'{\r\n "a": 1\r\n}\r\n', b'\xef\xbb\xbf{"a":2}', b' {"a":3.0} ', b"{}"]
-    rows, reasons = decode(messages, {"a": "int64"})
-    assert (rows["a"].to_pylist(), reasons) == ([1, 2, 3, None], {})
+    rows, errors = decode(messages, {"a": "int64"})
+    assert (rows["a"].to_pylist(), errors) == ([1, 2, 3, None], {})
 
 
 @pytest.mark.parametrize("plain", [0, 100])
@@ -102,16 +102,16 @@ def test_megabytes_of_messages_whose_later_ones_bring_new_columns(indent):
     sent[500]["s"] = "y" * 1_500_000
     sent[899]["new"] = {"at": "soon", "size": 1.5, "list": [True]}
     messages = [json.dumps(row, indent=indent).encode() for row in sent]
-    rows, reasons = decode([*messages, b'{"n":1,"new":{"size":1}', b'{"n":1}{"n":2}'])
-    assert (rows.to_pylist(), list(reasons)) == (sent, [900, 901])
+    rows, errors = decode([*messages, b'{"n":1,"new":{"size":1}', b'{"n":1}{"n":2}'])
+    assert (rows.to_pylist(), list(errors)) == (sent, [900, 901])
 
 
 def test_a_message_too_long_for_arrow_is_read_and_judged_alike():
     start = b'{"pad":"' + b"x" * 1_000_000 + b'",'
     ends = [b'"a":1234567890123456789.01,"at":"2026-03-15"}', b'"a":1,"a":2}', b'"b":NaN}']
     ends += [b'"b":18446744073709551615}', b'"b":[0.5,9007199254740993]}', b'"b":"\\ud800"}']
-    rows, reasons = decode([start + end for end in ends], {"a": pa.decimal128(30, 2)})
-    assert list(reasons) == [1, 2, 3, 4, 5]
+    rows, errors = decode([start + end for end in ends], {"a": pa.decimal128(30, 2)})
+    assert list(errors) == [1, 2, 3, 4, 5]
     assert rows.drop_columns("pad").to_pylist() == [
         {"a": Decimal("1234567890123456789.01"), "at": "2026-03-15"}
     ]
@@ -119,10 +119,10 @@ def test_a_message_too_long_for_arrow_is_read_and_judged_alike():
 
 def test_a_large_integer_is_never_rounded_by_a_fraction_in_another_message():
     messages = [b'{"a":9007199254740993}', b'{"a":0.5}']
-    rows, reasons = decode(messages, {"a": "int64"})
-    assert (rows["a"].to_pylist(), list(reasons)) == ([9007199254740993], [1])
-    rows, reasons = decode(messages, {"a": "float64"})
-    assert (rows["a"].to_pylist(), list(reasons)) == ([0.5], [0])
+    rows, errors = decode(messages, {"a": "int64"})
+    assert (rows["a"].to_pylist(), list(errors)) == ([9007199254740993], [1])
+    rows, errors = decode(messages, {"a": "float64"})
+    assert (rows["a"].to_pylist(), list(errors)) == ([0.5], [0])
 
 
 def test_a_large_double_may_stand_beside_a_large_integer():
@@ -165,8 +165,8 @@ MONEY = pa.decimal128(30, 2)
     ],
 )
 def test_a_column_takes_the_type_of_the_table(kind, sent, expected):
-    rows, reasons = decode([b'{"a":null}', f'{{"a":{sent}}}'.encode()], {"a": kind})
-    assert reasons == {}
+    rows, errors = decode([b'{"a":null}', f'{{"a":{sent}}}'.encode()], {"a": kind})
+    assert errors == {}
     assert rows["a"].type == kind
     assert rows["a"].to_pylist() == [None, expected]
 
@@ -190,8 +190,8 @@ def test_a_column_takes_the_type_of_the_table(kind, sent, expected):
     ],
 )
 def test_a_value_that_would_change_is_refused(kind, sent, words):
-    _, reasons = decode([f'{{"a":{sent}}}'.encode()], {"a": kind})
-    assert words in reasons[0]
+    _, errors = decode([f'{{"a":{sent}}}'.encode()], {"a": kind})
+    assert words in errors[0]
 
 
 @pytest.mark.parametrize("pad", [0, pytest.param(1_000_000, marks=pytest.mark.kafka)])
@@ -200,8 +200,8 @@ def test_a_map_keeps_its_entries_of_null(pad):
     schema = {"m": texts, "deep": pa.list_(pa.map_(pa.string(), texts))}
     maps = [{"a": None, "b": ":null"}, {"b": '"a":null'}, {'\\"é': None, ":.a": "\\"}, {}, None]
     sent = [{"m": one, "deep": [{"k": one}, {}, None], "pad": "x" * pad} for one in maps]
-    rows, reasons = decode([json.dumps(row).encode() for row in sent], schema)
-    assert (rows.to_pylist(maps_as_pydicts="strict"), reasons) == (sent, {})
+    rows, errors = decode([json.dumps(row).encode() for row in sent], schema)
+    assert (rows.to_pylist(maps_as_pydicts="strict"), errors) == (sent, {})
 
 
 def test_maps_with_ever_new_keys_are_read_a_few_at_a_time():
@@ -252,8 +252,8 @@ def test_a_tombstone_whose_key_is_unknown_is_refused(key):
 def test_a_number_of_any_size_is_kept_or_refused(to):
     chance, kept = random.Random(str(to)), 0
     for text in (number_text(chance) for _ in range(150)):
-        rows, reasons = decode([f'{{"a": [{text}]}}'.encode()], {"a": pa.list_(to)})
-        if not reasons:
+        rows, errors = decode([f'{{"a": [{text}]}}'.encode()], {"a": pa.list_(to)})
+        if not errors:
             kind, ((value,),) = rows["a"].type.value_type, rows["a"].to_pylist()
             is_double = pa.types.is_floating(to) and not text.lstrip("-").isdigit()
             sent = exact_values(float(text), pa.float64()) if is_double else {Fraction(text)}
@@ -264,5 +264,5 @@ def test_a_number_of_any_size_is_kept_or_refused(to):
 
 @pytest.mark.parametrize("text", ["1.00000000000000000001", "1e-400", "4503599627370497.5"])
 def test_a_fraction_that_a_double_would_drop_is_no_integer(text):
-    rows, reasons = decode([b'{"a": 1.0}', f'{{"a": {text}}}'.encode()], {"a": pa.int64()})
-    assert (rows["a"].to_pylist(), list(reasons)) == ([1], [1])
+    rows, errors = decode([b'{"a": 1.0}', f'{{"a": {text}}}'.encode()], {"a": pa.int64()})
+    assert (rows["a"].to_pylist(), list(errors)) == ([1], [1])
