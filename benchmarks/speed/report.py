@@ -89,7 +89,8 @@ def _cell(row, values):
     if isinstance(values, str):
         return values
     _, size = _unit(row)
-    spread = f" ({_format_number(min(values) / size)} to {_format_number(max(values) / size)}; {len(values)})"
+    least, most = _format_number(min(values) / size), _format_number(max(values) / size)
+    spread = f" ({least} to {most}; {len(values)})"
     return format_amount(row, median(values)) + (spread if len(values) > 1 else "")
 
 

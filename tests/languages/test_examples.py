@@ -1,4 +1,4 @@
-"""The examples in `clients/`, run by the commands of docs/how-to/languages.md against a real server."""
+"""The examples in `clients/`, run by the commands of docs/how-to/languages.md on a server."""
 
 import re
 import subprocess

@@ -113,10 +113,11 @@ def test_indexes_are_built_and_dropped(trips):
 
 def test_destructive_commands_ask_first(wire, trips, monkeypatch):
     saved = run_for_json(f"savepoint {trips}")["requested_time"]
+    created = run_for_json(f"history {trips}")[0]["requested_time"]
     questions = {
         "delete --filter 'id = 1'": "Delete 1 row from",
         "update --set fare=0": "Update 2 rows of",
-        f"restore --as-of {run_for_json(f'history {trips}')[0]['requested_time']}": "with 2 deletes?",
+        f"restore --as-of {created}": "with 2 deletes?",
         "erase --filter 'id = 9'": "cannot be undone",
         "clean --retain-commits 1": "Delete 0 files",
         "alter --drop fare": "Drop fare from",
