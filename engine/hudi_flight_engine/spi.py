@@ -22,18 +22,20 @@ from hudi_flight_engine.arrow.arrays import (
 from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.config.property_rules import TableDefinition, non_default_properties
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
-from hudi_flight_engine.expr import Predicate, bind_filter
+from hudi_flight_engine.expr.clauses import Predicate, bind_filter
 from hudi_flight_engine.expr.types import decimals_to_text
-from hudi_flight_engine.keygen import partition_ranges
-from hudi_flight_engine.keygen.partition_paths import DEFAULT_PARTITION, escape_folder_name
+from hudi_flight_engine.keygen.partition_paths import (
+    DEFAULT_PARTITION,
+    escape_folder_name,
+    partition_ranges,
+)
 from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime import counters
-from hudi_flight_engine.runtime.limits import Limits
 from hudi_flight_engine.runtime.memory import MemoryBudget
-from hudi_flight_engine.runtime.scheduler import run_periodically
+from hudi_flight_engine.runtime.runtime import Limits
 from hudi_flight_engine.runtime.spill import SpilledPartitions
 from hudi_flight_engine.runtime.spool import RowData, Spool, read_in_steps, read_whole
-from hudi_flight_engine.runtime.threads import BoundedExecutor, concurrent_map
+from hudi_flight_engine.runtime.threads import BoundedExecutor, concurrent_map, run_periodically
 from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
 from hudi_flight_engine.schema.column_types import (
     MAX_PRECISION,
@@ -74,7 +76,7 @@ from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.drop import locked_for_drop, remove_locks, split_by_deletion_order
 from hudi_flight_engine.storage.base import join_path
-from hudi_flight_engine.storage.clouds.address import parse_uri
+from hudi_flight_engine.storage.clouds.connection import parse_uri
 from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_engine.storage.remote import RemoteStorage
 from hudi_flight_engine.transaction import Transaction, TransactionRetries

@@ -22,8 +22,8 @@ from hudi_flight_engine.errors import (
     NotFoundError,
     SchemaMismatchError,
 )
-from hudi_flight_engine.runtime.scheduler import log_failures
 from hudi_flight_engine.runtime.spool import Spool, read_in_steps
+from hudi_flight_engine.runtime.threads import log_failures
 from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
 from hudi_flight_engine.schema.columns import IS_DELETED
 from hudi_flight_engine.schema.table_schema import TableSchema

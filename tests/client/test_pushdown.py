@@ -15,7 +15,7 @@ import pytest
 
 import hudi_flight
 from hudi_flight._engines import arrow_expressions, pushdown
-from hudi_flight_engine.expr import parse_filter
+from hudi_flight_engine.expr.clauses import parse_filter
 from tests.support.server import trips
 
 TEXTS = ["", "a", "ab", "A", "it's", 'q"', "b\\", "50%", "a\r\nb", "é", "😀", "--", "x;"]

@@ -16,12 +16,11 @@ from hudi_flight.errors import HudiFlightError
 from hudi_flight.protocol.requests import ReadRequest, RecordsRequest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.config.properties_file import parse_properties, render_properties
-from hudi_flight_engine.config.service_policy import check_service_properties
-from hudi_flight_engine.config.table_config import TableConfig
+from hudi_flight_engine.config.table_config import TableConfig, check_service_properties
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_engine.expr import parse_assignments, parse_filter
+from hudi_flight_engine.expr.clauses import parse_assignments, parse_filter
 from hudi_flight_engine.format.file_names import LogName
-from hudi_flight_engine.format.hfile.reader import read_hfile
+from hudi_flight_engine.format.hfile import read_hfile
 from hudi_flight_engine.format.log_blocks import BlockType
 from hudi_flight_engine.read.decoder import FileDecoder
 from hudi_flight_engine.read.table_cache import TableCache

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hudi_flight_engine.format.file_names import parse_file_name
-from hudi_flight_engine.metadata import MetadataTable
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.schema.columns import COMMIT_TIME, META_COLUMNS
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.commit_metadata import MESSAGE

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.commit.lock import LOCK_FILE
-from hudi_flight_engine.runtime.scheduler import log_failures
+from hudi_flight_engine.runtime.threads import log_failures
 from tests.simulation.scheduler import Scheduler, submit_inline
 from tests.simulation.store import Connection, Fault, Store
 

@@ -9,7 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from hudi_flight_engine.config.table_config import CREATED_HERE, TableConfig
-from hudi_flight_engine.keygen import Buckets, KeyGenerator, bucket_of_file, generator_properties
+from hudi_flight_engine.keygen.buckets import Buckets, bucket_of_file
+from hudi_flight_engine.keygen.generator import KeyGenerator
+from hudi_flight_engine.keygen.generator_types import generator_properties
 from tests.spark.harness import WRITE, layout, table_properties
 
 MOMENTS = [

@@ -60,7 +60,7 @@ def test_a_query_fetches_that_file_and_a_sample(cold):
 def test_an_upsert_fetches_parts_of_the_index_and_the_file_of_its_key(cold, warehouse, monkeypatch):
     monkeypatch.setattr(reader, "_SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(reader, "_TAIL_BYTES", 12 << 10)
-    monkeypatch.setattr("hudi_flight_engine.storage.ranges._GAP_BYTES", 0)
+    monkeypatch.setattr("hudi_flight_engine.storage.base._GAP_BYTES", 0)
     proxy, wire = cold
     results, row = [], pa.table({"id": [20_007], "ts": [99], "p": [7]})
     requests = proxy.during(lambda: results.append(wire.put(row, table="t", operation="upsert")))

@@ -6,7 +6,7 @@ import json
 import fastavro
 
 from hudi_flight_engine.format.delete_blocks import decode_deletes
-from hudi_flight_engine.format.hfile.reader import read_hfile
+from hudi_flight_engine.format.hfile import read_hfile
 from hudi_flight_engine.format.log_blocks import BlockType, read_blocks
 
 STATISTICS = {"hoodie.metadata.index.column.stats.enable": "true"}

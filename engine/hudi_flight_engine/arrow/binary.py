@@ -1,4 +1,7 @@
-"""Building and taking apart large binary arrays, with no Python per value."""
+"""Building, taking apart and hashing large arrays of bytes or text, with no Python per value.
+
+The hashes are never stored and only narrow a search, so the function may change.
+"""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -8,7 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hudi_flight_engine.arrow.arrays import Indices
+from hudi_flight_engine.arrow.arrays import AnyArray, Indices, dictionary_encode
+
+Hashes = NDArray[np.uint64]
+_WORD_BYTES = 8
+_STEP_ROWS = 1 << 15
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(_WORD_BYTES + 1)], np.uint64)
+
+
+# Building and taking apart
 
 
 def join_binary(parts: Sequence[Any]) -> pa.LargeBinaryArray:
@@ -52,3 +64,78 @@ def binary_from_ranges(data: NDArray[np.uint8], starts: Indices, ends: Indices) 
     buffers: Any = [None, pa.py_buffer(offsets.data), pa.py_buffer(data.data)]
     with_gaps = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
     return with_gaps.take(np.arange(0, len(offsets), 2))
+
+
+# Hashing
+
+
+def hash_strings(values: AnyArray) -> Hashes:
+    """Return a hash for each string."""
+    chunks: Any = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
+    hashes = [
+        _hash(chunk.slice(start, _STEP_ROWS))  # small steps stay in the processor's cache
+        for chunk in chunks
+        for start in range(0, len(chunk), _STEP_ROWS)
+    ]
+    return np.concatenate([np.empty(0, np.uint64), *hashes])
+
+
+def factorize_strings(values: "pa.ChunkedArray[Any]") -> tuple[Indices, int]:
+    """Return a code for each value, which equal values share, and the number of distinct values.
+
+    Codes count from 0. Sorting hashes is much quicker than building a hash table of strings, which
+    only the few values with equal hashes then need.
+    """
+    hashes = hash_strings(values)
+    order = np.argsort(hashes)
+    (repeats,) = (np.diff(hashes[order]) == 0).nonzero()
+    if len(repeats) == 0:
+        return np.arange(len(values)), len(values)
+    is_colliding = np.zeros(len(values), np.bool_)
+    is_colliding[order[repeats]] = is_colliding[order[repeats + 1]] = True
+    shared, distinct = dictionary_encode(values.filter(pa.array(is_colliding)))
+    codes = np.cumsum(~is_colliding) + (len(distinct) - 1)
+    codes[is_colliding] = shared
+    return codes, len(distinct) + len(values) - len(shared)
+
+
+def _hash(values: Any) -> Hashes:
+    """Mix in the first word of every string, then the second of those that have one, and so on."""
+    _, offset_buffer, data = values.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int32, len(values) + 1, 4 * values.offset)
+    text = np.zeros(offsets[-1] - offsets[0] + _WORD_BYTES, np.uint8)
+    text[:-_WORD_BYTES] = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+    lengths = np.diff(offsets)
+    if (lengths == lengths[0]).all():
+        return _hash_equal_lengths(text, len(values), int(lengths[0]))
+    word_at: Hashes = np.ndarray((len(text) - _WORD_BYTES + 1,), "<u8", text.data, strides=(1,))
+
+    positions = (offsets[:-1] - offsets[0]).astype(np.int64)
+    left = lengths.astype(np.int64)
+    hashes: Hashes = left.astype(np.uint64) * _MULTIPLIER
+    unfinished: Any = slice(None)
+    while len(left):
+        word = word_at[positions] & _FIRST_BYTES[np.minimum(left, _WORD_BYTES)]
+        hashes[unfinished] = _mix(hashes[unfinished], word)
+        positions, left = positions + _WORD_BYTES, left - _WORD_BYTES
+        if not (more := left > 0).all():
+            unfinished = np.arange(len(values))[unfinished][more]
+            positions, left = positions[more], left[more]
+    return hashes
+
+
+def _hash_equal_lengths(text: NDArray[np.uint8], count: int, length: int) -> Hashes:
+    """Compute the same hashes faster, since the words lie at even distances."""
+    hashes: Hashes = np.full(count, length, np.uint64) * _MULTIPLIER
+    for start in range(0, length, _WORD_BYTES):
+        word: Hashes = np.ndarray((count,), "<u8", text.data, start, (length,))
+        left = length - start
+        hashes = _mix(hashes, word if left >= _WORD_BYTES else word & _FIRST_BYTES[left])
+    return hashes
+
+
+def _mix(hashes: Hashes, word: Hashes) -> Hashes:
+    mixed: Hashes = hashes ^ word
+    mixed *= _MULTIPLIER
+    mixed ^= mixed >> np.uint64(32)
+    return mixed

@@ -28,9 +28,8 @@ from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.cache import Cache
 from hudi_flight_engine.runtime.forking import check_same_process, init_per_process
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot, TimeTravel
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.time_travel import TimeTravel
 from hudi_flight_engine.timeline.times import BEGINNING
 
 _LONGEST_LAG_SECONDS = 3

@@ -28,7 +28,7 @@ from hudi_flight_engine.arrow.arrays import (
     to_mask,
 )
 from hudi_flight_engine.cdc.matching import IDENTITY, SnapshotSlices, index_identities
-from hudi_flight_engine.expr import Predicate
+from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.index.lookup import KeySearch, StoredVersions, find_versions
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.file_group_reader import count_live_rows, merges_by_column, open_slice

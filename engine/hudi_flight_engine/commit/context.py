@@ -11,13 +11,13 @@ from hudi_flight_engine.commit.intent import BufferedStorage, CommitIntent
 from hudi_flight_engine.commit.lock import TableLock
 from hudi_flight_engine.config.table_config import TIMELINE_ZONE
 from hudi_flight_engine.errors import ConflictError
-from hudi_flight_engine.metadata import MetadataTable
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.read.table_cache import forget_outdated
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.timeline.snapshot import MADE_AT
 from hudi_flight_engine.timeline.state import StateLoader, TableState
-from hudi_flight_engine.timeline.time_travel import MADE_AT
 from hudi_flight_engine.timeline.times import (
     MAX_CLOCK_SKEW,
     Clock,

@@ -40,10 +40,11 @@ from hudi_flight_engine.metadata.column_stats import (
     has_column,
     measure_rows,
     partition_stats_key,
+    partition_stats_records,
+    ranges_by_partition,
     widen_file_ranges,
 )
 from hudi_flight_engine.metadata.indexes import MaintainedIndexes, choose_payload_schema
-from hudi_flight_engine.metadata.partition_stats import partition_stats_records, ranges_by_partition
 from hudi_flight_engine.metadata.partitions import (
     COLUMN_STATS,
     PARTITION_STATS,

@@ -46,8 +46,7 @@ from hudi_flight_engine.errors import HudiError, StorageError
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, BaseName, LogName
 from hudi_flight_engine.metadata.indexes import METADATA_ENABLED, MaintainedIndexes
 from hudi_flight_engine.runtime.counters import CHANGED_ROWS, COMMITS
-from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
-from hudi_flight_engine.runtime.threads import concurrent_pair
+from hudi_flight_engine.runtime.threads import concurrent_pair, log_failures, run_periodically
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, encode_commit

@@ -22,7 +22,7 @@ from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.intent import CommitIntent
 from hudi_flight_engine.errors import ConflictError, CorruptError, NotFoundError, StorageError
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
+from hudi_flight_engine.runtime.threads import log_failures, run_periodically
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.instants import ActiveTimeline
 from hudi_flight_engine.timeline.table_properties import check_not_dropped, read_properties

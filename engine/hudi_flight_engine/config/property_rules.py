@@ -8,7 +8,6 @@ and may change at any time.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hudi_flight_engine.config.service_policy import check_service_properties
 from hudi_flight_engine.config.table_config import (
     COMMIT_TIME_STRATEGY,
     CREATED_HERE,
@@ -17,6 +16,7 @@ from hudi_flight_engine.config.table_config import (
     VERSIONS,
     TableConfig,
     bloom_settings,
+    check_service_properties,
     parse_merge_rules,
 )
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError

@@ -3,24 +3,6 @@
 One tree serves both to test rows and to prune files by their statistics, so the two always agree
 about nulls and NaN. Its functions and casts follow Spark SQL.
 
-Start with `clauses`, which has the entry points. `binder` turns SQL text into the typed `tree`,
-whose nodes `conditions`, `functions` and `casts` build. `ranges` and `types` lie below those.
+Start with `clauses`, which turns SQL text into the typed `tree`. `conditions`, `functions` and
+`casts` build the tree's nodes, and `types` lies below them all.
 """
-
-from hudi_flight_engine.expr.clauses import (
-    Assignments,
-    Predicate,
-    bind_filter,
-    parse_assignments,
-    parse_filter,
-)
-from hudi_flight_engine.expr.ranges import ColumnRange
-
-__all__ = [
-    "Assignments",
-    "ColumnRange",
-    "Predicate",
-    "bind_filter",
-    "parse_assignments",
-    "parse_filter",
-]

@@ -27,25 +27,23 @@ from hudi_flight_engine.expr.casts import (
     is_text_literal,
     unify_types,
 )
-from hudi_flight_engine.expr.ranges import (
-    ColumnPath,
-    Ranges,
-    SortKey,
-    canonicalize,
-    compare_values,
-    list_intervals,
-    sort_key,
-)
 from hudi_flight_engine.expr.tree import (
     NULL,
+    ColumnPath,
     ColumnReference,
     Constant,
     Expression,
     NumberLiteral,
     PossibleOutcomes,
+    Ranges,
+    SortKey,
     call_kernel,
+    canonicalize,
+    compare_values,
     evaluate_where,
     fold_constant,
+    list_intervals,
+    sort_key,
 )
 from hudi_flight_engine.expr.types import (
     MICROS_PER_DAY,

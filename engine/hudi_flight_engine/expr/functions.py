@@ -30,8 +30,14 @@ from hudi_flight_engine.expr.casts import (
     unify_types,
 )
 from hudi_flight_engine.expr.conditions import And, Case, compare, first_non_null
-from hudi_flight_engine.expr.ranges import compare_values
-from hudi_flight_engine.expr.tree import NULL, Constant, Expression, call_kernel, literal
+from hudi_flight_engine.expr.tree import (
+    NULL,
+    Constant,
+    Expression,
+    call_kernel,
+    compare_values,
+    literal,
+)
 from hudi_flight_engine.expr.types import (
     HALF_UP,
     LOCAL_TIMESTAMP,

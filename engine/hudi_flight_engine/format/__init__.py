@@ -2,10 +2,10 @@
 
 Read `file_names` first, for what the files of a table are. Then:
 
-- Base files: `base_files` reads Parquet and ORC, `parquet_writer` writes, and `bloom` is the
-  filter of keys in their footers.
-- Log files: `log_blocks` frames the blocks. Their contents are Parquet, Avro (`avro_reader`,
-  `avro_writer`) or `delete_blocks`.
-- The metadata table: `hfile` holds its keys and values, and `avro_fields` decodes the values.
+- Base files: `base_files` reads and writes them, and `bloom` is the key filter in their footers.
+- Log files: `log_blocks` frames the blocks. Their contents are Parquet, `avro_blocks` or
+  `delete_blocks`.
+- The metadata table: `hfile` reads and writes its files, whose parts `hfile_layout` describes.
+  `avro_fields` decodes the values in them.
 - The timeline: `timeline_records`.
 """

@@ -1,7 +1,7 @@
 """Decoding Avro with numpy, one field of all the records at a time.
 
 This needs to know where each record starts, as the metadata table's HFiles tell. It is for data
-that is too small to be worth starting the native decoder of `avro_reader`.
+that is too small to be worth starting the native decoder of `avro_blocks`.
 """
 
 import json

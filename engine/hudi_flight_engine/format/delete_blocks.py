@@ -19,8 +19,8 @@ import pyarrow.compute as pc
 from hudi_flight_engine.arrow.arrays import AnyArray, Indices, Mask, group_positions
 from hudi_flight_engine.arrow.binary import concat_values, join_binary
 from hudi_flight_engine.errors import UnsupportedError
+from hudi_flight_engine.format.avro_blocks import encode_values
 from hudi_flight_engine.format.avro_fields import Bytes, read_values, read_varints, skip_values
-from hudi_flight_engine.format.avro_writer import encode_values
 from hudi_flight_engine.schema.columns import nulls
 
 _HEAD = struct.Struct(">ii")

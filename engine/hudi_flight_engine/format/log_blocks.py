@@ -93,7 +93,7 @@ def scan_blocks(data: Sliceable) -> Iterator[LogBlock]:
     """
     position = 0
     while position < len(data):
-        cursor = _Cursor(data, position)
+        cursor = _LogCursor(data, position)
         header: dict[int, str] = {}
         try:
             block = _parse_block(cursor, header)
@@ -106,7 +106,7 @@ def scan_blocks(data: Sliceable) -> Iterator[LogBlock]:
         yield block
 
 
-class _Cursor:
+class _LogCursor:
     """Reads forward through a log file, and raises `ValueError` at its end."""
 
     def __init__(self, data: Sliceable, position: int) -> None:
@@ -128,7 +128,7 @@ class _Cursor:
             into[key] = self.take(self.number(_INT)).decode()
 
 
-def _parse_block(cursor: _Cursor, header: dict[int, str]) -> LogBlock:
+def _parse_block(cursor: _LogCursor, header: dict[int, str]) -> LogBlock:
     """Parse one block, filling `header` on the way.
 
     The cursor is left after the block or, on failure, no further than its header.
@@ -147,7 +147,7 @@ def _parse_block(cursor: _Cursor, header: dict[int, str]) -> LogBlock:
     if not start <= end <= block_end <= len(cursor.data):
         raise ValueError("lengths disagree")
 
-    tail = _Cursor(cursor.data, end)
+    tail = _LogCursor(cursor.data, end)
     tail.entries({})
     if tail.number(_LONG) != size + len(_MAGIC) or tail.position != block_end:
         raise ValueError("lengths disagree")

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.keygen.generator import EMPTY_PLACEHOLDER, NULL_PLACEHOLDER
 from hudi_flight_engine.keygen.java_text import (
     Codes,
     JavaHashes,
@@ -21,7 +22,6 @@ from hudi_flight_engine.keygen.java_text import (
     replace_where,
     string_hashes,
 )
-from hudi_flight_engine.keygen.record_keys import EMPTY_PLACEHOLDER, NULL_PLACEHOLDER
 from hudi_flight_engine.schema.columns import Array, Chunked
 
 _COUNT = "hoodie.bucket.index.num.buckets"

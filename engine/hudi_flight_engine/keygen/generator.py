@@ -2,29 +2,44 @@
 
 A key or path in the wrong format silently duplicates rows, and the table's properties do not always
 say which format its writers use. So each possible format is tried on a sample of the stored rows,
-and exactly one must match.
+and exactly one must match. The formats of keys are here, and those of paths in `partition_paths`.
 """
+
+from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import reduce
+from typing import Any, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import column_at, type_at
 from hudi_flight_engine.config.table_config import CREATED_HERE, TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
 from hudi_flight_engine.keygen.generator_types import GeneratorType, generator_type, time_setting
-from hudi_flight_engine.keygen.java_text import Codes, has_stable_text, is_printable
+from hudi_flight_engine.keygen.java_text import (
+    Codes,
+    TimestampStyle,
+    has_stable_text,
+    is_printable,
+    is_zoned_timestamp,
+    java_text,
+    raw_bytes,
+    replace_where,
+)
 from hudi_flight_engine.keygen.partition_paths import PathFormat, level_tags, possible_path_formats
-from hudi_flight_engine.keygen.record_keys import KeyFormat, possible_key_formats
 from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY, Chunked
 
 _SAMPLE_ROWS = 1000
 _INFINITY_CODE = re.compile(r"92233720368\d{8}")
 """Matches another system's code for infinity. We read that as another value than its key has."""
-_Format = TypeVar("_Format", KeyFormat, PathFormat)
+_Format = TypeVar("_Format", "KeyFormat", PathFormat)
+
+NULL_PLACEHOLDER = "__null__"
+EMPTY_PLACEHOLDER = "__empty__"
 
 
 @dataclass(frozen=True)
@@ -37,7 +52,7 @@ class KeyGenerator:
     @classmethod
     def for_table(
         cls, config: TableConfig, schema: pa.Schema, stored: Callable[[], pa.Table | None]
-    ) -> "KeyGenerator":
+    ) -> KeyGenerator:
         """Infer a table's formats. `stored` loads a few rows with their meta columns, or None."""
         generator_type(config)  # refuses one that is Java code
         if not config.has_meta_fields:
@@ -56,7 +71,7 @@ class KeyGenerator:
             raise InvalidRequestError("the table has no key")
         return self._key_format.format(rows, strict)
 
-    def mark_ambiguous(self, rows: pa.Table) -> "Chunked | None":
+    def mark_ambiguous(self, rows: pa.Table) -> Chunked | None:
         """Mark the rows whose key could also come from other values. None if there are none."""
         return self._key_format.mark_ambiguous(rows) if self._key_format else None
 
@@ -238,3 +253,104 @@ def _column_types(
             raise error(f'the {role} column "{name}" is named twice')
         types[name] = data_type
     return types
+
+
+# The formats of record keys
+
+
+@dataclass(frozen=True)
+class KeyFormat:
+    """One way of turning a row's key columns into its record key.
+
+    A key is a bare value, or `field:value` pairs joined by commas with no escaping.
+    """
+
+    fields: tuple[str, ...]
+    has_field_names: bool
+    """Whether keys are `field:value` pairs. Otherwise they are the value of the one field."""
+    timestamp_style: TimestampStyle = TimestampStyle.MICROS
+
+    def format(self, rows: pa.Table, strict: bool) -> Chunked:
+        """Return each row's key. If `strict`, a null or empty key is refused."""
+        texts = [
+            java_text(column_at(rows, name), name, self.timestamp_style) for name in self.fields
+        ]
+        if strict:
+            self._check(texts)
+        if not self.has_field_names:
+            return _with_null_placeholder(texts[0])
+        parts: list[Any] = []
+        for name, text in zip(self.fields, texts, strict=True):
+            parts += [
+                f",{name}:" if parts else f"{name}:",
+                _with_empty_placeholder(_with_null_placeholder(text)),
+            ]
+        keys: Chunked = pc.call_function("binary_join_element_wise", [*parts, ""])
+        return keys
+
+    def mark_ambiguous(self, rows: pa.Table) -> Chunked | None:
+        """Mark the rows whose key could also come from other values. None if there are none.
+
+        Nothing is escaped, so a value that contains a separator, or is a placeholder, can collide.
+        """
+        if self.timestamp_style is TimestampStyle.JDBC:
+            # This style drops microseconds, so any key may stand for several timestamps.
+            return pa.chunked_array([pa.repeat(True, len(rows))]) if len(rows) else None
+        if not self.has_field_names:
+            return None
+        separators = [re.escape(f",{name}:") for name in self.fields[1:]]
+        pattern = "|".join([f"^(|{NULL_PLACEHOLDER}|{EMPTY_PLACEHOLDER})$", *separators])
+        masks: list[Any] = [
+            pc.match_substring_regex(column, pattern).fill_null(True)
+            for column in (column_at(rows, name) for name in self.fields)
+            if pa.types.is_string(column.type) and _may_be_ambiguous(column)
+        ]
+        if not masks:
+            return None
+        mask = reduce(pc.or_, masks)
+        return mask if pc.any(mask).as_py() else None
+
+    def _check(self, texts: list[Chunked]) -> None:
+        for name, text in zip(self.fields, texts, strict=True):
+            if text.null_count:
+                row = pc.index(text.is_null(), pa.scalar(True))
+                raise InvalidRequestError(f'the key column "{name}" is null in row {row}')
+        if all(map(_has_empty, texts)):
+            empty = reduce(pc.and_, [pc.equal(text, pa.scalar("")) for text in texts])
+            if (row := pc.index(empty, pa.scalar(True))).as_py() >= 0:
+                names = ", ".join(f'"{name}"' for name in self.fields)
+                raise InvalidRequestError(f"the key ({names}) is empty in row {row}")
+
+
+def possible_key_formats(config: TableConfig, schema: pa.Schema) -> list[KeyFormat]:
+    """Return every format that Hudi may have given this table's keys, the usual one first."""
+    namings = [len(config.key) > 1]
+    if len(config.key) == 1 and generator_type(config) is GeneratorType.COMPLEX:
+        # Hudi 0.14.1 to 1.0.2 leave the field's name out. Later releases put it in, and
+        # by default refuse to write such a table until it is at version 9.
+        namings = [True, False] if config.version >= 9 else [False, True]
+    styles = [TimestampStyle.MICROS]
+    if any(is_zoned_timestamp(type_at(schema, name) or pa.null()) for name in config.key):
+        styles.append(TimestampStyle.JDBC)
+    return [KeyFormat(config.key, naming, style) for naming in namings for style in styles]
+
+
+def _has_empty(text: Chunked) -> bool:
+    return bool(pc.min(pc.binary_length(text)).as_py() == 0)
+
+
+def _with_null_placeholder(text: Chunked) -> Chunked:
+    return replace_where(text, text.is_null(), NULL_PLACEHOLDER) if text.null_count else text
+
+
+def _with_empty_placeholder(text: Chunked) -> Chunked:
+    if not _has_empty(text):
+        return text
+    return replace_where(text, pc.equal(text, pa.scalar("")), EMPTY_PLACEHOLDER)
+
+
+def _may_be_ambiguous(text: Chunked) -> bool:
+    """Check the raw bytes, which is many times quicker than the regex that it usually spares."""
+    if text.null_count or _has_empty(text) or pc.any(pc.starts_with(text, "__")).as_py():
+        return True
+    return any(b"," in bytes(raw_bytes(chunk)[0]) for chunk in text.chunks)

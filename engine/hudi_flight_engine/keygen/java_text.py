@@ -18,7 +18,6 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import column_at
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.schema.columns import Array, Chunked
 
@@ -59,11 +58,6 @@ def is_printable(data_type: pa.DataType) -> bool:
 def is_zoned_timestamp(data_type: pa.DataType) -> bool:
     """Whether `TimestampStyle` applies. A timestamp with no zone is always printed as a number."""
     return isinstance(data_type, pa.TimestampType) and data_type.tz is not None
-
-
-def field_text(rows: pa.Table, name: str, timestamp_style: TimestampStyle) -> Chunked:
-    """Return a column of the rows as Java prints it. A dot in the name reaches into a struct."""
-    return java_text(column_at(rows, name), name, timestamp_style)
 
 
 def java_text(

@@ -19,7 +19,7 @@ import pyarrow as pa
 from hudi_flight_engine.arrow.arrays import column_at, type_at
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.expr import ColumnRange
+from hudi_flight_engine.expr.tree import ColumnRange
 from hudi_flight_engine.keygen.generator_types import GeneratorType, generator_type, partition_tags
 from hudi_flight_engine.keygen.java_text import (
     Codes,

@@ -1,11 +1,14 @@
-"""The `column_stats` partition: the range of each column in each data file.
+"""The `column_stats` and `partition_stats` indexes: the range of each column's values.
 
-A scan uses it to skip files without opening them. A record's key is the hashes of the column, the
-partition and the file name, one after the other, so one prefix finds all of a column's records.
-`partition_stats` uses the same record type.
+`column_stats` has the ranges of each data file, so a scan can skip files without opening them. A
+record's key is the hashes of the column, the partition and the file name, one after the other, so
+one prefix finds all of a column's records.
 
-The module has four parts: which columns have statistics; the keys; single records, for writers; and
-many records decoded at once, for scans.
+`partition_stats` has the ranges of each partition of the data, so a scan can rule out whole
+partitions before it looks at their files. Its records are the same, with a partition's name in
+place of a file's. Unlike a file's range, a partition's changes with every write, so a reader must
+check it with `indexes.find_coverage`. The range only grows, until the partition is overwritten or
+the index is rebuilt.
 """
 
 from __future__ import annotations
@@ -49,6 +52,7 @@ from hudi_flight_engine.metadata.value_ranges import (
     ValueRanges,
     bound_encoding,
     measure_range,
+    merge_ranges,
 )
 from hudi_flight_engine.schema.columns import (
     COMMIT_TIME,
@@ -87,6 +91,8 @@ _SORTED_DIFFERENTLY = r"[\x{E000}-\x{10FFFF}]"
 """Java and Arrow agree on how any string compares with one that has none of these."""
 _ARROW_WRITE_TOKEN = "_0-0-0_"
 """Marks the name of a base file that Arrow's Parquet writer may have written."""
+
+_PARTITION_STATS_TYPE = 6
 
 
 # Which columns have statistics
@@ -466,3 +472,43 @@ def _decode_decimals(stored: Any, data_type: pa.DataType) -> Any:
     digits = np.where(back < lengths[:, None], digits, signs[:, None])
     buffers: Any = [None, pa.py_buffer(digits.tobytes())]
     return pc.if_else(is_valid, pa.Array.from_buffers(data_type, len(stored), buffers), None)
+
+
+# The ranges of partitions
+
+
+def ranges_by_partition(files: Mapping[PartitionAndName, ValueRanges]) -> dict[str, ValueRanges]:
+    """Merge the ranges of files into those of their partitions."""
+    totals: dict[str, ValueRanges] = {}
+    for (partition, _), ranges in files.items():
+        totals[partition] = merge_ranges([totals.get(partition, {}), ranges])
+    return totals
+
+
+def partition_stats_records(
+    partitions: Mapping[str, ValueRanges], columns: StatsColumns, schema: str
+) -> EncodedRecords:
+    """Encode a record for each partition and column. A partition with no ranges is deleted."""
+    records: EncodedRecords = {}
+    for partition, ranges in partitions.items():
+        name = partition or ROOT_PARTITION
+        # Spark compares one column's nulls with another's count, so all get the same count.
+        count = max((one.rows for one in ranges.values()), default=0)
+        for column, encoding in columns.items():
+            own = ranges.get(column, ValueRange())
+            own = own._replace(rows=count, nulls=own.nulls + count - own.rows)
+            value = encode_range(schema, _PARTITION_STATS_TYPE, name, column, encoding, own)
+            records[partition_stats_key(column, partition)] = value if ranges else None
+    return records
+
+
+def decode_partition_bounds(data_type: pa.DataType, fields: Fields, count: int) -> pa.Table:
+    """Decode `count` records as `decode_bounds` does.
+
+    The bounds of floats and strings are always unknown. Hudi can get those of a file wrong, and a
+    merged range no longer shows whether one of its files was suspect.
+    """
+    bounds = decode_bounds(data_type, fields, is_from_values=np.zeros(count, np.bool_))
+    if pa.types.is_floating(data_type) or data_type == pa.string():
+        return unknown_bounds(data_type, count).append_column(COUNT, bounds[COUNT])
+    return bounds

@@ -18,7 +18,7 @@ import numpy as np
 
 from hudi_flight_engine.arrow.arrays import Indices
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
-from hudi_flight_engine.format.hfile.writer import MOVABLE_BLOCKS, HFileWriter
+from hudi_flight_engine.format.hfile import MOVABLE_BLOCKS, HFileWriter
 from hudi_flight_engine.metadata.files_partition import encode_files_base
 from hudi_flight_engine.metadata.partitions import FILES
 from hudi_flight_engine.metadata.payload import binary_layout

@@ -20,8 +20,7 @@ import fastavro
 from hudi_flight_engine.errors import CorruptError, UnsupportedError, as_corrupt
 from hudi_flight_engine.format.delete_blocks import decode_deletes
 from hudi_flight_engine.format.file_names import PARTITION_MARKER
-from hudi_flight_engine.format.hfile.reader import read_hfile
-from hudi_flight_engine.format.hfile.writer import write_hfile
+from hudi_flight_engine.format.hfile import read_hfile, write_hfile
 from hudi_flight_engine.format.log_blocks import (
     BlockType,
     Header,

@@ -27,7 +27,7 @@ from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.avro_fields import Fields, decode_fields
 from hudi_flight_engine.format.delete_blocks import decode_deletes
 from hudi_flight_engine.format.file_names import BaseName, LogName
-from hudi_flight_engine.format.hfile.reader import HFileCells, HFileIndex
+from hudi_flight_engine.format.hfile import HFileCells, HFileIndex
 from hudi_flight_engine.format.log_blocks import BlockType, Header, LogBlock, Sliceable, scan_blocks
 from hudi_flight_engine.metadata.column_stats import merge_stats_records
 from hudi_flight_engine.metadata.partitions import RECORD_INDEX, file_group_numbers
@@ -50,8 +50,7 @@ from hudi_flight_engine.runtime.sorting import (
     sort_by_key,
 )
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.storage.base import ByteRange, Storage
-from hudi_flight_engine.storage.ranges import RangedFile
+from hudi_flight_engine.storage.base import ByteRange, RangedFile, Storage
 from hudi_flight_engine.timeline.file_system_view import AnyFile
 from hudi_flight_engine.timeline.instants import ActiveTimeline
 

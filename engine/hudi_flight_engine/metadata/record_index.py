@@ -27,7 +27,7 @@ from hudi_flight_engine.arrow.binary import binary_from_lengths
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.format.avro_fields import Fields, get_field
-from hudi_flight_engine.metadata.coverage import IndexCoverage, LoggedCommit, find_coverage
+from hudi_flight_engine.metadata.indexes import IndexCoverage, LoggedCommit, find_coverage
 from hudi_flight_engine.metadata.partitions import RECORD_INDEX, file_group_numbers
 from hudi_flight_engine.metadata.payload import encode_payload, make_entries
 from hudi_flight_engine.metadata.reader import IndexReader

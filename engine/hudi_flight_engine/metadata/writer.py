@@ -27,7 +27,7 @@ from hudi_flight_engine.format.file_names import (
     LogName,
     parse_file_name,
 )
-from hudi_flight_engine.format.hfile.writer import HFileWriter
+from hudi_flight_engine.format.hfile import HFileWriter
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block, scan_blocks
 from hudi_flight_engine.metadata.files_partition import (
     FilesLogBlock,
@@ -56,8 +56,7 @@ from hudi_flight_engine.metadata.view import (
 from hudi_flight_engine.runtime.sorting import key_column, sort_by_key
 from hudi_flight_engine.runtime.spill import RowChunk
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.storage.base import Storage, join_path
-from hudi_flight_engine.storage.ranges import RangedFile
+from hudi_flight_engine.storage.base import RangedFile, Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat, encode_commit
 from hudi_flight_engine.timeline.file_system_view import DataFile, LogFile
 from hudi_flight_engine.timeline.instants import (

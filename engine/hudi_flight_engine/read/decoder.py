@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError, as_corrupt
-from hudi_flight_engine.format.avro_reader import decode_data_block
+from hudi_flight_engine.format.avro_blocks import decode_data_block
 from hudi_flight_engine.format.base_files import (
     Footer,
     OrcFooter,
@@ -29,8 +29,7 @@ from hudi_flight_engine.format.log_blocks import BlockType, Header, LogBlock, Sl
 from hudi_flight_engine.read.table_cache import CachedValue, TableCache
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.storage.base import ByteRange, Storage
-from hudi_flight_engine.storage.ranges import RangedFile, SparseFile
+from hudi_flight_engine.storage.base import ByteRange, RangedFile, SparseFile, Storage
 from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, LogFile
 
 SMALL_FILE_BYTES = 1 << 20

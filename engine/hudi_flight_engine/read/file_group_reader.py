@@ -34,7 +34,7 @@ from hudi_flight_engine.arrow.arrays import (
 )
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.expr import Predicate
+from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.key_index import (
     KeyRun,

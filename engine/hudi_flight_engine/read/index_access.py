@@ -29,7 +29,7 @@ from hudi_flight_engine.arrow.arrays import (
     with_column,
 )
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.expr.ranges import ColumnPath
+from hudi_flight_engine.expr.tree import ColumnPath
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.metadata.column_stats import (
     COUNT,
@@ -44,7 +44,7 @@ from hudi_flight_engine.metadata.column_stats import (
     partition_stats_key,
     unknown_bounds,
 )
-from hudi_flight_engine.metadata.coverage import IndexCoverage, find_coverage, read_metadata_commit
+from hudi_flight_engine.metadata.indexes import IndexCoverage, find_coverage, read_metadata_commit
 from hudi_flight_engine.metadata.partitions import COLUMN_STATS
 from hudi_flight_engine.metadata.reader import KEY, IndexReader
 from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, open_view

@@ -33,11 +33,11 @@ from hudi_flight_engine.arrow.arrays import (
     top_level_columns,
     type_at,
 )
-from hudi_flight_engine.arrow.hashing import Hashes, hash_strings
+from hudi_flight_engine.arrow.binary import Hashes, hash_strings
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_engine.expr import Predicate
+from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.format.bloom import KeyHashes
-from hudi_flight_engine.keygen.record_keys import KeyFormat, possible_key_formats
+from hudi_flight_engine.keygen.generator import KeyFormat, possible_key_formats
 from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, LogFileBlock
 from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import top_level_columns
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
-from hudi_flight_engine.expr import Predicate, parse_filter
+from hudi_flight_engine.expr.clauses import Predicate, parse_filter
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.read.description import SliceFiles
 from hudi_flight_engine.read.file_group_reader import check_mergeable
@@ -34,9 +34,8 @@ from hudi_flight_engine.schema.columns import COMMIT_TIME, META_COLUMNS
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
 from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile, FileGroupId, FileSlice
 from hudi_flight_engine.timeline.history import TableHistory
-from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot, TimeTravel
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.time_travel import TimeTravel
 from hudi_flight_engine.timeline.times import BEGINNING, TimeLike
 
 Item = TypeVar("Item")

@@ -29,19 +29,19 @@ from hudi_flight_engine.arrow.arrays import (
     to_mask,
     top_level_columns,
 )
-from hudi_flight_engine.expr import ColumnRange, Predicate
-from hudi_flight_engine.expr.ranges import ColumnPath, Ranges
-from hudi_flight_engine.keygen import partition_ranges
+from hudi_flight_engine.expr.clauses import Predicate
+from hudi_flight_engine.expr.tree import ColumnPath, ColumnRange, Ranges
+from hudi_flight_engine.keygen.partition_paths import partition_ranges
 from hudi_flight_engine.metadata.column_stats import (
     COUNT,
     HAS_NULL,
     HAS_VALUE,
     HIGH,
     LOW,
+    decode_partition_bounds,
     partition_stats_key,
 )
-from hudi_flight_engine.metadata.coverage import IndexCoverage
-from hudi_flight_engine.metadata.partition_stats import decode_partition_bounds
+from hudi_flight_engine.metadata.indexes import IndexCoverage
 from hudi_flight_engine.metadata.partitions import COLUMN_STATS, PARTITION_STATS, RECORD_INDEX
 from hudi_flight_engine.metadata.reader import KEY as INDEX_KEY
 from hudi_flight_engine.metadata.reader import IndexReader

@@ -16,7 +16,7 @@ from operator import attrgetter
 import pyarrow as pa
 
 from hudi_flight_engine.errors import NotFoundError
-from hudi_flight_engine.expr import Predicate
+from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.key_index import KeyRun, get_block_versions, is_cheap_look_up

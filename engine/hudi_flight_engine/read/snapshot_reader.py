@@ -26,9 +26,10 @@ from hudi_flight_engine.arrow.arrays import (
     with_column,
 )
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.expr import Predicate
+from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.format.log_blocks import BlockType, Header
-from hudi_flight_engine.keygen import KeyGenerator, partition_values
+from hudi_flight_engine.keygen.generator import KeyGenerator
+from hudi_flight_engine.keygen.partition_paths import partition_values
 from hudi_flight_engine.read.decoder import READABLE_BLOCKS, FileDecoder, LogContents, LogFileBlock
 from hudi_flight_engine.read.merger import (
     VersionKind,

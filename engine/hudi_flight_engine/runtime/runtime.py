@@ -1,4 +1,4 @@
-"""The `Runtime`: the threads, memory, clock and randomness that tables work with."""
+"""The `Runtime`: the threads, memory, clock, randomness and limits that tables work with."""
 
 from __future__ import annotations
 
@@ -7,18 +7,26 @@ import random
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
 from contextlib import closing
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
+from math import inf
 from typing import Generic, Self, TypeVar
 
+import pyarrow as pa
+
+from hudi_flight_engine.errors import TooLargeError
 from hudi_flight_engine.runtime.forking import check_same_process, init_per_process
-from hudi_flight_engine.runtime.limits import Limits
 from hudi_flight_engine.runtime.memory import MemoryBudget, default_memory_limit, max_workers
-from hudi_flight_engine.runtime.scheduler import Scheduler
-from hudi_flight_engine.runtime.threads import BoundedExecutor, LocalOrRemote, stop_idle_threads
+from hudi_flight_engine.runtime.threads import (
+    BoundedExecutor,
+    LocalOrRemote,
+    Scheduler,
+    stop_idle_threads,
+)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -204,3 +212,52 @@ def _count_usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most columns, levels of nesting and new partitions that a write may bring.
+
+    What a table already holds stays readable. The library sets no limits. A server gives its own,
+    which is why the messages name its flags.
+    """
+
+    columns: float = inf
+    nesting: float = inf
+    new_partitions: float = inf
+
+    def check_columns(self, count: int) -> None:
+        if count > self.columns:
+            raise TooLargeError(
+                f"there are over {self.columns:,} columns and nested fields, "
+                "the server's --max-columns"
+            )
+
+    def check_schema(self, schema: pa.Schema) -> None:
+        """Refuse a schema that is too wide or too deep. Nested fields count as columns."""
+        self.check_columns(count := len(schema))
+        level, depth = schema.types, 0
+        while level := [inner for kind in level for inner in _inner_types(kind)]:
+            self.check_columns(count := count + len(level))
+            if (depth := depth + 1) > self.nesting:
+                raise TooLargeError(
+                    f"a column's type nests over {self.nesting} deep, the server's --max-nesting"
+                )
+
+    def check_partitions(self, written: Collection[str], existing: Container[str]) -> None:
+        most = self.new_partitions
+        if len(written) > most and sum(path not in existing for path in written) > most:
+            raise TooLargeError(
+                f"the write would add over {most:,} partitions, the server's --max-new-partitions; "
+                "partition by a coarser column, or write in parts"
+            )
+
+
+def _inner_types(kind: pa.DataType) -> list[pa.DataType]:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _inner_types(kind.storage_type)
+    if isinstance(kind, pa.DictionaryType):
+        return _inner_types(kind.value_type)
+    if isinstance(kind, pa.MapType):
+        return [kind.key_type, kind.item_type]
+    return [kind.field(index).type for index in range(kind.num_fields)]

@@ -34,8 +34,7 @@ from hudi_flight_engine.arrow.arrays import (
     take,
     type_at,
 )
-from hudi_flight_engine.arrow.binary import value_offsets
-from hudi_flight_engine.arrow.hashing import hash_strings
+from hudi_flight_engine.arrow.binary import hash_strings, value_offsets
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
 from hudi_flight_engine.runtime.spill import RowSet, SpilledPartitions, SpillFile
 

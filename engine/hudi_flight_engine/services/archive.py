@@ -12,8 +12,7 @@ from itertools import accumulate
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.rollback import list_marked_files, remove_leftovers
-from hudi_flight_engine.config.service_policy import ServicePolicy
-from hudi_flight_engine.config.table_config import TableConfig
+from hudi_flight_engine.config.table_config import ServicePolicy, TableConfig
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, parse_file_name
 from hudi_flight_engine.metadata import compaction
 from hudi_flight_engine.metadata.partitions import FILES, supported_indexes

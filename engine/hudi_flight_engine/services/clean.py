@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext, new_instant_time, timeline_clock
 from hudi_flight_engine.commit.metadata_maintenance import drop_unmaintained_indexes, record_clean
-from hudi_flight_engine.config.service_policy import Retention
+from hudi_flight_engine.config.table_config import Retention
 from hudi_flight_engine.errors import ConflictError
 from hudi_flight_engine.format.file_names import parse_change_log_name, parse_file_name
 from hudi_flight_engine.storage.base import join_path

@@ -15,8 +15,7 @@ import pyarrow as pa
 from hudi_flight_engine.commit.conflicts import ReadWriteSet
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.inflight import InflightCommit, begin_commit
-from hudi_flight_engine.config.service_policy import ServicePolicy
-from hudi_flight_engine.config.table_config import MIB
+from hudi_flight_engine.config.table_config import MIB, ServicePolicy
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.file_names import BaseName
 from hudi_flight_engine.metadata.record_index import KeyEvent

@@ -12,7 +12,7 @@ from itertools import islice
 
 from hudi_flight_engine.commit.conflicts import PendingServices
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.config.service_policy import ServicePolicy
+from hudi_flight_engine.config.table_config import ServicePolicy
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.instants import COMMIT, COMPACTION, DELTA_COMMIT
 from hudi_flight_engine.timeline.plans import compaction_operations

@@ -34,8 +34,8 @@ from hudi_flight_engine.errors import (
     UnsupportedError,
     as_corrupt,
 )
-from hudi_flight_engine.expr import Predicate, parse_filter
-from hudi_flight_engine.format.avro_reader import decode_data_block
+from hudi_flight_engine.expr.clauses import Predicate, parse_filter
+from hudi_flight_engine.format.avro_blocks import decode_data_block
 from hudi_flight_engine.format.base_files import open_parquet
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import BlockType, Header, read_blocks

@@ -43,6 +43,8 @@ from hudi_flight_engine.metadata.column_stats import (
     choose_stats_columns,
     column_stats_deletes,
     column_stats_records,
+    partition_stats_records,
+    ranges_by_partition,
 )
 from hudi_flight_engine.metadata.indexes import (
     METADATA_ENABLED,
@@ -53,7 +55,6 @@ from hudi_flight_engine.metadata.indexes import (
     supports_partition_stats,
     with_related_indexes,
 )
-from hudi_flight_engine.metadata.partition_stats import partition_stats_records, ranges_by_partition
 from hudi_flight_engine.metadata.partitions import (
     COLUMN_STATS,
     DEFINITIONS_PATH,

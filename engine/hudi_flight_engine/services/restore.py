@@ -37,15 +37,14 @@ from hudi_flight_engine.cdc.matching import (
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.keygen import Buckets, bucket_file_id, bucket_of_file
+from hudi_flight_engine.keygen.buckets import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice, read_slice
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
-from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.timeline.time_travel import TimeTravel
+from hudi_flight_engine.timeline.snapshot import Snapshot, TimeTravel
 from hudi_flight_engine.timeline.times import TimeLike
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.partitioner import verified_buckets

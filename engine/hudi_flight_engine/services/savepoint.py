@@ -13,9 +13,8 @@ from hudi_flight_engine.timeline.instants import (
     completed_instant,
     write_instant,
 )
-from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot, TimeTravel
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.time_travel import TimeTravel
 from hudi_flight_engine.timeline.times import TimeLike, epoch_ms
 
 

@@ -21,11 +21,15 @@ from functools import partial
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.metadata_maintenance import compact_metadata
 from hudi_flight_engine.commit.rollback import has_live_heartbeat
-from hudi_flight_engine.config.service_policy import INLINE_COMPACTION, Retention, ServicePolicy
-from hudi_flight_engine.config.table_config import TableConfig
+from hudi_flight_engine.config.table_config import (
+    INLINE_COMPACTION,
+    Retention,
+    ServicePolicy,
+    TableConfig,
+)
 from hudi_flight_engine.errors import ConflictError, HudiError, NotFoundError, to_resource_error
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.runtime.scheduler import log_failures, run_periodically
+from hudi_flight_engine.runtime.threads import log_failures, run_periodically
 from hudi_flight_engine.services.archive import archive, is_archival_due
 from hudi_flight_engine.services.clean import clean, pending_cleans
 from hudi_flight_engine.services.cluster import (

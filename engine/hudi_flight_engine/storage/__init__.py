@@ -2,5 +2,4 @@
 
 Read `base` first: its `Storage` protocol is all that the rest of the engine knows. `local` and
 `remote` implement it, the latter on top of `clouds`, and `locations` picks one for a path or URI.
-`ranges` reads parts of large files.
 """

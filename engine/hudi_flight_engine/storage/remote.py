@@ -1,7 +1,7 @@
 """Storage in an object store: maps the paths of a table to the keys of a bucket.
 
 Every request costs tens of milliseconds, so callers fetch small files whole, read large ones by
-`ranges`, and let `Runtime.map` run up to 32 files or 32 MiB ahead.
+byte ranges, and let `Runtime.map` run up to 32 files or 32 MiB ahead.
 """
 
 import uuid
@@ -21,8 +21,8 @@ from hudi_flight_engine.storage.base import (
     is_checksum_file,
     join_path,
 )
-from hudi_flight_engine.storage.clouds.address import parse_uri
 from hudi_flight_engine.storage.clouds.bucket import shared_bucket
+from hudi_flight_engine.storage.clouds.connection import parse_uri
 from hudi_flight_engine.storage.clouds.driver import FailureKind, RequestError
 
 Result = TypeVar("Result")

@@ -8,8 +8,8 @@ Each module builds on those before it:
 - `times` parses and formats instant times, and finds their time zone.
 - `file_system_view` sorts the committed files into file groups and file slices.
 - `state` keeps all of that up to date from one request to the next.
-- `snapshot` is the table as a chosen set of commits left it; `time_travel` chooses that set from
-  a user's time, and `retention` says which snapshots must stay readable.
+- `snapshot` is the table as a chosen set of commits left it, now or at an earlier time.
+- `retention` says which snapshots must stay readable.
 
 Read `snapshot` first, since it is what the rest of the engine works with.
 """

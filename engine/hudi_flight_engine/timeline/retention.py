@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 from itertools import dropwhile, islice
 
-from hudi_flight_engine.config.service_policy import Retention
+from hudi_flight_engine.config.table_config import Retention
 from hudi_flight_engine.format.file_names import parse_change_log_name
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.file_system_view import (
@@ -16,9 +16,8 @@ from hudi_flight_engine.timeline.file_system_view import (
 )
 from hudi_flight_engine.timeline.history import TableHistory
 from hudi_flight_engine.timeline.instants import CLEAN, SAVEPOINT, Instant, InstantState
-from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot, recorded_moment
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.timeline.time_travel import recorded_moment
 
 
 def earliest_to_retain(state: TableState, retention: Retention, now: datetime) -> Instant | None:

@@ -28,7 +28,7 @@ from hudi_flight_engine.arrow.arrays import (
     to_mask,
     with_column,
 )
-from hudi_flight_engine.arrow.hashing import factorize_strings
+from hudi_flight_engine.arrow.binary import factorize_strings
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.index.lookup import (

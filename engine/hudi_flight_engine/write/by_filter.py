@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import Mask, rebatch, to_mask, top_level_columns
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import Predicate, parse_assignments, parse_filter
+from hudi_flight_engine.expr.clauses import Predicate, parse_assignments, parse_filter
 from hudi_flight_engine.index.lookup import KeyLocations, KeySearch, find_versions
 from hudi_flight_engine.read.file_group_reader import check_mergeable, open_slice
 from hudi_flight_engine.read.merger import VersionKind, marked_as_deleted

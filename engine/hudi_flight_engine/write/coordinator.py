@@ -29,8 +29,7 @@ from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import ConflictError, HudiError
 from hudi_flight_engine.read.index_access import remember_metadata_view
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.runtime.scheduler import log_failures
-from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
+from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair, log_failures
 from hudi_flight_engine.storage.locations import Location, open_storage
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot

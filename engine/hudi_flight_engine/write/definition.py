@@ -19,7 +19,9 @@ from hudi_flight_engine.config.property_rules import (
 )
 from hudi_flight_engine.config.table_config import CREATED_HERE, PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, did_you_mean
-from hudi_flight_engine.keygen import Buckets, check_key_columns, generator_properties
+from hudi_flight_engine.keygen.buckets import Buckets
+from hudi_flight_engine.keygen.generator import check_key_columns
+from hudi_flight_engine.keygen.generator_types import generator_properties
 from hudi_flight_engine.metadata.indexes import check_requested_indexes
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.schema.evolution import (

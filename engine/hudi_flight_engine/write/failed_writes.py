@@ -6,8 +6,7 @@ from functools import partial
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import IdempotencyLog
 from hudi_flight_engine.commit.rollback import is_dead, remove_leftovers, roll_back_dead_writes
-from hudi_flight_engine.runtime.scheduler import log_failures
-from hudi_flight_engine.runtime.threads import concurrent_pair
+from hudi_flight_engine.runtime.threads import concurrent_pair, log_failures
 from hudi_flight_engine.timeline.instants import COMPACTION, Instant
 from hudi_flight_engine.timeline.plans import is_our_plan
 from hudi_flight_engine.timeline.state import TableState

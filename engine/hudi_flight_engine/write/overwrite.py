@@ -17,7 +17,8 @@ import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import Mask, filter_rows, group_positions, top_level_columns
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.keygen import bucket_of_file, constant_partition_values
+from hudi_flight_engine.keygen.buckets import bucket_of_file
+from hudi_flight_engine.keygen.partition_paths import constant_partition_values
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
 from hudi_flight_engine.read.merger import VersionKind
 from hudi_flight_engine.runtime.spill import RowPicker, RowSet

@@ -20,7 +20,7 @@ from hudi_flight_engine.arrow.arrays import Indices, Mask, consolidate, group_po
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.index.lookup import KeyLocations
-from hudi_flight_engine.keygen import Buckets, bucket_file_id, bucket_of_file
+from hudi_flight_engine.keygen.buckets import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.merger import NONE
 from hudi_flight_engine.runtime.spill import RowPicker, RowSet
 from hudi_flight_engine.schema.columns import FILE_NAME, RECORD_KEY

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.hashing import factorize_strings
+from hudi_flight_engine.arrow.binary import factorize_strings
 from hudi_flight_engine.config.property_rules import TableDefinition, new_config
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.keygen import check_key_columns, generator_properties
+from hudi_flight_engine.keygen.generator import check_key_columns, possible_key_formats
+from hudi_flight_engine.keygen.generator_types import generator_properties
 from hudi_flight_engine.keygen.partition_paths import possible_path_formats
-from hudi_flight_engine.keygen.record_keys import possible_key_formats
 from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.schema.coercion import coerce_rows
 from hudi_flight_engine.schema.evolution import evolve_schema

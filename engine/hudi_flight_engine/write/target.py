@@ -13,7 +13,8 @@ from hudi_flight_engine.commit.conflicts import PendingServices
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.config.table_config import SCHEMA_STRATEGIES
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.keygen import KeyGenerator, bucket_of_file
+from hudi_flight_engine.keygen.buckets import bucket_of_file
+from hudi_flight_engine.keygen.generator import KeyGenerator
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import WriteResult
-from hudi_flight_engine.keygen import Buckets
+from hudi_flight_engine.keygen.buckets import Buckets
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.batch import KeyedBatch, TaggedBatch, tag_batch

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.arrow import arrays, hashing
+from hudi_flight_engine.arrow import arrays, binary
 from hudi_flight_engine.arrow.arrays import dictionary_encode, group_positions, take
 from hudi_flight_engine.read.merger import KEY
 
@@ -51,11 +51,11 @@ def test_taking_only_the_large_rows_still_gives_bounded_chunks(monkeypatch):
 @pytest.mark.parametrize("colliding", [False, True])
 def test_only_equal_strings_share_a_number(monkeypatch, colliding):
     if colliding:
-        monkeypatch.setattr(hashing, "hash_strings", lambda keys: np.zeros(len(keys), np.uint64))
+        monkeypatch.setattr(binary, "hash_strings", lambda keys: np.zeros(len(keys), np.uint64))
     for random in map(Random, range(50)):
         values, table = random_keys(random)
         count = random.randrange(31)
-        codes, distinct = hashing.factorize_strings(table[:count].column(0))
+        codes, distinct = binary.factorize_strings(table[:count].column(0))
         pairs = set(zip(values[:count], codes.tolist(), strict=True))
         assert len(pairs) == len(set(values[:count])) == distinct
         assert set(codes.tolist()) == set(range(distinct))

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import parse_assignments
+from hudi_flight_engine.expr.clauses import parse_assignments
 
 SCHEMA = pa.schema(
     [

@@ -9,7 +9,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.expr import ColumnRange, parse_filter
+from hudi_flight_engine.expr.clauses import parse_filter
+from hudi_flight_engine.expr.tree import ColumnRange
 
 DOMAINS = {
     "i": (pa.int32(), [-(2**31), -1, 0, 1, 2, 2**31 - 1]),

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import parse_filter
+from hudi_flight_engine.expr.clauses import parse_filter
 
 NOON = datetime(2024, 4, 1, 12)
 TIMES = [datetime(2024, 4, 1), NOON, datetime(1969, 12, 31, 23), None]

@@ -4,7 +4,8 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.expr import ColumnRange, parse_filter
+from hudi_flight_engine.expr.clauses import parse_filter
+from hudi_flight_engine.expr.tree import ColumnRange
 
 SCHEMA = pa.schema(
     {

@@ -10,7 +10,7 @@ from random import Random
 import fastavro
 import pytest
 
-from hudi_flight_engine.format.avro_reader import decode_data_block
+from hudi_flight_engine.format.avro_blocks import decode_data_block
 from tests.support.mutation import mutate
 
 POINT = {"type": "record", "name": "point", "fields": [{"name": "x", "type": ["null", "int"]}]}

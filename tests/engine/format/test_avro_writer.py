@@ -11,7 +11,7 @@ import fastavro
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.format.avro_writer import encode_data_block
+from hudi_flight_engine.format.avro_blocks import encode_data_block
 from hudi_flight_engine.schema.coercion import to_storage_types
 from hudi_flight_engine.schema.table_schema import TableSchema
 

@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 
 from hudi_flight_engine.errors import UnsupportedError
-from hudi_flight_engine.format.hfile import layout
-from hudi_flight_engine.format.hfile.layout import decode_trailer, read_data_index
-from hudi_flight_engine.format.hfile.reader import read_hfile
-from hudi_flight_engine.format.hfile.writer import write_hfile
+from hudi_flight_engine.format import hfile_layout
+from hudi_flight_engine.format.hfile import read_hfile, write_hfile
+from hudi_flight_engine.format.hfile_layout import decode_trailer, read_data_index
 
 HBASE = Path(__file__).with_name("hbase")
 
@@ -54,7 +53,7 @@ def test_the_deep_index_has_inner_blocks():
     assert decode_trailer((HBASE / "deep_index.hfile").read_bytes()).index_levels >= 3
 
 
-crc32c = layout._CHECKSUMS[layout._CRC32C]
+crc32c = hfile_layout._CHECKSUMS[hfile_layout._CRC32C]
 
 
 def test_crc32c_has_the_standard_check_value():

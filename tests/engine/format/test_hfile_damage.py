@@ -5,16 +5,15 @@ from pathlib import Path
 import pytest
 
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.format.hfile import layout
-from hudi_flight_engine.format.hfile.layout import (
+from hudi_flight_engine.format import hfile_layout
+from hudi_flight_engine.format.hfile import read_hfile, write_hfile
+from hudi_flight_engine.format.hfile_layout import (
     TRAILER_BYTES,
     decode_trailer,
     encode_root,
     encode_trailer,
     read_data_index,
 )
-from hudi_flight_engine.format.hfile.reader import read_hfile
-from hudi_flight_engine.format.hfile.writer import write_hfile
 
 HBASE = Path(__file__).with_name("hbase")
 OURS = write_hfile({b"key-%d" % number: b"value" * number for number in range(20)}, {"a": b"b"})
@@ -75,7 +74,7 @@ def test_checksums_guard_uncompressed_values(name):
         read_hfile(SAMPLES[name].replace(b"value-17", b"value-71"), "files/x")
 
 
-@pytest.mark.parametrize("claimed", [100, layout.MAX_PAYLOAD_BYTES + 1])
+@pytest.mark.parametrize("claimed", [100, hfile_layout.MAX_PAYLOAD_BYTES + 1])
 def test_a_block_is_not_inflated_on_a_false_size(claimed):
     data = without_first_checksum(write_hfile({b"key": bytes(20 << 20)}, {}))
     data = patched(data, PAYLOAD_SIZE_AT, claimed.to_bytes(4))
@@ -102,7 +101,7 @@ def test_an_index_that_leaves_blocks_out_is_reported():
 
 def test_an_index_cannot_name_a_block_twice():
     (block,) = read_data_index(OURS, decode_trailer(OURS))
-    root = layout.encode_block(layout.ROOT_INDEX, encode_root([block] * 2))
+    root = hfile_layout.encode_block(hfile_layout.ROOT_INDEX, encode_root([block] * 2))
     body = OURS[:-TRAILER_BYTES]
     data = body + root + OURS[-TRAILER_BYTES:]
     with pytest.raises(CorruptError, match="overlap"):

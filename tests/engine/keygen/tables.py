@@ -1,7 +1,7 @@
 """Key generators for made-up tables."""
 
 from hudi_flight_engine.config.table_config import CREATED_HERE, TableConfig
-from hudi_flight_engine.keygen import KeyGenerator
+from hudi_flight_engine.keygen.generator import KeyGenerator
 
 OURS = {CREATED_HERE: "true"}
 HIVE_STYLE = {"hoodie.datasource.write.hive_style_partitioning": "true"}

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.keygen import Buckets, bucket_file_id, bucket_of_file
+from hudi_flight_engine.keygen.buckets import Buckets, bucket_file_id, bucket_of_file
 from tests.engine.keygen.tables import config
 
 COUNT = 9973

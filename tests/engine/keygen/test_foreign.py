@@ -4,7 +4,9 @@ import pytest
 
 from hudi_flight_engine.config.properties_file import parse_properties
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
-from hudi_flight_engine.keygen import Buckets, KeyGenerator, bucket_of_file, partition_values
+from hudi_flight_engine.keygen.buckets import Buckets, bucket_of_file
+from hudi_flight_engine.keygen.generator import KeyGenerator
+from hudi_flight_engine.keygen.partition_paths import partition_values
 from tests.support.foreign import NAMES, unpack
 
 

@@ -4,7 +4,8 @@ import pyarrow as pa
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.keygen import check_key_columns, generator_properties
+from hudi_flight_engine.keygen.generator import check_key_columns
+from hudi_flight_engine.keygen.generator_types import generator_properties
 from tests.engine.keygen.tables import config
 
 SCHEMA = pa.schema(

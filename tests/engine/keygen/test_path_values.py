@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.keygen import partition_ranges, partition_values
+from hudi_flight_engine.keygen.partition_paths import partition_ranges, partition_values
 from tests.engine.keygen.tables import DEFAULT, HIVE_STYLE, URL_ENCODED, config, paths_of
 
 SCHEMA = pa.schema(

@@ -7,8 +7,8 @@ from hudi_flight_engine.config.properties_file import parse_properties
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.format.log_blocks import Header, frame_block
-from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.files_partition import listing_changes
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view, path_in_files
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.timeline.instants import (

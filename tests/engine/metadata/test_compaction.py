@@ -7,8 +7,8 @@ from itertools import count, pairwise
 import pytest
 
 from hudi_flight_engine.format.file_names import LogName
-from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.compaction import delete_old_slices
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.metadata.view import path_in_files
 from hudi_flight_engine.timeline.instants import (
     COMMIT,

@@ -6,15 +6,15 @@ import struct
 import pytest
 
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.format.hfile.writer import write_hfile
+from hudi_flight_engine.format.hfile import write_hfile
 from hudi_flight_engine.format.log_blocks import BlockType, Header
-from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.files_partition import (
     encode_files_log,
     encode_listings,
     encode_rollback_block,
     listing_changes,
 )
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from tests.engine.metadata.fake_data_table import FakeDataTable
 
 

@@ -9,16 +9,15 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.format.avro_fields import decode_fields
-from hudi_flight_engine.format.hfile.reader import HFileIndex
-from hudi_flight_engine.format.hfile.writer import write_hfile
+from hudi_flight_engine.format.hfile import HFileIndex, write_hfile
 from hudi_flight_engine.metadata import partitions
 from hudi_flight_engine.metadata.column_stats import (
     column_prefix,
     column_stats_keys,
     decode_file_bounds,
+    decode_partition_bounds,
     partition_stats_key,
 )
-from hudi_flight_engine.metadata.partition_stats import decode_partition_bounds
 from hudi_flight_engine.metadata.reader import IndexReader, live_entries
 from hudi_flight_engine.metadata.record_index import decode_locations
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view

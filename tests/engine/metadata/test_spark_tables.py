@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from hudi_flight_engine.format.file_names import PARTITION_MARKER
-from hudi_flight_engine.metadata import MetadataTable
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.metadata.payload import new_payload_schema
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.storage.local import LocalStorage

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.arrow.hashing import hash_strings
+from hudi_flight_engine.arrow.binary import hash_strings
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.read import key_index
 from hudi_flight_engine.read.key_index import KeyRun

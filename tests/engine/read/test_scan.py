@@ -4,7 +4,7 @@ import pytest
 from sqlglot import parse_one
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.expr import bind_filter
+from hudi_flight_engine.expr.clauses import bind_filter
 from hudi_flight_engine.read.plan import ScanSplit
 from tests.support.tables import PARTITIONED, both_types, create, records, rows
 from tests.support.watching import ColdTable

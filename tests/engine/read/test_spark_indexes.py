@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.expr import parse_filter
+from hudi_flight_engine.expr.clauses import parse_filter
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from tests.support.foreign import unpack
 from tests.support.tables import records

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from hudi_flight_engine.runtime import threads
-from hudi_flight_engine.runtime.scheduler import run_periodically
 from hudi_flight_engine.runtime.threads import (
     BoundedExecutor,
     concurrent_map,
     concurrent_pair,
+    run_periodically,
     start_task,
     stop_idle_threads,
 )
@@ -97,7 +97,7 @@ def test_a_stuck_periodic_task_delays_no_other():
 
 def test_a_periodic_task_left_running_does_not_keep_the_process_from_exiting():
     program = """
-from hudi_flight_engine.runtime.scheduler import run_periodically
+from hudi_flight_engine.runtime.threads import run_periodically
 abandoned = run_periodically(60, int, "a heartbeat")
 abandoned.__enter__()
 """

@@ -13,7 +13,7 @@ import pytest
 
 from hudi_flight.protocol.codec import JsonNumber
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
-from hudi_flight_engine.expr import parse_assignments, parse_filter
+from hudi_flight_engine.expr.clauses import parse_assignments, parse_filter
 from hudi_flight_engine.schema.coercion import cast_losslessly
 from hudi_flight_engine.schema.json_records import records_to_table
 from tests.support.numbers import (

@@ -7,7 +7,7 @@ import pytest
 
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError
-from hudi_flight_engine.runtime.scheduler import Scheduler
+from hudi_flight_engine.runtime.threads import Scheduler
 from hudi_flight_engine.services import compact
 from hudi_flight_engine.services.cluster import MAX_SMALL_GROUPS
 from hudi_flight_engine.services.scheduling import MAINTENANCE_LEASE_SECONDS, MaintenanceLease

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.metadata import MetadataTable
 from hudi_flight_engine.metadata.files_partition import listing_changes
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.services.verify import checks
 from tests.support import foreign
 from tests.support.server import trips

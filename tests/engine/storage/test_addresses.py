@@ -3,7 +3,7 @@
 import pytest
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.storage.clouds.address import parse_uri
+from hudi_flight_engine.storage.clouds.connection import parse_uri
 from hudi_flight_engine.storage.clouds.driver import check_options
 from hudi_flight_engine.storage.locations import folder_name
 

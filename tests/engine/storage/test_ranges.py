@@ -1,7 +1,6 @@
 """Which ranges of a file are fetched together."""
 
-from hudi_flight_engine.storage.base import ByteRange
-from hudi_flight_engine.storage.ranges import coalesce
+from hudi_flight_engine.storage.base import ByteRange, coalesce
 
 MIB = 1 << 20
 

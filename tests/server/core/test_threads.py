@@ -9,7 +9,7 @@ import pytest
 
 from hudi_flight_engine.cdc.feed import TableWatcher
 from hudi_flight_engine.errors import BusyError
-from hudi_flight_engine.runtime.scheduler import Scheduler, run_periodically
+from hudi_flight_engine.runtime.threads import Scheduler, run_periodically
 from hudi_flight_server.core import auth
 from hudi_flight_server.core.logs import LogWriter
 from hudi_flight_server.core.watchdog import Watchdog

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import top_level_columns
-from hudi_flight_engine.arrow.hashing import Hashes, hash_strings
+from hudi_flight_engine.arrow.binary import Hashes, hash_strings
 from hudi_flight_engine.errors import CorruptError, SchemaMismatchError, UnsupportedError
 from hudi_flight_engine.format.file_names import (
     PARTITION_MARKER,
@@ -24,7 +24,7 @@ from hudi_flight_engine.format.file_names import (
     parse_file_name,
 )
 from hudi_flight_engine.format.log_blocks import BlockType, scan_blocks
-from hudi_flight_engine.metadata import MetadataTable
+from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.metadata.partitions import FILES
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.read.decoder import MissingFileError

@@ -17,9 +17,9 @@ from hudi_flight_engine.metadata.column_stats import (
     column_stats_keys,
     decode_range,
     partition_stats_key,
+    ranges_by_partition,
 )
 from hudi_flight_engine.metadata.indexes import MaintainedIndexes
-from hudi_flight_engine.metadata.partition_stats import ranges_by_partition
 from hudi_flight_engine.metadata.partitions import (
     COLUMN_STATS,
     PARTITION_STATS,

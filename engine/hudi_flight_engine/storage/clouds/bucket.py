@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
-from hudi_flight_engine.storage.clouds.address import BucketAddress
-from hudi_flight_engine.storage.clouds.connection import StoreConnection, gather_all
+from hudi_flight_engine.storage.clouds.connection import BucketAddress, StoreConnection, gather_all
 from hudi_flight_engine.storage.clouds.driver import (
     Driver,
     FailureKind,

@@ -1,23 +1,24 @@
-"""Getting requests through to an object store: retries, fresh credentials and an event loop."""
+"""Reaching a bucket of an object store: its address, retries, credentials and an event loop."""
 
 from __future__ import annotations
 
 import asyncio
 import atexit
+import json
 import random
+import re
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, TypeVar
 
-from hudi_flight_engine.errors import HudiError, UnsupportedError
+from hudi_flight_engine.errors import HudiError, InvalidRequestError, UnsupportedError
 from hudi_flight_engine.runtime.counters import STORE_REQUESTS
 from hudi_flight_engine.runtime.forking import init_per_process, never_free
 from hudi_flight_engine.runtime.threads import finish_queued_work, start_task
-from hudi_flight_engine.storage.clouds.address import BucketAddress
 from hudi_flight_engine.storage.clouds.driver import (
     MAX_REQUESTS,
     Driver,
@@ -37,9 +38,15 @@ _ATTEMPT_TIMEOUT_SECONDS = 300
 _RELOGIN_SECONDS = 1
 """Credentials that never worked are looked up again no more often than this."""
 
+_CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az", "abfs": "az", "abfss": "az"}
+_BUCKET = re.compile(r"[\w.-]+")
+_AZURE_HOST = re.compile(r"([\w-]+)@(\w+)\.(?:dfs|blob)\.([\w.-]+)")
+_NUMERIC_SUFFIXES = ("timeout", "size", "concurrency", "connections")
+"""Numeric options are known by their names, since a secret may be all digits too."""
+
 
 class StoreConnection:
-    """The session with one bucket, over which a limited number of requests are in flight.
+    """The connection to one bucket, over which a limited number of requests are in flight.
 
     Callers block in `run`. Everything else happens on the connection's own event loop.
     """
@@ -48,14 +55,14 @@ class StoreConnection:
         self._bucket = address.bucket
         self._arguments = address.arguments()
         self._driver_class = _import_driver(address.cloud)
-        self._session: _Session | None = None
+        self._current: _OpenDriver | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         init_per_process(self._reset)
 
     def _reset(self) -> None:
         if self._loop:  # the parent's
-            never_free((self._loop, self._session))
-        self._loop = self._session = None
+            never_free((self._loop, self._current))
+        self._loop = self._current = None
         self._starting = threading.Lock()
         self._opening = asyncio.Lock()
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
@@ -76,7 +83,7 @@ class StoreConnection:
 
     def _close_at_exit(self) -> None:
         if self._loop:  # a forked child inherits this call, but may have no loop
-            finish_queued_work()  # or it would open the session again
+            finish_queued_work()  # or it would open the driver again
             self.run(self._close())
 
     async def request(self, send: Callable[[Driver], Awaitable[Result]]) -> Result:
@@ -106,41 +113,41 @@ class StoreConnection:
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
 
     async def driver(self) -> Driver:
-        return (await self._current_session()).driver
+        return (await self._current_driver()).driver
 
     async def _attempt(self, send: Callable[[Driver], Awaitable[Result]]) -> Result:
-        session = await self._current_session()
-        session.users += 1
+        in_use = await self._current_driver()
+        in_use.users += 1
         try:
             async with asyncio.timeout(_ATTEMPT_TIMEOUT_SECONDS):
-                result = await send(session.driver)
+                result = await send(in_use.driver)
         except Exception as error:
-            failure = _translate_error(error, session.driver)
+            failure = _translate_error(error, in_use.driver)
             STORE_REQUESTS.add(failure.kind.name.lower())
             if failure.kind is FailureKind.CREDENTIALS:
-                self._retire_session(session)
-            session.has_worked |= failure.kind in (FailureKind.MISSING, FailureKind.CONDITION)
+                self._retire(in_use)
+            in_use.has_worked |= failure.kind in (FailureKind.MISSING, FailureKind.CONDITION)
             raise failure from None
         else:
             STORE_REQUESTS.add("ok")
-            session.has_worked, self._is_down = True, False
+            in_use.has_worked, self._is_down = True, False
             return result
         finally:
-            session.users -= 1
-            if session is not self._session and not session.users:
-                await session.driver.close()
+            in_use.users -= 1
+            if in_use is not self._current and not in_use.users:
+                await in_use.driver.close()
 
-    def _retire_session(self, session: _Session) -> None:
+    def _retire(self, in_use: _OpenDriver) -> None:
         """Have the next request go through the credential chain again, and so find rotated keys."""
-        is_due = session.has_worked or time.monotonic() > session.opened + _RELOGIN_SECONDS
-        if session is self._session and is_due:
-            self._session = None
+        is_due = in_use.has_worked or time.monotonic() > in_use.opened + _RELOGIN_SECONDS
+        if in_use is self._current and is_due:
+            self._current = None
 
-    async def _current_session(self) -> _Session:
+    async def _current_driver(self) -> _OpenDriver:
         async with self._opening:
-            if self._session is None:
-                self._session = _Session(await self._open())
-            return self._session
+            if self._current is None:
+                self._current = _OpenDriver(await self._open())
+            return self._current
 
     async def _open(self) -> Driver:
         try:
@@ -154,14 +161,14 @@ class StoreConnection:
         return driver
 
     async def _close(self) -> None:
-        if self._session:
+        if self._current:
             with suppress(Exception):  # the process is ending
-                await self._session.driver.close()
-            self._session = None
+                await self._current.driver.close()
+            self._current = None
 
 
 @dataclass(eq=False)
-class _Session:
+class _OpenDriver:
     """An open driver with its credentials. Once retired, it is closed by its last user."""
 
     driver: Driver
@@ -201,3 +208,70 @@ def _import_driver(cloud: str) -> Callable[[str, dict[str, Any]], Driver]:
             f"{cloud}:// locations need the module {error.name}: pip install '{package}'"
         ) from error
     return found
+
+
+# URIs and storage options
+
+
+@dataclass(frozen=True)
+class BucketAddress:
+    """A bucket, with the options by which it is reached."""
+
+    cloud: str
+    bucket: str
+    options: frozenset[tuple[str, str]] = field(repr=False)
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the options as the fsspec file system takes them: typed, with `a.b` inside `a`."""
+        arguments: dict[str, Any] = {}
+        for name, text in sorted(self.options):
+            *outer, last = name.split(".")
+            nested = arguments
+            for part in outer:
+                nested = nested.setdefault(part, {})
+                if not isinstance(nested, dict):
+                    raise InvalidRequestError(f'the storage option "{part}" must be a JSON object')
+            nested[last] = _parse_option(name, text)
+        return arguments
+
+
+def parse_uri(uri: str, options: Mapping[str, str]) -> tuple[BucketAddress, str]:
+    """Return the bucket, and the folder in it. Names are taken as they stand, with no % escapes."""
+    scheme, _, rest = uri.partition("://")
+    if scheme not in _CLOUDS:
+        raise UnsupportedError(
+            f"{scheme}:// locations; give a local folder, or s3://, gs://, az:// or abfs://"
+        )
+    cloud = _CLOUDS[scheme]
+    bucket, _, folder = rest.rstrip("/").partition("/")
+    chosen = _select_options(cloud, options)
+    if cloud == "az" and (host := _AZURE_HOST.fullmatch(bucket)):
+        bucket, account, domain = host.groups()
+        chosen = {"account_name": account, "account_host": f"{account}.blob.{domain}", **chosen}
+    if not _BUCKET.fullmatch(bucket) or (folder and {"", ".", ".."} & set(folder.split("/"))):
+        raise InvalidRequestError(f"a location must look like {scheme}://BUCKET/FOLDER")
+    return BucketAddress(cloud, bucket, frozenset(chosen.items())), folder
+
+
+def _select_options(cloud: str, options: Mapping[str, str]) -> dict[str, str]:
+    """Keep the options for one cloud. `s3.NAME` is for S3 alone, and wins over a plain `NAME`."""
+    shared, own = {}, {}
+    for name, text in options.items():
+        scheme, _, rest = name.partition(".")
+        if not rest or scheme not in _CLOUDS:
+            shared[name] = text
+        elif _CLOUDS[scheme] == cloud:
+            own[rest] = text
+    return shared | own
+
+
+def _parse_option(name: str, text: str) -> Any:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if not text.startswith("{") and not name.endswith(_NUMERIC_SUFFIXES):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        kind = "a JSON object" if text.startswith("{") else "a number"
+        raise InvalidRequestError(f'the storage option "{name}" must be {kind}') from None

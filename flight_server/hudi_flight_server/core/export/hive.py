@@ -16,7 +16,7 @@ from hudi_flight_engine.spi import (
     escape_folder_name,
     type_name,
 )
-from hudi_flight_server.core.export.text import is_number, is_text, to_text
+from hudi_flight_server.core.export.text import is_number, is_string_type, to_text
 
 PARTITION_TYPES = b"hudi.flight.partition_types"
 """In a file's metadata: the SQL type of each column that its folders hold."""
@@ -36,7 +36,7 @@ def check_partition_by(schema: pa.Schema, names: Sequence[str]) -> None:
             raise InvalidRequestError(f'the partition column "{name}" is named twice')
         type = schema.field(name).type
         is_plain = pa.types.is_temporal(type) or pa.types.is_boolean(type)
-        if not (is_plain or is_number(type) or is_text(type)):
+        if not (is_plain or is_number(type) or is_string_type(type)):
             raise InvalidRequestError(f'cannot partition by "{name}", which is {type_name(type)}')
     if len(names) == len(schema):
         raise InvalidRequestError("the files need at least one column that is not a partition")

@@ -123,7 +123,7 @@ def is_number(type: pa.DataType) -> bool:
     return _types.is_integer(type) or _types.is_floating(type) or _types.is_decimal(type)
 
 
-def is_text(type: pa.DataType) -> bool:
+def is_string_type(type: pa.DataType) -> bool:
     return type in (pa.string(), pa.large_string(), pa.string_view())
 
 

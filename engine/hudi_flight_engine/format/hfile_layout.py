@@ -92,7 +92,7 @@ def decode_trailer(data: bytes) -> Trailer:
     # The byte before the major version is the minor one, which changes nothing we read.
     if len(data) < TRAILER_BYTES or int.from_bytes(data[-3:]) != _MAJOR_VERSION:
         raise MalformedError("it does not end as a version 3 HFile does")
-    cursor = Cursor(data[-TRAILER_BYTES:])
+    cursor = BlockCursor(data[-TRAILER_BYTES:])
     cursor.expect(_TRAILER_MAGIC, "the trailer")
     fields = dict(_decode_message(cursor.delimited()))
     numbers = {field: value for field, value in fields.items() if isinstance(value, int)}
@@ -110,7 +110,7 @@ def encode_info(info: Mapping[str, bytes]) -> bytes:
 
 
 def decode_info(payload: bytes) -> dict[str, bytes]:
-    cursor = Cursor(payload)
+    cursor = BlockCursor(payload)
     cursor.expect(_INFO_MAGIC, "the file info")
     info = {}
     for _, pair in _decode_message(cursor.delimited()):
@@ -172,7 +172,7 @@ def _decode_root(payload: bytes, count: int) -> Iterator[IndexEntry]:
         offset, size, length = _SHORT_HEAD.unpack_from(payload, end)
         if length >= 0x80:
             number = payload[start - 1 : start + _MAX_NUMBER_BYTES]
-            cursor = Cursor(number)
+            cursor = BlockCursor(number)
             length = cursor.hadoop_int()
             start += len(number) - cursor.remaining - 1
         end = start + length
@@ -183,8 +183,8 @@ def _decode_root(payload: bytes, count: int) -> Iterator[IndexEntry]:
 
 def _decode_children(payload: bytes) -> Iterator[IndexEntry]:
     """Decode a block below the root, where a table of starts stands in for the lengths of keys."""
-    cursor = Cursor(payload)
-    starts = Cursor(cursor.take(4 * (cursor.unsigned(4) + 1)))
+    cursor = BlockCursor(payload)
+    starts = BlockCursor(cursor.take(4 * (cursor.unsigned(4) + 1)))
     start = starts.unsigned(4)
     while starts.remaining:
         end = starts.unsigned(4)
@@ -296,7 +296,7 @@ def _checksums_size(checked_size: int, bytes_per_checksum: int) -> int:
     return 4 * -(-checked_size // bytes_per_checksum)
 
 
-class Cursor:
+class BlockCursor:
     """Reads forward through bytes, and never past their end."""
 
     def __init__(self, data: bytes) -> None:
@@ -374,7 +374,7 @@ def _encode_message(fields: Iterable[tuple[int, int | bytes]]) -> bytes:
 
 def _decode_message(data: bytes) -> Iterator[tuple[int, int | bytes]]:
     """Yield the numbers and values of a protobuf message's fields: integers or byte strings."""
-    cursor = Cursor(data)
+    cursor = BlockCursor(data)
     while cursor.remaining:
         number, wire_type = divmod(cursor.varint(), 8)
         if wire_type not in (0, 2):
