@@ -14,7 +14,7 @@ from hudi_flight_engine.services.clean import CleanResult
 from hudi_flight_engine.services.cluster import ClusteringResult
 from hudi_flight_engine.services.erase import EraseResult
 from hudi_flight_engine.services.index import IndexResult
-from hudi_flight_engine.services.savepoint import SavepointResult
+from hudi_flight_engine.services.restore import SavepointResult
 from hudi_flight_engine.services.verify.report import Finding, Verification
 from hudi_flight_engine.table import Table
 from hudi_flight_engine.write.compactor import CompactionResult

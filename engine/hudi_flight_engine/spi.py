@@ -74,15 +74,18 @@ from hudi_flight_engine.schema.json_records import (
 )
 from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
-from hudi_flight_engine.services.drop import locked_for_drop, remove_locks, split_by_deletion_order
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.storage.clouds.connection import parse_uri
 from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_engine.storage.remote import RemoteStorage
 from hudi_flight_engine.transaction import Transaction, TransactionRetries
 from hudi_flight_engine.write.coordinator import TransactionConflictError, dry_run_write
-from hudi_flight_engine.write.fingerprint import compute_fingerprint
-from hudi_flight_engine.write.merge_into import CardinalityViolationError, row_ids
+from hudi_flight_engine.write.definition import (
+    locked_for_drop,
+    remove_locks,
+    split_by_deletion_order,
+)
+from hudi_flight_engine.write.precombine import RowChecker
 from hudi_flight_engine.write.request import (
     ACTION,
     ROW_IDENTITY,
@@ -96,10 +99,12 @@ from hudi_flight_engine.write.request import (
     WriteOptions,
     WriteRows,
     check_sequence,
+    compute_fingerprint,
+    reconcile_columns,
+    require_columns,
 )
-from hudi_flight_engine.write.row_checker import RowChecker
+from hudi_flight_engine.write.row_level import CardinalityViolationError, row_ids
 from hudi_flight_engine.write.stream import check_stream
-from hudi_flight_engine.write.target import reconcile_columns, require_columns
 
 __all__ = [  # noqa: RUF022  # grouped by subject
     # Transactions and row actions, for SQL that changes rows

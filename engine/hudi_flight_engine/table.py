@@ -26,8 +26,12 @@ from hudi_flight_engine.services.cluster import ClusteringResult, cluster
 from hudi_flight_engine.services.erase import EraseResult, dry_run_erase, erase
 from hudi_flight_engine.services.erase_search import ErasureSearch
 from hudi_flight_engine.services.index import IndexResult, apply_index_properties, update_indexes
-from hudi_flight_engine.services.restore import restore
-from hudi_flight_engine.services.savepoint import SavepointResult, remove_savepoint, savepoint
+from hudi_flight_engine.services.restore import (
+    SavepointResult,
+    remove_savepoint,
+    restore,
+    savepoint,
+)
 from hudi_flight_engine.services.scheduling import CompactionRequests, TableServiceScheduler
 from hudi_flight_engine.services.verify.checks import verify
 from hudi_flight_engine.services.verify.report import Verification
@@ -41,7 +45,7 @@ from hudi_flight_engine.transaction import Transaction, TransactionRetries
 from hudi_flight_engine.write.compactor import CompactionResult
 from hudi_flight_engine.write.coordinator import TransactionConflictError, WriteCoordinator
 from hudi_flight_engine.write.definition import Alteration, alter_table, create_table
-from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
+from hudi_flight_engine.write.recovery import FailedWriteCleaner, run_service, with_retries
 from hudi_flight_engine.write.request import (
     ANONYMOUS_AUTHOR,
     Advance,
@@ -58,7 +62,6 @@ from hudi_flight_engine.write.request import (
     WriteRequest,
     WriteRows,
 )
-from hudi_flight_engine.write.retry import run_service, with_retries
 from hudi_flight_engine.write.stream import StreamResult, StreamWrite
 
 Names = str | Sequence[str]

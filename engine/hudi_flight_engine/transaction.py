@@ -27,18 +27,18 @@ from hudi_flight_engine.read.scan import Scan, open_scan
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.coordinator import TransactionConflictError, Turn, WriteCoordinator
+from hudi_flight_engine.write.recovery import (
+    POSSIBLE_CONFLICTS,
+    count_conflict,
+    explain_conflict,
+    load_writable_state,
+)
 from hudi_flight_engine.write.request import (
     MergeInto,
     NoRows,
     StaticOverwrite,
     WriteRequest,
     WriteRows,
-)
-from hudi_flight_engine.write.retry import (
-    POSSIBLE_CONFLICTS,
-    count_conflict,
-    explain_conflict,
-    load_writable_state,
 )
 
 _OPTIMISTIC_ATTEMPTS = 2

@@ -83,6 +83,8 @@ _Appends = dict[FileGroupId, tuple[AppendedSlice, AppendedSlice]]
 
 
 class _ChangeType(IntEnum):
+    """What happened to a row. Its name, in lower case, is the value of `CHANGE_COLUMN`."""
+
     INSERT = 0
     UPDATE = 1
     DELETE = 2
@@ -235,7 +237,7 @@ def _plan_changes(end: ScanPlan, runtime: Runtime) -> _ChangesPlan:
 
 
 def _check_not_rolled_back(past: Snapshot, start: str) -> None:
-    """Refuse a start that Spark's restore has undone. It leaves no trace of the rows of then."""
+    """Refuse a start that Spark's restore has undone. The rows of that time are gone."""
     history = past.state.history
     for restore in history.timeline.of_action(RESTORE):
         if restore.requested > start and restore.state is InstantState.COMPLETED:
@@ -307,7 +309,7 @@ class _Comparison:
             yield from changed
 
     def _inspect(self, group: FileGroupId) -> tuple[FileGroupId, LogAppend | None] | None:
-        """None if the group is as it was."""
+        """Return the group, with its `LogAppend` if it has one, or None if it is unchanged."""
         if not has_changed(self._then, self._now, group):
             return None
         return group, LogAppend.find(self._then, self._now, group)

@@ -116,7 +116,10 @@ class Feed:
             self._state, self._latest = state, Snapshot(state).checkpoint
 
     def _try_next_commit(self) -> Scan | None:
-        """None if it is cleaned or has an older schema. A longer window may still be readable."""
+        """Advance by one commit, or return None if that is cleaned or has an older schema.
+
+        A longer window may still be readable.
+        """
         times = (commit.effective for commit in self._state.history.newest_first())
         first = min(takewhile(lambda time: time > self.checkpoint, times), default=self._latest)
         try:

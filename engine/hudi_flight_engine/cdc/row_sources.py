@@ -167,7 +167,10 @@ class LogAppend:
     def find(
         cls, then: SnapshotSlices, now: SnapshotSlices, group: FileGroupId
     ) -> LogAppend | None:
-        """None if more happened, the new blocks are large, or rows merge column by column."""
+        """Find the blocks that a file group gained.
+
+        Returns None if more happened, the blocks are large, or rows merge column by column.
+        """
         before, after = then.slices.get(group), now.slices.get(group)
         if not (before and after) or _base_path(before) != _base_path(after):
             return None

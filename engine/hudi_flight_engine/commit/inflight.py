@@ -89,9 +89,11 @@ def begin_commit(
 ) -> Iterator[InflightCommit]:
     """Put an instant in flight, and keep its heartbeat going while the block writes its files.
 
-    `work` is the action of a new instant, whose requested file gets the contents `request`; or
-    it is a pending service to take up. The work was planned on the state `planned`, and its files
-    will have the `schema`. Raises `RetryableConflictError` if that plan no longer holds.
+    `work` is either the action of a new instant, such as "commit", or the instant of a pending
+    service to resume. A new instant's requested file gets the contents `request`. The work was
+    planned on the state `planned`, and its files will have the `schema`.
+
+    Raises `RetryableConflictError` if that plan no longer holds.
     """
     with ExitStack() as cleanup:
         with context.lock.held(verify_on_exit=True), context.lock.checking_lease_on_damage():

@@ -276,7 +276,10 @@ class TableLock:
 
 @dataclass(frozen=True)
 class LockRecord:
-    """The contents of the lock file, where `intent` is "decision" and `reserved_time` "floor"."""
+    """The contents of the lock file.
+
+    In its JSON, `intent` is stored as "decision" and `reserved_time` as "floor".
+    """
 
     owner: str = ""
     until: int = 0

@@ -37,18 +37,14 @@ _KEY_INDEXES = frozenset([COLUMN_STATS, RECORD_INDEX])
 
 
 def tag_location(
-    reader: SnapshotReader,
-    runtime: Runtime,
-    batch: pa.Table,
-    searches: list[KeySearch],
-    never_late: Mask | None = None,
+    reader: SnapshotReader, runtime: Runtime, batch: pa.Table, searches: list[KeySearch]
 ) -> KeyLocations:
     """Find where the keys of a batch are stored, and compare its rows with the stored ones.
 
-    `batch` has the version of each incoming row. Rows marked `never_late` win in any case.
+    `batch` has the version of each incoming row.
     """
     searches = _narrow_searches(reader, batch, searches)
-    return KeyLocations(find_versions(reader, runtime, batch, searches), batch, never_late)
+    return KeyLocations(find_versions(reader, runtime, batch, searches), batch)
 
 
 @dataclass(frozen=True)
@@ -85,7 +81,7 @@ class KeyLocations:
 
     A *location* is a key of the batch together with a file slice that holds it or once did. Arrays
     named `row_...` have an entry for each row of the batch, and the others, unless they say
-    otherwise, for each location.
+    otherwise, for each location. Rows that are marked `never_late` win in any case.
     """
 
     def __init__(

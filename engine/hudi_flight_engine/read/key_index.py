@@ -210,7 +210,9 @@ def get_base_runs(
     reader: SnapshotReader, base: BaseFile, sought: KeyRun
 ) -> Iterator[tuple[int, KeyRun]]:
     """Yield the runs that may hold any of the keys, each after the number of its first row."""
-    segments = reader.cache.get(("segments", base.path), partial(_divide, reader, base), base)
+    segments = reader.cache.get(
+        ("segments", base.path), partial(_split_into_segments, reader, base), base
+    )
     for segment in segments.value:
         key = _run_key(reader, (base.path, segment.first_row))
         if reader.cache.has(key) or _may_hold_keys(reader, base, segment, sought):
@@ -232,7 +234,7 @@ def is_cheap_look_up(reader: SnapshotReader, num_keys: int, slices: Sequence[Fil
     return all(is_indexed(reader, base) for base in large)
 
 
-def _divide(reader: SnapshotReader, base: BaseFile) -> CachedValue[list[_Segment]]:
+def _split_into_segments(reader: SnapshotReader, base: BaseFile) -> CachedValue[list[_Segment]]:
     footer = reader.decoder.footer(base)
     groups: list[list[range]] = []
     for chunk in reader.chunks(base):

@@ -193,6 +193,7 @@ def _delete_stale_files(storage: Storage, config: TableConfig) -> None:
 
 
 def _delete_left_behind(context: TableContext, config: TableConfig) -> int:
+    """Delete the commits that are archived but still on the active timeline, and count them."""
     timeline = list_timeline(context.storage, config)
     commits = Archive(context.storage, config).left_behind(timeline)
     _delete_completed(context, context.storage, timeline, commits)

@@ -28,17 +28,17 @@ from hudi_flight_engine.timeline.plans import SORT_COLUMNS, encode_clustering_pl
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.handles import location_columns, write_parquet_rows
 from hudi_flight_engine.write.partitioner import is_bucketed
-from hudi_flight_engine.write.retry import with_retries
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import WriteTarget
+from hudi_flight_engine.write.recovery import with_retries
 
 _TARGET_BYTES_PROPERTY = "hoodie.clustering.plan.strategy.target.file.max.bytes"
 _SMALL_BYTES_PROPERTY = "hoodie.clustering.plan.strategy.small.file.limit"
 _STEP_BYTES = 2048 * MIB
 """The most that one commit rewrites. Any step takes at least one bin."""
 _LOCKED_STEP_BYTES = 32 * MIB
-"""The same after a conflict, when the step holds the lock and writers wait for it."""
+"""The limit after a conflict, when the step holds the lock and writers wait for it."""
 _BUSY_STEP_BYTES = 256 * MIB
-"""The same for busy groups, for which writers always wait."""
+"""The limit for `join_busy_groups`, which always holds the lock."""
 
 _Bin = list[FileSlice]
 """The file slices that become one new file group."""
@@ -98,7 +98,7 @@ def join_busy_groups(context: TableContext) -> None:
     memory = context.runtime.memory
     with context.clustering_mutex, memory.reserve_once(memory.working_bytes), context.lock.held():
         snapshot = Snapshot(context.current())
-        target = WriteTarget(context, snapshot, snapshot.schema)
+        target = WriteTarget(context, snapshot)
         tiers = ({one.group for one in slices} for slices in find_busy_groups(snapshot))
         bins = [one for tier in tiers for one in _pack_bins(target, tier) if len(one) > 1]
         if bins:
@@ -143,7 +143,7 @@ class _Clustering:
         """
         max_bytes = _LOCKED_STEP_BYTES if self._last_step_failed else _STEP_BYTES
         self._last_step_failed = True  # until it is seen to succeed
-        target = WriteTarget(self._context, snapshot, snapshot.schema)
+        target = WriteTarget(self._context, snapshot)
         if is_bucketed(snapshot.state):
             raise UnsupportedError("clustering a bucketed table, whose file groups are fixed")
         sort_by = self._sort_by or target.config.names(SORT_COLUMNS)
@@ -230,9 +230,8 @@ def _rewrite_bins(target: WriteTarget, bins: list[_Bin], sort_by: Sequence[str])
             target.context, state, action, read_write_set, target.schema, plan
         ) as inflight,
     ):
-        one_at_a_time = (
-            bool(sort_by) or len(bins) == 1
-        )  # a sort takes all the memory that was reserved
+        # A sort takes all the memory that was reserved.
+        one_at_a_time = bool(sort_by) or len(bins) == 1
         written = target.runtime.map(
             lambda one: _write_bin(target, inflight, one, sort_by), bins, inline=one_at_a_time
         )

@@ -27,13 +27,13 @@ from hudi_flight_engine.write.compactor import (
     summarize_slices,
 )
 from hudi_flight_engine.write.partitioner import SMALL_GROUPS_WITH_LOGS
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import WriteTarget
 
 PlanListener = Callable[[CompactionResult], None]
 """A function that is told of a new plan before the work begins."""
 
 _BYTES_PER_OPEN = 256 << 10
-"""Opening a log costs a read about as much as this many of its bytes."""
+"""For a scan, opening a log costs about as much as reading this many bytes of it."""
 _TOLERABLE_SHARE = 0.2
 """What merging its logs may add to the cost of reading a base file."""
 _MAX_LOGS = 32
@@ -88,7 +88,7 @@ def _plan_and_execute(
     with context.compaction_mutex, ExitStack() as stack:
         with context.lock.held(verify_on_exit=True):  # or a busy writer would always get in first
             snapshot = Snapshot(context.current())
-            target = WriteTarget(context, snapshot, snapshot.schema)
+            target = WriteTarget(context, snapshot)
             slices = [one for one in choose(snapshot) if not target.pending.claims(one.group)]
             if not slices:
                 return None
@@ -133,7 +133,7 @@ def _is_costly(one: FileSlice) -> bool:
 def _spare_one_small_group(
     due: list[FileSlice], unclaimed: list[FileSlice], limit: int
 ) -> Iterator[FileSlice]:
-    """Yield the due slices, but for one if they are all of a partition's many small groups.
+    """Yield the due slices. If they include all of a partition's many small groups, skip one.
 
     New rows need a small group that is not being compacted, or they start yet another.
     """

@@ -47,12 +47,16 @@ from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.committer import CompactionPendingError
 from hudi_flight_engine.write.coordinator import WriteCoordinator
-from hudi_flight_engine.write.fingerprint import compute_fingerprint
-from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
-from hudi_flight_engine.write.request import Author, RequestOptions, ServiceChange, WriteRequest
-from hudi_flight_engine.write.retry import run_service, with_retries
+from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, WriteTarget
+from hudi_flight_engine.write.recovery import run_service, with_retries
+from hudi_flight_engine.write.request import (
+    Author,
+    RequestOptions,
+    ServiceChange,
+    WriteRequest,
+    compute_fingerprint,
+)
 from hudi_flight_engine.write.staged_files import StagedFiles
-from hudi_flight_engine.write.target import WriteTarget
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class EraseResult(WriteResult):
 
 def erase(
     context: TableContext,
-    writer: WriteCoordinator,
+    coordinator: WriteCoordinator,
     search: ErasureSearch,
     options: RequestOptions,
     arguments: object,
@@ -85,7 +89,7 @@ def erase(
         # The cache holds copies of the rows too.
         afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
         run_service(context, partial(_search_in_advance, search))
-        written = writer.write(request)
+        written = coordinator.write(request)
         # The write may have loaded the table anew.
         afterwards.callback(context.runtime.memory.evict_owner, context.current().incarnation)
         erasure = _prepare(context, search) if written.duplicate else change.erasure
@@ -190,25 +194,23 @@ class _Erasure:
 def _search_in_advance(search: ErasureSearch, context: TableContext) -> None:
     """Do most of the reading before the write is queued, so that no other write waits for it."""
     roll_back_dead_writes(context, context.current())
-    target = _build_target(context, Snapshot(context.current()))
+    target = WriteTarget(context, Snapshot(context.current()))
     memory = context.runtime.memory
     with memory.reserve_once(memory.working_bytes):
         search.run(target, parse_stored_files(list_folders(context.storage)))
 
 
 def _prepare(context: TableContext, search: ErasureSearch, *, dry_run: bool = False) -> _Erasure:
+    """Run `_Erasure.prepare` on the latest snapshot, outside the write queue."""
+
     def attempt(snapshot: Snapshot) -> _Erasure:
-        return _Erasure.prepare(_build_target(context, snapshot), search, dry_run=dry_run)
+        return _Erasure.prepare(WriteTarget(context, snapshot), search, dry_run=dry_run)
 
     return with_retries(context, attempt, may_hold_lock=not dry_run)
 
 
-def _build_target(context: TableContext, snapshot: Snapshot) -> WriteTarget:
-    return WriteTarget(context, snapshot, snapshot.schema)
-
-
 def _check_no_pending_writes(context: TableContext, planned: TableState, *, dry_run: bool) -> None:
-    """Prove, after the files were listed, that none of them is still being written."""
+    """Raise if any of the files that were just listed may still be being written."""
     now = context.current()
     if now.timeline.commits != planned.timeline.commits:
         raise RetryableConflictError("another writer committed while the files were being listed")
@@ -278,8 +280,8 @@ def _check_gone(context: TableContext, files: Sequence[StoredFile]) -> None:
 def _find_staged_parts(erasure: _Erasure) -> list[tuple[str, str]]:
     """Find the parts of staged transactions that hold the rows, each with its transaction."""
     context = erasure.target.context
-    # On a new snapshot, since the files of the plan's may be cleaned by now.
-    target = _build_target(context, Snapshot(context.current()))
+    # On a new snapshot, since the files that the erasure was planned on may be cleaned by now.
+    target = WriteTarget(context, Snapshot(context.current()))
     files, now = StagedFiles(context.storage), target.snapshot.checkpoint
 
     def holds(transaction: str, part: str) -> bool:
@@ -299,7 +301,7 @@ def _find_staged_parts(erasure: _Erasure) -> list[tuple[str, str]]:
 def _build_result(
     written: WriteResult, erasure: _Erasure, parts: list[tuple[str, str]]
 ) -> EraseResult:
-    warnings = tuple(_warnings(erasure, sorted({transaction for transaction, _ in parts})))
+    warnings = tuple(_list_warnings(erasure, sorted({transaction for transaction, _ in parts})))
     return EraseResult(
         **asdict(replace(written, warnings=(*warnings, *written.warnings))),
         num_files=len(erasure.found.files_with_rows) + len(parts),
@@ -307,7 +309,7 @@ def _build_result(
     )
 
 
-def _warnings(erasure: _Erasure, transactions: list[str]) -> Iterator[str]:
+def _list_warnings(erasure: _Erasure, transactions: list[str]) -> Iterator[str]:
     target = erasure.target
     for name in transactions:
         yield f'the transaction "{name}" loses the parts that hold the rows'

@@ -39,7 +39,7 @@ from hudi_flight_engine.format.avro_blocks import decode_data_block
 from hudi_flight_engine.format.base_files import open_parquet
 from hudi_flight_engine.format.file_names import BaseName, LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import BlockType, Header, read_blocks
-from hudi_flight_engine.read.decoder import LogFileBlock, MissingFileError
+from hudi_flight_engine.read.decoder import READABLE_BLOCKS, LogFileBlock, MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.plan import Filter
 from hudi_flight_engine.read.pruning import list_matching_slices
@@ -55,7 +55,7 @@ from hudi_flight_engine.timeline.file_system_view import (
     FileSlice,
 )
 from hudi_flight_engine.write.batch import parse_keys
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import WriteTarget
 
 _CHANGE_LOG = ".cdc"
 
@@ -86,6 +86,7 @@ class ErasureSearch:
         """The keys that were looked for, and whether any was there."""
 
     def run(self, target: WriteTarget, files: list[StoredFile]) -> SearchResult:
+        """Find the keys to erase, and which of these files hold any version of them."""
         if target.schema != self._schema:
             self._schema, self._matches = target.schema, {}
         predicate = None
@@ -294,7 +295,7 @@ def _read_log_blocks(reader: SnapshotReader, file: StoredFile) -> Iterator[LogFi
     if isinstance(file.name, LogName) and not file.is_change_log:
         log = DataFile(file.partition, file.name, file.size)
         for block in reader.decoder.contents(log).blocks:
-            if block.frame.type in (BlockType.AVRO, BlockType.PARQUET, BlockType.DELETE):
+            if block.frame.type in READABLE_BLOCKS:
                 yield block
             elif block.frame.type != BlockType.COMMAND:
                 raise CorruptError(f"{file.path} is damaged at byte {block.frame.start}")

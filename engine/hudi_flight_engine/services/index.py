@@ -93,7 +93,7 @@ from hudi_flight_engine.timeline.commit_metadata import WriteStat
 from hudi_flight_engine.timeline.file_system_view import DataFile, FileGroupId, FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.write.retry import run_service, with_retries
+from hudi_flight_engine.write.recovery import run_service, with_retries
 
 _FILE_ID_PREFIXES = {
     COLUMN_STATS: "col-stats",
@@ -168,7 +168,7 @@ def rebuild_indexes(context: TableContext) -> None:
     """Rebuild every index after an erasure. Old files hold erased keys, and bounds outlive rows."""
     run_service(context, _delete_undeclared)
     if names := supported_indexes(context.current().config):
-        _build(context, names, is_purge=True)
+        _build(context, names, after_erasure=True)
 
 
 def _drop_indexes(context: TableContext, names: Collection[str]) -> None:
@@ -203,23 +203,23 @@ def _delete_undeclared(context: TableContext) -> None:
 # Building
 
 
-def _build(context: TableContext, names: Sequence[str], *, is_purge: bool = False) -> None:
+def _build(context: TableContext, names: Sequence[str], *, after_erasure: bool = False) -> None:
     def attempt(_: Snapshot) -> None:
-        _build_once(context, names, is_purge=is_purge)
+        _build_once(context, names, after_erasure=after_erasure)
 
     roll_back_dead_writes(context, context.current())
     with_retries(context, attempt)
 
 
-def _build_once(context: TableContext, names: Sequence[str], *, is_purge: bool) -> None:
+def _build_once(context: TableContext, names: Sequence[str], *, after_erasure: bool) -> None:
     """Make one attempt at building indexes.
 
-    A purge, which follows an erasure, accepts even duplicate keys and changes no definition.
+    After an erasure, it accepts even duplicate keys and changes no definition.
     """
     memory = context.runtime.memory
     with memory.reserve_once(memory.working_bytes):
         with context.lock.held(verify_on_exit=True):
-            plan = _plan_build(context, names, is_purge)
+            plan = _plan_build(context, names, after_erasure)
         schema = choose_payload_schema(plan.view, plan.columns)
         builder = IndexBuilder(
             context, plan.snapshot, plan.group_counts, plan.columns, schema, plan.time
@@ -231,13 +231,13 @@ def _build_once(context: TableContext, names: Sequence[str], *, is_purge: bool) 
                 now = context.current()
                 with context.buffering() as buffer:
                     view = _catch_up(context, plan, builder, now)
-                    if builder.duplicate_key is not None and not is_purge:
+                    if builder.duplicate_key is not None and not after_erasure:
                         raise InvalidRequestError(
                             f'the key "{builder.duplicate_key}" is in the table twice, and a '
                             "record index has one place for each key"
                         )
                     _commit_files(context, plan, builder, view, now)
-                    if not is_purge:
+                    if not after_erasure:
                         _declare_indexes(buffer, plan, now)
                     may_be_committed = True
                     context.commit_buffered(now)
@@ -263,7 +263,7 @@ class _BuildPlan:
         return not self.group_counts.keys().isdisjoint(self.snapshot.config.metadata_partitions)
 
 
-def _plan_build(context: TableContext, names: Sequence[str], is_purge: bool) -> _BuildPlan:
+def _plan_build(context: TableContext, names: Sequence[str], after_erasure: bool) -> _BuildPlan:
     """Make the metadata table ready, and reserve the build's time. Needs the lock."""
     state = context.current()
     definitions, schema = IndexDefinitions.load(state.storage, state.config), Snapshot(state).schema
@@ -272,7 +272,7 @@ def _plan_build(context: TableContext, names: Sequence[str], is_purge: bool) -> 
         # A rebuild keeps the columns that it had, unless properties choose them.
         is_chosen = any(map(state.config.text, (STATS_COLUMN_LIST, MAX_STATS_COLUMNS)))
         is_new = COLUMN_STATS not in state.config.metadata_partitions
-        if not is_purge and (is_chosen or is_new):
+        if not after_erasure and (is_chosen or is_new):
             definitions = definitions.without(COLUMN_STATS, PARTITION_STATS)
         columns = choose_stats_columns(state.config, definitions, schema, schema)
     with context.buffering():

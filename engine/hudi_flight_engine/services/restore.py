@@ -1,8 +1,11 @@
-"""Restore: one new commit that makes a table's rows what they were at an earlier time.
+"""Going back to an earlier state of a table: restores, and the savepoints that keep one possible.
 
-History stays. The past and the present are compared by row identity, which is a row's key and
-commit sequence number. Rows that came since are deleted, rows that have gone are written again, and
-rows that are in both stay as they are, with their commit time.
+A restore is one new commit that makes the rows what they were, so history stays. The past and the
+present are compared by row identity, which is a row's key and commit sequence number. Rows that
+came since are deleted, rows that have gone are written again, and rows that are in both stay as
+they are, with their commit time.
+
+A savepoint marks a snapshot that the cleaner spares, whatever its age.
 """
 
 from __future__ import annotations
@@ -34,24 +37,33 @@ from hudi_flight_engine.cdc.matching import (
     join_identities,
     partition_by_key,
 )
-from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.context import TableContext, new_instant_time
 from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
+from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.keygen.buckets import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice, read_slice
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
 from hudi_flight_engine.schema.columns import RECORD_KEY
+from hudi_flight_engine.services.archive import move_to_archive
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
-from hudi_flight_engine.timeline.snapshot import Snapshot, TimeTravel
-from hudi_flight_engine.timeline.times import TimeLike
+from hudi_flight_engine.timeline.instants import (
+    SAVEPOINT,
+    Instant,
+    InstantState,
+    completed_instant,
+    write_instant,
+)
+from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot, TimeTravel
+from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.timeline.times import TimeLike, epoch_ms
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.partitioner import verified_buckets
-from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, combine_plans
+from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, WriteTarget, combine_plans
+from hudi_flight_engine.write.recovery import with_retries
 from hudi_flight_engine.write.request import Author, CommitOptions, ServiceChange, WriteRequest
-from hudi_flight_engine.write.retry import with_retries
-from hudi_flight_engine.write.target import WriteTarget
 
 _SOURCE = "source"
 """The column that says which of the compared file slices a row is from."""
@@ -64,7 +76,7 @@ _ReturningRows = tuple[FileSlice, RowSet]
 
 def restore(
     context: TableContext,
-    writer: WriteCoordinator,
+    coordinator: WriteCoordinator,
     as_of: TimeLike,
     dry_run: bool,
     options: CommitOptions,
@@ -73,12 +85,14 @@ def restore(
     """Restore the table to `as_of`, through the queue of writes. A dry run only counts rows."""
 
     def count(snapshot: Snapshot) -> WriteResult:
-        target = WriteTarget(context, snapshot, snapshot.schema)
+        target = WriteTarget(context, snapshot)
         counts = _RestorePlanner(target, as_of).difference.counts
         return WriteResult(None, None, *counts)
 
     request = WriteRequest.create(_RestoreChange(as_of), author, options, "restore", as_of)
-    return with_retries(context, count, may_hold_lock=False) if dry_run else writer.write(request)
+    return (
+        with_retries(context, count, may_hold_lock=False) if dry_run else coordinator.write(request)
+    )
 
 
 @dataclass(frozen=True)
@@ -182,7 +196,7 @@ class _RowDifference:
         self.counts = RowCounts()
         """What the restore inserts, updates and deletes."""
         self._step_bytes = target.runtime.memory.step_bytes
-        # With a fill mode, a late row changes values and leaves the sequence number alone.
+        # With a partial update mode, a late row changes values and keeps the sequence number.
         self._trusts_sequence_numbers = not target.config.merge_rules.partial_update_mode
         self._spill_file = SpillFile()
 
@@ -271,3 +285,93 @@ def _build_matcher(identities: RowSet, reader: SnapshotReader) -> Callable[[pa.T
         return found
 
     return matches
+
+
+# Savepoints
+
+
+@dataclass(frozen=True)
+class SavepointResult:
+    """The savepoint that was made or removed."""
+
+    requested_time: str
+    """The time of the commit that is saved; pass it as `as_of`."""
+    savepoints: tuple[str, ...]
+    """The times of all savepoints that the table has now."""
+
+
+def savepoint(
+    context: TableContext, as_of: TimeLike | None, message: str | None
+) -> SavepointResult:
+    """Save the snapshot of the commit at `as_of`, or of the latest, unless it is saved already."""
+    with context.lock.held():
+        state = context.current()
+        time = _commit_to_save(context, state, as_of)
+        inflight = Instant(time, SAVEPOINT, InstantState.INFLIGHT)
+        saved = state.timeline.of_action(SAVEPOINT)
+        if not any(one.requested == time and one.state is InstantState.COMPLETED for one in saved):
+            content = _encode_savepoint(context, state, time, message)
+            completion = completed_instant(inflight, new_instant_time(context, state), state.config)
+            with context.buffering() as buffer:
+                write_instant(buffer, state.config, inflight)
+                write_instant(buffer, state.config, completion, content)
+                context.commit_buffered(state)
+    return SavepointResult(time, tuple(sorted(state.timeline.savepoints | {time})))
+
+
+def remove_savepoint(context: TableContext, as_of: TimeLike) -> SavepointResult:
+    """Remove the savepoint at `as_of`, so that the cleaner may delete its files."""
+    with context.lock.held():
+        state = context.current()
+        timeline = state.timeline
+        time = TimeTravel(state, context.runtime.clock()).requested_time(as_of)
+        if time not in timeline.savepoints:
+            known = ", ".join(sorted(timeline.savepoints)) or "none"
+            raise InvalidRequestError(f"there is no savepoint at {time}; the table has {known}")
+        # Left alone, its commit would start the timeline, and later archived ones count as failed.
+        last_archived = next(state.history.archived_commits(), None)
+        if time in timeline.commits and last_archived and last_archived.requested > time:
+            move_to_archive(context, state, [timeline.commits[time]])
+            state = context.current()
+        own = [one for one in timeline.of_action(SAVEPOINT) if one.requested == time]
+        with context.buffering() as buffer:
+            buffer.delete(map(timeline.path, [own[0].in_state(InstantState.INFLIGHT), *own]))
+            context.commit_buffered(state)
+    return SavepointResult(time, tuple(sorted(timeline.savepoints - {time})))
+
+
+def _commit_to_save(context: TableContext, state: TableState, as_of: TimeLike | None) -> str:
+    """Find the last commit that was requested by `as_of`. It must be on the active timeline."""
+    commits = state.timeline.commits
+    limit = max(commits, default="")
+    if as_of is not None:
+        limit = TimeTravel(state, context.runtime.clock()).requested_time(as_of)
+    time = max((time for time in commits if time <= limit), default="")
+    if not time or (limit < state.timeline.start and limit != time):
+        raise InvalidRequestError(
+            f"only an active commit can be saved; the earliest is {state.timeline.start or 'none'}"
+        )
+    return time
+
+
+def _encode_savepoint(
+    context: TableContext, state: TableState, time: str, message: str | None
+) -> bytes:
+    """Encode the savepoint's file, which names every data file of the snapshot."""
+    snapshot = Snapshot(state, InstantRange(requested=time))
+    slices = snapshot.all_slices()
+    snapshot.check_retained(slices)
+    names: dict[str, list[str]] = {}
+    for one in slices:
+        names.setdefault(one.partition, []).extend(str(file.name) for file in one.files)
+    record = {
+        "savepointedBy": "hudi-flight",
+        "savepointedAt": epoch_ms(context.runtime.clock()),
+        "comments": message or "",
+        "partitionMetadata": {
+            partition: {"partitionPath": partition, "savepointDataFile": files}
+            for partition, files in names.items()
+        },
+        "version": 1,
+    }
+    return timeline_records.encode_avro(timeline_records.SAVEPOINT, record)

@@ -50,8 +50,7 @@ from hudi_flight_engine.timeline.retention import earliest_to_retain
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.times import epoch_ms
 from hudi_flight_engine.write.compactor import CompactionResult
-from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
-from hudi_flight_engine.write.retry import run_service, with_retries
+from hudi_flight_engine.write.recovery import FailedWriteCleaner, run_service, with_retries
 
 _IDLE_SECONDS = 300
 """The longest time between rounds. History expires, and servers die, with no write to say so."""
@@ -131,7 +130,7 @@ class TableServiceScheduler:
         return True
 
     def catch_up(self) -> None:
-        """Run a round now, on this thread, with the services that are resting too."""
+        """Run a round now, on this thread, even for the services that would still be paused."""
         if self._is_started:
             self._job(immediately=True)
 
@@ -235,7 +234,7 @@ class TableServiceScheduler:
             self._run_if_adopted(partial(compact_due_slices, background=background))
 
     def _compact_in_background(self) -> None:
-        """Compact, and then rest compaction alone: the other services cannot wait as long."""
+        """Compact, and then pause only compaction. The other services cannot wait that long."""
         started = time.monotonic()
         self._compact(background=True)
         now = time.monotonic()

@@ -44,7 +44,7 @@ from hudi_flight_engine.schema.coercion import cast_losslessly, coerce_rows
 from hudi_flight_engine.schema.columns import IS_DELETED, RECORD_KEY, Chunked
 from hudi_flight_engine.schema.infinity import keys_with_infinity_codes, tick_range
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import WriteTarget
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Carrying out the plan of a write: its instant, its data files, and its commit.
 
-`commit_plan` does all of that. `upsert` calls the same steps itself. The protocol that makes the
-commit atomic is in the `commit` package.
+Every write ends in `commit_plan`, which does all of that. The protocol that makes the commit atomic
+is in the `commit` package.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,8 +30,7 @@ from hudi_flight_engine.timeline.history import Sequences
 from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT, REPLACE_COMMIT, Instant
 from hudi_flight_engine.write.handles import WriteHandle
 from hudi_flight_engine.write.partitioner import assign_new_rows
-from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, WriteTarget
 
 _SMALL_WRITE_BYTES = 16 * MIB
 """A write this small keeps the lock from start to end, which costs less than taking it twice."""
@@ -62,19 +61,20 @@ def commit_plan(
     `check` runs under the table's lock, just before the commit.
     """
     plan = assign_new_rows(target, plan)
-    if is_no_op(target, plan, info):
-        record_no_op(target, plan, info)
+    if _is_no_op(target, plan, info):
+        _record_no_op(target, plan, info)
         return None
     if not _changes_table(target, plan):  # only a sequence moves, which needs no replace commit
         operation = plan.operation if plan.replaced is None else "INSERT"
         plan = WritePlan(operation, (), plan.counts, reads=plan.reads)
-    with begin_write(target, plan, info) as inflight:
+    with _begin_write(target, plan, info) as inflight:
         stats = write_file_groups(target, inflight, plan.edits)
-        metadata = build_commit_metadata(target, plan, info, stats)
+        metadata = _build_commit_metadata(target, plan, info, stats)
+        # Nothing is visible before this call, and without it the files are removed.
         return inflight.commit(metadata, target.schema, check=check)
 
 
-def is_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> bool:
+def _is_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> bool:
     """Whether a write changes no row, column or writer sequence, and so makes no commit."""
     if _changes_table(target, plan):
         return False
@@ -82,7 +82,7 @@ def is_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> bool:
     return all(state.sequences.get(writer) == new for writer, new in info.sequences.items())
 
 
-def record_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> None:
+def _record_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> None:
     """Remember the request ids of a write that made no commit, so that a repeat makes none."""
     if info.requests:
         read_write_set = _build_read_write_set(target, plan, info)
@@ -90,7 +90,9 @@ def record_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> None
 
 
 @contextmanager
-def begin_write(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> Iterator[InflightCommit]:
+def _begin_write(
+    target: WriteTarget, plan: WritePlan, info: CommitInfo
+) -> Iterator[InflightCommit]:
     """Put an inflight instant on the timeline. It is undone unless the block commits it."""
     _check_no_pending_service(target, plan)
     target.check_partitions({edit.partition for edit in plan.edits})
@@ -135,7 +137,7 @@ def write_file_groups(
         return list(written)
 
 
-def build_commit_metadata(
+def _build_commit_metadata(
     target: WriteTarget, plan: WritePlan, info: CommitInfo, stats: list[WriteStat]
 ) -> CommitMetadata:
     """Build the content of the completed instant."""

@@ -29,8 +29,7 @@ from hudi_flight_engine.timeline.plans import (
 )
 from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot
 from hudi_flight_engine.write.committer import write_file_groups
-from hudi_flight_engine.write.plan import FileGroupEdit
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import FileGroupEdit, WriteTarget
 
 
 @dataclass(frozen=True)

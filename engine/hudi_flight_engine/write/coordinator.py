@@ -34,14 +34,12 @@ from hudi_flight_engine.storage.locations import Location, open_storage
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.write.by_filter import plan_delete_where, plan_update
 from hudi_flight_engine.write.committer import commit_plan
-from hudi_flight_engine.write.failed_writes import FailedWriteCleaner
 from hudi_flight_engine.write.group_commit import MAX_GROUP_REQUESTS, CommitGroup
-from hudi_flight_engine.write.merge_into import plan_merge_into
 from hudi_flight_engine.write.overwrite import plan_overwrite
-from hudi_flight_engine.write.plan import WritePlan, combine_plans
+from hudi_flight_engine.write.plan import WritePlan, WriteTarget, combine_plans
 from hudi_flight_engine.write.precombine import precombine
+from hudi_flight_engine.write.recovery import POSSIBLE_CONFLICTS, Attempts, FailedWriteCleaner
 from hudi_flight_engine.write.request import (
     Author,
     DeleteByFilter,
@@ -56,8 +54,7 @@ from hudi_flight_engine.write.request import (
     WriteRows,
     reconcile_schema,
 )
-from hudi_flight_engine.write.retry import POSSIBLE_CONFLICTS, Attempts
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.row_level import plan_delete_where, plan_merge_into, plan_update
 from hudi_flight_engine.write.upsert import plan_append, plan_insert, plan_upsert, upsert
 
 _CANCELLATION_POLL_SECONDS = 0.05
@@ -67,7 +64,7 @@ Answer = WriteResult | BaseException
 
 
 class CommitListener(Protocol):
-    """Is told of each commit. That is the `TableServiceScheduler`, which lies a layer above."""
+    """What the coordinator needs of the `TableServiceScheduler`, which lies a layer above."""
 
     def after_commit(self, config: TableConfig) -> tuple[str, ...]:
         """Start what the commit has made due, and return warnings for the write's result."""
@@ -94,6 +91,7 @@ class WriteCoordinator:
         self._queue = _WriteQueue()
         self._last_config: TableConfig | None = None
         self._is_cold = not context.storage.is_local
+        """Whether the first write to an object store, which fills the caches, is yet to come."""
 
     def write(self, request: WriteRequest, turn: Turn | None = None) -> WriteResult:
         """Wait in the queue, commit a request, and return its result.
@@ -159,6 +157,7 @@ class WriteCoordinator:
         """Commit the request at the head of the queue, and answer all that shared its commit."""
         self._queue.wait_for_returning_writers()
         started = time.monotonic()
+        # If a shared commit fails, any of its requests may be to blame, so the leader tries alone.
         for may_share in (not turn.is_exclusive, False):
             answers: Sequence[Answer]
             try:
@@ -212,7 +211,7 @@ class WriteCoordinator:
     def _take_while_new(
         self, leader: WriteRequest, waiting: Sequence[WriteRequest], snapshot: Snapshot
     ) -> Iterator[WriteRequest]:
-        """Yield the first requests that are no repeats, and whose sequences hold in turn."""
+        """Yield the waiting requests, up to the first that is a repeat or has a wrong sequence."""
         state, now = snapshot.state, self._context.runtime.clock()
         sequences = {**state.sequences, **leader.sequence_update.new_sequences}
         for request in waiting:
@@ -327,10 +326,10 @@ def _answers_after_failure(group: CommitGroup | None, error: BaseException) -> l
 
 
 def _warm_caches(context: TableContext, state: TableState) -> None:
-    """Fetch at once what a first write would fetch in turn. An error is left to that write."""
+    """Fetch concurrently what a first write would fetch one by one. Errors are ignored."""
     with suppress(HudiError):
         snapshot = Snapshot(state)
-        target = WriteTarget(context, snapshot, snapshot.schema)
+        target = WriteTarget(context, snapshot)
         view, _ = concurrent_pair(
             context.storage, lambda: context.metadata.open_stored(state.config), target.sample
         )

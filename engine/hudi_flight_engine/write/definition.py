@@ -1,7 +1,11 @@
-"""Creating a table, and altering its columns and properties. Neither writes a data file."""
+"""Creating a table, altering its columns and properties, and dropping it.
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+None of these writes a data file. Of a drop, only the engine's part is here: the folder is moved or
+deleted by whoever owns it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -9,7 +13,12 @@ import pyarrow as pa
 from hudi_flight_engine.arrow.arrays import type_at
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.lock import LeaseLostError, check_clock_for_new_table
+from hudi_flight_engine.commit.lock import (
+    LOCK_FILE,
+    SPARK_LOCK_FILE,
+    LeaseLostError,
+    check_clock_for_new_table,
+)
 from hudi_flight_engine.config.properties_file import render_properties
 from hudi_flight_engine.config.property_rules import (
     TableDefinition,
@@ -18,12 +27,20 @@ from hudi_flight_engine.config.property_rules import (
     new_config,
 )
 from hudi_flight_engine.config.table_config import CREATED_HERE, PROPERTIES_FILE, TableConfig
-from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, did_you_mean
+from hudi_flight_engine.errors import (
+    AlreadyExistsError,
+    CorruptError,
+    InvalidRequestError,
+    StorageError,
+    UnsupportedError,
+    did_you_mean,
+)
 from hudi_flight_engine.keygen.buckets import Buckets
 from hudi_flight_engine.keygen.generator import check_key_columns
 from hudi_flight_engine.keygen.generator_types import generator_properties
 from hudi_flight_engine.metadata.indexes import check_requested_indexes
 from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.evolution import (
     alter_schema,
     columns_to_verify,
@@ -31,8 +48,10 @@ from hudi_flight_engine.schema.evolution import (
     rounding_changes,
 )
 from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.instants import InstantState, parse_instant
 from hudi_flight_engine.timeline.snapshot import CREATE_SCHEMA, Snapshot, past_schemas
 from hudi_flight_engine.timeline.table_properties import (
     read_properties,
@@ -40,8 +59,7 @@ from hudi_flight_engine.timeline.table_properties import (
     store_settings_copy,
 )
 from hudi_flight_engine.write.committer import CommitInfo, commit_plan
-from hudi_flight_engine.write.plan import WritePlan
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import WritePlan, WriteTarget
 
 
 def create_table(
@@ -86,7 +104,7 @@ def create_table(
     with suppress(RetryableConflictError), context.lock.held():
         repair_settings(context)
         snapshot = Snapshot(context.current())
-        target = WriteTarget(context, snapshot, snapshot.schema)
+        target = WriteTarget(context, snapshot)
         commit_plan(target, WritePlan("INSERT", (), RowCounts()), CommitInfo(users=[user]))
 
 
@@ -98,6 +116,9 @@ def _check_ordering(config: TableConfig, schema: pa.Schema) -> None:
             raise InvalidRequestError(f'the ordering column "{name}" is not in the schema{hint}')
         if pa.types.is_nested(kind) or pa.types.is_binary(kind):
             raise InvalidRequestError(f'the {kind} column "{name}" cannot order rows')
+
+
+# Altering
 
 
 @dataclass(frozen=True)
@@ -169,7 +190,7 @@ def _refuse_rounding(target: WriteTarget) -> None:
     snapshot = target.snapshot
     changes = rounding_changes(snapshot.schema, target.schema)
     columns = list(dict.fromkeys(path[0] for path in changes))
-    before = WriteTarget(target.context, snapshot, snapshot.schema)
+    before = WriteTarget(target.context, snapshot)
 
     def check(one: FileSlice) -> None:
         for piece in open_slice(before.reader, one, columns):
@@ -189,3 +210,49 @@ def _check_conversions(target: WriteTarget) -> None:
 
     if columns := columns_to_verify(target.snapshot.schema, target.schema):
         list(target.map_slices(count, target.snapshot.all_slices()))
+
+
+# Dropping
+
+
+@contextmanager
+def locked_for_drop(storage: Storage, runtime: Runtime) -> Iterator[None]:
+    """Hold a table's lock while the block removes the table's properties and the lock itself.
+
+    A table that nobody can lock must still be droppable: one that is damaged, or on a full disk.
+    Then the block runs without the lock.
+    """
+    storage.check_safe_to_write()
+    lock = TableContext(storage, runtime).lock
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock.held())
+        except (CorruptError, UnsupportedError):
+            pass
+        except StorageError:
+            if not storage.is_local:  # where no atomic rename protects the other writers
+                raise
+        yield
+        lock.abandon()
+
+
+def remove_locks(storage: Storage) -> None:
+    """Delete a dropped table's locks, so that it can be written at once if it is brought back."""
+    storage.delete([LOCK_FILE, SPARK_LOCK_FILE])
+    if storage.is_local:
+        storage.delete_folder(f"{LOCK_FILE}.d")
+
+
+def split_by_deletion_order(paths: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Split the files of a dropped table into those to delete first and the rest.
+
+    A reader may have seen the properties just before they went. It recognises a timeline that is
+    being taken apart by its lack of requested and inflight files, so those go before any file that
+    holds rows.
+    """
+    first: list[str] = []
+    rest: list[str] = []
+    for path in paths:
+        instant = parse_instant(path.rpartition("/")[2])
+        (first if instant and instant.state is not InstantState.COMPLETED else rest).append(path)
+    return first, rest

@@ -21,11 +21,15 @@ from hudi_flight_engine.timeline.instants import Instant
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.batch import KeyedBatch
 from hudi_flight_engine.write.committer import CommitInfo
-from hudi_flight_engine.write.plan import WritePlan, repeated_key_warnings, sum_row_counts
+from hudi_flight_engine.write.plan import (
+    WritePlan,
+    WriteTarget,
+    repeated_key_warnings,
+    sum_row_counts,
+)
 from hudi_flight_engine.write.precombine import check_rows
 from hudi_flight_engine.write.request import DeleteByKey, TableChange, WriteRequest, WriteRows
 from hudi_flight_engine.write.staged_files import StagedFiles
-from hudi_flight_engine.write.target import WriteTarget
 
 MAX_GROUP_REQUESTS = 256
 _MAX_GROUP_BYTES = 8 * MIB
@@ -50,7 +54,7 @@ class CommitGroup:
         """Let the first few of the waiting requests share the leader's commit, if they can."""
         if not waiting:
             return
-        target = WriteTarget(self._context, snapshot, snapshot.schema)
+        target = WriteTarget(self._context, snapshot)
         members = _check_members(target, [self.leader, *waiting])
         if len(members) < 2:
             return
@@ -161,6 +165,6 @@ def _is_delete(change: TableChange) -> bool:
 
 
 def _warn_of_repeats(change: TableChange, num_repeats: int) -> tuple[str, ...]:
-    """Deleting a key twice loses nothing, and the batches of a stream may well repeat one."""
+    """Warn of repeated keys. They are harmless in a delete, and expected in a stream."""
     is_stream = isinstance(change, WriteRows) and change.batch_sizes
     return () if is_stream or _is_delete(change) else repeated_key_warnings(num_repeats)

@@ -51,8 +51,7 @@ from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join_path
 from hudi_flight_engine.timeline.commit_metadata import WriteStat
 from hudi_flight_engine.timeline.file_system_view import FileSlice
-from hudi_flight_engine.write.plan import FileGroupEdit
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import FileGroupEdit, WriteTarget
 
 _BLOCK_BYTES = 24 * MIB
 """The most rows in a log block, which a reader decodes whole."""
@@ -74,7 +73,9 @@ class WriteHandle:
     number: int
     """Its position among the commit's edits, which keeps sequence numbers apart."""
     _num_outdated: int = 0
-    _outdated: list[pa.Table] = field(default_factory=list)
+    """How many stored rows a rewrite has left out, because they are updated or deleted."""
+    _outdated_rows: list[pa.Table] = field(default_factory=list)
+    """Those rows themselves, if a change log needs them."""
 
     def write(self) -> WriteStat:
         """Write the file, and return its entry for the commit metadata."""
@@ -82,11 +83,9 @@ class WriteHandle:
         if self.inflight.indexes:
             for removals in self.edit.removals:
                 self._record_key_event(removals[KEY], KeyEvent.REMOVED)
-        return (
-            self._write_log_file(current)
-            if current and not self.edit.rewrite
-            else self._write_base_file()
-        )
+        if current and not self.edit.rewrite:
+            return self._write_log_file(current)
+        return self._write_base_file()
 
     def _write_base_file(self) -> WriteStat:
         edit = self.edit
@@ -105,7 +104,9 @@ class WriteHandle:
         )
         if not (self._captures_changes and edit.current and self._changes_rows):
             return stat
-        before = pa.concat_tables([self.target.reader.full_schema.empty_table(), *self._outdated])
+        before = pa.concat_tables(
+            [self.target.reader.full_schema.empty_table(), *self._outdated_rows]
+        )
         return replace(
             stat, change_logs=_write_change_log(self.target, self.inflight, edit, before)
         )
@@ -179,7 +180,7 @@ class WriteHandle:
             outdated = is_outdated(rows)
             self._num_outdated += int(outdated.sum())
             if self._captures_changes and outdated.any():
-                self._outdated.append(filter_rows(rows, outdated))
+                self._outdated_rows.append(filter_rows(rows, outdated))
             if self.edit.outdated and self.inflight.indexes:
                 self._record_key_event(
                     rows[RECORD_KEY].filter(pa.array(outdated)), KeyEvent.REMOVED

@@ -29,7 +29,7 @@ from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.write.batch import KeyedBatch, refuse_key_collisions, tag_batch
 from hudi_flight_engine.write.handles import match_changed_keys
 from hudi_flight_engine.write.partitioner import group_new_rows
-from hudi_flight_engine.write.plan import FileGroupEdit, PlanBuilder, WritePlan
+from hudi_flight_engine.write.plan import FileGroupEdit, PlanBuilder, WritePlan, WriteTarget
 from hudi_flight_engine.write.precombine import (
     batches_in_steps,
     check_whole_rows,
@@ -37,7 +37,6 @@ from hudi_flight_engine.write.precombine import (
     needs_steps,
 )
 from hudi_flight_engine.write.request import StaticOverwrite, WriteRows
-from hudi_flight_engine.write.target import WriteTarget
 
 
 def plan_overwrite(target: WriteTarget, change: WriteRows | StaticOverwrite) -> WritePlan:

@@ -27,8 +27,13 @@ from hudi_flight_engine.schema.columns import FILE_NAME, RECORD_KEY
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.write.batch import KeyedBatch, TaggedBatch
-from hudi_flight_engine.write.plan import FileGroupEdit, InsertLocation, WritePlan, sum_row_counts
-from hudi_flight_engine.write.target import WriteTarget
+from hudi_flight_engine.write.plan import (
+    FileGroupEdit,
+    InsertLocation,
+    WritePlan,
+    WriteTarget,
+    sum_row_counts,
+)
 
 SMALL_GROUPS_WITH_LOGS = 4
 """How many a partition may collect before new rows join one, which merges its logs early."""

@@ -1,22 +1,118 @@
-"""The plan of a write: what it will do, file group by file group.
+"""The plan of a write: the table that it is made for, and what it will do to each file group.
 
 A write is planned in full before any file is written. A plan's rows may be on disk, so that a
 write of any size fits in memory.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import Indices, Mask
+from hudi_flight_engine.arrow.arrays import Indices, Mask, take, top_level_columns
+from hudi_flight_engine.commit.conflicts import PendingServices
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.keygen.buckets import bucket_of_file
+from hudi_flight_engine.keygen.generator import KeyGenerator
+from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spill import RowSet, SpillFile
+from hudi_flight_engine.schema.columns import FILE_NAME, PARTITION_PATH, RECORD_KEY
+from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.snapshot import Snapshot
+
+_SAMPLE_ROWS = 100
+Result = TypeVar("Result")
+
+_ON_READ_WARNING = (
+    "this table's schema has changed in a way that needs column ids: "
+    "Spark must read and write it with hoodie.schema.on.read.enable=true"
+)
 
 InsertLocation = tuple[str, int | None]
 """A partition, and the bucket in it if the table has buckets."""
+
+
+class WriteTarget:
+    """The table as one attempt at a write sees it. Every step of the write is given one.
+
+    `schema` is the one that the write will commit, by default the snapshot's. `dropped_columns` are
+    those that it was sent and leaves out.
+    """
+
+    def __init__(
+        self,
+        context: TableContext,
+        snapshot: Snapshot,
+        schema: TableSchema | None = None,
+        dropped_columns: tuple[str, ...] = (),
+    ) -> None:
+        schema = snapshot.schema if schema is None else schema
+        self.context = context
+        self.runtime = context.runtime
+        self.snapshot = snapshot
+        self.config = snapshot.config
+        self.schema = schema
+        self.dropped_columns = dropped_columns
+        self.changes_schema = schema != snapshot.schema
+        if self.changes_schema:
+            self.runtime.limits.check_schema(schema.arrow)
+        self.warnings = (_ON_READ_WARNING,) if self.changes_schema and schema.on_read else ()
+        self.reader = SnapshotReader(snapshot, context.runtime.memory, schema)
+
+    @cached_property
+    def pending(self) -> PendingServices:
+        """The compactions and clusterings that are planned and not finished."""
+        return PendingServices(self.snapshot.state)
+
+    @cached_property
+    def keys(self) -> KeyGenerator:
+        return KeyGenerator.for_table(self.config, self.schema.arrow, self.sample)
+
+    def check_partitions(self, written: Collection[str]) -> None:
+        """Raise if writing to these partitions would pass a limit on their number."""
+        self.runtime.limits.check_partitions(written, self.snapshot.state.files.partitions)
+
+    def new_file_id(self) -> str:
+        while True:
+            file_id = f"{self.runtime.new_uuid()}-0"
+            if bucket_of_file(file_id) is None:  # or the table could pass for a bucketed one
+                return file_id
+
+    def sample(self) -> pa.Table | None:
+        """A few stored rows of one file group, to learn how keys and paths are spelled."""
+        with suppress(_NoRowsError):
+            return self.reader.cache.get(("sample", self.schema), self._read_sample)
+        return None
+
+    def map_slices(
+        self, work: Callable[[FileSlice], Result], slices: Iterable[FileSlice]
+    ) -> Iterator[Result]:
+        """Run `work` on each file slice in parallel, and yield the results in order."""
+        return self.runtime.map(work, slices, self.context.storage, lambda one: one.size)
+
+    def _read_sample(self) -> pa.Table:
+        named = top_level_columns(*self.config.key, *self.config.partition_by)
+        columns = [RECORD_KEY, PARTITION_PATH, FILE_NAME]
+        columns += [name for name in named if name in self.schema.arrow.names]
+        for partition in self.snapshot.partitions():
+            for one in self.snapshot.slices(partition):
+                unmerged = replace(one, logs=()) if one.base else one
+                pieces = open_slice(self.reader, unmerged, columns)
+                for rows in (rows for piece in pieces for rows in piece):
+                    return take(rows, np.arange(min(rows.num_rows, _SAMPLE_ROWS)))
+        raise _NoRowsError
+
+
+class _NoRowsError(Exception):
+    """The table has no row to sample. It is raised, so that the cache does not remember it."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +218,7 @@ class PlanBuilder:
         self._file: SpillFile | None = None
 
     def add(self, plan: WritePlan, *, spill: bool | None = None) -> None:
-        """Add a plan. Unless `spill` decides, rows go to disk once they fill a step of memory."""
+        """Add a plan. Unless `spill` decides, rows past `MemoryBudget.step_bytes` go to disk."""
         self._nbytes += plan.nbytes
         if spill is None:
             spill = self._nbytes > self._runtime.memory.step_bytes
@@ -155,7 +251,7 @@ class PlanBuilder:
 
 
 def combine_plans(operation: str, plans: Iterable[WritePlan], runtime: Runtime) -> WritePlan:
-    """Join plans for different keys into one. Past a step of memory, their rows go to disk."""
+    """Join plans for different keys into one, with a `PlanBuilder`."""
     builder = PlanBuilder(operation, runtime)
     for plan in plans:
         builder.add(plan)

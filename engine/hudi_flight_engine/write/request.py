@@ -1,4 +1,4 @@
-"""A write as it was asked for: the change, its options, and its author.
+"""A write as it was asked for: the change, its options, its author and its fingerprint.
 
 A `WriteRequest` is plain data. It stays the same through the queue and through every attempt,
 and may be committed by another caller's thread.
@@ -8,25 +8,34 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TypedDict
+from typing import Any, TypedDict
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 
+from hudi_flight_engine.arrow.arrays import consolidate, type_at
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.config.table_config import TableConfig
-from hudi_flight_engine.errors import ConflictError, InvalidRequestError
+from hudi_flight_engine.config.table_config import SCHEMA_STRATEGIES, TableConfig
+from hudi_flight_engine.errors import ConflictError, InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.read.plan import Filter
-from hudi_flight_engine.runtime.spool import RowData
-from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY, SEQUENCE_NUMBER
-from hudi_flight_engine.schema.evolution import ReconciledSchema
+from hudi_flight_engine.runtime.spill import CHUNK_BYTES
+from hudi_flight_engine.runtime.spool import RowData, read_in_steps
+from hudi_flight_engine.schema.columns import (
+    LIST_TYPES,
+    PARTITION_PATH,
+    RECORD_KEY,
+    SEQUENCE_NUMBER,
+)
+from hudi_flight_engine.schema.evolution import ReconciledSchema, evolve_schema
 from hudi_flight_engine.timeline.history import Sequences
-from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.fingerprint import compute_fingerprint
-from hudi_flight_engine.write.plan import WritePlan
-from hudi_flight_engine.write.target import WriteTarget, reconcile_columns, require_columns
+from hudi_flight_engine.timeline.snapshot import Snapshot, past_schemas
+from hudi_flight_engine.write.plan import WritePlan, WriteTarget
 
 _MAX_REQUEST_ID_LENGTH = 256
 _MAX_WRITER_ID_LENGTH = 256
@@ -34,6 +43,8 @@ _MAX_SEQUENCE = 2**63 - 1
 _MAX_WRITERS = 10_000
 """Every commit lists them all, and none is ever forgotten."""
 _ROW_OPERATIONS = ("append", "upsert", "delete", "overwrite", "overwrite_table")
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 ACTION = "the action"
 """The column that holds a row's `RowAction`. No column of a table has a space in its name."""
@@ -93,7 +104,7 @@ class Author:
     def check_cancelled(self) -> None:
         """Raise if the author no longer wants the write.
 
-        It is asked only while the write waits in the table's queue, and on any thread.
+        It is called only while the write waits in the table's queue, and on any thread.
         """
 
 
@@ -152,10 +163,13 @@ class WriteRequest:
         return cls.create(rows, author, rest, operation, content, partial, strategy, drop)
 
     def planning_bytes(self, step_bytes: int) -> int:
-        """The memory to reserve: rows are planned a step at a time, in a few times their size."""
+        """The memory that planning needs: a few times the size of the rows it takes at once."""
         if isinstance(self.change, WriteRows | StaticOverwrite | MergeInto):
             return 4 * min(step_bytes, self.change.data.nbytes)
         return 2 * step_bytes
+
+
+# The kinds of change
 
 
 @dataclass(frozen=True)
@@ -289,24 +303,7 @@ TableChange = (
 )
 
 
-def reconcile_schema(
-    context: TableContext, snapshot: Snapshot, request: WriteRequest
-) -> WriteTarget:
-    """Compare the columns that a request brings with the table's, and pick the schema to commit."""
-    match change := request.change:
-        case WriteRows():
-            reconciled = change.reconcile(snapshot)
-        case StaticOverwrite():
-            reconciled = WriteRows("overwrite", change.data).reconcile(snapshot)
-        case MergeInto(data=data) if data.num_rows:
-            columns = data.schema.remove(data.schema.get_field_index(ACTION))
-            reconciled = reconcile_columns(snapshot, columns)
-        case _:
-            reconciled = ReconciledSchema(snapshot.schema)
-    target = WriteTarget(context, snapshot, reconciled.schema, reconciled.dropped)
-    if target.changes_schema and target.config.schema_strategy != "merge":
-        request.author.check_may_alter()
-    return target
+# Writer sequences
 
 
 @dataclass(frozen=True)
@@ -377,3 +374,155 @@ def check_sequence(sequence: object) -> int:
     if type(sequence) is not int or not 0 <= sequence <= _MAX_SEQUENCE:
         raise InvalidRequestError(f"a sequence is an integer from 0 to 2^63 - 1, not {sequence!r}")
     return sequence
+
+
+# The request's columns and the table's
+
+
+def reconcile_schema(
+    context: TableContext, snapshot: Snapshot, request: WriteRequest
+) -> WriteTarget:
+    """Compare the columns that a request brings with the table's, and pick the schema to commit."""
+    match change := request.change:
+        case WriteRows():
+            reconciled = change.reconcile(snapshot)
+        case StaticOverwrite():
+            reconciled = WriteRows("overwrite", change.data).reconcile(snapshot)
+        case MergeInto(data=data) if data.num_rows:
+            columns = data.schema.remove(data.schema.get_field_index(ACTION))
+            reconciled = reconcile_columns(snapshot, columns)
+        case _:
+            reconciled = ReconciledSchema(snapshot.schema)
+    target = WriteTarget(context, snapshot, reconciled.schema, reconciled.dropped)
+    if target.changes_schema and target.config.schema_strategy != "merge":
+        request.author.check_may_alter()
+    return target
+
+
+def reconcile_columns(
+    snapshot: Snapshot, sent: pa.Schema, strategy: str | None = None, drop_unknown: bool = False
+) -> ReconciledSchema:
+    """Return the schema under which the table takes these columns, by a schema strategy."""
+    config = snapshot.config
+    if strategy not in (None, *SCHEMA_STRATEGIES):
+        raise InvalidRequestError(f'schema_strategy is "enforce" or "merge", not "{strategy}"')
+    if strategy == "merge" and drop_unknown:
+        raise InvalidRequestError('drop_unknown_columns goes with the schema strategy "enforce"')
+    return evolve_schema(
+        snapshot.schema,
+        sent,
+        merge=not drop_unknown and (strategy or config.schema_strategy) == "merge",
+        drop_unknown=drop_unknown,
+        protected=config.protected_columns,
+        allow_on_read=config.allows_schema_on_read,
+        past=lambda: past_schemas(snapshot.state),
+    )
+
+
+def require_columns(sent: pa.Schema, names: Sequence[str], role: str) -> None:
+    """Raise unless all these columns were sent. `role` says what they are, for the message."""
+    for name in names:
+        if type_at(sent, name) is None:
+            raise SchemaMismatchError(f'the rows lack the {role} column "{name}"')
+
+
+# Fingerprints
+
+
+def compute_fingerprint(*arguments: object) -> str:
+    """Hash a request's rows and values, to tell a repeat from another use of its request id.
+
+    Fingerprints are stored with the table and compared by other servers. So they depend only on
+    what was asked for, and not on the process, on how rows were cut into batches, or on their
+    encoding.
+    """
+    text = json.dumps(arguments, sort_keys=True, default=_as_json)
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, RowData):
+        return _summarize_rows(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    # The order of a set differs from process to process.
+    return sorted(map(repr, value)) if isinstance(value, Set) else repr(value)
+
+
+def _summarize_rows(data: RowData) -> object:
+    """Hash rows. Their order counts, since the last of a key wins. That of columns does not."""
+    if not data.num_rows:
+        return []
+    hashes = _ColumnHashes()
+    for rows in read_in_steps(data, CHUNK_BYTES):
+        for batch in consolidate(rows).to_batches():
+            for name, values in zip(batch.schema.names, batch.columns, strict=True):
+                hashes.add((name,), values)
+    return data.num_rows, sorted(data.schema.names), hashes.digests()
+
+
+class _ColumnHashes:
+    """Running hashes of each column's values, lengths and nulls, at every depth of nesting."""
+
+    def __init__(self) -> None:
+        self._hashes: dict[tuple[str, ...], xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
+        self._num_values: dict[tuple[str, ...], int] = defaultdict(int)
+
+    def digests(self) -> list[tuple[tuple[str, ...], str]]:
+        return sorted((path, running.hexdigest()) for path, running in self._hashes.items())
+
+    def add(self, path: tuple[str, ...], values: Any) -> None:
+        values = _decoded(values)
+        start = self._num_values[path]
+        self._num_values[path] += len(values)
+        if values.null_count:  # the bytes under a null may be anything
+            nulls = np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False))
+            self._hashes[*path, "nulls"].update((nulls + start).data)
+            values = values.drop_null()
+        if len(values):
+            self._add_present(path, values)
+
+    def _add_present(self, path: tuple[str, ...], values: Any) -> None:
+        kind = values.type
+        if kind in _TEXT or kind in _BYTES:
+            self._add_strings((*path, "text" if kind in _TEXT else "bytes"), values)
+        elif isinstance(kind, LIST_TYPES):
+            lengths = values.value_lengths().to_numpy().astype(np.int32, copy=False)
+            self._hashes[*path, "lengths"].update(lengths.data)
+            self.add((*path, "items"), values.flatten())
+        elif isinstance(kind, pa.StructType):
+            for child, column in zip(kind, values.flatten(), strict=True):
+                self.add((*path, "field", child.name), column)
+        elif isinstance(kind, pa.UnionType):
+            return  # no table can store one, so the column is refused or dropped
+        elif kind == pa.bool_():
+            self._hashes[*path, "bool"].update(values.to_numpy(zero_copy_only=False).data)
+        else:
+            width = kind.byte_width
+            own = values.buffers()[1].slice(values.offset * width, len(values) * width)
+            self._hashes[*path, str(kind)].update(own)
+
+    def _add_strings(self, path: tuple[str, ...], values: Any) -> None:
+        is_small = values.type in (pa.string(), pa.binary())
+        values = values if is_small else values.cast(pa.large_binary())
+        _, offset_buffer, text = values.buffers()
+        width = 4 if is_small else 8
+        offsets = np.frombuffer(offset_buffer, f"i{width}", len(values) + 1, width * values.offset)
+        self._hashes[*path, "lengths"].update(np.diff(offsets).astype(np.int32, copy=False).data)
+        self._hashes[path].update(memoryview(text or b"")[offsets[0] : offsets[-1]])
+
+
+def _decoded(values: Any) -> Any:
+    """Return the same values in a plain layout, with a map as the list of its entries."""
+    kind = values.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _decoded(values.storage)
+    if isinstance(kind, pa.DictionaryType):
+        return _decoded(values.dictionary).take(values.indices)
+    if isinstance(kind, pa.RunEndEncodedType):
+        return _decoded(pc.call_function("run_end_decode", [values]))
+    if isinstance(kind, pa.MapType):
+        return values.view(pa.list_(kind.field(0)))
+    if kind in (pa.string_view(), pa.binary_view()):
+        return values.cast(pa.large_string() if kind in _TEXT else pa.large_binary())
+    return values

@@ -1,4 +1,4 @@
-"""Committing the batches of a stream, less those that its writer has committed before.
+"""Committing the batches of a stream, and skipping those that its writer has committed before.
 
 Batches apply in order, and share one commit where they can. A commit is made between them where a
 batch takes values from the row that an earlier one left:
@@ -53,6 +53,8 @@ class StreamResult(WriteResult):
 
 
 class _BatchRange(NamedTuple):
+    """Where one batch lies among the collected rows, and the sequence that it was sent with."""
+
     start: int
     num_rows: int
     sequence: int | None

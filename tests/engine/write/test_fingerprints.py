@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from hudi_flight_engine.write.fingerprint import compute_fingerprint
+from hudi_flight_engine.write.request import compute_fingerprint
 
 STRUCT = pa.struct([("a", pa.string()), ("b", pa.list_(pa.int8()))])
 CHOICES = {
@@ -36,7 +36,7 @@ def cut_anywhere(values, kind, rng):
 @pytest.mark.parametrize("kind", CHOICES, ids=str)
 def test_rows_have_one_fingerprint_only_if_they_are_equal(kind, combines, monkeypatch):
     if not combines:
-        monkeypatch.setattr("hudi_flight_engine.write.fingerprint.consolidate", lambda rows: rows)
+        monkeypatch.setattr("hudi_flight_engine.write.request.consolidate", lambda rows: rows)
     rng, seen = random.Random(str(kind)), {}
     for _ in range(100):
         values = rng.choices([None, *CHOICES[kind]], k=rng.randint(1, 4))

@@ -1,14 +1,23 @@
-"""Planning a `MergeInto`: row actions that update, move and delete particular rows, or insert.
+"""Planning row-level writes, which update or delete particular stored rows.
 
-This is how SQL's UPDATE, DELETE and MERGE are written. Unlike an upsert, an action names one stored
-row, even among duplicates of its key, and applies whatever its ordering value.
+Unlike an upsert, such a write can change one row among the duplicates of a key, and applies
+whatever its ordering value. It names its rows in one of two ways:
+
+- By row actions (`plan_merge_into`), which is how SQL's UPDATE, DELETE and MERGE are written. Each
+  row is found again by its key.
+- By a filter (`plan_delete_where`, `plan_update`). The filter is evaluated slice by slice, so each
+  row's file group is known, and a rewrite just evaluates it again. That needs no shuffle, and on
+  copy-on-write no index look-up. It also works where keys do not: in a copy-on-write table whose
+  merger is Java code, and among rows that are alike in every meta column.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -23,17 +32,29 @@ from hudi_flight_engine.arrow.arrays import (
     filter_rows,
     group_positions,
     positions_in,
+    rebatch,
     repeat_value,
     take,
     to_mask,
+    top_level_columns,
 )
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
+from hudi_flight_engine.expr.clauses import Predicate, parse_assignments, parse_filter
+from hudi_flight_engine.index.lookup import KeyLocations, KeySearch, find_versions
 from hudi_flight_engine.read.file_group_reader import check_mergeable, open_slice
-from hudi_flight_engine.read.merger import KEY, VersionKind
+from hudi_flight_engine.read.merger import KEY, VersionKind, marked_as_deleted
+from hudi_flight_engine.read.plan import Filter
+from hudi_flight_engine.read.pruning import list_matching_slices, prune_slices
 from hudi_flight_engine.runtime.sorting import Shuffle
-from hudi_flight_engine.runtime.spill import RowPicker
+from hudi_flight_engine.runtime.spill import RowPicker, RowSet
 from hudi_flight_engine.runtime.spool import RowData, read_in_steps
-from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY, SEQUENCE_NUMBER
+from hudi_flight_engine.schema.coercion import coerce_rows
+from hudi_flight_engine.schema.columns import (
+    META_COLUMNS,
+    PARTITION_PATH,
+    RECORD_KEY,
+    SEQUENCE_NUMBER,
+)
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.write.batch import (
@@ -46,10 +67,15 @@ from hudi_flight_engine.write.batch import (
 )
 from hudi_flight_engine.write.handles import match_changed_keys
 from hudi_flight_engine.write.partitioner import assign_file_groups
-from hudi_flight_engine.write.plan import FileGroupEdit, PlanBuilder, WritePlan
+from hudi_flight_engine.write.plan import (
+    FileGroupEdit,
+    PlanBuilder,
+    WritePlan,
+    WriteTarget,
+    combine_plans,
+)
 from hudi_flight_engine.write.precombine import keep_winners
 from hudi_flight_engine.write.request import ACTION, ROW_IDENTITY, RowAction
-from hudi_flight_engine.write.target import WriteTarget
 from hudi_flight_engine.write.upsert import plan_insert, plan_upsert
 
 
@@ -91,9 +117,9 @@ def row_ids(rows: pa.Table) -> pa.ChunkedArray[pa.StringScalar]:
 
 
 def _group_by_key(target: WriteTarget, data: RowData) -> Iterator[pa.Table]:
-    """Yield checked actions a step of memory at a time, with all those on a key together.
+    """Yield checked actions in tables that fit in memory, with all those on a key together.
 
-    New rows of a table with no key have no record key yet, and come apart from the others.
+    New rows of a table with no key have no record key yet, and come in separate tables.
     """
     step = target.runtime.memory.step_bytes
     shuffle = Shuffle(data.nbytes, step * 3 // 4) if data.nbytes > step else None
@@ -112,6 +138,7 @@ def _group_by_key(target: WriteTarget, data: RowData) -> Iterator[pa.Table]:
 def _plan_batch(
     target: WriteTarget, row_actions: _ActionBatch, duplicates: _DuplicateKeys
 ) -> Iterator[WritePlan]:
+    """Plan one table from `_group_by_key`: as an append, an upsert, or changes to stored rows."""
     if row_actions.batch.rows[RECORD_KEY].null_count:
         if (row_actions.actions < RowAction.MOVE).any():
             raise UnsupportedError(f"changing a stored row whose {RECORD_KEY} is null")
@@ -166,9 +193,8 @@ def _plan_changed_keys(
         yield duplicates.plan(row_actions.select_if(is_duplicated[codes]))
         tagged = tag_batch(target, tagged.batch.select_if(~is_duplicated))
     plan = assign_file_groups(target, tagged)
-    if (
-        target.config.merge_rules.partial_update_mode
-    ):  # a reader would put old values in place of the nulls set here
+    if target.config.merge_rules.partial_update_mode:
+        # Merging a log, a reader would put old values in place of the nulls set here.
         edits = [replace(edit, rewrite=True) if edit.updates else edit for edit in plan.edits]
         plan = replace(plan, edits=edits)
     yield replace(plan, counts=_count_actions(actions))
@@ -333,3 +359,105 @@ class _DuplicateKeys:
             for stored in piece
         ]
         return pa.concat_tables([reader.full_schema.empty_table().select(columns), *found])
+
+
+# Deletes and updates by filter
+
+
+def plan_delete_where(target: WriteTarget, condition: Filter) -> WritePlan:
+    """Plan to delete the rows that match a filter."""
+    predicate = parse_filter(condition, target.reader.full_schema, now=target.runtime.clock())
+
+    def plan(current: FileSlice, rows: pa.Table) -> WritePlan:
+        versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
+        locations = _locate_keys(target, current, versions)
+        rewrite = locations is None or bool(locations.is_duplicated.any())
+        edit = replace(
+            _start_edit(current, predicate, rewrite), removals=RowSet.from_table(versions)
+        )
+        return WritePlan("DELETE", [edit], RowCounts(deletes=rows.num_rows))
+
+    columns = top_level_columns(RECORD_KEY, *target.reader.ordering, *sorted(predicate.columns))
+    plans = starmap(plan, _read_matches(target, predicate, columns))
+    return replace(combine_plans("DELETE", plans, target.runtime), reads=None, by_row=True)
+
+
+def plan_update(
+    target: WriteTarget, values: Mapping[str, str], condition: Filter | None
+) -> WritePlan:
+    """Plan to give columns the values of SQL expressions, in the rows that match a filter."""
+    schema, rules = target.reader.full_schema, target.config.merge_rules
+    now = target.runtime.clock()
+    predicate = parse_filter("TRUE" if condition is None else condition, schema, now=now)
+    assignments = parse_assignments(values, schema, now=now)
+    _check_settable(target, assignments.targets)
+    unchanged = set(schema.names) - set(top_level_columns(*assignments.targets))
+
+    def plan(current: FileSlice, old: pa.Table) -> WritePlan:
+        columns = [*target.schema.arrow.names, RECORD_KEY]
+        rows = coerce_rows(assignments.apply(old), target.schema, columns, stored=unchanged)
+        check_ordering(target, rows)
+        if marked_as_deleted(rows, rules).any():
+            raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")
+        versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)
+        # In a partial update mode, a reader would put old values back in place of these nulls.
+        locations = None if rules.partial_update_mode else _locate_keys(target, current, versions)
+        rewrite = locations is None or bool(
+            (locations.is_duplicated | locations.log_would_lose).any()
+        )
+        edit = replace(_start_edit(current, predicate, rewrite), updates=RowSet.from_table(rows))
+        return WritePlan("UPSERT", [edit], RowCounts(updates=rows.num_rows))
+
+    plans = starmap(plan, _read_matches(target, predicate, schema.names))
+    return replace(combine_plans("UPSERT", plans, target.runtime), reads=None, by_row=True)
+
+
+def _start_edit(current: FileSlice, predicate: Predicate, rewrite: bool) -> FileGroupEdit:
+    """Start the edit of a file group whose matching rows go."""
+
+    def outdated(rows: pa.Table) -> Mask:
+        return to_mask(predicate.evaluate(rows))
+
+    return FileGroupEdit(*current.group, current, rewrite=rewrite, outdated=outdated)
+
+
+def _read_matches(
+    target: WriteTarget, predicate: Predicate, columns: list[str]
+) -> Iterator[tuple[FileSlice, pa.Table]]:
+    """Yield the matching rows, a batch at a time. Those of a slice come in their stored order."""
+
+    def read(one: FileSlice) -> Iterator[tuple[FileSlice, pa.Table]]:
+        pieces = open_slice(target.reader, one, columns, predicate)
+        matching = (rows.filter(predicate.evaluate(rows)) for piece in pieces for rows in piece)
+        for rows in rebatch(matching, target.reader.batch_bytes):
+            yield one, rows
+
+    slices = prune_slices(target.reader, predicate, list_matching_slices(target.reader, predicate))
+    sources = {read(one): one.size for one in slices}
+    storage = target.context.storage
+    with closing(target.runtime.interleave(sources, storage, sources.__getitem__)) as matches:
+        yield from matches
+
+
+def _locate_keys(
+    target: WriteTarget, current: FileSlice, versions: pa.Table
+) -> KeyLocations | None:
+    """Look keys up in one slice, to learn whether a log can change them. None on copy-on-write."""
+    if not target.config.merge_on_read:
+        return None
+    check_mergeable(target.reader)
+    search = KeySearch(versions, np.arange(versions.num_rows), [current])
+    return KeyLocations(find_versions(target.reader, target.runtime, versions, [search]), versions)
+
+
+def _check_settable(target: WriteTarget, names: frozenset[str]) -> None:
+    """Refuse to set a column that decides a row's identity or its file group."""
+    config = target.config
+    roles = {"meta": META_COLUMNS, "key": config.key, "partition": config.partition_by}
+    for role, fixed in roles.items():
+        for column in fixed:
+            if any(f"{column}.".startswith(f"{name}.") for name in names):
+                raise InvalidRequestError(
+                    f'an update cannot set the {role} column "{column}"; '
+                    "delete the rows and write them again"
+                )
