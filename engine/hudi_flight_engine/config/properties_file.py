@@ -33,7 +33,7 @@ def render_properties(entries: Mapping[str, str]) -> bytes:
 
 
 def _decode(data: bytes) -> str:
-    """Java writes Latin-1. An editor that saves another encoding says so with a leading mark."""
+    """Decode Latin-1, which Java writes, unless a byte order mark names another encoding."""
     if data.startswith(codecs.BOM_UTF8):
         return data.decode("utf-8-sig", "replace")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -129,7 +129,7 @@ def new_config(
     config.check_readable()
     config.check_writable()
     check_service_properties(config)
-    bloom_settings(config)  # refuses bad ones
+    bloom_settings(config)  # raises for a bad setting
     if config.merge_rules.java_merger:
         raise UnsupportedError(f"{config.merge_rules.java_merger}, which is Java code")
     if definition.global_keys and not config.global_keys:
@@ -164,7 +164,7 @@ def changed_config(config: TableConfig, changes: Mapping[str, str | None]) -> Ta
     changed = TableConfig({name: value for name, value in merged.items() if value is not None})
     changed.check_writable()
     check_service_properties(changed)
-    bloom_settings(changed)  # refuses bad ones
+    bloom_settings(changed)  # raises for a bad setting
     return changed
 
 

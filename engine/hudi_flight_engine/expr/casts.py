@@ -9,6 +9,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from hudi_flight_engine.arrow.arrays import repeat_value
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr.tree import (
     Constant,
@@ -31,14 +32,13 @@ from hudi_flight_engine.expr.types import (
     is_number_type,
     is_ordered_type,
     is_time_type,
-    null_array,
     pc,
     promote_types,
-    repeat_scalar,
     rescale_decimals,
     text_to_decimals,
     widen_decimals,
 )
+from hudi_flight_engine.schema.columns import nulls
 from hudi_flight_engine.schema.infinity import parse_infinities
 from hudi_flight_engine.schema.leaf_casts import cast_leaf
 
@@ -99,7 +99,7 @@ def is_text_literal(expression: Expression) -> bool:
 
 def choose_time_type(text: Expression, beside: pa.DataType) -> pa.DataType:
     """Return the type in which to parse text that is compared with a time, so none is lost."""
-    word = pc.utf8_trim_whitespace(repeat_scalar(fold_constant(text).value, 1))
+    word = pc.utf8_trim_whitespace(repeat_value(fold_constant(text).value, 1))
     return TIMESTAMP if parse_infinities(word, beside).null_count else beside
 
 
@@ -201,7 +201,7 @@ def _does_not_fit(value: str, to: pa.DataType) -> InvalidRequestError:
 def _choose_kernel(source: pa.DataType, to: pa.DataType) -> Callable[..., Values] | None:
     """Return the function that casts between two types, or None if there is no such cast."""
     if pa.types.is_null(source):
-        return lambda values, to: null_array(len(values), to)
+        return lambda values, to: nulls(len(values), to)
     if not (is_ordered_type(source) and is_ordered_type(to)):
         return None
     if to == pa.string():

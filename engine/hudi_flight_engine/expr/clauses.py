@@ -52,7 +52,6 @@ from hudi_flight_engine.expr.functions import (
 from hudi_flight_engine.expr.tree import (
     NULL,
     TRUE,
-    ColumnPath,
     ColumnReference,
     Expression,
     NumberLiteral,
@@ -64,6 +63,7 @@ from hudi_flight_engine.expr.tree import (
 )
 from hudi_flight_engine.expr.types import Values, describe_type, is_ordered_type, pc, promote_types
 from hudi_flight_engine.schema.column_types import parse_type
+from hudi_flight_engine.schema.columns import ColumnPath
 
 _TERM_OPERATORS: dict[str, Callable[[Expression, Expression], Expression]] = {
     **{operator: partial(compare, operator) for operator in ("=", "!=", "<", "<=", ">", ">=")},

@@ -1,7 +1,7 @@
 """Conditions: three-valued logic, CASE, comparisons and IN.
 
 Comparisons of a column with constants are what prunes files. The constant is converted to the
-column's type, never the reverse, so that it can be held against the column's statistics. An operand
+column's type, never the reverse, so that it can be compared with the column's statistics. An operand
 raises an error only for the rows that need its value.
 """
 
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from hudi_flight_engine.arrow.arrays import repeat_value
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.expr.casts import (
     cast,
@@ -29,7 +30,6 @@ from hudi_flight_engine.expr.casts import (
 )
 from hudi_flight_engine.expr.tree import (
     NULL,
-    ColumnPath,
     ColumnReference,
     Constant,
     Expression,
@@ -54,12 +54,11 @@ from hudi_flight_engine.expr.types import (
     is_number_type,
     is_ordered_type,
     is_time_type,
-    null_array,
     pc,
     promote_types,
-    repeat_scalar,
     steps_since_epoch,
 )
+from hudi_flight_engine.schema.columns import ColumnPath, nulls
 
 _NEGATIONS = {"!=": "=", ">=": "<", "<=": ">"}
 _MIRRORS = {"=": "=", "<": ">", ">": "<"}
@@ -168,8 +167,8 @@ class Case(Expression):
         super().__init__(self._results[0].type, [*self._conditions, *self._results])
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
-        remaining = repeat_scalar(pa.scalar(True), rows.num_rows)
-        result = null_array(rows.num_rows, self.type)
+        remaining = repeat_value(pa.scalar(True), rows.num_rows)
+        result = nulls(rows.num_rows, self.type)
         for when, then in zip(self._conditions, self._results, strict=False):
             taken = pc.and_kleene(remaining, evaluate_where(when, rows, remaining))
             result = pc.if_else(taken, evaluate_where(then, rows, taken), result)
@@ -305,7 +304,7 @@ class _ConstantComparison(_ConstantTest):
         return compare_values(self._operator, self._operand.evaluate(rows), self._value)
 
     def _passing_values(self) -> Values | None:
-        return repeat_scalar(self._value, 1) if self._operator == "=" else None
+        return repeat_value(self._value, 1) if self._operator == "=" else None
 
     def _outcomes_between(self, low: SortKey, high: SortKey) -> PossibleOutcomes:
         if self._operator == "<":

@@ -41,7 +41,6 @@ from hudi_flight_engine.expr.tree import (
 from hudi_flight_engine.expr.types import (
     HALF_UP,
     LOCAL_TIMESTAMP,
-    MAX_PRECISION,
     MICROS_PER_DAY,
     TIMESTAMP,
     Values,
@@ -55,6 +54,7 @@ from hudi_flight_engine.expr.types import (
     promote_types,
     widen_decimals,
 )
+from hudi_flight_engine.schema.column_types import MAX_PRECISION
 
 _OPERATOR_KERNELS = {
     "+": "add_checked",

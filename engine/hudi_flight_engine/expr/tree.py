@@ -19,19 +19,19 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
+from hudi_flight_engine.arrow.arrays import repeat_value
 from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
 from hudi_flight_engine.expr.types import (
-    MAX_PRECISION,
     TIMESTAMP,
     Values,
     describe_type,
     is_ordered_type,
     is_time_type,
-    null_array,
     pc,
-    repeat_scalar,
     steps_since_epoch,
 )
+from hudi_flight_engine.schema.column_types import MAX_PRECISION
+from hudi_flight_engine.schema.columns import ColumnPath, nulls
 from hudi_flight_engine.schema.infinity import infinity_codes, replace_infinities, tick_range
 
 # BETWEEN, NULLIF and others repeat an operand, so a short text can mean a huge tree.
@@ -44,8 +44,6 @@ _NUMBER_PATTERN = re.compile(
 
 _ONE_ROW = pa.record_batch({"": pa.nulls(1)})
 
-#: A top-level column, then the struct fields below it.
-ColumnPath: TypeAlias = tuple[str, ...]
 #: A rank, then a value. The rank places the unbounded ends and NaN.
 SortKey: TypeAlias = tuple[int, Any]
 _BELOW_ALL: SortKey = (-1, 0)
@@ -177,7 +175,7 @@ class Constant(Expression):
         self.value = value
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
-        return repeat_scalar(self.value, rows.num_rows)
+        return repeat_value(self.value, rows.num_rows)
 
 
 NULL = Constant(pa.nulls(1)[0])
@@ -272,7 +270,7 @@ class KernelCall(Expression):
         self._name = name
         self._kernel = kernel
         self._operands = operands
-        trial = self._run([null_array(1, operand.type) for operand in operands])
+        trial = self._run([nulls(1, operand.type) for operand in operands])
         super().__init__(trial.type, operands)
         self.may_fail = True
 

@@ -14,12 +14,11 @@ import pyarrow as pa
 import pyarrow.compute
 
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.schema.column_types import type_name
+from hudi_flight_engine.schema.column_types import MAX_PRECISION, type_name
 from hudi_flight_engine.schema.leaf_casts import cast_decimal
 
 Values: TypeAlias = "pa.Array[Any]"
 
-MAX_PRECISION = 38
 TIMESTAMP = pa.timestamp("us", tz="UTC")
 LOCAL_TIMESTAMP = pa.timestamp("us")
 MICROS_PER_DAY = 86_400_000_000
@@ -41,16 +40,6 @@ pc = cast(_ArrayKernels, pyarrow.compute)
 The published stubs reject Python scalars as arguments, and take an array of unknown type for a
 scalar.
 """
-
-
-def null_array(count: int, type: pa.DataType) -> Values:
-    values: Values = pa.nulls(count, type)  # type: ignore[call-overload]
-    return values
-
-
-def repeat_scalar(value: pa.Scalar[Any], count: int) -> Values:
-    values: Values = pa.repeat(value, count)  # type: ignore[call-overload]
-    return values
 
 
 def steps_since_epoch(time: pa.Scalar[Any]) -> int:

@@ -46,7 +46,7 @@ _SYNC_MARKER = bytes(16)
 _LENGTH_FIELD = "_hoodie_record_length"
 _READABLE_VERSIONS = (1, 2, 3)
 _OS_ERROR = re.compile(r"(?:\(os error |\bOs \{ code: )(\d+)")
-"""How Rust spells an error of the operating system. DataFusion passes on only the text."""
+"""How Rust prints an error of the operating system. DataFusion passes on only the text."""
 _DECODER_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._serve()"
 
 _decoder_process: _DecoderProcess | None = None
@@ -217,7 +217,7 @@ def encode_data_block(rows: pa.Table, schema_text: str) -> bytes:
 
 
 def encode_values(values: AnyArray) -> pa.LargeBinaryArray:
-    """Return the Avro bytes of each number, time, boolean, text or bytes. None may be null."""
+    """Return the Avro bytes of numbers, times, booleans, text or bytes, which have no nulls."""
     array: Any = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     if array.type in (pa.string(), pa.large_binary()):
         return join_binary([encode_values(pc.binary_length(array)), array.cast(pa.large_binary())])

@@ -256,7 +256,7 @@ class _Location(NamedTuple):
 def _walk_entries(data: Bytes, key_ends: Indices) -> tuple[Indices, list[_Location]]:
     """Walk on from the ends of keys. Return where the entries end, and where their values are.
 
-    What is no entry ends past the data.
+    A candidate that is not an entry ends past the data.
     """
     branches, at = read_varints(data, _skip_optional_text(data, key_ends))
     is_list = branches == _Branch.LIST

@@ -73,7 +73,7 @@ class LogName(NamedTuple):
 
 
 def log_token(instant: str) -> str:
-    """Make a write token that spells the instant, as `DATE-0-TIME`, for a version 6 log.
+    """Make a write token that holds the instant, as `DATE-0-TIME`, for a version 6 log.
 
     The name of such a log does not otherwise tell which instant wrote it, so a listing could take
     the log of an unfinished write for data. Hudi wants three 32-bit numbers. Its own first one, a

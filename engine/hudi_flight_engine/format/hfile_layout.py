@@ -163,7 +163,7 @@ def read_payload(data: Sliceable, entry: IndexEntry, magic: bytes, trailer: Trai
 
 
 def _decode_root(payload: bytes, count: int) -> Iterator[IndexEntry]:
-    """Decode the root. It may have thousands of entries, so short ones go without a `Cursor`."""
+    """Decode the root. It may have thousands of entries, so short ones skip the `BlockCursor`."""
     end, head_size = 0, _SHORT_HEAD.size
     for _ in range(count):
         start = end + head_size
@@ -214,6 +214,8 @@ class HFileBlock(NamedTuple):
 
 
 class _BlockHeader(NamedTuple):
+    """The fields that start every block, in the order of `_HEADER`."""
+
     magic: bytes
     size_after_header: int
     payload_size: int

@@ -54,7 +54,7 @@ class KeyGenerator:
         cls, config: TableConfig, schema: pa.Schema, stored: Callable[[], pa.Table | None]
     ) -> KeyGenerator:
         """Infer a table's formats. `stored` loads a few rows with their meta columns, or None."""
-        generator_type(config)  # refuses one that is Java code
+        generator_type(config)  # refuses a generator that is a user's own Java class
         if not config.has_meta_fields:
             # Such a table is only ever read, and stores no keys or paths to learn from.
             return cls(_infer_key_format(config, schema, None), None)
@@ -80,7 +80,7 @@ class KeyGenerator:
         return self._require_path_format().format(rows, strict=True)
 
     def partition_ids(self, rows: pa.Table, columns: Sequence[str]) -> tuple[list[str], Codes]:
-        """As `partition_paths`, for some partition columns, but no two values share a string."""
+        """Like `partition_paths` for some of the columns, but no two values share a string."""
         return self._require_path_format().exact(columns).format(rows, strict=False)
 
     def _require_path_format(self) -> PathFormat:
@@ -350,7 +350,7 @@ def _with_empty_placeholder(text: Chunked) -> Chunked:
 
 
 def _may_be_ambiguous(text: Chunked) -> bool:
-    """Check the raw bytes, which is many times quicker than the regex that it usually spares."""
+    """Whether a column needs the regex. Checking its raw bytes is many times quicker."""
     if text.null_count or _has_empty(text) or pc.any(pc.starts_with(text, "__")).as_py():
         return True
     return any(b"," in bytes(raw_bytes(chunk)[0]) for chunk in text.chunks)

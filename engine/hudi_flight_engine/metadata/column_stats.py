@@ -359,15 +359,15 @@ def _wrapper_branch(wrapper: str) -> str:
 
 
 def decode_file_bounds(data_type: pa.DataType, fields: Fields, count: int) -> pa.Table:
-    """Decode `count` records of `column_stats` as `decode_bounds` does, and add `IS_TIGHT`."""
+    """Decode `count` records of `column_stats` as `_decode_bounds` does, and add `IS_TIGHT`."""
     field = partial(_stats_field, fields, count)
     is_tight = to_mask(field("isTightBound", pa.bool_()))
     is_from_values = is_tight | to_mask(pc.equal(field("totalSize", pa.int64()), _ZERO))
-    bounds = decode_bounds(data_type, fields, is_from_values)
+    bounds = _decode_bounds(data_type, fields, is_from_values)
     return bounds.append_column(IS_TIGHT, pa.array(is_tight))
 
 
-def decode_bounds(data_type: pa.DataType, fields: Fields, is_from_values: Mask) -> pa.Table:
+def _decode_bounds(data_type: pa.DataType, fields: Fields, is_from_values: Mask) -> pa.Table:
     """Return `LOW`, `HIGH`, `HAS_NULL`, `HAS_VALUE` and `COUNT`, as far as each can be trusted.
 
     Hudi copies most statistics from Parquet footers, and does not notice where a footer has none:
@@ -379,8 +379,8 @@ def decode_bounds(data_type: pa.DataType, fields: Fields, is_from_values: Mask) 
     value_counts = np.asarray(field("valueCount", pa.int64()).fill_null(0))
     null_counts = np.asarray(field("nullCount", pa.int64()).fill_null(-1))
     value_counts = np.where(to_mask(field("isDeleted", pa.bool_())), 0, value_counts)
-    low = _decode_bound(data_type, fields, count, "minValue")
-    high = _decode_bound(data_type, fields, count, "maxValue")
+    low = _decode_min_or_max(data_type, fields, count, "minValue")
+    high = _decode_min_or_max(data_type, fields, count, "maxValue")
 
     has_values = (null_counts >= 0) & (null_counts < value_counts)
     is_bounded = has_values & to_mask(pc.less_equal(low, high))  # which NaN is not
@@ -420,7 +420,7 @@ def _may_omit_row_groups(fields: Fields, low: Any, high: Any, null_counts: Any) 
     return np.zeros(len(low), np.bool_)
 
 
-def _decode_bound(data_type: pa.DataType, fields: Fields, count: int, name: str) -> Any:
+def _decode_min_or_max(data_type: pa.DataType, fields: Fields, count: int, name: str) -> Any:
     """Decode the minima or the maxima. Null where a record is of another type than the column."""
     field = partial(_stats_field, fields, count)
     ordinals = np.asarray(field("valueType.typeOrdinal", pa.int64()).fill_null(_UNTYPED))
@@ -503,12 +503,12 @@ def partition_stats_records(
 
 
 def decode_partition_bounds(data_type: pa.DataType, fields: Fields, count: int) -> pa.Table:
-    """Decode `count` records as `decode_bounds` does.
+    """Decode `count` records as `_decode_bounds` does.
 
     The bounds of floats and strings are always unknown. Hudi can get those of a file wrong, and a
     merged range no longer shows whether one of its files was suspect.
     """
-    bounds = decode_bounds(data_type, fields, is_from_values=np.zeros(count, np.bool_))
+    bounds = _decode_bounds(data_type, fields, is_from_values=np.zeros(count, np.bool_))
     if pa.types.is_floating(data_type) or data_type == pa.string():
         return unknown_bounds(data_type, count).append_column(COUNT, bounds[COUNT])
     return bounds

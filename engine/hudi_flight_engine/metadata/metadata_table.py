@@ -60,7 +60,7 @@ class MetadataTable:
     def __init__(self, storage: Storage, direct: Storage | None = None) -> None:
         """If `storage` buffers a commit's changes, `direct` takes the files too large for that."""
         self.deltas_since_compaction: int | None = None
-        """As `record_instant` last counted them, to spare `maintain` a listing."""
+        """The count that `record_instant` last saw, which spares `maintain` a listing."""
         self.postponed_until = 0
         """How many deltacommits a costly compaction of the indexes is waiting for."""
         self.awaits_compaction = False

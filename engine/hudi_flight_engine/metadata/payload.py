@@ -21,6 +21,7 @@ from fastavro.types import Schema
 
 from hudi_flight_engine.errors import as_corrupt
 from hudi_flight_engine.format.timeline_records import Record
+from hudi_flight_engine.schema.avro import compact_json
 from hudi_flight_engine.schema.columns import META_COLUMNS
 
 AVRO_NAMESPACE = "org.apache.hudi.avro.model"
@@ -120,7 +121,7 @@ def new_payload_schema(table_version: int) -> str:
         secondary = _record("HoodieSecondaryIndexInfo", isDeleted=_BOOLEAN_FIELD)
         fields["SecondaryIndexMetadata"] = _optional(secondary)
     schema = _record("HoodieMetadataRecord", **fields)
-    return _to_json(schema | {"namespace": AVRO_NAMESPACE})
+    return compact_json(schema | {"namespace": AVRO_NAMESPACE})
 
 
 @lru_cache(maxsize=8)
@@ -128,7 +129,7 @@ def without_meta_fields(schema: str) -> str:
     """Return the schema as commit metadata holds it, without Hudi's meta columns."""
     parsed = json.loads(schema)
     fields = [field for field in parsed["fields"] if field["name"] not in META_COLUMNS]
-    return _to_json(parsed | {"fields": fields})
+    return compact_json(parsed | {"fields": fields})
 
 
 def _column_stats(table_version: int) -> Record:
@@ -206,7 +207,3 @@ def _required(avro_type: Any) -> Record:
 
 def _optional(*types: Any) -> Record:
     return {"type": ["null", *types], "default": None}
-
-
-def _to_json(schema: Record) -> str:
-    return json.dumps(schema, separators=(",", ":"))

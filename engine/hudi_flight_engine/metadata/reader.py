@@ -371,7 +371,7 @@ class _FileBytes:
         if self.content is not None:
             return self.content
         ranged = RangedFile(self.folder, self.file.path, self.file.size)
-        ranged.hold(ranges)
+        ranged.prefetch(ranges)
         return ranged
 
 

@@ -29,7 +29,6 @@ from hudi_flight_engine.arrow.arrays import (
     with_column,
 )
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
-from hudi_flight_engine.expr.tree import ColumnPath
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.metadata.column_stats import (
     COUNT,
@@ -51,7 +50,7 @@ from hudi_flight_engine.metadata.view import MetadataFolder, MetadataView, open_
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
-from hudi_flight_engine.schema.columns import META_COLUMNS
+from hudi_flight_engine.schema.columns import META_COLUMNS, ColumnPath
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
 from hudi_flight_engine.timeline.file_system_view import AnyFile, BaseFile

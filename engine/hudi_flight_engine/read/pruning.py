@@ -30,7 +30,7 @@ from hudi_flight_engine.arrow.arrays import (
     top_level_columns,
 )
 from hudi_flight_engine.expr.clauses import Predicate
-from hudi_flight_engine.expr.tree import ColumnPath, ColumnRange, Ranges
+from hudi_flight_engine.expr.tree import ColumnRange, Ranges
 from hudi_flight_engine.keygen.partition_paths import partition_ranges
 from hudi_flight_engine.metadata.column_stats import (
     COUNT,
@@ -65,7 +65,7 @@ from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.threads import concurrent_map
-from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY
+from hudi_flight_engine.schema.columns import PARTITION_PATH, RECORD_KEY, ColumnPath
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.history import TableHistory
 

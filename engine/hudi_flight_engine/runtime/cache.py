@@ -180,6 +180,8 @@ class DiskCache:
 
 
 class _TableOnDisk:
+    """An entry of the `DiskCache`: one table in a temporary file of its own."""
+
     nbytes = 1 << 20
     """The same for all, since it is the number of open files that is limited."""
 

@@ -187,6 +187,8 @@ class MemoryBudget:
 
 
 class _ThreadState(threading.local):
+    """Whether the current thread is inside `reserve_once`, or inside `under_reservation`."""
+
     has_reserved = False
     is_under_reservation = False
 

@@ -159,7 +159,10 @@ class Runtime:
 
 
 class _ReadAhead(Generic[Item, Result]):
-    """The work that one call has under way: `min_items` of any size, or up to `max_items` small."""
+    """The items that one call of `map` or `interleave` has started and not yet yielded.
+
+    There is room for `min_items` of any size, and for up to `max_items` if they are small.
+    """
 
     def __init__(
         self, executor: Executor, min_items: int, max_items: int, size: Callable[[Item], int]

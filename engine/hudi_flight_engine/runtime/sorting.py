@@ -217,7 +217,7 @@ def _read_words(keys: Any, start: int) -> NDArray[np.uint64]:
 
 
 def _join_small_tables(tables: Iterable[pa.Table], min_bytes: int) -> Iterator[pa.Table]:
-    """Unlike `rebatch`, this never cuts a table, so the entries of a key stay together."""
+    """Join small tables. Unlike `rebatch` it cuts none, so the entries of a key stay together."""
     waiting, size = [], 0
     for table in tables:
         waiting.append(table)

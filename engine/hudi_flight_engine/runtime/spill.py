@@ -200,6 +200,8 @@ class SpilledPartitions:
 
 @dataclass(frozen=True)
 class _Run:
+    """The rows of one `SpilledPartitions.add`, in the order of their partitions."""
+
     chunks: RowSet
     counts: Numbers
     """How many of the rows each partition has."""

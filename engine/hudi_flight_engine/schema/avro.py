@@ -183,7 +183,7 @@ class _AvroPrinter:
         self._defined: dict[str, SchemaNode] = {}
 
     def type(self, column: SchemaNode, namespace: str, field: str = "") -> Any:
-        """`namespace` is the full name of the record that holds `field`."""
+        """Return a node's Avro type. `namespace` is the full name of the record with `field`."""
         if column.kind is NodeKind.LIST:
             return {"type": "array", "items": self._union(column.children[0], namespace, field)}
         if column.kind is NodeKind.MAP:
@@ -197,7 +197,10 @@ class _AvroPrinter:
         return self._named(column, avro) if isinstance(avro, dict) and "name" in avro else avro
 
     def _named(self, column: SchemaNode, avro: dict[str, Any]) -> Any:
-        """Avro defines a name once: the same type refers back, and another takes a new name."""
+        """Return a named type's definition, or only its name if it is defined already.
+
+        Avro defines a name once, so a different type of the same name gets a new one.
+        """
         full_name = _full_name(avro["name"], avro["namespace"])
         if (earlier := self._defined.get(full_name)) is not None:
             if (earlier.leaf, earlier.children) == (column.leaf, column.children):

@@ -131,7 +131,7 @@ class _Caster:
     def _cast(
         self, values: Array, column: SchemaNode, path: ColumnPath, parent_nulls: int
     ) -> Array:
-        """`parent_nulls` counts the nulls that only stand in for a null parent."""
+        """Cast one node. `parent_nulls` counts the nulls that only stand in for a null parent."""
         values = decoded(values)
         if not column.optional and values.null_count > parent_nulls:
             raise _BadValueError(f'column "{dotted(path)}" is required, but has a null')
@@ -215,7 +215,7 @@ def to_storage_types(rows: pa.Table, schema: TableSchema) -> pa.Table:
 def _to_storage_type(
     values: Array, column: SchemaNode, path: ColumnPath, parent_nulls: int
 ) -> Array:
-    """`parent_nulls` counts the nulls that only stand in for a null parent."""
+    """Cast one node. `parent_nulls` counts the nulls that only stand in for a null parent."""
     if not column.optional and values.null_count > parent_nulls:
         raise SchemaMismatchError(f'column "{dotted(path)}" is required, but has a null')
     to = column.storage_field.type
@@ -234,7 +234,10 @@ def _to_storage_type(
 
 
 def _without_validity(values: Array, children: list[Array]) -> Array:
-    """The Parquet writer refuses nulls in a required field, even those that a parent hides."""
+    """Drop an array's null bitmap.
+
+    The Parquet writer refuses nulls in a required field, even those that a parent hides.
+    """
     buffers: list[Any] = [None, *values.buffers()[1 : values.type.num_buffers]]
     if isinstance(values, pa.MapArray):
         children = [values.values]

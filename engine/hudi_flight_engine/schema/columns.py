@@ -247,12 +247,12 @@ def is_bytes(data_type: pa.DataType) -> bool:
 
 
 def nulls(count: int, data_type: pa.DataType) -> Array:
-    """`pa.nulls`, whose stubs take no type that is only known at run time."""
+    """Call `pa.nulls`, whose stubs reject a type that is known only at run time."""
     result: Array = pa.nulls(count, cast(Any, data_type))
     return result
 
 
 def chunked(chunks: Sequence[Array], data_type: pa.DataType) -> Chunked:
-    """`pa.chunked_array`, whose stubs take no type that is only known at run time."""
+    """Call `pa.chunked_array`, whose stubs reject a type that is known only at run time."""
     result: Chunked = pa.chunked_array(chunks, cast(Any, data_type))
     return result

@@ -18,7 +18,9 @@ _FIRST_DAY, _DAY_AFTER_LAST = -719_162, 2_932_897
 _TICKS_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
 
 _DAY_CODES = (-(2**31), 1 - 2**31, -2_147_472_691), (2**31 - 1, -2_147_472_692)
-"""DuckDB and PostgreSQL use the extremes. Debezium's overflow as it counts them from 1970."""
+"""The dates that other systems store for `-infinity`, and those for `infinity`. DuckDB and
+PostgreSQL use the extremes of an int. Debezium's codes overflow, since it counts them from 1970.
+"""
 _JDBC_CODES = {
     "us": ((-9_223_372_036_832_400_000,), (9_223_372_036_825_200_000,)),
     "ms": (
@@ -26,7 +28,7 @@ _JDBC_CODES = {
         (9_223_372_036_825_200_000, 9_223_372_036_825_200),
     ),
 }
-"""Those of PostgreSQL's JDBC driver, and so of Debezium, by unit."""
+"""The timestamps that PostgreSQL's JDBC driver, and so Debezium, stores for them, by unit."""
 
 
 class OutOfYearsError(pa.ArrowInvalid):
@@ -103,8 +105,8 @@ def infinity_codes(data_type: pa.DataType) -> tuple[tuple[int, ...], tuple[int, 
 def keys_with_infinity_codes(keys: Chunked) -> Iterator[Chunked]:
     """Yield the record keys as each other system would write them for infinite timestamps."""
     kind = pa.timestamp("us")
-    (least, duckdbs, jdbcs), (most, jdbcs_most) = infinity_codes(kind)
-    for codes in ((duckdbs, most), (least, most), (jdbcs, jdbcs_most)):
+    (least, duckdb_least, jdbc_least), (most, jdbc_most) = infinity_codes(kind)
+    for codes in ((duckdb_least, most), (least, most), (jdbc_least, jdbc_most)):
         coded = keys
         for end, code in zip(tick_range(kind), codes, strict=True):
             coded = pc.replace_substring_regex(coded, rf"(^|:){end}(,|$)", rf"\1{code}\2")

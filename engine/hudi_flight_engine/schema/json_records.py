@@ -70,7 +70,7 @@ def narrow_if_lossless(array: Array, target: pa.DataType) -> Array:
 
 
 def _prints_the_same(single: Array, double: Array) -> bool:
-    """No float is exactly 0.1, but the nearest one prints as 0.1, so nothing is lost."""
+    """Whether floats print as these doubles do, as the nearest float to 0.1 prints as 0.1."""
     printed = single.cast(pa.string()).cast(pa.float64())
     exact = single.cast(pa.float64())
     same = pc.or_(pc.or_(pc.equal(printed, double), pc.equal(exact, double)), pc.is_nan(double))
@@ -218,7 +218,7 @@ def _require_type(kind: type, value: Any) -> Any:
 
 
 def _parse_integer(value: Any) -> int | float:
-    """A whole number stays exact, however it is written. A fraction may widen the column."""
+    """Parse a whole number exactly, however it is written. A fraction may widen the column."""
     if hasattr(value, "digits"):
         exact = Decimal(value.digits)
         if -(2**63) <= exact < 2**63 and exact == exact.to_integral_value():

@@ -132,7 +132,10 @@ def _paths(data_type: pa.DataType, parent: ColumnPath) -> list[ColumnPath]:
 def _match_children(
     parent: SchemaNode, path: ColumnPath, file_type: pa.DataType, written: SchemaNode | None
 ) -> dict[str, _ColumnSource]:
-    """`written` is `parent` as it was when the file was written, if columns match by id."""
+    """Find where a file holds each child of `parent`.
+
+    If columns match by id, `written` is `parent` as it was when the file was written.
+    """
     in_file = dict(child_types(file_type))
     by_id = {column.id: column for column in written.children} if written else {}
     sources = {}

@@ -163,8 +163,8 @@ class RangedFile:
         (self._window,) = self._read([ByteRange(start, max(end, start + _WINDOW_BYTES))])
         return self._window[1][: end - start]
 
-    def hold(self, ranges: Iterable[ByteRange]) -> None:
-        """Prefetch these ranges together, in place of any that were prefetched before."""
+    def prefetch(self, ranges: Iterable[ByteRange]) -> None:
+        """Fetch these ranges together, in place of any that were prefetched before."""
         self._prefetched = self._read(coalesce(ranges))
 
     def find(self, wanted: bytes, start: int, /) -> int:

@@ -163,7 +163,7 @@ class Archive:
             data = self.storage.read(path)
         except FileNotFoundError:
             raise MissingInstantError(f"{path} is missing") from None
-        # Three parsers, each with errors of its own.
+        # The Parquet, Avro and JSON parsers each raise errors of their own.
         with as_corrupt(f"{path} is damaged", Exception):
             return decode(data)
 
@@ -296,7 +296,8 @@ def _write_history(
     try:
         archive.storage.create(join_path(archive.folder, name), data)
     except FileExistsError:
-        # Another attempt's, which may be in use. It has the same ends, but perhaps fewer cleans.
+        # Another attempt wrote this file, and it may be in use. It has the same first and last
+        # instants, but may lack some cleans in between.
         data = archive.read(name, bytes)
         present = {entry.instant for entry in archive.read(name, _decode_history)}
         if rest := [entry for entry in entries if entry.instant not in present]:

@@ -109,7 +109,7 @@ class TableHistory:
     def newest_first(self) -> Iterator[Instant]:
         """Iterate over all commits. The archive is read only as far as the caller gets."""
         start = self.timeline.start
-        commits = _sort_newest_first(self.timeline.commits.values())
+        commits = sorted(self.timeline.commits.values(), key=_effective_time, reverse=True)
         yield from (one for one in commits if one.requested >= start)
         left_behind = [one for one in commits if one.requested < start]
         yield from heapq.merge(
@@ -190,10 +190,6 @@ def would_hide_sequences(history: TableHistory, completion: Instant) -> bool:
         other.effective > completion.effective and WRITERS in history.commit(other).extra
         for other in history.timeline.commits.values()
     )
-
-
-def _sort_newest_first(instants: Iterable[Instant]) -> list[Instant]:
-    return sorted(instants, key=_effective_time, reverse=True)
 
 
 def _effective_time(instant: Instant) -> str:

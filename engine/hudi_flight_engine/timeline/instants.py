@@ -45,6 +45,8 @@ _COMPLETES_AS = {COMPACTION: COMMIT, LOG_COMPACTION: DELTA_COMMIT, CLUSTERING: R
 
 
 class InstantState(IntEnum):
+    """The states of an instant, in the order in which it goes through them."""
+
     REQUESTED = 0
     INFLIGHT = 1
     COMPLETED = 2
@@ -188,7 +190,7 @@ def list_timeline(
         newest = max(map(_completion_time, first), default="") if second != first else ""
         too_new = {name for name in second - first if _completion_time(name) > newest}
         timeline = ActiveTimeline(folder, second - too_new)
-        # One that races an archiver may show a commit and miss the next, as if that had failed.
+        # A listing that races an archiver may show a commit and miss the next, as if it had failed.
         vanished = filter(None, map(parse_instant, first - second))
         if all(timeline.is_committed(one.requested) for one in vanished if one.is_commit):
             return timeline

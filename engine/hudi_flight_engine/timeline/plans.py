@@ -1,6 +1,6 @@
 """The plans of compactions, clusterings and cleans, as their requested files hold them.
 
-They are in Hudi's own format, so that Spark can honour or finish ours, and we can Spark's.
+They are in Hudi's own format, so that we and Spark can honour or finish each other's plans.
 """
 
 from __future__ import annotations

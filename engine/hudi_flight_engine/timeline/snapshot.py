@@ -228,9 +228,8 @@ class Snapshot:
             return state.files
         self._check_within_retention(history)
         listed = state.list_archived_files()
-        self._check_within_retention(
-            state.history_now()
-        )  # a cleaner may have come before the listing
+        # Check again, since a cleaner may have run before the listing.
+        self._check_within_retention(state.history_now())
         archived = history.archived_commits()
         if history.earliest_retained or not history.was_cleaned:
             # Later commits name what they superseded, which shows whether it is still there.
