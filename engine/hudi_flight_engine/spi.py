@@ -63,7 +63,7 @@ from hudi_flight_engine.schema.columns import (
 )
 from hudi_flight_engine.schema.infinity import (
     cast_times,
-    is_time,
+    is_date_or_timestamp,
     parse_infinities,
     replace_infinities,
 )
@@ -195,7 +195,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "cast_times",
     "coerce_rows",
     "is_castable",
-    "is_time",
+    "is_date_or_timestamp",
     "lacks_member",
     "narrow_if_lossless",
     "parse_infinities",

@@ -1,8 +1,8 @@
 """Conditions: three-valued logic, CASE, comparisons and IN.
 
 Comparisons of a column with constants are what prunes files. The constant is converted to the
-column's type, never the reverse, so that it can be compared with the column's statistics. An operand
-raises an error only for the rows that need its value.
+column's type, never the reverse, so that it can be compared with the column's statistics. An
+operand raises an error only for the rows that need its value.
 """
 
 from __future__ import annotations

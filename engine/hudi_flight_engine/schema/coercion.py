@@ -28,7 +28,7 @@ from hudi_flight_engine.schema.columns import (
     nulls,
     reassemble,
 )
-from hudi_flight_engine.schema.infinity import OutOfYearsError, cast_times, is_time
+from hudi_flight_engine.schema.infinity import OutOfYearsError, cast_times, is_date_or_timestamp
 from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import META_NODES, TableSchema
 
@@ -172,7 +172,11 @@ def type_mismatch(path: ColumnPath, sent: pa.DataType, column: SchemaNode) -> Sc
 
 
 def _cast_leaf(values: Array, column: SchemaNode, path: ColumnPath, any_year: bool) -> Array:
-    cast = partial(cast_times, any_year=True) if any_year and is_time(column.type) else cast_leaf
+    cast = (
+        partial(cast_times, any_year=True)
+        if any_year and is_date_or_timestamp(column.type)
+        else cast_leaf
+    )
     try:
         # The stored type may be the narrower one, as with a timestamp in milliseconds.
         result = cast(values, column.leaf)

@@ -35,7 +35,7 @@ class OutOfYearsError(pa.ArrowInvalid):
     """A finite date or timestamp lies outside the years 1 to 9999."""
 
 
-def is_time(data_type: pa.DataType) -> bool:
+def is_date_or_timestamp(data_type: pa.DataType) -> bool:
     """Whether a type is a date or a timestamp."""
     return pa.types.is_date(data_type) or pa.types.is_timestamp(data_type)
 
@@ -60,7 +60,7 @@ def replace_infinities(values: Array) -> Array:
 
     Nanoseconds cannot reach the years 1 and 9999, so they are left to `cast_times`.
     """
-    if is_time(values.type):
+    if is_date_or_timestamp(values.type):
         is_plain = _lies_within(values, *tick_range(values.type))
         return values if is_plain else _replace_codes(values, values.type)
     if isinstance(values, pa.StructArray):

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.schema.columns import Array, is_bytes, is_text
-from hudi_flight_engine.schema.infinity import cast_times, is_time
+from hudi_flight_engine.schema.infinity import cast_times, is_date_or_timestamp
 
 MAX_CHUNK_BYTES = 2**31 - 2
 """What Arrow's 32-bit offsets can address."""
@@ -55,7 +55,7 @@ def cast_leaf(values: Array, to: pa.DataType) -> Array:
     Raises `ArrowInvalid` if a value would change, and `ArrowCapacityError` if there is too much
     text.
     """
-    if is_time(to):
+    if is_date_or_timestamp(to):
         return cast_times(values, to)
     if values.type == to:
         return values

@@ -165,7 +165,7 @@ class RangedFile:
 
     def prefetch(self, ranges: Iterable[ByteRange]) -> None:
         """Fetch these ranges together, in place of any that were prefetched before."""
-        self._prefetched = self._read(coalesce(ranges))
+        self._prefetched = self._read(coalesce_ranges(ranges))
 
     def find(self, wanted: bytes, start: int, /) -> int:
         """Like `bytes.find`."""
@@ -196,7 +196,7 @@ class SparseFile:
 
     def fetch(self, ranges: Iterable[ByteRange]) -> None:
         """Fill in these ranges. Raises `ValueError` if the file does not have them."""
-        wanted = coalesce(ranges)
+        wanted = coalesce_ranges(ranges)
         if any(start < 0 or end > len(self._memory) for start, end in wanted):
             raise ValueError("a range lies outside the file")
         fetched = self._storage.read_ranges(self._path, wanted)
@@ -209,7 +209,7 @@ class SparseFile:
         return pa.BufferReader(pa.py_buffer(self._memory))
 
 
-def coalesce(ranges: Iterable[ByteRange]) -> list[ByteRange]:
+def coalesce_ranges(ranges: Iterable[ByteRange]) -> list[ByteRange]:
     """Sort ranges, join those that are close, and leave out empty ones."""
     joined: list[ByteRange] = []
     for byte_range in sorted(one for one in ranges if one.start < one.end):

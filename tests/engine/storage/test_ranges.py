@@ -1,6 +1,6 @@
 """Which ranges of a file are fetched together."""
 
-from hudi_flight_engine.storage.base import ByteRange, coalesce
+from hudi_flight_engine.storage.base import ByteRange, coalesce_ranges
 
 MIB = 1 << 20
 
@@ -13,4 +13,4 @@ def test_near_ranges_are_joined():
         ByteRange(120, 130),
         ByteRange(MIB, MIB),
     ]
-    assert coalesce(ranges) == [ByteRange(0, 200), ByteRange(5 * MIB, 6 * MIB)]
+    assert coalesce_ranges(ranges) == [ByteRange(0, 200), ByteRange(5 * MIB, 6 * MIB)]

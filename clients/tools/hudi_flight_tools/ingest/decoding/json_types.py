@@ -20,7 +20,7 @@ from hudi_flight_engine.spi import (
     child_arrays,
     child_types,
     is_castable,
-    is_time,
+    is_date_or_timestamp,
     narrow_if_lossless,
     nulls,
     reassemble,
@@ -175,7 +175,7 @@ def _convert_scalars(values: Array, wanted: pa.DataType, spec: FieldSpec) -> Arr
 
 
 def _convert_strings(text: Array, wanted: pa.DataType, spec: FieldSpec) -> Array:
-    if is_time(wanted):
+    if is_date_or_timestamp(wanted):
         return connect.parse_iso_times(text, wanted)
     if wanted == pa.binary():
         if spec.schema:  # which calls it a string, and Debezium may send hex in one
