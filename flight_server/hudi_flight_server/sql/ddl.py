@@ -13,6 +13,8 @@ from hudi_flight.protocol.requests import (
     AlterTableRequest,
     CreateTableRequest,
     DropTableRequest,
+    Operation,
+    PutRequest,
     TableSettings,
 )
 from hudi_flight_engine import Description
@@ -26,7 +28,7 @@ from hudi_flight_engine.errors import (
 from hudi_flight_engine.spi import TableConfig, TableDefinition, non_default_properties, type_name
 from hudi_flight_server.core.actions import run_action
 from hudi_flight_server.core.auth import Role
-from hudi_flight_server.core.write import was_created_by
+from hudi_flight_server.core.write import create_with_first_rows, was_created_by, write_rows
 from hudi_flight_server.sql.dml.target import match_name, resolve_target
 from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.execution import Execution, RowsChanged
@@ -164,14 +166,19 @@ def _find_existing(execution: Execution, name: str) -> str | None:
 def _create_from_query(
     execution: Execution, name: str, definition: CreateClauses, query: exp.Expr
 ) -> RowsChanged:
+    """Run CREATE TABLE AS. The query's rows are checked before there is a table."""
     if definition.columns:
         raise UnsupportedError("column definitions with AS; name and cast columns in the query")
     settings = _parse_settings(definition, execution.result_schema(query).names)
+    session, request = execution.tables.session, execution.request
+    operation: Operation = "upsert" if settings.key else "append"
+    put = PutRequest(table=name, operation=operation, request_id=request.id)
     with execution.spool(query) as rows:
         execution.cancellation.check()
-        return RowsChanged.from_result(
-            execution.tables.create_with_rows(name, rows, settings, execution.request)
-        )
+        create_with_first_rows(session, put, rows, settings)
+        with session.writing(name) as table:
+            result = write_rows(table, operation, rows, put, request.fingerprint)
+    return RowsChanged.from_result(result)
 
 
 def _build_create_request(name: str, definition: CreateClauses) -> CreateTableRequest:

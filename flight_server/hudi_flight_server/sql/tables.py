@@ -12,15 +12,12 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight.protocol.requests import PutRequest, TableSettings
-from hudi_flight_engine import Scan, Table, WriteResult
+from hudi_flight_engine import Scan, Table
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
-from hudi_flight_engine.spi import RowData, ScanSplit
+from hudi_flight_engine.spi import ScanSplit
 from hudi_flight_server.core.auth import DeniedError
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.warehouse import check_table_name
-from hudi_flight_server.core.write import create_with_first_rows, write_rows
-from hudi_flight_server.sql.request_id import RequestId
 
 CATALOG = "hudi"
 DEFAULT_SCHEMA = "default"
@@ -63,17 +60,6 @@ class StatementTables:
 
     def has_read(self, name: str) -> bool:
         return any(read.table == name for read in self._snapshots)
-
-    def create_with_rows(
-        self, name: str, rows: RowData, settings: TableSettings, request: RequestId
-    ) -> WriteResult:
-        """Create a table and write its first rows. They are checked before there is a table."""
-        put = PutRequest(
-            table=name, operation="upsert" if settings.key else "append", request_id=request.id
-        )
-        create_with_first_rows(self.session, put, rows, settings)
-        with self.session.writing(name) as table:
-            return write_rows(table, put.operation, rows, put, request.fingerprint)
 
     def _open_scan(self, read: TableRead) -> Scan:
         table = self._just_found.pop(read.table, None) or self.open(read.table)
