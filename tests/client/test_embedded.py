@@ -9,7 +9,7 @@ import pytest
 from pyarrow import flight
 
 import hudi_flight
-from hudi_flight_server import embedded
+from hudi_flight_server import server
 
 
 def test_a_folder_is_served_until_the_connection_closes(tmp_path):
@@ -38,9 +38,9 @@ def test_the_opening_example(tmp_path):
 
 
 def test_nobody_else_may_use_the_embedded_server(tmp_path, monkeypatch):
-    servers, start = [], embedded.start_server
+    servers, start = [], server.start_embedded_server
     monkeypatch.setattr(
-        embedded, "start_server", lambda *a: servers.append(start(*a)) or servers[0]
+        server, "start_embedded_server", lambda *a: servers.append(start(*a)) or servers[0]
     )
     with hudi_flight.connect(tmp_path), flight.connect(servers[0].url) as other:
         assert servers[0].url.startswith("grpc://127.0.0.1:")

@@ -36,13 +36,13 @@ from hudi_flight.errors import (
     UnsupportedError,
 )
 from hudi_flight.protocol import requests
-from hudi_flight.protocol.flight_sql import needs_request_id
 from hudi_flight.protocol.ipc import encode_schema
+from hudi_flight.protocol.requests import needs_request_id
 from hudi_flight.retries import RetryPolicy
 
 # The client's only link to the server's package. It is loaded by name, and only for a warehouse,
 # since the client is also installed alone.
-_EMBEDDED_SERVER_MODULE = "hudi_flight_server.embedded"
+_EMBEDDED_SERVER_MODULE = "hudi_flight_server.server"
 _SERVER_URL = re.compile(r"grpc(\+\w+)?://")
 _MISTYPED_URL = re.compile(r"|(?:[\w.-]+|\[[\w:]+\]):\d+|(?:https?|grpc[+\w]*):.*", re.IGNORECASE)
 _SECRETS_IN_URI = re.compile(r"(?<=://)[^/@]*:[^@]*@|\?.*")
@@ -234,6 +234,8 @@ class Connection:
 
 
 class _RunningServer(Protocol):
+    """An embedded server, whose own class the client cannot import."""
+
     def close(self) -> None: ...
 
 
@@ -253,7 +255,7 @@ def _start_embedded_server(
         ) from None
     token = secrets.token_urlsafe(32)  # other users of the machine can reach a loopback port
     try:
-        server = module.start_server(
+        server = module.start_embedded_server(
             os.path.expanduser(warehouse), storage_options, maintenance, token
         )
     except module.StartError as error:

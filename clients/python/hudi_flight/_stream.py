@@ -108,6 +108,8 @@ def _copy_rows(rows: Rows) -> pa.Table:
 
 @dataclass(eq=False)
 class _QueuedBatch:
+    """A batch that the stream keeps until the server acknowledges it."""
+
     rows: pa.Table
     nbytes: int
     sequence: int

@@ -31,7 +31,6 @@ from hudi_flight.errors import (
     TransportError,
     UnsupportedError,
 )
-from hudi_flight.protocol.flight_sql import encode_statement, is_read_only, with_request_id
 from hudi_flight.protocol.ipc import split_batch
 from hudi_flight.protocol.requests import (
     IdempotentRequest,
@@ -40,6 +39,9 @@ from hudi_flight.protocol.requests import (
     ReadRequest,
     RowChangeRequest,
     TableRequest,
+    encode_statement,
+    is_read_only,
+    with_request_id,
 )
 from hudi_flight.retries import RetryPolicy
 

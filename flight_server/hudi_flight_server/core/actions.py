@@ -26,7 +26,7 @@ from hudi_flight_engine.spi import (
     type_name,
 )
 from hudi_flight_server.core.auth import Role
-from hudi_flight_server.core.export.action import export_continuously, export_once
+from hudi_flight_server.core.export.job import export_continuously, export_once
 from hudi_flight_server.core.limits import check_expressions
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.write import (
@@ -43,6 +43,8 @@ _Handler = Callable[[Session, _Request], ActionResult]
 
 @dataclass(frozen=True)
 class _Action(Generic[_Request]):
+    """What `_action` has registered under a name."""
+
     request_type: type[_Request]
     role: Role
     summary: str
@@ -67,10 +69,9 @@ def stream_action(
     return [run_action(session, name, request)]
 
 
-def decode_action(name: str, body: bytes) -> requests.TableRequest:
-    """Decode the JSON request of an action."""
-    request: requests.TableRequest = _find_action(name).request_type.decode(body)
-    return request
+def find_request_type(name: str) -> type[requests.TableRequest]:
+    """Return the class of an action's request, which decodes and checks it."""
+    return _find_action(name).request_type
 
 
 def is_action(name: str) -> bool:

@@ -1,16 +1,23 @@
-"""Limits on the size of filters and SQL statements.
+"""The limits on a request: the size of its filters and SQL, and how long it may run or be idle.
 
-They are checked on the text, before it is parsed, since parsing is what costs time and memory.
-A term is a name, a value or a parameter.
+Sizes are checked on the text, before it is parsed, since parsing is what costs time and memory. A
+term is a name, a value or a parameter.
 """
 
+import logging
 import re
 import string
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from hudi_flight.protocol.requests import Filter, TableRequest
-from hudi_flight_engine.errors import InvalidRequestError, TooLargeError
+from hudi_flight_engine.errors import BusyError, HudiError, InvalidRequestError, TooLargeError
+from hudi_flight_engine.spi import run_periodically
 from hudi_flight_server.settings import Settings
 
 _QUOTED_OR_COMMENT = re.compile(
@@ -22,6 +29,14 @@ _MASK_WORDS = bytes(ord("w" if byte in _WORD_BYTES else " ") for byte in range(2
 _DEPTH_CHANGE = np.array([(byte in b"([{") - (byte in b")]}") for byte in range(256)], np.int8)
 _MAX_SYMBOLS_PER_TERM = 3
 """Operators, commas and brackets are not terms, but a text of nothing else is as costly."""
+
+
+_CANCELLATION_POLL_SECONDS = 0.05
+_CHECKS_PER_TIMEOUT = 10
+_log = logging.getLogger(__name__)
+
+
+# The size of filters and statements
 
 
 def check_expressions(request: TableRequest, settings: Settings) -> None:
@@ -76,3 +91,121 @@ def _too_many_terms(what: str, settings: Settings) -> TooLargeError:
         f"the {what} has over {settings.max_filter_terms:,} names and values, the server's "
         "--max-filter-terms; put long lists in a table, or send them in parts"
     )
+
+
+# Stopping a statement when it is cancelled, its client leaves or its time is up
+
+
+class CancelledError(InvalidRequestError):
+    """The client cancelled the request, or left.
+
+    It does not travel as gRPC's CANCELLED, which pyarrow turns into a KeyboardInterrupt.
+    """
+
+
+class CancellationToken:
+    """Tells a statement whether it must stop. Its time limit runs from when the token is made."""
+
+    def __init__(self, seconds: float, is_cancelled: Callable[[], bool]) -> None:
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._is_cancelled = is_cancelled
+        self._is_paused = False
+
+    def check(self) -> None:
+        """Raise if the statement must stop. Call it between steps, and before a commit."""
+        if reason := self._find_reason_to_stop():
+            raise reason
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the clock, since time spent waiting for the client does not count."""
+        start, self._is_paused = time.monotonic(), True
+        try:
+            yield
+        finally:
+            self._deadline += time.monotonic() - start
+            self._is_paused = False
+
+    def interrupting(self, interrupt: Callable[[], None]) -> AbstractContextManager[None]:
+        """Watch over work that cannot call `check`, such as DuckDB's.
+
+        Once the statement must stop, another thread calls `interrupt` until the block ends.
+        """
+
+        def poll() -> None:
+            if self._find_reason_to_stop():
+                interrupt()
+
+        return run_periodically(_CANCELLATION_POLL_SECONDS, poll, "stopping a query")
+
+    def _find_reason_to_stop(self) -> HudiError | None:
+        if self._is_cancelled():
+            return CancelledError("the statement was cancelled")
+        if not self._is_paused and time.monotonic() > self._deadline:
+            return TooLargeError(
+                f"the statement ran for over {self._seconds:g} s, the server's --sql-timeout"
+            )
+        return None
+
+
+# Idle clients
+
+
+@dataclass(eq=False)
+class _ClientWait:
+    """One wait for a client. Its lock keeps the request from going on during `release`."""
+
+    deadline: float
+    release: Callable[[], None]
+    is_over: bool = False
+    has_expired: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Watchdog:
+    """A thread that frees the memory of requests whose clients are idle for `timeout` seconds.
+
+    gRPC cannot be made to end such a call, so the request fails when its client next shows up.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._waits: set[_ClientWait] = set()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="hudi-watchdog", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    @contextmanager
+    def waiting_for_client(self, release: Callable[[], None]) -> Iterator[None]:
+        """Watch a block that waits for the client to send or to read.
+
+        If it takes too long, the watchdog's thread calls `release`, and leaving the block raises.
+        """
+        wait = _ClientWait(time.monotonic() + self._timeout, release)
+        self._waits.add(wait)
+        try:
+            yield
+        finally:
+            with wait.lock:
+                wait.is_over = True
+            self._waits.discard(wait)
+        if wait.has_expired:
+            raise BusyError(
+                f"the call was idle for over {self._timeout:g} s and expired; try again"
+            )
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self._timeout / _CHECKS_PER_TIMEOUT):
+            for wait in self._waits.copy():
+                with wait.lock:
+                    if time.monotonic() > wait.deadline and not (wait.is_over or wait.has_expired):
+                        wait.has_expired = True
+                        try:
+                            wait.release()
+                        except Exception:  # the thread must go on for the other requests
+                            _log.exception("freeing the memory of an idle call failed")

@@ -21,9 +21,9 @@ from hudi_flight_server.core.auth import (
     parse_authorization,
 )
 from hudi_flight_server.core.catalog import Catalog
+from hudi_flight_server.core.limits import Watchdog
 from hudi_flight_server.core.session import RequestContext, RequestObserver, Session
 from hudi_flight_server.core.stream import OpenStreams
-from hudi_flight_server.core.watchdog import Watchdog
 from hudi_flight_server.settings import Settings
 
 _DRAIN_POLL_SECONDS = 0.02

@@ -20,7 +20,6 @@ from hudi_flight_engine import Table
 from hudi_flight_engine.errors import (
     CorruptError,
     HudiError,
-    InvalidRequestError,
     NotFoundError,
     did_you_mean,
     to_resource_error,
@@ -28,8 +27,8 @@ from hudi_flight_engine.errors import (
 from hudi_flight_engine.spi import Author
 from hudi_flight_server.core.auth import Principal, Role
 from hudi_flight_server.core.catalog import Catalog
+from hudi_flight_server.core.limits import CancelledError, Watchdog
 from hudi_flight_server.core.warehouse import check_table_name
-from hudi_flight_server.core.watchdog import Watchdog
 
 TRAFFIC_COUNTERS = ("rows_sent", "bytes_sent", "rows_received", "bytes_received")
 _MAX_ERROR_BYTES = 1400
@@ -37,13 +36,6 @@ _MAX_ERROR_BYTES = 1400
 
 _request_ids = random.Random()  # its own generator, since a program may seed the global one
 _log = logging.getLogger(__name__)
-
-
-class CancelledError(InvalidRequestError):
-    """The client cancelled the request, or left.
-
-    It does not travel as gRPC's CANCELLED, which pyarrow turns into a KeyboardInterrupt.
-    """
 
 
 class RequestContext:

@@ -129,7 +129,8 @@ class FlightService(flight.FlightServerBase):
                 return self._sql().do_action(session, name, body)
             if actions.is_action(name):
                 call.kind = name
-            results = actions.stream_action(session, name, actions.decode_action(name, body))
+            request = actions.find_request_type(name).decode(body)
+            results = actions.stream_action(session, name, request)
             return call.stream(session, map(wire.encode_result, results))
 
     def get_flight_info(

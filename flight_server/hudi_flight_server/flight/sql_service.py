@@ -11,7 +11,7 @@ from typing import Literal
 import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight.protocol.flight_sql import INGEST_ID_HEADER
+from hudi_flight.protocol.requests import INGEST_ID_HEADER
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
 from hudi_flight_server.core.session import Session

@@ -8,8 +8,8 @@ A query goes through these steps:
    over those stand-ins. `casts` makes sure that no implicit cast changes a value.
 4. `pushdown` feeds DuckDB from the engine's scans, and takes the conditions that they can prune by.
 
-Other statements (`dml`, `ddl`, `procedures`, `inspection`) get an `execution.Execution`, with which
-they run queries of their own.
+Other statements (`dml`, `ddl`, `utility`) get an `execution.Execution`, with which they run queries
+of their own.
 
 Nothing is imported here: DuckDB is loaded by the first SQL call, and not at start-up.
 """

@@ -8,8 +8,12 @@ from typing import Literal
 
 import pyarrow as pa
 
-from hudi_flight.protocol.flight_sql import INGEST_ID_HEADER
-from hudi_flight.protocol.requests import PutRequest, RowUploadRequest, TableSettings
+from hudi_flight.protocol.requests import (
+    INGEST_ID_HEADER,
+    PutRequest,
+    RowUploadRequest,
+    TableSettings,
+)
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     HudiError,
@@ -28,7 +32,7 @@ from hudi_flight_server.core.write import (
     was_created_by,
     write_rows,
 )
-from hudi_flight_server.sql.request_id import RequestId, explain_unknown_outcome
+from hudi_flight_server.sql.execution import RequestId, explain_unknown_outcome
 from hudi_flight_server.sql.tables import StatementTables
 
 

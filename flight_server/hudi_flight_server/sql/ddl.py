@@ -30,11 +30,10 @@ from hudi_flight_server.core.actions import run_action
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.write import create_with_first_rows, was_created_by, write_rows
 from hudi_flight_server.sql.dml.target import match_name, resolve_target
-from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.execution import Execution, RowsChanged
 from hudi_flight_server.sql.grammar import Alter, Create, CreateClauses
 from hudi_flight_server.sql.parameters import bind_parameters
-from hudi_flight_server.sql.syntax import quoted
+from hudi_flight_server.sql.syntax import allow_only, quoted
 from hudi_flight_server.sql.tables import to_table_name
 
 _SETTINGS = {

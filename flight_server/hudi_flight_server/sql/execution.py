@@ -1,19 +1,22 @@
-"""What a statement has to work with while it runs, and what a change reports."""
+"""What a statement runs with (its request id, tables and time limit), and what a change reports."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from contextlib import closing
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 from sqlglot import exp
 
+from hudi_flight.protocol.requests import REQUEST_ID
 from hudi_flight_engine import Scan, WriteResult
-from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.spi import MemoryBudget, Spool
-from hudi_flight_server.sql.cancellation import CancellationToken
+from hudi_flight_engine.errors import InvalidRequestError, StorageError, UnsupportedError
+from hudi_flight_engine.spi import MemoryBudget, OutcomeUnknownError, Spool, compute_fingerprint
+from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.sql.query import (
     QueryPlan,
     explain_query,
@@ -21,7 +24,6 @@ from hudi_flight_server.sql.query import (
     run_query,
     split_query,
 )
-from hudi_flight_server.sql.request_id import RequestId
 from hudi_flight_server.sql.resolver import (
     ExtraTables,
     ResolvedQuery,
@@ -29,8 +31,30 @@ from hudi_flight_server.sql.resolver import (
     resolve_query,
 )
 from hudi_flight_server.sql.sandbox import SandboxPool
-from hudi_flight_server.sql.syntax import render
+from hudi_flight_server.sql.syntax import render, tokenize
 from hudi_flight_server.sql.tables import QuerySnapshots, StatementTables, TableRead
+
+REQUEST_ID_EXAMPLE = f"/* {REQUEST_ID} = 'a-unique-text' */"
+_REQUEST_ID_COMMENT = re.compile(rf"{REQUEST_ID}\s*=\s*'([^']+)'", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class RequestId:
+    """A statement's request id, if it has one, and the fingerprint that a repeat must match.
+
+    The id makes a write safe to repeat. It is a comment in the statement. A header would not do:
+    JDBC sets headers only for a whole connection, where a second statement with the same text could
+    not be told from a repeat.
+    """
+
+    id: str | None = None
+    fingerprint: str = ""
+    """A hash of the statement and its parameters. Comments and white space are no part of it."""
+
+    def refuse_id(self, statement: str) -> None:
+        """Refuse an id for a change that keeps no record. To ignore it would break its promise."""
+        if self.id is not None:
+            raise UnsupportedError(f"{statement} takes no request id; run it without one")
 
 
 @dataclass(frozen=True)
@@ -143,9 +167,46 @@ class RowsChanged:
     count: int = 0
     warnings: tuple[str, ...] = ()
     duplicate: bool = False
-    """Whether it had run before under its request id, and this is the result of then."""
+    """Whether it had run before under its request id, and this is the first result."""
 
     @classmethod
     def from_result(cls, result: WriteResult, count: int | None = None) -> RowsChanged:
         total = result.num_inserts + result.num_updates + result.num_deletes
         return cls(total if count is None else count, result.warnings, result.duplicate)
+
+
+def find_request_id(sql: str, parameters: pa.Table) -> RequestId:
+    """Read the request id from a statement's comments."""
+    if REQUEST_ID not in sql.lower():
+        return RequestId()
+    tokens = tokenize(sql)
+    comments = [text for token in tokens for text in token.comments if REQUEST_ID in text.lower()]
+    if not comments:
+        return RequestId()
+    if len(comments) > 1 or not (found := _REQUEST_ID_COMMENT.fullmatch(comments[0].strip())):
+        raise InvalidRequestError(
+            f"a statement takes one request id, written as {REQUEST_ID_EXAMPLE}"
+        )
+    words = [
+        (one.token_type.name, one.text) for one in tokens if one.token_type.name != "SEMICOLON"
+    ]
+    # Drivers name the columns of parameters as they like.
+    values = parameters.rename_columns([str(number) for number in range(parameters.num_columns)])
+    return RequestId(unquote(found[1]), compute_fingerprint(words, values))
+
+
+@contextmanager
+def explain_unknown_outcome(request_id: str | None, how: str) -> Iterator[None]:
+    """Reword the error of a commit whose outcome is unknown, if the write had no request id.
+
+    The engine says to repeat with the same id. `how` tells the user how to give a write one.
+    """
+    try:
+        yield
+    except OutcomeUnknownError as error:
+        if request_id is not None:
+            raise
+        raise StorageError(
+            "the commit failed but may yet take effect, so look at the table before you write "
+            f"again; a write is safe to repeat if it {how}"
+        ) from error

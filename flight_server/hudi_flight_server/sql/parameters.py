@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
@@ -17,10 +19,21 @@ from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, Unsupp
 from hudi_flight_engine.spi import META_COLUMNS, TableSchema, cast_losslessly, replace_infinities
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.resolver import is_cte_reference
-from hudi_flight_server.sql.syntax import to_literal, to_sql_type
+from hudi_flight_server.sql.syntax import (
+    PARAMETER_COLUMN,
+    column,
+    relation,
+    to_literal,
+    to_sql_type,
+)
 from hudi_flight_server.sql.tables import TableRead, to_table_name
 
 NO_PARAMETERS = pa.table({})
+RUN = "hudi#run"
+"""The column that numbers the rows of parameters."""
+_PARAMETER_TABLE = "hudi#parameters"
+
+_Tree = TypeVar("_Tree", bound=exp.Expr)
 
 # What a parameter's parent in the tree says about its type.
 _TAKE_COUNTS = (exp.Limit, exp.Offset, exp.Fetch, exp.Interval)
@@ -100,6 +113,40 @@ def _to_list_member(value: pa.Scalar[Any]) -> exp.Expr:
     if pa.types.is_integer(value.type) and value.is_valid:
         return exp.Literal.number(value.as_py())
     return to_literal(value)
+
+
+# Many rows of parameters. They become a table to join, so that one query serves all the runs.
+
+
+@dataclass(frozen=True)
+class ParameterRows:
+    """The rows of parameters of a statement. It is false if the statement runs only once."""
+
+    rows: pa.Table | None = None
+
+    def __bool__(self) -> bool:
+        return self.rows is not None
+
+    @property
+    def extra_tables(self) -> dict[str, pa.Table]:
+        """The tables to hand to a query that joins `table`."""
+        return {} if self.rows is None else {_PARAMETER_TABLE: self.rows}
+
+    @property
+    def table(self) -> exp.Table:
+        return relation(_PARAMETER_TABLE)
+
+
+def bind_runs(tree: _Tree, parameters: pa.Table) -> tuple[_Tree, ParameterRows]:
+    """Copy a tree, with each parameter as its value or, if it has several, as a column of them."""
+    if not parameters.num_columns or parameters.num_rows == 1:
+        return cast(_Tree, bind_parameters(tree, parameters)), ParameterRows()
+    names = [f"{PARAMETER_COLUMN}{number + 1}" for number in range(parameters.num_columns)]
+    tree = tree.copy()
+    for parameter in list(tree.find_all(exp.Placeholder)):
+        parameter.replace(column(names[parameter_index(parameter)]))
+    numbers = pa.array(np.arange(parameters.num_rows))
+    return tree, ParameterRows(parameters.rename_columns(names).append_column(RUN, numbers))
 
 
 # Inferring types

@@ -26,7 +26,7 @@ from sqlglot import exp
 from hudi_flight_engine import Scan
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.spi import MemoryBudget, Predicate, bind_filter
-from hudi_flight_server.sql.cancellation import CancellationToken
+from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.sql.resolver import TableUse
 from hudi_flight_server.sql.syntax import quoted
 from hudi_flight_server.sql.tables import TableSnapshot

@@ -11,7 +11,7 @@ import duckdb
 import pyarrow as pa
 
 from hudi_flight_engine.spi import MemoryBudget, ScanSplit, decoded_type, replace_infinities
-from hudi_flight_server.sql.cancellation import CancellationToken
+from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewrite_casts
 from hudi_flight_server.sql.pushdown import QueryScans, TableSource
 from hudi_flight_server.sql.resolver import ResolvedQuery, TableUse
@@ -199,6 +199,8 @@ class QueryPlan:
 
 @dataclass(frozen=True)
 class _CachedSchema:
+    """A schema with the size by which the cache counts it."""
+
     schema: pa.Schema
 
     @property

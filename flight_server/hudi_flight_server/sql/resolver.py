@@ -18,7 +18,7 @@ from sqlglot import exp
 from hudi_flight_engine import SliceFiles
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
 from hudi_flight_engine.spi import META_COLUMNS
-from hudi_flight_server.sql.syntax import quoted, render
+from hudi_flight_server.sql.syntax import SERVER_ADDED, quoted, render
 from hudi_flight_server.sql.tables import (
     StatementTables,
     TableRead,
@@ -34,11 +34,6 @@ ExtraTables = Mapping[str, Relation]
 EvaluateArgument = Callable[[exp.Expr], str | None]
 """Gives the value of a time, or of another constant argument, as text."""
 
-SERVER_ADDED = "added by the server"
-"""Marks a meta column that the server put in a query, and the reference to its table.
-
-That table then has the meta columns, without their showing up in the `*` of the query's others.
-"""
 
 _FUNCTION_PREFIX = "hudi_"
 _FUNCTIONS = {

@@ -20,18 +20,23 @@ from typing import Any
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight.protocol.flight_sql import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight.protocol.ipc import check_utf8_names, split_batch
+from hudi_flight.protocol.requests import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
 from hudi_flight_engine.spi import ScanSplit, read_whole
-from hudi_flight_server.core.limits import check_statement
+from hudi_flight_server.core.limits import CancellationToken, check_statement
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
-from hudi_flight_server.sql import ddl, grammar, inspection, procedures
-from hudi_flight_server.sql.cancellation import CancellationToken
+from hudi_flight_server.sql import ddl, grammar, utility
 from hudi_flight_server.sql.dml.statement import run_dml, run_truncate
-from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.execution import (
+    REQUEST_ID_EXAMPLE,
+    Execution,
+    RowsChanged,
+    explain_unknown_outcome,
+    find_request_id,
+)
 from hudi_flight_server.sql.parameters import (
     NO_PARAMETERS,
     bind_nulls,
@@ -40,7 +45,6 @@ from hudi_flight_server.sql.parameters import (
     infer_parameter_schema,
     normalize_parameters,
 )
-from hudi_flight_server.sql.request_id import EXAMPLE, explain_unknown_outcome, find_request_id
 from hudi_flight_server.sql.sandbox import SandboxPool
 from hudi_flight_server.sql.syntax import Explain, is_query, parse_statement
 from hudi_flight_server.sql.tables import QuerySnapshots, StatementTables, TableRead
@@ -54,11 +58,11 @@ _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged
     grammar.Create: ddl.run_create_table,
     grammar.Alter: ddl.run_alter_table,
     exp.Drop: ddl.run_drop_table,
-    grammar.CallProcedure: procedures.run_call,
-    exp.Show: inspection.run_show_tables,
-    grammar.ShowCreate: inspection.run_show_create,
-    exp.Describe: inspection.run_describe,
-    Explain: inspection.run_explain,
+    grammar.CallProcedure: utility.run_call,
+    exp.Show: utility.run_show_tables,
+    grammar.ShowCreate: utility.run_show_create,
+    exp.Describe: utility.run_describe,
+    Explain: utility.run_explain,
 }
 """What runs each statement that is not a query, given its tree and its rows of parameters.
 
@@ -89,8 +93,8 @@ class SqlRunner:
             query = bind_nulls(tree, parameters) if parameters else tree
             return execution.result_schema(query), parameters
         if isinstance(tree, grammar.CallProcedure):
-            return procedures.call_schema(execution, tree), parameters
-        return inspection.RESULT_SCHEMAS.get(type(tree)), parameters
+            return utility.call_schema(tree), parameters
+        return utility.RESULT_SCHEMAS.get(type(tree)), parameters
 
     def result_schema(self, session: Session, sql: str) -> pa.Schema:
         """Return the schema of what `fetch` would give for a statement."""
@@ -186,7 +190,7 @@ def _run_statement(
 ) -> RowsChanged | pa.Table:
     request = find_request_id(handle.sql, handle.rows)
     execution = replace(execution, request=request, feeds_write=True)
-    with explain_unknown_outcome(request.id, f"begins with {EXAMPLE}"):
+    with explain_unknown_outcome(request.id, f"begins with {REQUEST_ID_EXAMPLE}"):
         return _HANDLERS[type(tree)](execution, tree, handle.rows)
 
 

@@ -1,4 +1,4 @@
-"""Syntax trees: parsing a statement, writing the text that DuckDB runs, and building literals.
+"""Syntax trees: parsing a statement, writing the text that DuckDB runs, and building nodes.
 
 The dialect is DuckDB's, with time travel clauses, Spark's quoted names and the statements of
 `grammar`. sqlglot is set up to leave function calls as they were written, so that DuckDB gets the
@@ -7,7 +7,7 @@ user's query and not a translation of it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -25,6 +25,11 @@ from hudi_flight_server.sql.grammar import Grammar
 TOO_DEEP = "the statement is nested too deeply"
 ASSIGNED_TO = "assigned to"
 """Marks a CAST that the server wrote for a column, with that column's name. It must be exact."""
+SERVER_ADDED = "added by the server"
+"""Marks a meta column that the server put in a query, and the reference to its table.
+
+That table then has the meta columns, without their showing up in the `*` of the query's others.
+"""
 PARAMETER_COLUMN = "hudi#$"
 """The prefix of the columns that stand for parameters, when a statement has many rows of them."""
 
@@ -36,6 +41,7 @@ _FUNCTIONS_WITH_OWN_SYNTAX = frozenset(
     {"CAST", "EXTRACT", "OVERLAY", "POSITION", "SUBSTRING", "TRIM", "TRY_CAST"}
 )
 
+_CLAUSE_NAMES = {"conflict": "ON CONFLICT", "order": "ORDER BY", "alternative": "OR"}
 _TYPE_NAMES: dict[pa.DataType, str] = {
     pa.bool_(): "BOOLEAN",
     pa.int8(): "TINYINT",
@@ -67,6 +73,23 @@ def tokenize(sql: str) -> list[Token]:
 
 def is_query(tree: exp.Expr) -> bool:
     return isinstance(tree, exp.Query | exp.Values | exp.Pivot)
+
+
+def is_default(value: exp.Expr) -> bool:
+    """Whether a value is the word DEFAULT. That means null, as no column has another default."""
+    if isinstance(value, exp.Column):
+        is_keyword = not value.table and not value.this.args.get("quoted")
+    else:
+        is_keyword = isinstance(value, exp.Var)
+    return is_keyword and value.name.upper() == "DEFAULT"
+
+
+def allow_only(node: exp.Expr, statement: str, *clauses: str) -> None:
+    """Refuse any clause but these, since it would otherwise be ignored."""
+    for clause, value in node.args.items():
+        if value and clause not in clauses:
+            name = _CLAUSE_NAMES.get(clause, clause.strip("_").upper())
+            raise UnsupportedError(f"{statement} with {name}")
 
 
 def render(tree: exp.Expr, *, copy: bool = True) -> str:
@@ -145,7 +168,9 @@ class Explain(exp.Expression):
 
 
 class _Parser(Grammar):
-    # Calls then keep the name and the arguments that were written, as `exp.Anonymous`.
+    """Leaves function calls as written, and adds time travel clauses and EXPLAIN."""
+
+    # With no known functions, calls keep their written name and arguments, as `exp.Anonymous`.
     FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]] = {}
     FUNCTION_PARSERS: ClassVar = {
         name: DuckDBParser.FUNCTION_PARSERS[name] for name in _FUNCTIONS_WITH_OWN_SYNTAX
@@ -204,6 +229,8 @@ class _Generator(DuckDBGenerator):
 
 
 class _MarkingGenerator(_Generator):
+    """Passes the text of each node through `mark`."""
+
     mark: Callable[[exp.Expr, str], str]
 
     def sql(
@@ -235,11 +262,48 @@ _GENERATOR_OPTIONS: dict[str, Any] = {
 }
 
 
-# Arrow values and types as nodes of a tree
+# Building the queries behind a statement
 
 
 def quoted(name: str) -> exp.Identifier:
     return exp.Identifier(this=name, quoted=True)
+
+
+def column(name: str, table: str | None = None) -> exp.Column:
+    return exp.Column(this=quoted(name), table=None if table is None else quoted(table))
+
+
+def aliased(value: exp.Expr, name: str) -> exp.Alias:
+    return exp.Alias(this=value, alias=quoted(name))
+
+
+def relation(name: str, alias: str | None = None) -> exp.Table:
+    return exp.Table(this=quoted(name), alias=None if alias is None else table_alias(alias))
+
+
+def table_alias(name: str, columns: Iterable[str] = ()) -> exp.TableAlias:
+    return exp.TableAlias(this=quoted(name), columns=list(map(quoted, columns)))
+
+
+def select(values: Iterable[exp.Expr], source: exp.Expr, *joins: exp.Join) -> exp.Select:
+    return exp.Select(expressions=list(values), from_=exp.From(this=source), joins=list(joins))
+
+
+def struct(fields: Mapping[str, exp.Expr]) -> exp.Expr:
+    pairs = [exp.PropertyEQ(this=quoted(name), expression=one) for name, one in fields.items()]
+    for pair in pairs:
+        pair.this.meta[SERVER_ADDED] = True
+    return exp.Anonymous(this="struct_pack", expressions=pairs)
+
+
+def union_all(queries: list[exp.Select]) -> exp.Expr:
+    joined: exp.Expr = queries[0]
+    for query in queries[1:]:
+        joined = exp.Union(this=joined, expression=query, distinct=False)
+    return joined
+
+
+# Arrow values and types as nodes of a tree
 
 
 def to_literal(value: pa.Scalar[Any]) -> exp.Expr:

@@ -11,8 +11,8 @@ from hudi_flight_engine.cdc.feed import TableWatcher
 from hudi_flight_engine.errors import BusyError
 from hudi_flight_engine.runtime.threads import Scheduler, run_periodically
 from hudi_flight_server.core import auth
+from hudi_flight_server.core.limits import Watchdog
 from hudi_flight_server.core.logs import LogWriter
-from hudi_flight_server.core.watchdog import Watchdog
 from tests.support.access import write_users
 
 TIMEOUT = 30

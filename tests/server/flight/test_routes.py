@@ -14,7 +14,7 @@ from hudi_flight_server.flight import sql_messages
 from hudi_flight_server.flight.service import FlightService
 from hudi_flight_server.flight.wire import SQL_ACTIONS
 from hudi_flight_server.server import Server
-from hudi_flight_server.sql import procedures, resolver, runner
+from hudi_flight_server.sql import resolver, runner, utility
 from tests.server.flight import routes
 from tests.support.access import fetch, query, sql_command, wire_as, wire_with, write_users
 from tests.support.server import refused, tuples
@@ -99,7 +99,7 @@ def test_no_route_is_left_out():
         *SQL_ACTIONS,
         *(name for name in sql_messages._MESSAGES if name.startswith(("Command", "Ticket"))),
         *(kind.__name__ for kind in runner._HANDLERS),
-        *(f"CallProcedure {name}" for name in procedures._RESULTS),
+        *(f"CallProcedure {name}" for name in utility._PROCEDURE_RESULTS),
         *resolver._FUNCTIONS,
     }
     covered = {" ".join(route.split()[:words]) for route in ROUTES for words in (1, 2)}

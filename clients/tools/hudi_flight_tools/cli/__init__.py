@@ -14,17 +14,7 @@ from typing import Annotated
 
 import typer
 
-from hudi_flight_tools.cli import (
-    export,
-    ingest,
-    inspection,
-    load,
-    maintenance,
-    query,
-    serve,
-    tables,
-    write,
-)
+from hudi_flight_tools.cli import admin, export, ingest, load, read, serve, write
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -72,32 +62,32 @@ def demo_command() -> None:
 _COMMANDS = (
     serve.serve,
     demo_command,
-    inspection.tables,
-    inspection.describe,
-    inspection.history,
-    inspection.files,
-    inspection.partitions,
-    query.read,
-    query.sql,
-    query.tail,
+    read.tables,
+    read.describe,
+    read.history,
+    read.files,
+    read.partitions,
+    read.read,
+    read.sql,
+    read.tail,
     load.load,
     export.export,
-    tables.create,
-    tables.alter,
-    tables.drop,
+    admin.create,
+    admin.alter,
+    admin.drop,
     write.update,
     write.delete,
     write.restore,
     write.erase,
-    maintenance.adopt,
-    maintenance.compact,
-    maintenance.cluster,
-    maintenance.clean,
-    maintenance.archive,
-    maintenance.savepoint,
-    maintenance.index,
-    inspection.verify,
-    tables.ddl,
+    admin.adopt,
+    admin.compact,
+    admin.cluster,
+    admin.clean,
+    admin.archive,
+    admin.savepoint,
+    admin.index,
+    read.verify,
+    admin.ddl,
 )
 for _command in _COMMANDS:
     app.command(_command.__name__.removesuffix("_command"))(_command)

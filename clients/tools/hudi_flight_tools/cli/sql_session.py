@@ -15,7 +15,7 @@ from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import TokenError
 
 from hudi_flight import Connection, HudiFlightError
-from hudi_flight.protocol.flight_sql import IS_COUNT, IS_DUPLICATE, WARNINGS
+from hudi_flight.protocol.requests import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_tools.cli.options import ConnectionOptions
 from hudi_flight_tools.cli.row_output import print_rows
 from hudi_flight_tools.cli.terminal import pluralize, print_error, print_note
@@ -116,6 +116,8 @@ def _keeping_history() -> Iterator[None]:
 
 
 class _Tokenizer(DuckDB.Tokenizer):
+    """Reads names in backticks, and never takes a statement's rest as one token."""
+
     IDENTIFIERS: ClassVar = ['"', "`"]
     COMMANDS: ClassVar[set[TokenType]] = set()
 

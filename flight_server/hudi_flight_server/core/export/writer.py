@@ -1,4 +1,4 @@
-"""Writing rows to any number of partitions, with bounded memory and few open files.
+"""Writing rows to Hive-style partitions, with bounded memory and few open files.
 
 Rows gather in a buffer, of 64 MiB by default. When it is full, the partitions that have a large
 share of it go straight to their files, of which at most 16 are open. The rest is spilled to disk,
@@ -8,6 +8,7 @@ and written one partition at a time at the end. So a small partition gets one fi
 from __future__ import annotations
 
 import io
+import json
 import os
 import tempfile
 from collections.abc import Sequence
@@ -18,14 +19,35 @@ from typing import IO, Any, Protocol, Self, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import parquet
 
 from hudi_flight.protocol.requests import ExportRequest
-from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.spi import SpilledPartitions, group_positions, rebatch, take
+from hudi_flight_engine.errors import InvalidRequestError, did_you_mean
+from hudi_flight_engine.spi import (
+    DEFAULT_PARTITION,
+    Indices,
+    SpilledPartitions,
+    dictionary_encode,
+    escape_folder_name,
+    group_positions,
+    rebatch,
+    take,
+    type_name,
+)
 from hudi_flight_server.core.export.destination import ExportDestination
-from hudi_flight_server.core.export.hive import drop_partition_columns, partition_folders
-from hudi_flight_server.core.export.text import CsvWriter, json_lines
+from hudi_flight_server.core.export.text import (
+    CsvWriter,
+    is_number,
+    is_string_type,
+    json_lines,
+    to_text,
+)
+
+PARTITION_TYPES = b"hudi.flight.partition_types"
+"""In a file's metadata: the SQL type of each column that its folders hold."""
+EMPTY_MARK = "empty-{}"
+"""In a file's name: the column is an empty text, though its folder is that of a null."""
 
 _CODECS = {
     "parquet": ("snappy", "zstd", "gzip", "lz4", "none"),
@@ -43,6 +65,7 @@ _MAX_WRITE_BYTES = 32 << 20
 _FULL_FRACTION = 0.9
 """A file counts as full at this fraction of its size, since it would gain few more rows."""
 
+_MAX_NAME_BYTES = 255
 _MAX_RUNS = 128
 _MAX_BATCHES = 1024
 _MAX_PARTITIONS = 100_000
@@ -84,13 +107,13 @@ class PartitionedWriter:
             return
         rows = pa.Table.from_batches(self._buffer).combine_chunks()
         self._buffer, self.buffered_bytes = [], 0
-        folders, codes = partition_folders(rows, self._partition_by)
+        folders, codes = _partition_folders(rows, self._partition_by)
         spilled = self._spilled_folders
         if len(spilled.keys() | folders) > _MAX_PARTITIONS:
             raise InvalidRequestError(
                 f"there are more than {_MAX_PARTITIONS:,} partitions; use fewer distinct values"
             )
-        rows = drop_partition_columns(rows, self._partition_by)
+        rows = _drop_partition_columns(rows, self._partition_by)
         # Values that are spelled alike, as NaNs are, share a folder.
         unique = {folder: code for code, folder in enumerate(folders)}
         codes = np.array([unique[folder] for folder in folders])[codes]
@@ -250,6 +273,8 @@ class FileFormat:
 
 
 class _Encoder(Protocol):
+    """Turns rows into the bytes of one file."""
+
     def write_table(self, rows: pa.Table, /) -> None:
         """Write the rows and hold nothing back, so that the size of the file accounts for them."""
 
@@ -275,3 +300,81 @@ class _TextEncoder:
 
     def close(self) -> None:
         self._sink.close()
+
+
+# Which folder each row goes to, such as `city=Oslo/`
+
+
+def check_partition_by(schema: pa.Schema, names: Sequence[str]) -> None:
+    """Refuse columns that an export cannot be partitioned by."""
+    for name in names:
+        if name not in schema.names:
+            advice = did_you_mean(name, schema.names)
+            raise InvalidRequestError(f'the read has no column "{name}" to partition by{advice}')
+        if names.count(name) > 1:
+            raise InvalidRequestError(f'the partition column "{name}" is named twice')
+        type = schema.field(name).type
+        is_plain = pa.types.is_temporal(type) or pa.types.is_boolean(type)
+        if not (is_plain or is_number(type) or is_string_type(type)):
+            raise InvalidRequestError(f'cannot partition by "{name}", which is {type_name(type)}')
+    if len(names) == len(schema):
+        raise InvalidRequestError("the files need at least one column that is not a partition")
+
+
+def _drop_partition_columns(rows: pa.Table, names: Sequence[str]) -> pa.Table:
+    """Return the rows as their files hold them, with the partition columns' types as metadata."""
+    types = {name: type_name(rows.schema.field(name).type) for name in names}
+    metadata = {PARTITION_TYPES: json.dumps(types).encode()} if names else None
+    return rows.drop_columns(list(names)).replace_schema_metadata(metadata)
+
+
+def _partition_folders(rows: pa.Table, names: Sequence[str]) -> tuple[list[str], Indices]:
+    """Return the distinct path prefixes of the rows' files, and for each row the index of its own.
+
+    A prefix is a folder with a slash at its end, followed by an `EMPTY_MARK` for each empty text.
+    """
+    prefixes, row_codes = [("", "")], np.zeros(rows.num_rows, np.int64)
+    for name in names:
+        codes, values = dictionary_encode(rows[name])
+        levels = _name_levels(name, values)
+        row_codes, pairs = dictionary_encode(pa.chunked_array([row_codes * len(levels) + codes]))
+        parents, children = np.divmod(pairs.to_numpy(), len(levels))
+        prefixes = [
+            (f"{prefixes[up][0]}{levels[own][0]}/", prefixes[up][1] + levels[own][1])
+            for up, own in zip(parents, children, strict=True)
+        ]
+    return list(map("".join, prefixes)), row_codes
+
+
+def partition_value_texts(values: pa.Array[Any]) -> list[str | None]:
+    """Return partition values as they are written in folder names, before escaping."""
+    text = to_text(values)
+    if pa.types.is_timestamp(values.type):
+        short = pc.replace_substring_regex(text, r"(?:\.0+|(\.\d*[1-9])0*)?Z?$", r"\1")
+        text = pc.replace_substring(short, "T", " ")
+    texts: list[str | None] = text.to_pylist()
+    return texts
+
+
+def _name_levels(name: str, values: pa.Array[Any]) -> list[tuple[str, str]]:
+    """Return each value's folder name, and its `EMPTY_MARK` if it needs one.
+
+    Spark refuses a folder name that ends with `=`, so an empty text shares the folder of null.
+    """
+    label = escape_folder_name(name)
+    mark = f"{EMPTY_MARK.format(label)}."
+    levels = [
+        (f"{label}={_escape_value(text)}", mark * (text == ""))
+        for text in partition_value_texts(values)
+    ]
+    if any(len(folder.encode()) > _MAX_NAME_BYTES for folder, _ in levels):
+        raise InvalidRequestError(
+            f'a value of "{name}" is too long for the {_MAX_NAME_BYTES} bytes of a folder name'
+        )
+    return levels
+
+
+def _escape_value(text: str | None) -> str:
+    if text == DEFAULT_PARTITION:
+        return text.replace("_", "%5F", 1)
+    return escape_folder_name(text) if text else DEFAULT_PARTITION

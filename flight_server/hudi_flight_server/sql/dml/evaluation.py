@@ -38,8 +38,16 @@ from hudi_flight_server.sql.dml.target import (
     match_name,
     type_at_path,
 )
-from hudi_flight_server.sql.dml.trees import aliased, column, is_default, select, struct, union_all
-from hudi_flight_server.sql.resolver import SERVER_ADDED, ExtraTables
+from hudi_flight_server.sql.resolver import ExtraTables
+from hudi_flight_server.sql.syntax import (
+    SERVER_ADDED,
+    aliased,
+    column,
+    is_default,
+    select,
+    struct,
+    union_all,
+)
 
 _OLD_VALUE_PREFIX = "the old "
 _ACTIONS_WITH_VALUES = (RowAction.UPDATE, RowAction.INSERT)
@@ -87,7 +95,7 @@ class RowChange:
     """What the branches call the changed table."""
     branches: Sequence[ClauseBranch]
     with_clause: exp.With | None = None
-    given: ExtraTables = field(default_factory=dict[str, pa.Table])
+    extra_tables: ExtraTables = field(default_factory=dict[str, pa.Table])
     extra_columns: Mapping[str, exp.Expr] = field(default_factory=dict)
     """Integer columns to add to the row actions."""
 
@@ -124,7 +132,7 @@ class RowActionQuery:
     def row_actions(self) -> Iterator[pa.Table]:
         """Run the query, and yield its result as row actions."""
         query = self._add_with_clause(union_all(list(self._build_selects())))
-        with closing(self._target.execution.batches(query, self._change.given)) as batches:
+        with closing(self._target.execution.batches(query, self._change.extra_tables)) as batches:
             for batch in batches:
                 outcomes: Any = batch.column(0)
                 for clause, values in zip(self._clauses, outcomes.flatten(), strict=True):
@@ -140,7 +148,9 @@ class RowActionQuery:
             query = branch.rows.copy()
             query.set("expressions", values)
             execution = self._target.execution
-            types = execution.result_schema(self._add_with_clause(query), self._change.given).types
+            types = execution.result_schema(
+                self._add_with_clause(query), self._change.extra_tables
+            ).types
         if len(types) != len(values):
             raise InvalidRequestError("a column must be set to a single value")
         remaining = iter(types)

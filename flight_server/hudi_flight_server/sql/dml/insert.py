@@ -18,20 +18,18 @@ from hudi_flight_server.sql.dml.target import (
     resolve_target,
     type_at_path,
 )
-from hudi_flight_server.sql.dml.trees import (
-    RUN,
-    ParameterRows,
+from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.parameters import RUN, ParameterRows, bind_runs
+from hudi_flight_server.sql.syntax import (
     aliased,
     allow_only,
-    bind_runs,
     column,
     is_default,
     select,
     table_alias,
+    to_literal,
     union_all,
 )
-from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.syntax import to_literal
 from hudi_flight_server.sql.tables import StatementTables
 
 _ROWS, _TUPLE = "hudi#rows", "hudi#tuple"
@@ -61,7 +59,7 @@ class InsertStatement:
             return False
         query = self._query(TargetTable(execution, self.table)).build()
         probe = replace(execution, tables=StatementTables(execution.tables.session))
-        probe.result_schema(query, self._runs.given)
+        probe.result_schema(query, self._runs.extra_tables)
         return probe.tables.has_read(self.table)
 
     def evaluate(self, target: TargetTable, spools: ExitStack) -> WriteRows | StaticOverwrite:
@@ -101,7 +99,7 @@ class _InsertQuery:
         self._constants = self._partition_values()
 
     def spool(self) -> Spool:
-        return self._target.execution.spool(self.build(), self._runs.given)
+        return self._target.execution.spool(self.build(), self._runs.extra_tables)
 
     def evaluate_partition(self) -> pa.Table:
         """Evaluate the values of PARTITION once, so that the rows go to the one that is emptied."""
@@ -121,7 +119,7 @@ class _InsertQuery:
             first_row = exp.Values(expressions=[source.expressions[0].copy()])
             sample = self._select_in_order(first_row).copy()
         query = self._select_in_order(source)
-        selected = self._target.execution.result_schema(sample or query, self._runs.given)
+        selected = self._target.execution.result_schema(sample or query, self._runs.extra_tables)
         names = self._target_columns(selected.names)
         value_types = [
             ValueType((name,), type, may_widen=not is_literal)

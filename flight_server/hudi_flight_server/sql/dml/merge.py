@@ -27,16 +27,9 @@ from hudi_flight_server.sql.dml.target import (
     resolve_row_target,
     table_alias_name,
 )
-from hudi_flight_server.sql.dml.trees import (
-    ParameterRows,
-    allow_only,
-    bind_runs,
-    column,
-    relation,
-    select,
-    table_alias,
-)
 from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.parameters import ParameterRows, bind_runs
+from hudi_flight_server.sql.syntax import allow_only, column, relation, select, table_alias
 
 _SOURCE = "hudi#source"
 
@@ -98,7 +91,7 @@ class _MergeTranslator:
         ]
         if not (branches := [branch for branch in branches if branch.clauses]):
             raise InvalidRequestError("syntax error: MERGE needs a WHEN clause")
-        return RowChange(self._alias, branches, self._with_clause, self._runs.given)
+        return RowChange(self._alias, branches, self._with_clause, self._runs.extra_tables)
 
     def _materialize_source(self) -> None:
         """Evaluate the source once, so that all branches see the same rows, even random ones."""
@@ -175,7 +168,7 @@ class _MergeTranslator:
         target = self._target
         query = select([exp.Star()], self._source.copy())
         query.set("with_", self._with_clause and self._with_clause.copy())
-        names = target.execution.result_schema(query, self._runs.given).names
+        names = target.execution.result_schema(query, self._runs.extra_tables).names
         clauses = filter(None, [self._tree.args.get("on"), self._tree.args["whens"]])
         used = {one.name.lower() for part in clauses for one in part.find_all(exp.Column)}
 

@@ -22,10 +22,10 @@ from hudi_flight_engine.spi import (
 from hudi_flight_server.sql.dml.insert import InsertStatement
 from hudi_flight_server.sql.dml.merge import MergeStatement
 from hudi_flight_server.sql.dml.target import TargetTable, resolve_target
-from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.dml.update_delete import DeleteStatement, UpdateStatement
 from hudi_flight_server.sql.execution import Execution, RowsChanged
 from hudi_flight_server.sql.query import max_duckdb_bytes
+from hudi_flight_server.sql.syntax import allow_only
 
 DmlTree = exp.Insert | exp.Update | exp.Delete | exp.Merge
 DmlStatement = InsertStatement | UpdateStatement | DeleteStatement | MergeStatement

@@ -9,10 +9,9 @@ from sqlglot import exp
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
 from hudi_flight_engine.spi import META_COLUMNS, TableSchema, reconcile_columns
 from hudi_flight_server.core.auth import Role
-from hudi_flight_server.sql.dml.trees import allow_only
 from hudi_flight_server.sql.execution import Execution
-from hudi_flight_server.sql.resolver import SERVER_ADDED, is_cte_reference
-from hudi_flight_server.sql.syntax import ASSIGNED_TO, to_sql_type
+from hudi_flight_server.sql.resolver import is_cte_reference
+from hudi_flight_server.sql.syntax import ASSIGNED_TO, SERVER_ADDED, allow_only, to_sql_type
 from hudi_flight_server.sql.tables import TableRead, to_table_name
 
 FieldPath = tuple[str, ...]

@@ -29,17 +29,10 @@ from hudi_flight_server.sql.dml.evaluation import (
     stored_column,
 )
 from hudi_flight_server.sql.dml.target import TargetTable, resolve_row_target, table_alias_name
-from hudi_flight_server.sql.dml.trees import (
-    RUN,
-    ParameterRows,
-    allow_only,
-    bind_runs,
-    column,
-    relation,
-    select,
-)
 from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.parameters import RUN, ParameterRows, bind_runs
 from hudi_flight_server.sql.resolver import ExtraTables
+from hudi_flight_server.sql.syntax import allow_only, column, relation, select
 
 _UPDATED, _LAST_RUN = "hudi#updated", "hudi#last run"
 
@@ -106,7 +99,7 @@ class UpdateStatement:
             self._alias,
             [ClauseBranch(rows, [WhenClause(RowAction.UPDATE, values)])],
             tree.args.get("with_"),
-            {**self._runs.given, **updated},
+            {**self._runs.extra_tables, **updated},
             {_LAST_RUN: column(RUN)} if self._runs else {},
         )
         return RowActionQuery(target, change)
@@ -139,7 +132,7 @@ class DeleteStatement:
         rows.set("where", where)
         branch = ClauseBranch(rows, [WhenClause(RowAction.DELETE)])
         self._change = RowChange(
-            table_alias_name(tree.this), [branch], tree.args.get("with_"), runs.given
+            table_alias_name(tree.this), [branch], tree.args.get("with_"), runs.extra_tables
         )
 
     def evaluate(self, target: TargetTable, spools: ExitStack) -> MergeInto:
@@ -157,4 +150,4 @@ def _check_unambiguous(execution: Execution, tree: exp.Delete, runs: ParameterRo
     joined = select([exp.Literal.number(1)], tree.this, *(exp.Join(this=one) for one in sources))
     joined.set("where", tree.args.get("where"))
     joined.set("with_", tree.args.get("with_"))
-    execution.result_schema(joined, runs.given)
+    execution.result_schema(joined, runs.extra_tables)

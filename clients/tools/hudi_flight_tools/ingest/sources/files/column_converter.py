@@ -48,9 +48,8 @@ from hudi_flight_tools.ingest.errors import (
     quote_value,
 )
 from hudi_flight_tools.ingest.options import FileOptions
-from hudi_flight_tools.ingest.sources.files.chunks import Chunk, RawColumn
 from hudi_flight_tools.ingest.sources.files.column_names import rename_struct_fields
-from hudi_flight_tools.ingest.sources.files.input_files import InputFile
+from hudi_flight_tools.ingest.sources.files.input_files import Chunk, InputFile, RawColumn
 
 _LONG_FRACTION = pa.decimal128(38, 18)
 _LOCAL = pa.timestamp("us")

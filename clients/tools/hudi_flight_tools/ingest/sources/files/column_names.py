@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from hudi_flight_engine.errors import did_you_mean
 from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, Array, child_types
 from hudi_flight_tools.ingest.errors import LoadError, quote_value
-from hudi_flight_tools.ingest.sources.files.chunks import Chunk, RawColumn
+from hudi_flight_tools.ingest.sources.files.input_files import Chunk, RawColumn
 
 _STORABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CAMEL_CASE = re.compile(r"[a-z][A-Z]")

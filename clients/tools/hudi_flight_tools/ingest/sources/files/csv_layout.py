@@ -75,6 +75,8 @@ def detect_layout(
 
 
 class _SampleRow(NamedTuple):
+    """A row from the start of a file. It spans several lines if a quoted cell does."""
+
     line: int
     last_line: int
     cells: list[str]

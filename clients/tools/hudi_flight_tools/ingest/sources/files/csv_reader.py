@@ -26,7 +26,6 @@ from hudi_flight_server.core.export.text import CsvWriter, looks_escaped, unesca
 from hudi_flight_tools.ingest.decoding.text_values import is_numeric, normalize_numbers
 from hudi_flight_tools.ingest.errors import LoadError, find_first_true, quote_value
 from hudi_flight_tools.ingest.options import FileOptions
-from hudi_flight_tools.ingest.sources.files.chunks import Chunk, Chunks, RawColumn
 from hudi_flight_tools.ingest.sources.files.column_names import match_label
 from hudi_flight_tools.ingest.sources.files.csv_layout import (
     LOOKS_NUMERIC,
@@ -39,7 +38,7 @@ from hudi_flight_tools.ingest.sources.files.csv_syntax import (
     CsvRows,
     FieldSplitter,
 )
-from hudi_flight_tools.ingest.sources.files.input_files import InputFile
+from hudi_flight_tools.ingest.sources.files.input_files import Chunk, Chunks, InputFile, RawColumn
 from hudi_flight_tools.ingest.sources.files.text_encoding import read_text_blocks
 
 _Result = TypeVar("_Result")

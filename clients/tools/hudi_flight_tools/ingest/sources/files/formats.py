@@ -12,12 +12,11 @@ import pyarrow.parquet as pq
 
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.spi import parse_type
-from hudi_flight_server.core.export.hive import PARTITION_TYPES
+from hudi_flight_server.core.export.writer import PARTITION_TYPES
 from hudi_flight_tools.ingest.errors import LoadError
 from hudi_flight_tools.ingest.options import FileFormat, FileOptions
-from hudi_flight_tools.ingest.sources.files.chunks import Chunk, Chunks, RawColumn
 from hudi_flight_tools.ingest.sources.files.csv_reader import read_csv_chunks
-from hudi_flight_tools.ingest.sources.files.input_files import InputFile
+from hudi_flight_tools.ingest.sources.files.input_files import Chunk, Chunks, InputFile, RawColumn
 from hudi_flight_tools.ingest.sources.files.json_reader import read_json_chunks
 
 _START_BYTES = 4096

@@ -1,7 +1,7 @@
-"""Finds the files of a load, and reads their bytes, decompressed, as often as needed.
+"""The files of a load: finding them, reading their bytes, and the chunks that they are read in.
 
-A folder such as `shop=a` in a file's path, as Hive, Spark and `export` write them, gives the
-file's rows a column and its value.
+A file is decompressed as it is read, and can be read as often as needed. A folder such as `shop=a`
+in its path, as Hive, Spark and `export` write them, gives its rows a column and its value.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import shutil
 import sys
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -24,9 +24,10 @@ from urllib.parse import unquote
 import filetype
 import pyarrow as pa
 
-from hudi_flight_engine.spi import DEFAULT_PARTITION
-from hudi_flight_server.core.export.hive import EMPTY_MARK, partition_value_texts
+from hudi_flight_engine.spi import DEFAULT_PARTITION, Array, Mask
+from hudi_flight_server.core.export.writer import EMPTY_MARK, partition_value_texts
 from hudi_flight_tools.ingest.errors import LoadError
+from hudi_flight_tools.ingest.options import FileFormat
 
 _MARKER_FILE = re.compile(
     r"_(SUCCESS|(common_)?metadata|(started|committed)_\w+|temporary|_MACOSX)"
@@ -225,3 +226,55 @@ def _infer_type(text: pa.Array[pa.StringScalar]) -> pa.DataType:
             if partition_value_texts(text.cast(kind)) == text.to_pylist():
                 return kind
     return pa.string()
+
+
+# What the reader of every format gives: some rows of a file, as the file has them
+
+
+@dataclass(frozen=True)
+class RawColumn:
+    """One column of a chunk, before it has its name and type in the table."""
+
+    label: str
+    """What the file calls it."""
+    values: Array
+    is_number_text: bool = False
+    """Its values are text that stands for JSON numbers, which had no quotes."""
+    is_quoted: bool = False
+    """It has values in quotes, in an export, which puts no number in quotes."""
+    is_from_folder: bool = False
+    """It has a single text from the file's path, which holds for all the rows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """Some consecutive rows of a file. Each format has a subclass that knows where they are."""
+
+    file: InputFile
+    format: FileFormat
+    columns: Sequence[RawColumn]
+    num_rows: int
+    delimiter: str = ""
+    """The delimiter of a CSV file, which hints at its decimal mark."""
+    is_total: bool = False
+    """It is the last row of a CSV file, and calls itself a total."""
+
+    def locate(self, row: int) -> str:
+        """Name the place of a row, for a message. It may be slow."""
+        return self.file.name
+
+    def read_literals(self, column: RawColumn) -> Array | None:
+        """Return a JSON column's values as they were written, if parsing may have changed that."""
+        return None
+
+    def find_first_lacking(
+        self, column: RawColumn, among: Mask, fields: Sequence[str] = ()
+    ) -> int | None:
+        """Find the first of some rows that leaves out a column, or a nested field of it.
+
+        Only JSON can do so, as opposed to having a null there.
+        """
+        return None
+
+
+Chunks = Generator[Chunk, None, None]

@@ -21,12 +21,11 @@ import pyarrow as pa
 from hudi_flight_engine.spi import IS_DELETED, Array, nulls, to_mask
 from hudi_flight_tools.ingest.errors import LoadError, find_first_true
 from hudi_flight_tools.ingest.options import FileOptions
-from hudi_flight_tools.ingest.sources.files.chunks import Chunk, RawColumn
 from hudi_flight_tools.ingest.sources.files.column_converter import ColumnConverter, resolve_formats
 from hudi_flight_tools.ingest.sources.files.column_names import ColumnNamer, match_label
 from hudi_flight_tools.ingest.sources.files.csv_reader import ColumnSums
 from hudi_flight_tools.ingest.sources.files.formats import detect_format, read_chunks
-from hudi_flight_tools.ingest.sources.files.input_files import InputFile
+from hudi_flight_tools.ingest.sources.files.input_files import Chunk, InputFile, RawColumn
 
 _Item = TypeVar("_Item")
 

@@ -44,9 +44,8 @@ from hudi_flight_tools.ingest.errors import (
     quote_value,
 )
 from hudi_flight_tools.ingest.options import FileOptions
-from hudi_flight_tools.ingest.sources.files.chunks import Chunk, Chunks, RawColumn
 from hudi_flight_tools.ingest.sources.files.column_names import match_label
-from hudi_flight_tools.ingest.sources.files.input_files import InputFile
+from hudi_flight_tools.ingest.sources.files.input_files import Chunk, Chunks, InputFile, RawColumn
 from hudi_flight_tools.ingest.sources.files.text_encoding import (
     MAX_RECORD_BYTES,
     count_lines,
