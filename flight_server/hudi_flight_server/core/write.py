@@ -253,12 +253,15 @@ def _is_repeated_creation(
 
 
 def _fingerprint_creation(request: IdempotentRequest, settings: TableSettings) -> str:
-    # A first write's columns are left out, since that write compares its own rows.
+    """Hash what a creation asks for. Tables store the result, so its input must never change."""
     values = {field.name: getattr(settings, field.name) for field in fields(TableSettings)}
     del values["if_not_exists"]
-    return compute_fingerprint(
-        values, request.schema if isinstance(request, CreateTableRequest) else None
-    )
+    # A first write's columns are left out, since that write compares its own rows.
+    schema = request.schema if isinstance(request, CreateTableRequest) else None
+    if isinstance(schema, list):
+        columns = [f"Column(name={one.name!r}, type={one.type!r})" for one in schema]
+        return compute_fingerprint(values, columns)
+    return compute_fingerprint(values, schema)
 
 
 def _hash_request_id(request_id: str) -> str:
