@@ -42,7 +42,9 @@ def run_query(
     scans = QueryScans(memory, cancellation, cache_columns=not query.plain_scan)
     # One reservation for all: scans that waited for their own could wait for this very query.
     size = for_duckdb + for_scans
-    admission = memory.admit_statement(size, cancellation.check) if feeds_write else nullcontext()
+    # A query that reads no table, such as that of INSERT ... VALUES, need not wait for long ones.
+    may_be_long = feeds_write and bool(query.snapshots)
+    admission = memory.admit_statement(size, cancellation.check) if may_be_long else nullcontext()
     with admission, memory.reserve(size), closing(scans), sandboxes.borrow() as sandbox:
         sandbox.limit_memory(for_duckdb)
         try:

@@ -8,6 +8,7 @@ import pytest
 from pyarrow import flight
 
 from hudi_flight_engine.write.coordinator import WriteCoordinator, _WriteQueue
+from hudi_flight_server.server import Server
 from hudi_flight_server.sql.dml.merge import MergeStatement
 from tests.support.server import command, trips
 from tests.support.sql import connected
@@ -154,3 +155,12 @@ def test_a_waiting_statement_can_be_cancelled(wire, name, merge, pool, watch):
         assert events.get(timeout=TIMEOUT) == "ended"
     assert merge.finish() == 2
     assert wire.rows(name) == [(1, "sf", 5, 31.0), (9, "sf", 1, 0.0)]
+
+
+def test_statements_that_read_no_table_do_not_queue_behind_long_ones(tmp_path):
+    with Server(tmp_path, sql_timeout=TIMEOUT) as server, connected(server.url) as sql:
+        sql.update("CREATE TABLE small (id bigint PRIMARY KEY)")
+        memory = server.manager.runtime.memory
+        with memory.admit_statement(memory.limit, lambda: None):  # as long statements would
+            assert sql.update("INSERT INTO small VALUES (1), (2)") == 2
+            assert sql.update("CALL clean('small', retain_commits => 1 + 1)") == 0
