@@ -5,13 +5,14 @@ import signal
 from enum import StrEnum
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from hudi_flight_tools.cli.options import (
     ConnectionOptions,
     client_command,
+    option_group,
     parse_key_values,
     split_names,
 )
@@ -25,38 +26,23 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Copy a stream into a table.")
 
 
-class _Format(StrEnum):
-    json = "json"
-    debezium = "debezium"
+class _SchemaStrategy(StrEnum):
+    """Not a `Literal`: `typing` caches those regardless of order, and `load` has another order."""
 
-
-class _Operation(StrEnum):
-    append = "append"
-    upsert = "upsert"
-
-
-class _Strategy(StrEnum):
     merge = "merge"
     enforce = "enforce"
-
-
-class _Type(StrEnum):
-    mor = "mor"
-    cow = "cow"
 
 
 def _columns_option(purpose: str) -> object:
     return typer.Option(metavar="COLUMNS", help=f"Of a new table: {purpose}, with commas.")
 
 
-@app.command()
-@client_command
-def kafka(
-    connection_options: ConnectionOptions,
-    topic: Annotated[str, typer.Argument(help="The topic to read.")],
+def _parse_sink_options(
+    *,
     table: Annotated[str, typer.Argument(help="The table to write, which keeps the offsets.")],
-    brokers: Annotated[str, typer.Option(metavar="HOST:PORT", help="One or more, with commas.")],
-    format: Annotated[_Format, typer.Option(help="What a message holds.")] = _Format.json,
+    format: Annotated[
+        Literal["json", "debezium"], typer.Option(help="What a message holds.")
+    ] = "json",
     create: Annotated[
         bool, typer.Option("--create", help="Make the table from the messages if it is missing.")
     ] = False,
@@ -70,12 +56,15 @@ def kafka(
             help="Of a new table: a key is unique across partitions. Always so for Debezium.",
         ),
     ] = False,
-    type: Annotated[_Type | None, typer.Option(help="Of a new table. Default: mor.")] = None,
+    type: Annotated[
+        Literal["mor", "cow"] | None, typer.Option(help="Of a new table. Default: mor.")
+    ] = None,
     operation: Annotated[
-        _Operation | None, typer.Option(help="Default: upsert if the table has a key.")
+        Literal["append", "upsert"] | None,
+        typer.Option(help="Default: upsert if the table has a key."),
     ] = None,
     schema_strategy: Annotated[
-        _Strategy | None,
+        _SchemaStrategy | None,
         typer.Option(help="merge adds and widens columns. Default: the table's, else merge."),
     ] = None,
     encoding: Annotated[
@@ -92,6 +81,37 @@ def kafka(
         str | None,
         typer.Option(metavar="TABLE", help="Put bad messages in this table, instead of stopping."),
     ] = None,
+) -> "SinkOptions":
+    """Collect the flags that any source of messages needs: how to decode and to store them."""
+    if not unavailable_value:
+        raise typer.BadParameter("it cannot be empty", param_hint="--unavailable-value")
+    from hudi_flight_tools.ingest.options import SinkOptions
+
+    return SinkOptions(
+        table=table,
+        format=format,
+        encodings=parse_key_values(encoding, "--encoding"),
+        unavailable_value=unavailable_value,
+        operation=operation,
+        schema_strategy=schema_strategy.value if schema_strategy else None,
+        dead_letters=dead_letters,
+        create=create,
+        key=tuple(split_names(key)),
+        partition_by=tuple(split_names(partition_by)),
+        ordering=tuple(split_names(ordering)),
+        global_keys=global_keys,
+        type=type,
+    )
+
+
+@app.command()
+@client_command
+@option_group("sink_options", _parse_sink_options)
+def kafka(
+    connection_options: ConnectionOptions,
+    topic: Annotated[str, typer.Argument(help="The topic to read.")],
+    brokers: Annotated[str, typer.Option(metavar="HOST:PORT", help="One or more, with commas.")],
+    sink_options: "SinkOptions",
     commit_interval: Annotated[
         float, typer.Option(min=0.01, metavar="SECONDS", help="A backlog commits sooner.")
     ] = 1.0,
@@ -115,13 +135,10 @@ def kafka(
     ] = None,
 ) -> None:
     """Copy a Kafka topic of JSON rows or Debezium events into a table, exactly once."""
-    encodings = parse_key_values(encoding, "--encoding")
     options = parse_key_values(kafka_option, "--kafka-option")
-    if not unavailable_value:
-        raise typer.BadParameter("it cannot be empty", param_hint="--unavailable-value")
     if find_spec("confluent_kafka") is None:
         raise SystemExit("Error: reading Kafka needs an extra: pip install 'hudi-flight[kafka]'")
-    from hudi_flight_tools.ingest.options import KafkaOptions, SinkOptions
+    from hudi_flight_tools.ingest.options import KafkaOptions
 
     kafka_options = KafkaOptions(
         topic=topic,
@@ -131,21 +148,6 @@ def kafka(
         skip_lost=skip_lost,
         stop_at_end=stop_at_end,
         commit_seconds=commit_interval,
-    )
-    sink_options = SinkOptions(
-        table=table,
-        format=format.value,
-        encodings=encodings,
-        unavailable_value=unavailable_value,
-        operation=operation.value if operation else None,
-        schema_strategy=schema_strategy.value if schema_strategy else None,
-        dead_letters=dead_letters,
-        create=create,
-        key=tuple(split_names(key)),
-        partition_by=tuple(split_names(partition_by)),
-        ordering=tuple(split_names(ordering)),
-        global_keys=global_keys,
-        type=type.value if type else None,
     )
     _ingest_until_stopped(kafka_options, sink_options, connection_options)
 

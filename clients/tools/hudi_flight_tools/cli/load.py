@@ -16,6 +16,7 @@ from hudi_flight_tools.cli.options import (
     TableName,
     Yes,
     client_command,
+    option_group,
     parse_key_values,
     split_names,
 )
@@ -35,6 +36,9 @@ _WHAT_IS_REPLACED = {
     "overwrite_table": "every row",
 }
 _NAMED_CHARACTERS = {"tab": "\t", "\\t": "\t", "space": " ", "none": ""}
+
+
+# The flags
 
 
 def _flag(name: str, purpose: str) -> Any:
@@ -74,16 +78,19 @@ def _parse_timezone(name: str | None) -> str | None:
         raise typer.BadParameter("expected a name such as UTC or Europe/Berlin") from None
 
 
-@client_command
-def load(
-    connection_options: ConnectionOptions,
+def _parse_column_types(texts: Mapping[str, str]) -> "dict[str, pa.DataType]":
+    from hudi_flight_engine.errors import HudiError
+    from hudi_flight_engine.spi import parse_type
+
+    try:
+        return {name: parse_type(text) for name, text in texts.items()}
+    except HudiError as error:
+        raise typer.BadParameter(str(error), param_hint="--column-type") from None
+
+
+def _parse_load_options(
+    *,
     table: TableName,
-    files: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="FILES...", help="Files, folders or globs; - or none is standard input."
-        ),
-    ] = None,
     create: Annotated[bool, _flag("--create", "Make the table if it is missing.")] = False,
     key: Annotated[str, _option("COLUMNS", "Of a new table: its key, with commas.")] = "",
     partition_by: Annotated[str, _option("COLUMNS", "Of a new table: its partitions.")] = "",
@@ -108,9 +115,28 @@ def load(
         typer.Option(help="What an upsert does with stored values in columns that the files lack."),
     ] = "keep",
     message: Annotated[str | None, _option("TEXT", "For the table's history.")] = None,
-    dry_run: Annotated[
-        bool, _flag("--dry-run", "Check all the input and show how it is read; write nothing.")
-    ] = False,
+) -> "LoadOptions":
+    """Collect the flags that say which table to write to, and how."""
+    from hudi_flight_tools.ingest.options import LoadOptions
+
+    return LoadOptions(
+        table=table,
+        operation=operation,
+        schema_strategy=schema_strategy,
+        drop_unknown_columns=drop_unknown_columns,
+        missing_columns=missing_columns,
+        message=message,
+        create=create,
+        key=tuple(split_names(key)),
+        partition_by=tuple(split_names(partition_by)),
+        ordering=tuple(split_names(ordering)),
+        global_keys=global_keys,
+        type=type,
+    )
+
+
+def _parse_file_options(
+    *,
     format: Annotated[
         Literal["csv", "json", "parquet", "arrow"] | None,
         typer.Option(help="Default: by each file's content."),
@@ -164,33 +190,15 @@ def load(
     timezone: Annotated[
         str | None, _option("ZONE", "Of times with no offset.", callback=_parse_timezone)
     ] = None,
-    yes: Yes = False,
-    as_json: AsJson = False,
-) -> None:
-    """Load Parquet, Arrow, CSV or JSON files into a table, as one commit."""
-    if not files and sys.stdin.isatty():
-        raise typer.BadParameter("name some files, or pipe one in", param_hint="FILES")
+) -> "FileOptions":
+    """Collect the flags that say how to read the files."""
     if delimiter in ("", quote, escape):
         raise typer.BadParameter("it needs a sign of its own", param_hint="--delimiter")
     if header_line and data_line and data_line <= header_line:
         raise typer.BadParameter("it must come after --header-line", param_hint="--data-line")
-    from hudi_flight_tools.ingest.options import FileOptions, LoadOptions
+    from hudi_flight_tools.ingest.options import FileOptions
 
-    load_options = LoadOptions(
-        table=table,
-        operation=operation,
-        schema_strategy=schema_strategy,
-        drop_unknown_columns=drop_unknown_columns,
-        missing_columns=missing_columns,
-        message=message,
-        create=create,
-        key=tuple(split_names(key)),
-        partition_by=tuple(split_names(partition_by)),
-        ordering=tuple(split_names(ordering)),
-        global_keys=global_keys,
-        type=type,
-    )
-    file_options = FileOptions(
+    return FileOptions(
         format=format,
         encoding=encoding,
         delimiter=delimiter,
@@ -211,44 +219,43 @@ def load(
         renames=parse_key_values(rename, "--rename"),
         types=_parse_column_types(parse_key_values(column_type, "--column-type")),
     )
-    if (replaced := _WHAT_IS_REPLACED.get(operation or "")) and not dry_run:
-        confirm(yes, lambda: f"In {table}, replace {replaced}?")
-    _load_and_report(
-        connection_options,
-        files or ["-"],
-        load_options,
-        file_options,
-        dry_run=dry_run,
-        as_json=as_json,
-    )
 
 
-def _parse_column_types(texts: Mapping[str, str]) -> "dict[str, pa.DataType]":
-    from hudi_flight_engine.errors import HudiError
-    from hudi_flight_engine.spi import parse_type
-
-    try:
-        return {name: parse_type(text) for name, text in texts.items()}
-    except HudiError as error:
-        raise typer.BadParameter(str(error), param_hint="--column-type") from None
+# The command
 
 
-def _load_and_report(
-    connection_options: ConnectionOptions,
-    files: Sequence[str],
-    load_options: "LoadOptions",
-    file_options: "FileOptions",
+@client_command
+@option_group("load_options", _parse_load_options)
+@option_group("file_options", _parse_file_options)
+def load(
     *,
-    dry_run: bool,
-    as_json: bool,
+    connection_options: ConnectionOptions,
+    load_options: "LoadOptions",
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="FILES...", help="Files, folders or globs; - or none is standard input."
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, _flag("--dry-run", "Check all the input and show how it is read; write nothing.")
+    ] = False,
+    file_options: "FileOptions",
+    yes: Yes = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Load the files, and print what was done."""
+    """Load Parquet, Arrow, CSV or JSON files into a table, as one commit."""
     from hudi_flight import NotFoundError
     from hudi_flight_tools.ingest.sources.files.input_files import open_input_files
     from hudi_flight_tools.ingest.sources.files.load import load_files
 
+    if not files and sys.stdin.isatty():
+        raise typer.BadParameter("name some files, or pipe one in", param_hint="FILES")
+    if (replaced := _WHAT_IS_REPLACED.get(load_options.operation or "")) and not dry_run:
+        confirm(yes, lambda: f"In {load_options.table}, replace {replaced}?")
+
     with ExitStack() as stack:
-        inputs = stack.enter_context(open_input_files(files))
+        inputs = stack.enter_context(open_input_files(files or ["-"]))
         try:
             creates = load_options.create and not dry_run
             db = stack.enter_context(connection_options.connect(creates=creates))
@@ -260,6 +267,12 @@ def _load_and_report(
         outcome = load_files(
             db, inputs, load_options, file_options, dry_run=dry_run, on_progress=advance
         )
+    _print_report(outcome, load_options, inputs, as_json)
+
+
+def _print_report(
+    outcome: "LoadResult", load_options: "LoadOptions", inputs: "Sequence[InputFile]", as_json: bool
+) -> None:
     if as_json:
         print(to_json_line(_summarize_as_json(outcome, load_options, inputs)))
         return

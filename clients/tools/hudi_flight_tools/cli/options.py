@@ -30,13 +30,19 @@ def client_command(function: Command) -> Command:
     The command gets `--url`, `--warehouse` and the credentials as flags, and receives them as its
     `connection_options`. Its errors become messages and exit codes.
     """
-    return exit_on_error()(_option_group("connection_options", _parse_connection_options)(function))
+    with_connection = option_group(
+        "connection_options", _parse_connection_options, listed_last=True
+    )
+    return exit_on_error()(with_connection(function))
 
 
-def _option_group(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
+def option_group(
+    name: str, build: Callable[..., object], *, listed_last: bool = False
+) -> Callable[[Command], Command]:
     """Return a decorator that replaces a command's parameter `name` with several flags.
 
-    The flags are the parameters of `build`, which makes the parameter's value from them.
+    The flags are the parameters of `build`, which makes the parameter's value from them. `--help`
+    lists them in the parameter's place, unless they are `listed_last`.
     """
     options = inspect.signature(build).parameters
 
@@ -46,8 +52,12 @@ def _option_group(name: str, build: Callable[..., object]) -> Callable[[Command]
             value = build(**{option: arguments.pop(option) for option in options})
             function(**{name: value}, **arguments)
 
-        own = [one for one in inspect.signature(function).parameters.values() if one.name != name]
-        parameters = [*own, *options.values()]
+        own = dict(inspect.signature(function).parameters)
+        position = len(own) if listed_last else list(own).index(name)
+        parameters = [
+            one.replace(kind=one.KEYWORD_ONLY) for one in own.values() if one.name != name
+        ]
+        parameters[position:position] = options.values()
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {one.name: one.annotation for one in parameters}
         return command
@@ -274,7 +284,7 @@ def _parse_selection(
     return {name: value for name, value in given.items() if value is not None}
 
 
-with_selection = _option_group("selection", _parse_selection)
+with_selection = option_group("selection", _parse_selection, listed_last=True)
 """Decorates a command that reads rows, to give it a `selection`."""
 
 
