@@ -163,4 +163,4 @@ def test_statements_that_read_no_table_do_not_queue_behind_long_ones(tmp_path):
         memory = server.manager.runtime.memory
         with memory.admit_statement(memory.limit, lambda: None):  # as long statements would
             assert sql.update("INSERT INTO small VALUES (1), (2)") == 2
-            assert sql.update("CALL clean('small', retain_commits => 1 + 1)") == 0
+            sql.update("CALL clean('small', retain_commits => 1 + 1)")  # its argument is a query

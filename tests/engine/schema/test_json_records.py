@@ -1,4 +1,4 @@
-"""JSON rows. Values are written as raw text, since their spelling is what is under test."""
+"""JSON rows, sent through a server's actions as raw text, since their spelling is under test."""
 
 import math
 from datetime import UTC, date, datetime, time
@@ -9,7 +9,9 @@ import pytest
 
 import hudi_flight
 from hudi_flight_engine.schema.json_records import records_to_table
-from tests.support.server import refused
+from tests.support.server import name, refused, warehouse, wire
+
+__all__ = ["name", "warehouse", "wire"]
 
 TYPES = {
     "id": "int",
