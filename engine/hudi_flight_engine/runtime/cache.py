@@ -86,24 +86,26 @@ class Cache:
                 self.num_hits += 1
                 return entry.value
             self.num_misses += 1
-            under_way = self._loading.get(key)
-            if under_way is None:
-                ours = self._loading[key] = Future()
-        if under_way is not None:
-            return under_way.result()
-
+            is_first = key not in self._loading
+            loading = self._loading.setdefault(key, Future())
         try:
+            if not is_first:
+                return loading.result()
             value = wrap(load()) if wrap else load()
             self._store(key, value, family)
-        except BaseException as error:
-            ours.set_exception(error)
-            raise
-        else:
-            ours.set_result(value)
+            loading.set_result(value)
             return value
+        except BaseException as error:
+            if is_first:
+                loading.set_exception(error)
+            raise
         finally:
-            with self._lock:
-                del self._loading[key]
+            # The future holds the error, and so this frame. That cycle would keep the rows of
+            # every caller in memory until the next garbage collection.
+            del loading
+            if is_first:
+                with self._lock:
+                    del self._loading[key]
 
     def has_room(self, size: int) -> bool:
         """Whether this many bytes more would fit without dropping anything."""

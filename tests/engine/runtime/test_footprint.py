@@ -1,5 +1,8 @@
 """Work follows the call, not the table."""
 
+import gc
+import weakref
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -53,3 +56,16 @@ def test_a_cancelled_scan_gives_its_memory_back_and_reads_no_further(tmp_path, r
         assert runtime.memory.reserved_bytes > 0
         batches.close()
         assert runtime.memory.reserved_bytes == 0
+
+
+@pytest.mark.parametrize("operation", ["append", "upsert", "overwrite_table"])
+def test_a_first_write_frees_its_rows_with_no_garbage_collection(tmp_path, runtime, operation):
+    rows = ordered_rows(0, ROWS_PER_FILE)
+    table, sent = create(tmp_path, rows.schema, runtime=runtime), weakref.ref(rows)
+    gc.disable()
+    try:
+        assert counts(getattr(table, operation)(rows)) == (ROWS_PER_FILE, 0, 0)
+        del rows
+        assert sent() is None
+    finally:
+        gc.enable()
