@@ -60,8 +60,9 @@ test-kafka: $(VENV)/.dev $(KAFKA)/.broker
 fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS)
 	$(BIN)/python -m tests.fixtures.make $(TABLES)
 
+# The order of a set decides the order of some requests, and a seed must repeat them.
 simulate: $(VENV)/.dev
-	$(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED))
+	PYTHONHASHSEED=0 $(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED))
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak $(ARGS)
