@@ -4,8 +4,8 @@ To add an action:
 
 1. Declare its fields as a dataclass in `hudi_flight.protocol.requests`.
 2. Write its function in this module, under `@_action` with its name and the role that it needs.
-
-Every transport can then run it, and ListActions lists it.
+   Every transport can then run it, and ListActions lists it.
+3. Give the Python client a method for it, in `hudi_flight._table`.
 """
 
 from collections.abc import Callable, Iterable, Mapping

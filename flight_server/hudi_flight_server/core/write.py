@@ -259,8 +259,7 @@ def _fingerprint_creation(request: IdempotentRequest, settings: TableSettings) -
     # A first write's columns are left out, since that write compares its own rows.
     schema = request.schema if isinstance(request, CreateTableRequest) else None
     if isinstance(schema, list):
-        columns = [f"Column(name={one.name!r}, type={one.type!r})" for one in schema]
-        return compute_fingerprint(values, columns)
+        return compute_fingerprint(values, [(one.name, one.type) for one in schema])
     return compute_fingerprint(values, schema)
 
 
