@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 import hudi_flight
-from hudi_flight._engines import pushdown
+from hudi_flight._engines import arrow_expressions, pushdown
 from hudi_flight_engine.expr.clauses import parse_filter
 from tests.support.server import trips
 
@@ -185,13 +185,13 @@ def test_other_releases_filter_by_themselves(odd, asked, monkeypatch, library):
 @pytest.mark.parametrize("engine", SQL_ENGINES)
 def test_an_unknown_form_of_arrow_expressions_is_not_pushed(odd, asked, monkeypatch, engine):
     with monkeypatch.context() as patch:
-        patch.setattr(pushdown, "_options_as_arguments", lambda options: [])
-        pushdown.is_format_known.cache_clear()
-        assert not pushdown.is_format_known()
+        patch.setattr(arrow_expressions, "_options_as_arguments", lambda options: [])
+        arrow_expressions.is_format_known.cache_clear()
+        assert not arrow_expressions.is_format_known()
     try:
         check_unpushed(odd, asked, engine)
     finally:
-        pushdown.is_format_known.cache_clear()
+        arrow_expressions.is_format_known.cache_clear()
 
 
 def check_unpushed(scan, asked, engine):

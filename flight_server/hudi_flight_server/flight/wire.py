@@ -33,16 +33,14 @@ def is_flight_sql(raw: bytes | None) -> bool:
 
 
 def decode_ticket(raw: bytes) -> ReadRequest:
-    """Decode the ticket of a DoGet, which is a JSON request or a bare table name."""
-    if raw.lstrip().startswith(b"{"):
-        return ReadRequest.decode(raw)
-    return ReadRequest(table=_decode_text(raw))
+    """Decode the ticket of a DoGet."""
+    return _decode_read(raw)
 
 
 def decode_read_descriptor(descriptor: flight.FlightDescriptor) -> ReadRequest:
     """Decode the descriptor of a read, which is a table's path or the same bytes as a ticket."""
     name = decode_path(descriptor)
-    return decode_ticket(descriptor.command or b"") if name is None else ReadRequest(table=name)
+    return _decode_read(descriptor.command or b"") if name is None else ReadRequest(table=name)
 
 
 def decode_path(descriptor: flight.FlightDescriptor) -> str | None:
@@ -108,6 +106,13 @@ class DoPutSource:
             return self._reader.schema
         except OSError:  # some clients send no schema when they have no rows
             return pa.schema([])
+
+
+def _decode_read(raw: bytes) -> ReadRequest:
+    """Decode a JSON request, or a bare table name."""
+    if raw.lstrip().startswith(b"{"):
+        return ReadRequest.decode(raw)
+    return ReadRequest(table=_decode_text(raw))
 
 
 def _decode_text(raw: bytes) -> str:

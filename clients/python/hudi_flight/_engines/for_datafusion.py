@@ -20,16 +20,15 @@ import pyarrow.compute
 import pyarrow.dataset
 
 from hudi_flight._download import BatchGenerator
+from hudi_flight._engines.arrow_expressions import is_format_known, parse_arrow_expression
 from hudi_flight._engines.pushdown import (
     ALL_ROWS,
     CallNode,
     ColumnNode,
     FilterNode,
     PinnedScan,
-    is_format_known,
     list_columns,
     list_terms,
-    parse_arrow_expression,
 )
 from hudi_flight.errors import InvalidRequestError, UnsupportedError
 

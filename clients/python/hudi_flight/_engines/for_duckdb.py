@@ -16,7 +16,8 @@ import pyarrow as pa
 import pyarrow.dataset
 
 from hudi_flight._download import BatchGenerator
-from hudi_flight._engines.pushdown import ALL_ROWS, PinnedScan, list_columns, parse_arrow_expression
+from hudi_flight._engines.arrow_expressions import parse_arrow_expression
+from hudi_flight._engines.pushdown import ALL_ROWS, PinnedScan, list_columns
 
 _TESTED_RELEASE = "2.0.1"
 

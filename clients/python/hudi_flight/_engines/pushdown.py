@@ -8,17 +8,14 @@ engines differ, can simply be left out.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from functools import cache
 from typing import Any, TypeAlias
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hudi_flight._download import BatchGenerator, stream_batches
 from hudi_flight._transport import Transport
@@ -40,7 +37,6 @@ _OPERATORS = {
 _OPPOSITES = {"=": "!=", "!=": "=", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _MIRRORS = str.maketrans("<>", "><")
 _EPOCH = datetime(1970, 1, 1)
-_METADATA_ENTRY = re.compile(r"(\w+): '(.*)'")
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
@@ -131,79 +127,6 @@ def list_terms(name: str, node: FilterNode) -> Iterator[FilterNode]:
             pending.extend(reversed(node.arguments))
         else:
             yield node
-
-
-# From a `pyarrow.compute.Expression`, which DuckDB and DataFusion give, to the tree
-#
-# An expression cannot be inspected, except through its pickled form. That is an Arrow file, in
-# which one row holds the constants and the schema's metadata lists the nodes of the tree.
-
-
-def parse_arrow_expression(expression: Any) -> FilterNode:
-    """Return the expression as a tree, or None if any of it is in an unknown format."""
-    if isinstance(expression, pa.Scalar):  # what DataFusion passes for a constant filter
-        return expression
-    return _parse_pickled(expression) if is_format_known() else None
-
-
-@cache
-def is_format_known() -> bool:
-    """Whether this pyarrow serialises a sample, with every kind of node, as we expect."""
-    a, b = pc.field("a"), pc.field("b", "c")
-    less = CallNode("less", (ColumnNode(("a",)), pa.scalar(1)))
-    listed = CallNode("is_in", (ColumnNode(("b", "c")), pa.array([2])))
-    absent = CallNode("invert", (CallNode("is_null", (ColumnNode(("a",)),)),))
-    expected = CallNode("or_kleene", (CallNode("and_kleene", (less, listed)), absent))
-    return bool(_parse_pickled((a < 1) & b.isin([2]) | ~a.is_null()) == expected)
-
-
-def _parse_pickled(expression: Any) -> FilterNode:
-    try:
-        _, (serialized,) = expression.__reduce__()
-        constants = pa.ipc.open_file(serialized).get_batch(0)
-        return _build_tree(_read_metadata_entries(constants.schema), constants)
-    except (ValueError, TypeError, LookupError, AttributeError, StopIteration, pa.ArrowException):
-        return None
-
-
-def _read_metadata_entries(schema: pa.Schema) -> Iterator[tuple[str, str]]:
-    """Yield a schema's metadata in order. Keys repeat, so its dict has lost most of them."""
-    text = schema.to_string(truncate_metadata=False).rpartition("-- schema metadata --\n")[2]
-    matches = [_METADATA_ENTRY.fullmatch(line) for line in text.split("\n")]
-    if not all(matches):
-        raise ValueError(text)
-    return ((match[1], match[2]) for match in matches if match)
-
-
-def _build_tree(entries: Iterator[tuple[str, str]], constants: pa.RecordBatch) -> FilterNode:
-    levels: list[list[FilterNode]] = [[]]
-    for key, value in entries:
-        match key:
-            case "call":
-                levels.append([])
-            case "end":
-                arguments = tuple(levels.pop())
-                levels[-1].append(CallNode(value, arguments))
-            case "field_ref":
-                levels[-1].append(ColumnNode((value,)))
-            case "nested_field_ref":
-                levels[-1].append(ColumnNode(tuple(next(entries)[1] for _ in range(int(value)))))
-            case "literal":
-                levels[-1].append(constants.column(int(value))[0])
-            case "options":
-                levels[-1].extend(_options_as_arguments(constants.column(int(value))[0]))
-            case _:
-                raise ValueError(key)
-    ((root,),) = levels
-    return root
-
-
-def _options_as_arguments(options: Any) -> list[FilterNode]:
-    """Turn a call's options into arguments. Unknown options make the call untranslatable."""
-    if "value_set" in options.keys():  # noqa: SIM118  # a scalar's `in` tests something else
-        return [options["value_set"].values]
-    is_plain = options.as_py() == {"nan_is_null": False, "_type_name": b"NullOptions"}
-    return [] if is_plain else [None, None]
 
 
 # From the tree to SQL
