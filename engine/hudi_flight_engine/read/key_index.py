@@ -1,10 +1,10 @@
 """The key index, which finds the stored versions of given keys without scanning for them.
 
 It lives in the cache and is built on demand, as a `KeyRun` for each segment of a base file and for
-every few log blocks. The keys come from the files, unless this process has just written them (see
-`written_keys`). A run holds its keys' hashes in sorted order, so a look-up costs by the number of
-keys sought and not by the size of the table. Once the cache is full, runs go to spill files, which
-are mapped only during a look-up.
+each series of log blocks. The keys come from the files, unless this process has just written them
+(see `written_keys`). A run holds its keys' hashes in sorted order, so a look-up costs by the number
+of keys sought and not by the size of the table. Once the cache is full, runs go to spill files,
+which are mapped only during a look-up.
 
 Writes look up the keys of their rows (see `index.lookup`). Scans look up those that a filter names
 (see `key_filter`).
@@ -47,7 +47,6 @@ PositionPairs = tuple[Indices, Indices]
 _FEW_KEYS = 2000
 """Up to this many, keys are worth testing one by one against ranges and Bloom filters."""
 _ENTRY_BYTES = 64
-_BLOCKS_PER_RUN = 8
 _MAX_BLOOM_PROBES = 16
 """A Bloom filter spares reading the keys, but once they are read, they answer faster."""
 _BITMAP_SLOTS_PER_KEY = 16
@@ -311,24 +310,21 @@ def get_log_runs(
 ) -> Iterator[tuple[Sequence[LogFileBlock], KeyRun]]:
     """Yield the runs of a slice's log blocks in written order, each after the blocks in it.
 
-    Each full group of small blocks shares a run, so that the runs of a long log stay few.
+    A run takes as many blocks as it can, in powers of two: 13 blocks make runs of 8, 4 and 1. So
+    the runs of a long log stay few, and each new block makes just one new run.
     """
-    for start in range(0, len(blocks), _BLOCKS_PER_RUN):
-        group = blocks[start : start + _BLOCKS_PER_RUN]
-        size = sum(block.size for block in group)
-        if len(group) == _BLOCKS_PER_RUN and size <= reader.memory.step_bytes:
-            key = _run_key(reader, tuple(block.identity for block in group))
-            load = partial(_index_blocks, reader, group)
-            yield group, reader.cache.get_or_spill(key, load, group[0].file, size, KeyRun)
-        else:
-            for block in group:
-                yield [block], _get_block_run(reader, block)
+    while blocks:
+        length = 1 << (len(blocks).bit_length() - 1)
+        while length > 1 and _size_of(blocks[:length]) > reader.memory.step_bytes:
+            length //= 2
+        group, blocks = blocks[:length], blocks[length:]
+        yield group, _get_log_run(reader, group)
 
 
 def get_block_versions(reader: SnapshotReader, block: LogFileBlock) -> pa.Table:
     """Return a block's versions: from the index if it has them, and else without adding them."""
-    if reader.cache.has(_run_key(reader, block.identity)):
-        return _get_block_run(reader, block).versions
+    if reader.cache.has(_log_run_key(reader, [block])):
+        return _get_log_run(reader, [block]).versions
     return reader.read_block_versions(block)
 
 
@@ -339,22 +335,37 @@ def count_versions(reader: SnapshotReader, block: LogFileBlock) -> int:
     return reader.cache.get(("count", block.identity), load, block.file).value
 
 
-def _get_block_run(reader: SnapshotReader, block: LogFileBlock) -> KeyRun:
-    key, load = _run_key(reader, block.identity), partial(_index_block, reader, block)
-    return reader.cache.get_or_spill(key, load, block.file, block.size, KeyRun)
+def _get_log_run(reader: SnapshotReader, blocks: Sequence[LogFileBlock]) -> KeyRun:
+    def load() -> pa.Table:
+        return _add_sorted_hashes(pa.concat_tables(_collect_versions(reader, blocks)))
+
+    key = _log_run_key(reader, blocks)
+    return reader.cache.get_or_spill(key, load, blocks[0].file, _size_of(blocks), KeyRun)
 
 
-def _index_block(reader: SnapshotReader, block: LogFileBlock) -> pa.Table:
-    written = take_written_versions(reader, block.file, block.frame.end)
-    return _add_sorted_hashes(written or reader.read_block_versions(block))
+def _collect_versions(reader: SnapshotReader, blocks: Sequence[LogFileBlock]) -> Iterator[pa.Table]:
+    """Yield the versions for a new run, from the shorter runs that it succeeds where possible."""
+    if len(blocks) == 1:
+        (block,) = blocks
+        versions = take_written_versions(reader, block.file, block.frame.end)
+        versions = versions or reader.read_block_versions(block)
+        reader.cache.put(("count", block.identity), CachedValue(versions.num_rows), block.file)
+        yield versions
+        return
+    middle = len(blocks) // 2
+    for half in blocks[:middle], blocks[middle:]:
+        if reader.cache.has(_log_run_key(reader, half)):
+            yield _get_log_run(reader, half).versions
+        else:
+            yield from _collect_versions(reader, half)
 
 
-def _index_blocks(reader: SnapshotReader, blocks: Sequence[LogFileBlock]) -> pa.Table:
-    versions = (
-        take_written_versions(reader, one.file, one.frame.end) or get_block_versions(reader, one)
-        for one in blocks
-    )
-    return _add_sorted_hashes(pa.concat_tables(versions))
+def _size_of(blocks: Sequence[LogFileBlock]) -> int:
+    return sum(block.size for block in blocks)
+
+
+def _log_run_key(reader: SnapshotReader, blocks: Sequence[LogFileBlock]) -> Hashable:
+    return _run_key(reader, tuple(block.identity for block in blocks))
 
 
 def _run_key(reader: SnapshotReader, source: Hashable) -> Hashable:

@@ -86,6 +86,23 @@ def test_logs_that_share_a_run_of_the_index_keep_their_order(tmp_path):
         assert read(table, query="incremental", start=start) == [stored[id] for id in ids]
 
 
+def test_a_long_log_has_few_runs_and_each_commit_builds_one(tmp_path, monkeypatch):
+    table, built = create(tmp_path), []
+    table.append(rows((1, 0, "v")))
+    index = key_index._add_sorted_hashes
+
+    def watch(versions):
+        if versions.num_columns > 1:  # not the keys sought
+            built.append(versions.num_rows)
+        return index(versions)
+
+    monkeypatch.setattr(key_index, "_add_sorted_hashes", watch)
+    for ts in range(1, 14):
+        assert table.upsert(rows((1, ts, "v"))).num_updates == 1
+    assert built[1:] == [1, 2, 1, 4, 1, 2, 1, 8, 1, 2, 1, 4]
+    assert table.upsert(rows((1, 12, "late"))).num_updates == 0
+
+
 def test_a_read_by_key_decodes_one_row_group_and_an_incremental_read_none(tmp_path):
     table, data = create(tmp_path), shuffled(40_000)
     loaded = table.append(data)
