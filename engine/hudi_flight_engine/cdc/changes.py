@@ -252,7 +252,7 @@ def _plan_changes(end: ScanPlan, runtime: Runtime) -> _ChangesPlan:
     past = Snapshot(present.state, until_start)
     _check_not_rolled_back(past, window.start)
     _check_start_is_kept(past)
-    reader = SnapshotReader(past, runtime.memory, end.reader.schema)
+    reader = SnapshotReader(past, runtime.memory, end.reader.schema, cache_columns=True)
 
     commits, partitions = window.list_commits(present), window.list_partitions(present)
     by_key = commits is not None and _are_all_by_key(commits, config.global_keys)

@@ -30,6 +30,7 @@ from hudi_flight_engine.arrow.arrays import (
 from hudi_flight_engine.cdc.matching import IDENTITY, SnapshotSlices, index_identities
 from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.index.lookup import KeySearch, StoredVersions, find_versions
+from hudi_flight_engine.read.column_cache import read_block_positions
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.file_group_reader import count_live_rows, merges_by_column, open_slice
 from hudi_flight_engine.read.key_index import KeyRun, count_versions, get_block_versions
@@ -246,8 +247,8 @@ class LogAppend:
         per_block = np.split(live, np.cumsum(list(map(len, positions)))[:-1])
         for block, in_block, in_keys, wins in zip(blocks, positions, codes, per_block, strict=True):
             if wins.any():
-                rows = self.reader.read_block_rows(block, columns)
-                yield take(rows, in_block[wins]), in_keys[wins]
+                tables = read_block_positions(self.reader, block, in_block[wins], columns)
+                yield pa.concat_tables(tables), in_keys[wins]
 
 
 def find_key_versions(

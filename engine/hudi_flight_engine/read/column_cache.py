@@ -13,13 +13,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import Indices, Mask, filter_rows, take
+from hudi_flight_engine.arrow.arrays import Indices, Mask, consolidate, filter_rows, take
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.read.decoder import LogFileBlock
@@ -51,7 +51,7 @@ def open_base_file(
             continue
         source = _BaseChunk(reader, base, chunk)
         if matching.issuperset(chunk):
-            pieces.append(source.read_live(columns, None if keep is None or keep.all() else keep))
+            pieces.append(_LiveRows(source, columns, keep))
         else:
             sizes = footer.group_rows[chunk.start : chunk.stop]
             wanted = np.repeat([group in matching for group in chunk], sizes)
@@ -79,7 +79,7 @@ def read_live_block_rows(
     reader: SnapshotReader, block: LogFileBlock, live: Mask, columns: Sequence[str]
 ) -> Iterator[pa.Table]:
     """Read all the rows of a log block that are live in the reader's snapshot."""
-    return _Block(reader, block).read_live(columns, None if live.all() else live)
+    return _LiveRows(_Block(reader, block), columns, live)
 
 
 def read_block_positions(
@@ -87,6 +87,18 @@ def read_block_positions(
 ) -> Iterator[pa.Table]:
     """Read the rows at these ascending positions of a log block."""
     return _Block(reader, block).read_positions(columns, positions)
+
+
+def join_pieces(pieces: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    """Make one lazy piece of several small ones, which must have some rows."""
+    return _JoinedRows(pieces)
+
+
+def is_cached(piece: Iterator[pa.Table]) -> bool:
+    """Whether a piece would now come from the cache, and so is not worth a thread."""
+    if isinstance(piece, _LiveRows | _JoinedRows):
+        return piece.is_cached()
+    return isinstance(piece, CachedRows)
 
 
 class _Entry:
@@ -104,18 +116,29 @@ class _Entry:
     def holds_live(self, live: Mask | None) -> bool:
         return self.held is None or (live is not None and not live[self._left_out].any())
 
+    def holds_only(self, live: Mask | None) -> bool:
+        """Whether it has these rows and no others."""
+        if self.held is None or live is None:
+            return self.held is live
+        return self.held.tobytes() == live.tobytes()  # numpy would give up the GIL, twice
+
     def holds_positions(self, positions: Indices) -> bool:
         return self.held is None or bool(self.held[positions].all())
 
-    def narrow(self, columns: Sequence[str], live: Mask) -> _Entry:
-        """Copy the live rows of these columns, all of which the entry must hold."""
-        wanted = live if self.held is None else live[self.held]
-        return _Entry(filter_rows(self.rows.select(columns), wanted), live)
+    def read(self, columns: Sequence[str], live: Mask | None) -> Iterable[pa.Table]:
+        """Return the live rows, which it must hold. Others are dropped a batch at a time."""
+        batches = _split_into_batches(self._select(columns))
+        if live is None or self.holds_only(live):
+            return batches
+        return _keep_rows(batches, live if self.held is None else live[self.held])
 
     def take(self, columns: Sequence[str], positions: Indices) -> pa.Table:
         if self.held is not None:
             positions = positions - self._left_out.searchsorted(positions)
-        return _take(self.rows if columns == self._order else self.rows.select(columns), positions)
+        return _take(self._select(columns), positions)
+
+    def _select(self, columns: Sequence[str]) -> pa.Table:
+        return self.rows if columns == self._order else self.rows.select(columns)
 
 
 class CachedRows(Iterator[pa.Table]):
@@ -130,6 +153,38 @@ class CachedRows(Iterator[pa.Table]):
     @staticmethod
     def _take(entry: _Entry, columns: Sequence[str], positions: Indices) -> Iterator[pa.Table]:
         yield from _split_into_batches(entry.take(columns, positions))
+
+
+class _LiveRows(Iterator[pa.Table]):
+    """The live rows of a source. It holds on to no cache entry before its rows are asked for."""
+
+    def __init__(self, source: _Source, columns: Sequence[str], live: Mask | None) -> None:
+        self._source = source
+        self._columns = columns
+        self._live = None if live is None or live.all() else live
+        self._tables = source.read_live(columns, self._live)
+
+    def __next__(self) -> pa.Table:
+        return next(self._tables)
+
+    def is_cached(self) -> bool:
+        return self._source.is_cached(self._columns, self._live)
+
+
+class _JoinedRows(Iterator[pa.Table]):
+    """The rows of several pieces, as one table."""
+
+    def __init__(self, pieces: list[Iterator[pa.Table]]) -> None:
+        self._pieces = pieces
+
+    def __next__(self) -> pa.Table:
+        pieces, self._pieces = self._pieces, []
+        if not pieces:
+            raise StopIteration
+        return consolidate(pa.concat_tables(chain.from_iterable(pieces)))
+
+    def is_cached(self) -> bool:
+        return all(map(is_cached, self._pieces))
 
 
 class _Source(ABC):
@@ -152,10 +207,15 @@ class _Source(ABC):
     def _estimate_bytes(self) -> int:
         """Estimate the decoded size of all columns."""
 
+    def is_cached(self, columns: Sequence[str], live: Mask | None) -> bool:
+        """Whether `read_live` has nothing to decode or copy. This does not count as a use."""
+        entry = self._reader.cache.peek_decoded(self._key)
+        return bool(entry and entry.names.issuperset(columns) and entry.holds_only(live))
+
     def read_live(self, columns: Sequence[str], live: Mask | None) -> Iterator[pa.Table]:
         """Yield the live rows, and cache just those."""
         entry, last_use = self._reader.cache.find_decoded(self._key)
-        if not (entry and entry.holds_live(live)):
+        if not (entry and (entry.holds_only(live) or entry.holds_live(live))):
             entry = None
         if missing := _find_missing(entry, columns):
             is_admitted = self._is_admitted(missing, last_use)
@@ -166,16 +226,12 @@ class _Source(ABC):
             if entry and is_admitted:
                 self._offer(entry, last_use)
         if entry is None:
-            yield from self._decode_live(columns, live)
+            yield from _keep_rows(self._decode(columns), live)
             return
-        if live is not None and np.count_nonzero(live) < entry.rows.num_rows:
-            # A reader of a few columns should not pay for bringing all the others up to date.
-            if self._reader.cache_columns and 2 * len(columns) >= len(entry.names):
-                entry = entry.narrow(entry.rows.column_names, live)
-                self._offer(entry, last_use)
-            else:
-                entry = entry.narrow(columns, live)
-        yield from _split_into_batches(entry.rows.select(columns))
+        # A reader of a few columns should not pay for bringing all the others up to date.
+        if not entry.holds_only(live) and 2 * len(columns) >= len(entry.names):
+            entry = self._drop_hidden_rows(entry, live, last_use)
+        yield from entry.read(columns, live)
 
     def read_positions(self, columns: Sequence[str], positions: Indices) -> Iterator[pa.Table]:
         """Return the rows at these positions, as `CachedRows` if none needs to be decoded."""
@@ -215,17 +271,14 @@ class _Source(ABC):
         self, entry: _Entry | None, columns: Sequence[str], held: Mask | None
     ) -> _Entry | None:
         """Make an entry with these columns too. None if memory is short, or it exceeds one step."""
-        memory, tables, size = self._reader.memory, [], entry.nbytes if entry else 0
-        with ExitStack() as stack:
-            # A read has reserved memory for only one batch of each piece.
-            if (excess := self._size_of(columns) - self._reader.batch_bytes) > 0:
-                if not memory.try_hold(excess):
-                    return None
-                stack.callback(memory.release, excess)
-            for rows in self._decode_live(columns, held):
+        tables, size = [], entry.nbytes if entry else 0
+        with self._holding(self._size_of(columns)) as has_room:
+            if not has_room:
+                return None
+            for rows in _keep_rows(self._decode(columns), held):
                 tables.append(rows)
                 size += rows.get_total_buffer_size()
-                if size > memory.step_bytes:
+                if size > self._reader.memory.step_bytes:
                     return None
         rows = pa.concat_tables(tables)
         if entry:
@@ -233,14 +286,27 @@ class _Source(ABC):
             rows = pa.Table.from_arrays([*entry.rows.columns, *rows.columns], schema=schema)
         return _Entry(rows, held)
 
-    def _decode_live(self, columns: Sequence[str], live: Mask | None) -> Iterator[pa.Table]:
-        first = 0
-        for rows in self._decode(columns):
-            kept = rows if live is None else filter_rows(rows, live[first : first + len(rows)])
-            first += len(rows)
-            del rows  # it would stay in memory for as long as the consumer waits
-            if len(kept):
-                yield kept
+    def _drop_hidden_rows(self, entry: _Entry, live: Mask | None, last_use: int) -> _Entry:
+        """Replace an entry by a copy with only the live rows, if there is memory for the copy."""
+        if self._reader.cache_columns:
+            with self._holding(entry.nbytes) as has_room:
+                if has_room:
+                    rows = pa.concat_tables(entry.read(entry.rows.column_names, live))
+                    entry = _Entry(rows, live)
+                    self._offer(entry, last_use)
+        return entry
+
+    @contextmanager
+    def _holding(self, size: int) -> Iterator[bool]:
+        """Hold memory for a new entry if it is free. A read has reserved only a batch for it."""
+        memory, excess = self._reader.memory, size - self._reader.batch_bytes
+        if excess <= 0 or not memory.try_hold(excess):
+            yield excess <= 0
+            return
+        try:
+            yield True
+        finally:
+            memory.release(excess)
 
 
 class _BaseChunk(_Source):
@@ -297,15 +363,23 @@ def _find_missing(entry: _Entry | None, columns: Sequence[str]) -> Sequence[str]
     return [name for name in columns if name not in entry.names] if entry else columns
 
 
+def _keep_rows(tables: Iterable[pa.Table], wanted: Mask | None) -> Iterator[pa.Table]:
+    """Filter tables by one mask that spans them all, and leave out those that end up empty."""
+    first = 0
+    for rows in tables:
+        kept = rows if wanted is None else filter_rows(rows, wanted[first : first + len(rows)])
+        first += len(rows)
+        del rows  # it would stay in memory for as long as the consumer waits
+        if len(kept):
+            yield kept
+
+
 def _take(rows: pa.Table, positions: Indices) -> pa.Table:
+    """Take the rows at distinct, ascending positions. A long run of them is not copied."""
     count = len(positions)
     if count >= _MIN_SLICED_ROWS and positions[-1] - positions[0] < count:
         return rows.slice(int(positions[0]), count)
-    if count == 1:  # this copies the row in a third of the time
-        row = rows.slice(int(positions[0]), 1).to_batches()
-        return pa.Table.from_batches([pa.concat_batches(row)])  # type: ignore[attr-defined]
-    is_one_batch = rows.num_columns and rows.column(0).num_chunks == 1
-    return rows.take(positions) if is_one_batch and count else take(rows, positions)
+    return take(rows, positions)
 
 
 def _split_into_batches(rows: pa.Table) -> list[pa.Table]:

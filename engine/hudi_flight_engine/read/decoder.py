@@ -128,11 +128,15 @@ class FileDecoder:
         """List the blocks of a log file, without decoding them."""
         return self._cache.get(_file_key("frames", log), partial(self._list_blocks, log), log)
 
+    def has_contents(self, log: LogFile) -> bool:
+        """Whether `contents` would answer from the cache."""
+        return self._cache.has(_file_key("frames", log))
+
     def fetch_contents(self, logs: Sequence[LogFile]) -> list[LogContents]:
         """List the blocks of several log files. Those not yet cached are fetched concurrently."""
         if self._storage.is_local:
             return list(map(self.contents, logs))
-        uncached = [log for log in logs if not self._cache.has(_file_key("frames", log))]
+        uncached = [log for log in logs if not self.has_contents(log)]
         fetched = {one.file: one for one in concurrent_map(self._storage, self.contents, uncached)}
         return [fetched.get(log) or self.contents(log) for log in logs]
 

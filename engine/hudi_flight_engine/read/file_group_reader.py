@@ -11,7 +11,7 @@ column.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -30,6 +30,7 @@ from hudi_flight_engine.config.table_config import PROPERTIES_FILE
 from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.read.column_cache import (
+    join_pieces,
     open_base_file,
     open_base_rows,
     read_block_positions,
@@ -111,6 +112,17 @@ def read_slice(
         yield from piece
 
 
+def is_slice_merged(reader: SnapshotReader, file_slice: FileSlice) -> bool:
+    """Whether `open_slice`, with no keys, would find all that it needs in the cache."""
+    base, decoder = file_slice.base, reader.decoder
+    if (base and not decoder.has_footer(base)) or not all(
+        map(decoder.has_contents, file_slice.logs)
+    ):
+        return False
+    blocks = reader.log_blocks(file_slice)
+    return not blocks or reader.cache.has(_merged_key(reader, base, blocks))
+
+
 def count_live_rows(reader: SnapshotReader, file_slice: FileSlice) -> int:
     if merged := _merge_slice(reader, file_slice):
         masks = [merged.base_live, *(live for _, live in merged.live_blocks)]
@@ -164,9 +176,15 @@ def _merge_slice(
         return _MergedSlice(np.zeros(0, np.bool_), [], has_all_keys=False)
     if not blocks:
         return None
+    merge = partial(_merge_files, reader, base, blocks)
+    return reader.cache.get_for_slice(_merged_key(reader, base, blocks), merge, file_slice)
+
+
+def _merged_key(
+    reader: SnapshotReader, base: BaseFile | None, blocks: list[LogFileBlock]
+) -> Hashable:
     files = base and base.path, *(block.identity for block in blocks)
-    key = "merged", files, reader.schema, reader.config.merge_rules
-    return reader.cache.get_for_slice(key, partial(_merge_files, reader, base, blocks), file_slice)
+    return "merged", files, reader.schema, reader.config.merge_rules
 
 
 def _merge_files(
@@ -203,13 +221,14 @@ def _group_small_blocks(blocks: list[_LiveBlock]) -> Iterator[list[_LiveBlock]]:
 def _read_live_log_rows(
     reader: SnapshotReader, blocks: list[_LiveBlock], columns: Sequence[str], has_all_keys: bool
 ) -> Iterator[pa.Table]:
-    tables: list[pa.Table] = []
-    for block, live in blocks:
-        if has_all_keys:
-            tables += read_live_block_rows(reader, block, live, columns)
-        else:
-            tables += read_block_positions(reader, block, np.flatnonzero(live), columns)
-    yield consolidate(pa.concat_tables(tables))
+    return join_pieces(
+        [
+            read_live_block_rows(reader, block, live, columns)
+            if has_all_keys
+            else read_block_positions(reader, block, np.flatnonzero(live), columns)
+            for block, live in blocks
+        ]
+    )
 
 
 # Merging column by column

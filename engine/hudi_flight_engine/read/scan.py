@@ -3,6 +3,7 @@
 `open_scan` takes the steps that read no rows, so that a bad request fails at once. The `Scan` that
 it returns takes the others as its consumer asks for batches. Row groups are decoded on the shared
 threads, a few ahead, so a slow consumer slows only its own scan, and one that leaves stops it.
+Rows that are cached and need no filter are handed out on the consumer's thread.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ import pyarrow as pa
 
 from hudi_flight_engine.errors import NotFoundError
 from hudi_flight_engine.expr.clauses import Predicate
+from hudi_flight_engine.read.column_cache import is_cached
 from hudi_flight_engine.read.decoder import SMALL_FILE_BYTES, MissingFileError
-from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.read.file_group_reader import is_slice_merged, open_slice
 from hudi_flight_engine.read.key_index import KeyRun, get_block_versions, is_cheap_look_up
 from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.plan import CommitWindow, ScanPlan, ScanRequest, bind_request
@@ -101,7 +103,7 @@ class Scan:
             reader, file_slice, columns, plan.predicate, with_base=with_base, keys=keys
         )
         size = file_slice.size // max(1, len(merged))
-        return [SlicePiece(map(self._filter_and_project, piece), size) for piece in merged]
+        return [SlicePiece(piece, size, self._filter_and_project) for piece in merged]
 
     def _filter_and_project(self, rows: pa.Table) -> pa.Table:
         plan = self.plan
@@ -113,7 +115,7 @@ class Scan:
             # With no column at all, filtering would lose count of the rows.
             rows = (rows.select(plan.columns) if plan.columns else rows).filter(matches)
         # 6. Project.
-        return rows.select(plan.columns)
+        return rows if plan.columns == plan.columns_to_read else rows.select(plan.columns)
 
     def batches(self) -> Generator[pa.RecordBatch, None, None]:
         """Read the rows, in no set order. Close the generator to stop the work behind it."""
@@ -161,17 +163,30 @@ class Scan:
         return open_scan(self.plan.snapshot.state, request, self._runtime, self._refresh)
 
     def _read_tables(self) -> Generator[pa.Table, None, None]:
-        """Open the slices and read their pieces, both on the shared threads."""
+        """Open the slices and read their pieces, on the shared threads unless they are cached."""
         plan, runtime = self.plan, self._runtime
         # The first few rows of a table are not worth fetching many files ahead for.
         is_preview = plan.request.limit is not None and plan.predicate is None
         storage = None if is_preview else plan.reader.storage
         num_keys = len(plan.key_filter.keys) if plan.key_filter else 0
         inline = num_keys > 0 and is_cheap_look_up(plan.reader, num_keys, plan.slices)
+        is_unfiltered = not (plan.predicate or plan.window)  # filtering is worth the threads
 
-        opened = runtime.map(self._open_pieces, plan.slices, storage, _bytes_to_open, inline=inline)
-        pieces, size = chain.from_iterable(opened), attrgetter("size")
-        tables = runtime.interleave(pieces, storage, size, inline=inline and num_keys == 1)
+        opened = runtime.map(
+            self._open_pieces,
+            plan.slices,
+            storage,
+            _bytes_to_open,
+            inline=inline,
+            is_quick=lambda one: is_unfiltered and is_slice_merged(plan.reader, one),
+        )
+        tables = runtime.interleave(
+            chain.from_iterable(opened),
+            storage,
+            attrgetter("size"),
+            inline=inline and num_keys == 1,
+            is_quick=lambda piece: is_unfiltered and is_cached(piece.tables),
+        )
         with runtime.memory.reserve(self._needed_bytes), closing(opened), closing(tables):
             yield from tables
 
@@ -199,9 +214,11 @@ class SlicePiece(Iterator[pa.Table]):
     tables: Iterator[pa.Table]
     size: int
     """About how many stored bytes they come from."""
+    finish: Callable[[pa.Table], pa.Table] = lambda rows: rows
+    """What the task does with each table."""
 
     def __next__(self) -> pa.Table:
-        return next(self.tables)
+        return self.finish(next(self.tables))
 
 
 def hold_back_checkpoint(plan: ScanPlan, unlimited: Scan) -> ScanPlan:

@@ -7,7 +7,6 @@ Whatever schema a file was written in, its rows come out in the snapshot's. Noth
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -45,8 +44,6 @@ from hudi_flight_engine.timeline.instants import RESTORE, ROLLBACK
 from hudi_flight_engine.timeline.snapshot import Snapshot
 
 _MAX_BATCH_BYTES = 32 << 20
-_SMALL_BLOCK_BYTES = 256 << 10
-"""Up to this size, opening a block costs more than its rows do, so they are cached."""
 _OPERATION = "_hoodie_operation"
 
 
@@ -146,10 +143,11 @@ class SnapshotReader:
         return [block for log in logs if snapshot.sees(log.file.writers[0]) for block in log.blocks]
 
     def read_block_rows(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
-        if block.size > _SMALL_BLOCK_BYTES:
-            return self._decode_block(block, columns)
-        key = "columns", block.identity, self.schema, tuple(columns)
-        return self.cache.get(key, partial(self._decode_block, block, columns), block.file)
+        """Decode some columns of a block of rows. `column_cache` is what keeps them."""
+        opened = self.decoder.open_block(block)
+        projection = self._projection(opened.schema, block.frame.instant, columns)
+        rows = projection.apply(opened.read(projection.file_columns))
+        return self._add_partition_values(rows, block.file.partition)
 
     def read_block_versions(self, block: LogFileBlock) -> pa.Table:
         """Read the version of each row or delete in the block, in order."""
@@ -158,7 +156,7 @@ class SnapshotReader:
         if block.is_partial and not self.block_columns(block).issuperset(self._version_columns):
             raise UnsupportedError(f"partial updates with no ordering value, in {block.file.path}")
         markers = marker_columns(self.config.merge_rules, self.schema.arrow)
-        rows = self._decode_block(block, top_level_columns(*self._version_columns, *markers))
+        rows = self.read_block_rows(block, top_level_columns(*self._version_columns, *markers))
         is_delete = marked_as_deleted(rows, self.config.merge_rules)
         kinds = np.where(is_delete, VersionKind.DELETE, VersionKind.ROW)
         return self.build_versions(rows, self.record_keys(rows), kinds)
@@ -167,12 +165,6 @@ class SnapshotReader:
         """The columns that a block of rows has values for."""
         written = self.decoder.block_schema(block)
         return self._projection(written, block.frame.instant, self.full_schema.names).present
-
-    def _decode_block(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
-        opened = self.decoder.open_block(block)
-        projection = self._projection(opened.schema, block.frame.instant, columns)
-        rows = projection.apply(opened.read(projection.file_columns))
-        return self._add_partition_values(rows, block.file.partition)
 
     def _read_delete_versions(self, block: LogFileBlock) -> pa.Table:
         deletes = self.decoder.block_deletes(block)

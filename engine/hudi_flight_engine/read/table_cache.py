@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 
 from hudi_flight_engine.format.file_names import BaseName, parse_file_name
-from hudi_flight_engine.runtime.cache import Measured, SpillCache, Value
+from hudi_flight_engine.runtime.cache import Measured, Value
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
 from hudi_flight_engine.timeline.file_system_view import AnyFile, FileSlice
@@ -78,13 +78,14 @@ class TableCache:
         """Like `get`, for a table of about `size` bytes that goes to disk if memory is short."""
         key = self._incarnation, key
         cache, family = self._memory.choose_cache(key, size), self._file_family(file)
-        if isinstance(cache, SpillCache):
-            return cache.get(key, load, family, wrap, file.path)
-        return cache.get(key, load, family, wrap)
+        return cache.get(key, load, family, wrap, file.path)
 
     def find_decoded(self, key: Hashable) -> tuple[Any, int]:
         """Return cached decoded columns or None, and when they were last asked for."""
         return self._cache.decoded.find((self._incarnation, key))
+
+    def peek_decoded(self, key: Hashable) -> Any:
+        return self._cache.decoded.peek((self._incarnation, key))
 
     def admits_decoded(self, size: int, last_use: int) -> bool:
         return self._cache.decoded.admits(size, last_use)

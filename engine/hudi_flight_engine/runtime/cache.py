@@ -79,6 +79,7 @@ class Cache:
         load: Callable[[], Computed],
         family: Hashable,
         wrap: Callable[[Computed], Value],
+        source: str = "",
     ) -> Value: ...
 
     def get(
@@ -87,10 +88,12 @@ class Cache:
         load: Callable[[], Any],
         family: Hashable = None,
         wrap: Callable[[Any], Any] | None = None,
+        source: str = "",
     ) -> Any:
         """Return the cached value, or else store and return `load()`, passed through any `wrap`.
 
-        Callers that miss at the same time share one load.
+        Callers that miss at the same time share one load. The arguments are those of
+        `SpillCache.get`, so that either can serve; only a copy on disk needs to know its `source`.
         """
         with self._lock:
             if entry := self._entries.use(key):
@@ -215,6 +218,11 @@ class ScanResistantCache:
             if len(self._missed) > _MAX_REMEMBERED_KEYS:
                 self._missed.popitem(last=False)
             return None, last_use
+
+    def peek(self, key: Hashable) -> Any:
+        """Return the value or None. That counts as no use of the key."""
+        entry = self._entries.by_key.get(key)
+        return entry and entry.value
 
     def pop(self, key: Hashable) -> Any:
         """Remove an entry and return its value, or None. That counts as neither hit nor miss."""

@@ -111,12 +111,14 @@ class Runtime:
         size: Callable[[Item], int] = lambda _: 0,
         *,
         inline: bool = False,
+        is_quick: Callable[[Item], bool] = lambda _: False,
         background: bool = False,
     ) -> Generator[Result, None, None]:
         """Yield `work(item)` for each item in order, computed in parallel a little ahead.
 
         `on` is the storage that the work uses. On an object store the work runs as far ahead as
         the `size` of the items, in bytes, allows. `inline` keeps it on the calling thread, and
+        `is_quick` does so for the items that take less time than a change of threads would.
         `background` leaves half of the workers to others.
 
         The workers are few, so `work` must never wait for other work on them, nor for a consumer.
@@ -126,7 +128,7 @@ class Runtime:
             yield from map(work, items)
             return
         min_items = max(1, self.workers // 2) if background else self.workers + 1
-        ahead: _ReadAhead[Item, Result] = self._read_ahead(min_items, on, size)
+        ahead: _ReadAhead[Item, Result] = self._read_ahead(min_items, on, size, is_quick)
         waiting = iter(items)
         with closing(ahead):
             while ahead.fill(work, waiting):
@@ -139,16 +141,17 @@ class Runtime:
         size: Callable[[Iterator[Item]], int] = lambda _: 0,
         *,
         inline: bool = False,
+        is_quick: Callable[[Iterator[Item]], bool] = lambda _: False,
     ) -> Generator[Item, None, None]:
         """Yield the items of several sources in turns, while each source runs one item ahead.
 
-        The other arguments are those of `map`.
+        The other arguments are those of `map`. The order does not depend on `is_quick`.
         """
         if inline:
             yield from chain.from_iterable(sources)
             return
         ahead: _ReadAhead[Iterator[Item], Item | None]
-        ahead = self._read_ahead(3 * self.workers, on, size)
+        ahead = self._read_ahead(3 * self.workers, on, size, is_quick)
         waiting = iter(sources)
         with closing(ahead):
             while ahead.fill(_next_or_none, waiting):
@@ -158,27 +161,40 @@ class Runtime:
                     yield item
 
     def _read_ahead(
-        self, min_items: int, on: LocalOrRemote | None, size: Callable[[Item], int]
+        self,
+        min_items: int,
+        on: LocalOrRemote | None,
+        size: Callable[[Item], int],
+        is_quick: Callable[[Item], bool],
     ) -> _ReadAhead[Item, Result]:
         if on is None or on.is_local:
-            return _ReadAhead(self._local_executor, min_items, min_items, lambda _: 0)
-        return _ReadAhead(self._remote_executor, min_items, _REMOTE_READ_AHEAD_ITEMS, size)
+            return _ReadAhead(self._local_executor, min_items, min_items, lambda _: 0, is_quick)
+        return _ReadAhead(
+            self._remote_executor, min_items, _REMOTE_READ_AHEAD_ITEMS, size, is_quick
+        )
 
 
 class _ReadAhead(Generic[Item, Result]):
     """The items that one call of `map` or `interleave` has started and not yet yielded.
 
-    There is room for `min_items` of any size, and for up to `max_items` if they are small.
+    There is room for `min_items` of any size, and for up to `max_items` if they are small. A quick
+    item keeps its place among them, and is worked on only when it is taken.
     """
 
     def __init__(
-        self, executor: Executor, min_items: int, max_items: int, size: Callable[[Item], int]
+        self,
+        executor: Executor,
+        min_items: int,
+        max_items: int,
+        size: Callable[[Item], int],
+        is_quick: Callable[[Item], bool],
     ) -> None:
         self._executor = executor
         self._min_items = min_items
         self._max_items = max_items
         self._size = size
-        self._running: deque[tuple[Item, Future[Result], int]] = deque()
+        self._is_quick = is_quick
+        self._running: deque[tuple[Item, Future[Result] | Callable[[Item], Result], int]] = deque()
         self._bytes = 0
         self._process_id = os.getpid()
 
@@ -194,13 +210,14 @@ class _ReadAhead(Generic[Item, Result]):
 
     def start(self, work: Callable[[Item], Result], item: Item) -> None:
         size = self._size(item)
-        self._running.append((item, self._executor.submit(work, item), size))
+        task = work if self._is_quick(item) else self._executor.submit(work, item)
+        self._running.append((item, task, size))
         self._bytes += size
 
     def take(self) -> tuple[Item, Result]:
         """Wait for the oldest item, and return it with its result."""
-        item, future, size = self._running[0]
-        result = future.result()  # if Ctrl-C ends this wait, `close` must still find the item
+        item, task, size = self._running[0]  # if Ctrl-C ends the wait, `close` must still find it
+        result = task.result() if isinstance(task, Future) else task(item)
         self._running.popleft()
         self._bytes -= size
         return item, result
@@ -208,7 +225,8 @@ class _ReadAhead(Generic[Item, Result]):
     def close(self) -> None:
         """Cancel the work that has not started, and wait for the rest."""
         if self._process_id == os.getpid():
-            wait([future for _, future, _ in self._running if not future.cancel()])
+            futures = [task for _, task, _ in self._running if isinstance(task, Future)]
+            wait([future for future in futures if not future.cancel()])
 
     def _has_room(self) -> bool:
         count = len(self._running)

@@ -12,6 +12,7 @@ from hudi_flight_engine.errors import HistoryExpiredError
 from hudi_flight_engine.format import base_files, parquet_writer
 from hudi_flight_engine.read import column_cache
 from hudi_flight_engine.read.decoder import FileDecoder
+from hudi_flight_engine.runtime.threads import BoundedExecutor
 from hudi_flight_engine.write import handles
 from tests.support.tables import SCHEMA, both_types, create, read, rows
 
@@ -175,3 +176,34 @@ def test_any_read_gives_the_same_batches_warm_as_cold(tmp_path, monkeypatch, see
                 if wanted is not keys:  # whose route depends on what has been indexed
                     batches = [list(one.scan(**request).batches()) for one in (table, uncached)]
                     assert batches[0] == batches[1]
+
+
+@both_types
+def test_a_warm_scan_needs_no_other_thread(tmp_path, runtime, monkeypatch, type):
+    table = create(tmp_path, type=type, runtime=runtime)
+    table.append(numbered(range(100)))
+    table.upsert(numbered([5], ts=1))
+    cold = read(table)
+    monkeypatch.delattr(BoundedExecutor, "submit")
+    assert read(table) == cold
+
+
+def test_a_small_block_is_cached_once(tmp_path, runtime):
+    table = create(tmp_path, type="mor", runtime=runtime)
+    table.append(numbered(range(100)))
+    table.upsert(numbered(range(50), ts=1, width=2000))
+    cache = runtime.memory.cache
+    before = cache.nbytes
+    size = table.scan().to_arrow().nbytes
+    assert size < cache.nbytes - before < 1.5 * size
+
+
+def test_hidden_rows_are_dropped_in_batches_if_there_is_no_room_for_a_copy(tmp_path, monkeypatch):
+    create(tmp_path, type="mor").append(numbered(range(16_000), width=200))
+    with Runtime(memory_limit=128 * MIB) as runtime:
+        table, memory = Table.open(tmp_path / "t", runtime=runtime), runtime.memory
+        read(table)
+        table.delete(numbered([7]))
+        assert memory.try_hold(memory.limit // 4)
+        monkeypatch.delattr(column_cache._Entry, "__init__")
+        assert [row[0] for row in read(table)] == sorted({*range(16_000)} - {7}, key=str)

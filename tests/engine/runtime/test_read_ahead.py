@@ -1,5 +1,6 @@
 """How far work runs ahead of its consumer."""
 
+import random
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -22,3 +23,13 @@ def test_work_runs_ahead_by_storage_and_size(is_local, size, ahead):
     ):
         assert next(results) == "0"
         assert next(items) == ahead
+
+
+def test_quick_sources_keep_their_turns():
+    def read(is_quick):
+        sources = [iter(range(10 * n, 10 * n + n % 4)) for n in range(20)]
+        return list(runtime.interleave(sources, is_quick=is_quick))
+
+    choose = random.Random(0)
+    with Runtime(workers=2) as runtime:
+        assert read(lambda _: choose.random() < 0.5) == read(lambda _: False)
