@@ -51,7 +51,11 @@ from hudi_flight_engine.timeline.times import TimeLike
 from hudi_flight_engine.transaction import Transaction, TransactionRetries
 from hudi_flight_engine.write.append_spool import open_append_spool
 from hudi_flight_engine.write.compactor import CompactionResult
-from hudi_flight_engine.write.coordinator import TransactionConflictError, WriteCoordinator
+from hudi_flight_engine.write.coordinator import (
+    TransactionConflictError,
+    WriteCoordinator,
+    WriteQueue,
+)
 from hudi_flight_engine.write.definition import Alteration, alter_table, create_table
 from hudi_flight_engine.write.recovery import FailedWriteCleaner, run_service, with_retries
 from hudi_flight_engine.write.request import (
@@ -580,9 +584,9 @@ class _Writers:
 
     def _start(self) -> None:
         context, requests = self._context, IdempotencyLog(self._context)
-        cleaner = FailedWriteCleaner(context, requests)
-        self.scheduler = TableServiceScheduler(context, cleaner)
-        self.coordinator = WriteCoordinator(context, requests, cleaner, self.scheduler)
+        queue, cleaner = WriteQueue(), FailedWriteCleaner(context, requests)
+        self.scheduler = TableServiceScheduler(context, queue, cleaner)
+        self.coordinator = WriteCoordinator(context, queue, requests, cleaner, self.scheduler)
         self.staging = StagedTransactions(context, self.coordinator)
         self.compactions = CompactionRequests(context, self.scheduler)
 

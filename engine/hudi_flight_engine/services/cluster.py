@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -22,10 +23,11 @@ from hudi_flight_engine.metadata.record_index import KeyEvent
 from hudi_flight_engine.read.file_group_reader import check_mergeable, read_slice
 from hudi_flight_engine.runtime.sorting import check_sortable, external_sort
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, WriteStat
-from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
+from hudi_flight_engine.timeline.file_system_view import DataFile, FileGroupId, FileSlice
 from hudi_flight_engine.timeline.instants import CLUSTERING, REPLACE_COMMIT
 from hudi_flight_engine.timeline.plans import SORT_COLUMNS, encode_clustering_plan
 from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.coordinator import WriteQueue
 from hudi_flight_engine.write.handles import location_columns, write_parquet_rows
 from hudi_flight_engine.write.partitioner import is_bucketed
 from hudi_flight_engine.write.plan import WriteTarget
@@ -90,17 +92,23 @@ def is_clustering_due(snapshot: Snapshot) -> bool:
     return is_crowded and not is_bucketed(snapshot.state)
 
 
-def join_busy_groups(context: TableContext) -> None:
-    """Cluster the groups that `find_busy_groups` finds.
+def join_busy_groups(context: TableContext, queue: WriteQueue) -> None:
+    """Cluster some of the groups that `find_busy_groups` finds, the smallest first.
 
-    This holds the lock, since the writes that make them busy would always get in first.
+    Writers wait meanwhile, since those that make the groups busy would always get in first.
     """
     memory = context.runtime.memory
-    with context.clustering_mutex, memory.reserve_once(memory.working_bytes), context.lock.held():
+    with (
+        context.clustering_mutex,
+        queue.between_writes(),
+        memory.reserve_once(memory.working_bytes),
+        context.lock.held(),
+    ):
         snapshot = Snapshot(context.current())
         target = WriteTarget(context, snapshot)
         tiers = ({one.group for one in slices} for slices in find_busy_groups(snapshot))
         bins = [one for tier in tiers for one in _pack_bins(target, tier) if len(one) > 1]
+        bins.sort(key=lambda slices: sum(one.size for one in slices))
         if bins:
             _rewrite_bins(target, next(_split_by_size(bins, _BUSY_STEP_BYTES)), sort_by=())
 
@@ -229,6 +237,7 @@ def _rewrite_bins(target: WriteTarget, bins: list[_Bin], sort_by: Sequence[str])
         begin_commit(
             target.context, state, action, read_write_set, target.schema, plan
         ) as inflight,
+        closing(target.written_keys),
     ):
         # A sort takes all the memory that was reserved.
         one_at_a_time = bool(sort_by) or len(bins) == 1
@@ -237,6 +246,7 @@ def _rewrite_bins(target: WriteTarget, bins: list[_Bin], sort_by: Sequence[str])
         )
         stats = list(written)
         inflight.commit(CommitMetadata("CLUSTER", stats, replaced=replaced), target.schema)
+        target.written_keys.add_to_index()
     return inflight.time
 
 
@@ -256,6 +266,7 @@ def _write_bin(
     if indexes := inflight.indexes:
         tables = indexes.track_ranges((partition, str(name)), constants, tables)
         tables = indexes.track_row_keys(tables, KeyEvent.ADDED, (partition, name.file_id))
+    tables = target.written_keys.track_base_file(DataFile(partition, name, 0), tables)
     with inflight.output(partition, name) as file:
         count = write_parquet_rows(target, file, constants, tables)
         size = file.tell()

@@ -6,9 +6,9 @@ executes the plans.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import ExitStack, nullcontext
+from itertools import accumulate, islice
 
 from hudi_flight_engine.commit.conflicts import PendingServices
 from hudi_flight_engine.commit.context import TableContext
@@ -29,6 +29,7 @@ from hudi_flight_engine.write.compactor import (
     summarize_compaction,
     summarize_slices,
 )
+from hudi_flight_engine.write.coordinator import WriteQueue
 from hudi_flight_engine.write.partitioner import SMALL_GROUPS_WITH_LOGS
 from hudi_flight_engine.write.plan import WriteTarget
 
@@ -61,9 +62,38 @@ def compact(
     )
 
 
-def compact_due_slices(context: TableContext, *, background: bool = False) -> None:
-    """Compact the slices that the table's policy calls for, as the scheduler does."""
-    _plan_and_execute(context, _due_slices, background=background)
+def compact_due_slices(context: TableContext) -> None:
+    """Compact the slices that the table's policy calls for, all in one commit."""
+    _plan_and_execute(context, _due_slices)
+
+
+class CompactionBacklog:
+    """The slices that were found due, and that background compaction has yet to reach.
+
+    It goes through them in steps. One plan for a large table would hold up the other services,
+    and keep writers from adding rows to the small file groups, for as long as it ran.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: set[str] = set()
+        """The path of each slice's first file, which changes if anyone rewrites the slice."""
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def take_step(self, snapshot: Snapshot, max_bytes: float) -> set[str]:
+        """Remove the slices whose logs cost the most, up to this size, but at least one."""
+        waiting = _select_slices(snapshot, self._waiting) or _due_slices(snapshot)
+        slices = sorted(waiting, key=_cost_of_logs, reverse=True)
+        count = max(1, sum(total <= max_bytes for total in accumulate(one.size for one in slices)))
+        paths = [one.files[0].path for one in slices]
+        self._waiting = set(paths[count:])
+        return set(paths[:count])
+
+
+def compact_step(context: TableContext, step: Set[str], queue: WriteQueue) -> None:
+    """Compact a step of the `CompactionBacklog`, in the background of the writes in `queue`."""
+    _plan_and_execute(context, lambda snapshot: _select_slices(snapshot, step), beside=queue)
 
 
 def is_compaction_due(snapshot: Snapshot) -> bool:
@@ -86,7 +116,7 @@ def _plan_and_execute(
     choose: Callable[[Snapshot], Iterable[FileSlice]],
     on_planned: PlanListener = lambda _: None,
     *,
-    background: bool = False,
+    beside: WriteQueue | None = None,
 ) -> CompactionResult | None:
     """Compact the chosen slices. Those that have lost a file are left out, and then reported.
 
@@ -95,7 +125,10 @@ def _plan_and_execute(
     result = None
     with context.compaction_mutex, ExitStack() as stack:
         lost = _find_lost_files(context, list(choose(Snapshot(context.current()))))
-        with context.lock.held(verify_on_exit=True):  # or a busy writer would always get in first
+        with (
+            beside.between_writes() if beside else nullcontext(),
+            context.lock.held(verify_on_exit=True),  # or a busy writer would always get in first
+        ):
             snapshot = Snapshot(context.current())
             target = WriteTarget(context, snapshot)
             chosen = [one for one in choose(snapshot) if not target.pending.claims(one.group)]
@@ -104,7 +137,7 @@ def _plan_and_execute(
                 inflight = stack.enter_context(begin_compaction(target, slices, COMPACTION))
         if slices:
             on_planned(summarize_slices(inflight.time, slices))
-            result = execute_compaction(target, slices, inflight, background=background)
+            result = execute_compaction(target, slices, inflight, background=beside is not None)
     if damaged:
         raise CorruptError(describe_lost_file(min(damaged.values())))
     return result
@@ -124,7 +157,19 @@ def _all_slices_with_logs(snapshot: Snapshot) -> list[FileSlice]:
 def _due_slices(snapshot: Snapshot) -> Iterator[FileSlice]:
     """Yield the slices that the table's policy wants compacted, and that no service has claimed."""
     policy = ServicePolicy.from_config(snapshot.config)
-    if not policy.compacts or _count_delta_commits(snapshot, policy) < policy.delta_commits:
+    if policy.compacts and _count_delta_commits(snapshot, policy) >= policy.delta_commits:
+        yield from _slices_worth_compacting(snapshot)
+
+
+def _select_slices(snapshot: Snapshot, paths: Set[str]) -> list[FileSlice]:
+    """Return the slices that begin with these files, if they are still worth compacting."""
+    worthwhile = _slices_worth_compacting(snapshot) if paths else ()
+    return [one for one in worthwhile if one.files[0].path in paths]
+
+
+def _slices_worth_compacting(snapshot: Snapshot) -> Iterator[FileSlice]:
+    policy = ServicePolicy.from_config(snapshot.config)
+    if not policy.compacts:
         return
     pending = PendingServices(snapshot.state)
     for partition, groups in sorted(snapshot.state.files.partitions.items()):
@@ -145,9 +190,12 @@ def _count_delta_commits(snapshot: Snapshot, policy: ServicePolicy) -> int:
 
 def _is_costly(one: FileSlice) -> bool:
     """Whether a slice's logs slow reads down enough to be worth merging."""
-    cost = sum(log.size + _BYTES_PER_OPEN for log in one.logs)
     tolerable = _TOLERABLE_SHARE * one.base.size if one.base else 0
-    return cost >= tolerable or len(one.logs) >= _MAX_LOGS
+    return _cost_of_logs(one) >= tolerable or len(one.logs) >= _MAX_LOGS
+
+
+def _cost_of_logs(one: FileSlice) -> int:
+    return sum(log.size + _BYTES_PER_OPEN for log in one.logs)
 
 
 def _spare_one_small_group(

@@ -18,12 +18,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from math import inf
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.metadata_maintenance import compact_metadata
 from hudi_flight_engine.commit.rollback import has_live_heartbeat
 from hudi_flight_engine.config.table_config import (
     INLINE_COMPACTION,
+    MIB,
     Retention,
     ServicePolicy,
     TableConfig,
@@ -48,8 +50,10 @@ from hudi_flight_engine.services.cluster import (
     join_busy_groups,
 )
 from hudi_flight_engine.services.compact import (
+    CompactionBacklog,
     compact,
     compact_due_slices,
+    compact_step,
     is_compaction_due,
     pending_compactions,
 )
@@ -58,6 +62,7 @@ from hudi_flight_engine.timeline.retention import earliest_to_retain, history_ho
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.times import epoch_ms
 from hudi_flight_engine.write.compactor import CompactionResult
+from hudi_flight_engine.write.coordinator import WriteQueue
 from hudi_flight_engine.write.recovery import FailedWriteCleaner, run_service, with_retries
 
 _IDLE_SECONDS = 300
@@ -66,6 +71,8 @@ _RETRY_SECONDS = 10
 _LOCAL_REST_SECONDS, _REMOTE_REST_SECONDS = 0.05, 1.0
 _REST_PER_WORK = 2
 """A rest is this many times as long as the work, which leaves writers two thirds of the time."""
+_COMPACTION_BYTES_PER_WORKER = 128 * MIB
+"""How much one round compacts, which takes a second or two."""
 _CLEANING_SHARE = 0.02
 """The share of the time that cleaning may take, since a clean lists the whole table."""
 _MOVING_INTERVAL = timedelta(minutes=5)
@@ -87,8 +94,11 @@ _RENEW_SECONDS = 10
 class TableServiceScheduler:
     """Decides when compaction, clustering, cleaning and archival run on one table."""
 
-    def __init__(self, context: TableContext, cleaner: FailedWriteCleaner) -> None:
+    def __init__(
+        self, context: TableContext, queue: WriteQueue, cleaner: FailedWriteCleaner
+    ) -> None:
         self._context = context
+        self._queue = queue
         self._cleaner = cleaner
         self._scheduler = context.runtime.scheduler
         self._lease = MaintenanceLease(context.storage, context.runtime)
@@ -101,6 +111,7 @@ class TableServiceScheduler:
         """When each service may run again, by the monotonic clock."""
         self._deferred: list[str] = []
         """The services that were due in the last round, but could not run yet."""
+        self._backlog = CompactionBacklog()
         self._cleaned_to: object = None
         """The earliest retained commit, the savepoints and the policy, as of the last clean."""
         self._moved_at = datetime.min.replace(tzinfo=UTC)
@@ -176,7 +187,7 @@ class TableServiceScheduler:
             if immediately:
                 self._not_before.clear()
             self._work_began, self._deferred = time.monotonic(), []
-            self.attempt("maintenance", self._run_round)
+            self.attempt("maintenance", partial(self._run_round, immediately))
             now = time.monotonic()
             min_rest = (
                 _LOCAL_REST_SECONDS if self._context.storage.is_local else _REMOTE_REST_SECONDS
@@ -187,9 +198,9 @@ class TableServiceScheduler:
                 waits = [self._not_before.get(service, now) - now for service in self._deferred]
                 self._scheduler.schedule(self._job, min([_IDLE_SECONDS, *waits]))
 
-    def _run_round(self) -> None:
+    def _run_round(self, is_awaited: bool) -> None:
         try:
-            due = self._find_due_services(Snapshot(self._context.current()))
+            due = self._find_due_services(Snapshot(self._context.current()), is_awaited)
         except NotFoundError:
             self._is_started = False  # it was dropped
             return
@@ -206,7 +217,9 @@ class TableServiceScheduler:
                 elif not (self._is_stopped or self._scheduler.is_closed):
                     self.attempt(service, due[service])
 
-    def _find_due_services(self, snapshot: Snapshot) -> dict[str, Callable[[], object]]:
+    def _find_due_services(
+        self, snapshot: Snapshot, is_awaited: bool
+    ) -> dict[str, Callable[[], object]]:
         """The services that may have work, by name, in the order in which they help each other."""
         context = self._context
         due: dict[str, Callable[[], object]] = {}
@@ -215,9 +228,11 @@ class TableServiceScheduler:
         if snapshot.state.timeline.pending:
             due["recovery"] = self._recover
         if find_busy_groups(snapshot):
-            due["joining file groups"] = partial(self._run_if_adopted, join_busy_groups)
-        if is_compaction_due(snapshot):
-            due["compaction"] = self._compact_in_background
+            join = partial(join_busy_groups, queue=self._queue)
+            due["joining file groups"] = partial(self._run_if_adopted, join)
+        if self._backlog or is_compaction_due(snapshot):
+            step_bytes = context.runtime.workers * _COMPACTION_BYTES_PER_WORKER
+            due["compaction"] = partial(self._compact_step, inf if is_awaited else step_bytes)
         if is_clustering_due(snapshot):
             due["clustering"] = partial(cluster, context, min_groups=MAX_SMALL_GROUPS)
         if context.metadata.awaits_compaction:
@@ -242,14 +257,18 @@ class TableServiceScheduler:
         self._not_before["recovery"] = time.monotonic() + _RETRY_SECONDS
         self._cleaner.run(self._context.current())
 
-    def _compact(self, *, background: bool = False) -> None:
+    def _compact(self) -> None:
         if is_compaction_due(Snapshot(self._context.current())):
-            self._run_if_adopted(partial(compact_due_slices, background=background))
+            self._run_if_adopted(compact_due_slices)
 
-    def _compact_in_background(self) -> None:
+    def _compact_step(self, max_bytes: float) -> None:
         """Compact, and then pause only compaction. The other services cannot wait that long."""
         started = time.monotonic()
-        self._compact(background=True)
+        step = self._backlog.take_step(Snapshot(self._context.current()), max_bytes)
+        if self._backlog:
+            self._deferred.append("compaction")
+        if step:
+            self._run_if_adopted(partial(compact_step, step=step, queue=self._queue))
         now = time.monotonic()
         self._not_before["compaction"] = now + min(_REST_PER_WORK * (now - started), _IDLE_SECONDS)
         self._work_began += now - started

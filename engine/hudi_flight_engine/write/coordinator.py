@@ -11,10 +11,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from math import inf
 from typing import Protocol
 
 from hudi_flight_engine.commit.conflicts import (
@@ -59,6 +60,7 @@ from hudi_flight_engine.write.upsert import plan_append, plan_insert, plan_upser
 
 _CANCELLATION_POLL_SECONDS = 0.05
 _MAX_GROUP_WAIT_SECONDS = 0.05
+_MAX_SERVICE_WAIT_SECONDS = 5.0
 
 Answer = WriteResult | BaseException
 
@@ -80,6 +82,7 @@ class WriteCoordinator:
     def __init__(
         self,
         context: TableContext,
+        queue: WriteQueue,
         requests: IdempotencyLog,
         cleaner: FailedWriteCleaner,
         listener: CommitListener,
@@ -88,7 +91,7 @@ class WriteCoordinator:
         self._context = context
         self._cleaner = cleaner
         self._listener = listener
-        self._queue = _WriteQueue()
+        self._queue = queue
         self._last_config: TableConfig | None = None
         self._is_cold = not context.storage.is_local
         """Whether the first write to an object store, which fills the caches, is yet to come."""
@@ -360,7 +363,7 @@ class Turn:
         self.table_lock = ExitStack()
 
 
-class _WriteQueue:
+class WriteQueue:
     """The callers that want to write, in the order in which they came."""
 
     def __init__(self) -> None:
@@ -369,7 +372,21 @@ class _WriteQueue:
         self._num_expected = 0
         self._expected_until = 0.0
 
-    def wait(self, turn: Turn) -> None:
+    @contextmanager
+    def between_writes(self) -> Iterator[None]:
+        """Run a table service's block after the queued writes, so that it makes none start over.
+
+        That only saves work, and a write may be long or be waiting for the service itself. So
+        after a few seconds the block runs in any case.
+        """
+        turn = Turn(Author())
+        try:
+            self.wait(turn, until=time.monotonic() + _MAX_SERVICE_WAIT_SECONDS)
+            yield
+        finally:
+            self.leave(turn)
+
+    def wait(self, turn: Turn, until: float = inf) -> None:
         """Join the queue, and wait for the head or an answer. Raises if the author cancels."""
         with self._lock:
             self._turns.append(turn)
@@ -377,7 +394,7 @@ class _WriteQueue:
                 self._lock.notify()
             if len(self._turns) == 1:
                 return
-        while not turn.woken.wait(_CANCELLATION_POLL_SECONDS):
+        while not turn.woken.wait(_CANCELLATION_POLL_SECONDS) and time.monotonic() < until:
             self._leave_if_cancelled(turn)
         self._leave_if_cancelled(turn)
 

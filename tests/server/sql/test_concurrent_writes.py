@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pyarrow import flight
 
-from hudi_flight_engine.write.coordinator import WriteCoordinator, _WriteQueue
+from hudi_flight_engine.write.coordinator import WriteCoordinator, WriteQueue
 from hudi_flight_server.server import Server
 from hudi_flight_server.sql.dml.merge import MergeStatement
 from tests.support.server import command, trips
@@ -73,7 +73,7 @@ def watch(monkeypatch):
     """From the call on: a queue that gets an item as each write begins to wait, and as it ends."""
 
     def start():
-        events, wait, write = queue.Queue(), _WriteQueue.wait, WriteCoordinator.write
+        events, wait, write = queue.Queue(), WriteQueue.wait, WriteCoordinator.write
 
         def waiting(*arguments):
             events.put("waits")
@@ -85,7 +85,7 @@ def watch(monkeypatch):
             finally:
                 events.put("ended")
 
-        monkeypatch.setattr(_WriteQueue, "wait", waiting)
+        monkeypatch.setattr(WriteQueue, "wait", waiting)
         monkeypatch.setattr(WriteCoordinator, "write", writing)
         return events
 
