@@ -10,9 +10,10 @@ says which changes of type Hudi allows.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import pairwise
 
 import pyarrow as pa
 
@@ -206,8 +207,7 @@ def alter_schema(
         editor.rename(rename or {})
         for name, data_type in (add or {}).items():
             editor.add(name, data_type)
-        for name, after in (move or {}).items():
-            editor.move(name, after)
+        editor.move(move or {})
         editor.check_structs()
         return editor
 
@@ -276,6 +276,27 @@ class _DraftNode:
         return self._node.with_children(child.build() for child in self.children.values())
 
 
+class _LinkedNames:
+    """Names in a doubly linked list, so that a move shifts no others. None stands for both ends."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._next = dict(pairwise([None, *names, None]))
+        self._previous = {after: before for before, after in self._next.items()}
+
+    def __iter__(self) -> Iterator[str]:
+        name = None
+        while (name := self._next[name]) is not None:
+            yield name
+
+    def move(self, name: str, after: str | None) -> None:
+        self._link(self._previous[name], self._next[name])
+        self._link(name, self._next[after])
+        self._link(after, name)
+
+    def _link(self, before: str | None, after: str | None) -> None:
+        self._next[before], self._previous[after] = after, before
+
+
 class _SchemaEditor:
     """Applies the steps of `alter_schema` to a tree, and checks each."""
 
@@ -331,20 +352,23 @@ class _SchemaEditor:
             raise InvalidRequestError(f'column "{name}" exists already')
         parent.children[new_name] = _DraftNode(new_column((*path, new_name), data_type))
 
-    def move(self, name: str, after: str | None) -> None:
-        path = self._find_field(name)
-        parent = self._at(path[:-1])
-        names = list(parent.children)
-        names.remove(path[-1])
-        anchor = None if after is None else _sibling_name(name, after)
-        if anchor is not None and anchor not in names:
-            raise InvalidRequestError(
-                f'cannot move "{name}" after "{after}", which is not another column beside it'
-                + did_you_mean(anchor, names)
-            )
-        position = 0 if anchor is None else names.index(anchor) + 1
-        for later in (path[-1], *names[position:]):
-            parent.children[later] = parent.children.pop(later)
+    def move(self, moves: Mapping[str, str | None]) -> None:
+        """Move each column in turn to right after another, or with None to the front."""
+        orders: dict[_DraftNode, _LinkedNames] = {}
+        for name, after in moves.items():
+            path = self._find_field(name)
+            parent, moved = self._at(path[:-1]), path[-1]
+            anchor = None if after is None else _sibling_name(name, after)
+            if anchor is not None and (anchor == moved or anchor not in parent.children):
+                raise InvalidRequestError(
+                    f'cannot move "{name}" after "{after}", which is not another column beside it'
+                    + did_you_mean(anchor, [one for one in parent.children if one != moved])
+                )
+            if parent not in orders:
+                orders[parent] = _LinkedNames(parent.children)
+            orders[parent].move(moved, anchor)
+        for parent, order in orders.items():
+            parent.children = {name: parent.children[name] for name in order}
 
     def check_structs(self) -> None:
         row = self.row

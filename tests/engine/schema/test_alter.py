@@ -1,6 +1,7 @@
 """Explicit changes of schema, and the column ids that they need."""
 
 import json
+from random import Random
 
 import pytest
 
@@ -29,6 +30,17 @@ from tests.engine.schema.builders import altered, column_list, table_schema
 def test_changes_apply_at_any_depth(change, after, on_read):
     schema = altered(table_schema("a int, l array<struct<x int, y int>>"), **change)
     assert (column_list(schema), schema.on_read) == (after, on_read)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_moves_apply_one_after_another(seed):
+    random, names, moves = Random(seed), list("abcdef"), {}
+    schema = table_schema(", ".join(f"{name} int" for name in names))
+    for name in random.sample(names, random.randint(1, 6)):
+        names.remove(name)
+        moves[name] = after = random.choice([None, *names])
+        names.insert(names.index(after) + 1 if after else 0, name)
+    assert altered(schema, move=moves).arrow.names == names
 
 
 @pytest.mark.parametrize(
