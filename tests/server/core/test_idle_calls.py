@@ -1,13 +1,12 @@
 """A client that goes quiet does not keep the server's memory."""
 
-import time
-
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_server.server import Server
+from tests.processes.control import wait_until
 from tests.support.server import Wire, command, refused, ticket
 
 ROWS = pa.table({"n": np.arange(8_000_000)})
@@ -20,13 +19,6 @@ def server(tmp_path):
         wire = Wire(running.url)
         with wire.client:
             yield wire, running.manager.runtime.memory
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_stalled_reader_expires_and_never_looks_finished(server, tmp_path):

@@ -1,7 +1,5 @@
 """A large append is prepared while it arrives, and changes nothing before its end."""
 
-import time
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -11,6 +9,7 @@ from pyarrow import flight
 from hudi_flight_engine import Table
 from hudi_flight_engine.write import upsert
 from hudi_flight_server.server import Server
+from tests.processes.control import wait_until
 from tests.support.server import Wire, command, refused
 
 NUMBERS = np.arange(200_000)
@@ -29,13 +28,6 @@ def server(tmp_path, request):
         wire = Wire(running.url)
         with wire.client:
             yield wire, running.manager.runtime.memory
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def begin_upload(wire, memory):
