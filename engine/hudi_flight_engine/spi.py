@@ -82,7 +82,7 @@ from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.cache_trimming import TRIM_SECONDS
 from hudi_flight_engine.storage.base import Storage, TableStorage, join_path
-from hudi_flight_engine.storage.cached import cache_location
+from hudi_flight_engine.storage.cached import cache_location, clear_location
 from hudi_flight_engine.storage.clouds.connection import parse_uri
 from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_engine.storage.remote import RemoteStorage
@@ -173,6 +173,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     # The disk cache
     "TRIM_SECONDS",
     "cache_location",
+    "clear_location",
     # The memory budget, and rows that spill to disk
     "MemoryBudget",
     "RowData",

@@ -24,7 +24,7 @@ from hudi_flight_engine.runtime.disk_cache import DiskCache
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.services import cache_trimming
 from hudi_flight_engine.storage.base import ByteRange
-from hudi_flight_engine.storage.cached import CachedStorage
+from hudi_flight_engine.storage.cached import CachedStorage, TableDiskCache, cache_location
 from hudi_flight_engine.timeline.file_system_view import DataFile
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from tests.processes.control import wait_until
@@ -94,7 +94,7 @@ def large_table():
 
 
 @pytest.mark.parametrize(("type", "version"), [("cow", 9), ("mor", 9), ("mor", 6)])
-def test_after_a_restart_one_request_checks_the_files_that_were_written(here, type, version):
+def test_after_a_restart_one_request_checks_each_partition_that_was_written(here, type, version):
     table = here.create(SIX, type=type, table_version=version, partition_by="p")
     table.upsert(SIX.set_column(2, "v", pa.repeat("new", 6)))
     expected = read(here.location.open())
@@ -108,7 +108,7 @@ def test_after_a_restart_one_request_checks_the_files_that_were_written(here, ty
     def upsert():
         assert counts(here.restart().upsert(SIX)) == (0, 6, 0)
 
-    assert [len(here.data_requests(call)) for call in (scan, look_up, upsert, upsert)] == [1] * 4
+    assert [len(here.data_requests(call)) for call in (scan, look_up, upsert, upsert)] == [3] * 4
 
 
 def test_a_cold_read_fetches_what_it_would_with_no_cache_and_keeps_it(here):
@@ -225,6 +225,45 @@ def test_another_endpoint_or_account_is_given_no_entry(here, monkeypatch, other)
     assert len(here.data_requests(lambda: read(here.restart()))) >= 3
 
 
+def test_the_same_uri_at_another_endpoint_is_left_to_its_own_servers_but_is_erased(here):
+    table = here.create(people("a", SECRET))
+    disk = table._context.runtime.disk_cache
+    options = here.location.options | {"endpoint_url": "http://127.0.0.1:1"}
+    other = TableDiskCache(disk, here.location.uri, options)
+    other.add(other.entry("other.parquet", "key"), b"its own file", other.num_clears)
+    table.trim_caches()
+    assert here.holds("its own file")
+    assert other.files() == {other.file_name("other.parquet")}
+    table.erase(f"id = '{SECRET}'")
+    assert here.entries() == []
+
+
+@pytest.mark.parametrize(
+    ("uri", "name", "value"),
+    [
+        ("s3://b/t", "client_kwargs.endpoint_url", "http://{store}:1"),
+        ("s3://b/t", "client_kwargs", '{{"endpoint_url": "http://{store}", "token": "{key}"}}'),
+        ("az://b/t", "account_name", "{store}"),
+        ("az://b/t", "connection_string", "AccountName={store};AccountKey={key}"),
+    ],
+)
+def test_a_location_follows_the_endpoint_and_not_the_credentials(uri, name, value):
+    def location(store, key):
+        return cache_location(uri, {name: value.format(store=store, key=key), "secret": key})
+
+    assert location("one", "a") == location("one", "b") != location("two", "a")
+
+
+def test_a_column_of_a_stored_key_index_does_not_keep_the_others_in_memory(here):
+    _, file = cached_log(here, 1)
+    built = pa.table({"large": ["x" * 1_000_000], "small": [1]})
+    file.derive("key", lambda: built)
+    before = pa.total_allocated_bytes()
+    small = file.derive("key", pytest.fail)["small"]
+    assert small.to_pylist() == [1]
+    assert pa.total_allocated_bytes() - before < 100_000
+
+
 def test_the_files_of_a_failed_write_are_never_read_and_are_dropped(here, monkeypatch):
     def fail(*_, **__):
         raise StorageError("refused")
@@ -302,7 +341,14 @@ def test_a_failing_disk_fails_no_call_and_an_erasure_says_so(here, monkeypatch):
 # It leaks nothing
 
 
-@pytest.mark.parametrize("is_refused", [lambda one: True, lambda one: one.reads_data])
+@pytest.mark.parametrize(
+    "is_refused",
+    [
+        lambda one: True,
+        lambda one: one.reads_data,
+        *(lambda one, n=n: one.reads_data and f"p{n}/" in one.target for n in range(3)),
+    ],
+)
 def test_no_rows_are_given_once_the_store_refuses_them(here, is_refused):
     here.create(SIX, partition_by="p")
     table = here.restart()

@@ -2,7 +2,7 @@
 
 A range that the cache lacks is fetched just as it would be with no cache, and then kept. The cache
 gives nothing that the store would not: each call has read the table's properties and timeline from
-the store, and once a minute some cached bytes are fetched again and compared.
+the store, and once a minute some cached bytes of each partition are fetched again and compared.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class CachedFile:
         """Return a table that follows from the file and the `key`, and build it only once."""
         entry = self._cache.entry(self._file.path, (self._version, key, _CODE_VERSION))
         if stored := self._cache.disk.read(entry):
-            return pa.ipc.open_stream(pa.py_buffer(stored)).read_all()
+            return _copy_columns(pa.ipc.open_stream(pa.py_buffer(stored)).read_all())
         table = build()
         self._cache.add(entry, memoryview(serialize_table(table)), self._num_clears)
         return table
@@ -99,13 +99,14 @@ class CachedFile:
             self._cache.add(entry, data, self._num_clears)
 
     def _cached_ranges(self) -> list[ByteRange]:
-        """List the file's entries, once a check of the table's cache in this minute has passed."""
+        """List the file's entries, once a check of its partition in this minute has passed."""
         began, was_empty = self._memory.get("first use of the disk", self._note_first_use).value
         period = int((time.monotonic() - began) // _CHECK_SECONDS)
         ranges = self._cache.ranges(self._file.path, self._version)
         if not ranges or (was_empty and period == 0):
             return ranges
-        self._memory.get(("check of the disk", period), partial(self._check, ranges[-1]))
+        check = partial(self._check, ranges[-1])
+        self._memory.get(("check of the disk", self._file.partition, period), check)
         return ranges if self._num_clears == self._cache.num_clears else []
 
     def _note_first_use(self) -> CachedValue[tuple[float, bool]]:
@@ -121,6 +122,12 @@ class CachedFile:
         if self._read_entry(held, sample) not in (None, stored):
             self._cache.clear()
         return CachedValue(None)
+
+
+def _copy_columns(table: pa.Table) -> pa.Table:
+    """Give each column memory of its own. Or else whoever keeps one would keep the whole entry."""
+    columns = [pa.concat_arrays(one.chunks) if one.num_chunks else one for one in table.columns]
+    return pa.table(columns, schema=table.schema)
 
 
 def _hash_code() -> str:

@@ -3,7 +3,7 @@
     FOLDER/
         hudi-flight.usage     the bytes in use, and when they were last counted
         table-HASH/
-            location          the table's bucket and folder
+            location          the table's endpoint, bucket and folder
             FILE/ENTRY        what is kept of one data file
 
 The processes of one user may share the folder. Nothing in it is needed, so a damaged entry is a

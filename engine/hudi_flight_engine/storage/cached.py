@@ -3,11 +3,12 @@
 Its methods as a `Storage` always reach the store. The cache is offered beside them, and only
 `read.cached_file` reads from it.
 
-A table's entries are found by its location alone, so that an erasure reaches them all. Their names
-depend on the options and the credentials too, so that no other endpoint or account is given them.
+A table's entries are found by its endpoint and its folder, so that those of earlier credentials are
+trimmed too. Their names depend on all options and credentials, so that no other account gets them.
 """
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
@@ -22,6 +23,8 @@ from hudi_flight_engine.storage.remote import RemoteStorage
 _CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "GCSFS_", "FSSPEC_", "STORAGE_EMULATOR_")
 """The prefixes of the variables that can choose an endpoint or an account."""
 _PER_START_VARIABLES = "AWS_CONTAINER_"
+_ENDPOINT = re.compile(r'(?:endpoint\w*|host|account_?name|profile)"?\s*[=:]\s*"?([^;"]+)', re.I)
+"""Finds what chooses a store in `NAME=VALUE`, also inside JSON or a connection string."""
 
 
 class CachedStorage(RemoteStorage):
@@ -58,14 +61,8 @@ class TableDiskCache:
         self.disk = disk
         self.num_clears = 0
         """What was fetched before this last changed must not be added, as it may be erased."""
-        self._location = cache_location(uri)
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(_CLOUD_VARIABLES) and not name.startswith(_PER_START_VARIABLES)
-        }
-        address, _ = parse_uri(uri, options)
-        self._access = digest(sorted(address.options), sorted(variables.items()))
+        self._location = cache_location(uri, options)
+        self._access = digest(_list_settings(uri, options))
         self._uncommitted: dict[str, tuple[Entry, Entry] | None] = {}
         """For each file that was written and is not committed yet, its draft and its entry."""
 
@@ -134,7 +131,7 @@ class TableDiskCache:
         """Delete all the table's entries. Returns whether they are gone."""
         self.num_clears += 1
         self._uncommitted.clear()
-        return self.disk.remove(self._location)
+        return clear_location(self.disk, self._location)
 
 
 def file_version(size: int, appenders: Iterable[str] = ()) -> object:
@@ -142,10 +139,33 @@ def file_version(size: int, appenders: Iterable[str] = ()) -> object:
     return size, *appenders
 
 
-def cache_location(uri: str) -> str:
-    """Return the location by which the disk cache knows a folder, however its URI is spelled."""
-    address, folder = parse_uri(uri, {})
-    return f"{address.cloud}://{join_path(address.bucket, folder)}".rstrip("/")
+def cache_location(uri: str, options: Mapping[str, str]) -> str:
+    """Return the location by which the disk cache knows a folder: its endpoint, and its URI."""
+    address, folder = parse_uri(uri, options)
+    settings = (f"{name}={value}" for name, value in _list_settings(uri, options))
+    endpoint = sorted({value for one in settings for value in _ENDPOINT.findall(one)})
+    return f"{digest(endpoint)} {address.cloud}://{join_path(address.bucket, folder)}".rstrip("/")
+
+
+def clear_location(disk: DiskCache, location: str) -> bool:
+    """Delete a table's entries, and return whether they are gone.
+
+    That takes those of its URI at any endpoint, since two addresses may lead to one store.
+    """
+    uri = location.partition(" ")[2]
+    others = (one for one in disk.locations() if one.partition(" ")[2] == uri)
+    outcomes = [disk.remove(one) for one in {location, *others}]
+    return all(outcomes)
+
+
+def _list_settings(uri: str, options: Mapping[str, str]) -> list[tuple[str, str]]:
+    """List the options and the variables by which a bucket is reached."""
+    variables = [
+        (name, value)
+        for name, value in os.environ.items()
+        if name.startswith(_CLOUD_VARIABLES) and not name.startswith(_PER_START_VARIABLES)
+    ]
+    return sorted([*parse_uri(uri, options)[0].options, *variables])
 
 
 def disk_cache_of(storage: Storage) -> TableDiskCache | None:

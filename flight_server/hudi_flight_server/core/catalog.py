@@ -32,6 +32,7 @@ from hudi_flight_engine.spi import (
     TRIM_SECONDS,
     Author,
     cache_location,
+    clear_location,
     log_failures,
 )
 from hudi_flight_server.core.disk_warehouse import DiskWarehouse
@@ -266,7 +267,7 @@ class Catalog:
 
     def _with_caches(self) -> set[str]:
         """Find the tables that are open, and those of ours that an earlier process has cached."""
-        roots = {root: cache_location(root) for root in self._remote_roots()}
+        roots = {root: cache_location(root, self._options) for root in self._remote_roots()}
         return set(self._open.copy()) | {
             root + cached.removeprefix(prefix)
             for cached in (self.runtime.disk_cache.locations() if roots else ())
@@ -374,7 +375,7 @@ class Catalog:
             table.stop_maintenance()
             table.clear_caches()
         elif is_object_store(location):
-            self.runtime.disk_cache.remove(cache_location(location))
+            clear_location(self.runtime.disk_cache, cache_location(location, self._options))
 
     def _find_in_storage(self, name: str) -> str | None:
         if location := self._mounts.get(name):
