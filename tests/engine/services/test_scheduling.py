@@ -1,5 +1,6 @@
 """Maintenance that nobody asks for."""
 
+import queue
 import threading
 from datetime import UTC, datetime, timedelta
 
@@ -8,11 +9,11 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import CorruptError, InvalidRequestError
 from hudi_flight_engine.runtime.threads import Scheduler
-from hudi_flight_engine.services import compact
+from hudi_flight_engine.services import compact, scheduling
 from hudi_flight_engine.services.cluster import MAX_SMALL_GROUPS
 from hudi_flight_engine.services.scheduling import MAINTENANCE_LEASE_SECONDS, MaintenanceLease
 from hudi_flight_engine.storage.local import LocalStorage
-from hudi_flight_engine.write import compactor
+from hudi_flight_engine.write import compactor, coordinator, upsert
 from tests.support.tables import SHORT_TIMELINE, create, data_files, read, rewrite, rows
 
 DELTAS = "hoodie.compact.inline.max.delta.commits"
@@ -147,6 +148,56 @@ def test_writes_go_on_beside_a_compaction_that_is_not_waited_for(tmp_path, monke
             may_finish.set()
         assert logs(table) == 1
         assert read(table) == [(1, 9, "later")]
+
+
+def slices_with_logs(tmp_path, counts):
+    """A table that is due for compaction, with a slice for each of these numbers of logs."""
+    table = create(tmp_path, properties={"hoodie.parquet.small.file.limit": "0"})
+    for id in range(len(counts)):
+        table.append(rows((id, 0, "v")))
+    for ts in range(1, 1 + max(counts)):
+        table.upsert(rows(*((id, ts, "v") for id, count in enumerate(counts) if ts <= count)))
+
+
+def test_a_backlog_is_compacted_in_steps_with_no_further_write(tmp_path, runtime, monkeypatch):
+    slices_with_logs(tmp_path, [2, 5, 3])
+    steps, execute = queue.Queue(), compact.execute_compaction
+    monkeypatch.setattr(scheduling, "_COMPACTION_BYTES_PER_WORKER", 1)
+    monkeypatch.setattr(compact, "execute_compaction", lambda *a, **k: steps.put(execute(*a, **k)))
+    table = Table.open(tmp_path / "t", runtime=runtime)
+    table.append(rows((9, 0, "v")))
+    assert [steps.get(timeout=60).num_log_files for _ in range(3)] == [5, 3, 2]
+    assert logs(table) == 0
+
+
+def test_a_compaction_is_planned_after_the_write_that_is_under_way(tmp_path, runtime, monkeypatch):
+    slices_with_logs(tmp_path, [5])
+    table, is_waiting = Table.open(tmp_path / "t", runtime=runtime), threading.Event()
+    wait, commit, snapshots = coordinator.WriteQueue.wait, upsert.commit_plan, []
+
+    def wait_and_tell(self, turn, **until):
+        if until:
+            is_waiting.set()
+        wait(self, turn, **until)
+
+    def commit_once_a_service_waits(target, *others):
+        table._writers.scheduler.start()
+        assert is_waiting.wait(60)
+        snapshots.append(target.snapshot)
+        return commit(target, *others)
+
+    monkeypatch.setattr(coordinator.WriteQueue, "wait", wait_and_tell)
+    monkeypatch.setattr(upsert, "commit_plan", commit_once_a_service_waits)
+    table.upsert(rows((0, 9, "new")))
+    assert (len(snapshots), logs(table), read(table)) == (1, 0, [(0, 9, "new")])
+
+
+def test_a_service_does_not_wait_for_a_write_for_ever(monkeypatch):
+    monkeypatch.setattr(coordinator, "_MAX_SERVICE_WAIT_SECONDS", 0)
+    writes = coordinator.WriteQueue()
+    with writes.between_writes(), writes.between_writes():
+        assert len(writes._turns) == 2
+    assert not writes._turns
 
 
 def test_a_failure_is_shown_until_the_service_succeeds(tmp_path):
