@@ -16,6 +16,7 @@ from hudi_flight_engine.arrow.arrays import AnyArray, Indices, dictionary_encode
 Hashes = NDArray[np.uint64]
 _WORD_BYTES = 8
 _STEP_ROWS = 1 << 15
+_FEW_VALUES = 12
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(_WORD_BYTES + 1)], np.uint64)
 
@@ -71,8 +72,9 @@ def binary_from_ranges(data: NDArray[np.uint8], starts: Indices, ends: Indices) 
 
 def hash_strings(values: AnyArray) -> Hashes:
     """Return a hash for each string."""
-    if len(values) == 1 and (text := values.to_pylist()[0]) is not None:
-        return np.array([_hash_one(text)], np.uint64)
+    if len(values) <= _FEW_VALUES and not values.null_count:
+        texts: Any = values.to_pylist()
+        return np.array([_hash_one(text) for text in texts], np.uint64)
     chunks: Any = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
     hashes = [
         _hash(chunk.slice(start, _STEP_ROWS))  # small steps stay in the processor's cache

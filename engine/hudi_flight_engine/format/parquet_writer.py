@@ -6,6 +6,7 @@ How each column is encoded is chosen from a sample of the first rows.
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice, takewhile
 from typing import Any
 
@@ -16,6 +17,7 @@ import pyarrow.parquet as pq
 
 from hudi_flight_engine.arrow.arrays import count_bytes, count_rows_within, min_max
 from hudi_flight_engine.format.bloom import BloomBuilder
+from hudi_flight_engine.schema.coercion import select_fields
 from hudi_flight_engine.schema.columns import RECORD_KEY, SEQUENCE_NUMBER
 
 _LOCAL_GROUP_ROWS = 1 << 14
@@ -26,17 +28,20 @@ _BATCH_ROWS = 1 << 16
 """Small row groups go to pyarrow together, since each call holds the GIL for a while."""
 _PAGE_STEP_BYTES = 4 << 20
 """How often pyarrow checks whether a page is full. Its own small steps cost a tenth of the time."""
+_UNMEASURED_BYTES = 256 << 10
+"""Up to this, the size of their buffers stands in for that of rows, which is slow to count."""
 _SAMPLE_ROWS = 2048
 """Encodings are chosen from this many rows. For fewer, choosing would take longer than writing."""
 _MIN_SNAPPY_SAVING = 0.15
 _LENGTH_BYTES = 4
 _DICTIONARY_TYPE = pa.dictionary(pa.int32(), pa.string())
+_SPARK_VERSION = {"org.apache.spark.version": "3.5.0"}
+"""Without a version, Spark takes old dates to be Julian and refuses them."""
 _FOOTER = {
     # Spark's bloom index fails on a file with no filter. This one says "maybe" to every key.
     "org.apache.hudi.bloomfilter": "/////wAAAAEBAAAACP8=",
     "hoodie_bloom_filter_type_code": "SIMPLE",
-    # Without a version, Spark takes old dates to be Julian and refuses them.
-    "org.apache.spark.version": "3.5.0",
+    **_SPARK_VERSION,
 }
 
 
@@ -71,15 +76,7 @@ def write_parquet(
     first = next(batches, None)
     count = 0
     key_bounds: list[str] = []
-    with pq.ParquetWriter(
-        sink,
-        schema,
-        data_page_version="1.0",
-        store_schema=False,
-        write_page_checksum=True,
-        write_batch_size=count_rows_within(first, _PAGE_STEP_BYTES) if first else None,
-        **_choose_encodings(first or schema.empty_table(), options.codec),
-    ) as writer:
+    with _open_writer(sink, first or schema.empty_table(), options.codec) as writer:
         for batch in chain([first], batches) if first else ():
             writer.write_table(batch, options.group_rows)
             count += batch.num_rows
@@ -89,6 +86,32 @@ def write_parquet(
         real_filter = bloom.footer() if bloom and count else {}
         writer.add_key_value_metadata(_FOOTER | real_filter | _key_range_metadata(key_bounds))
     return count
+
+
+def encode_parquet_block(options: ParquetOptions, rows: pa.Table) -> pa.Buffer:
+    """Encode the content of a log block.
+
+    A block is never pruned, so it needs no range of keys. A small one goes without statistics too,
+    which would be two fifths of its size.
+    """
+    sink, rows = pa.BufferOutputStream(), _Layout(options, rows).arrange(rows)
+    with _open_writer(sink, rows, options.codec, write_statistics=False) as writer:
+        writer.write_table(rows, options.group_rows)
+        writer.add_key_value_metadata(_SPARK_VERSION)
+    return sink.getvalue()
+
+
+def _open_writer(sink: pa.NativeFile, first: pa.Table, codec: str, **defaults: Any) -> Any:
+    """Open pyarrow's writer with the encodings that suit the `first` rows."""
+    return pq.ParquetWriter(
+        sink,
+        first.schema,
+        data_page_version="1.0",
+        store_schema=False,
+        write_page_checksum=True,
+        write_batch_size=count_rows_within(first, _PAGE_STEP_BYTES),
+        **defaults | _choose_encodings(first, codec),
+    )
 
 
 class _Layout:
@@ -101,9 +124,7 @@ class _Layout:
     """
 
     def __init__(self, options: ParquetOptions, first: pa.Table | None) -> None:
-        self._constants = {
-            name: pa.scalar(text, pa.string()) for name, text in options.constants.items()
-        }
+        self._constants = {name: _text_scalar(text) for name, text in options.constants.items()}
         self._group_rows = options.group_rows
         self._encoded: set[str] = set()
         self.schema = options.schema
@@ -118,19 +139,31 @@ class _Layout:
             )
 
     def arrange(self, rows: pa.Table) -> pa.Table:
-        columns = [self._column(rows, name) for name in self.schema.names]
-        return pa.Table.from_arrays(columns, schema=self.schema)
+        if self._encoded:
+            columns = [self._column(rows, name) for name in self.schema.names]
+            return pa.Table.from_arrays(columns, schema=self.schema)
+        sent = rows.schema
+        for name, value in self._constants.items():
+            if sent.get_field_index(name) >= 0:
+                rows = rows.drop_columns(name)
+            rows = rows.append_column(name, pa.repeat(value, rows.num_rows))
+        return select_fields(rows, self.schema)
 
     def _column(self, rows: pa.Table, name: str) -> Any:
-        value: Any = self._constants.get(name)
         if name not in self._encoded:
-            return rows[name] if value is None else pa.repeat(value, rows.num_rows)
+            return rows[name]
+        value: Any = self._constants.get(name)
         if value is None:
             if not _is_uniform(rows[name]):
                 return _encode_each_group(rows[name], self._group_rows)
             value = rows[name][0]
         zeros = np.zeros(rows.num_rows, np.int32)
         return pa.DictionaryArray.from_arrays(zeros, pa.repeat(value, 1), safe=False)
+
+
+@lru_cache(maxsize=1024)
+def _text_scalar(text: str) -> "pa.StringScalar":
+    return pa.scalar(text, pa.string())
 
 
 def _encode_each_group(values: "pa.ChunkedArray[Any]", group_rows: int) -> "pa.ChunkedArray[Any]":
@@ -148,7 +181,9 @@ def _cut_batches(tables: Iterable[pa.Table], max_rows: int) -> Iterator[pa.Table
     waiting: list[pa.Table] = []
     room, size = max_rows, 0
     for rows in filter(len, tables):
-        start, row_bytes = 0, max(1.0, count_bytes(rows) / rows.num_rows)
+        if (nbytes := rows.get_total_buffer_size()) > _UNMEASURED_BYTES:
+            nbytes = count_bytes(rows)
+        start, row_bytes = 0, max(1.0, nbytes / rows.num_rows)
         while start < rows.num_rows:
             piece = rows.slice(start, min(room, max(1, int(_BATCH_BYTES / row_bytes))))
             waiting.append(piece)

@@ -13,11 +13,21 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import Indices, Mask, take
+from hudi_flight_engine.arrow.arrays import Indices, Mask, take, to_mask
 from hudi_flight_engine.metadata.partitions import COLUMN_STATS, RECORD_INDEX
 from hudi_flight_engine.read.index_access import LogCounts
-from hudi_flight_engine.read.key_index import KeyRun, get_base_runs, get_log_runs, is_cheap_look_up
+from hudi_flight_engine.read.key_index import (
+    KeyRun,
+    KeySelection,
+    PositionPairs,
+    find_equal_hashes,
+    get_base_runs,
+    get_log_runs,
+    hash_keys,
+    is_cheap_look_up,
+)
 from hudi_flight_engine.read.merger import (
     KEY,
     KIND,
@@ -28,8 +38,8 @@ from hudi_flight_engine.read.merger import (
     rank_versions,
 )
 from hudi_flight_engine.read.pruning import find_groups_with_keys, find_groups_without_keys
+from hudi_flight_engine.read.small_logs import index_small_logs
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
-from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 
@@ -58,10 +68,6 @@ class KeySearch:
     slices: Sequence[FileSlice]
     live_in: Set[FileGroupId] | None = None
     """The only file groups in which the keys can be live, if the record index has said so."""
-
-    @cached_property
-    def keys(self) -> KeyRun:
-        return KeyRun.from_keys(take(self.batch.select([KEY]), self.rows)[KEY])
 
 
 @dataclass(frozen=True)
@@ -175,13 +181,16 @@ def find_versions(
     reader: SnapshotReader, runtime: Runtime, batch: pa.Table, searches: list[KeySearch]
 ) -> StoredVersions:
     """Run the searches in the key index, with a task for each slice."""
-    tasks = [(search, file_slice) for search in searches for file_slice in search.slices]
-    slices = [file_slice for _, file_slice in tasks]
+    hashes, tasks = hash_keys(batch), []
+    for search in searches:
+        keys = KeySelection(batch, hashes, search.rows)
+        tasks += [_SliceSearch(search, keys, file_slice) for file_slice in search.slices]
+    slices = [task.file_slice for task in tasks]
     results = runtime.map(
         partial(_search_slice, reader),
         tasks,
         reader.storage,
-        lambda task: task[1].size,
+        lambda task: task.file_slice.size,
         inline=is_cheap_look_up(reader, batch.num_rows, slices),
     )
     nothing = np.empty(0, np.int64)
@@ -190,41 +199,66 @@ def find_versions(
         found += matches
         numbers += [number] * len(matches)
     versions, rows, positions = zip(*found, strict=True)
-    return StoredVersions(
+    candidates = StoredVersions(
         slices,
         pa.concat_tables(versions),
         np.concatenate(rows),
         np.repeat(numbers, list(map(len, rows))),
         np.concatenate(positions),
     )
+    return _drop_other_keys(candidates, batch)
+
+
+class _SliceSearch(NamedTuple):
+    """The part of a search that looks in one slice."""
+
+    search: KeySearch
+    keys: KeyRun
+    file_slice: FileSlice
 
 
 class _Matches(NamedTuple):
-    """The versions that one run of the key index has of the keys, as in `StoredVersions`."""
+    """The versions in one run of the key index that have the keys' hashes."""
 
     versions: pa.Table
     rows: Indices
     positions: Indices
 
 
-def _search_slice(reader: SnapshotReader, task: tuple[KeySearch, FileSlice]) -> list[_Matches]:
-    """Return the slice's versions of the keys, in written order."""
-    search, file_slice = task
-    matches = []
-    for _, run in get_log_runs(reader, reader.log_blocks(file_slice)):
-        matches += _match_keys(search, run)
+def _search_slice(reader: SnapshotReader, task: _SliceSearch) -> list[_Matches]:
+    """Return the slice's versions that have the keys' hashes, in written order."""
+    search, keys, file_slice = task
+
+    def gather(versions: pa.Table, pairs: PositionPairs, first_row: int = 0) -> list[_Matches]:
+        stored, sought = pairs
+        if len(stored) == 0:
+            return []
+        ascending = stored.argsort()
+        stored, rows = stored[ascending].astype(np.int64), search.rows[sought[ascending]]
+        return [_Matches(take(versions, stored), rows, first_row + stored)]
+
+    matches, small = [], index_small_logs(reader, file_slice)
+    if earlier := file_slice.logs[: small.start if small else None]:
+        for _, run in get_log_runs(reader, reader.log_blocks(replace(file_slice, logs=earlier))):
+            matches += gather(run.versions, run.match_hashes(keys))
+    if small:
+        stored, sought = find_equal_hashes(small.hashes, keys.hashes)
+        matches += gather(small.versions, (stored, keys.order[sought]))
     # Where the keys are not live, the base file can have them only if a log has deleted them.
     may_be_live = search.live_in is None or file_slice.group in search.live_in
     if not file_slice.base or not (may_be_live or matches):
         return matches
     base_matches = []
-    for first_row, run in get_base_runs(reader, file_slice.base, search.keys):
-        base_matches += _match_keys(search, run, first_row)
+    for first_row, run in get_base_runs(reader, file_slice.base, keys):
+        base_matches += gather(run.versions, run.match_hashes(keys), first_row)
     return base_matches + matches
 
 
-def _match_keys(search: KeySearch, run: KeyRun, first_row: int = 0) -> list[_Matches]:
-    stored, sought = run.matches(search.keys)
-    if len(stored) == 0:
-        return []
-    return [_Matches(take(run.versions, stored), search.rows[sought], first_row + stored)]
+def _drop_other_keys(found: StoredVersions, batch: pa.Table) -> StoredVersions:
+    """Drop the versions that have only the hash of their row's key."""
+    stored, sought = found.versions[KEY], batch[KEY].take(found.rows)
+    if stored.equals(sought) and not stored.null_count:
+        return found
+    same = np.flatnonzero(to_mask(pc.equal(stored, sought)))
+    numbers = found.rows[same], found.slice_numbers[same], found.positions[same]
+    return StoredVersions(found.slices, take(found.versions, same), *numbers)

@@ -7,8 +7,8 @@ Start at `scan.open_scan`, or at `lookup.open_read` for a read by key. From the 
 - `pruning` rules out partitions and files, with the statistics that `index_access` fetches.
 - `file_group_reader` merges a base file with its logs, through a `merge_mask`. That comes from
   `record_positions` or from keys.
-- `key_index` finds the rows of given keys in those files. Writes use it through `index`, and
-  fill it through `written_keys`.
+- `key_index` finds the rows of given keys in those files. Writes use it, and its part for
+  `small_logs`, through `index`, and fill it through `written_keys`.
 - `column_cache` keeps the live rows of files as decoded columns, for all scans and look-ups.
 - `snapshot_reader` gives one file's rows in a snapshot's schema, on `decoder` and `table_cache`.
   `cached_file` puts the disk cache between the decoder and an object store.

@@ -81,17 +81,20 @@ class KeyRun:
 
     def matches(self, other: KeyRun) -> PositionPairs:
         """Find all pairs of equal keys. Returns our positions, ascending, and the other's."""
+        ours, theirs = self.match_hashes(other)
+        if len(ours) == 0:
+            return _NO_PAIRS
+        return _keep_equal_keys(self.versions[KEY], ours, other.versions[KEY], theirs)
+
+    def match_hashes(self, other: KeyRun) -> PositionPairs:
+        """Find all pairs of keys with equal hashes. Returns our positions, and the other's."""
         if len(other) == 1 and not self._has_hash(other.hashes[0]):
             return _NO_PAIRS
         if len(self) <= len(other):
             ours, theirs = find_equal_hashes(self.hashes, other.hashes)
         else:
             theirs, ours = find_equal_hashes(other.hashes, self.hashes)
-        if len(ours) == 0:
-            return _NO_PAIRS
-        return _keep_equal_keys(
-            self.versions[KEY], self.order[ours], other.versions[KEY], other.order[theirs]
-        )
+        return self.order[ours], other.order[theirs]
 
     def matches_in(self, keys: AnyArray) -> PositionPairs:
         """Like `matches`, for keys that are seen once and so not worth sorting.
@@ -143,10 +146,26 @@ class KeyRun:
         return (hashes >> np.uint64(64 - self._bitmap_bits)).view(np.int64)
 
 
+class KeySelection(KeyRun):
+    """The keys in some rows of a batch, given the `hashes` of all. They are copied if needed."""
+
+    def __init__(self, batch: pa.Table, hashes: Hashes, rows: Indices) -> None:
+        self._batch, self._rows = batch, rows
+        self.hashes, self.order = _sort_hashes(hashes[rows])
+
+    @cached_property
+    def versions(self) -> pa.Table:  # type: ignore[override]
+        return take(self._batch.select([KEY]), self._rows)
+
+
+def hash_keys(versions: pa.Table) -> Hashes:
+    return hash_strings(versions[KEY])
+
+
 def _add_sorted_hashes(versions: pa.Table) -> pa.Table:
     """Append the keys' hashes in sorted order, and the position that each hash came from."""
     versions = versions.combine_chunks()
-    hashes, order = _sort_hashes(hash_strings(versions[KEY]))
+    hashes, order = _sort_hashes(hash_keys(versions))
     with_hashes = versions.append_column(_HASH, pa.array(hashes))
     return with_hashes.append_column(_ORDER, pa.array(order.astype(np.uint32)))
 
@@ -166,7 +185,7 @@ def _sort_hashes(hashes: Hashes) -> tuple[Hashes, Indices]:
         in_order = hashes[order := packed.view(np.int64)]
         if (in_order[:-1] <= in_order[1:]).all():
             return in_order, order
-    order = np.argsort(hashes)
+    order = hashes.argsort()
     return hashes[order], order
 
 

@@ -34,6 +34,7 @@ CHUNK_BYTES = 16 << 20
 """The usual limit on the size of one chunk."""
 PICKED_CHUNK_BYTES = 8 << 20
 """So few rows stay in the processor's cache while they are encoded."""
+_SMALL_TABLE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -114,21 +115,40 @@ class RowSet:
 
 
 class RowPicker:
-    """Selects rows of one table by position, as a `RowSet` that copies them only when loaded."""
+    """Selects rows of one table by position, as a `RowSet` that copies them only when loaded.
+
+    For a few rows, a copy costs by the column and not by the row. So all the selections from a
+    small table are copied together, and each is a slice of the result.
+    """
 
     def __init__(self, rows: pa.Table, chunk_bytes: int = PICKED_CHUNK_BYTES) -> None:
         self._rows = rows
-        self._row_bytes = max(1.0, count_bytes(rows) / max(1, rows.num_rows))
+        size = count_bytes(rows)
+        self._row_bytes = max(1.0, size / max(1, rows.num_rows))
         self._chunk_rows = max(1, int(chunk_bytes / self._row_bytes))
+        self._is_small = size <= _SMALL_TABLE_BYTES
+        self._picked: list[Indices] = []
+        self._num_picked = 0
+        self._copied: pa.Table | None = None
 
     def __call__(self, indices: Indices) -> RowSet:
         count = -(-len(indices) // self._chunk_rows)
-        return RowSet(
-            tuple(
-                RowChunk(len(own), int(len(own) * self._row_bytes), partial(take, self._rows, own))
-                for own in (np.array_split(indices, count) if count else ())
-            )
-        )
+        parts = np.array_split(indices, count) if count > 1 else [indices] * count
+        return RowSet(tuple(map(self._pick_chunk, parts)))
+
+    def _pick_chunk(self, indices: Indices) -> RowChunk:
+        count, load = len(indices), partial(take, self._rows, indices)
+        if self._is_small:
+            load = partial(self._slice_picked, self._num_picked, count)
+            self._picked.append(indices)
+            self._num_picked += count
+        return RowChunk(count, int(count * self._row_bytes), load)
+
+    def _slice_picked(self, start: int, count: int) -> pa.Table:
+        copied = self._copied
+        if copied is None or copied.num_rows < start + count:
+            copied = self._copied = take(self._rows, np.concatenate(self._picked))
+        return copied.slice(start, count)
 
 
 class SpillFile:

@@ -205,12 +205,18 @@ def _cast_leaf(values: Array, column: SchemaNode, path: ColumnPath, any_year: bo
     return result
 
 
+def select_fields(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return the columns that `schema` names, in its order and with exactly its fields."""
+    rows = rows.select(schema.names)
+    return rows if rows.schema.equals(schema) else pa.Table.from_arrays(rows.columns, schema=schema)
+
+
 def to_storage_types(rows: pa.Table, schema: TableSchema) -> pa.Table:
     """Cast canonical rows to the types of `schema.storage_schema`. Meta columns pass through.
 
     A plain cast would not do: it refuses a null struct that has a required field.
     """
-    if not rows.num_columns or not any(column.is_restricted for column in schema.row.children):
+    if not rows.num_columns or not schema.is_restricted:
         return rows
     fields, columns = list(rows.schema), rows.columns
     for position, name in enumerate(rows.column_names):

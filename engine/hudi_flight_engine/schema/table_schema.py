@@ -11,7 +11,7 @@ from hudi_flight_engine.errors import ConflictError, CorruptError, HudiError, Sc
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.avro import default_value, format_avro, parse_avro, table_record
 from hudi_flight_engine.schema.column_types import check_distinct_names, new_column
-from hudi_flight_engine.schema.columns import META_COLUMNS, SchemaNode
+from hudi_flight_engine.schema.columns import META_COLUMNS, META_FIELDS, SchemaNode
 from hudi_flight_engine.schema.internal_schema import (
     UNSTAMPED,
     InternalSchemaHistory,
@@ -65,6 +65,16 @@ class TableSchema:
     def storage_schema(self) -> pa.Schema:
         """The types to write Parquet with. They differ only for another writer's schema."""
         return pa.schema([column.storage_field for column in self.row.children])
+
+    @cached_property
+    def file_schema(self) -> pa.Schema:
+        """The columns of a data file: the meta columns, and then those of `storage_schema`."""
+        return pa.schema([*META_FIELDS, *self.storage_schema])
+
+    @cached_property
+    def is_restricted(self) -> bool:
+        """Whether the Avro schema allows some column fewer values than its canonical type does."""
+        return any(column.is_restricted for column in self.row.children)
 
     @cached_property
     def avro_with_meta(self) -> str:

@@ -9,6 +9,7 @@ the changes of new file groups and of log files by itself.
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -34,8 +35,12 @@ from hudi_flight_engine.format.avro_blocks import encode_data_block
 from hudi_flight_engine.format.bloom import BloomBuilder
 from hudi_flight_engine.format.delete_blocks import encode_deletes
 from hudi_flight_engine.format.file_names import BaseName, LogName, log_token
-from hudi_flight_engine.format.log_blocks import BLOCK_TAIL_BYTES, BlockType, Header, frame_block
-from hudi_flight_engine.format.parquet_writer import ParquetOptions, write_parquet
+from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block
+from hudi_flight_engine.format.parquet_writer import (
+    ParquetOptions,
+    encode_parquet_block,
+    write_parquet,
+)
 from hudi_flight_engine.metadata.record_index import KeyEvent
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.key_index import KeyRun
@@ -46,15 +51,15 @@ from hudi_flight_engine.read.record_positions import (
     sort_by_position,
     with_positions,
 )
-from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.spill import RowSet
-from hudi_flight_engine.schema.coercion import to_storage_types
+from hudi_flight_engine.schema.coercion import select_fields, to_storage_types
 from hudi_flight_engine.schema.columns import (
     COMMIT_TIME,
     FILE_NAME,
     META_FIELDS,
     PARTITION_PATH,
     RECORD_KEY,
+    SEQUENCE_NUMBER,
 )
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import join_path
@@ -64,6 +69,8 @@ from hudi_flight_engine.write.plan import FileGroupEdit, WriteTarget
 
 _BLOCK_BYTES = 24 * MIB
 """The most rows in a log block, which a reader decodes whole."""
+_FEW_ROWS = 32
+"""For so few, a call of Arrow's costs more than a loop does."""
 _CDC_MODE = "hoodie.table.cdc.supplemental.logging.mode"
 _CDC_COLUMNS = {
     "DATA_BEFORE_AFTER": ["op", "ts_ms", "before", "after"],
@@ -106,8 +113,10 @@ class WriteHandle:
         with self.inflight.output(edit.partition, name) as file:
             count = write_parquet_rows(self.target, file, self._constants(str(name)), rows)
             size = file.tell()
-        stat = replace(
-            self._build_stat(name, size, count),
+        stat = self._build_stat(
+            name,
+            size,
+            num_writes=count,
             num_deletes=self._num_outdated - len(edit.updates),
             previous=edit.current.base_instant if edit.current else "",
             base_file=str(edit.current.base.name) if edit.current and edit.current.base else "",
@@ -125,9 +134,7 @@ class WriteHandle:
         edit, time = self.edit, self.inflight.time
         compaction = self.target.pending.compactions.get(current.group)
         base_instant = compaction or current.base_instant
-        # A pending compaction has already begun the next slice, which has no base file yet.
-        completion = self.target.snapshot.state.history.completion
-        earlier = [log.name for log in current.logs if completion(log.name.instant) >= base_instant]
+        earlier = self._list_earlier_logs(current, base_instant)
         name = LogName(edit.file_id, time)
         if self.target.config.version == 6:
             version = 1 + max((log.version for log in earlier), default=0)
@@ -135,26 +142,42 @@ class WriteHandle:
 
         with self.inflight.output(edit.partition, name) as file:
             self._write_data_blocks(file, DataFile(edit.partition, name, 0), current)
-            self._write_delete_blocks(file, current)
+            if edit.removals.parts:
+                self._write_delete_blocks(file, current)
             size = file.tell()
-        return replace(
-            self._build_stat(name, size, len(edit.inserts) + len(edit.updates)),
+        return self._build_stat(
+            name,
+            size,
+            num_writes=len(edit.inserts) + len(edit.updates),
             num_deletes=len(edit.removals),
             previous=base_instant,
             base_file=str(current.base.name) if current.base and not compaction else "",
             log_files=tuple(map(str, [*earlier, name])),
         )
 
+    def _list_earlier_logs(self, current: FileSlice, base_instant: str) -> list[LogName]:
+        """The slice's logs, where the commit names them: in version 6, and for change capture."""
+        config, history = self.target.config, self.target.snapshot.state.history
+        if config.version > 6 and not config.captures_changes:
+            return []
+        # A pending compaction has already begun the next slice, which has no base file yet.
+        names = (log.name for log in current.logs)
+        return [name for name in names if history.completion(name.instant) >= base_instant]
+
     def _write_data_blocks(self, file: pa.NativeFile, log: LogFile, current: FileSlice) -> None:
-        stamped = self._collect_statistics(log.name, self._stamp_new_rows(keep_positions=True))
-        for rows, positions in map(sort_by_position, rebatch(stamped, _BLOCK_BYTES)):
+        blocks = self._collect_statistics(log.name, self._stamp_new_rows(keep_positions=True))
+        parts = self.edit.updates.parts + self.edit.inserts.parts
+        if len(parts) != 1 or parts[0].nbytes > _BLOCK_BYTES:
+            blocks = rebatch(blocks, _BLOCK_BYTES)
+        for rows, positions in map(sort_by_position, blocks):
             kind, content = self._encode_rows(rows)
             # A stored delete marker that a partial upsert has kept makes a delete of the row.
             are_rows = not marked_as_deleted(rows, self.target.config.merge_rules).any()
             header = self._build_header(current, kind, positions if are_rows else None)
+            start = file.tell()
             file.write(frame_block(kind, header, content))
             if are_rows:
-                self.target.written_keys.track_block(log, file.tell() - BLOCK_TAIL_BYTES, rows)
+                self.target.written_keys.track_block(log, range(start, file.tell()), rows)
 
     def _write_delete_blocks(self, file: pa.NativeFile, current: FileSlice) -> None:
         for removals, positions in map(sort_by_position, rebatch(self.edit.removals, _BLOCK_BYTES)):
@@ -184,9 +207,9 @@ class WriteHandle:
                 rows = rows.append_column(name, repeat_value(value, rows.num_rows))
             rows = to_storage_types(rows.select(self.target.reader.full_schema.names), schema)
             return BlockType.AVRO, encode_data_block(rows, schema.avro_with_meta)
-        content = pa.BufferOutputStream()
-        write_parquet_rows(self.target, content, constants, [rows])
-        return BlockType.PARQUET, memoryview(content.getvalue())
+        options = _parquet_options(self.target, constants)
+        content = encode_parquet_block(options, to_storage_types(rows, schema))
+        return BlockType.PARQUET, memoryview(content)
 
     def _carry_over_rows(self) -> Iterator[pa.Table]:
         """Yield the stored rows that a rewrite keeps.
@@ -214,31 +237,32 @@ class WriteHandle:
     def _stamp_new_rows(self, *, keep_positions: bool = False) -> Iterator[pa.Table]:
         """Yield the updated and inserted rows, with their meta columns."""
         time, first = self.inflight.time, 0
+        own_names = self.target.schema.arrow.names
         for rows in self.edit.updates + self.edit.inserts:
             count = rows.num_rows
-            numbers = pa.array(np.arange(first, first + count)).cast(pa.string())
-            sequence = pc.binary_replace_slice(numbers, 0, 0, f"{time}_{self.number}_")
+            sequence = _number_rows(f"{time}_{self.number}_", first, count)
             # In a table with no key, a row is known by where it was first written.
-            keys = sequence if rows[RECORD_KEY].null_count else rows[RECORD_KEY]
+            keys = sequence if (keys := rows[RECORD_KEY]).null_count else keys
             self._record_key_event(
                 keys, KeyEvent.KEPT if first < len(self.edit.updates) else KeyEvent.ADDED
             )
-            meta = [sequence, keys]
+            stamped = rows.select(own_names).add_column(0, RECORD_KEY, keys)
+            stamped = stamped.add_column(0, SEQUENCE_NUMBER, sequence)
             if self._keeps_rows:
-                meta.insert(0, repeat_value(pa.scalar(time, pa.string()), count))
-            own = rows.select(self.target.schema.arrow.names).columns
-            stamped = pa.Table.from_arrays([*meta, *own], schema=self._written_schema)
+                times = repeat_value(pa.scalar(time, pa.string()), count)
+                stamped = stamped.add_column(0, COMMIT_TIME, times)
+            if not stamped.schema.equals(self._written_schema):
+                stamped = select_fields(stamped, self._written_schema)
             yield with_positions(stamped, positions_of(rows)) if keep_positions else stamped
             first += count
 
     def _collect_statistics(
         self, name: BaseName | LogName, tables: Iterable[pa.Table]
     ) -> Iterable[pa.Table]:
-        partition, indexes = self.edit.partition, self.inflight.indexes
+        if not (indexes := self.inflight.indexes):
+            return tables
         constants = self._constants(str(name) if isinstance(name, BaseName) else name.file_id)
-        return (
-            indexes.track_ranges((partition, str(name)), constants, tables) if indexes else tables
-        )
+        return indexes.track_ranges((self.edit.partition, str(name)), constants, tables)
 
     def _record_key_event(self, keys: AnyArray, event: KeyEvent) -> None:
         if self.inflight.indexes:
@@ -249,20 +273,19 @@ class WriteHandle:
         location = location_columns(self.edit.partition, file_name)
         return location if self._keeps_rows else location | {COMMIT_TIME: self.inflight.time}
 
-    @cached_property
+    @property
     def _written_schema(self) -> pa.Schema:
-        constants = self._constants("")
-        return pa.schema(one for one in self.target.reader.full_schema if one.name not in constants)
+        return _schema_without(self.target.schema, tuple(self._constants("")))
 
-    def _build_stat(self, name: BaseName | LogName, size: int, count: int) -> WriteStat:
+    def _build_stat(self, name: BaseName | LogName, size: int, **details: Any) -> WriteStat:
         edit = self.edit
         return WriteStat(
             *edit.group,
             str(name),
             size,
-            num_writes=count,
             num_inserts=len(edit.inserts),
             num_updates=len(edit.updates),
+            **details,
         )
 
     @property
@@ -281,14 +304,28 @@ class WriteHandle:
 def write_parquet_rows(
     target: WriteTarget, sink: pa.NativeFile, constants: dict[str, str], tables: Iterable[pa.Table]
 ) -> int:
-    """Write rows as Parquet, adding the columns in `constants`. Returns the number of rows."""
-    schema = pa.schema([*META_FIELDS, *target.schema.storage_schema])
-    options = ParquetOptions(
-        schema, target.config.codec, constants, target.context.storage.is_local
-    )
-    bloom = bloom_settings(target.config) if constants[FILE_NAME].endswith(".parquet") else None
+    """Write a base file, adding the columns in `constants`. Returns the number of rows."""
+    options, bloom = _parquet_options(target, constants), bloom_settings(target.config)
     stored = (to_storage_types(rows, target.schema) for rows in tables)
     return write_parquet(sink, options, stored, bloom and BloomBuilder(*bloom))
+
+
+def _parquet_options(target: WriteTarget, constants: dict[str, str]) -> ParquetOptions:
+    is_local = target.context.storage.is_local
+    return ParquetOptions(target.schema.file_schema, target.config.codec, constants, is_local)
+
+
+@lru_cache(maxsize=64)
+def _schema_without(schema: TableSchema, constants: tuple[str, ...]) -> pa.Schema:
+    return pa.schema(one for one in (*META_FIELDS, *schema.arrow) if one.name not in constants)
+
+
+def _number_rows(prefix: str, first: int, count: int) -> AnyArray:
+    """Make the sequence numbers of some rows."""
+    if count <= _FEW_ROWS:
+        return pa.array([f"{prefix}{first + n}" for n in range(count)], pa.string())
+    numbers = pa.array(np.arange(first, first + count)).cast(pa.string())
+    return pc.binary_replace_slice(numbers, 0, 0, prefix)
 
 
 def location_columns(partition: str, file_name: str) -> dict[str, str]:

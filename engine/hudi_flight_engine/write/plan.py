@@ -20,6 +20,7 @@ from hudi_flight_engine.keygen.generator import KeyGenerator
 from hudi_flight_engine.read.decoder import MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
+from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.read.written_keys import WrittenKeys
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.runtime import Runtime
@@ -77,7 +78,15 @@ class WriteTarget:
 
     @cached_property
     def keys(self) -> KeyGenerator:
-        return KeyGenerator.for_table(self.config, self.schema.arrow, self.sample)
+        """The key generator. It is cached with the sample, from which it is inferred."""
+
+        def infer() -> CachedValue[KeyGenerator]:
+            return CachedValue(KeyGenerator.for_table(self.config, self.schema.arrow, self.sample))
+
+        if not self.config.has_meta_fields or self.sample() is None:
+            return infer().value
+        settings = tuple(self.config.properties.items())
+        return self.reader.cache.get(("key generator", self.schema, settings), infer).value
 
     def check_partitions(self, written: Collection[str]) -> None:
         """Raise if writing to these partitions would pass a limit on their number."""

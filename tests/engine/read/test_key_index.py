@@ -12,7 +12,7 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.arrow.binary import hash_strings
 from hudi_flight_engine.errors import CorruptError
-from hudi_flight_engine.read import key_index
+from hudi_flight_engine.read import key_index, small_logs
 from hudi_flight_engine.read.key_index import KeyRun
 from tests.support.histories import RandomWriter, TableShape
 from tests.support.tables import all_versions, both_types, create, read, records, rows
@@ -97,6 +97,7 @@ def test_a_long_log_has_few_runs_and_each_commit_builds_one(tmp_path, monkeypatc
         return index(versions)
 
     monkeypatch.setattr(key_index, "_add_sorted_hashes", watch)
+    monkeypatch.setattr(small_logs, "SMALL_LOG_BYTES", 0)
     for ts in range(1, 14):
         assert table.upsert(rows((1, ts, "v"))).num_updates == 1
     assert built[1:] == [1, 2, 1, 4, 1, 2, 1, 8, 1, 2, 1, 4]
