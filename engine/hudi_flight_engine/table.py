@@ -238,6 +238,11 @@ class Table:
         no_rows = pa.Table.from_batches([], schema)  # `empty_table` fails on a union
         return open_append_spool(self._context, WriteRows("append", no_rows, **options))
 
+    def upsert_spool(self, schema: pa.Schema, **options: Unpack[SchemaOptions]) -> Spool:
+        """Like `append_spool`, for an `upsert`. It prepares the rows only if the table is empty."""
+        no_rows = pa.Table.from_batches([], schema)
+        return open_append_spool(self._context, WriteRows("upsert", no_rows, **options))
+
     def upsert(
         self, data: RowSource, *, partial: bool = False, **options: Unpack[WriteOptions]
     ) -> WriteResult:

@@ -92,6 +92,8 @@ def single_chunk(column: pa.ChunkedArray[Any]) -> Any:
 def split_by_bytes(rows: pa.Table, max_bytes: int) -> Iterator[pa.Table]:
     """Cut a table into slices of equal length that average at most this size."""
     step = count_rows_within(rows, max_bytes)
+    if step == rows.num_rows:
+        return iter([rows])
     return (rows.slice(start, step) for start in range(0, rows.num_rows, step))
 
 

@@ -66,6 +66,8 @@ class Spool:
             self._require_chunks()
             if self._held_bytes + size <= self._max_held_bytes and self._memory.try_hold(size):
                 self._held_bytes += size
+                if len(lengths) == 1:
+                    return [RowChunk(len(rows), size, lambda: rows)]
                 return [
                     RowChunk(count, size * count // len(rows), partial(rows.slice, start, count))
                     for start, count in slices

@@ -5,6 +5,8 @@ not wait for a client. All that comes before is done meanwhile, on other threads
 into *runs*, and each run is checked, hashed for the request's fingerprint, and split by partition.
 So rows that do not fit in memory are spilled once, in the order in which files need them.
 
+An upsert into an empty table is prepared too, since it is an append unless it repeats a key.
+
 The preparation decides nothing, and holds no lock. If a row is refused, if a key has to be compared
 with the stored ones, if memory is short, or if the table is altered meanwhile, the spool gives its
 rows back as they were sent, and the append is planned like any other, which also words any error.
@@ -17,16 +19,25 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from threading import Event
 from typing import cast
 
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight_engine.arrow.arrays import Indices, consolidate, count_bytes, split_by_bytes
+from hudi_flight_engine.arrow.arrays import (
+    Indices,
+    Numbers,
+    consolidate,
+    count_bytes,
+    split_by_bytes,
+)
+from hudi_flight_engine.arrow.binary import Hashes, hash_strings
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.config.table_config import MIB
 from hudi_flight_engine.errors import BusyError, HudiError, StorageError
 from hudi_flight_engine.keygen.buckets import Buckets
+from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.runtime.spill import RowChunk, RowSet
 from hudi_flight_engine.runtime.spool import Spool, read_whole
 from hudi_flight_engine.runtime.threads import start_task
@@ -48,6 +59,9 @@ _MAX_HELD_BYTES = 64 * MIB
 """Further runs are spilled. Since that overlaps with receiving, it costs little time."""
 _COPIES_OF_A_RUN = 3
 """As it was sent, as it was checked, and in its new order."""
+_HASH_BYTES = 8
+_HASH_STEPS = 3
+"""The hashes of an upsert's keys may take so many steps of the memory that its planning holds."""
 _TEXT_TYPES = (pa.string(), pa.large_string())
 _VIEW_TYPES = (pa.string_view(), pa.binary_view())
 
@@ -58,8 +72,9 @@ def open_append_spool(context: TableContext, rows: WriteRows) -> Spool:
     if not any(map(_shares_values, _decode_schema(schema).types)):
         with suppress(HudiError):  # which the append will raise itself, unless it is a repeat
             target = reconcile_schema(context, Snapshot(context.current()), WriteRequest(rows))
-            if Buckets.for_table(target.config) is None:
-                return AppendSpool(schema, target)
+            is_upsert = rows.operation == "upsert"
+            if not Buckets.for_table(target.config) and (not is_upsert or _is_first_load(target)):
+                return AppendSpool(schema, target, hashes_keys=is_upsert)
     return Spool(schema, context.runtime.memory)
 
 
@@ -72,6 +87,8 @@ class _Run:
     """The partition of each chunk. None if the run could not be prepared."""
     positions: RowChunk | None = None
     """One column: where each row was in the run as it was sent. None if no row has moved."""
+    key_hashes: RowChunk | None = None
+    """One column, for an upsert. Rows that mean the same stored row have the same hash."""
 
     def read_as_sent(self) -> pa.Table:
         rows = pa.concat_tables(chunk.load() for chunk in self.chunks)
@@ -83,13 +100,17 @@ class _Run:
 class AppendSpool(Spool):
     """A spool that checks its rows against a table and splits them by partition as they come."""
 
-    def __init__(self, schema: pa.Schema, target: WriteTarget) -> None:
+    def __init__(self, schema: pa.Schema, target: WriteTarget, *, hashes_keys: bool) -> None:
         super().__init__(schema, target.runtime.memory)
+        self._hashes_keys = hashes_keys
         self._max_held_bytes = min(self._max_held_bytes, _MAX_HELD_BYTES)
         self._target = target
         self._rules = _checking_rules(target)
         self._decoded_schema = _decode_schema(schema)
         self._digest = RowDigest(schema)
+        self._is_hashed = Event()
+        """Set once the digest has the latest run."""
+        self._is_hashed.set()
         self._waiting = Spool(self._decoded_schema, self._memory)
         """The rows of the next run or, once the preparation is given up, all further rows."""
         self._runs: list[Future[_Run]] = []
@@ -101,11 +122,12 @@ class AppendSpool(Spool):
         if rows.schema != self._decoded_schema:
             rows = rows.cast(self._decoded_schema)
         self.num_rows += rows.num_rows
-        self.nbytes += count_bytes(rows)
         wanted = max(_MIN_RUN_BYTES, _ARRAY_BYTES * rows.num_columns * self._num_partitions)
         run_bytes = min(wanted, self._memory.step_bytes // 2 + 1)
         for piece in split_by_bytes(rows, run_bytes):
+            before = self._waiting.nbytes
             self._waiting.add(piece)
+            self.nbytes += self._waiting.nbytes - before
             if self._is_prepared and self._waiting.nbytes >= run_bytes:
                 self._start_run()
 
@@ -145,6 +167,28 @@ class AppendSpool(Spool):
         counts = RowCounts(inserts=self.num_rows)
         return WritePlan("INSERT", (), counts, reads=set(), new_rows=new_rows)
 
+    def plan_upsert(self, target: WriteTarget) -> WritePlan | None:
+        """Like `plan`, for an upsert. None also if a key may be stored already, or be repeated."""
+        plan = self.plan(target) if self._hashes_keys and _is_first_load(target) else None
+        if plan is None or self._may_repeat_key():
+            return None
+        reads = None if target.config.global_keys else {path for path, _ in plan.new_rows}
+        return replace(plan, operation="UPSERT", reads=reads)
+
+    def _may_repeat_key(self) -> bool:
+        """Whether two keys have one hash, or there are too many to compare in memory."""
+        if self.num_rows * _HASH_BYTES > _HASH_STEPS * self._memory.step_bytes:
+            return True
+        hashes, start = np.empty(self.num_rows, np.uint64), 0
+        for chunk in filter(None, (run.key_hashes for run in self._finished_runs())):
+            hashes[start : start + chunk.num_rows] = np.asarray(chunk.load().column(0))
+            start += chunk.num_rows
+        hashes.sort()
+        return bool((hashes[1:] == hashes[:-1]).any())
+
+    def _store_numbers(self, numbers: Numbers) -> RowChunk:
+        return self._store(pa.table({"number": numbers}), numbers.nbytes, [len(numbers)])[0]
+
     def _store(self, rows: pa.Table, size: int, lengths: Sequence[int]) -> list[RowChunk]:
         try:
             return super()._store(rows, size, lengths)
@@ -171,21 +215,36 @@ class AppendSpool(Spool):
             except BusyError:
                 self._is_prepared = False
                 return
-            rows = consolidate(read_whole(waiting))
-            self._digest.add(rows)
-            work = partial(self._make_run, rows, size, memory.pop_all())
+            is_hashed = Event()
+            work = partial(self._make_run, waiting, memory.pop_all(), self._is_hashed, is_hashed)
             self._runs.append(start_task(work, "load"))
-        waiting.close()
-        self._waiting = Spool(self._decoded_schema, self._memory)
+        self._waiting, self._is_hashed = Spool(self._decoded_schema, self._memory), is_hashed
 
-    def _make_run(self, rows: pa.Table, size: int, memory: ExitStack) -> _Run:
-        """Check, split and store the rows of a run, and then release their reservation."""
+    def _make_run(self, sent: Spool, memory: ExitStack, earlier: Event, is_hashed: Event) -> _Run:
+        """Hash, check, split and store the rows of a run, and then release their reservation.
+
+        The order of rows counts in the fingerprint, so the `earlier` run is hashed first.
+        """
         with memory:
+            try:
+                with sent:
+                    rows, size = self._join_batches(read_whole(sent)), sent.nbytes
+                earlier.wait()
+                self._digest.add(rows)
+            finally:
+                is_hashed.set()
             batch = self._check(rows) if self._is_prepared else None
             if batch is None:
                 self._is_prepared = False
                 return _Run(self._store(rows, size, [rows.num_rows]))
-            return self._split(rows, size, batch)
+            run = self._split(rows, size, batch)
+            if self._hashes_keys:
+                run = replace(run, key_hashes=self._store_numbers(_hash_keys(batch)))
+            return run
+
+    def _join_batches(self, rows: pa.Table) -> pa.Table:
+        """Splitting would join them in any case, and each step costs less for few arrays."""
+        return rows.combine_chunks() if self._target.config.partition_by else consolidate(rows)
 
     def _check(self, rows: pa.Table) -> KeyedBatch | None:
         """Check rows as `check_rows` does. None if that fails, or would read the stored rows."""
@@ -204,8 +263,7 @@ class AppendSpool(Spool):
         positions = None
         if (codes[1:] < codes[:-1]).any():
             order = np.argsort(codes, kind="stable")
-            rows, moves = rows.take(order), pa.table({"position": order.astype(np.uint32)})
-            (positions,) = self._store(moves, moves.nbytes, [len(order)])
+            rows, positions = rows.take(order), self._store_numbers(order.astype(np.uint32))
 
         # Files are sized by the rows as the table holds them, with their keys.
         row_bytes = count_bytes(batch.rows) / batch.num_rows
@@ -228,9 +286,27 @@ def _cut_partitions(counts: Indices, max_rows: int) -> tuple[list[int], list[int
     return [number for number, _ in chunks], [length for _, length in chunks]
 
 
+def _is_first_load(target: WriteTarget) -> bool:
+    """Whether the table takes upserts, and has no stored key to compare theirs with."""
+    snapshot, config = target.snapshot, target.config
+    if not config.key or any(map(snapshot.slices, snapshot.state.files.partitions)):
+        return False
+    check_mergeable(target.reader)
+    return True
+
+
+def _hash_keys(batch: KeyedBatch) -> Hashes:
+    """Hash each row's key, with its partition unless keys are global."""
+    hashes = hash_strings(batch.rows[RECORD_KEY])
+    if not batch.has_global_keys:
+        hashes += hash_strings(pa.array(batch.paths, pa.string()))[batch.path_codes]
+    return hashes
+
+
 def _checking_rules(target: WriteTarget) -> object:
     """All that the checks of appended rows, and their keys and paths, depend on."""
-    return target.schema.row.children, target.config.merge_rules, target.keys
+    config = target.config
+    return target.schema.row.children, config.merge_rules, config.global_keys, target.keys
 
 
 def _with_table_columns(target: WriteTarget, sent: pa.Table) -> pa.Table:

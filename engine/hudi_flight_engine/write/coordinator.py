@@ -35,6 +35,7 @@ from hudi_flight_engine.storage.locations import Location, open_storage
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.write.append_spool import AppendSpool
 from hudi_flight_engine.write.committer import commit_plan
 from hudi_flight_engine.write.group_commit import MAX_GROUP_REQUESTS, CommitGroup
 from hudi_flight_engine.write.overwrite import plan_overwrite
@@ -252,7 +253,10 @@ def dry_run_write(location: Location, rows: WriteRows, runtime: Runtime) -> None
     """Raise whatever planning these rows for the table would raise, and write nothing."""
     context, request = TableContext(open_storage(location, None), runtime), WriteRequest(rows)
     with runtime.memory.reserve_once(request.planning_bytes(runtime.memory.step_bytes)):
-        _plan_change(reconcile_schema(context, Snapshot(context.current()), request), rows)
+        target = reconcile_schema(context, Snapshot(context.current()), request)
+        is_checked = isinstance(rows.data, AppendSpool) and rows.data.plan(target)
+        if not is_checked:
+            _plan_change(target, rows)
 
 
 def _check_preconditions(request: WriteRequest, snapshot: Snapshot) -> None:

@@ -62,6 +62,11 @@ def upsert(
     target = reconcile_schema(context, snapshot, group.leader)
     partial_columns = change.partial_columns(target) if isinstance(change, WriteRows) else None
 
+    # The first rows of a table may have been taken through steps 2 and 3 while they arrived.
+    if not group.batches and not partial_columns and (prepared := _plan_first_load(target, change)):
+        info = group.describe_commit(target, prepared)
+        return group.results(commit_plan(target, prepared, info, group.before_commit))
+
     # 2. Precombine. A small write is one batch, and a group's rows were precombined as it formed.
     builder = PlanBuilder("DELETE" if group.only_deletes else "UPSERT", context.runtime)
     for batch in group.batches or precombine(target, change):
@@ -78,6 +83,11 @@ def upsert(
     # 5 and 6. Write a base file or a log file for each file group, and commit.
     info = group.describe_commit(target, plan)
     return group.results(commit_plan(target, plan, info, group.before_commit))
+
+
+def _plan_first_load(target: WriteTarget, change: WriteRows | DeleteByKey) -> WritePlan | None:
+    rows = change.data if isinstance(change, WriteRows) and change.operation == "upsert" else None
+    return rows.plan_upsert(target) if isinstance(rows, AppendSpool) else None
 
 
 def drop_late_rows(tagged: TaggedBatch) -> TaggedBatch:

@@ -61,7 +61,8 @@ def put(session: Session, request: PutRequest, upload: Upload) -> dict[str, Any]
     if new_table_settings:
         progress.check({})  # a new table has no writer sequences to move from
 
-    if request.operation == "append" and request.transaction is None:
+    may_prepare = request.operation in ("append", "upsert") and not request.partial
+    if may_prepare and request.transaction is None:
         upload.if_large(partial(open_append_spool, session, request, new_table_settings))
     rows = upload.receive_until_end(request.rows)
     if new_table_settings:
@@ -91,8 +92,7 @@ def receive_for_table(session: Session, name: str, upload: Upload) -> Spool:
 
     def open_spool(schema: pa.Schema) -> Spool:
         table = session.table(name)
-        is_upsert = bool(table.describe().key)
-        return Spool(schema, session.runtime.memory) if is_upsert else table.append_spool(schema)
+        return table.upsert_spool(schema) if table.describe().key else table.append_spool(schema)
 
     upload.if_large(open_spool)
     return upload.receive_until_close()
@@ -101,12 +101,13 @@ def receive_for_table(session: Session, name: str, upload: Upload) -> Spool:
 def open_append_spool(
     session: Session, request: PutRequest, new_table: TableSettings | None, schema: pa.Schema
 ) -> Spool:
-    """Return a spool that prepares a large append, to a table that may be yet to create."""
+    """Return a spool that prepares a large append or upsert. The table may be yet to create."""
+    open_spool = Table.upsert_spool if request.operation == "upsert" else Table.append_spool
     if new_table is None:
-        return session.table(request.table).append_spool(schema, **schema_options(request))
+        return open_spool(session.table(request.table), schema, **schema_options(request))
     with _scratch_folder() as folder:
         table = create_table_at(folder, schema, new_table, session.runtime, Author())
-        return table.append_spool(schema, **schema_options(request))
+        return open_spool(table, schema, **schema_options(request))
 
 
 def upsert_or_append(

@@ -9,6 +9,7 @@ from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, StorageError
 from hudi_flight_engine.runtime.spill import SpillFile
 from hudi_flight_engine.write import append_spool, upsert
+from hudi_flight_engine.write.append_spool import AppendSpool
 from tests.support.tables import PARTITIONED, counts, create, marked, read, records, rows
 
 STEP_BYTES = 2000
@@ -36,8 +37,8 @@ def numbered(count):
     return rows(*[(id, 1, f"v{id}", f"p{id % 3}") for id in range(count)], schema=PARTITIONED)
 
 
-def spooled(table, data, batch_rows=37, **options):
-    spool = table.append_spool(data.schema, **options)
+def spooled(table, data, batch_rows=37, kind="append", **options):
+    spool = getattr(table, f"{kind}_spool")(data.schema, **options)
     for batch in data.to_batches(batch_rows):
         spool.add(pa.Table.from_batches([batch]))
     spool.finish()
@@ -230,3 +231,58 @@ def test_columns_of_any_layout_are_stored_and_hashed_as_usual(tmp_path, runtime)
             prepared.append(spool, request_id="once")
         assert prepared.append(data, request_id="once").duplicate
         assert records(prepared.scan()) == records(plain.scan())
+
+
+# An upsert into an empty table
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_first_upsert_stores_what_a_plain_one_does(tmp_path, runtime, monkeypatch, seed):
+    random = Random(seed)
+    settings = {"partition_by": "p", "global_keys": seed % 2 == 1, "runtime": runtime}
+    values = [(id, 1, f"v{id}", random.choice("abc")) for id in range(random.randrange(100, 400))]
+    id, _, _, partition = random.choice(values)
+    extra = [(), [(id, random.randrange(3), "again", partition)], [(id, 1, "moved", "d")]][seed % 3]
+    data = rows(*values, *extra, schema=PARTITIONED)
+    plain, prepared = (create(tmp_path / name, PARTITIONED, **settings) for name in "ab")
+    expected = plain.upsert(data)
+    with spooled(prepared, data, kind="upsert") as spool, monkeypatch.context() as patch:
+        if counts(expected)[0] == len(data):
+            patch.delattr(upsert, "precombine")
+        result = prepared.upsert(spool, request_id="once")
+
+    assert (counts(result), result.warnings) == (counts(expected), expected.warnings)
+    assert records(prepared.scan()) == records(plain.scan())
+    assert prepared.timeline()[-1].operation == plain.timeline()[-1].operation
+    assert prepared.upsert(data, request_id="once").duplicate
+
+
+@pytest.mark.parametrize("moment", ["plan_upsert", "_may_repeat_key"])
+def test_a_first_upsert_meets_the_rows_that_came_before_its_commit(
+    tmp_path, table, monkeypatch, moment
+):
+    newer, step = rows((7, 2, "newer", "p1"), schema=PARTITIONED), getattr(AppendSpool, moment)
+
+    def after_another_writer(*arguments):
+        monkeypatch.undo()
+        Table.open(tmp_path / "t").upsert(newer)
+        return step(*arguments)
+
+    with spooled(table, numbered(300), kind="upsert") as spool:
+        monkeypatch.setattr(AppendSpool, moment, after_another_writer)
+        assert counts(table.upsert(spool)) == (299, 0, 0)
+    assert [row for row in read(table) if row[0] == 7] == [(7, 2, "newer", "p1")]
+
+
+def test_a_spool_serves_any_write_that_it_was_not_prepared_for(table):
+    twice = pa.concat_tables([numbered(300)] * 2)
+    with spooled(table, numbered(300), kind="upsert") as spool:
+        assert counts(table.delete(spool)) == (0, 0, 0)
+    with spooled(table, twice) as spool:
+        assert counts(table.upsert(spool)) == (300, 0, 0)
+
+
+def test_a_first_upsert_may_have_more_keys_than_fit_in_memory(table):
+    with spooled(table, numbered(1000), kind="upsert") as spool:
+        assert counts(table.upsert(spool)) == (1000, 0, 0)
+    assert records(table.scan()) == records(numbered(1000))

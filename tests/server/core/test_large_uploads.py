@@ -7,7 +7,7 @@ from adbc_driver_flightsql import dbapi
 from pyarrow import flight
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.write import upsert
+from hudi_flight_engine.write import coordinator, upsert
 from hudi_flight_server.server import Server
 from tests.processes.control import wait_until
 from tests.support.server import Wire, command, refused
@@ -51,12 +51,29 @@ def test_every_way_to_append_is_planned_as_it_arrives(server, monkeypatch):
     wait_until(lambda: memory.reserved_bytes == 0)
 
 
-def test_a_bad_row_is_named_and_makes_no_table(server, tmp_path):
+def test_an_upsert_into_an_empty_table_is_planned_as_it_arrives(server, monkeypatch):
+    wire, _ = server
+    monkeypatch.delattr(upsert, "precombine")
+    monkeypatch.delattr(coordinator, "precombine")
+    wire.put(ROWS, table="new", operation="upsert", create=LAYOUT)
+    wire.send(flight.FlightDescriptor.for_path("t"), ROWS)
+    for name in ("t", "new"):
+        assert wire.get(table=name).sort_by("id").equals(ROWS)
+
+
+def test_first_rows_that_repeat_a_key_are_precombined(server):
+    wire, _ = server
+    wire.put(pa.concat_tables([ROWS, ROWS[:9]]), table="new", operation="upsert", create=LAYOUT)
+    assert wire.get(table="new").sort_by("id").equals(ROWS)
+
+
+@pytest.mark.parametrize("operation", ["append", "upsert"])
+def test_a_bad_row_is_named_and_makes_no_table(server, tmp_path, operation):
     wire, _ = server
     data = pa.concat_tables([ROWS, pa.table([[None], [0], [0]], ROWS.schema)])
     for fields in ({"table": "t"}, {"table": "new", "create": LAYOUT}):
         with refused("invalid_request", "null in row 200000"):
-            wire.put(data, operation="append", **fields)
+            wire.put(data, operation=operation, **fields)
     assert wire.get(table="t").num_rows == 0
     assert not (tmp_path / "new").exists()
 
