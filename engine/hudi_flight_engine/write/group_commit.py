@@ -7,9 +7,11 @@ applying them in order. Each still gets its own counts, and its own record of it
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import WriteResult, build_write_result
@@ -55,11 +57,14 @@ class CommitGroup:
         if not waiting:
             return
         target = WriteTarget(self._context, snapshot)
-        members = _check_members(target, [self.leader, *waiting])
+        members = _choose_members(target, [self.leader, *waiting])
         if len(members) < 2:
             return
-        batch = KeyedBatch.concat([member.batch for member in members])
-        ends = np.cumsum([member.batch.num_rows for member in members])
+        members, batches = _check_members(target, members)
+        if len(members) < 2:
+            return
+        batch = batches[0] if len(batches) == 1 else KeyedBatch.concat(batches)
+        ends = np.cumsum([member.num_rows for member in members])
         count = _count_without_shared_keys(batch, ends) if target.config.key else len(members)
         if count > 1:
             self.batches = [batch.select_if(np.arange(batch.num_rows) < ends[count - 1])]
@@ -104,22 +109,28 @@ class CommitGroup:
             yield RequestOutcome(plan.counts, target.dropped_columns, warnings)
             return
         start = 0
-        for request, (batch, dropped_columns) in zip(self.requests, self._members, strict=True):
-            counts = sum_row_counts(plan.counts_by_row[start : start + batch.num_rows])
-            warnings = _warn_of_repeats(request.change, batch.num_repeats)
-            yield RequestOutcome(counts, dropped_columns, warnings)
-            start += batch.num_rows
+        for member in self._members:
+            counts = sum_row_counts(plan.counts_by_row[start : start + member.num_rows])
+            warnings = _warn_of_repeats(member.change, member.num_repeats)
+            yield RequestOutcome(counts, member.dropped_columns, warnings)
+            start += member.num_rows
 
 
 class _Member(NamedTuple):
-    """The checked rows of one request in a shared commit."""
+    """One request in a shared commit."""
 
-    batch: KeyedBatch
+    change: WriteRows
     dropped_columns: tuple[str, ...]
+    num_repeats: int = 0
+
+    @property
+    def num_rows(self) -> int:
+        """How many of the batch's rows are its own."""
+        return self.change.data.num_rows - self.num_repeats
 
 
-def _check_members(target: WriteTarget, requests: Sequence[WriteRequest]) -> list[_Member]:
-    """Check the rows of the requests in order, up to the first that must have its own commit."""
+def _choose_members(target: WriteTarget, requests: Sequence[WriteRequest]) -> list[_Member]:
+    """Take the requests in order, up to the first that must have its own commit."""
     members: list[_Member] = []
     size, request_ids, appends = 0, set[str](), set[bool]()
     for request in requests:
@@ -130,16 +141,47 @@ def _check_members(target: WriteTarget, requests: Sequence[WriteRequest]) -> lis
         appends.add(rows.operation == "append")  # which does not mix with the other operations
         if size > _MAX_GROUP_BYTES or len(appends) > 1 or request.request_id in request_ids:
             break
-        try:
-            reconciled = rows.reconcile(target.snapshot)
+        if members and _are_alike(members[-1].change, rows):
+            members.append(members[-1]._replace(change=rows))
+        else:
+            try:
+                reconciled = rows.reconcile(target.snapshot)
+            except HudiError:
+                break  # it fails alone, when its turn comes
             if reconciled.schema != target.schema:
                 break
-            batch = check_rows(target, rows, read_whole(rows.data))
-        except HudiError:
-            break  # it fails alone, when its turn comes
-        members.append(_Member(batch, reconciled.dropped))
+            members.append(_Member(rows, reconciled.dropped))
         request_ids |= {request.request_id} if request.request_id else set()
     return members
+
+
+def _check_members(
+    target: WriteTarget, members: list[_Member]
+) -> tuple[list[_Member], list[KeyedBatch]]:
+    """Check and precombine the members' rows, up to the first member that is refused.
+
+    Checking ten rows costs as much as checking hundreds, so requests that are alike are first tried
+    as one. That settles it unless a row is refused, or precombining drops one.
+    """
+    first = members[0].change
+    if all(_are_alike(first, member.change) for member in members):
+        sent = pa.concat_tables(read_whole(member.change.data) for member in members)
+        with suppress(HudiError):
+            if not (batch := check_rows(target, first, sent)).num_repeats:
+                return members, [batch]
+    batches: list[KeyedBatch] = []
+    with suppress(HudiError):  # it fails alone, when its turn comes
+        for member in members:
+            batches.append(check_rows(target, member.change, read_whole(member.change.data)))
+    checked = zip(members, batches, strict=False)
+    return [member._replace(num_repeats=batch.num_repeats) for member, batch in checked], batches
+
+
+def _are_alike(one: WriteRows, other: WriteRows) -> bool:
+    """Whether two changes differ only in the values of their rows, of which both have some."""
+    if not (one.data.num_rows and other.data.num_rows and one.data.schema == other.data.schema):
+        return False
+    return all(value == vars(other)[name] for name, value in vars(one).items() if name != "data")
 
 
 def _may_share(target: WriteTarget, request: WriteRequest, rows: WriteRows) -> bool:

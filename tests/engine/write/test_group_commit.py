@@ -59,6 +59,21 @@ def test_calls_share_a_commit_and_keep_their_own_counts(tmp_path, type):
     assert read(table) == [(1, 6, "new"), (3, 5, "c"), (4, 2, "e")]
 
 
+def test_calls_that_are_alike_are_checked_at_once(tmp_path, monkeypatch):
+    table, check, sizes = create(tmp_path), group_commit.check_rows, []
+    table.upsert(rows((1, 5, "a"), (2, 5, "b")))
+
+    def check_and_count(target, change, sent):
+        sizes.append(sent.num_rows)
+        return check(target, change, sent)
+
+    monkeypatch.setattr(group_commit, "check_rows", check_and_count)
+    sent = [rows((1, 6, "new"), (3, 1, "c")), rows((2, 4, "late")), rows((4, 1, "d"), (5, 1, "e"))]
+    results = together(table, *(partial(table.upsert, one) for one in sent))
+    assert list(map(counts, results)) == [(1, 1, 0), (0, 0, 0), (2, 0, 0)]
+    assert (commits_of(results), sizes) == ([0, 0, 0], [5])
+
+
 def test_a_shared_commit_names_all_its_users(tmp_path):
     table = create(tmp_path)
 
