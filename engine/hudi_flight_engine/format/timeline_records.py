@@ -16,6 +16,9 @@ from hudi_flight_engine.errors import CorruptError, as_corrupt
 Record = dict[str, Any]
 
 _STRING = {"type": "string", "avro.java.string": "String"}
+_ONE_RECORD = b"\x02"
+_SYNC_BYTES = 16
+"""The length of the marker that ends an Avro file's header, and each of its blocks."""
 
 
 def decode_record(data: bytes, path: str) -> Record:
@@ -34,6 +37,25 @@ def decode_record(data: bytes, path: str) -> Record:
 def encode_avro(schema: Schema, record: Mapping[str, Any]) -> bytes:
     output = io.BytesIO()
     fastavro.writer(output, schema, [record])
+    return output.getvalue()
+
+
+def encode_commit_avro(record: Record) -> bytes:
+    """Encode a `COMMIT`, as `encode_avro` would, in under half the time.
+
+    The file's header is made only once. And the statistics name their branch of the union, or
+    fastavro would validate them all just to choose it.
+    """
+    body, output = io.BytesIO(), io.BytesIO()
+    stats = {"partitionToWriteStats": ("map", record["partitionToWriteStats"])}
+    fastavro.schemaless_writer(body, COMMIT, record | stats)
+    fastavro.schemaless_writer(output, "bytes", body.getvalue())
+    return b"".join([_COMMIT_HEADER, _ONE_RECORD, output.getvalue(), _COMMIT_HEADER[-_SYNC_BYTES:]])
+
+
+def _encode_header(schema: Schema) -> bytes:
+    output = io.BytesIO()
+    fastavro.writer(output, schema, [])
     return output.getvalue()
 
 
@@ -127,6 +149,7 @@ _CLUSTERING_PLAN = _record(
 )
 
 COMMIT = fastavro.parse_schema(_record("HoodieCommitMetadata", **_COMMIT_FIELDS))
+_COMMIT_HEADER = _encode_header(COMMIT)
 REPLACE_COMMIT = fastavro.parse_schema(
     _record(
         "HoodieReplaceCommitMetadata",

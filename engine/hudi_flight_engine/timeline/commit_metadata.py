@@ -211,8 +211,9 @@ def encode_commit(commit: CommitMetadata, table_version: int) -> bytes:
         record["partitionToReplaceFileIds"] = dict(commit.replaced)
     if table_version == 6:
         return timeline_records.encode_json(record)
-    schema = timeline_records.COMMIT if commit.replaced is None else timeline_records.REPLACE_COMMIT
-    return timeline_records.encode_avro(schema, record | {"version": 1})
+    if commit.replaced is None:
+        return timeline_records.encode_commit_avro(record | {"version": 1})
+    return timeline_records.encode_avro(timeline_records.REPLACE_COMMIT, record | {"version": 1})
 
 
 def _stat_from_record(partition: str, stat: Record) -> WriteStat:

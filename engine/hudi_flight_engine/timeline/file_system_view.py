@@ -10,8 +10,10 @@ commits come from a listing.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from hudi_flight_engine.errors import UnsupportedError
@@ -227,6 +229,34 @@ def build_slice(
     if not base and not logs:
         return None
     return FileSlice(group.partition, group.file_id, base, tuple(logs))
+
+
+def extend_slices(
+    latest: Mapping[str, list[FileSlice]],
+    commits: Iterable[tuple[str, CommitMetadata]],
+    files: FileSystemView,
+) -> dict[str, list[FileSlice]]:
+    """Bring the `latest` slices of some partitions up to date with commits, which `files` has.
+
+    That spares building a slice again from all its logs, each time that a commit adds one. Any
+    partition that has changed in another way is left out.
+    """
+    extended = dict(latest)
+    for time, commit in commits:
+        for partition in commit.replaced or ():
+            extended.pop(partition, None)
+        for stat in commit.stats:
+            slices, name = extended.pop(stat.partition, ()), parse_file_name(stat.name)
+            if not (isinstance(name, LogName) and name.instant == time):
+                continue
+            at = bisect_left(slices, name.file_id, key=attrgetter("file_id"))
+            for old in slices[at : at + 1]:
+                is_last = max(old.base_instant, old.files[-1].name.instant) < time
+                if old.file_id == name.file_id and is_last:
+                    log = files.partitions[stat.partition][old.file_id].logs[name]
+                    new = FileSlice(*old.group, old.base, (*old.logs, log))
+                    extended[stat.partition] = [*slices[:at], new, *slices[at + 1 :]]
+    return extended
 
 
 def superseded_files(group: FileGroup, base: BaseFile, history: TableHistory) -> list[AnyFile]:

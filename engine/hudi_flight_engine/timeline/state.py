@@ -25,6 +25,7 @@ from hudi_flight_engine.timeline.file_system_view import (
     FileListing,
     FileSlice,
     FileSystemView,
+    extend_slices,
     list_folders,
     list_without_orphans,
 )
@@ -247,12 +248,13 @@ class StateLoader:
                 files = FileSystemView.from_listing(listed, timeline.start)
                 is_from_commits = _has_no_archive(history)
         files = files.with_commits(new)
-        if not (old and is_continued and old.timeline.start == timeline.start):
+        has_same_start = old is not None and is_continued and old.timeline.start == timeline.start
+        if not has_same_start:
             files = files.without_superseded(history)
         incarnation = old.incarnation if old else object()
         if old is None:
             self.incarnations.append(incarnation)
-        return TableState(
+        state = TableState(
             self._storage,
             config,
             history,
@@ -263,6 +265,9 @@ class StateLoader:
             sequence_finder=old.sequence_finder if old else SequenceFinder(self._storage),
             zone_finder=old.zone_finder if old else ZoneFinder(self._storage),
         )
+        if old and has_same_start and config == old.config:
+            state.latest_slices.update(extend_slices(old.latest_slices, new, files))
+        return state
 
     def _read_commits(
         self, history: TableHistory, commits: list[Instant]
