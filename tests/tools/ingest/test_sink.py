@@ -81,6 +81,19 @@ class Feed:
         return self.table.scan().to_arrow().sort_by("id").to_pylist()
 
 
+@pytest.mark.parametrize("is_altered", [False, True])
+def test_a_window_is_decoded_again_only_if_the_table_has_changed(feed, monkeypatch, is_altered):
+    fed = feed().send((None, b'{"id": 1}'))
+    window = MessageWindow(batch([(None, b'{"id": 2, "price": 0.1}')], 1), {0: 2})
+    early, decodes, decode = fed.sink.decode_early(window), [], fed.sink._decode
+    monkeypatch.setattr(fed.sink, "_decode", lambda *given: decodes.append(1) or decode(*given))
+    if is_altered:
+        fed.table.alter(add={"price": "decimal(3, 1)"})
+    fed.sink.store(window, early)
+    assert fed.rows()[1] == {"id": 2, "price": Decimal("0.1") if is_altered else 0.1}
+    assert (len(decodes), fed.offset) == (is_altered, 2)
+
+
 @pytest.mark.parametrize(
     ("fields", "options"),
     [

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -100,6 +101,13 @@ class MessageWindow:
     """They may lie past the last message, since transaction markers and compaction leave gaps."""
 
 
+class DecodedEarly(NamedTuple):
+    """A window's messages, decoded for the `layout` that the table had before their turn came."""
+
+    layout: TargetLayout
+    decoded: DecodedMessages
+
+
 def offsets_after(messages: pa.RecordBatch) -> dict[int, int]:
     """Return the offset that follows the last of these messages in each of their partitions."""
     offsets = np.asarray(messages["offset"])
@@ -133,7 +141,14 @@ class ChangeSink:
         self._num_partitions = num_partitions
         return writers
 
-    def store(self, window: MessageWindow) -> None:
+    def decode_early(self, window: MessageWindow) -> DecodedEarly | None:
+        """Decode a window for `store`. Another thread may be storing the one before it."""
+        if not (self._table.exists and len(window.messages)):
+            return None
+        layout = self._table.layout(window.messages)
+        return DecodedEarly(layout, self._decode(window.messages, layout))
+
+    def store(self, window: MessageWindow, early: DecodedEarly | None = None) -> None:
         """Commit a window, which mostly takes one commit.
 
         After an `OffsetsMovedError`, the caller must `resume` and read from the table's offsets.
@@ -143,7 +158,7 @@ class ChangeSink:
         while self._num_done < len(messages):
             batch, done_before = messages.slice(self._num_done, size), self._num_done
             try:
-                self._store_prefix(batch, window)
+                self._store_prefix(batch, window, early if len(batch) == len(messages) else None)
                 size *= 2
             except BadMessageError as error:
                 # The server names no message, so bisect. Good messages are committed on the way.
@@ -155,11 +170,15 @@ class ChangeSink:
                     size = len(messages)
         self._write(None, self._table.layout(messages), window.end_offsets)
 
-    def _store_prefix(self, messages: pa.RecordBatch, window: MessageWindow) -> None:
+    def _store_prefix(
+        self, messages: pa.RecordBatch, window: MessageWindow, early: DecodedEarly | None
+    ) -> None:
         """Decode and commit some leading messages, at least one, or raise."""
         writers = self._table.refresh()
         layout = self._table.layout(messages)
-        decoded = decode_prefix(self._decoder, messages, layout, skip_bad=bool(self._dead_letters))
+        decoded = (
+            early.decoded if early and early.layout == layout else self._decode(messages, layout)
+        )
 
         truncates = [at for at, error in decoded.errors.items() if error == TRUNCATE_ERROR]
         if truncates and layout.upserts and self._is_only_writer(writers):
@@ -181,6 +200,9 @@ class ChangeSink:
         boundaries = find_commit_boundaries(decoded.changes, layout)
         for start, end in pairwise([0, *boundaries, decoded.count]):
             self._commit(messages[start:end], decoded.slice(start, end), layout, window)
+
+    def _decode(self, messages: pa.RecordBatch, layout: TargetLayout) -> DecodedMessages:
+        return decode_prefix(self._decoder, messages, layout, skip_bad=bool(self._dead_letters))
 
     def _is_only_writer(self, writers: Mapping[str, int]) -> bool:
         """Partitions and writers have no order among them, so a truncate needs just one."""

@@ -158,8 +158,7 @@ def _parse(texts: Array, wanted: pa.DataType) -> pa.StructArray:
 
 def _to_lines(texts: Array) -> Array:
     """End each text with a newline. No value holds `}`, a newline and `{`, so none spans two."""
-    texts = trim_json(texts)
-    if not _are_objects(texts):
+    if not (_are_objects(texts) or _are_objects(texts := trim_json(texts))):
         raise BadMessageError("it is not a JSON object")
     empty, newline = pa.scalar(b"", texts.type), pa.scalar(b"\n", texts.type)
     lines: Array = pc.call_function("binary_join_element_wise", [texts, empty, newline])

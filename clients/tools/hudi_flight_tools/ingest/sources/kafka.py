@@ -37,6 +37,7 @@ from hudi_flight_tools.ingest.options import KafkaOptions, SinkOptions
 from hudi_flight_tools.ingest.sink import (
     MESSAGE_SCHEMA,
     ChangeSink,
+    DecodedEarly,
     MessageWindow,
     Offsets,
     StreamId,
@@ -45,7 +46,8 @@ from hudi_flight_tools.ingest.sink import (
 
 _Result = TypeVar("_Result")
 
-_WINDOW_BYTES = 64 << 20
+_WINDOW_BYTES = 32 << 20
+"""Larger windows overlap less, and each takes its memory fresh from the system."""
 _POLL_MESSAGES = 5_000
 _POLL_SECONDS = 0.05
 _SEEK_ATTEMPTS = 200
@@ -94,7 +96,7 @@ def ingest_topic(
     with (
         closing(ReconnectingClient(connect, lifecycle)) as client,
         closing(_TopicConsumer(kafka)) as consumer,
-        ThreadPoolExecutor(1, "store") as executor,
+        ThreadPoolExecutor(2, "sink") as executor,
     ):
         try:
             sink = ChangeSink(client, target)
@@ -111,7 +113,7 @@ def raise_gc_threshold() -> None:
 
 
 class _ConsumerLoop:
-    """Polls one window of messages while another thread commits the window before it."""
+    """Polls one window of messages while other threads decode and commit the windows before it."""
 
     def __init__(
         self,
@@ -137,13 +139,14 @@ class _ConsumerLoop:
         while True:
             try:
                 window = self._poll_window()
+                decoding = self._executor.submit(self._sink.decode_early, window)
                 is_last = self._is_finished()
                 self._wait_for_commit()
                 # Asked after polling: a topic that was recreated meanwhile has other messages.
                 is_same_topic = self._admin.describe() == (self._topic, self._partitions)
                 must_seek = self._consumer.must_seek or not is_same_topic
                 if is_same_topic:
-                    self._pending_commit = self._executor.submit(self._commit, window)
+                    self._pending_commit = self._executor.submit(self._commit, window, decoding)
                 if is_last or must_seek:
                     self._wait_for_commit()
                 if must_seek and not self._lifecycle.is_stopping:
@@ -201,8 +204,8 @@ class _ConsumerLoop:
             for partition, offset in consumer.positions.items()
         )
 
-    def _commit(self, window: MessageWindow) -> Offsets:
-        self._sink.store(window)
+    def _commit(self, window: MessageWindow, decoding: Future[DecodedEarly | None]) -> Offsets:
+        self._sink.store(window, decoding.result())
         return window.end_offsets
 
     def _wait_for_commit(self) -> None:
