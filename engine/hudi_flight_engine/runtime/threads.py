@@ -24,7 +24,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from hudi_flight_engine.errors import HudiError
@@ -37,6 +39,11 @@ Other = TypeVar("Other")
 _MAX_CONCURRENT_REQUESTS = 32
 _IDLE_SECONDS = 60
 """A thread ends when it has had no task for this long."""
+
+_STOP_SECONDS = 0.1
+"""How long to wait for the timer's thread to become idle. New tasks may keep it busy."""
+_START_AGAIN_SECONDS = 1
+"""How long a timed task waits if no thread could be started for it."""
 
 Job = Callable[[], None]
 _MAX_RUNNING_JOBS = 4
@@ -144,17 +151,22 @@ class BoundedExecutor(Executor):
 
 
 def stop_idle_threads() -> None:
-    """End the threads that have no task. The pool starts new ones when it needs them."""
+    """Finish what `run_later` was given, and end the threads that have no task.
+
+    The pool starts new ones when it needs them.
+    """
+    _timer.finish()
     _pool.stop_idle()
 
 
 @atexit.register
 def finish_queued_work() -> None:
-    """Wait for the executors that are at work, and shut them down.
+    """Finish what `run_later` was given. Wait for the executors at work, and shut them down.
 
     This runs at exit, when the read-ahead of an abandoned scan may still be decoding. A thread
     that Python stops inside Arrow aborts the process.
     """
+    _timer.finish()
     for executor in list(_busy_executors):
         executor.shutdown()
 
@@ -299,6 +311,24 @@ class Scheduler:
         return None
 
 
+def run_later(seconds: float, task: Callable[[], object], purpose: str) -> TimedTask:
+    """Call `task` on another thread after a delay, or sooner if the process or a runtime ends.
+
+    It is for what may follow the reply to a call, such as releasing a lock. A failure is logged
+    under `purpose`.
+    """
+    return _timer.add(TimedTask(seconds, task, purpose, repeats=False))
+
+
+def run_soon(storage: LocalOrRemote, requests: Callable[[], object], purpose: str) -> None:
+    """Make storage requests whose outcome no caller needs. On an object store, do not wait."""
+    if storage.is_local:
+        with log_failures(purpose):
+            requests()
+    else:
+        run_later(0, requests, purpose)
+
+
 @contextmanager
 def run_periodically(seconds: float, task: Callable[[], object], purpose: str) -> Iterator[None]:
     """Call `task` at this interval while the block runs, for example to renew a lease.
@@ -307,21 +337,105 @@ def run_periodically(seconds: float, task: Callable[[], object], purpose: str) -
     until the lease expires. A failure is logged under `purpose`, and the calls go on. No call is
     running once the block has ended.
     """
-    stopped = threading.Event()
-
-    def repeat() -> None:
-        while not stopped.wait(seconds):
-            with log_failures(purpose):
-                task()
-
-    process_id, repeating = os.getpid(), start_task(repeat, "periodic")
+    process_id = os.getpid()
+    repeating = _timer.add(TimedTask(seconds, task, purpose, repeats=True))
     try:
         yield
     finally:
-        stopped.set()
         # The thread does not run in a forked child, nor once the interpreter is exiting.
         if process_id == os.getpid() and not sys.is_finalizing():
-            wait([repeating])
+            repeating.cancel()
+
+
+@dataclass(eq=False)
+class TimedTask:
+    """A call that is made after a delay, once or again and again."""
+
+    seconds: float
+    work: Callable[[], object]
+    purpose: str
+    repeats: bool
+
+    def cancel(self) -> None:
+        """Let no further call start, and wait for one that has."""
+        _timer.remove(self)
+
+
+class _Timer:
+    """Starts each `TimedTask` when it is due, on a thread of the pool.
+
+    Most are cancelled long before that, as a small commit's heartbeat is, and so wake no thread.
+    """
+
+    def __init__(self) -> None:
+        init_per_process(self._reset)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._due: dict[TimedTask, float] = {}
+        self._running: set[TimedTask] = set()
+        self._waiter: Future[None] | None = None
+        self._wakes_at = inf
+
+    def add(self, task: TimedTask) -> TimedTask:
+        with self._changed:
+            self._waiter = self._waiter or start_task(self._start_due_tasks, "timer")
+            self._due[task] = due = time.monotonic() + task.seconds
+            if due < self._wakes_at:
+                self._changed.notify_all()
+        return task
+
+    def remove(self, task: TimedTask) -> None:
+        with self._changed:
+            task.repeats = False
+            self._due.pop(task, None)
+            self._changed.wait_for(lambda: task not in self._running)
+
+    def finish(self) -> None:
+        """Run the waiting tasks now, other than periodic ones, and wait for the running ones."""
+        with self._changed:
+            waiting = [task for task in self._due if not task.repeats]
+            for task in waiting:
+                del self._due[task]
+            self._running.update(waiting)
+        for task in waiting:
+            self._run(task)
+        with self._changed:
+            running = {task for task in self._running if not task.repeats}
+            self._changed.wait_for(lambda: running.isdisjoint(self._running))
+            waiter = None if self._due else self._waiter
+            self._changed.notify_all()  # with nothing left to wait for, its thread becomes idle
+        if waiter:
+            wait([waiter], _STOP_SECONDS)
+
+    def _start_due_tasks(self) -> None:
+        with self._changed:
+            while self._due:
+                task = min(self._due, key=self._due.__getitem__)
+                self._wakes_at = self._due[task]
+                if self._wakes_at > time.monotonic():
+                    self._changed.wait(self._wakes_at - time.monotonic())
+                    continue
+                self._due[task] += _START_AGAIN_SECONDS
+                with log_failures(task.purpose):
+                    start_task(partial(self._run, task), "timed")
+                    del self._due[task]
+                    self._running.add(task)
+            self._waiter, self._wakes_at = None, inf
+
+    def _run(self, task: TimedTask) -> None:
+        try:
+            with log_failures(task.purpose):
+                task.work()
+        finally:
+            with self._changed:
+                self._running.remove(task)
+                self._changed.notify_all()
+                if task.repeats:
+                    self.add(task)
+
+
+_timer = _Timer()
 
 
 @contextmanager

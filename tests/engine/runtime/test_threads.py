@@ -13,6 +13,7 @@ from hudi_flight_engine.runtime.threads import (
     BoundedExecutor,
     concurrent_map,
     concurrent_pair,
+    run_later,
     run_periodically,
     start_task,
     stop_idle_threads,
@@ -93,6 +94,18 @@ def test_a_stuck_periodic_task_delays_no_other():
         assert is_stuck.wait(TIMEOUT)
         with run_periodically(0.001, other_ran.set, "a heartbeat"):
             assert other_ran.wait(TIMEOUT)
+
+
+def test_a_task_for_later_runs_once_unless_it_is_cancelled():
+    ran, calls = threading.Event(), []
+    cancelled = run_later(3600, lambda: calls.append("cancelled"), "a release")
+    run_later(3600, lambda: calls.append("brought forward"), "a release")
+    run_later(0.001, ran.set, "a release")
+    assert ran.wait(TIMEOUT)
+    cancelled.cancel()
+    stop_idle_threads()
+    stop_idle_threads()
+    assert calls == ["brought forward"]
 
 
 def test_a_periodic_task_left_running_does_not_keep_the_process_from_exiting():
