@@ -1,11 +1,16 @@
 """Requests for each call, and what a slow store costs: `python -m benchmarks.storage`.
 
-It runs against MinIO on loopback, which `make test-stores` installs, through a counting proxy.
+It runs against MinIO and the GCS emulator on loopback, which `make test-stores` installs, through a
+counting proxy. Give `commits` to measure only what small commits cost.
 """
 
+import sys
 import tempfile
 import time
+import uuid
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -13,8 +18,9 @@ from pathlib import Path
 from benchmarks.timing import Timing, print_table
 from benchmarks.trips import LAYOUT, make_trips, updates
 from tests.support.isolation import isolate_from_clouds
+from tests.support.proxy import OneWriteASecond
 from tests.support.server import serving, trips
-from tests.support.stores import running_minio
+from tests.support.stores import running_fake_gcs, running_minio
 
 SLICES = 200
 ROWS_PER_SLICE = 100
@@ -22,6 +28,7 @@ DELAY_SECONDS = 0.03
 ROUNDS = 5
 LARGE_ROWS = 1_000_000
 RESTARTS = 3
+GCS_UPSERTS = 12
 
 
 def main():
@@ -31,6 +38,11 @@ def main():
         running_minio(Path(folder)) as minio,
         minio.proxied() as (proxy, location),
     ):
+        print_table(["Warm upsert", "Round trips", "Requests"], round_trips(proxy, location))
+        with running_fake_gcs(Path(folder)) as gcs:
+            print_table(["Upserts on GCS", "s", "Lock writes each"], gcs_upserts(gcs))
+        if sys.argv[1:] == ["commits"]:
+            return
         with serving(location.uri, storage_options=location.options) as wire:
             for type in ("cow", "mor"):
                 fill(wire, type)
@@ -44,6 +56,47 @@ def main():
             ["First call after a restart", "Disk cache", "Requests", "Data files", "MB", "s"],
             restarts(proxy, location, Path(folder) / "cache"),
         )
+
+
+def round_trips(proxy, location):
+    lines = []
+    for type in ("cow", "mor"):
+        with serving(location.uri, storage_options=location.options) as wire:
+            table = f"small_{type}"
+            wire.create_trips(table, (1, "city1", 1, 1.0), type=type)
+            upsert(wire, table)
+            time.sleep(1)  # the lock's release follows the reply
+            before = len(proxy.requests)
+            depth = proxy.count_round_trips(partial(upsert, wire, table), 5 * DELAY_SECONDS)
+            time.sleep(1)
+            lines.append([type, depth, len(proxy.requests) - before])
+    return lines
+
+
+def gcs_upserts(gcs):
+    """Servers upsert one row each, on a store that allows one write a second to a name."""
+
+    def keep_upserting(pause, timing, wire, number):
+        time.sleep(number * pause / 3)
+        for _ in range(GCS_UPSERTS):
+            timing.measure(upsert, wire, "t")
+            time.sleep(pause)
+
+    lines = []
+    for num_servers, pause in [(1, 0), (1, 1.3), (3, 4), (3, 0)]:
+        with gcs.proxied() as (proxy, location), ExitStack() as servers:
+            start = partial(serving, location.uri, storage_options=location.options)
+            wires = [servers.enter_context(start()) for _ in range(num_servers)]
+            wires[0].create_trips("t", (1, "city1", 1, 1.0))
+            for wire in wires:
+                upsert(wire, "t")
+            proxy.intercept, timing = (limit := OneWriteASecond(proxy)), Timing()
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(partial(keep_upserting, pause, timing), wires, count()))
+            writes = sum(name.endswith("table_lock.json") for name in limit.written)
+            label = f"{num_servers} at once, pausing {pause} s"
+            lines.append([label, timing, f"{writes / (num_servers * GCS_UPSERTS):.1f}"])
+    return lines
 
 
 def fill(wire, type):
@@ -126,7 +179,8 @@ def read(wire, table):
 
 
 def upsert(wire, table):
-    wire.put(trips((1, "city1", 2, 2.0)), table=table, operation="upsert")
+    options = {"table": table, "operation": "upsert", "request_id": str(uuid.uuid4())}
+    wire.put(trips((1, "city1", 2, 2.0)), **options)
 
 
 if __name__ == "__main__":

@@ -134,11 +134,11 @@ class Scenario:
 
 
 @contextmanager
-def new_scenario(variant, seed=0, *, is_local=False, **options):
+def new_scenario(variant, seed=0, *, is_local=False, rewrite_seconds=0, **options):
     """The `options` are those of `World.running`."""
     files, rows = _initial_table(variant)
     # Late enough for the slowest clock to be past the time that restores go back to.
-    world = World(seed, files, elapsed=300.0, is_local=is_local)
+    world = World(seed, files, elapsed=300.0, is_local=is_local, rewrite_seconds=rewrite_seconds)
     with world.running(**options):
         yield Scenario(world, variant, rows)
 

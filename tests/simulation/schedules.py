@@ -21,13 +21,14 @@ def run_schedule(seed):
     """Returns the trace of storage requests."""
     variants = INDEXED_VARIANTS if seed % _INDEXED_EVERY == _INDEXED_EVERY - 1 else VARIANTS
     variant, mode = variants[seed % len(variants)], seed // len(VARIANTS)
-    is_local, small_writes_hold_lock = mode % 2 == 1, mode % 3 == 2
+    is_local, is_like_gcs = mode % 3 == 1, mode % 3 == 2
     with (
         new_scenario(
             variant,
             seed,
             is_local=is_local,
-            small_writes_hold_lock=small_writes_hold_lock,
+            rewrite_seconds=int(is_like_gcs),
+            small_writes_hold_lock=mode % 2 == 0,
             lists_files=mode % 5 < 2,
         ) as scenario,
         scenario.annotating_failures(

@@ -72,8 +72,10 @@ class Store:
 class Connection:
     """A `Storage`. `before(verb, path)` may let others run first, and returns a fault or None."""
 
-    def __init__(self, store, before=lambda verb, path: None, *, is_local=False):
+    def __init__(self, store, before=lambda verb, path: None, *, is_local=False, rewrite_seconds=0):
+        """With `rewrite_seconds`, the lock is used as on GCS. The limit itself is not simulated."""
         self.is_local = is_local
+        self.rewrite_seconds = rewrite_seconds
         self.uri = "s3://simulated/t"
         self._store = store
         self._before = before
@@ -131,13 +133,16 @@ class Connection:
         self._write("touch", path, lambda: self._store.put(path, b""))
 
     @contextmanager
-    def output(self, path):
+    def output(self, path, *, durable=True):
         file = pa.BufferOutputStream()
         yield file
         data = file.getvalue().to_pybytes()
         if self.is_local:
             self._write("output", path, lambda: self._store.put(path, data[: len(data) // 2]))
         self._write("output", path, lambda: self._store.put(path, data))
+
+    def sync(self, paths):
+        """Power cuts are not simulated."""
 
     def delete(self, paths):
         for path in reversed(list(paths)):  # no order is promised

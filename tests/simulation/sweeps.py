@@ -12,6 +12,8 @@ SUBJECTS = (*KINDS, "start_metadata", "rollback")
 """The last two are what a write does on finding a metadata table to make, or a dead write."""
 INDEX_SUBJECTS = (*KINDS, "rollback", "index", "first_index")
 """For tables with indexes. The last two build them anew, and after they were dropped."""
+_LARGE_WITH_METADATA = ("append", "delete", "widen", "numbered")
+"""These release the lock in tables with a metadata table. The others do so in those without."""
 
 
 class FaultInjector:
@@ -48,7 +50,8 @@ def _run_with_fault(subject, variant, fault, position):
         new_scenario(
             variant,
             is_local=variant.version == 6,
-            small_writes_hold_lock=variant.has_metadata,
+            rewrite_seconds=int(variant.version > 6 and variant.type == "cow"),
+            small_writes_hold_lock=variant.has_metadata != (subject in _LARGE_WITH_METADATA),
             lists_files=(variant.type == "mor") == (variant.version == 6),
         ) as scenario,
         scenario.annotating_failures(

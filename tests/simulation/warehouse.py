@@ -83,6 +83,7 @@ class _Folder:
     """A folder of the bucket, through one server's connection."""
 
     is_local = False
+    rewrite_seconds = 0
 
     def __init__(self, bucket, uri):
         self.uri = uri

@@ -5,6 +5,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from hudi_flight_engine import Runtime, Table
@@ -32,11 +33,12 @@ def _get_without_lock(cached, instance, _owner=None):
 
 
 class World:
-    def __init__(self, seed=0, files=(), *, elapsed=0.0, is_local=False):
+    def __init__(self, seed=0, files=(), *, elapsed=0.0, is_local=False, rewrite_seconds=0):
         self.random = random.Random(seed)
         self.scheduler = Scheduler(elapsed)
         self.store = Store(self.scheduler.now, files)
         self.is_local = is_local
+        self.rewrite_seconds = rewrite_seconds
         self.trace = []
         self._own = threading.local()
 
@@ -51,6 +53,8 @@ class World:
             "runtime.threads.BoundedExecutor.submit": submit_inline,
             "commit.lock.run_periodically": self._run_periodically,
             "commit.inflight.run_periodically": self._run_periodically,
+            "commit.lock.run_later": self._run_later,
+            "runtime.threads.run_later": self._run_later,
         }
         if not small_writes_hold_lock:
             replacements["write.committer._SMALL_WRITE_BYTES"] = 0
@@ -79,7 +83,15 @@ class World:
             sleep=self.scheduler.sleep,
             randomness=random.Random(self.random.getrandbits(64)),
         )
-        return Table(Connection(self.store, before, is_local=self.is_local), runtime)
+        kind = {"is_local": self.is_local, "rewrite_seconds": self.rewrite_seconds}
+        return Table(Connection(self.store, before, **kind), runtime)
+
+    def _run_later(self, seconds, work, purpose):
+        """Run the work at once. If it has a delay, then as often the server never gets to it."""
+        if not seconds or self.random.random() < 0.5:
+            with log_failures(purpose):
+                work()
+        return SimpleNamespace(cancel=lambda: None)
 
     @contextmanager
     def _run_periodically(self, seconds, tick, _purpose):

@@ -1,7 +1,12 @@
 """What calls cost, counted at a proxy."""
 
+import json
+import subprocess
+import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +15,11 @@ import pytest
 from pyarrow import flight
 
 from hudi_flight_engine import Runtime
+from hudi_flight_engine.commit.lock import LOCK_FILE
 from hudi_flight_engine.errors import CorruptError
+from hudi_flight_engine.format.file_names import MARKER_FOLDER
 from hudi_flight_engine.read import decoder
+from tests.support.proxy import OneWriteASecond
 from tests.support.server import command, serving, trips
 from tests.support.tables import PARTITIONED, SCHEMA, read, rows
 
@@ -49,6 +57,53 @@ def test_warm_calls_through_a_server(proxied, type):
         for ticket in (flight.Ticket("a.t"), endpoint.ticket):
             reading = proxy.during(lambda one: wire.client.do_get(one).read_all(), ticket)
             assert len(beyond_data(reading)) <= 2, beyond_data(reading)
+
+
+def test_a_warm_upsert_is_six_round_trips_deep(proxied):
+    proxy, location = proxied
+    table = location.create(PARTITIONED, key="id", partition_by="p")
+    table.upsert(in_partitions(3, "a"))
+
+    def count(value):
+        with table._context.lock.held(verify_on_exit=True):  # so that no release is under way
+            upsert = partial(table.upsert, in_partitions(3, value), request_id=value)
+        return proxy.count_round_trips(upsert, delay=0.2)
+
+    # On a busy machine, a request may start so late that it seems to wait for another.
+    assert any(count(value) <= 6 for value in "bcde")
+
+
+def test_writers_share_a_store_that_allows_one_write_a_second(fake_gcs):
+    def write(table, key):
+        for ts in (2, 3):
+            table.upsert(rows((key, ts, "new")))
+
+    with fake_gcs.proxied() as (proxy, location), Runtime() as runtime:
+        location.create(SCHEMA, key="id", runtime=runtime)
+        tables = [location.open(runtime=runtime) for _ in range(3)]
+        for key, table in enumerate(tables):
+            table.upsert(rows((key, 1, "old")))
+        proxy.intercept = limit = OneWriteASecond(proxy)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(write, tables, range(3)))
+        assert read(tables[0]) == [(key, 3, "new") for key in range(3)]
+        assert sum(name.endswith(LOCK_FILE) for name in limit.written) < 2 * 6
+
+
+def test_a_process_that_ends_after_a_write_releases_the_lock(emulator):
+    location = emulator.location()
+    location.create(SCHEMA, key="id")
+    program = f"""
+import pyarrow as pa
+from hudi_flight_engine import Table
+table = Table.open({location.uri!r}, storage_options={location.options!r})
+for ts in (1, 2):
+    table.upsert(pa.table({{"id": [1], "ts": [ts], "v": ["a"]}}))
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert json.loads(location.storage().read(LOCK_FILE))["expired"]
+    assert location.storage().paths_under(MARKER_FOLDER) == []
 
 
 def test_tables_of_one_store_share_one_probe(proxied):

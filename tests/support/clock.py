@@ -80,8 +80,8 @@ class SimulatedClock:
 
     def _dating_output(self, output):
         @contextmanager
-        def output_and_date(storage, path):
-            with output(storage, path) as file:
+        def output_and_date(storage, path, **options):
+            with output(storage, path, **options) as file:
                 yield file
             self._date(storage, path)
 

@@ -1,7 +1,9 @@
 """An HTTP proxy in front of one emulator, which counts requests and can make them fail."""
 
 import http.client
+import json
 import threading
+import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -84,6 +86,48 @@ class Proxy:
         before = len(self.requests)
         action(*arguments)
         return self.requests[before:]
+
+    def count_round_trips(self, action, delay):
+        """The longest chain of requests that an action waits for, each made `delay` slower."""
+        answered = []
+
+        def delayed(request):
+            depth = 1 + max(answered, default=0)
+            time.sleep(delay)
+            reply = self.forward(request)
+            answered.append(depth)
+            return reply
+
+        self.intercept = delayed
+        try:
+            action()
+            return max(answered)
+        finally:
+            self.intercept = self.forward
+
+
+class OneWriteASecond:
+    """An `intercept` for the GCS emulator, which lacks the limit that GCS puts on each name."""
+
+    def __init__(self, proxy):
+        self.written = []
+        """The name of each upload that succeeded."""
+        self._proxy = proxy
+        self._written_at = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, request):
+        if "uploadType=multipart" not in request.target:
+            return self._proxy.forward(request)
+        name = json.loads(request.body.split(b"\r\n\r\n")[1].split(b"\r\n")[0])["name"]
+        with self._lock:
+            if time.monotonic() < self._written_at.get(name, -1) + 1:
+                return Reply(429)
+            reply = self._proxy.forward(request)
+            if reply.status == 200:
+                self._written_at[name] = time.monotonic()
+                self.written.append(name)
+            return reply
 
 
 class _Server(ThreadingHTTPServer):

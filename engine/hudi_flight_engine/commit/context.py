@@ -44,25 +44,40 @@ class TableContext:
     def _init_writer_state(self) -> None:
         """This runs again in a forked child, which is another writer, with a lock of its own."""
         storage = self.storage
-        self.lock = TableLock(storage, self.runtime, lambda: self.current().timeline)
+        self.lock = TableLock(storage, self.runtime, self.current)
+        self._listed_at_lock_version = -1
         self._buffer = BufferedStorage(storage)
         self.metadata = MetadataTable(self._buffer, storage)
         """It writes to the buffer, so change it only within `buffering`."""
         self.compaction_mutex = threading.Lock()
         self.clustering_mutex = threading.Lock()
+        self.last_begun_time = ""
+        """No time is used twice, even for a commit that failed."""
         self.abandoned_instants: set[str] = set()
         """The times of our own writes that failed and could not be rolled back at once."""
 
     def current(self) -> TableState:
         """Read the table's state, with all that any writer has committed by now."""
-        return self.loader.current()
+        version = self.lock.version
+        state = self.loader.current()
+        self._listed_at_lock_version = version
+        return state
+
+    def current_since_lock(self) -> TableState:
+        """Like `current`, but it reuses a state that was read at the lock's present `version`."""
+        is_recent = self._listed_at_lock_version == self.lock.version
+        return (is_recent and self.loader.last_seen) or self.current()
+
+    def choose_commit_time(self, reserved: str) -> str:
+        """Choose an instant time, for the swap that takes the lock to reserve."""
+        return _next_instant_time(self, self.current_since_lock(), reserved)
 
     @contextmanager
     def buffering(self) -> Iterator[BufferedStorage]:
         """Collect changes to files, those made through `metadata` included. Needs the lock.
 
-        Nothing is stored until the block calls `commit_buffered`, or `log_intent` and then
-        `lock.apply`. Leaving the block discards whatever is still in the buffer.
+        Nothing is stored until the block calls `commit_buffered`, or logs and applies what
+        `take_intent` returns. Leaving the block discards whatever is still in the buffer.
         """
         is_stored = False
         try:
@@ -76,29 +91,34 @@ class TableContext:
                 self.metadata.clear_cache()
 
     def commit_buffered(self, state: TableState, reserve: str = "") -> None:
-        """Store the buffered changes atomically: `log_intent`, and then `lock.apply`."""
-        if intent := self.log_intent(state, reserve):
-            self.lock.apply(intent)
-
-    def log_intent(self, state: TableState, reserve: str = "") -> CommitIntent | None:
-        """Move the buffered changes into the lock file. Returns None if there are none.
+        """Store the buffered changes atomically, by logging them as an intent and applying that.
 
         `state` must have been read under the lock. No other writer will be given the instant
         time `reserve`, or an earlier one.
         """
-        operations = self._buffer.operations()
-        self._buffer.clear()
-        intent = CommitIntent.based_on(state.timeline, operations) if operations else None
+        intent = self.take_intent(state) if self._buffer.operations() else None
         if intent or reserve:
             self.lock.log_intent(intent, reserve)
-        return intent
+        if intent:
+            self.lock.apply(intent)
+
+    def take_intent(self, state: TableState) -> CommitIntent:
+        """Empty the buffer into an intent."""
+        operations = self._buffer.operations()
+        self._buffer.clear()
+        return CommitIntent.based_on(state.timeline, operations)
 
 
 def new_instant_time(context: TableContext, state: TableState, after: str = "") -> str:
     """Choose a time later than `after` and than any that the table has used. Needs the lock."""
-    above = max(state.timeline.greatest_time, context.lock.reserved_time, after)
-    _check_not_in_future(context, state, above)
+    time = _next_instant_time(context, state, max(context.lock.reserved_time, after))
     state.zone_finder.save_observation()
+    return time
+
+
+def _next_instant_time(context: TableContext, state: TableState, after: str) -> str:
+    above = max(state.timeline.greatest_time, after)
+    _check_not_in_future(context, state, above)
     return next_time(above, timeline_clock(context, state), context.runtime.sleep)
 
 

@@ -6,6 +6,7 @@ table keeps history. `request_history` says where the ids are kept.
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from hudi_flight_engine.commit.conflicts import ReadWriteSet, check_conflicts
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.request_history import CommittedRequests, NoOpRequests, marker_path
 from hudi_flight_engine.commit.request_index import Digest, IndexEntry
-from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.errors import HudiError, InvalidRequestError
 from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.timeline.commit_metadata import RequestOutcome, RequestRecord
 from hudi_flight_engine.timeline.instants import Instant
@@ -74,6 +75,15 @@ class IdempotencyLog:
         self._storage = context.storage
         self._committed = CommittedRequests(context)
         self._no_ops = NoOpRequests(context)
+        self._loader = context.loader
+        self._prefetched: dict[tuple[str, TableState], EarlierRequest | None] = {}
+
+    def prefetch(self, request_id: str | None) -> None:
+        """Ask an object store for an id now, on the guess that the table has not changed."""
+        self._prefetched, state = {}, self._loader.last_seen
+        if request_id and state and not self._storage.is_local:
+            with suppress(HudiError):  # `find` will meet it again
+                self._prefetched = {(request_id, state): self.changed_nothing(request_id, state)}
 
     def find(self, request_id: str, state: TableState) -> EarlierRequest | None:
         """Find the request that had this id, whether or not it made a commit."""
@@ -86,6 +96,8 @@ class IdempotencyLog:
 
     def changed_nothing(self, request_id: str, state: TableState) -> EarlierRequest | None:
         """Find the request that had this id among those that made no commit."""
+        with suppress(KeyError):
+            return self._prefetched.pop((request_id, state))
         entry = self._no_ops.find(Digest.of(request_id), state)
         return _to_earlier_request(request_id, entry) if entry else None
 

@@ -10,10 +10,12 @@ Only `commit` commits. Leaving the block without it rolls the instant back.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from operator import call
 
 import pyarrow as pa
 
@@ -28,6 +30,15 @@ from hudi_flight_engine.commit.context import (
     true_time_metadata,
 )
 from hudi_flight_engine.commit.index_update import IndexUpdate
+from hudi_flight_engine.commit.markers import (
+    HEARTBEAT_SECONDS,
+    Markers,
+    NewFile,
+    heartbeat_files,
+    intent_file_path,
+    read_markers,
+    send_heartbeat,
+)
 from hudi_flight_engine.commit.metadata_maintenance import (
     drop_unmaintained_indexes,
     ensure_metadata_table,
@@ -35,18 +46,18 @@ from hudi_flight_engine.commit.metadata_maintenance import (
     record_commit,
     written_files,
 )
-from hudi_flight_engine.commit.rollback import (
-    HEARTBEAT_SECONDS,
-    heartbeat_path,
-    list_marked_files,
-    marker_path,
-    own_write_path,
-)
 from hudi_flight_engine.errors import HudiError, StorageError
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, BaseName, LogName
 from hudi_flight_engine.metadata.indexes import METADATA_ENABLED, MaintainedIndexes
 from hudi_flight_engine.runtime.counters import CHANGED_ROWS, COMMITS
-from hudi_flight_engine.runtime.threads import concurrent_pair, log_failures, run_periodically
+from hudi_flight_engine.runtime.threads import (
+    BoundedExecutor,
+    concurrent_map,
+    concurrent_pair,
+    log_failures,
+    run_periodically,
+    run_soon,
+)
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import CommitMetadata, encode_commit
@@ -61,10 +72,14 @@ from hudi_flight_engine.timeline.instants import (
     InstantState,
     completed_instant,
     delete_pending_instant,
+    instant_path,
     write_instant,
 )
 from hudi_flight_engine.timeline.snapshot import Snapshot, save_schema_history
 from hudi_flight_engine.timeline.state import TableState
+
+_MAX_CONCURRENT_SYNCS = 8
+_ENDED_BY_OTHERS = "another writer finished or rolled back this work"
 
 
 class OutcomeUnknownError(StorageError):
@@ -78,6 +93,10 @@ class OutcomeUnknownError(StorageError):
         self.__cause__ = cause
 
 
+FileNamer = Callable[["InflightCommit"], Iterable[NewFile]]
+"""Names the data files of a commit, once that has its time."""
+
+
 @contextmanager
 def begin_commit(
     context: TableContext,
@@ -86,44 +105,67 @@ def begin_commit(
     read_write_set: ReadWriteSet,
     schema: TableSchema,
     request: bytes = b"",
+    *,
+    name_files: FileNamer = lambda _: (),
+    keeps_lock: bool = False,
 ) -> Iterator[InflightCommit]:
     """Put an instant in flight, and keep its heartbeat going while the block writes its files.
 
     `work` is either the action of a new instant, such as "commit", or the instant of a pending
     service to resume. A new instant's requested file gets the contents `request`. The work was
-    planned on the state `planned`, and its files will have the `schema`.
+    planned on the state `planned`, and its files will have the `schema`. Those that `name_files`
+    gives are marked at once. With `keeps_lock`, the lock is held until the block ends.
 
     Raises `RetryableConflictError` if that plan no longer holds.
     """
-    with ExitStack() as cleanup:
-        with context.lock.held(verify_on_exit=True), context.lock.checking_lease_on_damage():
-            state = context.current()
-            check_conflicts(planned, state, read_write_set)
-            if isinstance(work, str):
-                instant = Instant(new_instant_time(context, state), work, InstantState.REQUESTED)
-            elif work.requested in state.timeline.pending:
-                instant = work
-            else:
-                raise RetryableConflictError("another writer finished this work")
+    lock = context.lock
 
+    def choose_time(reserved: str) -> str:
+        check_conflicts(planned, context.current_since_lock(), read_write_set)  # to spare a swap
+        return context.choose_commit_time(reserved)
+
+    with ExitStack() as cleanup:
+        with ExitStack() as beginning:
+            chooser = None if read_write_set.is_compaction else choose_time
+            holding = lock.held(verify_on_exit=not keeps_lock, choose_time=chooser)
+            (cleanup if keeps_lock else beginning).enter_context(holding)
+            beginning.enter_context(lock.checking_lease_on_damage())
+
+            state = context.current_since_lock() if lock.commit_time else context.current()
+            check_conflicts(planned, state, read_write_set)
+            instant = _choose_instant(context, state, work)
             with context.buffering():
                 new_schema = schema if read_write_set.changes_schema else None
                 state, indexes = drop_unmaintained_indexes(context, state, new_schema)
                 if state.config.flag(METADATA_ENABLED):
                     state = ensure_metadata_table(context, state)
-                context.commit_buffered(state, reserve=instant.requested)
+                is_reserved = instant.requested == lock.commit_time
+                context.commit_buffered(state, reserve="" if is_reserved else instant.requested)
 
             inflight = InflightCommit(context, state, instant, read_write_set)
             cleanup.callback(inflight.close)
             context.abandoned_instants.discard(inflight.time)
+            new_request = request if isinstance(work, str) else None
             concurrent_pair(
                 context.storage,
-                partial(inflight.begin, request if isinstance(work, str) else None),
+                partial(inflight.begin, new_request, name_files(inflight)),
                 partial(inflight.open_indexes, indexes, schema),
             )
-        heartbeat = run_periodically(HEARTBEAT_SECONDS, inflight.send_heartbeat, "a heartbeat")
+        heartbeat = run_periodically(HEARTBEAT_SECONDS, inflight.keep_alive, "a heartbeat")
         cleanup.enter_context(heartbeat)
         yield inflight
+
+
+def _choose_instant(context: TableContext, state: TableState, work: str | Instant) -> Instant:
+    if isinstance(work, str):
+        time = context.lock.commit_time
+        if time <= max(state.timeline.greatest_time, context.last_begun_time):
+            time = new_instant_time(context, state)
+        context.last_begun_time = time
+        return Instant(time, work, InstantState.REQUESTED)
+    if work.requested not in state.timeline.pending:
+        raise RetryableConflictError("another writer finished this work")
+    return work
 
 
 class InflightCommit:
@@ -139,35 +181,45 @@ class InflightCommit:
         self.time = instant.requested
         self.indexes: IndexUpdate | None = None
         """If the table has indexes, this must be told of every row and key that is written."""
-        self.token = "0-0-0"
+        # Several servers may attempt one compaction at once.
+        attempt = int(context.runtime.new_uuid()[:7], 16) if read_write_set.is_compaction else 0
+        self.token = f"0-0-{attempt}"
         """Hudi's write token, which is part of the names of its base files."""
-        if read_write_set.is_compaction:  # which several servers may attempt at once
-            self.token = f"0-0-{int(context.runtime.new_uuid()[:7], 16)}"
         self._context = context
         self._storage = context.storage
         self._state = state
         self._instant = instant
         self._read_write_set = read_write_set
         self._data_files: list[str] = []
-        self._markers: list[str] = []
-        self._heartbeat_files = [heartbeat_path(self.time)]
-        if not state.config.is_adopted:
-            self._heartbeat_files.insert(0, own_write_path(self.time))
+        self._markers = Markers(self._storage, self.time, state.config.version, attempt)
+        self._syncer = BoundedExecutor(_MAX_CONCURRENT_SYNCS, "sync")
+        self._syncs: list[Future[None]] = []
         self._may_be_logged = False
         """Whether its intent may be in the lock file, so that any server may still apply it."""
         self._is_committed = False
 
-    def begin(self, request: bytes | None) -> None:
-        """Write the heartbeat, and the requested and inflight files. Needs the lock.
+    def begin(self, request: bytes | None, files: Iterable[NewFile]) -> None:
+        """Write the heartbeat, the requested and inflight files, and markers. Needs the lock.
 
         `request` is None for an instant that was requested before.
         """
-        self.send_heartbeat()
-        if request is not None:
+        storage, config = self._storage, self._state.config
+        states = [InstantState.REQUESTED] * (request == b"") + [InstantState.INFLIGHT]
+        empty = [instant_path(config, self._instant.in_state(state)) for state in states]
+        markers = self._markers.add(files)
+        writes = [partial(self._create_empty, path) for path in empty]
+        writes += [partial(self._markers.write, path) for path in markers]
+        # An instant with no heartbeat passes for Spark's, which is not rolled back for hours. So
+        # the heartbeat comes first, unless the lock file shows this instant to be ours.
+        heartbeat = partial(send_heartbeat, storage, self.time, config)
+        if self.time == self._context.lock.commit_time and not request:
+            writes.append(heartbeat)
+        else:
+            heartbeat()
+        if request:
             self._write_request(request)
-        inflight = self._instant.in_state(InstantState.INFLIGHT)
-        with suppress(FileExistsError):
-            write_instant(self._storage, self._state.config, inflight)
+        concurrent_map(storage, call, writes)
+        self._start_sync([*markers[-1:], *empty])
 
     def open_indexes(self, indexes: MaintainedIndexes, schema: TableSchema) -> None:
         """Set `self.indexes`, if the metadata table has indexes to keep up to date."""
@@ -178,20 +230,25 @@ class InflightCommit:
                 context, state, indexes, view, schema, self.time, is_outdated=is_outdated
             )
 
-    def send_heartbeat(self) -> None:
-        for path in self._heartbeat_files:
-            self._storage.touch(path)
+    def keep_alive(self) -> None:
+        send_heartbeat(self._storage, self.time, self._state.config)
+        self._markers.restore()
+
+    def mark(self, files: Iterable[NewFile]) -> None:
+        """Mark data files that are about to be made, unless they are marked already."""
+        if markers := self._markers.add(files):
+            concurrent_map(self._storage, self._markers.write, markers)
+            self._start_sync(markers[-1:])
 
     @contextmanager
     def output(self, partition: str, name: BaseName | LogName | str) -> Iterator[pa.NativeFile]:
-        """Open a new data file, after writing its marker. Several threads may do so at once."""
-        marker = marker_path(self.time, partition, name, self._state.config.version)
-        self._markers.append(marker)
-        self._storage.touch(marker)
+        """Open a new data file, after marking it. Several threads may do so at once."""
+        self.mark([(partition, name)])
         path = join_path(partition, str(name))
         self._data_files.append(path)
-        with self._storage.output(path) as file:
+        with self._storage.output(path, durable=False) as file:
             yield file
+        self._start_sync([path])
 
     def commit(
         self,
@@ -200,13 +257,16 @@ class InflightCommit:
         *,
         check: Callable[[], None] = lambda: None,
         superseded: tuple[str, ...] = (),
+        now: TableState | None = None,
     ) -> Instant:
         """Validate the commit and make it visible. Returns the completed instant.
 
         `check` runs under the lock, and may raise to stop the commit. `superseded` are the files
-        of other attempts at the same compaction, which the commit deletes. Raises
-        `RetryableConflictError` if another writer got in first, and `OutcomeUnknownError` if
-        storage failed so that we cannot tell whether the commit will take effect.
+        of other attempts at the same compaction, which the commit deletes. A caller that has kept
+        the lock may give the state that it has just read as `now`.
+
+        Raises `RetryableConflictError` if another writer got in first, and `OutcomeUnknownError`
+        if storage failed so that we cannot tell whether the commit will take effect.
         """
         context, schema = self._context, schema.stamped(self.time)
         extra = {**metadata.extra, **schema.commit_metadata()}
@@ -214,12 +274,13 @@ class InflightCommit:
             self.indexes.encode(metadata)
             if self.indexes.has_checked_new_keys:
                 self._read_write_set = replace(self._read_write_set, partitions=None)
+        self._finish_syncs()
 
         with context.lock.held(), context.lock.checking_lease_on_damage():
-            now = context.current()
+            now = now or context.current()
             check_conflicts(self._state, now, self._read_write_set)
             if now.timeline.pending.get(self.time) != self._instant.in_state(InstantState.INFLIGHT):
-                raise RetryableConflictError("another writer finished or rolled back this work")
+                raise RetryableConflictError(_ENDED_BY_OTHERS)
             check()
             if self.indexes:
                 self.indexes.validate(now, metadata)
@@ -235,9 +296,9 @@ class InflightCommit:
                 with context.buffering() as buffer:
                     buffer.delete(superseded)
                     self._buffer_commit(buffer, now, completed, metadata, schema_history)
-                    self._may_be_logged = True
-                    if intent := context.log_intent(now):  # the point of no return
-                        context.lock.apply(intent)  # here the commit becomes visible
+                    intent, self._may_be_logged = context.take_intent(now), True
+                    context.lock.log_commit(intent)  # the point of no return
+                    context.lock.apply(intent)  # here the commit becomes visible
             except Exception:
                 if not self._recover(metadata):
                     raise
@@ -256,21 +317,51 @@ class InflightCommit:
         If that fails, or the commit may still take effect, a later write sees to it.
         """
         context, storage = self._context, self._storage
+        self._syncer.shutdown(cancel_futures=True)
+        if self._is_committed:
+            run_soon(storage, self._delete_markers, f"tidying up after {self.time}")
+            return
         context.abandoned_instants.add(self.time)
-        if self._may_be_logged and not self._is_committed:
+        if self._may_be_logged:
             return
         with log_failures(f"tidying up after {self.time}"):
-            if not self._is_committed:
-                storage.delete(self._data_files)
-                context.loader.forget_failed(self.time)
-                if self._read_write_set.is_compaction:
-                    return  # its plan stays, since writers have begun to rely on it
+            storage.delete(self._data_files)
+            context.loader.forget_failed(self.time)
+            if not self._read_write_set.is_compaction:  # whose plan writers have begun to rely on
                 delete_pending_instant(storage, self._state.config, self._instant)
-            storage.delete([*self._markers, *self._heartbeat_files])
+                self._delete_markers()
+
+    def _delete_markers(self) -> None:
+        storage, abandoned = self._storage, self._context.abandoned_instants
+        paths = [*self._markers.paths, *heartbeat_files(self.time, self._state.config)]
+        if storage.rewrite_seconds and self._is_committed:
+            paths.append(intent_file_path(self.time))
+        try:
+            storage.delete(paths)
             # The markers of another attempt at a compaction are all that leads to its files.
-            if storage.is_local and not list_marked_files(storage, self.time):
+            is_shared = self._read_write_set.is_compaction
+            if storage.is_local and not (is_shared and read_markers(storage, self.time)):
                 storage.delete_folder(join_path(MARKER_FOLDER, self.time))
-            context.abandoned_instants.discard(self.time)
+        except BaseException:
+            abandoned.add(self.time)
+            raise
+        abandoned.discard(self.time)
+
+    def _create_empty(self, path: str) -> None:
+        with suppress(FileExistsError):  # the time is ours, so the request was sent twice
+            self._storage.create(path, b"", durable=False)
+
+    def _start_sync(self, paths: list[str]) -> None:
+        """Have a disk make files durable while the next ones are encoded."""
+        if self._storage.is_local:
+            self._syncs.append(self._syncer.submit(self._storage.sync, paths))
+
+    def _finish_syncs(self) -> None:
+        try:
+            for sync in self._syncs:
+                sync.result()
+        except FileNotFoundError:
+            raise RetryableConflictError(_ENDED_BY_OTHERS) from None
 
     def _write_request(self, content: bytes) -> None:
         context, state, instant = self._context, self._state, self._instant
@@ -279,7 +370,7 @@ class InflightCommit:
                 write_instant(buffer, state.config, instant, content)
                 context.commit_buffered(state)
         else:
-            with suppress(FileExistsError):  # the time is ours, so the request was sent twice
+            with suppress(FileExistsError):
                 write_instant(self._storage, state.config, instant, content)
 
     def _sequence_metadata(self, now: TableState, completed: Instant) -> dict[str, str]:

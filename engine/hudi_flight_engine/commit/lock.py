@@ -7,6 +7,11 @@ holder that stalls and wakes up late cannot commit.
 Spark takes part in two ways. On an object store the file is that of Hudi's
 `StorageBasedLockProvider`, with fields of our own that Hudi ignores. On a disk we also take the
 file of its `FileSystemBasedLockProvider`.
+
+On an object store every swap is a round trip, so a commit makes few. The swap that takes the lock
+also reserves the instant time, and the one that releases it follows the reply. GCS allows only one
+write a second to a file. There the first swap names an intent file, and the holder logs its intent
+by creating that. The next holder creates the same file empty, and so fences a stalled one off.
 """
 
 from __future__ import annotations
@@ -16,17 +21,27 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import datetime
+from functools import partial
+from typing import Any
 
+from hudi_flight_engine.commit.clock_check import ClockCheck
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.intent import CommitIntent
+from hudi_flight_engine.commit.markers import intent_file_path, own_write_path
 from hudi_flight_engine.errors import ConflictError, CorruptError, NotFoundError, StorageError
 from hudi_flight_engine.runtime.runtime import Runtime
-from hudi_flight_engine.runtime.threads import log_failures, run_periodically
-from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.instants import ActiveTimeline
+from hudi_flight_engine.runtime.threads import (
+    TimedTask,
+    log_failures,
+    run_later,
+    run_periodically,
+    run_soon,
+)
+from hudi_flight_engine.storage.base import Storage, TableStorage
+from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.table_properties import check_not_dropped, read_properties
-from hudi_flight_engine.timeline.times import MAX_CLOCK_SKEW, Clock, epoch_ms
+from hudi_flight_engine.timeline.times import epoch_ms
 
 LOCK_FILE = ".hoodie/.locks/table_lock.json"
 SPARK_LOCK_FILE = ".hoodie/lock"
@@ -37,19 +52,21 @@ _TIMEOUT_SECONDS = 120
 _FIRST_PAUSE_SECONDS = 0.002
 _LONGEST_PAUSE_SECONDS = 0.2
 _SWAP_ATTEMPTS = 3
+_RELEASE_DELAY_FACTOR = 1.2
+"""A release waits a little longer than the store makes it, so that our next commit comes first."""
 
 _OUR_FIELDS = "hudiFlight"
+_INTENT_FILE_PREFIX = "@"
 _LEASE_FOR_SPARK_MS = 300_000
 """Spark cannot apply an intent, so it is kept out for much longer than our own servers."""
 _SPARK_CLOCK_DRIFT_MS = 500
 _SPARK_LOCK_PREFIX = b"hudi-flight "
 
 _WANTED_FILE = ".hoodie/.locks/wanted"
-_TURN_MS = 1000
 _GAP_MS = 500
 """Long enough for a waiter to wake up, read the lock file and swap it."""
-
-CLOCK_PROBE_FILE = ".hoodie/.flight/clock"
+_TURN_BEFORE_SPARK_MS = 60_000
+_SPARK_POLL_MS = 1000
 
 
 class LeaseLostError(RetryableConflictError):
@@ -59,48 +76,69 @@ class LeaseLostError(RetryableConflictError):
         super().__init__("the table's lock was lost to another writer")
 
 
+TimeChooser = Callable[[str], str]
+"""Given the last instant time that was reserved, it returns a later one for a new commit."""
+
+
 class TableLock:
     """One writer's handle on a table's lock. Its threads take turns at holding it."""
 
     def __init__(
-        self, storage: Storage, runtime: Runtime, read_timeline: Callable[[], ActiveTimeline]
+        self, storage: TableStorage, runtime: Runtime, read_state: Callable[[], TableState]
     ) -> None:
         self._storage = storage
         self._runtime = runtime
-        self._read_timeline = read_timeline
+        self._read_state = read_state
         self._owner = runtime.new_uuid()
         self._spark_lock = _SparkLock(storage, self._owner)
         self._fairness = _LockFairness(storage, runtime)
-        self._clock_check = _ClockCheck(storage, runtime.clock)
+        self._clock_check = ClockCheck(storage, runtime.clock, LOCK_FILE)
         self._thread_mutex = threading.RLock()
         self._is_held = False
         self._swap_mutex = threading.Lock()
-        """Keeps the holder's swaps apart from those of the thread that renews the lease."""
+        """Keeps the holder's swaps apart from those that renew and release the lease."""
         self._record = LockRecord()
-        """What we last wrote to the lock file."""
+        """What we last wrote to the lock file, less what we have settled since."""
         self._tag: str | None = None
         """The tag that storage gave that write, until we learn that it was replaced."""
+        self._is_intent_file_unused = False
+        self._release: TimedTask | None = None
+        self.version = 0
+        """It changes whenever a holder may have changed the table, as far as we have learnt.
+
+        So if a swap succeeds, a state that was read at the same version is as good as one that is
+        read under the lock.
+        """
 
     @property
     def reserved_time(self) -> str:
         """The last instant time that any holder has reserved."""
         return self._record.reserved_time
 
+    @property
+    def commit_time(self) -> str:
+        """The time that `choose_time` gave, while the lock is held for that commit."""
+        return self._record.commit_time
+
     @contextmanager
-    def held(self, *, verify_on_exit: bool = False) -> Iterator[None]:
+    def held(
+        self, *, verify_on_exit: bool = False, choose_time: TimeChooser | None = None
+    ) -> Iterator[None]:
         """Hold the lock for a block, after applying any intent that an earlier holder left.
 
         With `verify_on_exit`, leaving the block raises `LeaseLostError` if the lease was lost. A
         thread may nest these blocks; in an inner one the loss shows at the next intent instead.
+
+        A block that is for one commit gives `choose_time`. Where it can, the swap that takes the
+        lock then reserves that time too, and `commit_time` has it.
         """
         with self._thread_mutex:
             if self._is_held:
                 self._recover_intent()
                 yield
                 return
-            self._fairness.yield_to_waiters()
-            began = self._runtime.clock()
-            self._acquire()
+            began = self._acquire(choose_time)
+            may_release_later = bool(self.commit_time or self._storage.rewrite_seconds)
             was_ours_to_the_end = False
             try:
                 self._is_held = True
@@ -112,14 +150,20 @@ class TableLock:
                     stack.callback(self._release_spark_lock)
                     self._recover_intent()
                     yield
+                self._amend_record(commit_time="")
             except NotFoundError:
                 with log_failures("removing the lock of a dropped table"):
                     self._remove_if_dropped()
                 raise
             finally:
                 self._is_held = False
+                self.version += 1
+                self._drop_unused_intent_file()
                 with log_failures("releasing the table's lock"):
-                    was_ours_to_the_end = self._update_record(until=0)
+                    if may_release_later and not verify_on_exit:
+                        self._release_later()
+                    else:
+                        was_ours_to_the_end = self._update_record(until=0)
                 self._fairness.note_release()
             if verify_on_exit and not was_ours_to_the_end:
                 raise LeaseLostError
@@ -130,19 +174,39 @@ class TableLock:
         From here on, if we do not apply the intent, the next holder will. After any error the
         swap may have happened all the same, so call `reacquire` to settle the outcome.
         """
+        self._drop_unused_intent_file()
+        if reserve:
+            self._amend_record(commit_time="")
         if not self._update_record(
             self._new_deadline(), intent.encode() if intent else "", reserve
         ):
             raise LeaseLostError
 
+    def log_commit(self, intent: CommitIntent) -> None:
+        """Like `log_intent`, for the intent that completes a commit. It may go to its own file."""
+        try:
+            if not self._is_intent_file_unused:
+                self.log_intent(intent)
+                return
+            self._check_lease()
+            self._is_intent_file_unused = False
+            path, data = self._record.intent_file, intent.encode().encode()
+            if not (path and swap_and_confirm(self._storage, path, data, None)):
+                raise LeaseLostError
+        finally:
+            self._amend_record(commit_time="")  # so that no later intent is taken for this one
+
     def apply(self, intent: CommitIntent) -> None:
         """Write the files of a logged intent. Our next swap takes it out of the lock file."""
         intent.apply(self._storage, self._check_lease)
-        self._forget_intent()
+        self._amend_record(intent="", intent_file="")
 
     def reacquire(self) -> None:
         """Take a lost lock again inside `held`, which settles any intent that is in the file."""
-        self._acquire()
+        self._drop_unused_intent_file()
+        with _missing_folder_means_dropped():
+            if not self._renew():
+                self._wait_for(partial(self._try_take_over, None), LOCK_FILE)
         self._wait_for(self._spark_lock.try_acquire, SPARK_LOCK_FILE)
         self._recover_intent()
 
@@ -171,12 +235,27 @@ class TableLock:
         with self._swap_mutex:
             self._tag, self._is_held = None, False
 
-    def _acquire(self) -> None:
+    def _acquire(self, choose_time: TimeChooser | None) -> datetime:
+        """Take the lock, and return what our clock showed just before."""
+        self._fairness.yield_to_waiters()
+        if self._release:
+            self._release.cancel()
+        began = self._runtime.clock()
+        # On a disk, Spark's lock comes first. A clock that may be wrong must reserve no time.
+        if self._storage.is_local or self._clock_check.is_due():
+            choose_time = None
         try:
-            if not self._renew():  # which works if nobody has had the lock since we did
-                self._wait_for(self._try_take_over, LOCK_FILE)
-        except FileNotFoundError:
-            raise NotFoundError("the table was dropped") from None
+            with _missing_folder_means_dropped():
+                # Our last tag still holds if nobody has had the lock since we did.
+                is_settled = self._tag is not None and not self._record.commit_time
+                if not (is_settled and self._take(self._record, self._tag, choose_time)):
+                    self._wait_for(partial(self._try_take_over, choose_time), LOCK_FILE)
+        except BaseException:
+            if self._release:
+                self._release_later()
+            raise
+        self._release = None
+        return began
 
     def _wait_for(self, try_acquire: Callable[[str | None], bool | str], path: str) -> None:
         """Repeat `try_acquire` with growing pauses until it returns True.
@@ -198,39 +277,84 @@ class TableLock:
             self._runtime.sleep(pause)
             waited += pause
 
-    def _try_take_over(self, stale_tag: str | None) -> bool | str:
+    def _try_take_over(self, choose_time: TimeChooser | None, stale_tag: str | None) -> bool | str:
         """Take the lock if it is free or its holder is dead. Returns True, or the file's tag."""
-        found = self._storage.load(LOCK_FILE)
-        if found is None:
+        record, tag = load_lock(self._storage)
+        self.version += 1
+        if tag is None:
             check_not_dropped(self._storage)
-        record, tag = (LockRecord.parse(found.data), found.tag) if found else (LockRecord(), None)
+        self._fairness.expects_spark |= record.is_foreign
         # A holder's clock may be ahead of ours, but a live holder keeps changing the tag.
         is_dead = tag == stale_tag and not record.is_foreign
-        if record.until < self._now_ms() or is_dead or record.owner == self._owner:
-            reserved = max(record.reserved_time, self.reserved_time)  # Spark drops it from the file
-            with self._swap_mutex:
-                ours = LockRecord(self._owner, self._new_deadline(), record.intent, reserved)
-                if self._swap(ours, tag):
-                    return True
-        if not record.is_foreign:
+        is_free = record.until < self._now_ms() or is_dead or record.owner == self._owner
+        ends_with_commit = False
+        if time := record.commit_time:
+            state = self._read_state()
+            # With a metadata table, the holder may go on to compact that.
+            ends_with_commit = not state.config.metadata_partitions
+            if time in state.timeline.commits and (is_free or ends_with_commit):
+                record, is_free = LockRecord(reserved_time=record.reserved_time), True
+            elif is_free and (record.until or time in state.timeline.pending):
+                # Its instant may have come without its heartbeat, and would pass for Spark's.
+                self._storage.touch(own_write_path(time))
+        if is_free and self._take(record, tag, choose_time):
+            return True
+        # Where the store spaces swaps out, all writers have the same chance of the next one.
+        if not (record.is_foreign or (self._storage.rewrite_seconds and ends_with_commit)):
             self._fairness.request_turn()
         return tag or ""
 
-    def _recover_intent(self) -> None:
-        """Apply the intent that an earlier holder, or a failed call of ours, left in the file."""
-        if not self._record.intent:
-            return
-        try:
-            intent = CommitIntent.parse(self._record.intent)
-        except ValueError as error:
-            raise _damaged_lock_file() from error
-        if intent.is_applicable(self._read_timeline()):
-            intent.apply(self._storage, self._check_lease)
-        self._forget_intent()
-
-    def _forget_intent(self) -> None:
+    def _take(self, found: LockRecord, tag: str | None, choose_time: TimeChooser | None) -> bool:
+        """Swap in a record of ours for one that is free, and keep the intent that it may have."""
+        reserved = max(found.reserved_time, self.reserved_time)  # Spark drops it from the file
+        ours = LockRecord(self._owner, 0, found.intent, found.intent_file, reserved)
+        if choose_time and not found.has_intent:
+            time = choose_time(reserved)
+            intent_file = intent_file_path(time) if self._storage.rewrite_seconds else ""
+            ours = LockRecord(self._owner, 0, "", intent_file, time, commit_time=time)
         with self._swap_mutex:
-            self._record = replace(self._record, intent="")
+            is_ours = self._swap(replace(ours, until=self._new_deadline()), tag)
+        self._is_intent_file_unused = is_ours and bool(ours.commit_time and ours.intent_file)
+        return is_ours
+
+    def _recover_intent(self) -> None:
+        """Apply the intent that an earlier holder, or a failed call of ours, has left."""
+        record = self._record
+        if not record.has_intent or self._is_intent_file_unused:
+            return
+        if text := record.intent or self._seal_intent_file(record.intent_file):
+            try:
+                intent = CommitIntent.parse(text)
+            except ValueError as error:
+                raise _damaged_lock_file() from error
+            if intent.is_applicable(self._read_state().timeline):
+                intent.apply(self._storage, self._check_lease)
+        self._amend_record(intent="", intent_file="")
+
+    def _seal_intent_file(self, path: str) -> str:
+        """Create an intent file empty, so that no intent can follow; or return the one it has."""
+        self._storage.swap(path, b"", None)
+        found = self._storage.load(path)
+        return found.data.decode(errors="replace") if found else ""
+
+    def _drop_unused_intent_file(self) -> None:
+        if self._is_intent_file_unused:
+            self._is_intent_file_unused = False
+            self._amend_record(intent_file="")
+
+    def _amend_record(self, **fields: Any) -> None:
+        """Change our record in memory. The next swap stores the change."""
+        with self._swap_mutex:
+            self._record = replace(self._record, **fields)
+
+    def _release_later(self) -> None:
+        """Release the lock after the caller has its reply, unless we take it again before that."""
+        delay = _RELEASE_DELAY_FACTOR * self._storage.rewrite_seconds
+        self._release = run_later(delay, self._release_if_kept, "releasing the table's lock")
+
+    def _release_if_kept(self) -> None:
+        if self._record.until:
+            self._update_record(until=0)
 
     def _check_lease(self) -> None:
         """After a long pause, find out whether the lock is still ours before acting on it."""
@@ -258,7 +382,7 @@ class TableLock:
         with self._swap_mutex:
             old = self._record
             reserved = max(reserve, old.reserved_time)
-            record = LockRecord(self._owner, until, intent or old.intent, reserved)
+            record = replace(old, until=until, intent=intent or old.intent, reserved_time=reserved)
             return self._tag is not None and self._swap(record, self._tag)
 
     def _swap(self, record: LockRecord, tag: str | None) -> bool:
@@ -278,7 +402,8 @@ class TableLock:
 class LockRecord:
     """The contents of the lock file.
 
-    In its JSON, `intent` is stored as "decision" and `reserved_time` as "floor".
+    In its JSON, `reserved_time` is stored as "floor", and `intent` or `intent_file` as "decision".
+    Release 0.1.0 takes the latter for damage, and so never writes over a commit that it cannot see.
     """
 
     owner: str = ""
@@ -286,10 +411,18 @@ class LockRecord:
     """When the lease ends, in epoch milliseconds; 0 once it is released."""
     intent: str = ""
     """An encoded `CommitIntent`, which the next holder must apply if the owner did not."""
+    intent_file: str = ""
+    """In place of `intent`: the path of a file that has it, or that the owner may yet create."""
     reserved_time: str = ""
     """The last instant time that was given out. The timeline may not show it yet, or any more."""
+    commit_time: str = ""
+    """The commit for which the owner took the lock. Once that is complete, others need not wait."""
     is_foreign: bool = False
     """Whether Hudi's own lock provider wrote it."""
+
+    @property
+    def has_intent(self) -> bool:
+        return bool(self.intent or self.intent_file)
 
     @classmethod
     def parse(cls, data: bytes) -> LockRecord:
@@ -298,7 +431,9 @@ class LockRecord:
         try:
             fields = json.loads(data)
             if ours := fields.get(_OUR_FIELDS):
-                return cls(fields["owner"], int(ours["until"]), ours["decision"], ours["floor"])
+                intent, _, intent_file = ours["decision"].partition(_INTENT_FILE_PREFIX)
+                times = ours["floor"], ours.get("commit", "")
+                return cls(fields["owner"], int(ours["until"]), intent, intent_file, *times)
             until = 0 if fields["expired"] else int(fields["validUntil"]) + _SPARK_CLOCK_DRIFT_MS
             return cls(fields["owner"], until, is_foreign=True)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -307,17 +442,25 @@ class LockRecord:
     def encode(self, now: datetime, nonce: str) -> bytes:
         """Encode it as JSON. The nonce gives each write a new tag, and lets its writer spot it."""
         fields = {
-            "expired": not self.until and not self.intent,
+            "expired": not self.until and not self.has_intent,
             "validUntil": epoch_ms(now) + _LEASE_FOR_SPARK_MS,
             "owner": self.owner,
             _OUR_FIELDS: {
                 "until": self.until,
-                "decision": self.intent,
+                "decision": self.intent
+                or (self.intent_file and _INTENT_FILE_PREFIX + self.intent_file),
                 "floor": self.reserved_time,
+                "commit": self.commit_time,
                 "nonce": nonce,
             },
         }
         return json.dumps(fields).encode()
+
+
+def load_lock(storage: Storage) -> tuple[LockRecord, str | None]:
+    """Read the lock file, and return its record and its tag. A missing one is free, with no tag."""
+    found = storage.load(LOCK_FILE)
+    return (LockRecord.parse(found.data), found.tag) if found else (LockRecord(), None)
 
 
 def swap_and_confirm(storage: Storage, path: str, data: bytes, tag: str | None) -> str | None:
@@ -339,6 +482,14 @@ def swap_and_confirm(storage: Storage, path: str, data: bytes, tag: str | None) 
         if (found.tag if found else None) != tag:
             return None
     raise failure
+
+
+@contextmanager
+def _missing_folder_means_dropped() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise NotFoundError("the table was dropped") from None
 
 
 def _damaged_lock_file() -> CorruptError:
@@ -372,90 +523,53 @@ class _SparkLock:
 
 
 class _LockFairness:
-    """Keeps a busy holder from starving other servers.
+    """Keeps a busy holder from starving other writers.
 
     Such a holder takes the lock again sooner than any waiter can see that it was free. So waiters
     touch a file, and a holder that has had a long turn looks at that file and leaves them a gap.
+    Spark does not ask, so on an object store it is left a gap now and then.
     """
 
-    def __init__(self, storage: Storage, runtime: Runtime) -> None:
+    def __init__(self, storage: TableStorage, runtime: Runtime) -> None:
         self._storage = storage
         self._runtime = runtime
-        self._turn_began_ms = self._released_ms = self._requested_ms = 0
+        # The gap must have room for our release and for the waiter's swap.
+        self._gap_ms = _GAP_MS + 2 * round(1000 * storage.rewrite_seconds)
+        self._turn_ms = 2 * self._gap_ms
+        self._turn_began_ms = self._released_ms = self._requested_ms = self._busy_since_ms = 0
         self._last_wanted: datetime | None = None
+        self._is_wanted = False
+        self.expects_spark = not (storage.is_local or storage.rewrite_seconds)
+        """Where a gap costs several seconds, it is left only once Spark has been seen to lock."""
 
     def yield_to_waiters(self) -> None:
-        """Before taking the lock, pause if our turn has been long and another server wants one."""
-        if self._now_ms() - self._released_ms > _GAP_MS:
+        """Before taking the lock, pause if our turn has been long and another writer wants one."""
+        now = self._now_ms()
+        if now - self._released_ms > self._gap_ms:
+            self._turn_began_ms = self._busy_since_ms = now
+        elif self.expects_spark and now - self._busy_since_ms > _TURN_BEFORE_SPARK_MS:
+            self._runtime.sleep((self._gap_ms + _SPARK_POLL_MS) / 1000)
+            self._turn_began_ms = self._busy_since_ms = self._now_ms()
+        elif self._is_wanted:
+            self._runtime.sleep(self._gap_ms / 1000)
             self._turn_began_ms = self._now_ms()
-        elif self._now_ms() - self._turn_began_ms > _TURN_MS:
-            wanted = self._storage.modified(_WANTED_FILE)
-            if wanted != self._last_wanted:
-                self._runtime.sleep(_GAP_MS / 1000)
-            self._last_wanted, self._turn_began_ms = wanted, self._now_ms()
-        self._requested_ms = self._now_ms()
+        self._is_wanted, self._requested_ms = False, self._now_ms()
 
     def request_turn(self) -> None:
         """Tell the server that holds the lock that we are waiting, at most once a turn."""
-        if self._now_ms() - self._requested_ms > _TURN_MS:
+        if self._now_ms() - self._requested_ms > self._turn_ms:
             self._requested_ms = self._now_ms()
-            self._storage.touch(_WANTED_FILE)
+            run_soon(self._storage, partial(self._storage.touch, _WANTED_FILE), "asking for a turn")
 
     def note_release(self) -> None:
         self._released_ms = self._now_ms()
+        if self._released_ms - self._turn_began_ms > self._turn_ms:
+            self._turn_began_ms = self._released_ms
+            run_soon(self._storage, self._look_for_waiters, "looking for waiting writers")
+
+    def _look_for_waiters(self) -> None:
+        wanted = self._storage.modified(_WANTED_FILE)
+        self._is_wanted, self._last_wanted = wanted != self._last_wanted, wanted
 
     def _now_ms(self) -> int:
         return epoch_ms(self._runtime.clock())
-
-
-def check_clock_for_new_table(storage: Storage, clock: Clock) -> None:
-    """Refuse a clock that is far from storage's, where there is no lock file to tell by yet."""
-    if storage.is_local:  # where the probe would leave its folders behind
-        return
-    began = clock()
-    storage.touch(CLOCK_PROBE_FILE)
-    try:
-        _ClockCheck(storage, clock, CLOCK_PROBE_FILE).run(began)
-    finally:
-        storage.delete([CLOCK_PROBE_FILE])
-
-
-class _ClockCheck:
-    """Compares our clock with storage's, by the time that storage gave a file that we just wrote.
-
-    A clock that is far out would misdate commits, roll back live writes and expire recent history.
-    """
-
-    def __init__(self, storage: Storage, clock: Clock, path: str = LOCK_FILE) -> None:
-        self._storage = storage
-        self._clock = clock
-        self._path = path
-        self._passed_at: datetime | None = None
-
-    def run(self, written_after: datetime) -> None:
-        """Raise if the clocks disagree. Ours showed `written_after` before the file was written."""
-        if not self._is_due():
-            return
-        if written := self._find_disagreement(written_after):
-            raise StorageError(
-                f"this machine's clock says {self._clock():%Y-%m-%d %H:%M:%S %Z} and storage's "
-                f"says {written:%Y-%m-%d %H:%M:%S %Z}; nothing is written until they agree"
-            )
-        self._passed_at = written_after
-
-    def is_suspect(self) -> bool:
-        """Whether a check is needed. It is not if anyone wrote the file at about our time now."""
-        return self._is_due() and self._find_disagreement(self._clock()) is not None
-
-    def _is_due(self) -> bool:
-        """A check is repeated whenever our clock has moved far, which includes a jump."""
-        return self._passed_at is None or abs(self._clock() - self._passed_at) > MAX_CLOCK_SKEW
-
-    def _find_disagreement(self, since: datetime) -> datetime | None:
-        """Return the file's time, if our clock has shown nothing near it since `since`."""
-        written = self._storage.modified(self._path)
-        if written is None or since - MAX_CLOCK_SKEW <= written <= self._clock() + MAX_CLOCK_SKEW:
-            return None
-        # A disk of this machine has no clock of its own, as a network share has.
-        is_system_time = abs(datetime.now(UTC) - written) <= MAX_CLOCK_SKEW
-        return None if self._storage.is_local and is_system_time else written

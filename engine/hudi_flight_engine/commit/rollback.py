@@ -1,7 +1,6 @@
 """Rolling back the writes of writers that died: ours, and in an adopted table any engine's.
 
-As in Hudi, a write touches a heartbeat file while it is alive, and leaves a marker before each
-data file that it makes. So others can tell when it has died, and which files to delete.
+A write's heartbeat tells when it has died, and its markers tell which files to delete.
 """
 
 import logging
@@ -9,7 +8,15 @@ from contextlib import suppress
 from datetime import timedelta
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.format.file_names import MARKER_FOLDER, BaseName, LogName, parse_file_name
+from hudi_flight_engine.commit.lock import load_lock
+from hudi_flight_engine.commit.markers import (
+    HEARTBEAT_FOLDER,
+    heartbeat_path,
+    intent_file_path,
+    own_write_path,
+    read_markers,
+)
+from hudi_flight_engine.format.file_names import MARKER_FOLDER, LogName, parse_file_name
 from hudi_flight_engine.format.log_blocks import scan_blocks
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import Storage, join_path
@@ -26,9 +33,6 @@ from hudi_flight_engine.timeline.instants import (
 )
 from hudi_flight_engine.timeline.plans import clustered_groups, is_our_plan
 from hudi_flight_engine.timeline.state import TableState
-
-HEARTBEAT_FOLDER = ".hoodie/.heartbeat"
-HEARTBEAT_SECONDS = 30
 
 _HEARTBEAT_TIMEOUT = timedelta(seconds=120)
 _TIMEOUT_WITHOUT_HEARTBEAT = timedelta(hours=6)
@@ -80,7 +84,9 @@ def is_dead(context: TableContext, state: TableState, instant: Instant) -> bool:
     if heartbeat := context.storage.modified(heartbeat_path(instant.requested)):
         return now - heartbeat > _HEARTBEAT_TIMEOUT
     begun = context.storage.modified(state.timeline.path(instant))
-    return begun is not None and now - begun > _TIMEOUT_WITHOUT_HEARTBEAT
+    if begun is None or now - begun <= _HEARTBEAT_TIMEOUT:
+        return False
+    return now - begun > _TIMEOUT_WITHOUT_HEARTBEAT or _is_ours(context.storage, instant.requested)
 
 
 def has_live_heartbeat(context: TableContext, time: str) -> bool:
@@ -96,41 +102,13 @@ def may_roll_back(context: TableContext, state: TableState, time: str) -> bool:
     """
     if state.config.is_adopted or time in context.abandoned_instants:
         return True
-    return context.storage.modified(own_write_path(time)) is not None
+    return _is_ours(context.storage, time)
 
 
-def heartbeat_path(time: str) -> str:
-    return join_path(HEARTBEAT_FOLDER, time)
-
-
-def own_write_path(time: str) -> str:
-    """The path of an empty file among a write's markers that shows the write to be this engine's.
-
-    It is written only in a table that is not adopted, where no other engine's are rolled back.
-    """
-    return f"{MARKER_FOLDER}/{time}/hudi-flight"
-
-
-def marker_path(time: str, partition: str, name: BaseName | LogName | str, version: int) -> str:
-    """The path of a data file's marker. Spark's rollback deletes only the files that have one."""
-    kind = "APPEND" if version == 6 and isinstance(name, LogName) else "CREATE"
-    return f"{MARKER_FOLDER}/{time}/{join_path(partition, str(name))}.marker.{kind}"
-
-
-def list_marked_files(storage: Storage, time: str) -> list[str]:
-    """List the data files that the markers of an instant name, whichever engine wrote them."""
-    root = join_path(MARKER_FOLDER, time)
-    markers, folders = [], [""]
-    while folders:
-        folder = folders.pop()
-        listing = storage.listing(join_path(root, folder).rstrip("/"))
-        folders += [join_path(folder, name) for name in listing.folders]
-        for name in listing.files:
-            if not folder and name.removeprefix("MARKERS").isdigit():  # Spark's, a marker a line
-                markers += storage.read(join_path(root, name)).decode(errors="replace").splitlines()
-            else:
-                markers.append(join_path(folder, name))
-    return [marker.rpartition(".marker.")[0] for marker in markers if ".marker." in marker]
+def _is_ours(storage: Storage, time: str) -> bool:
+    """Whether this engine began an instant. Who takes the lock over moves that fact to a marker."""
+    is_in_lock = not storage.is_local and load_lock(storage)[0].commit_time == time
+    return is_in_lock or storage.modified(own_write_path(time)) is not None
 
 
 def _is_write(instant: Instant, state: TableState) -> bool:
@@ -158,7 +136,7 @@ def _roll_back(context: TableContext, time: str) -> None:
             context.metadata.roll_back(state.config, time)
             context.commit_buffered(state)
 
-    marked = list_marked_files(storage, time)
+    marked = list(read_markers(storage, time))
     paths = marked or _find_unmarked_files(state, time)
     _delete_data_files(storage, state, time, paths, are_marked=bool(marked))
     delete_pending_instant(storage, state.config, instant)
@@ -168,7 +146,8 @@ def _roll_back(context: TableContext, time: str) -> None:
 
 def _remove_instant_leftovers(context: TableContext, state: TableState, time: str) -> None:
     storage, commit = context.storage, state.history.find_commit(time)
-    orphans = list_marked_files(storage, time)
+    markers = read_markers(storage, time)
+    orphans = list(markers)
     if commit:
         committed = state.history.commit(commit).paths
         orphans = [path for path in orphans if path not in committed]
@@ -180,11 +159,14 @@ def _remove_instant_leftovers(context: TableContext, state: TableState, time: st
 
     # A writer that only stalled may wake up, leave more files behind and die. So its markers stay
     # until it has long been silent. Where another attempt completed its compaction, the heartbeat
-    # is gone, and only its markers show when it was last active.
-    traces = [heartbeat_path(time)]
+    # is gone, and only its markers show when it was last active. An empty intent file stays too,
+    # since that keeps it from committing.
+    traces = {heartbeat_path(time), own_write_path(time), intent_file_path(time)}
     if commit:
-        traces = [marker_path(time, "", path, state.config.version) for path in orphans]
-    if not any(_is_recent(context, path, within=_TIMEOUT_WITHOUT_HEARTBEAT) for path in traces):
+        traces = {trace for path in orphans for trace in (heartbeat_path(time), markers[path])}
+    if not any(
+        _is_recent(context, path, within=_TIMEOUT_WITHOUT_HEARTBEAT) for path in sorted(traces)
+    ):
         storage.delete_folder(join_path(MARKER_FOLDER, time))
         storage.delete([heartbeat_path(time)])
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.rollback import list_marked_files, remove_leftovers
+from hudi_flight_engine.commit.markers import read_markers
+from hudi_flight_engine.commit.rollback import remove_leftovers
 from hudi_flight_engine.config.table_config import Retention, ServicePolicy, TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.format.file_names import MARKER_FOLDER, parse_file_name
@@ -149,7 +150,7 @@ def _has_orphan_files(state: TableState, time: str) -> bool:
     """Whether files exist that have a marker of this time, and that no commit names."""
     commit = state.timeline.commits.get(time)
     named = state.history.commit(commit).paths if commit else set()
-    unnamed = sorted(set(list_marked_files(state.storage, time)) - named)
+    unnamed = sorted(read_markers(state.storage, time).keys() - named)
     return any(map(state.storage.modified, unnamed))
 
 

@@ -120,6 +120,15 @@ class Storage(ReadableStorage, Protocol):
 class TableStorage(Storage, Protocol):
     """The storage of a whole table, as opposed to a view of it or a buffer in front of it."""
 
+    rewrite_seconds: float
+    """How long the store makes a write wait after another write to the same path."""
+
+    def output(self, path: str, *, durable: bool = True) -> AbstractContextManager[pa.NativeFile]:
+        """As for any `Storage`, but the caller may choose to `sync` the file itself."""
+
+    def sync(self, paths: Iterable[str]) -> None:
+        """Make files durable that were written without that."""
+
     def move(self, targets: Mapping[str, str]) -> None:
         """Move files, each given with its new path, in any order. Missing ones are fine.
 

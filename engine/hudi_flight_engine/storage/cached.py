@@ -42,7 +42,7 @@ class CachedStorage(RemoteStorage):
         self.cache: TableDiskCache | None = TableDiskCache(disk, uri, options or {})
 
     @contextmanager
-    def output(self, path: str) -> Iterator[pa.NativeFile]:
+    def output(self, path: str, *, durable: bool = True) -> Iterator[pa.NativeFile]:
         file = pa.BufferOutputStream()
         yield file
         data = memoryview(file.getvalue())

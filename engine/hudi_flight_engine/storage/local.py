@@ -38,6 +38,7 @@ class LocalStorage:
     """The files under a local folder. See `Storage` for what the methods do."""
 
     is_local = True
+    rewrite_seconds = 0.0
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         # Paths are plain strings from here on: `Path` took a tenth of a small write's time.
@@ -99,8 +100,12 @@ class LocalStorage:
         return None
 
     def create(self, path: str, data: bytes, *, durable: bool = True) -> None:
-        with self._staged(path, data, durable) as (staged, target):
-            os.link(staged, target)
+        if data or durable:
+            with self._staged(path, data, durable) as (staged, target):
+                os.link(staged, target)
+        else:  # an empty file is never half written
+            with _reporting_failures("write", path):
+                os.close(self._open_new(self._path(path), os.O_EXCL))
 
     def replace(self, path: str, data: bytes | memoryview) -> None:
         with self._staged(path, data) as (staged, target):
@@ -109,14 +114,15 @@ class LocalStorage:
             os.replace(staged, target)
 
     def touch(self, path: str) -> None:
-        target = self._path(path)
         with _reporting_failures("write", path):
-            self._make_folder(dirname(target), durable=False)
-            with open(target, "ab", buffering=0) as file:
-                os.utime(file.fileno())
+            descriptor = self._open_new(self._path(path), durable=False)
+            try:
+                os.utime(descriptor)
+            finally:
+                os.close(descriptor)
 
     @contextmanager
-    def output(self, path: str) -> Iterator[pa.NativeFile]:
+    def output(self, path: str, *, durable: bool = True) -> Iterator[pa.NativeFile]:
         target = self._path(path)
         with _reporting_failures("write", path):
             self._make_folder(dirname(target))
@@ -127,8 +133,20 @@ class LocalStorage:
                 yield file
                 if not file.closed and file.tell() < _SMALL_FILE_BYTES:
                     self._small_files_until = time.monotonic() + _SYNC_SECONDS
-            _sync(target)
-            _sync(dirname(target))
+        if durable:
+            self.sync([path])
+
+    def sync(self, paths: Iterable[str]) -> None:
+        folders: dict[str, str] = {}
+        for path in paths:
+            target = self._path(path)
+            folders[dirname(target)] = path
+            with _reporting_failures("write", path):
+                if os.path.getsize(target):
+                    _sync(target)
+        for folder, path in folders.items():
+            with _reporting_failures("write", path):
+                _sync(folder)
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -162,6 +180,17 @@ class LocalStorage:
         check_inside_table(path)
         return f"{self._root}/{path}"
 
+    def _open_new(self, target: str, flags: int = 0, *, durable: bool = True) -> int:
+        """Open a file for writing, and make it if need be. `durable` is about a new folder."""
+        flags |= os.O_WRONLY | os.O_CREAT
+        try:
+            descriptor = os.open(target, flags, 0o666)
+        except FileNotFoundError:
+            self._make_folder(dirname(target), durable=durable)
+            return os.open(target, flags, 0o666)
+        self._has_existed = True
+        return descriptor
+
     def _make_folder(self, folder: str, *, durable: bool = True) -> None:
         """Make a folder and its parents.
 
@@ -187,9 +216,8 @@ class LocalStorage:
         folder = dirname(target)
         staged = f"{folder}/.{uuid.uuid4().hex}.tmp"
         with _reporting_failures("write", path):
-            self._make_folder(folder)
             try:
-                with open(staged, "wb") as file:
+                with open(self._open_new(staged), "wb") as file:
                     file.write(data)
                     if data and durable:
                         file.flush()

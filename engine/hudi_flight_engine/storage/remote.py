@@ -44,6 +44,7 @@ class RemoteStorage:
         self._bucket = shared_bucket(store)
         self._single_writer = single_writer
         self.uri = uri.rstrip("/")
+        self.rewrite_seconds = store.rewrite_seconds
 
     def check_safe_to_write(self) -> None:
         if not self._honours_conditions() and not self._single_writer:
@@ -99,11 +100,14 @@ class RemoteStorage:
         self.replace(path, b"")
 
     @contextmanager
-    def output(self, path: str) -> Iterator[pa.NativeFile]:
+    def output(self, path: str, *, durable: bool = True) -> Iterator[pa.NativeFile]:
         """Build the file in memory first, so that Arrow never calls back into Python."""
         key, file = self._key(path), pa.BufferOutputStream()
         yield file
         self._run("write", path, self._bucket.put(key, memoryview(file.getvalue())))
+
+    def sync(self, paths: Iterable[str]) -> None:
+        """An object is durable as soon as it is written."""
 
     def copy(self, source: str, target: str) -> None:
         """Copy a file within the store, over any that is there."""

@@ -5,8 +5,10 @@ is in the `commit` package.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
 
 from hudi_flight_engine.commit.conflicts import ReadWriteSet, RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
@@ -16,7 +18,7 @@ from hudi_flight_engine.config.table_config import MIB
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.format.file_names import PARTITION_MARKER
-from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import (
     BY_ROW,
@@ -28,12 +30,16 @@ from hudi_flight_engine.timeline.commit_metadata import (
 )
 from hudi_flight_engine.timeline.history import Sequences
 from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT, REPLACE_COMMIT, Instant
-from hudi_flight_engine.write.handles import WriteHandle
+from hudi_flight_engine.timeline.state import TableState
+from hudi_flight_engine.write.handles import WriteHandle, name_data_files
 from hudi_flight_engine.write.partitioner import assign_new_rows
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, WriteTarget
 
 _SMALL_WRITE_BYTES = 16 * MIB
 """A write this small keeps the lock from start to end, which costs less than taking it twice."""
+_INLINE_BYTES = MIB
+"""Less than this is encoded on the caller's thread. Workers would only take turns at the GIL."""
+_RECENT = timedelta(seconds=0.5)
 _PARTITIONS_PER_LOCK = 256
 
 
@@ -69,10 +75,10 @@ def commit_plan(
         plan = WritePlan(operation, (), plan.counts, reads=plan.reads)
     with _begin_write(target, plan, info) as inflight, closing(target.written_keys):
         _restore_lost_markers(target.context, plan, inflight.time)
-        stats = write_file_groups(target, inflight, plan.edits)
+        stats, now = _write_and_reload(target, inflight, plan)
         metadata = _build_commit_metadata(target, plan, info, stats)
         # Nothing is visible before this call, and without it the files are removed.
-        completed = inflight.commit(metadata, target.schema, check=check)
+        completed = inflight.commit(metadata, target.schema, check=check, now=now)
         target.written_keys.add_to_index()
         return completed
 
@@ -106,16 +112,41 @@ def _begin_write(
 
     context, state = target.context, target.snapshot.state
     read_write_set = _build_read_write_set(target, plan, info)
-    is_small = sum(edit.size for edit in plan.edits) < _SMALL_WRITE_BYTES
-    with (
-        context.lock.held() if is_small else nullcontext(),
-        begin_commit(context, state, action, read_write_set, target.schema, request) as inflight,
-    ):
+    with begin_commit(
+        context,
+        state,
+        action,
+        read_write_set,
+        target.schema,
+        request,
+        name_files=partial(name_data_files, target, plan.edits),
+        keeps_lock=_is_small(plan),
+    ) as inflight:
         if inflight.indexes:
             removes_keys = bool(plan.replaced) or any(edit.may_remove for edit in plan.edits)
             inflight.indexes.removes_keys = removes_keys
             inflight.indexes.track_replaced_slices(plan.replaced or ())
         yield inflight
+
+
+def _is_small(plan: WritePlan) -> bool:
+    return sum(edit.size for edit in plan.edits) < _SMALL_WRITE_BYTES
+
+
+def _write_and_reload(
+    target: WriteTarget, inflight: InflightCommit, plan: WritePlan
+) -> tuple[list[WriteStat], TableState | None]:
+    """Write the plan's files. On an object store, a small write reads the timeline meanwhile.
+
+    It has kept the lock, so the commit looks at the timeline only for writers that take none. That
+    state is returned if it is still recent enough for that.
+    """
+    context, write = target.context, partial(write_file_groups, target, inflight, plan.edits)
+    if context.storage.is_local or not _is_small(plan):
+        return write(), None
+    began = context.runtime.clock()
+    stats, now = concurrent_pair(context.storage, write, context.current)
+    return stats, now if context.runtime.clock() - began < _RECENT else None
 
 
 def write_file_groups(
@@ -129,13 +160,20 @@ def write_file_groups(
     new = {edit.partition for edit in edits} - target.snapshot.state.files.partitions.keys()
     memory, storage = target.runtime.memory, target.context.storage
     _add_partitions(target.context, new, inflight.time)
+    inflight.mark(name_data_files(target, edits, inflight))
 
     def write(number: int) -> WriteStat:
         return WriteHandle(target, inflight, edits[number], number).write()
 
+    inline = storage.is_local and sum(edit.size for edit in edits) < _INLINE_BYTES
     with memory.reserve_once(memory.working_bytes if edits else 0):
         written = target.runtime.map(
-            write, range(len(edits)), storage, lambda n: edits[n].size, background=background
+            write,
+            range(len(edits)),
+            storage,
+            lambda number: edits[number].size,
+            inline=inline,
+            background=background,
         )
         return list(written)
 

@@ -175,14 +175,15 @@ class WriteCoordinator:
         self, turn: Turn, request: WriteRequest, may_share: bool
     ) -> list[WriteResult]:
         context, memory = self._context, self._context.runtime.memory
-        attempts = Attempts(context)
+        attempts = Attempts(context, is_one_commit=True)
+        prefetch = partial(self.requests.prefetch, request.request_id)
         with memory.reserve_once(memory.working_bytes + request.planning_bytes(memory.step_bytes)):
             while True:
                 turn.group = None
                 try:
                     # An exclusive turn's lock ends with the first attempt: a retry may have to
                     # wait for a compaction, which needs the lock.
-                    with turn.table_lock, attempts.begin() as snapshot:
+                    with turn.table_lock, attempts.begin(prefetch) as snapshot:
                         if attempts.is_first and not turn.is_exclusive:
                             snapshot = self._clean_up_and_warm(snapshot)
                         if earlier := self.find_earlier_result(request, snapshot):

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import type_at
+from hudi_flight_engine.commit.clock_check import check_clock_for_new_table
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.lock import (
-    LeaseLostError,
-    check_clock_for_new_table,
-)
+from hudi_flight_engine.commit.lock import LeaseLostError
 from hudi_flight_engine.config.properties_file import render_properties
 from hudi_flight_engine.config.property_rules import (
     TableDefinition,

@@ -29,6 +29,7 @@ from hudi_flight_engine.arrow.arrays import (
     take,
 )
 from hudi_flight_engine.commit.inflight import InflightCommit
+from hudi_flight_engine.commit.markers import NewFile
 from hudi_flight_engine.config.table_config import MIB, bloom_settings
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.avro_blocks import encode_data_block
@@ -105,7 +106,7 @@ class WriteHandle:
 
     def _write_base_file(self) -> WriteStat:
         edit = self.edit
-        name = BaseName(edit.file_id, self.inflight.time, self.inflight.token)
+        name = _name_base_file(edit, self.inflight)
         rows = self._collect_statistics(
             name, chain(self._carry_over_rows(), self._stamp_new_rows())
         )
@@ -131,15 +132,8 @@ class WriteHandle:
         )
 
     def _write_log_file(self, current: FileSlice) -> WriteStat:
-        edit, time = self.edit, self.inflight.time
-        compaction = self.target.pending.compactions.get(current.group)
-        base_instant = compaction or current.base_instant
-        earlier = self._list_earlier_logs(current, base_instant)
-        name = LogName(edit.file_id, time)
-        if self.target.config.version == 6:
-            version = 1 + max((log.version for log in earlier), default=0)
-            name = LogName(edit.file_id, base_instant, version, log_token(time))
-
+        edit, compaction = self.edit, self.target.pending.compactions.get(current.group)
+        name = _name_log_file(self.target, current, self.inflight.time)
         with self.inflight.output(edit.partition, name) as file:
             self._write_data_blocks(file, DataFile(edit.partition, name, 0), current)
             if edit.removals.parts:
@@ -150,19 +144,10 @@ class WriteHandle:
             size,
             num_writes=len(edit.inserts) + len(edit.updates),
             num_deletes=len(edit.removals),
-            previous=base_instant,
+            previous=compaction or current.base_instant,
             base_file=str(current.base.name) if current.base and not compaction else "",
-            log_files=tuple(map(str, [*earlier, name])),
+            log_files=tuple(map(str, [*_list_earlier_logs(self.target, current), name])),
         )
-
-    def _list_earlier_logs(self, current: FileSlice, base_instant: str) -> list[LogName]:
-        """The slice's logs, where the commit names them: in version 6, and for change capture."""
-        config, history = self.target.config, self.target.snapshot.state.history
-        if config.version > 6 and not config.captures_changes:
-            return []
-        # A pending compaction has already begun the next slice, which has no base file yet.
-        names = (log.name for log in current.logs)
-        return [name for name in names if history.completion(name.instant) >= base_instant]
 
     def _write_data_blocks(self, file: pa.NativeFile, log: LogFile, current: FileSlice) -> None:
         blocks = self._collect_statistics(log.name, self._stamp_new_rows(keep_positions=True))
@@ -299,6 +284,41 @@ class WriteHandle:
     @property
     def _changes_rows(self) -> bool:
         return bool(self._num_outdated or len(self.edit.inserts))
+
+
+def name_data_files(
+    target: WriteTarget, edits: Iterable[FileGroupEdit], inflight: InflightCommit
+) -> Iterator[NewFile]:
+    """Yield the files that the handles of these edits will write, apart from change logs."""
+    for edit in edits:
+        if edit.current and not edit.rewrite:
+            yield edit.partition, _name_log_file(target, edit.current, inflight.time)
+        else:
+            yield edit.partition, _name_base_file(edit, inflight)
+
+
+def _name_base_file(edit: FileGroupEdit, inflight: InflightCommit) -> BaseName:
+    return BaseName(edit.file_id, inflight.time, inflight.token)
+
+
+def _name_log_file(target: WriteTarget, current: FileSlice, time: str) -> LogName:
+    if target.config.version > 6:
+        return LogName(current.file_id, time)
+    version = 1 + max((log.version for log in _list_earlier_logs(target, current)), default=0)
+    return LogName(current.file_id, _base_instant(target, current), version, log_token(time))
+
+
+def _list_earlier_logs(target: WriteTarget, current: FileSlice) -> list[LogName]:
+    """The slice's logs, where the commit names them: in version 6, and for change capture."""
+    if target.config.version > 6 and not target.config.captures_changes:
+        return []
+    completion, since = target.snapshot.state.history.completion, _base_instant(target, current)
+    return [log.name for log in current.logs if completion(log.name.instant) >= since]
+
+
+def _base_instant(target: WriteTarget, current: FileSlice) -> str:
+    """A pending compaction has already begun the next slice, which has no base file yet."""
+    return target.pending.compactions.get(current.group) or current.base_instant
 
 
 def write_parquet_rows(

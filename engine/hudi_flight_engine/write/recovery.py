@@ -50,8 +50,11 @@ Result = TypeVar("Result")
 class Attempts:
     """The attempts at one change. `with_retries` shows how they are used."""
 
-    def __init__(self, context: TableContext, *, may_hold_lock: bool = True) -> None:
+    def __init__(
+        self, context: TableContext, *, may_hold_lock: bool = True, is_one_commit: bool = False
+    ) -> None:
         self._context = context
+        self._choose_time = context.choose_commit_time if is_one_commit else None
         self._may_hold_lock = may_hold_lock
         self._count = 0
         self._state: TableState | None = None
@@ -62,19 +65,27 @@ class Attempts:
         return self._conflict is None
 
     @contextmanager
-    def begin(self) -> Iterator[Snapshot]:
-        """Begin an attempt on the latest snapshot. After a conflict, the block holds the lock."""
+    def begin(self, prefetch: Callable[[], None] = lambda: None) -> Iterator[Snapshot]:
+        """Begin an attempt on the latest snapshot. After a conflict, the block holds the lock.
+
+        `prefetch` runs while the first attempt's snapshot is loaded.
+        """
+
+        def meanwhile() -> None:
+            storage.check_safe_to_write()  # on a new server, this takes as long as the load
+            prefetch()
+
         context, storage = self._context, self._context.storage
         self._state = None
         if self.is_first:
-            # A new server's test of the store's conditional writes takes as long as the load.
             load = partial(load_writable_state, context)
-            _, self._state = concurrent_pair(storage, storage.check_safe_to_write, load)
+            _, self._state = concurrent_pair(storage, meanwhile, load)
             yield Snapshot(self._state)
             return
         if isinstance(self._conflict, CompactionPendingError):
             finish_pending_compactions(context)
-        with context.lock.held() if self._may_hold_lock else nullcontext():
+        holding = context.lock.held(choose_time=self._choose_time)
+        with holding if self._may_hold_lock else nullcontext():
             self._state = load_writable_state(context)
             yield Snapshot(self._state)
 

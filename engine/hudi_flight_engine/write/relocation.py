@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.lock import LOCK_FILE, SPARK_LOCK_FILE, LockRecord
+from hudi_flight_engine.commit.lock import LOCK_FILE, SPARK_LOCK_FILE, LockRecord, load_lock
 from hudi_flight_engine.config.properties_file import parse_properties, render_properties
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
@@ -53,7 +53,7 @@ class LockedTable:
         if (properties := read_properties(context.storage)) is None:
             raise NotFoundError("the table was dropped or renamed")
         self._properties = properties
-        self._lock_owner = _load_lock(context.storage)[0].owner if is_locked else None
+        self._lock_owner = load_lock(context.storage)[0].owner if is_locked else None
 
     def hide(self) -> None:
         """End the table for every reader and writer, until `reveal_table` in its new folder."""
@@ -80,7 +80,7 @@ class LockedTable:
 
     def release_lock_in(self, moved: Storage) -> None:
         """Release the lock in the folder that a rename on a disk has taken it to."""
-        record, tag = _load_lock(moved) if self._is_locked else (LockRecord(), None)
+        record, tag = load_lock(moved) if self._is_locked else (LockRecord(), None)
         if record.owner == self._lock_owner:
             runtime = self._context.runtime
             moved.delete([SPARK_LOCK_FILE])
@@ -159,8 +159,3 @@ def _with_name(content: bytes, name: str | None) -> bytes:
     properties["hoodie.table.name"] = name
     properties["hoodie.table.checksum"] = TableConfig(properties).checksum
     return render_properties(properties)
-
-
-def _load_lock(storage: Storage) -> tuple[LockRecord, str | None]:
-    found = storage.load(LOCK_FILE)
-    return (LockRecord.parse(found.data), found.tag) if found else (LockRecord(), None)

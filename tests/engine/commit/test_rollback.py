@@ -1,6 +1,7 @@
 import pytest
 
-from hudi_flight_engine.commit.rollback import HEARTBEAT_FOLDER, MARKER_FOLDER, heartbeat_path
+from hudi_flight_engine.commit.markers import HEARTBEAT_FOLDER, heartbeat_path
+from hudi_flight_engine.format.file_names import MARKER_FOLDER
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block
 from hudi_flight_engine.timeline.times import format_time
 from tests.engine.commit.servers import HOUR, at_commit_point, create, once, pending

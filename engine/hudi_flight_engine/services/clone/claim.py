@@ -26,9 +26,9 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from os.path import dirname
 
+from hudi_flight_engine.commit.clock_check import CLOCK_PROBE_FILE
 from hudi_flight_engine.commit.intent import CommitIntent, FileAction, FileOperation
 from hudi_flight_engine.commit.lock import (
-    CLOCK_PROBE_FILE,
     LEASE_SECONDS,
     LOCK_FILE,
     RENEW_SECONDS,

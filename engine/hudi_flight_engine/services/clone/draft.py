@@ -1,7 +1,7 @@
 """The draft of a new table, which the engine can read and index before anyone else sees it."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from os.path import dirname
 
@@ -22,6 +22,8 @@ class DraftStorage(BufferedStorage):
     The lock is held back too, since nobody else can reach a draft.
     """
 
+    rewrite_seconds = 0.0
+
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
         self.stored_paths: set[str] = set()
@@ -37,11 +39,14 @@ class DraftStorage(BufferedStorage):
         return self.stored_paths - self._files.keys()
 
     @contextmanager
-    def output(self, path: str) -> Iterator[pa.NativeFile]:
+    def output(self, path: str, *, durable: bool = True) -> Iterator[pa.NativeFile]:
         if is_stored_early(path):
             self.stored_paths.add(path)
         with self._storage.output(path) if is_stored_early(path) else super().output(path) as file:
             yield file
+
+    def sync(self, paths: Iterable[str]) -> None:
+        """What a draft stores is durable at once."""
 
     def read_ranges(self, path: str, spans: Sequence[ByteRange]) -> list[bytes]:
         if path in self._files:

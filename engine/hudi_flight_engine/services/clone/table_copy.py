@@ -21,8 +21,8 @@ from itertools import chain, dropwhile, takewhile
 
 import pyarrow as pa
 
+from hudi_flight_engine.commit.clock_check import check_clock_for_new_table
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.commit.lock import check_clock_for_new_table
 from hudi_flight_engine.commit.metadata_maintenance import ensure_metadata_table
 from hudi_flight_engine.config.property_rules import multi_writer_properties
 from hudi_flight_engine.config.table_config import (

@@ -105,7 +105,7 @@ class StoreConnection:
                         logins_left -= 1
                         continue
                     is_in_time = ignores_deadline or time.monotonic() < deadline
-                    pause = next(pauses, None) if is_in_time else None
+                    pause = (error.retry_seconds or next(pauses, None)) if is_in_time else None
                     ignores_deadline = False
                     if pause is None or error.kind not in _RETRYABLE:
                         self._is_down = error.kind is FailureKind.UNREACHABLE
@@ -220,6 +220,11 @@ class BucketAddress:
     cloud: str
     bucket: str
     options: frozenset[tuple[str, str]] = field(repr=False)
+
+    @property
+    def rewrite_seconds(self) -> float:
+        """The least time between two writes to one object. GCS refuses any that come sooner."""
+        return 1.0 if self.cloud == "gs" else 0.0
 
     def arguments(self) -> dict[str, Any]:
         """Return the options as the fsspec file system takes them: typed, with `a.b` inside `a`."""

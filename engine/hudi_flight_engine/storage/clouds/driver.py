@@ -141,6 +141,8 @@ class RequestError(Exception):
     def __init__(self, kind: FailureKind, reason: str) -> None:
         super().__init__(reason)
         self.kind = kind
+        self.retry_seconds = 0.0
+        """If set, the pause before each retry, in place of one that grows."""
 
 
 def status_error(status: int, code: str = "", kind: FailureKind | None = None) -> RequestError:

@@ -9,6 +9,7 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
@@ -19,6 +20,7 @@ from google.auth.exceptions import GoogleAuthError
 from google.auth.transport import mtls
 from yarl import URL
 
+from hudi_flight_engine.runtime.threads import start_task
 from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 from hudi_flight_engine.storage.clouds import driver
 from hudi_flight_engine.storage.clouds.driver import (
@@ -31,6 +33,8 @@ from hudi_flight_engine.storage.clouds.driver import (
 )
 
 _BYTES = "application/octet-stream"
+_REWRITE_RETRY_SECONDS = 0.15
+"""A swap is refused for a second after the last one. A pause that grows would wait for two."""
 _STATUS_LINE = re.compile(rb"^HTTP/[\d.]+ (\d{3})", re.MULTILINE)
 
 
@@ -178,7 +182,9 @@ class GcsDriver:
     ) -> _Reply:
         """Sign and send a request. `missing` is what 404 means, if it cannot be about an object."""
         signed = dict(headers or {})
-        await asyncio.to_thread(self._system.credentials.apply, signed)  # it may fetch a token
+        # It may fetch a token. Unlike asyncio's threads, ours still work while the process exits.
+        sign = partial(self._system.credentials.apply, signed)
+        await asyncio.wrap_future(start_task(sign, "credentials"))
         async with self._session.request(
             method,
             URL(url, encoded=True),
@@ -191,7 +197,10 @@ class GcsDriver:
         if response.status == 404 and missing:
             raise missing
         if response.status >= 300 and response.status != 308:  # 308: send the next part
-            raise driver.status_error(response.status)
+            error = driver.status_error(response.status)
+            if response.status == 429 and "ifGenerationMatch" in url:
+                error.retry_seconds = _REWRITE_RETRY_SECONDS
+            raise error
         return reply
 
 
