@@ -186,12 +186,12 @@ class TableConfig:
         """
         return self.flag(ADOPTED, default=self.flag(CREATED_HERE))
 
-    @property
+    @cached_property
     def hive_style(self) -> bool:
         """Whether partition folders are named `column=value`."""
         return self.flag("hoodie.datasource.write.hive_style_partitioning")
 
-    @property
+    @cached_property
     def url_encoded(self) -> bool:
         return self.flag("hoodie.datasource.write.partitionpath.urlencode")
 

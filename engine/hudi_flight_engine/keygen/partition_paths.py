@@ -258,6 +258,24 @@ def constant_partition_values(
     return pa.table(values)
 
 
+def partition_column(
+    config: TableConfig, schema: pa.Schema, paths: Sequence[str], name: str
+) -> Chunked | None:
+    """Return the value that each of many paths proves for one column, or null if it proves none.
+
+    It is far quicker than `partition_ranges` for each path, but gives up if one cannot be parsed.
+    """
+    types, count = _types_in_paths(config, schema), len(config.partition_by)
+    if name not in types or pa.types.is_floating(data_type := types[name]):
+        return None
+    level, texts = config.partition_by.index(name), []
+    for path in paths:
+        folders = _split_path(path, count)
+        text = _folder_value_text(config, name, data_type, folders[level]) if folders else None
+        texts.append(text if text and text != DEFAULT_PARTITION else None)
+    return _parse_texts(texts, data_type, name)
+
+
 def _range_of_value(value: pa.Scalar[Any]) -> ColumnRange:
     if value.is_valid:
         return ColumnRange(value, value, has_null=False, has_value=True)
@@ -270,22 +288,30 @@ def _range_of_value(value: pa.Scalar[Any]) -> ColumnRange:
 
 def _known_values(config: TableConfig, schema: pa.Schema, path: str) -> dict[str, pa.Scalar[Any]]:
     """Return the partition values that can be read from a path with certainty."""
+    types, values = _types_in_paths(config, schema), {}
+    folders = _split_path(path, len(config.partition_by))
+    for name, folder in zip(config.partition_by, folders, strict=False):
+        text = name in types and _folder_value_text(config, name, types[name], folder)
+        if text == DEFAULT_PARTITION:
+            values[name] = pa.scalar(None, types[name])
+        elif text and (parsed := _parse_texts([text], types[name], name)):
+            values[name] = parsed[0]
+    return values
+
+
+def _types_in_paths(config: TableConfig, schema: pa.Schema) -> dict[str, pa.DataType]:
+    """Return the types of the partition columns whose folders are named after their values."""
     try:
-        tags = level_tags(config)
+        tags = zip(config.partition_by, level_tags(config), strict=True)
     except UnsupportedError:
         return {}
-    folders = [path] if len(tags) == 1 else path.split("/")
-    if not path or len(folders) != len(tags):
-        return {}
-    values = {}
-    for name, tag, folder in zip(config.partition_by, tags, folders, strict=True):
-        data_type = type_at(schema, name)
-        if tag != "SIMPLE" or not data_type:
-            continue
-        text = _folder_value_text(config, name, data_type, folder)
-        if text and (value := _parse_value(text, data_type, name)) is not None:
-            values[name] = value
-    return values
+    return {name: kind for name, tag in tags if tag == "SIMPLE" and (kind := type_at(schema, name))}
+
+
+def _split_path(path: str, num_levels: int) -> list[str]:
+    """Return the folder of each level, or none if the path does not have that many."""
+    folders = [path] if num_levels == 1 else path.split("/")
+    return folders if path and len(folders) == num_levels else []
 
 
 def _folder_value_text(
@@ -297,7 +323,7 @@ def _folder_value_text(
     text = folder.removeprefix(f"{name}=")
     if "/" in text and pa.types.is_date32(data_type):
         return text.replace("/", "-")
-    if re.search(r"\d/\d", text):
+    if "/" in text and re.search(r"\d/\d", text):
         # Spark can turn the dashes of a date string into slashes, and leaves no sign of it.
         return None
     if not config.url_encoded:
@@ -306,16 +332,14 @@ def _folder_value_text(
     return decoded if escape_folder_name(decoded) == text else None
 
 
-def _parse_value(text: str, data_type: pa.DataType, name: str) -> pa.Scalar[Any] | None:
-    """Return the one value that prints as this text, or None."""
-    if text == DEFAULT_PARTITION:
-        return pa.scalar(None, data_type)
+def _parse_texts(texts: Sequence[str | None], data_type: pa.DataType, name: str) -> Chunked | None:
+    """Return the one value that prints as each text. None if there is a text that has none."""
     is_timestamp = pa.types.is_timestamp(data_type)
     if not (has_stable_text(data_type) or is_timestamp or pa.types.is_floating(data_type)):
         return None
     try:
-        column = pa.chunked_array([[text]], pa.string())
+        column = pa.chunked_array([pa.array(texts, pa.string())])
         values = (column.cast(pa.int64()) if is_timestamp else column).cast(data_type)
-        return values[0] if java_text(values, name)[0].as_py() == text else None
+        return values if java_text(values, name).equals(column) else None
     except (pa.ArrowInvalid, InvalidRequestError, UnicodeError):
         return None

@@ -31,7 +31,7 @@ from hudi_flight_engine.arrow.arrays import (
 )
 from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.expr.tree import ColumnRange, Ranges
-from hudi_flight_engine.keygen.partition_paths import partition_ranges
+from hudi_flight_engine.keygen.partition_paths import partition_column, partition_ranges
 from hudi_flight_engine.metadata.column_stats import (
     COUNT,
     HAS_NULL,
@@ -76,6 +76,7 @@ _MAX_KEYS_FOR_RANGES = 100_000
 _KEYS_PER_OPENING = 2
 """Looking up this many keys in the record index costs about as much as opening a small file."""
 _FAN_OUT = 16
+_MANY_PARTITIONS = 64
 
 
 def prune_partitions(
@@ -87,13 +88,16 @@ def prune_partitions(
         return list(partitions)
     if predicate.columns.isdisjoint(top_level_columns(PARTITION_PATH, *config.partition_by)):
         return list(partitions) if predicate.may_match({}) else []
-    layout = repr(config.properties), reader.schema
+    layout, candidates = (repr(config.properties), reader.schema), list(partitions)
+    for name in config.partition_by:
+        if len(candidates) > _MANY_PARTITIONS and tuple(name.split(".")) in predicate.paths:
+            candidates = _narrow_partitions(reader, predicate, candidates, name)
 
     def may_match(partition: str) -> bool:
         parse = partial(_parse_partition_path, reader, partition)
         return predicate.may_match(reader.cache.get(("path", layout, partition), parse).value)
 
-    return list(filter(may_match, partitions))
+    return list(filter(may_match, candidates))
 
 
 def list_matching_slices(
@@ -117,6 +121,25 @@ def prune_slices(
         if groups is not None:
             return [one for one in slices if one.group in groups]
     return prune_by_statistics(reader, predicate, slices)
+
+
+def _narrow_partitions(
+    reader: SnapshotReader, predicate: Predicate, partitions: list[str], name: str
+) -> list[str]:
+    """Rule out many partitions in few tests: sort them by one column, and test whole runs."""
+    values: Any = partition_column(reader.config, reader.schema.arrow, partitions, name)
+    if values is None:
+        return partitions
+    keep, path = to_mask(values.is_null()).copy(), tuple(name.split("."))
+    runs = [np.asarray(pc.sort_indices(values))[: len(values) - values.null_count]]
+    while runs and len(run := runs.pop()):
+        low, high = values[int(run[0])], values[int(run[-1])]
+        if predicate.may_match({path: ColumnRange(low, high, has_null=False, has_value=True)}):
+            if len(run) > _FAN_OUT:
+                runs += np.array_split(run, 2)
+            else:
+                keep[run] = True
+    return [partitions[number] for number in np.flatnonzero(keep)]
 
 
 def _parse_partition_path(reader: SnapshotReader, partition: str) -> CachedValue[Ranges]:

@@ -1,11 +1,16 @@
 """Which files a new server opens for a filter."""
 
 import shutil
+from datetime import date
+from random import Random
 
 import pyarrow as pa
 import pytest
 
 from hudi_flight_engine import Table
+from hudi_flight_engine.expr.clauses import parse_filter
+from hudi_flight_engine.keygen.partition_paths import DEFAULT_PARTITION
+from hudi_flight_engine.read import pruning
 from tests.engine.index.scene import create
 from tests.support.tables import PARTITIONED, counts, read, rows
 from tests.support.watching import ColdTable
@@ -98,3 +103,32 @@ def test_columns_that_changed_are_not_pruned_by_old_statistics(tmp_path, eager):
     table.alter(retype={"c": pa.string()}, drop=["a"])
     table.alter(add={"a": pa.int32()})
     assert (ids("c < '2'"), ids("a IS NULL")) == ([2], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (pa.string(), str),
+        (pa.int64(), str),
+        (pa.date32(), lambda n: str(date.fromordinal(730_000 + n))),
+    ],
+)
+def test_many_partitions_are_ruled_out_in_runs(tmp_path, monkeypatch, kind, text):
+    schema = pa.schema([("id", pa.int64()), ("ts", pa.int64()), ("p", kind)])
+    reader = Table.create(tmp_path, schema, key="id", partition_by="p").scan().plan.reader
+    paths = [f"p={text(n)}" for n in range(-300, 700)] + [f"p={DEFAULT_PARTITION}", "other", ""]
+    parsed, parse = [], pruning.partition_ranges
+    monkeypatch.setattr(pruning, "partition_ranges", lambda *a: parsed.append(a) or parse(*a))
+
+    def prune(condition, paths):
+        return pruning.prune_partitions(reader, parse_filter(condition, schema), paths)
+
+    assert prune(f"p = '{text(5)}'", paths[:-3]) == [f"p={text(5)}"]
+    assert len(parsed) < 40
+    choose = Random(0)
+    for form in ["p < {}", "p >= {} AND p <= {}", "p IN ({}, {})", "p != {}", "p IS NULL"]:
+        for rest in ["", " AND ts = 1", " OR ts = 1"]:
+            values = (f"'{text(choose.randrange(-300, 700))}'" for _ in range(2))
+            condition, some = form.format(*values) + rest, choose.sample(paths, 100) + paths[-3:]
+            some += choose.choice([[], ["p=007"]])
+            assert prune(condition, some) == [one for one in some if prune(condition, [one])]
