@@ -61,7 +61,7 @@ class InflatedLayout:
         self.metadata = pq.read_metadata(pa.BufferReader(_MAGIC + data + trailer))
 
     def open(self, stored: pa.NativeFile) -> pa.NativeFile:
-        """Return the made-up file, for one buffered reading with `metadata`."""
+        """Return the made-up file, for a buffered reading with `metadata`."""
         return pa.PythonFile(_InflatedFile(stored, self._chunks), "r")
 
     def _move_chunk(self, chunk: Struct) -> None:
@@ -73,7 +73,7 @@ class InflatedLayout:
 
 
 class _InflatedFile(io.RawIOBase):
-    """The made-up file. Each column chunk must be read in order, and only once."""
+    """The made-up file. Arrow reads each column chunk in order, but any order gives its bytes."""
 
     def __init__(self, stored: pa.NativeFile, chunks: list[range]) -> None:
         self._stored = stored
@@ -91,9 +91,13 @@ class _InflatedFile(io.RawIOBase):
 
     def read(self, size: int = -1) -> Any:
         number, offset = divmod(self._position, _CHUNK_ADDRESSES)
-        if number not in self._readers:
-            self._readers[number] = _ChunkReader(_inflate_pages(self._stored, self._chunks[number]))
-        data = self._readers[number].read(offset, size)
+        reader = self._readers.get(number)
+        if reader is None or reader.offset > offset:
+            pages = _inflate_pages(self._stored, self._chunks[number])
+            reader = self._readers[number] = _ChunkReader(pages)
+        while reader.offset < offset and reader.read(min(offset - reader.offset, HEADER_BYTES)):
+            pass
+        data = reader.read(size)
         self._position += len(data)
         return data
 
@@ -104,18 +108,16 @@ class _ChunkReader:
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
         self._unread = memoryview(b"")
-        self._offset = 0
+        self.offset = 0
 
-    def read(self, offset: int, size: int) -> bytes | memoryview:
-        if offset != self._offset:
-            raise RuntimeError("Arrow read a column chunk out of order")
+    def read(self, size: int) -> bytes | memoryview:
         parts = []
         while size > len(self._unread) and (piece := next(self._pieces, None)) is not None:
             parts.append(self._unread)
             size, self._unread = size - len(self._unread), memoryview(piece)
         last, self._unread = self._unread[:size], self._unread[size:]
         data = b"".join([*parts, last]) if parts else last
-        self._offset += len(data)
+        self.offset += len(data)
         return data
 
 

@@ -97,6 +97,17 @@ def test_only_large_files_that_are_all_gzip_are_taken(codec, count):
     assert read(data).equals(rows)
 
 
+def test_the_made_up_file_can_be_read_in_any_order():
+    stored = pa.BufferReader(write(random_rows(Random(2), 300), data_page_size=100))
+    layout, random = gzip_pages.InflatedLayout(pq.read_metadata(stored)), Random(0)
+    starts = [number * gzip_pages._CHUNK_ADDRESSES for number in range(3)]
+    chunks = {start: layout.open(stored).read_at(1 << 20, start) for start in starts}
+    file = layout.open(stored)
+    for start in random.choices(starts, k=60):
+        offset, size = random.randrange(len(chunks[start]) + 50), random.randrange(1, 500)
+        assert file.read_at(size, start + offset) == chunks[start][offset : offset + size]
+
+
 def test_a_page_may_be_several_gzip_streams():
     assert gzip_pages._inflate(gzip.compress(b"ab") + gzip.compress(b"c"), 3) == b"abc"
 
