@@ -1,6 +1,7 @@
 """The program's memory and the server's stay apart, even where no wire lies between them."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import duckdb
 import numpy as np
@@ -164,3 +165,14 @@ def test_nested_columns_come_as_over_the_wire(db, wire, name):
         for options in ({"meta_fields": True}, {"limit": 1}, {"limit": 0}, {"filter": "id = 2"}):
             ours, theirs = (one.scan(**options).to_arrow() for one in (table, remote.table(name)))
             assert (ours, str(ours.schema)) == (theirs, str(theirs.schema))
+
+
+def test_a_stream_takes_a_batch_over_the_limit_of_one_message(db, name, monkeypatch):
+    """It is sent in slices, and each would count as the whole of its buffers."""
+    server = db._transport._channel._manager
+    monkeypatch.setattr(server, "settings", replace(server.settings, max_batch_size=4 << 20))
+    rows = pa.table({"n": np.arange(6000), "text": ["x" * 1000] * 6000})
+    table = db.create_table(name, rows.schema, key="n")
+    with table.stream("writer") as stream:
+        stream.write(rows)
+    assert table.scan().to_arrow().sort_by("n")["n"].equals(rows["n"])

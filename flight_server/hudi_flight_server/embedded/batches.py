@@ -1,4 +1,4 @@
-"""Handing a program batches whose memory may be that of the server's cache."""
+"""Passing batches between a program and its server, which share their memory."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +9,17 @@ from hudi_flight.protocol.ipc import copy_batch
 
 
 def share_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Return a read-only view of a batch, so that nothing done with it changes a later read.
-
-    A batch that is a small part of its buffers is copied, so that it does not keep them alive.
-    """
+    """Return a read-only view of a batch, so that nothing done with it changes a later read."""
     if not batch.schema.equals(schema):
         raise TypeError(f"a batch has the columns {batch.schema}, and its result {schema}")
-    if 2 * pa.ipc.get_record_batch_size(batch) < batch.get_total_buffer_size():
-        batch = copy_batch(batch)
-    exported: Any = _ExportedBatch(batch, schema)
+    exported: Any = _ExportedBatch(trim_buffers(batch), schema)
     return pa.record_batch(exported)
+
+
+def trim_buffers(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Copy a batch that is a small part of its buffers, which it would keep alive and count as."""
+    is_small_part = 2 * pa.ipc.get_record_batch_size(batch) < batch.get_total_buffer_size()
+    return copy_batch(batch) if is_small_part else batch
 
 
 @dataclass

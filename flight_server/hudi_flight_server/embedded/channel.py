@@ -31,7 +31,7 @@ from hudi_flight_server.core.follow import Follower
 from hudi_flight_server.core.manager import SessionManager
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload, UploadMessage
-from hudi_flight_server.embedded.batches import share_batch
+from hudi_flight_server.embedded.batches import share_batch, trim_buffers
 from hudi_flight_server.embedded.call import EmbeddedCall
 from hudi_flight_server.settings import SettingError, Settings
 
@@ -284,7 +284,8 @@ class _EmbeddedUpload:
     schema: pa.Schema
 
     def send(self, batch: pa.RecordBatch | None, metadata: PutMetadata) -> None:
-        self.call.send(UploadMessage(batch, metadata.encode()))
+        rows = None if batch is None else trim_buffers(batch)
+        self.call.send(UploadMessage(rows, metadata.encode()))
 
     def read_reply(self) -> dict[str, Any] | None:
         reply = self.call.receive()
