@@ -106,7 +106,8 @@ class _Entry:
 
     def __init__(self, rows: pa.Table, held: Mask | None) -> None:
         self.rows = rows
-        self.held = None if held is None else held.copy()  # a view would keep the whole file's
+        self._held_bytes = b"" if held is None else held.tobytes()  # a view would keep the file's
+        self.held = None if held is None else np.frombuffer(self._held_bytes, np.bool_)
         self._order = rows.column_names
         self.names = frozenset(self._order)
         self._left_out = np.empty(0, np.int64) if held is None else np.flatnonzero(~held)
@@ -118,9 +119,7 @@ class _Entry:
 
     def holds_only(self, live: Mask | None) -> bool:
         """Whether it has these rows and no others."""
-        if self.held is None or live is None:
-            return self.held is live
-        return self.held.tobytes() == live.tobytes()  # numpy would give up the GIL, twice
+        return self._held_bytes == (b"" if live is None else live.tobytes())
 
     def holds_positions(self, positions: Indices) -> bool:
         return self.held is None or bool(self.held[positions].all())
