@@ -86,3 +86,10 @@ def test_a_read_can_be_abandoned(db, name):
 def test_a_read_of_no_columns_counts_its_rows(table, filter, count):
     assert table.scan(columns=[], filter=filter).to_arrow().num_rows == count
     assert sum(map(len, table.scan(columns=[], filter=filter).to_batches())) == count
+
+
+@pytest.mark.parametrize("value", ["union_value(n := id)", "[{'u': union_value(n := id)}]"])
+def test_an_empty_sql_result_may_have_a_union_column(db, table, value):
+    text = f"SELECT {value} AS v FROM {table.name} WHERE id > "
+    some, none = (db.sql(text + least).read_all() for least in "09")
+    assert (some.num_rows, none.num_rows, none.schema) == (3, 0, some.schema)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import duckdb
 import pyarrow as pa
 
+from hudi_flight.protocol.ipc import empty_batch
 from hudi_flight_engine.spi import MemoryBudget, ScanSplit, decoded_type, replace_infinities
 from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewrite_casts
@@ -114,7 +115,7 @@ def _fetch_result(
             columns = [replace_infinities(column) for column in batch.columns]
             yield pa.RecordBatch.from_arrays(columns, schema=schema)
         if is_empty:
-            yield pa.RecordBatch.from_pylist([], schema)
+            yield empty_batch(schema)
 
 
 def _estimate_memory(query: ResolvedQuery, memory: MemoryBudget) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from typing import Any
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight.protocol.ipc import check_utf8_names
+from hudi_flight.protocol.ipc import check_utf8_names, empty_batch
 from hudi_flight.protocol.requests import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
@@ -209,7 +209,7 @@ def _read_ticket(
 ) -> Generator[pa.RecordBatch, None, None]:
     """Yield at least one batch. Whatever the ticket says, only a query runs."""
     if not ticket.sql:
-        yield from ticket.rows.to_batches() or [pa.RecordBatch.from_pylist([], ticket.rows.schema)]
+        yield from ticket.rows.to_batches() or [empty_batch(ticket.rows.schema)]
         return
     tree = _parse_handle(execution.tables.session, ticket)
     if not is_query(tree):

@@ -41,7 +41,9 @@ def _split_by_bytes(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 def _is_mostly_view_data(batch: pa.RecordBatch) -> bool:
     """Whether slicing would not help: a view array sends all its text with every slice."""
-    views = batch.select([n for n, field in enumerate(batch.schema) if _has_views(field.type)])
+    if not (columns := [n for n, kind in enumerate(batch.schema.types) if _has_views(kind)]):
+        return False
+    views = batch.select(columns)
     ends = views.slice(0, 1), views.slice(batch.num_rows - 1)
     return min(map(pa.ipc.get_record_batch_size, ends)) > _TARGET_BYTES // 2
 
@@ -54,6 +56,11 @@ def _has_views(kind: pa.DataType) -> bool:
 
 def _slice_by_rows(batch: pa.RecordBatch, rows: int) -> Iterator[pa.RecordBatch]:
     return (batch.slice(offset, rows) for offset in range(0, batch.num_rows, rows))
+
+
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    """Make a batch with no rows. `from_pylist` and `empty_table` fail for a union column."""
+    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
 
 
 def copy_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
