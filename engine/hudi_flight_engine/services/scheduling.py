@@ -68,7 +68,8 @@ from hudi_flight_engine.write.recovery import FailedWriteCleaner, run_service, w
 _IDLE_SECONDS = 300
 """The longest time between rounds. History expires, and servers die, with no write to say so."""
 _RETRY_SECONDS = 10
-_LOCAL_REST_SECONDS, _REMOTE_REST_SECONDS = 0.05, 1.0
+_LOCAL_REST_SECONDS, _REMOTE_REST_SECONDS = 0.25, 1.0
+"""The least rest. A round that archives costs as much as several small commits."""
 _REST_PER_WORK = 2
 """A rest is this many times as long as the work, which leaves writers two thirds of the time."""
 _COMPACTION_BYTES_PER_WORKER = 128 * MIB
