@@ -180,7 +180,8 @@ def with_columns(rows: pa.Table, values: Mapping[str, AnyArray]) -> pa.Table:
 
 def to_mask(values: AnyArray) -> Mask:
     """Convert booleans to a numpy mask, in which null is false."""
-    return np.asarray(pc.fill_null(values, pa.scalar(False)), dtype=np.bool_)
+    filled = pc.fill_null(values, pa.scalar(False)) if values.null_count else values
+    return np.asarray(filled, dtype=np.bool_)
 
 
 def min_max(values: AnyArray) -> tuple[Any, Any]:

@@ -157,7 +157,8 @@ def _rank_column(column: pa.ChunkedArray[Any]) -> Indices:
     if pa.types.is_date(column.type):
         column = column.cast(pa.int32())
     if pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type):
-        ranks = np.asarray(pc.fill_null(column.cast(pa.int64()), pa.scalar(0)))
+        numbers = column if column.type == pa.int64() else column.cast(pa.int64())
+        ranks = np.asarray(pc.fill_null(numbers, pa.scalar(0)) if column.null_count else numbers)
     else:
         ranks = np.asarray(pc.rank(column, tiebreaker="dense")).astype(np.int64)
     if column.null_count:

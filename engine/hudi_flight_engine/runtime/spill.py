@@ -123,22 +123,23 @@ class RowPicker:
 
     def __init__(self, rows: pa.Table, chunk_bytes: int = PICKED_CHUNK_BYTES) -> None:
         self._rows = rows
-        size = count_bytes(rows)
-        self._row_bytes = max(1.0, size / max(1, rows.num_rows))
-        self._chunk_rows = max(1, int(chunk_bytes / self._row_bytes))
-        self._is_small = size <= _SMALL_TABLE_BYTES
+        self._chunk_bytes = chunk_bytes
+        self._row_bytes = 0.0
         self._picked: list[Indices] = []
         self._num_picked = 0
         self._copied: pa.Table | None = None
 
     def __call__(self, indices: Indices) -> RowSet:
-        count = -(-len(indices) // self._chunk_rows)
-        parts = np.array_split(indices, count) if count > 1 else [indices] * count
+        if len(indices) == 0:
+            return RowSet()
+        self._row_bytes = self._row_bytes or max(1.0, count_bytes(self._rows) / len(self._rows))
+        count = -(-len(indices) // max(1, int(self._chunk_bytes / self._row_bytes)))
+        parts = np.array_split(indices, count) if count > 1 else [indices]
         return RowSet(tuple(map(self._pick_chunk, parts)))
 
     def _pick_chunk(self, indices: Indices) -> RowChunk:
         count, load = len(indices), partial(take, self._rows, indices)
-        if self._is_small:
+        if self._row_bytes * self._rows.num_rows <= _SMALL_TABLE_BYTES:
             load = partial(self._slice_picked, self._num_picked, count)
             self._picked.append(indices)
             self._num_picked += count
