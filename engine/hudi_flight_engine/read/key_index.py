@@ -21,11 +21,11 @@ from itertools import count
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from hudi_flight_engine.arrow.arrays import (
     AnyArray,
     Indices,
-    Mask,
     min_max,
     take,
     to_mask,
@@ -43,6 +43,8 @@ from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 
 PositionPairs = tuple[Indices, Indices]
 """Two arrays of equal length: the positions of equal keys on the one side and on the other."""
+Bitmap = NDArray[np.uint8]
+"""A bit for each of many equal ranges of hashes, which is set if a run has a hash there."""
 
 _FEW_KEYS = 2000
 """Up to this many, keys are worth testing one by one against ranges and Bloom filters."""
@@ -50,9 +52,10 @@ _ENTRY_BYTES = 64
 _MAX_BLOOM_PROBES = 16
 """A Bloom filter spares reading the keys, but once they are read, they answer faster."""
 _BITMAP_SLOTS_PER_KEY = 16
-_MAX_BITMAP_BITS = 24
+_MAX_KEPT_BYTES = 64 << 10
+"""Up to this size of its blocks, a run outlives the next one, for readers of the commit before."""
 
-_HASH, _ORDER = "hash", "order"
+_HASH, _ORDER, _BITMAP = "hash", "order", "bitmap"
 _NO_PAIRS: PositionPairs = np.empty(0, np.int64), np.empty(0, np.int64)
 
 
@@ -71,6 +74,9 @@ class KeyRun:
         """In ascending order."""
         self.order = np.asarray(table[_ORDER])
         """For each hash, the position of its key."""
+        if len(self) > _FEW_KEYS and _BITMAP in table.schema.names:
+            self.versions = self.versions.drop_columns(_BITMAP)
+            self._bitmap = np.asarray(table[_BITMAP]).view(np.uint8)
 
     @classmethod
     def from_keys(cls, keys: AnyArray) -> KeyRun:
@@ -91,9 +97,9 @@ class KeyRun:
         if len(other) == 1 and not self._has_hash(other.hashes[0]):
             return _NO_PAIRS
         if len(self) <= len(other):
-            ours, theirs = find_equal_hashes(self.hashes, other.hashes)
+            ours, theirs = other._find_hashes(self.hashes)
         else:
-            theirs, ours = find_equal_hashes(other.hashes, self.hashes)
+            theirs, ours = self._find_hashes(other.hashes)
         return self.order[ours], other.order[theirs]
 
     def matches_in(self, keys: AnyArray) -> PositionPairs:
@@ -102,7 +108,7 @@ class KeyRun:
         Returns their positions, ascending, and ours.
         """
         hashes = hash_strings(keys)
-        candidates = np.flatnonzero(self._bitmap[self._bitmap_slots(hashes)])
+        candidates = self._find_candidates(hashes)
         candidates = candidates[np.argsort(hashes[candidates])]
         theirs, ours = find_equal_hashes(hashes[candidates], self.hashes)
         return _keep_equal_keys(keys, candidates[theirs], self.versions[KEY], self.order[ours])
@@ -132,18 +138,21 @@ class KeyRun:
         return sorted(map(str, self.versions[KEY].drop_null().to_pylist()))
 
     @cached_property
-    def _bitmap(self) -> Mask:
-        """Marks the leading bits of our hashes, which spares most absent keys a binary search."""
-        bitmap = np.zeros(1 << self._bitmap_bits, np.bool_)
-        bitmap[self._bitmap_slots(self.hashes)] = True
-        return bitmap
+    def _bitmap(self) -> Bitmap:
+        return _build_bitmap(self.hashes)
 
-    @property
-    def _bitmap_bits(self) -> int:
-        return min(_MAX_BITMAP_BITS, (len(self) * _BITMAP_SLOTS_PER_KEY + 1).bit_length())
+    def _find_candidates(self, hashes: Hashes) -> Indices:
+        """Return the positions of the hashes that we may have. One absent hash in 16 passes."""
+        slots = _bitmap_slots(hashes, 8 * len(self._bitmap))
+        return np.flatnonzero(self._bitmap.take(slots >> 3) >> (slots & 7) & 1)
 
-    def _bitmap_slots(self, hashes: Hashes) -> Indices:
-        return (hashes >> np.uint64(64 - self._bitmap_bits)).view(np.int64)
+    def _find_hashes(self, sought: Hashes) -> PositionPairs:
+        """Like `find_equal_hashes` among our hashes, but spare most absent ones the search."""
+        if len(sought) <= _FEW_KEYS:
+            return find_equal_hashes(sought, self.hashes)
+        candidates = self._find_candidates(sought)
+        theirs, ours = find_equal_hashes(sought[candidates], self.hashes)
+        return candidates[theirs], ours
 
 
 class KeySelection(KeyRun):
@@ -163,11 +172,29 @@ def hash_keys(versions: pa.Table) -> Hashes:
 
 
 def _add_sorted_hashes(versions: pa.Table) -> pa.Table:
-    """Append the keys' hashes in sorted order, and the position that each hash came from."""
+    """Append the keys' hashes in sorted order, and the position that each hash came from.
+
+    Many keys also get their bitmap, as a column of 16 bits a row.
+    """
     versions = versions.combine_chunks()
     hashes, order = _sort_hashes(hash_keys(versions))
     with_hashes = versions.append_column(_HASH, pa.array(hashes))
+    if len(hashes) > _FEW_KEYS:
+        bitmap = _build_bitmap(hashes).view(np.uint16)
+        with_hashes = with_hashes.append_column(_BITMAP, pa.array(bitmap))
     return with_hashes.append_column(_ORDER, pa.array(order.astype(np.uint32)))
+
+
+def _build_bitmap(hashes: Hashes) -> Bitmap:
+    is_set = np.zeros(_BITMAP_SLOTS_PER_KEY * max(1, len(hashes)), np.bool_)
+    is_set[_bitmap_slots(hashes, len(is_set))] = True
+    return np.packbits(is_set, bitorder="little")
+
+
+def _bitmap_slots(hashes: Hashes, num_slots: int) -> Indices:
+    """Scale the hashes down, keeping their order, so that sorted ones go through memory once."""
+    half = np.uint64(32)
+    return ((hashes >> half) * np.uint64(num_slots) >> half).view(np.int64)
 
 
 def _sort_hashes(hashes: Hashes) -> tuple[Hashes, Indices]:
@@ -373,8 +400,10 @@ def _collect_versions(reader: SnapshotReader, blocks: Sequence[LogFileBlock]) ->
         return
     middle = len(blocks) // 2
     for half in blocks[:middle], blocks[middle:]:
-        if reader.cache.has(_log_run_key(reader, half)):
+        if reader.cache.has(key := _log_run_key(reader, half)):
             yield _get_log_run(reader, half).versions
+            if _size_of(half) > _MAX_KEPT_BYTES:
+                reader.cache.evict(key)
         else:
             yield from _collect_versions(reader, half)
 

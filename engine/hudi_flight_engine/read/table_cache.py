@@ -80,6 +80,9 @@ class TableCache:
         cache, family = self._memory.choose_cache(key, size), self._file_family(file)
         return cache.get(key, load, family, wrap, file.path)
 
+    def evict(self, key: Hashable) -> None:
+        self._memory.evict((self._incarnation, key))
+
     def find_decoded(self, key: Hashable) -> tuple[Any, int]:
         """Return cached decoded columns or None, and when they were last asked for."""
         return self._cache.decoded.find((self._incarnation, key))

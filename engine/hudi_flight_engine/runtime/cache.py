@@ -360,6 +360,9 @@ class SpillCache:
     def sources(self, owner: object) -> set[str]:
         return {one.source for key, one in self._files.items() if _is_owned_by(key, owner)}
 
+    def evict(self, key: Hashable) -> None:
+        self._files.evict(key)
+
     def evict_sources(self, owner: object, sources: Container[str]) -> None:
         for key, one in self._files.items():
             if _is_owned_by(key, owner) and one.source in sources:

@@ -161,14 +161,23 @@ class MemoryBudget:
             self._add_reserved(-size)
 
     def choose_cache(self, key: Hashable, size: int) -> Cache | SpillCache:
-        """Return the cache for a table of about this size: in memory while there is room."""
-        fits = size < self.step_bytes // _STEPS_PER_BUDGET or self.cache.has_room(size)
+        """Return the cache for a table of about this size: in memory while there is room.
+
+        A large one leaves a step free, or the next small entries would push out one like it.
+        """
+        is_small = size < self.step_bytes // _STEPS_PER_BUDGET
+        fits = is_small or self.cache.has_room(size + self.step_bytes)
         if key in self.cache or (fits and key not in self.spill_cache):
             return self.cache
         return self.spill_cache
 
     def is_cached(self, key: Hashable) -> bool:
         return key in self.cache or key in self.spill_cache
+
+    def evict(self, key: Hashable) -> None:
+        """Drop one cache entry, in memory or on disk."""
+        self.cache.evict(key)
+        self.spill_cache.evict(key)
 
     def evict_owner(self, owner: object) -> None:
         """Drop what is cached for one table, in memory and on disk."""

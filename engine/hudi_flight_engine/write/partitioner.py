@@ -38,6 +38,8 @@ from hudi_flight_engine.write.plan import (
 
 SMALL_GROUPS_WITH_LOGS = 4
 """How many a partition may collect before new rows join one, which merges its logs early."""
+_BULK_SHARE = 1 / 8
+"""New rows of this share of the small file limit join one at once, as few rewrites fill it."""
 
 _CHUNK_BYTES_PER_COLUMN = 64 << 10
 """Each column of a chunk has a fixed cost, so the chunks of a wide table are larger."""
@@ -70,6 +72,9 @@ def assign_file_groups(target: WriteTarget, tagged: TaggedBatch) -> WritePlan:
     touched = np.flatnonzero(receives_row | loses_row)
     for number, members in group_positions(locations.slice_numbers[touched]):
         pairs = touched[members]
+        rewrite = not target.config.merge_on_read or bool(needs_rewrite[pairs].any())
+        if not rewrite:  # a log block has this order, so its rows are copied only once
+            pairs = pairs[locations.positions[pairs].argsort(kind="stable")]
         current = locations.found.slices[number]
         edit = FileGroupEdit(
             *current.group,
@@ -77,7 +82,7 @@ def assign_file_groups(target: WriteTarget, tagged: TaggedBatch) -> WritePlan:
             inserts=pick(locations.rows[pairs[receives_row[pairs] & ~is_live[pairs]]]),
             updates=pick(locations.rows[pairs[receives_row[pairs] & is_live[pairs]]]),
             removals=pick_stored(locations.live_versions[pairs[loses_row[pairs]]]),
-            rewrite=not target.config.merge_on_read or bool(needs_rewrite[pairs].any()),
+            rewrite=rewrite,
         )
         edits.append(edit)
 
@@ -172,7 +177,7 @@ class _InsertAssigner:
         """Add few rows to a small file group, or split them into new groups of limited size."""
         config = self.target.config
         size = rows.nbytes  # it stands in for the size on disk, which is nearly always less
-        small = self._small_group(partition) if size < config.small_file_bytes else None
+        small = self._small_group(partition, size) if size < config.small_file_bytes else None
         if small and small.size + size <= config.max_file_bytes:
             self._add(FileGroupEdit(*small.group, small, rows))
             return
@@ -190,7 +195,7 @@ class _InsertAssigner:
             FileGroupEdit(partition, bucket_file_id(bucket, self.target.new_file_id()), None, rows)
         )
 
-    def _small_group(self, partition: str) -> FileSlice | None:
+    def _small_group(self, partition: str, new_bytes: int) -> FileSlice | None:
         """Choose the file group that is cheapest to rewrite, if any is cheap."""
         config = self.target.config
         small = [one for one in self._slices(partition) if one.size < config.small_file_bytes]
@@ -202,8 +207,11 @@ class _InsertAssigner:
 
         choices = [one for one in free if not stays_in_logs(one)]
         may_merge = not config.captures_changes and not config.merge_rules.java_merger
-        if not choices and may_merge and len(small) >= SMALL_GROUPS_WITH_LOGS:
-            choices = free
+        if not choices and may_merge:
+            is_crowded = len(small) >= SMALL_GROUPS_WITH_LOGS
+            choices = (
+                free if is_crowded or new_bytes >= config.small_file_bytes * _BULK_SHARE else []
+            )
         return min(choices, key=lambda one: (one.group not in self.edits, one.size), default=None)
 
     def _slices(self, partition: str) -> list[FileSlice]:

@@ -104,6 +104,28 @@ def test_a_long_log_has_few_runs_and_each_commit_builds_one(tmp_path, monkeypatc
     assert table.upsert(rows((1, 12, "late"))).num_updates == 0
 
 
+@pytest.mark.parametrize("has_room", [False, True])
+def test_large_runs_give_way_to_the_run_that_joins_them(tmp_path, monkeypatch, has_room):
+    with Runtime(memory_limit=16 << 20) as runtime:
+        monkeypatch.setattr(runtime.memory.cache, "has_room", lambda _: has_room)
+        table, data = create(tmp_path, runtime=runtime), shuffled(6000)
+        table.append(data)
+        for _ in range(3):
+            assert table.upsert(data).num_updates == 6000
+        entries = runtime.memory.cache.items() + runtime.memory.spill_cache._files.items()
+        assert sum(key[0] == "keys" for (_, key), _ in entries) == 2  # the base file, and two logs
+
+
+@pytest.mark.parametrize("count", [1, 2000, 2001, 9000])
+def test_the_bitmap_lets_every_stored_key_pass(count):
+    numbers = np.random.default_rng(count).integers(0, 12_000, 5000 + count)
+    ours, theirs = numbers[:count], numbers[count:]
+    run, sought = (KeyRun.from_keys(pa.array(one).cast("string")) for one in (ours, theirs))
+    expected = np.argwhere(ours[:, None] == theirs).tolist()
+    assert sorted(np.column_stack(run.matches(sought)).tolist()) == expected
+    assert run.versions.num_columns == 1
+
+
 def test_a_read_by_key_decodes_one_row_group_and_an_incremental_read_none(tmp_path):
     table, data = create(tmp_path), shuffled(40_000)
     loaded = table.append(data)

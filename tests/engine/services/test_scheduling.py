@@ -100,6 +100,15 @@ def test_new_rows_start_no_more_groups_while_the_others_are_compacted(tmp_path):
     assert read(table) == [(id, 2, "v") for id in range(6)]
 
 
+@pytest.mark.parametrize(("num_new", "num_groups"), [(1, 2), (500, 1)])
+def test_only_many_new_rows_join_a_small_group_that_has_logs(tmp_path, num_new, num_groups):
+    table = create(tmp_path, properties={"hoodie.parquet.small.file.limit": "40000"})
+    table.append(rows((0, 0, "v")))
+    table.upsert(rows(*((id, 1, "v") for id in range(1 + num_new))))
+    assert len(table.file_slices()) == num_groups
+    assert sorted(read(table)) == [(id, 1, "v") for id in range(1 + num_new)]
+
+
 def test_a_crowd_of_small_files_is_clustered(tmp_path, runtime):
     writer = create(tmp_path, properties={"hoodie.parquet.max.file.size": "1"})
     writer.append(rows(*((id, 0, "v") for id in range(MAX_SMALL_GROUPS))))
