@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from operator import attrgetter
 
@@ -23,6 +23,7 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import Indices, take, type_at
+from hudi_flight_engine.config.table_config import MergeRules
 from hudi_flight_engine.format.log_blocks import (
     BlockType,
     Header,
@@ -34,6 +35,7 @@ from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.merger import NONE, marker_columns
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.read.table_cache import CachedValue
+from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 
 POSITION = "the position"
@@ -62,11 +64,12 @@ def sort_by_position(rows: pa.Table) -> tuple[pa.Table, Indices | None]:
     The positions are None unless each entry has one of its own.
     """
     positions, rows = positions_of(rows), rows.drop_columns(POSITION)
+    if positions[0] != NONE and _is_ascending(positions):
+        return rows, positions
     if positions.min() == NONE:
         return rows, None
-    if not _is_ascending(positions):
-        order = np.argsort(positions)
-        rows, positions = take(rows.combine_chunks(), order), positions[order]
+    order = positions.argsort()
+    rows, positions = take(rows.combine_chunks(), order), positions[order]
     return rows, positions if _is_ascending(positions) else None
 
 
@@ -153,10 +156,16 @@ def _list_seeds(
 
 
 def _start_seed(reader: SnapshotReader, base: BaseFile) -> int:
-    rules, schema = reader.config.merge_rules, reader.schema.arrow
-    ordering = [f"{name}:{type_at(schema, name)}" for name in reader.ordering]
-    markers = [*marker_columns(rules, schema), *(rules.delete_marker or ())]
-    return _extend_seed(0, " ".join([str(base.name), *ordering, *markers, ""]))
+    rules = _describe_rules(reader.config.merge_rules, reader.schema, reader.ordering)
+    return _extend_seed(0, f"{base.name} {rules}")
+
+
+@lru_cache(maxsize=64)
+def _describe_rules(rules: MergeRules, schema: TableSchema, ordering: tuple[str, ...]) -> str:
+    types = [f"{name}:{type_at(schema.arrow, name)}" for name in ordering]
+    return " ".join(
+        [*types, *marker_columns(rules, schema.arrow), *(rules.delete_marker or ()), ""]
+    )
 
 
 def _extend_seed(seed: int, text: str) -> int:

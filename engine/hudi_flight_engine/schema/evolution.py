@@ -87,6 +87,8 @@ def evolve_schema(
     columns. Otherwise an unknown column is refused, or dropped with `drop_unknown`. Whether a leaf
     of another type can be stored depends on its values, so `coerce_rows` decides that.
     """
+    if incoming == schema.arrow:
+        return ReconciledSchema(schema)
     ignored = {*META_COLUMNS, IS_DELETED} - schema.row.by_name.keys()
     sent = pa.struct([column for column in incoming if column.name not in ignored])
     reconciler = _Reconciler(merge, drop_unknown, protected, allow_on_read)

@@ -46,6 +46,8 @@ _ROW_OPERATIONS = ("append", "upsert", "delete", "overwrite", "overwrite_table")
 _SHORT_ARRAY_ROWS = 8192
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_STRING_LABELS = {one.id: "text" if one in _TEXT else "bytes" for one in (*_TEXT, *_BYTES)}
+_VIEW_IDS = (pa.string_view().id, pa.binary_view().id)
 
 ACTION = "the action"
 """The column that holds a row's `RowAction`. No column of a table has a space in its name."""
@@ -475,7 +477,7 @@ class RowDigest:
         self._num_rows += rows.num_rows
         for name, column in zip(self._names, rows.columns, strict=True):
             # Copying short arrays of numbers costs less than hashing each on its own.
-            is_short = len(column) < _SHORT_ARRAY_ROWS * column.num_chunks
+            is_short = column.num_chunks > 1 and len(column) < _SHORT_ARRAY_ROWS * column.num_chunks
             joins = is_short and pa.types.is_primitive(column.type)
             for values in [single_chunk(column)] if joins else column.chunks:
                 self._add_values((name,), values)
@@ -498,8 +500,8 @@ class RowDigest:
 
     def _add_present(self, path: tuple[str, ...], values: Any) -> None:
         kind = values.type
-        if kind in _TEXT or kind in _BYTES:
-            self._add_strings((*path, "text" if kind in _TEXT else "bytes"), values)
+        if label := _STRING_LABELS.get(kind.id):
+            self._add_strings((*path, label), values)
         elif isinstance(kind, LIST_TYPES):
             lengths = values.value_lengths().to_numpy().astype(np.int32, copy=False)
             self._hashes[*path, "lengths"].update(lengths.data)
@@ -522,7 +524,8 @@ class RowDigest:
         _, offset_buffer, text = values.buffers()
         width = 4 if is_small else 8
         offsets = np.frombuffer(offset_buffer, f"i{width}", len(values) + 1, width * values.offset)
-        self._hashes[*path, "lengths"].update(np.diff(offsets).astype(np.int32, copy=False).data)
+        lengths = (offsets[1:] - offsets[:-1]).astype(np.int32, copy=False)
+        self._hashes[*path, "lengths"].update(lengths.data)
         self._hashes[path].update(memoryview(text or b"")[offsets[0] : offsets[-1]])
 
 
@@ -537,6 +540,6 @@ def _decoded(values: Any) -> Any:
         return _decoded(pc.call_function("run_end_decode", [values]))
     if isinstance(kind, pa.MapType):
         return values.view(pa.list_(kind.field(0)))
-    if kind in (pa.string_view(), pa.binary_view()):
+    if kind.id in _VIEW_IDS:
         return values.cast(pa.large_string() if kind in _TEXT else pa.large_binary())
     return values
