@@ -10,8 +10,10 @@ import re
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -76,6 +78,7 @@ class StoreConnection:
         with self._starting:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
+                loop.set_default_executor(_EngineThreads())
                 start_task(loop.run_forever, "store")
                 atexit.register(self._close_at_exit)
                 self._loop = loop
@@ -165,6 +168,16 @@ class StoreConnection:
             with suppress(Exception):  # the process is ending
                 await self._current.driver.close()
             self._current = None
+
+
+class _EngineThreads(ThreadPoolExecutor):
+    """Runs a loop's blocking calls on the engine's threads. asyncio takes no other base class.
+
+    Its own threads stop before the process exits, when a lock may have yet to be released.
+    """
+
+    def submit(self, work: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        return start_task(partial(work, *args, **kwargs), "store-call")
 
 
 @dataclass(eq=False)

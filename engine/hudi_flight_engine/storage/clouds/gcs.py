@@ -9,7 +9,6 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
@@ -20,7 +19,6 @@ from google.auth.exceptions import GoogleAuthError
 from google.auth.transport import mtls
 from yarl import URL
 
-from hudi_flight_engine.runtime.threads import start_task
 from hudi_flight_engine.storage.base import ByteRange, TaggedBytes
 from hudi_flight_engine.storage.clouds import driver
 from hudi_flight_engine.storage.clouds.driver import (
@@ -182,9 +180,7 @@ class GcsDriver:
     ) -> _Reply:
         """Sign and send a request. `missing` is what 404 means, if it cannot be about an object."""
         signed = dict(headers or {})
-        # It may fetch a token. Unlike asyncio's threads, ours still work while the process exits.
-        sign = partial(self._system.credentials.apply, signed)
-        await asyncio.wrap_future(start_task(sign, "credentials"))
+        await asyncio.to_thread(self._system.credentials.apply, signed)  # it may fetch a token
         async with self._session.request(
             method,
             URL(url, encoded=True),
