@@ -10,14 +10,16 @@ from math import prod
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import AnyArray, top_level_columns
+from hudi_flight_engine.arrow.arrays import AnyArray, Indices, top_level_columns
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.keygen.generator import KeyFormat
 from hudi_flight_engine.read.decoder import LogFileBlock
 from hudi_flight_engine.read.key_index import KeyRun, is_indexed
 from hudi_flight_engine.read.key_list import KeyList
+from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.read.table_cache import CachedValue
 from hudi_flight_engine.runtime.cache import cached_property
@@ -59,6 +61,19 @@ class KeyFilter:
     def keys(self) -> KeyRun:
         """The distinct record keys."""
         return KeyRun.from_keys(self.record_keys.unique())
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The columns that `find` needs."""
+        return top_level_columns(*self.forms[0].fields) if self.forms else [RECORD_KEY]
+
+    def find(self, rows: pa.Table) -> Indices:
+        """Return the positions of the rows that have the keys, going by the filter's columns."""
+        stored = self.forms[0].format(rows, False) if self.forms else rows[RECORD_KEY]
+        sought = self.keys.versions[KEY]
+        # For one key, comparing takes a third of the time of hashing.
+        matches = pc.equal(stored, sought[0]) if len(sought) == 1 else pc.is_in(stored, sought)
+        return np.asarray(pc.indices_nonzero(matches), np.int64)
 
     def choose_keys(self, reader: SnapshotReader, file_slice: FileSlice) -> KeyRun | None:
         """Return the keys to look up in a slice, or None if it should or must be scanned."""

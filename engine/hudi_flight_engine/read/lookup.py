@@ -1,8 +1,8 @@
 """The look-up, which reads the rows of given keys: snapshot, keys, locate, take.
 
 It serves `Table.get`, and any snapshot read whose filter names keys. In a slice that has a
-`SliceIndex`, it goes straight to the rows. The other slices are pruned and merged as a scan does
-it, so a look-up with empty caches opens no more than a scan would.
+`SliceIndex`, it goes straight to the rows. The other slices are pruned as for a scan, and then
+searched (see `key_search`).
 """
 
 from __future__ import annotations
@@ -19,13 +19,16 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.arrow.arrays import consolidate, count_bytes, take
-from hudi_flight_engine.arrow.binary import hash_strings
+from hudi_flight_engine.arrow.binary import Hashes, hash_strings
 from hudi_flight_engine.errors import TooLargeError
 from hudi_flight_engine.expr.clauses import Predicate
-from hudi_flight_engine.read.column_cache import CachedRows, open_base_rows, read_block_positions
+from hudi_flight_engine.read.column_cache import is_cached, open_base_rows, read_block_positions
 from hudi_flight_engine.read.decoder import LogFileBlock
+from hudi_flight_engine.read.file_group_reader import merges_by_column, open_slice
 from hudi_flight_engine.read.key_filter import KeyFilter
+from hudi_flight_engine.read.key_index import is_cheap_look_up
 from hudi_flight_engine.read.key_list import KeyList
+from hudi_flight_engine.read.key_search import search_slice
 from hudi_flight_engine.read.plan import LatestReader, ScanPlan, ScanRequest, bind_request
 from hudi_flight_engine.read.pruning import prune_partitions, prune_slices
 from hudi_flight_engine.read.scan import Scan, scan_plan
@@ -36,13 +39,14 @@ from hudi_flight_engine.read.slice_index import (
     is_index_due,
     update_index,
 )
-from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.columns import nulls
-from hudi_flight_engine.timeline.file_system_view import FileSlice
+from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.state import TableState
 
 Tables = Generator[pa.Table, None, None]
+Piece = Iterator[pa.Table]
+_SliceWithIndex = tuple[FileSlice, SliceIndex | None]
 
 _JOINED_BYTES = 1 << 20
 _PIECE_BYTES = 4 << 20
@@ -60,10 +64,7 @@ def open_read(
     plan = bind_request(refresh(), request, runtime, latest)
 
     # 2. Keys: those of a `get`, or the only ones that the filter allows.
-    # The rows of a filter would come in an order that depends on the cache, and so a limit would
-    # not always leave the same ones.
-    filters_by_key = request.query == "snapshot" and request.limit is None and plan.key_filter
-    if request.keys is None and not filters_by_key:
+    if request.keys is None and not (request.query == "snapshot" and plan.key_filter):
         return scan_plan(plan, runtime, refresh)
     partitions = prune_partitions(plan.reader, plan.predicate, plan.list_partitions())
     slices = plan.list_slices(partitions)
@@ -96,7 +97,9 @@ class Lookup(Scan):
         plan, listed = self.plan, self.plan.predicate
         if not isinstance(listed, KeyList):
             with closing(self._find_rows(plan, self._keys)) as found:
-                for rows in _join_small(found, _JOINED_BYTES):
+                # A broken read of a part resumes only if the same batches come again, and which
+                # are joined depends on the cache.
+                for rows in found if plan.request.split else _join_small(found, _JOINED_BYTES):
                     yield _keep_matches(rows, listed).select(plan.columns)
         elif listed.count <= _KEYS_PER_STEP:
             yield from self._get_rows(plan, self._keys, listed)
@@ -125,42 +128,59 @@ class Lookup(Scan):
             yield rows
 
     def _find_rows(self, plan: ScanPlan, keys: KeyFilter | None) -> Tables:
-        """Yield the live rows that have the keys, and perhaps a few others."""
-        runtime, columns, unindexed = self._runtime, plan.columns_to_read, plan.slices
-        if keys:
-            # 3. Locate the keys, in the slices that have an index.
-            indexes, unindexed = self._find_indexes(plan, keys)
-            pieces = _locate(plan.reader, indexes, keys, columns)
+        """Yield the live rows that have the keys, and perhaps a few others.
 
-            # 4. Take the rows. Only decoding them needs the threads, and memory.
-            if all(isinstance(piece, CachedRows) for piece in pieces):
-                yield from chain.from_iterable(pieces)
-            else:
-                storage, is_one = plan.reader.storage, len(pieces) == 1
-                tables = runtime.interleave(pieces, storage, lambda _: _PIECE_BYTES, inline=is_one)
-                with runtime.memory.reserve(self._needed_bytes), closing(tables):
-                    yield from tables
-        if unindexed:  # these are merged for just the keys, or else read and filtered
-            rest = replace(plan, slices=unindexed, columns=columns)
-            yield from Scan(rest, runtime, self._refresh)._read_tables()
+        They come slice by slice, in batches that do not depend on what is cached.
+        """
+        runtime, reader = self._runtime, plan.reader
+        if keys is None:
+            scan = Scan(replace(plan, columns=plan.columns_to_read), runtime, self._refresh)
+            yield from scan._read_tables()
+            return
 
-    def _find_indexes(
-        self, plan: ScanPlan, keys: KeyFilter
-    ) -> tuple[list[SliceIndex], list[FileSlice]]:
-        """Return the indexes of the slices, and the slices that have none and may hold a key."""
+        # 3. Locate the keys in each slice.
+        indexes = self._find_indexes(plan, keys)
+        open_pieces = partial(_open_pieces, plan, keys, _hash_keys(keys))
+        if unindexed := [one for one, index in indexes if index is None]:
+            inline = is_cheap_look_up(reader, len(keys.record_keys), unindexed)
+            opened = runtime.map(open_pieces, indexes, reader.storage, _size_to_open, inline=inline)
+            with runtime.memory.reserve(self._needed_bytes), closing(opened):
+                yield from self._take_rows(chain.from_iterable(opened))
+            return
+        pieces = [piece for one in indexes for piece in open_pieces(one)]
+
+        # 4. Take the rows. Only decoding them needs the threads, and memory.
+        if all(map(is_cached, pieces)):
+            yield from chain.from_iterable(pieces)
+        else:
+            with runtime.memory.reserve(self._needed_bytes):
+                yield from self._take_rows(pieces)
+
+    def _take_rows(self, pieces: Iterable[Piece]) -> Tables:
+        """Yield the rows of the pieces in their order, while the threads decode the next ones."""
+        reader = self.plan.reader
+        start = partial(_read_ahead, max_bytes=reader.batch_bytes // 2)
+        started = self._runtime.map(
+            start, pieces, reader.storage, lambda _: _PIECE_BYTES, is_quick=is_cached
+        )
+        with closing(started):
+            yield from chain.from_iterable(started)
+
+    def _find_indexes(self, plan: ScanPlan, keys: KeyFilter) -> list[_SliceWithIndex]:
+        """Return the slices that may hold a key, each with its index if it has or is due one."""
         reader = plan.reader
         found = [(one, find_index(reader, one, keys)) for one in plan.slices]
-        if unindexed := [one for one, index in found if index is None]:
-            unindexed = prune_slices(reader, keys.predicate, unindexed)
+        if not (unindexed := [one for one, index in found if index is None]):
+            return found
+        unindexed = prune_slices(reader, keys.predicate, unindexed)
+        new: dict[FileGroupId, SliceIndex | None] = dict.fromkeys(one.group for one in unindexed)
         if due := [one for one in unindexed if is_index_due(reader, one, keys)]:
             update = partial(update_index, reader, keys=keys)
             size = attrgetter("size")
             updated = self._runtime.map(update, due, reader.storage, size, inline=len(due) == 1)
             with self._runtime.memory.reserve(self._needed_bytes), closing(updated):
-                new = {one.group: index for one, index in zip(due, updated, strict=True)}
-            found = [(one, index or new.get(one.group)) for one, index in found]
-            unindexed = [one for one in unindexed if not new.get(one.group)]
-        return [index for _, index in found if index], unindexed
+                new.update(zip((one.group for one in due), updated, strict=True))
+        return [(one, index or new[one.group]) for one, index in found if index or one.group in new]
 
     def _put_in_order(self, found: Tables, keys: KeyList, room: int) -> pa.Table | None:
         """Match the rows that a `get` found with its keys, and give them in their order.
@@ -189,20 +209,46 @@ class Lookup(Scan):
         return take(rows, by_key[expand_ranges(starts, counts)]).select(plan.columns)
 
 
-def _locate(
-    reader: SnapshotReader, indexes: list[SliceIndex], keys: KeyFilter, columns: list[str]
-) -> list[Iterator[pa.Table]]:
-    """Return the live rows whose keys have the right hashes, as lazy pieces."""
+def _hash_keys(keys: KeyFilter) -> Hashes:
+    """Return the distinct hashes of the record keys."""
     hashes = hash_strings(keys.record_keys)
-    hashes = np.unique(hashes) if len(hashes) > 1 else hashes
+    if len(hashes) < 2:
+        return hashes
+    hashes.sort()  # `np.unique` takes ten times as long
+    return hashes[np.append(True, hashes[1:] != hashes[:-1])]
+
+
+def _open_pieces(
+    plan: ScanPlan, keys: KeyFilter, hashes: Hashes, target: _SliceWithIndex
+) -> list[Piece]:
+    """Locate the keys in one slice, and return a lazy piece for each chunk or block with any."""
+    (file_slice, index), reader, columns = target, plan.reader, plan.columns_to_read
+    if index is None and merges_by_column(reader, reader.log_blocks(file_slice)):
+        merged = open_slice(reader, file_slice, columns, plan.predicate)
+        return [(_keep_matches(rows, plan.predicate) for rows in piece) for piece in merged]
     pieces = []
-    for index in indexes:
-        for source, positions in index.locate(hashes):
-            if isinstance(source, LogFileBlock):
-                pieces.append(read_block_positions(reader, source, positions, columns))
-            else:
-                pieces += open_base_rows(reader, source, positions, columns)
+    located = index.locate(hashes) if index else search_slice(reader, file_slice, keys)
+    for source, positions in located:
+        if isinstance(source, LogFileBlock):
+            pieces.append(read_block_positions(reader, source, positions, columns))
+        else:
+            pieces += open_base_rows(reader, source, positions, columns)
     return pieces
+
+
+def _size_to_open(target: _SliceWithIndex) -> int:
+    file_slice, index = target
+    return 0 if index else file_slice.size
+
+
+def _read_ahead(piece: Piece, max_bytes: int) -> Piece:
+    """Read a piece now, or if it is large, until this many bytes of it are in memory."""
+    tables, size = [], 0
+    for rows in piece:
+        tables.append(rows)
+        if (size := size + rows.get_total_buffer_size()) > max_bytes:
+            break
+    return chain(tables, piece)
 
 
 def _keep_matches(rows: pa.Table, predicate: Predicate | None) -> pa.Table:

@@ -8,7 +8,7 @@ back to a slice. After a commit, only the keys in the new log blocks are merged 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
 
@@ -27,6 +27,7 @@ from hudi_flight_engine.read.key_index import (
     get_log_runs,
     is_indexed,
 )
+from hudi_flight_engine.read.key_search import Located
 from hudi_flight_engine.read.merge_mask import count_base_rows
 from hudi_flight_engine.read.merger import KEY, RecordMerger
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
@@ -101,7 +102,7 @@ class SliceIndex:
     def nbytes(self) -> int:
         return _ROW_BYTES * len(self.live)
 
-    def locate(self, sought: Hashes) -> Iterator[tuple[BaseFile | LogFileBlock, Indices]]:
+    def locate(self, sought: Hashes) -> Located:
         """Yield the base file and the blocks that have live rows with these distinct hashes.
 
         Each comes with the ascending positions in it. Another key may have the same hash.

@@ -14,8 +14,8 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.arrow.binary import hash_strings
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, TooLargeError
-from hudi_flight_engine.read import key_index, lookup, slice_index
-from hudi_flight_engine.read.scan import Scan
+from hudi_flight_engine.read import key_index, key_search, lookup, slice_index
+from hudi_flight_engine.read.key_filter import KeyFilter
 from tests.support import foreign
 from tests.support.histories import RandomWriter, TableShape
 from tests.support.tables import PARTITIONED, all_versions, both_types, create, records, rows
@@ -64,8 +64,8 @@ def warmed(table, keys=0):
     return table
 
 
-def forbid_scans(monkeypatch):
-    monkeypatch.delattr(Scan, "_open_pieces")
+def forbid_searches(monkeypatch):
+    monkeypatch.delattr(lookup, "search_slice")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -89,8 +89,8 @@ def test_look_ups_match_a_full_scan_after_every_write(tmp_path, monkeypatch, typ
             writer.table.alter(drop="extra")
         if random.random() < 0.1:
             writer.table.compact()
-        for _ in range(2):
-            check_look_ups(other_server, random, shape.key or [RECORD_KEY])
+        for server in (other_server, other_server, Table.open(tmp_path / "t")):
+            check_look_ups(server, random, shape.key or [RECORD_KEY])
         if times:
             names = random.choice([[RECORD_KEY], [*shape.key, "p"]])
             names = names if shape.key and shape.partition_by else [RECORD_KEY]
@@ -114,7 +114,7 @@ def test_a_nested_key_is_looked_up_through_the_index(tmp_path, monkeypatch):
     table.append(data)
     table.upsert(pa.table({"user": [{"id": 3, "name": "new"}], "ts": [2]}))
     warmed(table)
-    forbid_scans(monkeypatch)
+    forbid_searches(monkeypatch)
     assert table.get([3, 9, 1])["user"].to_pylist() == [
         {"id": 3, "name": "new"},
         data["user"][1].as_py(),
@@ -145,7 +145,7 @@ def test_a_warm_look_up_reads_no_data_and_a_commit_renews_one_slice(tmp_path, mo
     )
     writer.upsert(rows((9, 3, "new", "p1"), schema=PARTITIONED))
     writer.delete_where("id = 5")
-    forbid_scans(monkeypatch)
+    forbid_searches(monkeypatch)
 
     assert table.get([9, 5, 1, 10])["v"].to_pylist() == ["new", "log", "old"]
     assert merged == [2]
@@ -296,6 +296,16 @@ def test_rows_too_large_to_put_in_order_are_refused(tmp_path):
             table.get([1] * 1000)
 
 
+def test_other_rows_of_a_slice_that_is_merged_by_column_take_no_room(tmp_path):
+    properties = {"hoodie.table.partial.update.mode": "IGNORE_DEFAULTS"}
+    writer = create(tmp_path, properties=properties)
+    writer.append(rows(*[(id, 1, "x" * 10_000) for id in range(600)]))
+    writer.upsert(rows((7, 2, None)))
+    with Runtime(memory_limit=16 << 20) as runtime:
+        table = Table.open(tmp_path / "t", runtime=runtime)
+        assert table.get([7, 8])["v"].to_pylist() == ["x" * 10_000] * 2
+
+
 def test_large_rows_count_against_the_budget_until_they_are_sent(tmp_path):
     with Runtime(memory_limit=16 << 20) as runtime:
         table = create(tmp_path, runtime=runtime)
@@ -317,6 +327,37 @@ def test_a_limit_leaves_the_same_rows_whichever_slices_have_an_index(tmp_path):
     first = records(Table.open(tmp_path / "t").scan(**request))
     warmed(table, {"id": 2, "p": "b"})
     assert records(table.scan(**request)) == first
+
+
+def test_a_part_comes_in_the_same_batches_whatever_is_cached(tmp_path):
+    data = rows(*[(id, 1, "old", f"p{id % 3}") for id in range(30)], schema=PARTITIONED)
+    writer = create(tmp_path, PARTITIONED, partition_by="p")
+    writer.append(data)
+    for id in (4, 7, 8):
+        writer.upsert(rows((id, 2, "new", f"p{id % 3}"), schema=PARTITIONED))
+    request = {"filter": "id IN (0, 1, 2, 4, 7, 8, 29)"}
+    request["part"] = writer.scan(**request).split()[0]
+    table = Table.open(tmp_path / "t")
+    first = list(table.scan(**request).batches())
+    assert sum(map(len, first)) == 7
+    assert list(table.scan(**request).batches()) == first
+    for keys in ({"id": 2, "p": "p2"}, {"id": 1, "p": "p1"}, list(range(30))):
+        assert list(warmed(table, keys).scan(**request).batches()) == first
+
+
+def test_the_first_look_up_indexes_nothing_and_merges_only_slices_with_the_key(
+    tmp_path, monkeypatch
+):
+    data = rows(*[(id, 1, "old", f"p{id % 3}") for id in range(9)], schema=PARTITIONED)
+    writer = create(tmp_path, PARTITIONED, partition_by="p")
+    writer.append(data)
+    writer.upsert(data.set_column(2, "v", pa.repeat("new", 9)))
+    merged, build_mask = [], key_search.build_mask
+    monkeypatch.setattr(key_search, "build_mask", lambda *one: merged.append(1) or build_mask(*one))
+    monkeypatch.delattr(key_index, "_index_segment")
+    monkeypatch.delattr(KeyFilter, "_check_slice")
+    assert Table.open(tmp_path / "t").get(4)["v"].to_pylist() == ["new"]
+    assert merged == [1]
 
 
 def test_a_look_up_whose_files_were_cleaned_after_planning_has_expired(tmp_path):
