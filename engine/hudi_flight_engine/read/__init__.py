@@ -3,7 +3,8 @@
 Start at `scan.open_scan`, or at `lookup.open_read` for a read by key. From the top down:
 
 - `scan` runs a read, and `plan` holds its request, its snapshot and its file slices.
-- `lookup` reads given keys, through each `slice_index`. `key_list` and `key_filter` hold the keys.
+- `lookup` reads given keys, through each `slice_index` or else by a `key_search`. `key_list` and
+  `key_filter` hold the keys.
 - `pruning` rules out partitions and files, with the statistics that `index_access` fetches.
 - `file_group_reader` merges a base file with its logs, through a `merge_mask`. That comes from
   `record_positions` or from keys.

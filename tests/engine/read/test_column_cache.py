@@ -48,7 +48,8 @@ def test_a_column_is_decoded_once_for_all_scans_and_look_ups(tmp_path, runtime, 
     table = create(tmp_path, type=type, runtime=runtime)
     table.append(numbered(range(100)))
     table.upsert(numbered([5], ts=1))
-    read(table, filter="id = 1")
+    for _ in range(2):  # the second checks and indexes the keys
+        read(table, filter="id = 1")
     read(table, columns=["id", "ts"])
     decoded.clear()
     everything = read(table)
