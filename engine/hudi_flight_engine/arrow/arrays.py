@@ -80,8 +80,16 @@ def consolidate(rows: pa.Table, num_partitions: int = 1) -> pa.Table:
     chunks = max((column.num_chunks for column in rows.columns), default=0)
     if chunks <= 1 or count_bytes(rows) // chunks >= min(least, _SAFE_BYTES // 2):
         return rows
-    pieces = [piece.combine_chunks() for piece in split_by_bytes(rows, _SAFE_BYTES)]
+    pieces = [join_chunks(piece) for piece in split_by_bytes(rows, _SAFE_BYTES)]
     return pa.concat_tables(pieces) if pieces else rows
+
+
+def join_chunks(rows: pa.Table) -> pa.Table:
+    """Make each column one array, unless its dictionaries have too many values for their codes."""
+    try:
+        return rows.combine_chunks()
+    except pa.ArrowInvalid:
+        return rows
 
 
 def single_chunk(column: pa.ChunkedArray[Any]) -> Any:

@@ -59,3 +59,15 @@ def test_a_retype_that_a_stored_value_cannot_make_is_refused(tmp_path, type):
     with pytest.raises(SchemaMismatchError, match='"v"'):
         table.alter(retype={"v": pa.date32()})
     assert read(table) == [(1, 2, "soon")]
+
+
+@pytest.mark.parametrize("operation", ["append", "upsert"])
+def test_batches_may_have_more_values_together_than_their_dictionary_codes_count(
+    tmp_path, type, operation
+):
+    data = rows(*[(id, 1, f"v{id}") for id in range(200)])
+    encoded = data.schema.set(2, pa.field("v", pa.dictionary(pa.int8(), pa.string())))
+    halves = [half.cast(encoded) for half in (data[:100], data[100:])]
+    table = create(tmp_path, type=type)
+    getattr(table, operation)(pa.concat_tables(halves))
+    assert table.scan().to_arrow().sort_by("id").equals(data)
