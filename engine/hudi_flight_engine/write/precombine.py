@@ -17,7 +17,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.arrow.arrays import Indices, Mask, group_positions, top_level_columns
+from hudi_flight_engine.arrow.arrays import (
+    Indices,
+    Mask,
+    group_positions,
+    join_chunks,
+    top_level_columns,
+)
 from hudi_flight_engine.arrow.binary import factorize_strings
 from hudi_flight_engine.config.property_rules import TableDefinition, new_config
 from hudi_flight_engine.config.table_config import TableConfig
@@ -65,6 +71,8 @@ _KIND, _PATH, _NUMBER = "the kind", "the path", "the row number"
 _ROW_NUMBER_IN_MESSAGE = re.compile(r"(?:^|(?<= in ))row (\d+)")
 _INPUT_BYTES_PER_BUCKET = 16 << 20
 """The keys of this much input, which may be compressed, are counted in memory at a time."""
+_JOINED_BYTES = 64 << 20
+"""Up to this, rows are joined into one chunk, from which each file's are gathered in one pass."""
 
 Checked = TypeVar("Checked")
 
@@ -76,7 +84,9 @@ def precombine(target: WriteTarget, change: WriteRows | DeleteByKey) -> Iterable
     if change.batch_sizes:
         return [_precombine_stream(target, change)]
     if not needs_steps(target, change):
-        return [check_rows(target, change, read_whole(change.data))]
+        rows = read_whole(change.data)
+        rows = join_chunks(rows) if change.data.nbytes <= _JOINED_BYTES else rows
+        return [check_rows(target, change, rows)]
     return batches_in_steps(target, change.data, partial(check_rows, target, change))
 
 
