@@ -31,7 +31,9 @@ _PAGE_STEP_BYTES = 4 << 20
 _UNMEASURED_BYTES = 256 << 10
 """Up to this, the size of their buffers stands in for that of rows, which is slow to count."""
 _SAMPLE_ROWS = 2048
-"""Encodings are chosen from this many rows. For fewer, choosing would take longer than writing."""
+"""Encodings are chosen from this many rows."""
+_MIN_SAMPLED_ROWS = 8192
+_MIN_SAMPLED_BYTES = 4 << 20
 _MIN_SNAPPY_SAVING = 0.15
 _LENGTH_BYTES = 4
 _DICTIONARY_TYPE = pa.dictionary(pa.int32(), pa.string())
@@ -91,8 +93,8 @@ def write_parquet(
 def encode_parquet_block(options: ParquetOptions, rows: pa.Table) -> pa.Buffer:
     """Encode the content of a log block.
 
-    A block is never pruned, so it needs no range of keys. A small one goes without statistics too,
-    which would be two fifths of its size.
+    A block is never pruned, so it needs no statistics. They would be two fifths of a small one's
+    size, and a fifth of a large one's time.
     """
     sink, rows = pa.BufferOutputStream(), _Layout(options, rows).arrange(rows)
     with _open_writer(sink, rows, options.codec, write_statistics=False) as writer:
@@ -101,7 +103,7 @@ def encode_parquet_block(options: ParquetOptions, rows: pa.Table) -> pa.Buffer:
     return sink.getvalue()
 
 
-def _open_writer(sink: pa.NativeFile, first: pa.Table, codec: str, **defaults: Any) -> Any:
+def _open_writer(sink: pa.NativeFile, first: pa.Table, codec: str, **choices: Any) -> Any:
     """Open pyarrow's writer with the encodings that suit the `first` rows."""
     return pq.ParquetWriter(
         sink,
@@ -110,7 +112,7 @@ def _open_writer(sink: pa.NativeFile, first: pa.Table, codec: str, **defaults: A
         store_schema=False,
         write_page_checksum=True,
         write_batch_size=count_rows_within(first, _PAGE_STEP_BYTES),
-        **defaults | _choose_encodings(first, codec),
+        **_choose_encodings(first, codec) | choices,
     )
 
 
@@ -128,7 +130,7 @@ class _Layout:
         self._group_rows = options.group_rows
         self._encoded: set[str] = set()
         self.schema = options.schema
-        if first and first.num_rows >= _SAMPLE_ROWS:
+        if first and _is_worth_sampling(first):
             sample = first.slice(0, _SAMPLE_ROWS)
             texts = (one.name for one in sample.schema if one.type == pa.string())
             uniform = {name for name in texts if _is_uniform(sample[name])}
@@ -215,7 +217,7 @@ def _choose_encodings(rows: pa.Table, codec: str) -> dict[str, Any]:
 
     A column that Snappy would shrink by under 15% goes without it.
     """
-    if rows.num_rows < _SAMPLE_ROWS:
+    if not _is_worth_sampling(rows):
         return {"compression": codec, "use_dictionary": False}
     sample = rows.slice(0, _SAMPLE_ROWS)
     flat = {field.name: sample[field.name] for field in sample.schema if _is_flat(field.type)}
@@ -230,6 +232,13 @@ def _choose_encodings(rows: pa.Table, codec: str) -> dict[str, Any]:
         compression = dict.fromkeys(leaves, codec) | dict.fromkeys(incompressible, "none")
     bounded = [leaf for leaf in leaves if leaf != SEQUENCE_NUMBER]  # which nobody filters by
     return {"compression": compression, "use_dictionary": repetitive, "write_statistics": bounded}
+
+
+def _is_worth_sampling(rows: pa.Table) -> bool:
+    """For little data, choosing encodings would take longer than writing does."""
+    if rows.num_rows >= _MIN_SAMPLED_ROWS:
+        return True
+    return rows.num_rows >= _SAMPLE_ROWS and count_bytes(rows) >= _MIN_SAMPLED_BYTES
 
 
 def _is_flat(kind: pa.DataType) -> bool:

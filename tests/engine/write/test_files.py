@@ -114,7 +114,7 @@ def test_parts_share_out_the_rows_and_a_limit_keeps_them_together(tmp_path):
 
 
 def test_only_columns_that_snappy_cannot_shrink_go_without_it(tmp_path):
-    count, noise = 5000, np.random.default_rng(0).bytes(60_000).hex()
+    count, noise = 10_000, np.random.default_rng(0).bytes(120_000).hex()
     data = pa.table(
         {
             "id": [noise[24 * n :][:24] for n in range(count)],
