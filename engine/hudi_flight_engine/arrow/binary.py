@@ -4,6 +4,7 @@ The hashes are never stored and only narrow a search, so the function may change
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -17,6 +18,9 @@ Hashes = NDArray[np.uint64]
 _WORD_BYTES = 8
 _STEP_ROWS = 1 << 15
 _FEW_VALUES = 12
+_FEW_VALUES = 32
+"""For so few, a call of Arrow's costs more than a loop does."""
+_FORMATTED_NUMBERS = 10**4
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(_WORD_BYTES + 1)], np.uint64)
 
@@ -65,6 +69,27 @@ def binary_from_ranges(data: NDArray[np.uint8], starts: Indices, ends: Indices) 
     buffers: Any = [None, pa.py_buffer(offsets.data), pa.py_buffer(data.data)]
     with_gaps = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
     return with_gaps.take(np.arange(0, len(offsets), 2))
+
+
+def numbered_strings(prefix: str, first: int, count: int) -> AnyArray:
+    """Return the prefix followed by each of `count` numbers, counting from `first`.
+
+    Formatting numbers is slow, so their last digits are formatted only once.
+    """
+    chunks, end = [], first + count
+    if count <= _FEW_VALUES:
+        return pa.array([f"{prefix}{number}" for number in range(first, end)], pa.string())
+    for start in range(first - first % _FORMATTED_NUMBERS, end, _FORMATTED_NUMBERS):
+        endings = _last_digits(padded=start > 0)[max(0, first - start) : end - start]
+        beginning = f"{prefix}{start // _FORMATTED_NUMBERS or ''}"
+        chunks.append(pc.binary_replace_slice(endings, 0, 0, beginning))
+    return pa.chunked_array(chunks, pa.string())
+
+
+@cache
+def _last_digits(*, padded: bool) -> pa.StringArray:
+    digits = pa.array(np.arange(_FORMATTED_NUMBERS)).cast(pa.string())
+    return pc.ascii_lpad(digits, len(str(_FORMATTED_NUMBERS - 1)), "0") if padded else digits
 
 
 # Hashing

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hudi_flight_engine.arrow.arrays import (
@@ -28,6 +27,7 @@ from hudi_flight_engine.arrow.arrays import (
     repeat_value,
     take,
 )
+from hudi_flight_engine.arrow.binary import numbered_strings
 from hudi_flight_engine.commit.inflight import InflightCommit
 from hudi_flight_engine.commit.markers import NewFile
 from hudi_flight_engine.config.table_config import MIB, bloom_settings
@@ -70,8 +70,6 @@ from hudi_flight_engine.write.plan import FileGroupEdit, WriteTarget
 
 _BLOCK_BYTES = 24 * MIB
 """The most rows in a log block, which a reader decodes whole."""
-_FEW_ROWS = 32
-"""For so few, a call of Arrow's costs more than a loop does."""
 _CDC_MODE = "hoodie.table.cdc.supplemental.logging.mode"
 _CDC_COLUMNS = {
     "DATA_BEFORE_AFTER": ["op", "ts_ms", "before", "after"],
@@ -225,7 +223,7 @@ class WriteHandle:
         own_names = self.target.schema.arrow.names
         for rows in self.edit.updates + self.edit.inserts:
             count = rows.num_rows
-            sequence = _number_rows(f"{time}_{self.number}_", first, count)
+            sequence = numbered_strings(f"{time}_{self.number}_", first, count)
             # In a table with no key, a row is known by where it was first written.
             keys = sequence if (keys := rows[RECORD_KEY]).null_count else keys
             self._record_key_event(
@@ -338,14 +336,6 @@ def _parquet_options(target: WriteTarget, constants: dict[str, str]) -> ParquetO
 @lru_cache(maxsize=64)
 def _schema_without(schema: TableSchema, constants: tuple[str, ...]) -> pa.Schema:
     return pa.schema(one for one in (*META_FIELDS, *schema.arrow) if one.name not in constants)
-
-
-def _number_rows(prefix: str, first: int, count: int) -> AnyArray:
-    """Make the sequence numbers of some rows."""
-    if count <= _FEW_ROWS:
-        return pa.array([f"{prefix}{first + n}" for n in range(count)], pa.string())
-    numbers = pa.array(np.arange(first, first + count)).cast(pa.string())
-    return pc.binary_replace_slice(numbers, 0, 0, prefix)
 
 
 def location_columns(partition: str, file_name: str) -> dict[str, str]:

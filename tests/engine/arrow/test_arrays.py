@@ -68,3 +68,10 @@ def test_counted_bytes_are_those_of_the_slice(copies):
     columns = [numbers.cast(kind) for kind in kinds] * copies
     rows = pa.table(columns, names=list(map(str, range(len(columns))))).slice(100, 800)
     assert arrays.count_bytes(rows) == pytest.approx(rows.nbytes, rel=0.03)
+
+
+@pytest.mark.parametrize("first", [0, 7, 9_999, 10_000, 99_990, 2**32 - 5])
+@pytest.mark.parametrize("count", [0, 1, 40, 20_001])
+def test_numbered_strings(first, count):
+    expected = [f"é_{number}" for number in range(first, first + count)]
+    assert binary.numbered_strings("é_", first, count).to_pylist() == expected
