@@ -33,6 +33,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _CLOSE_TIMEOUT_SECONDS = 3
+_ITEMS_PER_WORKER = 8
 _MAX_REMOTE_TASKS = 64
 _REMOTE_READ_AHEAD_ITEMS = 32
 _REMOTE_READ_AHEAD_BYTES = 32 << 20
@@ -113,13 +114,15 @@ class Runtime:
         inline: bool = False,
         is_quick: Callable[[Item], bool] = lambda _: False,
         background: bool = False,
+        has_small_results: bool = False,
     ) -> Generator[Result, None, None]:
         """Yield `work(item)` for each item in order, computed in parallel a little ahead.
 
         `on` is the storage that the work uses. On an object store the work runs as far ahead as
         the `size` of the items, in bytes, allows. `inline` keeps it on the calling thread, and
         `is_quick` does so for the items that take less time than a change of threads would.
-        `background` leaves half of the workers to others.
+        `background` leaves half of the workers to others. Otherwise, work that `has_small_results`
+        runs ahead by size on a disk too, so that one slow item leaves no worker idle.
 
         The workers are few, so `work` must never wait for other work on them, nor for a consumer.
         Once the generator has ended or is closed, no work is left running.
@@ -128,7 +131,8 @@ class Runtime:
             yield from map(work, items)
             return
         min_items = max(1, self.workers // 2) if background else self.workers + 1
-        ahead: _ReadAhead[Item, Result] = self._read_ahead(min_items, on, size, is_quick)
+        max_items = _ITEMS_PER_WORKER * self.workers if has_small_results and not background else 0
+        ahead: _ReadAhead[Item, Result] = self._read_ahead(min_items, on, size, is_quick, max_items)
         waiting = iter(items)
         with closing(ahead):
             while ahead.fill(work, waiting):
@@ -166,9 +170,16 @@ class Runtime:
         on: LocalOrRemote | None,
         size: Callable[[Item], int],
         is_quick: Callable[[Item], bool],
+        max_local_items: int = 0,
     ) -> _ReadAhead[Item, Result]:
         if on is None or on.is_local:
-            return _ReadAhead(self._local_executor, min_items, min_items, lambda _: 0, is_quick)
+            return _ReadAhead(
+                self._local_executor,
+                min_items,
+                max_local_items,
+                size if max_local_items else lambda _: 0,
+                is_quick,
+            )
         return _ReadAhead(
             self._remote_executor, min_items, _REMOTE_READ_AHEAD_ITEMS, size, is_quick
         )

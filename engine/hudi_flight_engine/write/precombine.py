@@ -307,7 +307,9 @@ def _precombine_stream(target: WriteTarget, change: WriteRows) -> KeyedBatch:
     in a later batch applies even if its ordering value is lower.
     """
     partial_columns = change.partial_columns(target)
-    batch = _check_upserted_rows(target, read_whole(change.data), partial_columns)
+    rows = read_whole(change.data)
+    rows = rows if needs_steps(target, change) else join_chunks(rows)
+    batch = _check_upserted_rows(target, rows, partial_columns)
     owners = np.repeat(np.arange(len(change.batch_sizes)), change.batch_sizes)
     codes, count = batch.number_keys()
     if count == len(codes):

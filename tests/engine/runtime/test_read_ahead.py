@@ -25,6 +25,18 @@ def test_work_runs_ahead_by_storage_and_size(is_local, size, ahead):
         assert next(items) == ahead
 
 
+@pytest.mark.parametrize(
+    ("size", "background", "ahead"), [(1, False, 16), (8 * MIB, False, 4), (1, True, 1)]
+)
+def test_work_with_small_results_runs_further_ahead_on_a_disk(size, background, ahead):
+    items, how = iter(range(100)), {"background": background, "has_small_results": True}
+    with (
+        Runtime(workers=2) as runtime,
+        closing(runtime.map(str, items, None, lambda _: size, **how)) as results,
+    ):
+        assert (next(results), next(items)) == ("0", ahead)
+
+
 def test_quick_sources_keep_their_turns():
     def read(is_quick):
         sources = [iter(range(10 * n, 10 * n + n % 4)) for n in range(20)]
