@@ -28,7 +28,7 @@ DELAY_SECONDS = 0.03
 ROUNDS = 5
 LARGE_ROWS = 1_000_000
 RESTARTS = 3
-GCS_UPSERTS = 12
+GCS_UPSERTS = 40
 
 
 def main():
@@ -85,7 +85,9 @@ def gcs_upserts(gcs):
     lines = []
     for num_servers, pause in [(1, 0), (1, 1.3), (3, 4), (3, 0)]:
         with gcs.proxied() as (proxy, location), ExitStack() as servers:
-            start = partial(serving, location.uri, storage_options=location.options)
+            start = partial(
+                serving, location.uri, storage_options=location.options, maintenance=True
+            )
             wires = [servers.enter_context(start()) for _ in range(num_servers)]
             wires[0].create_trips("t", (1, "city1", 1, 1.0))
             for wire in wires:

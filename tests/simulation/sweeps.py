@@ -1,6 +1,7 @@
 """One operation, run again and again with a fault at each of its storage requests in turn."""
 
 import itertools
+import re
 from functools import partial
 
 from tests.simulation.checks import check
@@ -19,7 +20,9 @@ _LARGE_WITH_METADATA = ("append", "delete", "widen", "numbered")
 class FaultInjector:
     """Injects a fault at the nth write. One before a read is like one before the next write."""
 
-    def __init__(self, fault, position):
+    def __init__(self, fault, position, path=""):
+        """Only the writes whose paths match the expression `path` are counted."""
+        self._path = re.compile(path)
         self._fault = fault
         self._left = position
 
@@ -27,8 +30,8 @@ class FaultInjector:
     def has_fired(self):
         return self._left < 0
 
-    def __call__(self, verb, _path):
-        if verb not in WRITING_VERBS:
+    def __call__(self, verb, path):
+        if verb not in WRITING_VERBS or not self._path.search(path):
             return None
         self._left -= 1
         return self._fault if self._left == -1 else None
@@ -38,13 +41,13 @@ def sweep(subject, variant, fault, *, first=0, stride=1):
     """Returns how many times the fault was injected."""
     positions = itertools.count(first, stride)
     return len(
-        list(itertools.takewhile(partial(_run_with_fault, subject, variant, fault), positions))
+        list(itertools.takewhile(partial(run_with_fault, subject, variant, fault), positions))
     )
 
 
-def _run_with_fault(subject, variant, fault, position):
+def run_with_fault(subject, variant, fault, position=0, path=""):
     """Run with the fault at this write. False if the operation was over before it."""
-    injector = FaultInjector(fault, position)
+    injector = FaultInjector(fault, position, path)
     # The options follow from the variant, so that every position meets the same requests.
     with (
         new_scenario(

@@ -8,7 +8,7 @@ from hudi_flight_engine.errors import ConflictError
 from tests.simulation.scenario import INDEXED_VARIANTS, VARIANTS, TableVariant
 from tests.simulation.schedules import run_schedule
 from tests.simulation.store import Fault
-from tests.simulation.sweeps import SUBJECTS, sweep
+from tests.simulation.sweeps import SUBJECTS, run_with_fault, sweep
 
 
 @pytest.mark.parametrize("subject", SUBJECTS)
@@ -38,25 +38,24 @@ def test_an_unexpected_exception_loses_and_doubles_nothing(fault):
     assert sweep("append", TableVariant("mor", 9, True), fault, first=1, stride=3) > 0
 
 
+@pytest.mark.parametrize("fault", [Fault.CRASH, Fault.LOST_REPLY, Fault.LONG_PAUSE])
+def test_a_commit_through_an_intent_file_survives_a_fault_at_any_step(fault):
+    assert sweep("update", TableVariant("cow", 9, True), fault, first=1, stride=3) > 0
+
+
 def test_a_server_that_wakes_after_archival_forgets_its_own_late_files():
-    assert sweep("erase", TableVariant("mor", 6, False), Fault.LONG_PAUSE, first=9, stride=100) == 1
+    assert run_with_fault("erase", TableVariant("mor", 6, False), Fault.LONG_PAUSE, path="parquet$")
 
 
-@pytest.mark.parametrize(
-    ("subject", "version", "position"), [("delete", 9, 23), ("upsert", 9, 25), ("append", 6, 24)]
-)
-def test_a_late_plan_of_an_archived_compaction_leaves_the_indexes_true(subject, version, position):
+@pytest.mark.parametrize(("subject", "version"), [("delete", 9), ("upsert", 9), ("append", 6)])
+def test_a_late_plan_of_an_archived_compaction_leaves_the_indexes_true(subject, version):
     (variant,) = (one for one in INDEXED_VARIANTS if str(one) == f"mor-{version}-metadata-indexes")
-    assert sweep(subject, variant, Fault.LONG_PAUSE, first=position, stride=100) == 1
+    assert run_with_fault(subject, variant, Fault.LONG_PAUSE, path="metadata/.*compaction.req")
 
 
 @pytest.mark.parametrize("seed", range(0, 72, 9))
 def test_a_random_schedule(seed):
     assert run_schedule(seed)
-
-
-def test_a_metadata_compaction_that_lost_the_lock_is_not_the_base_of_the_next():
-    assert run_schedule(8338)
 
 
 def test_it_catches_a_missing_conflict_check_and_the_seed_repeats_that(monkeypatch):
@@ -67,11 +66,15 @@ def test_it_catches_a_missing_conflict_check_and_the_seed_repeats_that(monkeypat
     assert (again.args, again.trace) == (first.args, first.trace)
 
 
-def test_it_catches_a_missing_fence(monkeypatch):
-    monkeypatch.setattr(TableLock, "log_intent", lambda *_: None)
+@pytest.mark.parametrize("type", ["mor", "cow"])
+def test_it_catches_a_missing_fence(monkeypatch, type):
+    def stall_unfenced(lock, _intent):
+        lock._storage.touch(".hoodie/.flight/unfenced")
+
+    monkeypatch.setattr(TableLock, "log_commit", stall_unfenced)
     monkeypatch.setattr(TableLock, "_check_lease", lambda _: None)
-    with pytest.raises(AssertionError):
-        sweep("update", TableVariant("cow", 9, False), Fault.PAUSE, first=6)
+    with pytest.raises(AssertionError, match=r"rows|act on"):
+        run_with_fault("update", TableVariant(type, 9, False), Fault.PAUSE, path="unfenced")
 
 
 def _failures(seeds):

@@ -1,5 +1,6 @@
 """A Spark job with no settings of its own and we write one local table at once."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count
 
@@ -95,6 +96,30 @@ def test_spark_spares_our_pending_write_and_waits_for_our_lock(each_spark, tmp_p
     }
     with pytest.raises(SparkError, match=r"Unable to acquire (the )?lock"):
         shared.spark_write(trips([1], 3), options=impatient)
+
+
+def test_spark_deletes_the_files_of_a_write_whose_server_died(each_spark, tmp_path, monkeypatch):
+    def die(*_, **__):
+        raise SystemExit
+
+    shared = Shared(each_spark, tmp_path / "t").create()
+    shared.ours.upsert(trips([0, 1], 1))
+    before = set(shared.path.glob("[!.]*/*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(InflightCommit, "commit", die)
+        patch.setattr(InflightCommit, "close", lambda _: None)
+        with pytest.raises(SystemExit):
+            shared.ours.upsert(trips([0, 2], 2))
+    left = set(shared.path.glob("[!.]*/*")) - before
+    (heartbeat,) = shared.path.glob(".hoodie/.heartbeat/*")
+    os.utime(heartbeat, (1e9, 1e9))
+
+    shared.spark_write(trips([1], 3))
+    # In version 6, a log stays, and a block after it cancels it.
+    doomed = [path for path in left if each_spark.version > 6 or path.suffix == ".parquet"]
+    assert doomed
+    assert not any(path.exists() for path in doomed)
+    shared.check(trips([0], 1), trips([1], 3))
 
 
 def test_a_tables_settings_outlast_its_registration_in_spark_sql(each_spark, tmp_path):

@@ -4,8 +4,8 @@ Read `inflight` first. It takes one instant from requested to completed, in thes
 
 1. The caller plans its work on a snapshot, with no lock.
 2. `begin_commit` takes the lock, checks for conflicts, reserves an instant time, and writes the
-   heartbeat and the requested and inflight files.
-3. The caller writes data files, each after its marker.
+   heartbeat, the markers, and the requested and inflight files.
+3. The caller writes the data files.
 4. `InflightCommit.commit` takes the lock, checks for conflicts again, and logs an intent: it swaps
    into the lock file every file that remains to be written, with its bytes. This is the point of
    no return, and it fails for a holder that has lost its lease.

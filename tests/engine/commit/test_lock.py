@@ -3,7 +3,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.commit.lock import LEASE_SECONDS, LOCK_FILE, SPARK_LOCK_FILE
+from hudi_flight_engine.commit.lock import LEASE_SECONDS, LOCK_FILE, SPARK_LOCK_FILE, LeaseLostError
 from hudi_flight_engine.errors import (
     ConflictError,
     CorruptError,
@@ -170,6 +170,19 @@ def test_a_void_intent_leaves_nothing_in_the_metadata_table(world):
     with pytest.raises(StorageError):
         world.server(faults=overtaken).upsert(rows(ROW))
     assert [path for path in world.store.files if void[0] in path] == []
+
+
+def test_metadata_files_that_were_read_from_a_lost_intent_are_forgotten(world):
+    """Another server may write other contents under the same names."""
+    context = create(world, properties={"hoodie.metadata.enable": "true"})._context
+    with context.lock.held():
+        state = context.current()
+        world.store.put(LOCK_FILE, b"")
+        with pytest.raises(LeaseLostError), context.buffering() as buffer:  # noqa: PT012
+            assert context.metadata.open(state.config)
+            buffer.touch(".hoodie/metadata/files/new")
+            context.commit_buffered(state)
+    assert context.metadata._last_view is None
 
 
 @pytest.mark.parametrize("fault", [Fault.FAILURE, Fault.LOST_REPLY, Fault.DUPLICATE, Fault.PAUSE])
