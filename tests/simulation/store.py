@@ -123,6 +123,10 @@ class Connection:
         if not self._write("create", path, lambda: self._store.put_if(path, data, None)):
             raise FileExistsError(path)
 
+    def create_copies(self, paths, data):
+        for path in paths:
+            self._write("create", path, lambda path=path: self._store.put_if(path, data, None))
+
     def swap(self, path, data, tag):
         return self._write("swap", path, lambda: self._store.put_if(path, data, tag))
 

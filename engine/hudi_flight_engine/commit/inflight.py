@@ -79,6 +79,9 @@ from hudi_flight_engine.timeline.snapshot import Snapshot, save_schema_history
 from hudi_flight_engine.timeline.state import TableState
 
 _MAX_CONCURRENT_SYNCS = 8
+_MAX_EARLY_SYNCS = 64
+"""Further files are synced together at the end, which for many small ones takes far less time."""
+_FILES_PER_SYNC = 16
 _ENDED_BY_OTHERS = "another writer finished or rolled back this work"
 
 
@@ -194,6 +197,7 @@ class InflightCommit:
         self._markers = Markers(self._storage, self.time, state.config.version, attempt)
         self._syncer = BoundedExecutor(_MAX_CONCURRENT_SYNCS, "sync")
         self._syncs: list[Future[None]] = []
+        self._unsynced: list[str] = []
         self._may_be_logged = False
         """Whether its intent may be in the lock file, so that any server may still apply it."""
         self._is_committed = False
@@ -248,7 +252,10 @@ class InflightCommit:
         self._data_files.append(path)
         with self._storage.output(path, durable=False) as file:
             yield file
-        self._start_sync([path])
+        if len(self._syncs) < _MAX_EARLY_SYNCS:
+            self._start_sync([path])
+        else:
+            self._unsynced.append(path)
 
     def commit(
         self,
@@ -357,6 +364,8 @@ class InflightCommit:
             self._syncs.append(self._syncer.submit(self._storage.sync, paths))
 
     def _finish_syncs(self) -> None:
+        for start in range(0, len(self._unsynced), _FILES_PER_SYNC):
+            self._start_sync(self._unsynced[start : start + _FILES_PER_SYNC])
         try:
             for sync in self._syncs:
                 sync.result()

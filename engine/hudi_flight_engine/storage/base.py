@@ -126,6 +126,12 @@ class TableStorage(Storage, Protocol):
     def output(self, path: str, *, durable: bool = True) -> AbstractContextManager[pa.NativeFile]:
         """As for any `Storage`, but the caller may choose to `sync` the file itself."""
 
+    def create_copies(self, paths: Sequence[str], data: bytes) -> None:
+        """Write the same small file atomically at each of these paths that has none yet.
+
+        A copy is sure to survive a power cut only once a file in its folder has been synced.
+        """
+
     def sync(self, paths: Iterable[str]) -> None:
         """Make files durable that were written without that."""
 

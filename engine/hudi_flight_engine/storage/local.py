@@ -107,6 +107,23 @@ class LocalStorage:
             with _reporting_failures("write", path):
                 os.close(self._open_new(self._path(path), os.O_EXCL))
 
+    def create_copies(self, paths: Sequence[str], data: bytes) -> None:
+        """The copies are hard links, so that their content is synced only once."""
+        if not paths:
+            return
+        folders = [dirname(self._path(path)) for path in paths]
+        parents = {dirname(folder) for folder in folders if len(folder) > len(self._root)}
+        with self._staged(paths[0], data) as (staged, _):
+            for parent in parents:
+                self._make_folder(parent)
+            for path, folder in zip(paths, folders, strict=True):
+                with _reporting_failures("write", path), suppress(FileExistsError):
+                    self._make_folder(folder, durable=False)
+                    if not _link_on_same_disk(staged, self._path(path)):
+                        self.create(path, data)
+            for changed in (staged, *parents):  # the file has a new count of links
+                _sync(changed)
+
     def replace(self, path: str, data: bytes | memoryview) -> None:
         with self._staged(path, data) as (staged, target):
             # Hadoop refuses a file whose checksum is stale.
@@ -333,6 +350,17 @@ def _sync(path: str) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _link_on_same_disk(source: str, target: str) -> bool:
+    """Make a hard link. Returns False if the target lies on another file system."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True
 
 
 def _remove(path: str) -> None:

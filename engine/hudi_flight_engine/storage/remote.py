@@ -93,6 +93,9 @@ class RemoteStorage:
         if self.swap(path, data, None) is None:
             raise FileExistsError(path)
 
+    def create_copies(self, paths: Sequence[str], data: bytes) -> None:
+        concurrent_map(self, lambda path: self.swap(path, data, None), paths)
+
     def replace(self, path: str, data: bytes | memoryview) -> None:
         self._run("write", path, self._bucket.put(self._key(path), data))
 

@@ -5,7 +5,7 @@ is in the `commit` package.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -174,6 +174,7 @@ def write_file_groups(
             lambda number: edits[number].size,
             inline=inline,
             background=background,
+            has_small_results=True,
         )
         return list(written)
 
@@ -234,7 +235,7 @@ def _restore_lost_markers(context: TableContext, plan: WritePlan, time: str) -> 
 
 
 def _add_partitions(context: TableContext, partitions: set[str], time: str) -> None:
-    """Mark folders as partitions.
+    """Mark folders as partitions. The data file that each gets will make its marker durable.
 
     That takes the lock, since a marker outlasts a failed write, and must not outlast its table.
     """
@@ -246,20 +247,23 @@ def _add_partitions(context: TableContext, partitions: set[str], time: str) -> N
                 if time not in context.current().timeline.pending:
                     raise RetryableConflictError("another writer finished or rolled back this work")
                 some = level[start : start + _PARTITIONS_PER_LOCK]
-                concurrent_map(
-                    storage, lambda partition: _add_partition(storage, partition, time), some
-                )
+                _check_not_inside_partition(storage, some)
+                markers = [join_path(partition, PARTITION_MARKER) for partition in some]
+                storage.create_copies(markers, partition_marker(some[0], time))
 
 
-def _add_partition(storage: Storage, partition: str, time: str) -> None:
-    """Write the marker file. Spark reads only the folders that have one, and none below them."""
-    parent = partition.rpartition("/")[0]
-    while parent:
-        if storage.modified(join_path(parent, PARTITION_MARKER)):
+def _check_not_inside_partition(storage: Storage, partitions: list[str]) -> None:
+    """Spark reads only the folders that have a marker file, and none below them."""
+    inside: dict[str, str] = {}
+    for partition in partitions:
+        parent = partition
+        while parent := parent.rpartition("/")[0]:
+            inside.setdefault(parent, partition)
+    markers = [join_path(parent, PARTITION_MARKER) for parent in inside]
+    found = concurrent_map(storage, storage.modified, markers)
+    for (parent, partition), has_marker in zip(inside.items(), found, strict=True):
+        if has_marker:
             raise InvalidRequestError(f'the partition "{partition}" would lie inside "{parent}"')
-        parent = parent.rpartition("/")[0]
-    with suppress(FileExistsError):
-        storage.create(join_path(partition, PARTITION_MARKER), partition_marker(partition, time))
 
 
 def partition_marker(partition: str, time: str) -> bytes:

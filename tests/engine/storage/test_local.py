@@ -23,6 +23,28 @@ def test_create_never_replaces_and_leaves_nothing_staged(storage):
     assert storage.names("a/b") == ["file"]
 
 
+def test_copies_are_made_only_where_there_is_no_file(tmp_path, storage):
+    storage.create("a/file", b"first")
+    paths = ["a/file", "b/file", "c/d/file", "file"]
+    storage.create_copies(paths, b"second")
+    storage.replace("b/file", b"third")
+    assert [storage.read(path) for path in paths] == [b"first", b"third", b"second", b"second"]
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_copies_may_lie_on_several_file_systems(storage, monkeypatch):
+    link = os.link
+
+    def link_within_folder(source, target):
+        if os.path.dirname(source) != os.path.dirname(target):
+            raise OSError(errno.EXDEV, "another file system")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", link_within_folder)
+    storage.create_copies(["a/file", "b/file"], b"data")
+    assert storage.read("a/file") == storage.read("b/file") == b"data"
+
+
 def test_a_sync_that_fails_while_a_file_is_written_fails_the_write(storage, monkeypatch):
     failed = threading.Event()
     real_sync = os.fsync

@@ -1,12 +1,14 @@
 """Which files a write makes, and which ones a read or a look-up leaves shut."""
 
+import os
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from hudi_flight_engine import Table
-from hudi_flight_engine.errors import CorruptError
+from hudi_flight_engine.errors import CorruptError, InvalidRequestError
 from tests.support.tables import PARTITIONED, both_types, counts, create, read, rows
 
 MAX_FILE = "hoodie.parquet.max.file.size"
@@ -138,3 +140,35 @@ def test_each_of_many_new_partitions_is_marked(tmp_path):
     table.append(rows(*[(id, 1, "v", str(id)) for id in range(20)], schema=PARTITIONED))
     assert len(list((tmp_path / "t").glob("*/.hoodie_partition_metadata"))) == 20
     assert len(read(table)) == 20
+
+
+def test_many_partitions_are_all_synced_before_their_commit_and_each_only_twice(
+    tmp_path, monkeypatch
+):
+    table, synced, fsync = create(tmp_path, partition_by=["ts", "v"]), [], os.fsync
+
+    def record(descriptor):
+        if table.file_slices() == []:
+            synced.append(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", record)
+        table.append(rows(*[(id, id % 2, f"v{id}") for id in range(100)]))
+    made = [tmp_path / "t", *(tmp_path / "t").glob("ts=*"), *(tmp_path / "t").glob("ts=*/**/*")]
+    assert len(made) == 303
+    assert {path.stat().st_ino for path in made} <= set(synced)
+    assert len(synced) < 230
+
+
+def test_a_partition_cannot_lie_inside_one_that_a_failed_write_left(tmp_path):
+    table = create(
+        tmp_path,
+        partition_by="v",
+        properties={"hoodie.datasource.write.partitionpath.urlencode": "false"},
+    )
+    (tmp_path / "t" / "v=a").mkdir()
+    (tmp_path / "t" / "v=a" / ".hoodie_partition_metadata").touch()
+    with pytest.raises(InvalidRequestError, match='"v=a/b/c" would lie inside "v=a"'):
+        table.append(rows((1, 1, "a/b/c"), (2, 1, "x/y/z")))
+    assert table.partitions() == []

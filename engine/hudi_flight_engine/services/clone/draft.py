@@ -45,6 +45,11 @@ class DraftStorage(BufferedStorage):
         with self._storage.output(path) if is_stored_early(path) else super().output(path) as file:
             yield file
 
+    def create_copies(self, paths: Sequence[str], data: bytes) -> None:
+        for path in paths:
+            with suppress(FileExistsError):
+                self.create(path, data)
+
     def sync(self, paths: Iterable[str]) -> None:
         """What a draft stores is durable at once."""
 
