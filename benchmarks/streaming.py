@@ -1,6 +1,6 @@
 """A stream of upserts, half of them new keys, with 1 s commits and maintenance on.
 
-It needs Linux, and about 40 GB in the temporary directory, since an hour of history stays in place.
+It needs Linux, and about 50 GB in the temporary directory, since an hour of history stays in place.
 """
 
 import argparse

@@ -77,6 +77,7 @@ class Runtime:
         self.scheduler = Scheduler()
         # Work on a disk keeps a core busy. Work on an object store mostly waits.
         self._local_executor = BoundedExecutor(self.workers, "worker")
+        self._background_executor = BoundedExecutor(max(1, self.workers // 2), "background")
         self._remote_executor = BoundedExecutor(max(_MAX_REMOTE_TASKS, self.workers), "remote")
         self._randomness = randomness or random.SystemRandom()
         self._process_id = os.getpid()
@@ -96,8 +97,8 @@ class Runtime:
         """Stop all background work. A long service is cut short, and the next writer resumes it."""
         self.disk_cache.scheduler.close(_CLOSE_TIMEOUT_SECONDS)
         self.scheduler.close(_CLOSE_TIMEOUT_SECONDS)
-        self._local_executor.shutdown(cancel_futures=True)
-        self._remote_executor.shutdown(cancel_futures=True)
+        for executor in self._local_executor, self._background_executor, self._remote_executor:
+            executor.shutdown(cancel_futures=True)
         self.scheduler.close()
         stop_idle_threads()
 
@@ -121,8 +122,9 @@ class Runtime:
         `on` is the storage that the work uses. On an object store the work runs as far ahead as
         the `size` of the items, in bytes, allows. `inline` keeps it on the calling thread, and
         `is_quick` does so for the items that take less time than a change of threads would.
-        `background` leaves half of the workers to others. Otherwise, work that `has_small_results`
-        runs ahead by size on a disk too, so that one slow item leaves no worker idle.
+        On a disk, `background` work has half as many workers of its own, so that no call queues
+        behind it. Other work that `has_small_results` runs ahead by size there too, so that one
+        slow item leaves no worker idle.
 
         The workers are few, so `work` must never wait for other work on them, nor for a consumer.
         Once the generator has ended or is closed, no work is left running.
@@ -131,8 +133,14 @@ class Runtime:
             yield from map(work, items)
             return
         min_items = max(1, self.workers // 2) if background else self.workers + 1
-        max_items = _ITEMS_PER_WORKER * self.workers if has_small_results and not background else 0
-        ahead: _ReadAhead[Item, Result] = self._read_ahead(min_items, on, size, is_quick, max_items)
+        ahead: _ReadAhead[Item, Result] = self._read_ahead(
+            min_items,
+            on,
+            size,
+            is_quick,
+            background=background,
+            has_small_results=has_small_results,
+        )
         waiting = iter(items)
         with closing(ahead):
             while ahead.fill(work, waiting):
@@ -170,19 +178,18 @@ class Runtime:
         on: LocalOrRemote | None,
         size: Callable[[Item], int],
         is_quick: Callable[[Item], bool],
-        max_local_items: int = 0,
+        *,
+        background: bool = False,
+        has_small_results: bool = False,
     ) -> _ReadAhead[Item, Result]:
-        if on is None or on.is_local:
-            return _ReadAhead(
-                self._local_executor,
-                min_items,
-                max_local_items,
-                size if max_local_items else lambda _: 0,
-                is_quick,
-            )
-        return _ReadAhead(
-            self._remote_executor, min_items, _REMOTE_READ_AHEAD_ITEMS, size, is_quick
-        )
+        if on is not None and not on.is_local:
+            executor, max_items = self._remote_executor, _REMOTE_READ_AHEAD_ITEMS
+        elif has_small_results and not background:
+            executor, max_items = self._local_executor, _ITEMS_PER_WORKER * self.workers
+        else:
+            executor = self._background_executor if background else self._local_executor
+            return _ReadAhead(executor, min_items, min_items, lambda _: 0, is_quick)
+        return _ReadAhead(executor, min_items, max_items, size, is_quick)
 
 
 class _ReadAhead(Generic[Item, Result]):

@@ -7,8 +7,8 @@ while it holds the lock, and then goes on. Spark's writers treat it as any pendi
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -27,7 +27,6 @@ from hudi_flight_engine.timeline.file_system_view import DataFile, FileGroupId, 
 from hudi_flight_engine.timeline.instants import CLUSTERING, REPLACE_COMMIT
 from hudi_flight_engine.timeline.plans import SORT_COLUMNS, encode_clustering_plan
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.coordinator import WriteQueue
 from hudi_flight_engine.write.handles import location_columns, write_parquet_rows
 from hudi_flight_engine.write.partitioner import is_bucketed
 from hudi_flight_engine.write.plan import WriteTarget
@@ -92,7 +91,9 @@ def is_clustering_due(snapshot: Snapshot) -> bool:
     return is_crowded and not is_bucketed(snapshot.state)
 
 
-def join_busy_groups(context: TableContext, queue: WriteQueue) -> None:
+def join_busy_groups(
+    context: TableContext, between_writes: Callable[[], AbstractContextManager[None]]
+) -> None:
     """Cluster some of the groups that `find_busy_groups` finds, the smallest first.
 
     Writers wait meanwhile, since those that make the groups busy would always get in first.
@@ -100,7 +101,7 @@ def join_busy_groups(context: TableContext, queue: WriteQueue) -> None:
     memory = context.runtime.memory
     with (
         context.clustering_mutex,
-        queue.between_writes(),
+        between_writes(),
         memory.reserve_once(memory.working_bytes),
         context.lock.held(),
     ):

@@ -229,7 +229,7 @@ class TableServiceScheduler:
         if snapshot.state.timeline.pending:
             due["recovery"] = self._recover
         if find_busy_groups(snapshot):
-            join = partial(join_busy_groups, queue=self._queue)
+            join = partial(join_busy_groups, between_writes=self._between_writes)
             due["joining file groups"] = partial(self._run_if_adopted, join)
         if self._backlog or is_compaction_due(snapshot):
             step_bytes = context.runtime.workers * _COMPACTION_BYTES_PER_WORKER
@@ -253,6 +253,18 @@ class TableServiceScheduler:
                 service(self._context)
 
         with_retries(self._context, attempt, may_hold_lock=False)
+
+    @contextmanager
+    def _between_writes(self) -> Iterator[None]:
+        """Take a turn among the writes.
+
+        The wait earns no rest, or slow commits would get fewer file groups joined, and so grow
+        slower still.
+        """
+        asked = time.monotonic()
+        with self._queue.between_writes():
+            self._work_began += time.monotonic() - asked
+            yield
 
     def _recover(self) -> None:
         self._not_before["recovery"] = time.monotonic() + _RETRY_SECONDS

@@ -65,7 +65,7 @@ def execute_compaction(
 ) -> CompactionResult:
     """Write a new base file for each slice, and commit.
 
-    With `background`, half of the threads are left to reads and writes.
+    With `background`, it takes none of the threads of reads and writes.
     """
     edits = [FileGroupEdit(*one.group, one) for one in slices]
     with closing(target.written_keys):

@@ -1,6 +1,7 @@
 """How far work runs ahead of its consumer."""
 
 import random
+import threading
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -35,6 +36,18 @@ def test_work_with_small_results_runs_further_ahead_on_a_disk(size, background, 
         closing(runtime.map(str, items, None, lambda _: size, **how)) as results,
     ):
         assert (next(results), next(items)) == ("0", ahead)
+
+
+def test_no_call_queues_behind_background_work():
+    def run_a_call(_):
+        call = threading.Thread(target=lambda: results.extend(runtime.map(str, [1])))
+        call.start()
+        call.join(60)
+        return list(results)
+
+    results = []
+    with Runtime(workers=1) as runtime:
+        assert list(runtime.map(run_a_call, [0], background=True)) == [["1"]]
 
 
 def test_quick_sources_keep_their_turns():
