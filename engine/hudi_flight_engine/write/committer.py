@@ -4,7 +4,7 @@ Every write ends in `commit_plan`, which does all of that. The protocol that mak
 is in the `commit` package.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -39,6 +39,7 @@ _SMALL_WRITE_BYTES = 16 * MIB
 """A write this small keeps the lock from start to end, which costs less than taking it twice."""
 _INLINE_BYTES = MIB
 """Less than this is encoded on the caller's thread. Workers would only take turns at the GIL."""
+_MAX_PREPARED_FILES = 32
 _RECENT = timedelta(seconds=0.5)
 _PARTITIONS_PER_LOCK = 256
 
@@ -162,16 +163,17 @@ def write_file_groups(
     _add_partitions(target.context, new, inflight.time)
     inflight.mark(name_data_files(target, edits, inflight))
 
-    def write(number: int) -> WriteStat:
-        return WriteHandle(target, inflight, edits[number], number).write()
-
+    handles: Iterable[WriteHandle]
+    handles = (WriteHandle(target, inflight, edit, number) for number, edit in enumerate(edits))
     inline = storage.is_local and sum(edit.size for edit in edits) < _INLINE_BYTES
     with memory.reserve_once(memory.working_bytes if edits else 0):
+        if inline and len(edits) <= _MAX_PREPARED_FILES:
+            WriteHandle.prepare_together(handles := list(handles))
         written = target.runtime.map(
-            write,
-            range(len(edits)),
+            WriteHandle.write,
+            handles,
             storage,
-            lambda number: edits[number].size,
+            lambda handle: handle.edit.size,
             inline=inline,
             background=background,
             has_small_results=True,

@@ -7,7 +7,7 @@ the changes of new file groups and of log files by itself.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
@@ -52,6 +52,7 @@ from hudi_flight_engine.read.record_positions import (
     sort_by_position,
     with_positions,
 )
+from hudi_flight_engine.read.written_keys import take_written_rows
 from hudi_flight_engine.runtime.spill import RowSet
 from hudi_flight_engine.schema.coercion import select_fields, to_storage_types
 from hudi_flight_engine.schema.columns import (
@@ -91,31 +92,70 @@ class WriteHandle:
     """How many stored rows a rewrite has left out, because they are updated or deleted."""
     _outdated_rows: list[pa.Table] = field(default_factory=list)
     """Those rows themselves, if a change log needs them."""
+    _rows: list[pa.Table] | None = None
+    """The rows of the file, if `prepare_together` has gathered them."""
+    _content: pa.Buffer | None = None
+    """The whole file, if `prepare_together` has encoded it."""
+    _num_rows: int = 0
+
+    def __post_init__(self) -> None:
+        self._name = _name_data_file(self.target, self.edit, self.inflight)
+
+    @staticmethod
+    def prepare_together(handles: Sequence["WriteHandle"]) -> None:
+        """Encode small files in memory, taking each step for all of them before the next.
+
+        With a row or two in each file, much of the time goes into loading a step's code into the
+        processor's cache. In this order that happens only once.
+        """
+        for handle in handles:
+            if not handle._keeps_rows:  # the stored rows may be large once they are decoded
+                handle._rows = list(handle._gather_rows())
+        for handle in handles:
+            content = pa.BufferOutputStream()
+            handle._encode(content)
+            handle._content = content.getvalue()
 
     def write(self) -> WriteStat:
         """Write the file, and return its entry for the commit metadata."""
-        current = self.edit.current
-        if self.inflight.indexes:
-            for removals in self.edit.removals:
-                self._record_key_event(removals[KEY], KeyEvent.REMOVED)
-        if current and not self.edit.rewrite:
-            return self._write_log_file(current)
-        return self._write_base_file()
-
-    def _write_base_file(self) -> WriteStat:
         edit = self.edit
-        name = _name_base_file(edit, self.inflight)
-        rows = self._collect_statistics(
-            name, chain(self._carry_over_rows(), self._stamp_new_rows())
-        )
-        rows = self.target.written_keys.track_base_file(DataFile(edit.partition, name, 0), rows)
-        with self.inflight.output(edit.partition, name) as file:
-            count = write_parquet_rows(self.target, file, self._constants(str(name)), rows)
+        with self.inflight.output(edit.partition, self._name) as file:
+            if self._content is None:
+                self._encode(file)
+            else:
+                file.write(self._content)
             size = file.tell()
+        if edit.current and not edit.rewrite:
+            return self._build_log_stat(edit.current, size)
+        return self._finish_base_file(size)
+
+    def _gather_rows(self) -> Iterable[pa.Table]:
+        """Return the rows of the file, with their meta columns. They are loaded lazily."""
+        edit, name = self.edit, self._name
+        if self.inflight.indexes:
+            for removals in edit.removals:
+                self._record_key_event(removals[KEY], KeyEvent.REMOVED)
+        if isinstance(name, LogName):
+            return self._collect_statistics(self._stamp_new_rows(keep_positions=True))
+        rows = self._collect_statistics(chain(self._carry_over_rows(), self._stamp_new_rows()))
+        return self.target.written_keys.track_base_file(DataFile(edit.partition, name, 0), rows)
+
+    def _encode(self, file: pa.NativeFile) -> None:
+        edit, name = self.edit, self._name
+        rows = self._gather_rows() if self._rows is None else self._rows
+        if isinstance(name, BaseName):
+            self._num_rows = write_parquet_rows(self.target, file, self._constants(str(name)), rows)
+        elif edit.current:
+            self._write_data_blocks(file, DataFile(edit.partition, name, 0), edit.current, rows)
+            if edit.removals.parts:
+                self._write_delete_blocks(file, edit.current)
+
+    def _finish_base_file(self, size: int) -> WriteStat:
+        """Write the change log, if the file needs one, and describe both."""
+        edit = self.edit
         stat = self._build_stat(
-            name,
             size,
-            num_writes=count,
+            num_writes=self._num_rows,
             num_deletes=self._num_outdated - len(edit.updates),
             previous=edit.current.base_instant if edit.current else "",
             base_file=str(edit.current.base.name) if edit.current and edit.current.base else "",
@@ -129,30 +169,24 @@ class WriteHandle:
             stat, change_logs=_write_change_log(self.target, self.inflight, edit, before)
         )
 
-    def _write_log_file(self, current: FileSlice) -> WriteStat:
+    def _build_log_stat(self, current: FileSlice, size: int) -> WriteStat:
         edit, compaction = self.edit, self.target.pending.compactions.get(current.group)
-        name = _name_log_file(self.target, current, self.inflight.time)
-        with self.inflight.output(edit.partition, name) as file:
-            self._write_data_blocks(file, DataFile(edit.partition, name, 0), current)
-            if edit.removals.parts:
-                self._write_delete_blocks(file, current)
-            size = file.tell()
         return self._build_stat(
-            name,
             size,
             num_writes=len(edit.inserts) + len(edit.updates),
             num_deletes=len(edit.removals),
             previous=compaction or current.base_instant,
             base_file=str(current.base.name) if current.base and not compaction else "",
-            log_files=tuple(map(str, [*_list_earlier_logs(self.target, current), name])),
+            log_files=tuple(map(str, [*_list_earlier_logs(self.target, current), self._name])),
         )
 
-    def _write_data_blocks(self, file: pa.NativeFile, log: LogFile, current: FileSlice) -> None:
-        blocks = self._collect_statistics(log.name, self._stamp_new_rows(keep_positions=True))
+    def _write_data_blocks(
+        self, file: pa.NativeFile, log: LogFile, current: FileSlice, tables: Iterable[pa.Table]
+    ) -> None:
         parts = self.edit.updates.parts + self.edit.inserts.parts
         if len(parts) != 1 or parts[0].nbytes > _BLOCK_BYTES:
-            blocks = rebatch(blocks, _BLOCK_BYTES)
-        for rows, positions in map(sort_by_position, blocks):
+            tables = rebatch(tables, _BLOCK_BYTES)
+        for rows, positions in map(sort_by_position, tables):
             kind, content = self._encode_rows(rows)
             # A stored delete marker that a partial upsert has kept makes a delete of the row.
             are_rows = not marked_as_deleted(rows, self.target.config.merge_rules).any()
@@ -201,11 +235,14 @@ class WriteHandle:
         """
         if self.edit.current is None:
             return
-        reader, written = self.target.reader, self._written_schema.names
+        written = self._written_schema.names
+        needs_all = bool(self.edit.outdated or self._captures_changes)
+        stored = self._read_stored_rows(self.edit.current, needs_all)
+        if not (self.edit.may_remove or self.edit.updates.parts):
+            yield from (rows.select(written) for rows in stored)
+            return
         is_outdated = self.edit.outdated or match_changed_keys(self.edit)
-        needs_all = self.edit.outdated or self._captures_changes
-        columns = reader.full_schema.names if needs_all else written
-        for rows in chain.from_iterable(open_slice(reader, self.edit.current, columns)):
+        for rows in stored:
             outdated = is_outdated(rows)
             self._num_outdated += int(outdated.sum())
             if self._captures_changes and outdated.any():
@@ -216,6 +253,14 @@ class WriteHandle:
                 )
                 self._record_key_event(rows[RECORD_KEY].filter(pa.array(~outdated)), KeyEvent.KEPT)
             yield filter_rows(rows.select(written), ~outdated)
+
+    def _read_stored_rows(self, current: FileSlice, needs_all: bool) -> Iterable[pa.Table]:
+        """Read the live rows, with the columns that a rewrite copies or else with all."""
+        reader, base = self.target.reader, current.base
+        if base and not (current.logs or needs_all) and (kept := take_written_rows(reader, base)):
+            return [kept]
+        columns = reader.full_schema if needs_all else self._written_schema
+        return chain.from_iterable(open_slice(reader, current, columns.names))
 
     def _stamp_new_rows(self, *, keep_positions: bool = False) -> Iterator[pa.Table]:
         """Yield the updated and inserted rows, with their meta columns."""
@@ -239,10 +284,9 @@ class WriteHandle:
             yield with_positions(stamped, positions_of(rows)) if keep_positions else stamped
             first += count
 
-    def _collect_statistics(
-        self, name: BaseName | LogName, tables: Iterable[pa.Table]
-    ) -> Iterable[pa.Table]:
-        if not (indexes := self.inflight.indexes):
+    def _collect_statistics(self, tables: Iterable[pa.Table]) -> Iterable[pa.Table]:
+        name, indexes = self._name, self.inflight.indexes
+        if not indexes:
             return tables
         constants = self._constants(str(name) if isinstance(name, BaseName) else name.file_id)
         return indexes.track_ranges((self.edit.partition, str(name)), constants, tables)
@@ -260,11 +304,11 @@ class WriteHandle:
     def _written_schema(self) -> pa.Schema:
         return _schema_without(self.target.schema, tuple(self._constants("")))
 
-    def _build_stat(self, name: BaseName | LogName, size: int, **details: Any) -> WriteStat:
+    def _build_stat(self, size: int, **details: Any) -> WriteStat:
         edit = self.edit
         return WriteStat(
             *edit.group,
-            str(name),
+            str(self._name),
             size,
             num_inserts=len(edit.inserts),
             num_updates=len(edit.updates),
@@ -288,18 +332,15 @@ def name_data_files(
     target: WriteTarget, edits: Iterable[FileGroupEdit], inflight: InflightCommit
 ) -> Iterator[NewFile]:
     """Yield the files that the handles of these edits will write, apart from change logs."""
-    for edit in edits:
-        if edit.current and not edit.rewrite:
-            yield edit.partition, _name_log_file(target, edit.current, inflight.time)
-        else:
-            yield edit.partition, _name_base_file(edit, inflight)
+    return ((edit.partition, _name_data_file(target, edit, inflight)) for edit in edits)
 
 
-def _name_base_file(edit: FileGroupEdit, inflight: InflightCommit) -> BaseName:
-    return BaseName(edit.file_id, inflight.time, inflight.token)
-
-
-def _name_log_file(target: WriteTarget, current: FileSlice, time: str) -> LogName:
+def _name_data_file(
+    target: WriteTarget, edit: FileGroupEdit, inflight: InflightCommit
+) -> BaseName | LogName:
+    current, time = edit.current, inflight.time
+    if current is None or edit.rewrite:
+        return BaseName(edit.file_id, time, inflight.token)
     if target.config.version > 6:
         return LogName(current.file_id, time)
     version = 1 + max((log.version for log in _list_earlier_logs(target, current)), default=0)

@@ -52,6 +52,7 @@ class UploadReader:
     def __init__(self, session: Session, source: UploadSource) -> None:
         self._session = session
         self._source = source
+        self._schema = pa.schema([])
         self._expanding_columns: list[int] | None = None
         """The columns with dictionaries or views, in which one value sent may stand for many."""
 
@@ -70,11 +71,13 @@ class UploadReader:
 
     def schema(self) -> pa.Schema:
         """Return the schema of the rows. Ask after the first rows have come, or at the end."""
-        with _refusing_invalid_arrow():
-            schema = self._source.read_schema()
-            self._session.runtime.limits.check_schema(schema)
-            check_utf8_names(schema)
-        return schema
+        if not self._schema:
+            with _refusing_invalid_arrow():
+                schema = self._source.read_schema()
+                self._session.runtime.limits.check_schema(schema)
+                check_utf8_names(schema)
+            self._schema = schema
+        return self._schema
 
     def _check_batch(self, batch: pa.RecordBatch) -> None:
         if self._expanding_columns is None:

@@ -111,3 +111,25 @@ def test_more_keys_than_one_step_are_read_back(tmp_path, read_back):
         assert counts(table.upsert(rows((29_999, 2, "new")))) == (0, 1, 0)
     assert "read_base_versions" in read_back
     assert read(Table.open(tmp_path / "t"), filter="ts = 2") == [(29_999, 2, "new")]
+
+
+@both_types
+def test_a_small_file_is_rewritten_without_being_read_back(tmp_path, monkeypatch, type):
+    table = create(tmp_path, type=type)
+    times = [table.append(rows((0, 1, "v"))).requested_time]
+    table.append(rows((1, 1, "v")))  # which samples the stored keys
+    with monkeypatch.context() as patch:
+        patch.setattr(SnapshotReader, "read_base_rows", None)
+        times += [table.append(rows((id, 1, "v"))).requested_time for id in (2, 3)]
+    stored = Table.open(tmp_path / "t").scan(columns=["_hoodie_commit_time", "id"])
+    found = {row["id"]: row["_hoodie_commit_time"] for row in stored.to_arrow().to_pylist()}
+    assert [found[id] for id in (0, 2, 3)] == times
+    assert (len(found), len(table.file_slices())) == (4, 1)
+
+
+def test_no_buffer_of_the_callers_goes_into_a_rewrite(tmp_path):
+    table, numbers = create(tmp_path), np.array([1, 2])
+    table.append(pa.table([numbers, numbers, ["a", "b"]], schema=SCHEMA))
+    numbers[:] = 7
+    table.append(rows((3, 3, "c")))
+    assert read(table) == [(1, 1, "a"), (2, 2, "b"), (3, 3, "c")]
