@@ -91,7 +91,8 @@ class FlightService(flight.FlightServerBase):
             if first is not None and len(first) < 2:
                 return flight.RecordBatchStream(pa.Table.from_batches(first, schema), options)
             rest = chain(first, batches) if first else batches
-            return flight.GeneratorStream(schema, call.stream(session, rest), options)
+            messages = wire.encode_batches(schema, rest, options)
+            return flight.GeneratorStream(schema, call.stream(session, messages), options)
 
     def do_put(
         self,

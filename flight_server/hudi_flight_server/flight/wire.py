@@ -74,6 +74,27 @@ def encode_flight_info(
     return flight.FlightInfo(schema, descriptor, endpoints, _UNKNOWN_SIZE, _UNKNOWN_SIZE)
 
 
+def encode_batches(
+    schema: pa.Schema, batches: Iterable[pa.RecordBatch], options: pa.ipc.IpcWriteOptions
+) -> Iterator[Any]:
+    """Yield batches to a `GeneratorStream` as one inner stream, which Arrow encodes with no GIL.
+
+    An error is raised once that stream has ended. From within, it would lose its gRPC status.
+    """
+    failures: list[Exception] = []
+
+    def until_failure() -> Iterator[pa.RecordBatch]:
+        try:
+            yield from batches
+        except Exception as error:
+            failures.append(error)
+
+    reader = pa.RecordBatchReader.from_batches(schema, until_failure())
+    yield flight.RecordBatchStream(reader, options)
+    if failures:
+        raise failures.pop()
+
+
 def encode_checkpoints(
     schema: pa.Schema, items: Generator[pa.RecordBatch | str, None, None]
 ) -> Iterator[Any]:
