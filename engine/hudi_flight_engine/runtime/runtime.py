@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
 from math import inf
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import pyarrow as pa
 
@@ -153,7 +153,7 @@ class Runtime:
         size: Callable[[Iterator[Item]], int] = lambda _: 0,
         *,
         inline: bool = False,
-        is_quick: Callable[[Iterator[Item]], bool] = lambda _: False,
+        is_quick: Callable[[Any], bool] = lambda _: False,
     ) -> Generator[Item, None, None]:
         """Yield the items of several sources in turns, while each source runs one item ahead.
 
