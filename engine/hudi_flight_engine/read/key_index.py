@@ -163,7 +163,7 @@ class KeySelection(KeyRun):
         self.hashes, self.order = _sort_hashes(hashes[rows])
 
     @cached_property
-    def versions(self) -> pa.Table:  # type: ignore[override]
+    def versions(self) -> pa.Table:
         return take(self._batch.select([KEY]), self._rows)
 
 
