@@ -48,9 +48,9 @@ def with_token(monkeypatch, token):
     """Our own writer then names its base files as another would."""
     begin = inflight.InflightCommit.begin
 
-    def beginning(self, request):
+    def beginning(self, *arguments):
         self.token = token
-        begin(self, request)
+        begin(self, *arguments)
 
     monkeypatch.setattr(inflight.InflightCommit, "begin", beginning)
 
