@@ -41,7 +41,8 @@ def open_base_file(
 
     Row groups whose statistics rule out `predicate` are left out.
     """
-    footer, pieces = reader.decoder.footer(base), []
+    footer = reader.decoder.footer(base)
+    pieces: list[Iterator[pa.Table]] = []
     groups = range(len(footer.group_rows))
     matching = set(reader.prune_row_groups(base, predicate, groups) if predicate else groups)
     for chunk in footer.chunks(reader.batch_bytes):

@@ -212,10 +212,10 @@ class Lookup(Scan):
 def _hash_keys(keys: KeyFilter) -> Hashes:
     """Return the distinct hashes of the record keys."""
     hashes = hash_strings(keys.record_keys)
-    if len(hashes) < 2:
-        return hashes
-    hashes.sort()  # `np.unique` takes ten times as long
-    return hashes[np.append(True, hashes[1:] != hashes[:-1])]
+    if len(hashes) > 1:
+        hashes.sort()  # `np.unique` is several times slower
+        hashes = hashes[np.append(True, hashes[1:] != hashes[:-1])]
+    return hashes
 
 
 def _open_pieces(
