@@ -51,8 +51,8 @@ from hudi_flight_engine.write.plan import InsertLocation, WritePlan, WriteTarget
 from hudi_flight_engine.write.precombine import check_whole_rows
 from hudi_flight_engine.write.request import RowDigest, WriteRequest, WriteRows, reconcile_schema
 
-_MIN_RUN_BYTES = 16 * MIB
-"""Each column of such a run stays in the processor's cache while it is split."""
+_MIN_RUN_BYTES = 32 * MIB
+"""Smaller runs spend more time in Python, and so hold the GIL for longer."""
 _ARRAY_BYTES = 32 << 10
 """Runs grow until each column has about this much of each partition. Less is mostly overhead."""
 _MAX_HELD_BYTES = 64 * MIB

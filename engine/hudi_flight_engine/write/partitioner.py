@@ -23,7 +23,7 @@ from hudi_flight_engine.index.lookup import KeyLocations
 from hudi_flight_engine.keygen.buckets import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.merger import NONE
 from hudi_flight_engine.read.record_positions import with_positions
-from hudi_flight_engine.runtime.spill import CHUNK_BYTES, PICKED_CHUNK_BYTES, RowPicker, RowSet
+from hudi_flight_engine.runtime.spill import CHUNK_BYTES, RowPicker, RowSet
 from hudi_flight_engine.schema.columns import FILE_NAME, RECORD_KEY
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.state import TableState
@@ -41,8 +41,6 @@ SMALL_GROUPS_WITH_LOGS = 4
 _BULK_SHARE = 1 / 8
 """New rows of this share of the small file limit join one at once, as few rewrites fill it."""
 
-_CHUNK_BYTES_PER_COLUMN = 64 << 10
-"""Each column of a chunk has a fixed cost, so the chunks of a wide table are larger."""
 _BUCKET_SETTINGS = "hoodie.bucket.index.num.buckets and hoodie.bucket.index.hash.field"
 BUCKET_INDEX_FOLDER = ".hoodie/.bucket_index"
 _NON_BLOCKING_FILE_ID = "-0000-0000-0000-000000000000-0"
@@ -143,8 +141,7 @@ def group_new_rows(
 
 def new_chunk_bytes(target: WriteTarget) -> int:
     """The most new rows in one chunk, which is the unit in which they are shared among files."""
-    wanted = max(PICKED_CHUNK_BYTES, _CHUNK_BYTES_PER_COLUMN * len(target.schema.arrow))
-    return min(wanted, CHUNK_BYTES, target.config.max_file_bytes // 8)
+    return min(CHUNK_BYTES, target.config.max_file_bytes // 8)
 
 
 def assign_new_rows(target: WriteTarget, plan: WritePlan) -> WritePlan:
