@@ -258,7 +258,7 @@ def find_key_versions(
     schema = reader.build_base_versions(pa.Table.from_batches([], reader.full_schema)).schema
     blanks = (pa.nulls(len(keys), field.type) for field in list(schema)[1:])
     batch = pa.table([keys, *blanks], schema=schema)
-    searches = [KeySearch(batch, np.arange(len(keys)), slices)] if len(keys) else []
+    searches = [KeySearch(np.arange(len(keys)), slices)] if len(keys) else []
     return find_versions(reader, runtime, batch, searches)
 
 

@@ -62,8 +62,6 @@ def tag_location(
 class KeySearch:
     """Some rows of a batch, and the file slices in which to look for their keys."""
 
-    batch: pa.Table
-    """The versions of the whole batch."""
     rows: Indices
     slices: Sequence[FileSlice]
     live_in: Set[FileGroupId] | None = None

@@ -51,7 +51,7 @@ class WrittenKeys:
 
     def track_base_file(self, base: BaseFile, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Copy the versions of all the rows on their way to a file, and yield the rows."""
-        parts, held = [], []
+        parts, held = list[pa.Table](), list[pa.Table]()
         room = self._small_base_bytes if len(self._small_bases) < _MAX_SMALL_FILES else 0
         for rows in filter(len, tables):
             held.append(rows)

@@ -190,9 +190,9 @@ def tag_batch(target: WriteTarget, batch: KeyedBatch) -> TaggedBatch:
 def _plan_key_searches(snapshot: Snapshot, batch: KeyedBatch) -> list[KeySearch]:
     """A key is looked for in its own partition or, if keys are global, in all."""
     if batch.has_global_keys:
-        return [KeySearch(batch.versions, np.arange(batch.num_rows), snapshot.all_slices())]
+        return [KeySearch(np.arange(batch.num_rows), snapshot.all_slices())]
     return [
-        KeySearch(batch.versions, rows, snapshot.slices(batch.paths[code]))
+        KeySearch(rows, snapshot.slices(batch.paths[code]))
         for code, rows in group_positions(batch.path_codes)
     ]
 

@@ -40,6 +40,7 @@ _SMALL_WRITE_BYTES = 16 * MIB
 _INLINE_BYTES = MIB
 """Less than this is encoded on the caller's thread. Workers would only take turns at the GIL."""
 _MAX_PREPARED_FILES = 32
+"""Up to this many such files are all encoded in memory before the first is written."""
 _RECENT = timedelta(seconds=0.5)
 _PARTITIONS_PER_LOCK = 256
 

@@ -447,7 +447,7 @@ def _locate_keys(
     if not target.config.merge_on_read:
         return None
     check_mergeable(target.reader)
-    search = KeySearch(versions, np.arange(versions.num_rows), [current])
+    search = KeySearch(np.arange(versions.num_rows), [current])
     return KeyLocations(find_versions(target.reader, target.runtime, versions, [search]), versions)
 
 
