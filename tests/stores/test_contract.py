@@ -93,6 +93,12 @@ def test_create_never_overwrites(storage, second):
     assert storage.read("x") == b"first"
 
 
+def test_copies_never_overwrite(storage):
+    storage.create("a/file", b"first")
+    storage.create_copies(["a/file", "b/file"], b"second")
+    assert (storage.read("a/file"), storage.read("b/file")) == (b"first", b"second")
+
+
 def test_one_of_many_creates_wins(storage):
     def create(data):
         try:

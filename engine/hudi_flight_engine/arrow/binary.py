@@ -87,7 +87,7 @@ def numbered_strings(prefix: str, first: int, count: int) -> AnyArray:
 
 
 @cache
-def _last_digits(*, padded: bool) -> pa.StringArray:
+def _last_digits(*, padded: bool) -> "pa.Array[Any]":
     digits = pa.array(np.arange(_FORMATTED_NUMBERS)).cast(pa.string())
     return pc.ascii_lpad(digits, len(str(_FORMATTED_NUMBERS - 1)), "0") if padded else digits
 
