@@ -213,10 +213,11 @@ class InflightCommit:
         markers = self._markers.add(files)
         writes = [partial(self._create_empty, path) for path in empty]
         writes += [partial(self._markers.write, path) for path in markers]
-        # An instant with no heartbeat passes for Spark's, which is not rolled back for hours. So
-        # the heartbeat comes first, unless the lock file shows this instant to be ours.
-        heartbeat = partial(send_heartbeat, storage, self.time, config)
-        if self.time == self._context.lock.commit_time and not request:
+        # Spark rolls back an instant with no heartbeat at once, and we would leave it for hours as
+        # Spark's. So the heartbeat comes first, unless the lock file shows this instant to be ours
+        # and Spark has never had the lock.
+        lock, heartbeat = self._context.lock, partial(send_heartbeat, storage, self.time, config)
+        if self.time == lock.commit_time and not (request or lock.has_met_spark):
             writes.append(heartbeat)
         else:
             heartbeat()

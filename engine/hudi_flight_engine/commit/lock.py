@@ -103,11 +103,13 @@ class TableLock:
         """The tag that storage gave that write, until we learn that it was replaced."""
         self._is_intent_file_unused = False
         self._release: TimedTask | None = None
+        self.has_met_spark = False
+        """Whether Spark has ever had the lock, as far as the lock file has told us."""
         self.version = 0
-        """It changes whenever a holder may have changed the table, as far as we have learnt.
+        """A counter that rises whenever we learn that a holder may have changed the table.
 
-        So if a swap succeeds, a state that was read at the same version is as good as one that is
-        read under the lock.
+        If it has not risen between reading a state and taking the lock, that state is as good as
+        one that is read under the lock.
         """
 
     @property
@@ -283,6 +285,7 @@ class TableLock:
         self.version += 1
         if tag is None:
             check_not_dropped(self._storage)
+        self.has_met_spark |= record.has_met_spark
         self._fairness.expects_spark |= record.is_foreign
         # A holder's clock may be ahead of ours, but a live holder keeps changing the tag.
         is_dead = tag == stale_tag and not record.is_foreign
@@ -290,7 +293,8 @@ class TableLock:
         ends_with_commit = False
         if time := record.commit_time:
             state = self._read_state()
-            # With a metadata table, the holder may go on to compact that.
+            # A lock that was taken for one commit is free once that commit is complete, unless
+            # there is a metadata table, which the holder may go on to compact.
             ends_with_commit = not state.config.metadata_partitions
             if time in state.timeline.commits and (is_free or ends_with_commit):
                 record, is_free = LockRecord(reserved_time=record.reserved_time), True
@@ -313,7 +317,8 @@ class TableLock:
             intent_file = intent_file_path(time) if self._storage.rewrite_seconds else ""
             ours = LockRecord(self._owner, 0, "", intent_file, time, commit_time=time)
         with self._swap_mutex:
-            is_ours = self._swap(replace(ours, until=self._new_deadline()), tag)
+            ours = replace(ours, until=self._new_deadline(), has_met_spark=self.has_met_spark)
+            is_ours = self._swap(ours, tag)
         self._is_intent_file_unused = is_ours and bool(ours.commit_time and ours.intent_file)
         return is_ours
 
@@ -417,6 +422,8 @@ class LockRecord:
     """The last instant time that was given out. The timeline may not show it yet, or any more."""
     commit_time: str = ""
     """The commit for which the owner took the lock. Once that is complete, others need not wait."""
+    has_met_spark: bool = False
+    """Whether Spark has ever had the lock. Each holder passes this on to the next."""
     is_foreign: bool = False
     """Whether Hudi's own lock provider wrote it."""
 
@@ -432,10 +439,17 @@ class LockRecord:
             fields = json.loads(data)
             if ours := fields.get(_OUR_FIELDS):
                 intent, _, intent_file = ours["decision"].partition(_INTENT_FILE_PREFIX)
-                times = ours["floor"], ours.get("commit", "")
-                return cls(fields["owner"], int(ours["until"]), intent, intent_file, *times)
+                return cls(
+                    fields["owner"],
+                    int(ours["until"]),
+                    intent,
+                    intent_file,
+                    reserved_time=ours["floor"],
+                    commit_time=ours.get("commit", ""),
+                    has_met_spark=bool(ours.get("spark")),
+                )
             until = 0 if fields["expired"] else int(fields["validUntil"]) + _SPARK_CLOCK_DRIFT_MS
-            return cls(fields["owner"], until, is_foreign=True)
+            return cls(fields["owner"], until, has_met_spark=True, is_foreign=True)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise _damaged_lock_file() from error
 
@@ -451,6 +465,7 @@ class LockRecord:
                 or (self.intent_file and _INTENT_FILE_PREFIX + self.intent_file),
                 "floor": self.reserved_time,
                 "commit": self.commit_time,
+                "spark": self.has_met_spark,
                 "nonce": nonce,
             },
         }

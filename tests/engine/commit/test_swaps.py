@@ -6,6 +6,7 @@ import pytest
 
 from hudi_flight_engine.commit.intent import CommitIntent
 from hudi_flight_engine.commit.lock import LEASE_SECONDS, LOCK_FILE, load_lock
+from hudi_flight_engine.errors import NotFoundError
 from hudi_flight_engine.format.file_names import MARKER_FOLDER
 from tests.engine.commit.servers import at_completed_instant, create, once, pending
 from tests.simulation.store import Crash, Fault
@@ -140,6 +141,44 @@ def test_an_instant_that_came_without_its_heartbeat_is_rolled_back(world, is_loc
     world.scheduler.sleep(130)
     table.upsert(rows((2, 1, "b")))
     assert (read(table)[1:], pending(table)) == ([(2, 1, "b")], [])
+
+
+def test_the_heartbeat_comes_first_once_any_server_has_met_spark(world):
+    """Spark rolls back an instant that it finds with no heartbeat, however young."""
+
+    def note(verb, path):
+        if verb == "touch" or path.endswith(".requested"):
+            verbs.append(verb)
+
+    table, verbs = create(world), []
+    other = warm_server(world, note)
+    spark = {"expired": True, "validUntil": 0, "owner": "spark"}
+    world.store.put(LOCK_FILE, json.dumps(spark).encode())
+    table.upsert(rows(ROW))
+    other.upsert(rows((2, 1, "b")))
+    assert verbs == ["touch", "create"]
+
+
+@pytest.mark.parametrize("has_metadata_table", ["false", "true"])
+def test_a_write_leaves_nothing_of_a_table_that_was_dropped_as_it_planned(
+    world, monkeypatch, has_metadata_table
+):
+    """On MinIO, a swap of the lock succeeds though the file has gone."""
+
+    def drop_before_lock(verb, path):
+        if (verb, path) == ("swap", LOCK_FILE) and not dropped:
+            dropped.append(True)
+            store.files.clear()
+
+    def put_as_minio_does(path, data, tag):
+        return put_if(path, data, tag if path in store.files else None)
+
+    store, put_if, dropped = world.store, world.store.put_if, []
+    monkeypatch.setattr(store, "put_if", put_as_minio_does)
+    create(world, properties={"hoodie.metadata.enable": has_metadata_table})
+    with pytest.raises(NotFoundError):
+        warm_server(world, drop_before_lock).upsert(rows(ROW))
+    assert list(store.files) == []
 
 
 def test_a_busy_server_leaves_spark_a_gap_every_minute(world):
