@@ -27,6 +27,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from multiprocessing.util import Finalize, register_after_fork
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from hudi_flight_engine.errors import HudiError
@@ -435,7 +436,14 @@ class _Timer:
                     self.add(task)
 
 
+def _finish_when_worker_ends(timer: _Timer) -> None:
+    """A worker that `multiprocessing` has forked skips `atexit`, and would keep a table's lock."""
+    Finalize(None, timer.finish, exitpriority=0)
+
+
 _timer = _Timer()
+_finish_when_worker_ends(_timer)  # this process may be such a worker already
+register_after_fork(_timer, _finish_when_worker_ends)
 
 
 @contextmanager

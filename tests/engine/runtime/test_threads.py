@@ -108,6 +108,20 @@ def test_a_task_for_later_runs_once_unless_it_is_cancelled():
     assert calls == ["brought forward"]
 
 
+@pytest.mark.parametrize("in_parent", ["", "import hudi_flight_engine"])
+def test_a_forked_worker_runs_its_tasks_for_later_before_it_ends(in_parent):
+    program = f"""
+import multiprocessing
+{in_parent}
+def work():
+    from hudi_flight_engine.runtime.threads import run_later
+    run_later(3600, lambda: print("released", flush=True), "a release")
+multiprocessing.get_context("fork").Process(target=work).start()
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=TIMEOUT)
+    assert output == "released\n"
+
+
 def test_a_periodic_task_left_running_does_not_keep_the_process_from_exiting():
     program = """
 from hudi_flight_engine.runtime.threads import run_periodically
