@@ -60,7 +60,8 @@ def _slice_by_rows(batch: pa.RecordBatch, rows: int) -> Iterator[pa.RecordBatch]
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     """Make a batch with no rows. `from_pylist` and `empty_table` fail for a union column."""
-    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+    kinds: list[Any] = schema.types
+    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in kinds], schema=schema)
 
 
 def copy_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
