@@ -85,11 +85,27 @@ def consolidate(rows: pa.Table, num_partitions: int = 1) -> pa.Table:
 
 
 def join_chunks(rows: pa.Table) -> pa.Table:
-    """Make each column one array, unless its dictionaries have too many values for their codes."""
+    """Make each column one array, unless Arrow cannot join the dictionaries of one exactly."""
+    if not all(map(_joins_exactly, rows.schema.types)):
+        return rows
     try:
         return rows.combine_chunks()
-    except pa.ArrowInvalid:
+    except pa.ArrowInvalid:  # the dictionaries have too many values for their codes
         return rows
+
+
+def _joins_exactly(kind: pa.DataType) -> bool:
+    """Whether the type's dictionaries, if it has any, are all of text or integers.
+
+    Arrow refuses to join those of nested values, turns -0.0 into 0.0, and garbles half floats.
+    """
+    if isinstance(kind, pa.DictionaryType):
+        texts = pa.string(), pa.large_string(), pa.string_view()
+        return kind.value_type in texts or pa.types.is_integer(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _joins_exactly(kind.storage_type)
+    count = kind.num_fields
+    return not count or all(_joins_exactly(kind.field(number).type) for number in range(count))
 
 
 def single_chunk(column: pa.ChunkedArray[Any]) -> Any:

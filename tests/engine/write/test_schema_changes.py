@@ -1,5 +1,6 @@
 """Schemas that grow with the rows that are written."""
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -71,3 +72,26 @@ def test_batches_may_have_more_values_together_than_their_dictionary_codes_count
     table = create(tmp_path, type=type)
     getattr(table, operation)(pa.concat_tables(halves))
     assert table.scan().to_arrow().sort_by("id").equals(data)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([0.0, -0.0]),
+        pa.array(np.array([1.5, 2.5], np.float16)),
+        pa.array([[1], [2]]),
+        pa.array([{"a": 1}, {"a": 2}]),
+    ],
+    ids=lambda values: str(values.type),
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_batches_may_have_dictionaries_of_any_values(tmp_path, type, values, is_nested):
+    def wrap(column):
+        return pa.StructArray.from_arrays([column], ["inner"]) if is_nested else column
+
+    chunks = [wrap(pa.DictionaryArray.from_arrays([0], values[at : at + 1])) for at in (0, 1)]
+    plain = pa.table({"id": [0, 1], "ts": [1, 1], "v": wrap(values)})
+    table = create(tmp_path, plain.schema, type=type)
+    table.upsert(plain.set_column(2, "v", pa.chunked_array(chunks)))
+    stored = table.scan().to_arrow().sort_by("id")
+    assert repr(stored.to_pylist()) == repr(plain.cast(stored.schema).to_pylist())
