@@ -165,8 +165,9 @@ def _check_members(
     """
     first = members[0].change
     if all(_are_alike(first, member.change) for member in members):
-        sent = pa.concat_tables(read_whole(member.change.data) for member in members)
-        with suppress(HudiError):
+        # An `AppendSpool` gives its text back decoded, which does not join with encoded text.
+        with suppress(HudiError, pa.ArrowInvalid):
+            sent = pa.concat_tables(read_whole(member.change.data) for member in members)
             if not (batch := check_rows(target, first, sent)).num_repeats:
                 return members, [batch]
     batches: list[KeyedBatch] = []

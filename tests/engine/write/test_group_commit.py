@@ -27,13 +27,13 @@ def together(table, *calls):
 
     queue._turns = Turns()
     # A call with a message goes alone, and this one waits for the lock while the rest queue up.
-    head = partial(table.upsert, rows((0, 0, "head")), message="head")
+    head = partial(table.upsert, rows((0, 0, None)), message="head")
     with ThreadPoolExecutor(len(calls) + 1) as pool, table._context.lock.held():
         futures = []
         for call in (head, *calls):
             futures.append(pool.submit(call))
             has_queued.acquire()
-    table.delete(rows((0, 0, "head")))
+    table.delete(rows((0, 0, None)))
     return [future.exception() or future.result() for future in futures[1:]]
 
 
@@ -72,6 +72,27 @@ def test_calls_that_are_alike_are_checked_at_once(tmp_path, monkeypatch):
     results = together(table, *(partial(table.upsert, one) for one in sent))
     assert list(map(counts, results)) == [(1, 1, 0), (0, 0, 0), (2, 0, 0)]
     assert (commits_of(results), sizes) == ([0, 0, 0], [5])
+
+
+def test_a_shared_commit_keeps_the_values_in_each_calls_dictionary(tmp_path):
+    table = create(tmp_path, pa.schema({"id": pa.int64(), "ts": pa.int64(), "v": pa.float64()}))
+    sent = [
+        pa.table({"id": [id], "ts": [1], "v": pa.array([value]).dictionary_encode()})
+        for id, value in ((1, 0.0), (2, -0.0))
+    ]
+    results = together(table, *(partial(table.upsert, one) for one in sent))
+    assert commits_of(results) == [0, 0]
+    assert repr(read(table)) == "[(1, 1, 0.0), (2, 1, -0.0)]"
+
+
+def test_a_prepared_append_shares_a_commit_with_a_plain_one(tmp_path):
+    table, data = create(tmp_path), rows((1, 1, "a"), (2, 1, "b"))
+    data = data.set_column(2, "v", data["v"].dictionary_encode())
+    with table.append_spool(data.schema) as spool:
+        spool.add(data[1:])
+        results = together(table, partial(table.append, data[:1]), partial(table.append, spool))
+    assert commits_of(results) == [0, 0]
+    assert read(table) == [(1, 1, "a"), (2, 1, "b")]
 
 
 def test_a_shared_commit_names_all_its_users(tmp_path):
