@@ -75,25 +75,30 @@ class CompactionBacklog:
     """
 
     def __init__(self) -> None:
-        self._waiting: set[str] = set()
+        self._waiting: list[str] = []
         """The path of each slice's first file, which changes if anyone rewrites the slice."""
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
     def take_step(self, snapshot: Snapshot, max_bytes: float) -> set[str]:
-        """Remove the slices whose logs cost the most, up to this size, but at least one."""
-        waiting = _select_slices(snapshot, self._waiting) or _due_slices(snapshot)
-        slices = sorted(waiting, key=_cost_of_logs, reverse=True)
-        count = max(1, sum(total <= max_bytes for total in accumulate(one.size for one in slices)))
-        paths = [one.files[0].path for one in slices]
-        self._waiting = set(paths[count:])
+        """Remove the next slices, up to this size, but at least one.
+
+        Slices that have become due join the end first, those whose logs cost the most ahead. They
+        cannot be left for later, since nothing is due after a step until more commits have come.
+        """
+        due = sorted(_due_slices(snapshot), key=_cost_of_logs, reverse=True)
+        slices = due or _select_slices(snapshot, set(self._waiting))
+        sizes = {one.files[0].path: one.size for one in slices}
+        paths = [path for path in dict.fromkeys([*self._waiting, *sizes]) if path in sizes]
+        count = max(1, sum(total <= max_bytes for total in accumulate(sizes[one] for one in paths)))
+        self._waiting = paths[count:]
         return set(paths[:count])
 
 
 def compact_step(context: TableContext, step: Set[str], queue: WriteQueue) -> None:
     """Compact a step of the `CompactionBacklog`, in the background of the writes in `queue`."""
-    _plan_and_execute(context, lambda snapshot: _select_slices(snapshot, step), beside=queue)
+    _plan_and_execute(context, lambda snapshot: _select_slices(snapshot, step), queue=queue)
 
 
 def is_compaction_due(snapshot: Snapshot) -> bool:
@@ -116,17 +121,18 @@ def _plan_and_execute(
     choose: Callable[[Snapshot], Iterable[FileSlice]],
     on_planned: PlanListener = lambda _: None,
     *,
-    beside: WriteQueue | None = None,
+    queue: WriteQueue | None = None,
 ) -> CompactionResult | None:
     """Compact the chosen slices. Those that have lost a file are left out, and then reported.
 
     A plan that could never be carried out would stay pending, and stop cleaning and archival.
+    Given the write `queue`, it is planned between two writes, and carried out in the background.
     """
     result = None
     with context.compaction_mutex, ExitStack() as stack:
         lost = _find_lost_files(context, list(choose(Snapshot(context.current()))))
         with (
-            beside.between_writes() if beside else nullcontext(),
+            queue.between_writes() if queue else nullcontext(),
             context.lock.held(verify_on_exit=True),  # or a busy writer would always get in first
         ):
             snapshot = Snapshot(context.current())
@@ -137,7 +143,7 @@ def _plan_and_execute(
                 inflight = stack.enter_context(begin_compaction(target, slices, COMPACTION))
         if slices:
             on_planned(summarize_slices(inflight.time, slices))
-            result = execute_compaction(target, slices, inflight, background=beside is not None)
+            result = execute_compaction(target, slices, inflight, background=queue is not None)
     if damaged:
         raise CorruptError(describe_lost_file(min(damaged.values())))
     return result

@@ -13,6 +13,7 @@ from hudi_flight_engine.services import compact, scheduling
 from hudi_flight_engine.services.cluster import MAX_SMALL_GROUPS
 from hudi_flight_engine.services.scheduling import MAINTENANCE_LEASE_SECONDS, MaintenanceLease
 from hudi_flight_engine.storage.local import LocalStorage
+from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write import compactor, coordinator, upsert
 from tests.support.tables import SHORT_TIMELINE, create, data_files, read, rewrite, rows
 
@@ -176,6 +177,22 @@ def test_a_backlog_is_compacted_in_steps_with_no_further_write(tmp_path, runtime
     table = Table.open(tmp_path / "t", runtime=runtime)
     table.append(rows((9, 0, "v")))
     assert [steps.get(timeout=60).num_log_files for _ in range(3)] == [5, 3, 2]
+    assert logs(table) == 0
+
+
+def test_a_slice_that_falls_due_between_steps_joins_the_backlog(tmp_path):
+    slices_with_logs(tmp_path, [5, 3, 0])
+    table, backlog = Table.open(tmp_path / "t"), compact.CompactionBacklog()
+
+    def compact_one_slice():
+        step = backlog.take_step(Snapshot(table._context.current()), max_bytes=1)
+        compact.compact_step(table._context, step, coordinator.WriteQueue())
+
+    compact_one_slice()
+    for ts in range(1, 6):
+        table.upsert(rows((2, ts, "v")))
+    while backlog:
+        compact_one_slice()
     assert logs(table) == 0
 
 
