@@ -17,7 +17,6 @@ from hudi_flight_engine.arrow.arrays import AnyArray, Indices, dictionary_encode
 Hashes = NDArray[np.uint64]
 _WORD_BYTES = 8
 _STEP_ROWS = 1 << 15
-_FEW_VALUES = 12
 _FEW_VALUES = 32
 """For so few, a call of Arrow's costs more than a loop does."""
 _FORMATTED_NUMBERS = 10**4

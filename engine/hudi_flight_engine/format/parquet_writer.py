@@ -34,6 +34,7 @@ _SAMPLE_ROWS = 2048
 """Encodings are chosen from this many rows."""
 _MIN_SAMPLED_ROWS = 8192
 _MIN_SAMPLED_BYTES = 4 << 20
+"""Data with fewer rows and fewer bytes than these is written with no sample taken."""
 _MIN_SNAPPY_SAVING = 0.15
 _LENGTH_BYTES = 4
 _DICTIONARY_TYPE = pa.dictionary(pa.int32(), pa.string())

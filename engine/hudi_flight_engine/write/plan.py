@@ -78,7 +78,7 @@ class WriteTarget:
 
     @cached_property
     def keys(self) -> KeyGenerator:
-        """The key generator. It is cached with the sample, from which it is inferred."""
+        """The key generator. It is cached once the table has stored rows to infer it from."""
 
         def infer() -> CachedValue[KeyGenerator]:
             return CachedValue(KeyGenerator.for_table(self.config, self.schema.arrow, self.sample))

@@ -116,7 +116,10 @@ def offsets_after(messages: pa.RecordBatch) -> dict[int, int]:
 
 
 class ChangeSink:
-    """Applies windows of messages to a table. Call `resume` first, from one thread at a time."""
+    """Applies windows of messages to a table.
+
+    Call `resume` first. Only `decode_early` may run while another thread is in a method.
+    """
 
     def __init__(self, client: ReconnectingClient, options: SinkOptions) -> None:
         self.num_messages = 0
