@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.expr.clauses import Predicate
 from hudi_flight_engine.keygen.generator import KeyFormat
 from hudi_flight_engine.read.decoder import LogFileBlock
-from hudi_flight_engine.read.key_index import KeyRun, is_indexed
+from hudi_flight_engine.read.key_index import KeyRun, get_base_runs, is_indexed
 from hudi_flight_engine.read.key_list import KeyList
 from hudi_flight_engine.read.merger import KEY
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
@@ -64,11 +64,11 @@ class KeyFilter:
 
     @cached_property
     def columns(self) -> list[str]:
-        """The columns that `find` needs."""
+        """The columns in which the filter names its keys."""
         return top_level_columns(*self.forms[0].fields) if self.forms else [RECORD_KEY]
 
     def find(self, rows: pa.Table) -> Indices:
-        """Return the positions of the rows that have the keys, going by the filter's columns."""
+        """Return the positions of the rows that have the keys. They need only the `columns`."""
         stored = self.forms[0].format(rows, False) if self.forms else rows[RECORD_KEY]
         sought = self.keys.versions[KEY]
         # For one key, comparing takes a third of the time of hashing.
@@ -76,7 +76,7 @@ class KeyFilter:
         return np.asarray(pc.indices_nonzero(matches), np.int64)
 
     def choose_keys(self, reader: SnapshotReader, file_slice: FileSlice) -> KeyRun | None:
-        """Return the keys to look up in a slice, or None if it should or must be scanned."""
+        """Return the keys to look up in the key index, or None if it cannot help with a slice."""
         base = file_slice.base
         if base and not reader.log_blocks(file_slice) and self._statistics_suffice(reader, base):
             return None
@@ -106,11 +106,13 @@ class KeyFilter:
         Spark can update a key column and leave the record key as it was. A look-up would miss such
         a row. Each file is checked only once.
         """
-        columns = top_level_columns(RECORD_KEY, *reader.config.key)
+        columns = [RECORD_KEY, *self.columns]
 
         def check_base(base: BaseFile) -> CachedValue[bool]:
-            chunks = (reader.read_base_rows(base, chunk, columns) for chunk in reader.chunks(base))
-            return self._check_rows(rows for chunk in chunks for rows in chunk)
+            # A file that may hold a key gets indexed anyway, so its record keys are read once.
+            if any(get_base_runs(reader, base, self.keys)):
+                return self._check_rows(_read_with_indexed_keys(reader, base, self.columns))
+            return self._check_rows(_read_base_file(reader, base, columns))
 
         def check_block(block: LogFileBlock) -> CachedValue[bool]:
             return self._check_rows([reader.read_block_rows(block, columns)])
@@ -133,6 +135,25 @@ class KeyFilter:
 
     def _check_key(self, reader: SnapshotReader, source: Hashable) -> Hashable:
         return "keys match columns", reader.schema, self.forms, source
+
+
+def _read_base_file(
+    reader: SnapshotReader, base: BaseFile, columns: list[str]
+) -> Iterator[pa.Table]:
+    for chunk in reader.chunks(base):
+        yield from reader.read_base_rows(base, chunk, columns)
+
+
+def _read_with_indexed_keys(
+    reader: SnapshotReader, base: BaseFile, columns: list[str]
+) -> Iterator[pa.Table]:
+    """Read some columns of a file, and add the record keys from its runs in the key index."""
+    runs, keys = get_base_runs(reader, base), pa.chunked_array([], pa.string())
+    for rows in _read_base_file(reader, base, columns):
+        if len(keys) == 0:  # a run covers whole chunks
+            keys = next(runs)[1].versions[KEY]
+        yield rows.append_column(RECORD_KEY, keys[: len(rows)])
+        keys = keys[len(rows) :]
 
 
 def _list_key_values(predicate: Predicate, reader: SnapshotReader) -> list[Chunked] | None:

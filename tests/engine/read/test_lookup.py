@@ -14,8 +14,10 @@ import pytest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.arrow.binary import hash_strings
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, TooLargeError
+from hudi_flight_engine.format import parquet_writer
 from hudi_flight_engine.read import key_index, key_search, lookup, slice_index
 from hudi_flight_engine.read.key_filter import KeyFilter
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from tests.support import foreign
 from tests.support.histories import RandomWriter, TableShape
 from tests.support.tables import PARTITIONED, all_versions, both_types, create, records, rows
@@ -177,7 +179,8 @@ def test_a_cold_look_up_opens_only_the_partitions_that_it_names(tmp_path):
         assert len(table.groups_read()) == 1
 
 
-def test_a_row_whose_key_column_differs_from_its_record_key_stays_found(tmp_path):
+@pytest.mark.parametrize("other_keys", [[], [198]])
+def test_a_row_whose_key_column_differs_from_its_record_key_stays_found(tmp_path, other_keys):
     table = create(tmp_path, properties={"hoodie.parquet.compression.codec": "uncompressed"})
     table.append(rows(*[(id, 1, "v") for id in range(200)]))
     path = tmp_path / "t" / table.file_slices()[0].base_file
@@ -187,6 +190,9 @@ def test_a_row_whose_key_column_differs_from_its_record_key_stays_found(tmp_path
     reopened = warmed(Table.open(tmp_path / "t"), {RECORD_KEY: "199"})
     for _ in range(4):
         assert reopened.get([199, 500])["id"].to_pylist() == [500]
+    cold = Table.open(tmp_path / "t")
+    for _ in range(4):
+        assert cold.get([*other_keys, 500])["id"].to_pylist() == [*other_keys, 500]
 
 
 @pytest.fixture(scope="module")
@@ -358,6 +364,25 @@ def test_the_first_look_up_indexes_nothing_and_merges_only_slices_with_the_key(
     monkeypatch.delattr(KeyFilter, "_check_slice")
     assert Table.open(tmp_path / "t").get(4)["v"].to_pylist() == ["new"]
     assert merged == [1]
+
+
+def test_a_files_record_keys_are_read_once_to_check_and_index_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_writer, "_LOCAL_GROUP_ROWS", 7000)
+    ids = np.random.default_rng(0).permutation(50_000)
+    create(tmp_path).append(pa.table({"id": ids, "ts": ids, "v": pa.repeat("v", len(ids))}))
+    decoded, read_base_rows = [], SnapshotReader.read_base_rows
+
+    def count_keys(reader, base, chunk, columns):
+        for batch in read_base_rows(reader, base, chunk, columns):
+            decoded.append(len(batch) * (RECORD_KEY in columns))
+            yield batch
+
+    monkeypatch.setattr(SnapshotReader, "read_base_rows", count_keys)
+    with Runtime(memory_limit=16 << 20) as runtime:  # the file then has several runs
+        table = warmed(Table.open(tmp_path / "t", runtime=runtime), 25_000)
+        monkeypatch.delattr(key_search, "_search_key_columns")
+        assert table.get(ids[-1])["ts"].to_pylist() == [ids[-1]]
+    assert sum(decoded) == len(ids)
 
 
 def test_a_look_up_whose_files_were_cleaned_after_planning_has_expired(tmp_path):
