@@ -351,6 +351,24 @@ def test_a_part_comes_in_the_same_batches_whatever_is_cached(tmp_path):
         assert list(warmed(table, keys).scan(**request).batches()) == first
 
 
+@pytest.mark.parametrize("group_rows", [1500, 30_000])
+def test_a_part_of_a_large_file_comes_in_the_same_batches(tmp_path, monkeypatch, group_rows):
+    monkeypatch.setattr(parquet_writer, "_LOCAL_GROUP_ROWS", group_rows)
+    writer, ids = create(tmp_path), np.arange(40_000)
+    data = pa.table({"id": ids, "ts": ids, "v": pa.array(ids).cast(pa.string())})
+    writer.append(data)
+    writer.upsert(data.take(ids[::13]))
+    request = {"filter": [["id", "in", [*range(2000, 4000), *range(4000, 40_000, 999)]]]}
+    request["part"] = writer.scan(**request).split()[0]
+    with Runtime(memory_limit=16 << 20) as runtime:
+        table = Table.open(tmp_path / "t", runtime=runtime)
+        first = list(table.scan(**request).batches())
+        assert sum(map(len, first)) == len(request["filter"][0][2])
+        for warm_up in (table.scan().to_arrow, lambda: warmed(table, 2000)):
+            warm_up()
+            assert list(table.scan(**request).batches()) == first
+
+
 def test_the_first_look_up_indexes_nothing_and_merges_only_slices_with_the_key(
     tmp_path, monkeypatch
 ):
