@@ -125,7 +125,7 @@ class CachedFile:
 
 
 def _copy_columns(table: pa.Table) -> pa.Table:
-    """Give each column memory of its own. Or else whoever keeps one would keep the whole entry."""
+    """Copy each column, so that keeping one does not keep the whole entry in memory."""
     columns = [pa.concat_arrays(one.chunks) if one.num_chunks else one for one in table.columns]
     return pa.table(columns, schema=table.schema)
 

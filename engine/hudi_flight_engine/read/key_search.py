@@ -2,7 +2,8 @@
 
 The key index holds record keys. Before it can answer for the values of key columns, each file must
 be checked and indexed, which costs several times as much as reading those columns once. So the
-first look-up in a slice just reads them, and a process that makes only one builds nothing.
+first look-up in a slice just reads them, and a process that makes only one builds nothing. Later
+look-ups read them only where `KeyFilter.choose_keys` finds that the key index cannot help.
 """
 
 from __future__ import annotations

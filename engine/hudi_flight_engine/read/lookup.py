@@ -97,8 +97,8 @@ class Lookup(Scan):
         plan, listed = self.plan, self.plan.predicate
         if not isinstance(listed, KeyList):
             with closing(self._find_rows(plan, self._keys)) as found:
-                # A broken read of a part resumes only if the same batches come again, and which
-                # are joined depends on the cache.
+                # A broken read of a part resumes only if the same batches come again. So its
+                # batches are not joined: that goes by sizes in memory, which depend on the cache.
                 for rows in found if plan.request.split else _join_small(found, _JOINED_BYTES):
                     yield _keep_matches(rows, listed).select(plan.columns)
         elif listed.count <= _KEYS_PER_STEP:

@@ -119,12 +119,13 @@ class Runtime:
     ) -> Generator[Result, None, None]:
         """Yield `work(item)` for each item in order, computed in parallel a little ahead.
 
-        `on` is the storage that the work uses. On an object store the work runs as far ahead as
-        the `size` of the items, in bytes, allows. `inline` keeps it on the calling thread, and
-        `is_quick` does so for the items that take less time than a change of threads would.
-        On a disk, `background` work has half as many workers of its own, so that no call queues
-        behind it. Other work that `has_small_results` runs ahead by size there too, so that one
-        slow item leaves no worker idle.
+        on: The storage that the work uses.
+        size: The bytes of an item. On an object store, the work runs as far ahead as they allow.
+        inline: Keep all the work on the calling thread.
+        is_quick: Keep there the items that take less time than a change of threads would.
+        background: On a disk, use the background workers, so that no call queues behind the work.
+        has_small_results: Run ahead by `size` on a disk too, so that one slow item leaves no
+            worker idle. It has no effect on `background` work.
 
         The workers are few, so `work` must never wait for other work on them, nor for a consumer.
         Once the generator has ended or is closed, no work is left running.
