@@ -107,6 +107,9 @@ class _Folder:
     def move(self, source, target):
         self._bucket.move(self._key(source), self._key(target))
 
+    def create_copies(self, paths, data):
+        self._bucket.create_copies(list(map(self._key, paths)), data)
+
     def delete(self, paths):
         self._bucket.delete(map(self._key, paths))
 
