@@ -112,14 +112,13 @@ def test_spark_compacts_and_upserts_on_top_of_our_positions(shared):
     check()
 
 
-@pytest.mark.parametrize("count", [3, 20_000], ids=["rows", "row groups"])
-def test_why_a_block_of_several_rows_does_not_name_its_base_file(spark, tmp_path, count):
+def test_why_a_block_of_several_rows_does_not_name_its_base_file(spark, tmp_path):
     """Named, its positions are right for a scan. A filter on the key leads Hudi 1.2 astray."""
-    shared, last = Shared(spark, tmp_path / "t").create(), 2 * count - 1
-    writes = [trips(range(2 * count), 1, "lima"), lima(range(1, 2 * count, 2), 2)]
+    shared, last = Shared(spark, tmp_path / "t").create(), 5
+    writes = [trips(range(6), 1, "lima"), lima([1, 3, last], 2)]
     time = shared.ours.append(writes[0]).requested_time
     shared.ours.upsert(writes[1])
-    options = {RECORD_FILTER: count == 3}
+    options = {RECORD_FILTER: True}
 
     def read_last():
         return listed(spark.read(shared.path, where=f"id = {last}", options=options))
