@@ -153,8 +153,9 @@ def minio(tmp_path_factory):
         yield emulator
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def azurite():
+    """One for each module, so that none lasts until its garbage collection after ten minutes."""
     with running_azurite() as emulator:
         yield emulator
 
