@@ -38,7 +38,8 @@ def main():
         running_minio(Path(folder)) as minio,
         minio.proxied() as (proxy, location),
     ):
-        print_table(["Warm upsert", "Round trips", "Requests"], round_trips(proxy, location))
+        cache = Path(folder) / "cache"
+        print_table(["Warm upsert", "Round trips", "Requests"], round_trips(proxy, location, cache))
         with running_fake_gcs(Path(folder)) as gcs:
             print_table(["Upserts on GCS", "s", "Lock writes each"], gcs_upserts(gcs))
         if sys.argv[1:] == ["commits"]:
@@ -54,14 +55,14 @@ def main():
         )
         print_table(
             ["First call after a restart", "Disk cache", "Requests", "Data files", "MB", "s"],
-            restarts(proxy, location, Path(folder) / "cache"),
+            restarts(proxy, location, cache),
         )
 
 
-def round_trips(proxy, location):
+def round_trips(proxy, location, cache):
     lines = []
     for type in ("cow", "mor"):
-        with serving(location.uri, storage_options=location.options) as wire:
+        with serving(location.uri, storage_options=location.options, cache_dir=cache) as wire:
             table = f"small_{type}"
             wire.create_trips(table, (1, "city1", 1, 1.0), type=type)
             upsert(wire, table)
