@@ -144,6 +144,8 @@ class _CleanWork:
     were_moved: frozenset[str] = frozenset()
     """Those of `to_delete` that an earlier clean put in the extended history."""
     to_move: Sequence[str] = ()
+    never_arrived: frozenset[str] = frozenset()
+    """Those of `were_moved` that are still in place, since that clean has stalled or died."""
 
 
 def _plan_clean(
@@ -180,7 +182,11 @@ def _plan_clean(
         return _CleanWork(before, before.earliest)
     to_delete = expired | {path: size for path, size in leaving.items() if path not in to_move}
     usable = replace(before, spans=new.spans).earliest
-    return _CleanWork(before, usable, plan, new, to_delete, frozenset(expired), sorted(to_move))
+    were_moved = frozenset(expired)
+    never_arrived = were_moved & _list_paths(listed)
+    return _CleanWork(
+        before, usable, plan, new, to_delete, were_moved, sorted(to_move), never_arrived
+    )
 
 
 def _plan_instant(
@@ -296,7 +302,7 @@ def _buffer_clean(
 
 def _delete_files(storage: Storage, work: _CleanWork, paths: Sequence[str]) -> None:
     """Delete files in place first, so that a late move by an earlier clean cannot save one."""
-    in_place = set(work.plan.paths if work.plan else ())
+    in_place = work.never_arrived.union(work.plan.paths if work.plan else ())
     storage.delete(path for path in paths if path in in_place)
     storage.delete(moved_path(path) for path in paths if path in work.were_moved)
 

@@ -396,6 +396,23 @@ def test_what_a_clean_that_died_left_is_removed_by_the_next(tmp_path):
     assert len(list((tmp_path / "t" / HISTORY_FOLDER).glob("*.*"))) == 2
 
 
+def test_a_late_move_does_not_save_a_file_that_has_expired_meanwhile(tmp_path):
+    class Stalling(LocalStorage):
+        def move(self, targets):
+            oldest = min(targets, key=lambda path: path.rpartition("_")[2])
+            super().move({path: new for path, new in targets.items() if path != oldest})
+            table.clean(retain_commits=2)
+            super().move(targets)
+
+    table = create(tmp_path, type="cow", properties=ONE_COMMIT_IN_PLACE)
+    rewrite(table, 4)
+    before = read(table)
+    Table(Stalling(tmp_path / "t")).clean()
+    state = table._context.current()
+    assert len(moved_files(tmp_path)) == state.extended_history().read_index(state.storage).num_rows
+    assert read(table) == before
+
+
 def test_a_column_that_was_dropped_is_still_there_in_the_past(tmp_path):
     table = create(tmp_path, type="cow", properties=ONE_COMMIT_IN_PLACE | SHORT_TIMELINE)
     first = table.upsert(rows((1, 0, "kept")))
