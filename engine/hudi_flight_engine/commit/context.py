@@ -52,7 +52,7 @@ class TableContext:
         self.compaction_mutex = threading.Lock()
         self.clustering_mutex = threading.Lock()
         self.last_begun_time = ""
-        """No time is used twice, even for a commit that failed."""
+        """The time of the last instant that we began. It is not used again, even if that failed."""
         self.abandoned_instants: set[str] = set()
         """The times of our own writes that failed and could not be rolled back at once."""
 

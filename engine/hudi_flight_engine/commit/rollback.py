@@ -106,7 +106,10 @@ def may_roll_back(context: TableContext, state: TableState, time: str) -> bool:
 
 
 def _is_ours(storage: Storage, time: str) -> bool:
-    """Whether this engine began an instant. Who takes the lock over moves that fact to a marker."""
+    """Whether this engine began an instant.
+
+    The lock file names it at first. A server that takes the lock over writes a marker instead.
+    """
     is_in_lock = not storage.is_local and load_lock(storage)[0].commit_time == time
     return is_in_lock or storage.modified(own_write_path(time)) is not None
 

@@ -243,7 +243,10 @@ class AppendSpool(Spool):
             return run
 
     def _join_batches(self, rows: pa.Table) -> pa.Table:
-        """Splitting would join them in any case, and each step costs less for few arrays."""
+        """Join a run's batches, since each later step costs less for few arrays.
+
+        A spool has no dictionary columns, so it needs none of the care of `join_chunks`.
+        """
         return rows.combine_chunks() if self._target.config.partition_by else consolidate(rows)
 
     def _check(self, rows: pa.Table) -> KeyedBatch | None:

@@ -170,13 +170,13 @@ class WriteHandle:
         )
 
     def _build_log_stat(self, current: FileSlice, size: int) -> WriteStat:
-        edit, compaction = self.edit, self.target.pending.compactions.get(current.group)
+        edit, is_compacting = self.edit, current.group in self.target.pending.compactions
         return self._build_stat(
             size,
             num_writes=len(edit.inserts) + len(edit.updates),
             num_deletes=len(edit.removals),
-            previous=compaction or current.base_instant,
-            base_file=str(current.base.name) if current.base and not compaction else "",
+            previous=_base_instant(self.target, current),
+            base_file=str(current.base.name) if current.base and not is_compacting else "",
             log_files=tuple(map(str, [*_list_earlier_logs(self.target, current), self._name])),
         )
 
@@ -270,7 +270,8 @@ class WriteHandle:
             count = rows.num_rows
             sequence = numbered_strings(f"{time}_{self.number}_", first, count)
             # In a table with no key, a row is known by where it was first written.
-            keys = sequence if (keys := rows[RECORD_KEY]).null_count else keys
+            given = rows[RECORD_KEY]
+            keys = sequence if given.null_count else given
             self._record_key_event(
                 keys, KeyEvent.KEPT if first < len(self.edit.updates) else KeyEvent.ADDED
             )
@@ -356,7 +357,7 @@ def _list_earlier_logs(target: WriteTarget, current: FileSlice) -> list[LogName]
 
 
 def _base_instant(target: WriteTarget, current: FileSlice) -> str:
-    """A pending compaction has already begun the next slice, which has no base file yet."""
+    """The base instant of the slice that a new log joins: that of a pending compaction, if any."""
     return target.pending.compactions.get(current.group) or current.base_instant
 
 
