@@ -28,7 +28,10 @@ from hudi_flight_engine.spi import ScanSplit, read_whole
 from hudi_flight_server.core.limits import CancellationToken, check_statement
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
-from hudi_flight_server.sql import ddl, grammar, utility
+from hudi_flight_server.sql import grammar, utility
+from hudi_flight_server.sql.ddl.alter import run_alter_table, run_rename_table
+from hudi_flight_server.sql.ddl.create import run_create_table
+from hudi_flight_server.sql.ddl.drop import run_drop_table
 from hudi_flight_server.sql.dml.statement import run_dml, run_truncate
 from hudi_flight_server.sql.execution import (
     REQUEST_ID_EXAMPLE,
@@ -55,10 +58,10 @@ _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged
     exp.Delete: run_dml,
     exp.Merge: run_dml,
     exp.TruncateTable: run_truncate,
-    grammar.Create: ddl.run_create_table,
-    grammar.Alter: ddl.run_alter_table,
-    grammar.Rename: ddl.run_rename_table,
-    exp.Drop: ddl.run_drop_table,
+    grammar.Create: run_create_table,
+    grammar.Alter: run_alter_table,
+    grammar.Rename: run_rename_table,
+    exp.Drop: run_drop_table,
     grammar.CallProcedure: utility.run_call,
     exp.Show: utility.run_show_tables,
     grammar.ShowCreate: utility.run_show_create,

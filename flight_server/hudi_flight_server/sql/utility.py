@@ -20,7 +20,7 @@ from hudi_flight_engine import (
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
 from hudi_flight_engine.spi import META_COLUMNS, top_level_columns, type_name
 from hudi_flight_server.core.actions import find_request_type, run_action
-from hudi_flight_server.sql.ddl import create_statement
+from hudi_flight_server.sql.ddl.show_create import create_statement
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.grammar import CallProcedure, ShowCreate
 from hudi_flight_server.sql.parameters import bind_parameters

@@ -1,0 +1,54 @@
+"""ALTER TABLE."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from hudi_flight.protocol.requests import (
+    AlterTableRequest,
+    RenameTableRequest,
+)
+from hudi_flight_engine.errors import (
+    AlreadyExistsError,
+)
+from hudi_flight_server.core.actions import run_action
+from hudi_flight_server.sql.ddl.create import find_existing
+from hudi_flight_server.sql.dml.target import NameMatcher, resolve_target
+from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.grammar import Alter, Rename
+from hudi_flight_server.sql.tables import join_table_name, to_table_name
+
+
+def run_alter_table(execution: Execution, tree: Alter, parameters: pa.Table) -> RowsChanged:
+    """Run ALTER TABLE, with its columns in the table's own spelling."""
+    execution.request.refuse_id("ALTER TABLE")
+    request: AlterTableRequest = tree.meta["request"]
+    name = resolve_target(execution, tree.this)
+    columns = NameMatcher(execution.tables.open(name).describe().schema.names)
+
+    def stored_name(column: str) -> str:
+        return columns.find(column) or column
+
+    request = replace(
+        request,
+        table=name,
+        drop=list(map(stored_name, request.drop)),
+        rename={stored_name(old): new for old, new in request.rename.items()},
+        retype={stored_name(column): type for column, type in request.retype.items()},
+    )
+    result = run_action(execution.tables.session, "alter_table", request)
+    return RowsChanged(warnings=tuple(result["warnings"]))
+
+
+def run_rename_table(execution: Execution, tree: Rename, parameters: pa.Table) -> RowsChanged:
+    """Run ALTER TABLE … RENAME TO. A new name with no schema stays in the table's schema."""
+    given, target = to_table_name(tree.this), tree.args["to"]
+    name, to = find_existing(execution, given) or given, to_table_name(target)
+    if len(target.parts) == 1:
+        to = join_table_name([*name.split(".")[:-1], to])
+    # SQL ignores case, so it could not tell two such tables apart.
+    if (existing := find_existing(execution, to)) not in (None, name, to):
+        raise AlreadyExistsError(f'there is a table "{existing}" already')
+    request = RenameTableRequest(table=name, to=to, request_id=execution.request.id)
+    result = run_action(execution.tables.session, "rename_table", request)
+    return RowsChanged(duplicate=result["duplicate"])

@@ -1,0 +1,43 @@
+"""The text that SHOW CREATE TABLE gives."""
+
+from sqlglot import exp
+
+from hudi_flight_engine import Description
+from hudi_flight_engine.spi import TableDefinition, non_default_properties, type_name
+from hudi_flight_server.sql.syntax import quoted
+
+
+def create_statement(name: str, table: Description) -> str:
+    """Return the CREATE TABLE that makes an empty table like this one."""
+    elements = [f"{_quote_name(column.name)} {type_name(column.type)}" for column in table.schema]
+    settings = {"type": table.type, "table_version": str(table.table_version)}
+    if table.key_scope == "table":
+        elements.append(f"PRIMARY KEY ({', '.join(map(_quote_name, table.key))})")
+    elif table.key:
+        settings["primaryKey"] = ",".join(table.key)
+    if table.ordering:
+        settings["ordering"] = ",".join(table.ordering)
+    definition = TableDefinition(
+        name, table.type, table.table_version, table.key, table.partition_by, table.ordering, False
+    )
+    settings |= non_default_properties(definition, table.properties)
+    pairs = [
+        f"{_string_literal(setting)} = {_string_literal(value)}"
+        for setting, value in settings.items()
+    ]
+    partitions = ", ".join(map(_quote_name, table.partition_by))
+    lines = [
+        f"CREATE TABLE {'.'.join(map(_quote_name, name.split('.')))} (",
+        ",\n".join(f"  {element}" for element in elements),
+        f") PARTITIONED BY ({partitions})" if partitions else ")",
+        f"TBLPROPERTIES ({', '.join(pairs)})",
+    ]
+    return "\n".join(lines)
+
+
+def _quote_name(name: str) -> str:
+    return quoted(name).sql("duckdb")
+
+
+def _string_literal(value: str) -> str:
+    return exp.Literal.string(value).sql("duckdb")
