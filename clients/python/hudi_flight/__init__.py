@@ -13,6 +13,7 @@ sends them over a channel: `_flight`, or one of the server's. The client needs o
 """
 
 from hudi_flight._connection import Connection, connect
+from hudi_flight._parts import ScanPart
 from hudi_flight._results import (
     ArchiveResult,
     CleanResult,
@@ -35,6 +36,7 @@ from hudi_flight._results import (
     WriteResult,
 )
 from hudi_flight._scan import Scan
+from hudi_flight._sql import SqlResult
 from hudi_flight._stream import Stream
 from hudi_flight._table import Table
 from hudi_flight._transaction import Transaction
@@ -84,7 +86,9 @@ __all__ = [
     "NotFoundError",
     "SavepointResult",
     "Scan",
+    "ScanPart",
     "SchemaMismatchError",
+    "SqlResult",
     "StorageError",
     "Stream",
     "Table",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import re
 import threading
@@ -15,28 +14,22 @@ import pyarrow as pa
 from hudi_flight._arguments import Names, to_id, to_names
 from hudi_flight._data import Data, convert_data
 from hudi_flight._display import html_table
-from hudi_flight._download import stream_batches
 from hudi_flight._results import ResultList, TableSummary, TrashEntry
+from hudi_flight._sql import Parameters, SqlResult, convert_parameters
 from hudi_flight._table import Table
-from hudi_flight._transport import Pem, ServerAddress, Transport
+from hudi_flight._transport import Pem, ServerAddress, Transport, WarehouseAddress
 from hudi_flight.errors import (
     AlreadyExistsError,
     HudiFlightError,
     InvalidRequestError,
-    UnsupportedError,
 )
 from hudi_flight.protocol import requests
-from hudi_flight.protocol.channel import Channel
 from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight.protocol.requests import needs_request_id
 from hudi_flight.retries import RetryPolicy
 
-# The client's only link to the server's package. It is loaded by name, and only for a warehouse,
-# since the client is also installed alone.
-_EMBEDDED_SERVER_MODULE = "hudi_flight_server.embedded.channel"
 _SERVER_URL = re.compile(r"grpc(\+\w+)?://")
 _MISTYPED_URL = re.compile(r"|(?:[\w.-]+|\[[\w:]+\]):\d+|(?:https?|grpc[+\w]*):.*", re.IGNORECASE)
-_SECRETS_IN_URI = re.compile(r"(?<=://)[^/@]*:[^@]*@|\?.*")
 
 
 def connect(
@@ -86,7 +79,7 @@ def connect(
                 "are for a warehouse; a server has its own"
             )
         address = ServerAddress(target, token, tls_ca, tls_cert, tls_key)
-        return Connection(Transport(address.open_channel(), policy, progress))
+        return Connection(Transport(address.open_channel(), policy, progress, address))
     if isinstance(target, str) and _MISTYPED_URL.fullmatch(target):  # or it would become a folder
         raise InvalidRequestError(
             "the target is neither a URL like grpc://HOST:PORT, nor a folder or a store's URI"
@@ -94,8 +87,10 @@ def connect(
     if (token, tls_ca, tls_cert, tls_key) != (None,) * 4:
         raise InvalidRequestError("a token and certificates are for a server, not a warehouse")
     settings = {"storage_options": dict(storage_options or {}), "maintenance": maintenance, **given}
-    channel = _open_warehouse(os.fspath(target), settings)
-    return Connection(Transport(channel, policy, progress))
+    warehouse = WarehouseAddress(os.fspath(target), settings)
+    return Connection(
+        Transport(warehouse.open_channel(), policy, progress, warehouse.for_readers())
+    )
 
 
 class Connection:
@@ -142,8 +137,13 @@ class Connection:
         table.describe()
         return table
 
-    def sql(self, text: str, *, request_id: str | None = None) -> pa.RecordBatchReader:
+    def sql(
+        self, text: str, parameters: Parameters | None = None, *, request_id: str | None = None
+    ) -> SqlResult:
         """Run one SQL statement, and return a reader of its result.
+
+        `parameters` is a list or tuple of values for `?`, or a dict for `$name`. A write also takes
+        many rows of them, and makes one commit: a list of tuples, a list of dicts, or a data frame.
 
         A query's rows arrive as you read them. A statement that changes a table has finished when
         this returns, and its result is the `count` of rows that it changed. Such a write gets a
@@ -151,10 +151,8 @@ class Connection:
         """
         if needs_request_id(text):
             request_id = to_id(request_id)
-        schema, tickets = self._transport.run_sql(text, request_id)
-        # One ticket after another, since a query's rows may have an order.
-        batches = (batch for one in tickets for batch in stream_batches(self._transport, [one]))
-        return pa.RecordBatchReader.from_batches(schema, batches)
+        endpoints = self._transport.run_sql(text, request_id, convert_parameters(parameters))
+        return SqlResult(self._transport, endpoints)
 
     def create_table(
         self,
@@ -270,19 +268,3 @@ class Connection:
         # The caller gets a table, and no result in which to see the warnings.
         for warning in self._transport.write(put, convert_data(data)).get("warnings", ()):
             warnings.warn(warning, stacklevel=3)
-
-
-def _open_warehouse(warehouse: str, settings: Mapping[str, object]) -> Channel:
-    """Start a server for a warehouse inside this process, and return the channel that owns it."""
-    try:
-        module = importlib.import_module(_EMBEDDED_SERVER_MODULE)
-    except ModuleNotFoundError as error:
-        if error.name != _EMBEDDED_SERVER_MODULE.partition(".")[0]:
-            raise
-        raise UnsupportedError(
-            "opening a folder or a store needs the server, and only the client is installed: "
-            "install hudi-flight in its place, or connect to a server's grpc:// URL"
-        ) from None
-    name = _SECRETS_IN_URI.sub("", warehouse)
-    channel: Channel = module.EmbeddedChannel(name, os.path.expanduser(warehouse), settings)
-    return channel

@@ -5,6 +5,7 @@ It is imported only to connect to a URL. Flight's own objects and errors never l
 
 from __future__ import annotations
 
+import base64
 import ctypes
 import json
 import os
@@ -27,7 +28,7 @@ from hudi_flight.protocol.channel import (
     forked_error,
     parse_coded_error,
 )
-from hudi_flight.protocol.ipc import split_batch
+from hudi_flight.protocol.ipc import decode_schema, split_batch
 from hudi_flight.protocol.requests import PutMetadata, encode_statement
 
 _FLIGHT_FAILURES = (pa.ArrowException, flight.FlightError, OSError)
@@ -80,8 +81,15 @@ class FlightChannel:
             info = self._client.get_flight_info(descriptor, self._options(timeout))
         return ReadEndpoints(info.schema, [endpoint.ticket.ticket for endpoint in info.endpoints])
 
-    def run_sql(self, text: str, timeout: float | None) -> ReadEndpoints:
-        return self.plan_read(encode_statement(text), timeout)
+    def run_sql(
+        self, text: str, parameters: pa.Table | None, timeout: float | None
+    ) -> ReadEndpoints:
+        command = encode_statement(text)
+        if parameters is None:
+            return self.plan_read(command, timeout)
+        reply = self.write(command, parameters.to_reader(), timeout, lambda sent: None)
+        tickets = [base64.b64decode(ticket) for ticket in reply["tickets"]]
+        return ReadEndpoints(decode_schema(reply["schema"]), tickets)
 
     def read(self, ticket: bytes, timeout: float | None) -> pa.Table:
         call = self.open_read(ticket, timeout)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from threading import Lock
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import pyarrow as pa
@@ -18,13 +16,16 @@ from hudi_flight._data import ArrowStream
 from hudi_flight._display import html_table
 from hudi_flight._download import download_all, stream_batches
 from hudi_flight._engines.pushdown import PinnedScan
+from hudi_flight._frames import FrameSource, import_optional
+from hudi_flight._parts import ScanPart
 from hudi_flight._results import Increment
-from hudi_flight._transport import ReadEndpoints, Transport
+from hudi_flight._transport import ReadEndpoints, Transport, WarehouseAddress
 from hudi_flight.errors import (
     HistoryExpiredError,
     HudiFlightError,
     SchemaMismatchError,
     TransportError,
+    UnsupportedError,
 )
 from hudi_flight.protocol.ipc import read_checkpoint, remove_plan
 from hudi_flight.protocol.requests import ReadRequest
@@ -33,16 +34,14 @@ from hudi_flight.retries import backoff_delays, is_retryable
 if TYPE_CHECKING:
     import datafusion
     import duckdb
-    import pandas  # type: ignore[import-untyped]
     import polars
 
 _PREVIEW_ROWS = 10
-_LARGEST_EXACT_FLOAT = 2**53
 _SILENCE_SECONDS = 30.0
 """A follower that gets no heartbeat for this long takes its connection to be dead."""
 
 
-class Scan:
+class Scan(FrameSource):
     """A read of a table, which `Table.scan` and `Table.changes` return.
 
     Nothing is sent until it is used. The first use pins a snapshot, and every later use sees the
@@ -106,17 +105,6 @@ class Scan:
         reader: ArrowStream = pa.RecordBatchReader.from_batches(self.schema, self.to_batches())
         return reader.__arrow_c_stream__(requested_schema)
 
-    def to_pandas(self, **options: Any) -> pandas.DataFrame:
-        """Read all the rows into a pandas frame, with the options of `pyarrow.Table.to_pandas`.
-
-        Integers with nulls become floats, or Python objects if a float would round one.
-        """
-        _import_optional("pandas")
-        rows = self.to_arrow()
-        if any(map(_would_round_in_pandas, rows.columns)):
-            options = {"integer_object_nulls": True, **options}
-        return rows.to_pandas(**options)
-
     @overload
     def to_polars(self, *, lazy: Literal[False] = False) -> polars.DataFrame: ...
     @overload
@@ -126,10 +114,12 @@ class Scan:
 
         A `lazy` frame fetches only the columns and rows that its query needs.
         """
-        _import_optional("polars")
-        from hudi_flight._engines.for_polars import to_eager_frame, to_lazy_frame
+        if not lazy:
+            return super().to_polars()
+        import_optional("polars")
+        from hudi_flight._engines.for_polars import to_lazy_frame
 
-        return to_lazy_frame(self._for_pushdown()) if lazy else to_eager_frame(self.to_arrow())
+        return to_lazy_frame(self._for_pushdown())
 
     def to_duckdb(
         self, name: str, connection: duckdb.DuckDBPyConnection | None = None
@@ -139,7 +129,7 @@ class Scan:
         By default the connection is a new one. Each query fetches only the columns and rows that
         it needs.
         """
-        library = _import_optional("duckdb")
+        library = import_optional("duckdb")
         from hudi_flight._engines.for_duckdb import to_duckdb_table
 
         connection = library.connect() if connection is None else connection
@@ -159,12 +149,28 @@ class Scan:
         needs. The scan's endpoints are divided among `partitions` parallel readers: by default one
         for each endpoint, up to the number of processors.
         """
-        library = _import_optional("datafusion")
+        library = import_optional("datafusion")
         from hudi_flight._engines.for_datafusion import to_datafusion_table
 
         context = library.SessionContext() if context is None else context
         context.register_table(name, to_datafusion_table(self._for_pushdown(), partitions, context))
         return context
+
+    def split(self, *, with_credentials: bool = False) -> list[ScanPart]:
+        """Divide the scan into parts that can be pickled, and read in other processes.
+
+        Together they have each row of the scan's snapshot once. There is always at least one.
+        A pickle holds the connection's token or storage options only `with_credentials`.
+        """
+        transport, (schema, tickets) = self._transport, self._pin()
+        if (address := transport.address) is None:
+            raise UnsupportedError("this connection has no address; open one with `connect`")
+        if isinstance(address, WarehouseAddress):  # its own parts are large, as one process reads
+            finer = (transport.plan_read(ReadRequest.decode(ticket)) for ticket in tickets)
+            tickets = [ticket for endpoints in finer for ticket in endpoints.tickets]
+        return [
+            ScanPart(schema, one, address, transport.retries, with_credentials) for one in tickets
+        ]
 
     def _pin(self) -> ReadEndpoints:
         """Plan the read on first use. Its tickets name the snapshot from then on."""
@@ -272,29 +278,3 @@ class ChangeFollower:
                     batches = []
                     yield Increment(rows, checkpoint, is_reload=expired is not None)
         raise TransportError(f"{self._transport.url} ended the stream")
-
-
-def _import_optional(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        error.add_note(f"The client does not install {name}; run: pip install {name}")
-        raise
-
-
-def _would_round_in_pandas(values: pa.ChunkedArray[Any]) -> bool:
-    """Whether, at any depth, there are nulls among integers that are too large for a float."""
-    import pyarrow.compute as pc  # slow to load
-
-    kind = values.type
-    if pa.types.is_map(kind):
-        kind = pa.list_(pa.struct([kind.key_field, kind.item_field]))
-        values = values.cast(kind)
-    if pa.types.is_list(kind):
-        return _would_round_in_pandas(pc.call_function("list_flatten", [values]))
-    if pa.types.is_struct(kind):
-        return any(map(_would_round_in_pandas, values.flatten()))
-    if kind != pa.int64() or not values.null_count:
-        return False
-    ends = pc.min(values).as_py(), pc.max(values).as_py()
-    return any(abs(end or 0) > _LARGEST_EXACT_FLOAT for end in ends)

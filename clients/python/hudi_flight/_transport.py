@@ -6,9 +6,10 @@ carries each attempt: over Arrow Flight, or to a server in this process.
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,13 @@ import pyarrow as pa
 
 from hudi_flight._data import Rows
 from hudi_flight._display import ProgressBar
-from hudi_flight.errors import ConflictError, HudiFlightError, InvalidRequestError, TransportError
+from hudi_flight.errors import (
+    ConflictError,
+    HudiFlightError,
+    InvalidRequestError,
+    TransportError,
+    UnsupportedError,
+)
 from hudi_flight.protocol.channel import Channel, ReadCall, ReadEndpoints, StreamCall, forked_error
 from hudi_flight.protocol.codec import JsonMessage
 from hudi_flight.protocol.requests import (
@@ -31,11 +38,15 @@ from hudi_flight.protocol.requests import (
 )
 from hudi_flight.retries import RetryPolicy
 
-__all__ = ["Pem", "ReadEndpoints", "ServerAddress", "Transport"]
+__all__ = ["Address", "Pem", "ReadEndpoints", "ServerAddress", "Transport", "WarehouseAddress"]
 
 Pem = str | os.PathLike[str] | bytes
 """The path of a PEM file, or its contents."""
 
+# The client's only link to the server's package. It is loaded by name, and only for a warehouse,
+# since the client is also installed alone.
+_EMBEDDED_SERVER_MODULE = "hudi_flight_server.embedded.channel"
+_SECRETS_IN_URI = re.compile(r"(?<=://)[^/@]*:[^@]*@|\?.*")
 _TLS_SCHEME = "grpc+tls://"
 _HEADER_VALUE = re.compile(r"[ -~]+")
 
@@ -65,20 +76,71 @@ class ServerAddress:
 
         return FlightChannel(self)
 
+    def find_secret_besides_token(self) -> str | None:
+        """Say which other secret the address holds, if any. The path of a key is none."""
+        key = self.tls_key
+        is_contents = isinstance(key, bytes) or (isinstance(key, str) and "-----BEGIN" in key)
+        return "the contents of `tls_key`" if is_contents else None
+
+
+@dataclass(frozen=True, repr=False)
+class WarehouseAddress:
+    """A warehouse's folder or URI, with the settings of the server that a process starts for it."""
+
+    location: str
+    settings: Mapping[str, Any]
+
+    def open_channel(self) -> Channel:
+        """Start a server inside this process, and return the channel that owns it."""
+        try:
+            module = importlib.import_module(_EMBEDDED_SERVER_MODULE)
+        except ModuleNotFoundError as error:
+            if error.name != _EMBEDDED_SERVER_MODULE.partition(".")[0]:
+                raise
+            raise UnsupportedError(
+                "opening a folder or a store needs the server, and only the client is installed; "
+                "install hudi-flight in its place, or connect to a server's grpc:// URL"
+            ) from None
+        name, location = _SECRETS_IN_URI.sub("", self.location), os.path.expanduser(self.location)
+        channel: Channel = module.EmbeddedChannel(name, location, self.settings)
+        return channel
+
+    def for_readers(self) -> WarehouseAddress:
+        """Return the address for a process that only reads, and may have another working folder."""
+        is_uri, location = "://" in self.location, os.path.expanduser(self.location)
+        settings = {**self.settings, "maintenance": False}
+        return WarehouseAddress(location if is_uri else os.path.abspath(location), settings)
+
+    def find_secret_besides_token(self) -> str | None:
+        """Say which secret the address may hold, if any."""
+        if self.settings["storage_options"]:
+            return "the `storage_options`"
+        has_secret = "://" in self.location and _SECRETS_IN_URI.search(self.location)
+        return "the credentials in the warehouse's URI" if has_secret else None
+
+
+Address = ServerAddress | WarehouseAddress
+
 
 class Transport:
     """The calls of one connection. Threads may share it, but a forked process cannot use it."""
 
     def __init__(
-        self, channel: Channel, retries: RetryPolicy, show_progress: bool | None = None
+        self,
+        channel: Channel,
+        retries: RetryPolicy,
+        show_progress: bool | None = None,
+        address: Address | None = None,
     ) -> None:
+        self.address = address
+        """How another process reaches the same tables, to read the parts of a scan."""
+        self.retries = retries
         self.url = channel.name
         self.show_progress = show_progress
         self.timeout = retries.timeout
         self.stream_retries = replace(retries, timeout=None)
         """For downloads and streams, which may last. Their timeout applies to each wait."""
         self._own_channel = channel
-        self._retries = retries
         self._process_id = os.getpid()
 
     def close(self) -> None:
@@ -96,7 +158,7 @@ class Transport:
             raise forked_error()
 
     def list_tables(self) -> list[str]:
-        return self._retries.run(self._channel.list_tables)
+        return self.retries.run(self._channel.list_tables)
 
     def run_action(
         self, action: str, request: JsonMessage, *, repeatable: bool = True
@@ -114,21 +176,24 @@ class Transport:
 
     def plan_read(self, request: ReadRequest) -> ReadEndpoints:
         """Have the server pin a snapshot for the read, and divide it into endpoints."""
-        return self._retries.run(partial(self._channel.plan_read, request.encode()))
+        return self.retries.run(partial(self._channel.plan_read, request.encode()))
 
     def read(self, request: JsonMessage) -> pa.Table:
         """Fetch all the rows of a read in one call, with no plan. It suits a small read."""
-        return self._retries.run(partial(self._channel.read, request.encode()))
+        return self.retries.run(partial(self._channel.read, request.encode()))
 
-    def run_sql(self, text: str, request_id: str | None) -> ReadEndpoints:
+    def run_sql(
+        self, text: str, request_id: str | None, parameters: pa.Table | None = None
+    ) -> ReadEndpoints:
         """Plan a query, or run a statement that changes a table.
 
         A change takes effect within this call, so it is retried only if it has a request id.
         """
         repeatable = request_id is not None or is_read_only(text)
         text = text if request_id is None else with_request_id(text, request_id)
+        attempt = partial(self._channel.run_sql, text, parameters)
         with _errors_tagged_with(request_id):
-            return self._retries.run(partial(self._channel.run_sql, text), repeatable=repeatable)
+            return self.retries.run(attempt, repeatable=repeatable)
 
     @contextmanager
     def open_read(self, ticket: bytes) -> Iterator[ReadCall]:
@@ -186,8 +251,8 @@ class Transport:
     def _choose_retries(self, request: JsonMessage) -> RetryPolicy:
         # Sequences never go back, so an `advance` that met a conflict would meet it again.
         if isinstance(request, RowChangeRequest) and request.advance:
-            return replace(self._retries, never_retry=(ConflictError,))
-        return self._retries
+            return replace(self.retries, never_retry=(ConflictError,))
+        return self.retries
 
 
 def _find_request_id(request: JsonMessage) -> str | None:

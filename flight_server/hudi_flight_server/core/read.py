@@ -96,9 +96,13 @@ def split_read(session: Session, request: ReadRequest) -> tuple[pa.Schema, list[
 
 
 def _split_scan(session: Session, scan: Scan) -> list[str]:
-    """Divide a scan into parts. In a store they stay small, since each reads ahead on its own."""
+    """Divide a scan into parts. In a store they stay small, since each reads ahead on its own.
+
+    So do those of a part that is divided again, which are meant for several processes.
+    """
     parts, plan = scan.split(), scan.plan
-    if len(parts) > 1 and (size := session.context.part_bytes) and plan.reader.storage.is_local:
+    may_join = len(parts) > 1 and plan.reader.storage.is_local and plan.request.split is None
+    if may_join and (size := session.context.part_bytes):
         return list(map(str, plan.splits(max(1, plan.stored_bytes // size))))
     return parts
 

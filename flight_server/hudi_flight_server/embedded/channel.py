@@ -113,14 +113,21 @@ class EmbeddedChannel:
 
         return self._run("plan", request, timeout, plan)
 
-    def run_sql(self, text: str, timeout: float | None) -> ReadEndpoints:
-        def plan(session: Session) -> ReadEndpoints:
-            from hudi_flight_server.sql.runner import StatementHandle
+    def run_sql(
+        self, text: str, parameters: pa.Table | None, timeout: float | None
+    ) -> ReadEndpoints:
+        def plan(session: Session, upload: Upload | None = None) -> ReadEndpoints:
+            from hudi_flight_server.sql.runner import StatementHandle, bind_upload
 
-            schema, handles = self._sql().plan(session, StatementHandle(text))
+            handle = StatementHandle(text)
+            schema, handles = self._sql().plan(
+                session, bind_upload(session, handle, upload) if upload else handle
+            )
             return ReadEndpoints(schema, [_SQL_TICKET_PREFIX + one.encode() for one in handles])
 
-        return self._run("sql", text.encode(), timeout, plan)
+        if parameters is None:
+            return self._run("sql", text.encode(), timeout, plan)
+        return self._upload("sql", text.encode(), parameters.to_reader(), timeout, plan)
 
     def read(self, ticket: bytes, timeout: float | None) -> pa.Table:
         def collect(session: Session) -> pa.Table:
@@ -147,27 +154,10 @@ class EmbeddedChannel:
         timeout: float | None,
         on_sent: Callable[[pa.RecordBatch], None],
     ) -> dict[str, Any]:
-        """Send copies, since the caller may refill its arrays while the server has the rows.
+        def put(session: Session, upload: Upload) -> dict[str, Any]:
+            return _as_json(write.put(session, PutRequest.decode(request), upload))
 
-        They can outlive the call: in a cache, or in a write that goes on after a timeout.
-        """
-
-        def put(session: Session) -> dict[str, Any]:
-            with closing(Upload(session, upload)) as received:
-                return _as_json(write.put(session, PutRequest.decode(request), received))
-
-        call = EmbeddedCall(self.name, "write", timeout)
-        upload = _EmbeddedUpload(call, rows.schema)
-        with self._running(call, request, put):
-            for batch in rows:
-                with refusing_invalid_rows():
-                    for piece in split_batch(batch):
-                        call.send(UploadMessage(copy_batch(piece)))
-                        on_sent(piece)
-            upload.send(None, PutMetadata(commit=True))
-            upload.done_writing()
-            result: dict[str, Any] = call.wait_for_result()
-            return result
+        return self._upload("write", request, rows, timeout, put, on_sent)
 
     def open_stream(self, request: bytes, schema: pa.Schema) -> _EmbeddedUpload:
         def serve(session: Session) -> None:
@@ -213,6 +203,37 @@ class EmbeddedChannel:
     ) -> _Result:
         call = EmbeddedCall(self.name, kind, timeout)
         with self._running(call, request, operation):
+            result: _Result = call.wait_for_result()
+            return result
+
+    def _upload(
+        self,
+        kind: str,
+        request: bytes,
+        rows: pa.RecordBatchReader,
+        timeout: float | None,
+        operation: Callable[[Session, Upload], _Result],
+        on_sent: Callable[[pa.RecordBatch], None] = lambda sent: None,
+    ) -> _Result:
+        """Run an operation that receives rows. It gets copies, as the caller may refill its arrays.
+
+        They can outlive the call: in a cache, or in a write that goes on after a timeout.
+        """
+
+        def receive(session: Session) -> _Result:
+            with closing(Upload(session, upload)) as received:
+                return operation(session, received)
+
+        call = EmbeddedCall(self.name, kind, timeout)
+        upload = _EmbeddedUpload(call, rows.schema)
+        with self._running(call, request, receive):
+            for batch in rows:
+                with refusing_invalid_rows():
+                    for piece in split_batch(batch):
+                        call.send(UploadMessage(copy_batch(piece)))
+                        on_sent(piece)
+            upload.send(None, PutMetadata(commit=True))
+            upload.done_writing()
             result: _Result = call.wait_for_result()
             return result
 

@@ -4,6 +4,7 @@ The server keeps no state for a client. A prepared statement's handle and a tick
 they stand for, so any server can take them.
 """
 
+import base64
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -11,6 +12,7 @@ from typing import Literal
 import pyarrow as pa
 from pyarrow import flight
 
+from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight.protocol.requests import INGEST_ID_HEADER
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
@@ -28,9 +30,14 @@ from hudi_flight_server.flight.sql_metadata import (
     metadata_rows,
     metadata_schema,
 )
-from hudi_flight_server.flight.wire import is_flight_sql
+from hudi_flight_server.flight.wire import encode_result, is_flight_sql
 from hudi_flight_server.sql.bulk_ingest import BulkIngest, run_bulk_ingest
-from hudi_flight_server.sql.runner import SqlRunner, StatementHandle, receive_parameters
+from hudi_flight_server.sql.runner import (
+    SqlRunner,
+    StatementHandle,
+    bind_upload,
+    receive_parameters,
+)
 from hudi_flight_server.sql.tables import CATALOG, DEFAULT_SCHEMA, join_table_name
 
 # Values of Flight's enums
@@ -86,6 +93,10 @@ class FlightSqlService:
             request = _decode_ingest(command, headers.get(INGEST_ID_HEADER, ()))
             count = run_bulk_ingest(session, request, upload)
             return encode_message("DoPutUpdateResult", record_count=count)
+        if name == "CommandStatementQuery":
+            return self._plan_with_parameters(
+                session, _decode_statement(name, command, "Query"), upload
+            )
         if name == "CommandPreparedStatementQuery":
             handle = StatementHandle.decode(command.handle)
             bound = replace(handle, rows=receive_parameters(session, upload))
@@ -116,6 +127,15 @@ class FlightSqlService:
             case "CloseSession":
                 return [encode_message("StatusResult", status=_SESSION_CLOSED)]
         raise UnsupportedError(f"this server does not support the Flight SQL action {action}")
+
+    def _plan_with_parameters(
+        self, session: Session, handle: StatementHandle, upload: Upload
+    ) -> bytes:
+        """Our addition to Flight SQL: bind and plan in one call, and answer in JSON."""
+        schema, handles = self._sql.plan(session, bind_upload(session, handle, upload))
+        tickets = [pack("TicketStatementQuery", handle=one.encode()) for one in handles]
+        encoded = [base64.b64encode(ticket).decode() for ticket in tickets]
+        return encode_result({"schema": encode_schema(schema), "tickets": encoded})
 
     def _prepare(self, session: Session, sql: str) -> bytes:
         result, parameters = self._sql.describe(session, sql)

@@ -21,10 +21,10 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight.protocol.ipc import check_utf8_names, empty_batch
-from hudi_flight.protocol.requests import IS_COUNT, IS_DUPLICATE, WARNINGS
+from hudi_flight.protocol.requests import BY_NAME, IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
-from hudi_flight_engine.spi import ScanSplit, read_whole
+from hudi_flight_engine.spi import ScanSplit, Spool, read_whole
 from hudi_flight_server.core.limits import CancellationToken, check_statement
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
@@ -49,7 +49,7 @@ from hudi_flight_server.sql.parameters import (
     normalize_parameters,
 )
 from hudi_flight_server.sql.sandbox import SandboxPool
-from hudi_flight_server.sql.syntax import Explain, is_query, parse_statement
+from hudi_flight_server.sql.syntax import Explain, is_query, parameter_names, parse_statement
 from hudi_flight_server.sql.tables import QuerySnapshots, StatementTables, TableRead
 
 _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged | pa.Table]] = {
@@ -156,7 +156,23 @@ class SqlRunner:
 
 def receive_parameters(session: Session, upload: Upload) -> pa.Table:
     """Receive a statement's rows of parameters, which must fit in memory."""
-    rows = upload.receive_until_close()
+    return _load_parameters(session, upload.receive_until_close())
+
+
+def bind_upload(session: Session, handle: StatementHandle, upload: Upload) -> StatementHandle:
+    """Bind the parameters of an upload that states its own end, by name if they have names."""
+    names = parameter_names(_parse(session, handle.sql))
+    sent = upload.receive_until_end(None)
+    rows = _load_parameters(session, sent)
+    if not names and BY_NAME in (sent.schema.metadata or {}):
+        raise InvalidRequestError("the values have names, but the statement has no $name")
+    for name in names:
+        if rows.column_names.count(name) != 1:
+            raise InvalidRequestError(f'the parameter ${name} needs one value named "{name}"')
+    return replace(handle, rows=rows.select(names) if names else rows)
+
+
+def _load_parameters(session: Session, rows: Spool) -> pa.Table:
     if rows.nbytes > session.runtime.memory.step_bytes:
         raise TooLargeError("the parameters are too large; send fewer rows, or use bulk ingest")
     return normalize_parameters(read_whole(rows))

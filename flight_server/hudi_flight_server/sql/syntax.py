@@ -39,6 +39,7 @@ _MAX_CACHED_LENGTH = 8192
 _BACKTRACKING_ALLOWANCE = 50_000
 _BACKTRACKING_PER_TOKEN = 8
 _TEXT_OFFSET = "offset in the text"
+_PARAMETER_NAME = "name of the parameter"
 _FUNCTIONS_WITH_OWN_SYNTAX = frozenset(
     {"CAST", "EXTRACT", "OVERLAY", "POSITION", "SUBSTRING", "TRIM", "TRY_CAST"}
 )
@@ -66,6 +67,13 @@ def parse_statement(sql: str) -> exp.Expr:
     """Parse the one statement in the text. Every parameter in it gets a number, from 1."""
     # A client sends the same text to prepare, to plan and to fetch.
     return _parse(sql) if len(sql) > _MAX_CACHED_LENGTH else _parse_cached(sql).copy()
+
+
+def parameter_names(tree: exp.Expr) -> list[str]:
+    """Return the names of the parameters in the order of their numbers, if they have names."""
+    named = (one for one in tree.find_all(exp.Placeholder) if _PARAMETER_NAME in one.meta)
+    by_number = {int(one.name): one.meta[_PARAMETER_NAME] for one in named}
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def tokenize(sql: str) -> list[Token]:
@@ -141,14 +149,19 @@ def _parse(sql: str) -> exp.Expr:
 
 
 def _number_parameters(tree: exp.Expr) -> None:
-    """Turn each `?` into `$1`, `$2` and so on, in the order of the text."""
-    parameters = list(tree.find_all(exp.Placeholder))
-    question_marks = [one for one in parameters if _TEXT_OFFSET in one.meta]
-    if question_marks and len(question_marks) < len(parameters):
-        raise InvalidRequestError("write all parameters as ?, or all as $1, $2 and so on")
-    question_marks.sort(key=lambda one: one.meta[_TEXT_OFFSET])
-    for number, parameter in enumerate(question_marks, 1):
-        parameter.set("this", str(number))
+    """Turn each `?`, or each distinct `$name`, into `$1`, `$2` and so on, in the text's order."""
+    parameters = sorted(tree.find_all(exp.Placeholder), key=lambda one: one.meta[_TEXT_OFFSET])
+    if len({(bool(one.this), one.name.isdecimal()) for one in parameters}) > 1:
+        raise InvalidRequestError(
+            "write all parameters as ?, all as $1, $2 and so on, or all as $name"
+        )
+    named: dict[str, int] = {}
+    for position, parameter in enumerate(parameters, 1):
+        if not parameter.this:
+            parameter.set("this", str(position))
+        elif not parameter.name.isdecimal():
+            parameter.meta[_PARAMETER_NAME] = parameter.name
+            parameter.set("this", str(named.setdefault(parameter.name, len(named) + 1)))
     numbers = {one.name for one in parameters}
     if numbers != {str(number + 1) for number in range(len(numbers))}:
         raise InvalidRequestError("write parameters as ?, or as $1, $2 and so on with no gap")
@@ -182,6 +195,17 @@ class Explain(exp.Expression):
     arg_types: ClassVar = {"this": True}
 
 
+def _noting_offset(parse: Callable[[Any], exp.Expr | None]) -> Callable[[Any], exp.Expr | None]:
+    """Wrap the parser of a parameter, since a tree does not keep the order of the text."""
+
+    def parse_and_note(parser: Any) -> exp.Expr | None:
+        if parameter := parse(parser):
+            parameter.meta[_TEXT_OFFSET] = parser._prev.start
+        return parameter
+
+    return parse_and_note
+
+
 class _Parser(Grammar):
     """Leaves function calls as written, and adds time travel clauses and EXPLAIN."""
 
@@ -199,8 +223,7 @@ class _Parser(Grammar):
         ("SYSTEM_TIME", "AS", "OF"): "TIMESTAMP",
     }
     PLACEHOLDER_PARSERS: ClassVar = {
-        **DuckDBParser.PLACEHOLDER_PARSERS,
-        TokenType.PLACEHOLDER: lambda self: self._parse_question_mark(),
+        token: _noting_offset(parse) for token, parse in DuckDBParser.PLACEHOLDER_PARSERS.items()
     }
 
     _backtracked_tokens = 0
@@ -217,11 +240,6 @@ class _Parser(Grammar):
         if self._curr and self._match_text_seq("EXPLAIN"):
             return self.expression(Explain(this=self._parse_statement()))
         return super()._parse_statement()
-
-    def _parse_question_mark(self) -> exp.Placeholder:
-        placeholder = exp.Placeholder()
-        placeholder.meta[_TEXT_OFFSET] = self._prev.start
-        return placeholder
 
     def _warn_unsupported(self) -> None:
         """Log nothing. Such a statement is refused, and a client's text does not belong in logs."""

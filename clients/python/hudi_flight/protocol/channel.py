@@ -48,8 +48,10 @@ class Channel(Protocol):
     def plan_read(self, request: bytes, timeout: float | None) -> ReadEndpoints:
         """Have the server pin a snapshot for a read, and divide it into endpoints."""
 
-    def run_sql(self, text: str, timeout: float | None) -> ReadEndpoints:
-        """Plan a query, or run a statement that changes a table."""
+    def run_sql(
+        self, text: str, parameters: pa.Table | None, timeout: float | None
+    ) -> ReadEndpoints:
+        """Plan a query, or run a statement that changes a table, with its rows of parameters."""
 
     def read(self, ticket: bytes, timeout: float | None) -> pa.Table:
         """Fetch all the rows of a ticket. A read request that was not planned is a ticket too."""
