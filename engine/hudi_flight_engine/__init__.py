@@ -10,6 +10,7 @@ from hudi_flight_engine.read.description import Description, SliceFiles, Timelin
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.read.table_size import TableSize
 from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.schema.attributes import ColumnAttributes
 from hudi_flight_engine.services.archive import ArchiveResult
 from hudi_flight_engine.services.clean import CleanResult
 from hudi_flight_engine.services.clone.table_copy import CloneResult
@@ -27,6 +28,7 @@ __all__ = [
     "CleanResult",
     "CloneResult",
     "ClusteringResult",
+    "ColumnAttributes",
     "CompactionResult",
     "Description",
     "EraseResult",

@@ -29,6 +29,7 @@ from hudi_flight_engine.keygen.partition_paths import (
     escape_folder_name,
     partition_ranges,
 )
+from hudi_flight_engine.read.description import describe_columns
 from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime import counters
 from hudi_flight_engine.runtime.forking import never_free
@@ -88,6 +89,7 @@ from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_engine.storage.remote import RemoteStorage
 from hudi_flight_engine.timeline.times import MAX_CLOCK_SKEW
 from hudi_flight_engine.transaction import Transaction, TransactionRetries
+from hudi_flight_engine.write.column_rules import evaluate_default
 from hudi_flight_engine.write.coordinator import TransactionConflictError, dry_run_write
 from hudi_flight_engine.write.precombine import RowChecker
 from hudi_flight_engine.write.relocation import (
@@ -97,6 +99,7 @@ from hudi_flight_engine.write.relocation import (
     reveal_table,
     split_by_deletion_order,
 )
+from hudi_flight_engine.write.replacement import NewTableNeededError
 from hudi_flight_engine.write.request import (
     ACTION,
     ROW_IDENTITY,
@@ -152,6 +155,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     # Table definitions, record keys and partition paths
     "DEFAULT_PARTITION",
     "PROPERTIES_FILE",
+    "NewTableNeededError",
     "TableConfig",
     "TableDefinition",
     "escape_folder_name",
@@ -202,6 +206,8 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "child_types",
     "decoded",
     "decoded_type",
+    "describe_columns",
+    "evaluate_default",
     "is_bytes",
     "is_text",
     "new_column",

@@ -15,7 +15,6 @@ import pyarrow as pa
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.idempotency import EarlierRequest, WriteResult
-from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
@@ -116,7 +115,7 @@ class StagedTransactions:
             return spools.enter_context(Spool(schema, memory))
 
         staged = [self._files.read_part(transaction, part, new_spool) for part in parts]
-        joined = new_spool(_unify_part_schemas(staged, self._context.current().config))
+        joined = new_spool(_unify_part_schemas(staged, Snapshot(self._context.current())))
         nothing = joined.schema.empty_table()
         for rows in staged:
             for table in read_in_steps(rows.data, memory.step_bytes):
@@ -151,7 +150,7 @@ def _cast_part(rows: WriteRows, schema: TableSchema, data: pa.Table) -> pa.Table
     return pa.table(columns, metadata=data.schema.metadata) if columns else data
 
 
-def _unify_part_schemas(parts: list[WriteRows], config: TableConfig) -> pa.Schema:
+def _unify_part_schemas(parts: list[WriteRows], snapshot: Snapshot) -> pa.Schema:
     """Return the schema that holds the rows of all parts, or raise if they cannot be one write."""
     first = parts[0]
     for part in parts:
@@ -161,11 +160,16 @@ def _unify_part_schemas(parts: list[WriteRows], config: TableConfig) -> pa.Schem
             )
         if first.partial and set(part.data.schema) != set(first.data.schema):
             raise InvalidRequestError("the parts of a partial upsert need the same columns")
-    for name in config.partition_by if first.operation == "upsert" else ():
+    for name in snapshot.config.partition_by if first.operation == "upsert" else ():
         # Rows with no partition keep the stored one, but joining would give them a null.
         lacking = [part for part in parts if name not in part.data.schema.names]
         if len(lacking) < len(parts) and any(part.data.num_rows for part in lacking):
             raise SchemaMismatchError(f'only some parts have the partition column "{name}"')
+    for name in snapshot.schema.defaults:  # joining would put nulls in the place of the default
+        if len({name in part.data.schema.names for part in parts if part.data.num_rows}) > 1:
+            raise SchemaMismatchError(
+                f'only some parts have the column "{name}", which has a default'
+            )
     try:
         return pa.unify_schemas([part.data.schema for part in parts], promote_options="permissive")
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:

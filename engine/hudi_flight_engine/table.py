@@ -23,6 +23,7 @@ from hudi_flight_engine.read.table_size import TableSize, measure_table
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spool import RowData, RowSource, Spool, spool_stream
+from hudi_flight_engine.schema.attributes import AttributeChanges
 from hudi_flight_engine.services.archive import ArchiveResult, archive
 from hudi_flight_engine.services.cache_trimming import clear_caches, keep_trimming, trim_caches
 from hudi_flight_engine.services.clean import CleanResult, clean
@@ -58,6 +59,7 @@ from hudi_flight_engine.write.coordinator import (
 )
 from hudi_flight_engine.write.definition import Alteration, alter_table, create_table
 from hudi_flight_engine.write.recovery import FailedWriteCleaner, run_service, with_retries
+from hudi_flight_engine.write.replacement import replace_table
 from hudi_flight_engine.write.request import (
     ANONYMOUS_AUTHOR,
     Advance,
@@ -131,7 +133,10 @@ class Table:
         runtime: Runtime | None = None,
         author: Author = ANONYMOUS_AUTHOR,
     ) -> "Table":
-        """Make a table, named after its folder. `author` is that of its first commit only."""
+        """Make a table, named after its folder. `author` is that of its first commit only.
+
+        The schema's metadata may hold comments, NOT NULL and defaults: see `ColumnAttributes`.
+        """
         definition = TableDefinition(
             folder_name(location),
             type,
@@ -401,14 +406,48 @@ class Table:
         rename: Mapping[str, str] | None = None,
         retype: Mapping[str, pa.DataType] | None = None,
         move: Mapping[str, str | None] | None = None,
+        comment: str | None = None,
+        comments: Mapping[str, str | None] | None = None,
+        not_null: Mapping[str, bool] | None = None,
+        defaults: Mapping[str, str | None] | None = None,
         properties: Mapping[str, str | None] | None = None,
     ) -> tuple[str, ...]:
-        """Change columns and properties without rewriting any file. Returns warnings."""
-        change = Alteration(add, _as_list(drop), rename, retype, move, properties or {})
+        """Change columns and properties. Returns warnings.
+
+        `comment` is the table's, and an empty one removes it. No row is written, unless a column
+        is added together with a default, which every stored row then gets.
+        """
+        attributes = AttributeChanges(comment, comments or {}, not_null or {}, defaults or {})
+        change = Alteration(add, _as_list(drop), rename, retype, move, attributes, properties or {})
         attempt = partial(alter_table, self._context, change, self._author.name)
-        warnings = with_retries(self._context, attempt)
+        memory = self._context.runtime.memory
+        # Before any attempt takes the lock, which a write that holds memory may be waiting for.
+        with memory.reserve_once(
+            memory.working_bytes + 2 * memory.step_bytes if change.fills else 0
+        ):
+            warnings = with_retries(self._context, attempt)
         apply_index_properties(self._context, change.properties)
         return warnings
+
+    def replace(
+        self,
+        data: RowData,
+        definition: TableDefinition,
+        properties: Mapping[str, str],
+        *,
+        read: Scan | None = None,
+        **options: Unpack[WriteOptions],
+    ) -> WriteResult:
+        """Become the table that `create` would make for these rows, with them, in one commit.
+
+        Raises `NewTableNeededError` if that takes another key, say. If the rows were worked out
+        from a `read` of this table, a write since then is a `TransactionConflictError`.
+        """
+        request = WriteRequest.for_rows("overwrite_table", data, False, self._author, options)
+        coordinator = self._writers.coordinator
+        return replace_table(
+            self._context, coordinator, request, data, definition, properties, read
+        )
 
     def restore(
         self, as_of: TimeLike, *, dry_run: bool = False, **options: Unpack[CommitOptions]

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hudi_flight_engine.config.table_config import (
+    ATTRIBUTES_COPY,
     COMMIT_TIME_STRATEGY,
     CREATED_HERE,
     EVENT_TIME_STRATEGY,
@@ -168,6 +169,12 @@ def changed_config(config: TableConfig, changes: Mapping[str, str | None]) -> Ta
     return changed
 
 
+def with_attributes_copy(properties: Mapping[str, str], copy: str) -> dict[str, str]:
+    """Return the properties with a new copy of the columns' attributes, or with none if empty."""
+    others = {name: value for name, value in properties.items() if name != ATTRIBUTES_COPY}
+    return {CREATED_HERE: "false"} | others | ({ATTRIBUTES_COPY: copy} if copy else {})
+
+
 def job_settings(properties: Mapping[str, str]) -> dict[str, str]:
     """Return the properties that Hudi counts as a job's settings, and not as part of the table."""
     return {
@@ -191,7 +198,7 @@ def non_default_properties(
         if default.get(name) != value
         and (
             name.startswith(_SET_ONCE)
-            or not name.startswith((*_DERIVED, "hoodie.flight.creating."))
+            or not name.startswith((*_DERIVED, ATTRIBUTES_COPY, "hoodie.flight.creating."))
         )
     }
 
@@ -199,6 +206,8 @@ def non_default_properties(
 def _check_name(name: str) -> None:
     if not name.startswith("hoodie."):
         raise InvalidRequestError(f'the property "{name}" must begin with "hoodie."')
+    if name == ATTRIBUTES_COPY:
+        raise InvalidRequestError(f"the property {name} follows from the table's columns")
 
 
 def _version_properties(version: int) -> dict[str, str]:

@@ -33,6 +33,8 @@ CREATED_HERE = "hoodie.flight.created"
 """True if this engine made the table; false if it only stored properties in another's."""
 ADOPTED = "hoodie.flight.adopted"
 """Whether the table's owner has handed its maintenance to this engine, or taken it away."""
+ATTRIBUTES_COPY = "hoodie.flight.column.attributes"
+"""The table's comments, NOT NULL and defaults, for when another engine's commit lacks them."""
 TIMELINE_ZONE = "hoodie.flight.timeline.zone"
 """The time zone of the other engine that writes a `LOCAL` timeline."""
 

@@ -50,7 +50,7 @@ from hudi_flight_engine.expr.functions import (
     to_date,
     trim,
 )
-from hudi_flight_engine.expr.parsing import TOO_DEEP, parse_expression
+from hudi_flight_engine.expr.parsing import TOO_DEEP, is_bare_expression, parse_expression
 from hudi_flight_engine.expr.tree import (
     NULL,
     TRUE,
@@ -237,6 +237,17 @@ def parse_assignments(
         if inner[: len(outer)] == outer:
             raise InvalidRequestError(f'cannot set both "{".".join(outer)}" and a field of it')
     return Assignments(values)
+
+
+def evaluate_constant(sql: str, to: pa.DataType, now: datetime) -> pa.Scalar[Any]:
+    """Evaluate an expression that names no column, as a value for a column of the type `to`."""
+    value = _cast_for_column(ExpressionBinder(pa.schema([]), now).bind_sql(sql), to)
+    # Its text is kept, and must be safe to print inside a statement.
+    if not is_bare_expression(sql):
+        raise InvalidRequestError("write it with no comment or semicolon")
+    values: pa.Array[Any] = value.evaluate(pa.record_batch({"": pa.nulls(1)}))
+    scalar: pa.Scalar[Any] = values.cast(to)[0]
+    return scalar
 
 
 @contextmanager

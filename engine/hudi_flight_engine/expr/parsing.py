@@ -58,6 +58,12 @@ def parse_expression(sql: str) -> ParsedExpression:
     return ParsedExpression(_parse(sql), {})
 
 
+def is_bare_expression(sql: str) -> bool:
+    """Whether a text that `parse_expression` has accepted is free of comments and semicolons."""
+    found = _ExpressionDialect().tokenize(sql)
+    return not any(one.comments or one.token_type == TokenType.SEMICOLON for one in found)
+
+
 def _replace_values(sql: str) -> tuple[str, dict[str, list[str] | list[int]]] | None:
     """Put placeholders for the plain values. None if only a full parser can tell what is one."""
     parts, position = [], 0

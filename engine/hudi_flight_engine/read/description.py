@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
@@ -12,6 +12,8 @@ from hudi_flight_engine.errors import CorruptError, InvalidRequestError
 from hudi_flight_engine.read.table_cache import CachedValue, TableCache
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.threads import concurrent_pair
+from hudi_flight_engine.schema.attributes import ColumnAttributes
+from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.commit_metadata import MESSAGE, USER
 from hudi_flight_engine.timeline.extended_history import list_records
@@ -41,6 +43,10 @@ class Description:
     key_scope: str | None
     """Where a key is unique: `table` or `partition`. None if there is no key."""
     schema: pa.Schema
+    """Every field is nullable, since another engine need not respect a NOT NULL."""
+    comment: str | None
+    column_attributes: Mapping[str, ColumnAttributes]
+    """The comment, NOT NULL and default of every column."""
     properties: Mapping[str, str]
     checkpoint: str
     earliest_retained: str | None
@@ -122,6 +128,8 @@ def describe_table(
         global_keys=config.global_keys,
         key_scope=config.key_scope,
         schema=snapshot.schema.arrow,
+        comment=snapshot.schema.comment,
+        column_attributes=describe_columns(snapshot.schema),
         properties=dict(config.properties),
         checkpoint=snapshot.checkpoint,
         earliest_retained=earliest or None,
@@ -133,6 +141,15 @@ def describe_table(
         adopted=config.is_adopted,
         warnings=warnings,
     )
+
+
+def describe_columns(schema: TableSchema) -> dict[str, ColumnAttributes]:
+    """Return each column's attributes. Another writer's required field counts as NOT NULL."""
+    columns = schema.row.by_name
+    return {
+        name: one if columns[name].optional else replace(one, not_null=True)
+        for name, one in schema.attributes.items()
+    }
 
 
 def _get_usable_times(state: TableState, records: list[str], memory: MemoryBudget) -> TimeRanges:

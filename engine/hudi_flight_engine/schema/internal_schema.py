@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.schema.attributes import ColumnAttributes
 from hudi_flight_engine.schema.avro import compact_json, decimal_size, fixed_size
 from hudi_flight_engine.schema.columns import META_COLUMNS, ColumnPath, NodeKind, SchemaNode
 
@@ -225,15 +226,17 @@ def _format_type(column: SchemaNode) -> Any:
     if column.kind is NodeKind.LEAF:
         return _format_leaf(column)
     if column.kind is NodeKind.STRUCT:
-        fields = [
-            {"id": c.id, "name": c.name, "optional": c.optional, "type": _format_type(c)}
-            for c in column.children
-        ]
-        return {"type": "record", "fields": fields}
+        return {"type": "record", "fields": list(map(_format_field, column.children))}
     node: dict[str, Any] = {"type": "array" if column.kind is NodeKind.LIST else "map"}
     for child in column.children:
         node |= {f"{child.name}_id": child.id, child.name: _format_type(child)}
     return node | {f"{column.children[-1].name}_optional": column.children[-1].optional}
+
+
+def _format_field(column: SchemaNode) -> dict[str, Any]:
+    field = {"id": column.id, "name": column.name, "optional": column.optional}
+    comment = ColumnAttributes.from_node(column).comment
+    return field | {"type": _format_type(column)} | ({"doc": comment} if comment else {})
 
 
 def _format_leaf(column: SchemaNode) -> str:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.errors import ConflictError, CorruptError, HudiError, SchemaMismatchError
 from hudi_flight_engine.runtime.cache import cached_property
+from hudi_flight_engine.schema.attributes import AttributeChanges, ColumnAttributes, table_comment
 from hudi_flight_engine.schema.avro import default_value, format_avro, parse_avro, table_record
 from hudi_flight_engine.schema.column_types import check_distinct_names, new_column
 from hudi_flight_engine.schema.columns import META_COLUMNS, META_FIELDS, SchemaNode
@@ -48,13 +49,15 @@ class TableSchema:
 
     @staticmethod
     def from_arrow(schema: pa.Schema, table_name: str) -> "TableSchema":
-        """Return the schema of a new table that stores rows of `schema`."""
+        """Return the schema of a new table that stores rows of `schema`, with its attributes."""
         fields = [field for field in schema if field.name not in META_NODES]
         if not fields:
             raise SchemaMismatchError("a table needs at least one column")
         check_distinct_names((), (field.name for field in fields))
         columns = tuple(new_column((field.name,), field.type) for field in fields)
-        return TableSchema.from_avro(format_avro(table_record(table_name, columns)))
+        attributes = AttributeChanges.from_arrow(pa.schema(fields, schema.metadata))
+        row = attributes.apply(table_record(table_name, columns))
+        return TableSchema.from_avro(format_avro(row))
 
     @cached_property
     def arrow(self) -> pa.Schema:
@@ -75,6 +78,24 @@ class TableSchema:
     def is_restricted(self) -> bool:
         """Whether the Avro schema allows some column fewer values than its canonical type does."""
         return any(column.is_restricted for column in self.row.children)
+
+    @property
+    def comment(self) -> str | None:
+        return table_comment(self.row)
+
+    @cached_property
+    def attributes(self) -> dict[str, ColumnAttributes]:
+        """The comment, NOT NULL and default that each column declares."""
+        return {column.name: ColumnAttributes.from_node(column) for column in self.row.children}
+
+    @cached_property
+    def not_null(self) -> tuple[str, ...]:
+        return tuple(name for name, one in self.attributes.items() if one.not_null)
+
+    @cached_property
+    def defaults(self) -> dict[str, str]:
+        """The SQL of each default, by its column."""
+        return {name: one.default for name, one in self.attributes.items() if one.default}
 
     @cached_property
     def avro_with_meta(self) -> str:
@@ -140,7 +161,7 @@ class TableSchema:
         return self.changed_to(copy_known_ids(later.row, self.row)).stamped(instant)
 
     def column_default(self, column: str) -> "pa.Scalar[Any]":
-        """Return a column's Avro default, or null if it has none."""
+        """Return a column's Avro default, by which Hudi merges rows, or null if it has none."""
         return default_value(META_NODES.get(column) or self.row.by_name[column])
 
     def __eq__(self, other: object) -> bool:

@@ -59,6 +59,7 @@ from hudi_flight_engine.timeline.instants import (
 from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot, TimeTravel
 from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.times import TimeLike, epoch_ms
+from hudi_flight_engine.write.column_rules import check_not_null
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.partitioner import verified_buckets
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, WriteTarget, combine_plans
@@ -255,6 +256,7 @@ def _restore_file_group(
         for stored in read_slice(past, one):
             rows = filter_rows(stored, is_wanted(stored))
             updates, own = is_update(rows), rows.select(columns)
+            check_not_null(past.schema, own)
             inserted, updated = filter_rows(own, ~updates), filter_rows(own, updates)
             yield replace(
                 blank, inserts=RowSet.from_table(inserted), updates=RowSet.from_table(updated)

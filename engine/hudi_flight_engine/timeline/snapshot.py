@@ -20,6 +20,7 @@ from itertools import chain, pairwise, takewhile
 
 import pyarrow as pa
 
+from hudi_flight_engine.config.table_config import ATTRIBUTES_COPY
 from hudi_flight_engine.errors import (
     CorruptError,
     HistoryExpiredError,
@@ -28,6 +29,7 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.threads import concurrent_map
+from hudi_flight_engine.schema.attributes_copy import with_copied_attributes
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.storage.cached import disk_cache_of
@@ -409,7 +411,7 @@ def _schema_at(state: TableState, instants: InstantRange) -> TableSchema:
     """
     created = state.config.text(CREATE_SCHEMA)
     if recorded := _recorded_schema(state, instants):
-        schema = recorded
+        schema = _with_lost_attributes(recorded, state, instants)
     elif created:
         schema = TableSchema.from_avro(created)
     elif later := list(_commits_with_schema(state, InstantRange())):
@@ -445,6 +447,16 @@ def _recorded_schema(state: TableState, instants: InstantRange) -> TableSchema |
             return schema
         without_ids.append((time, schema))
     return without_ids[0][1] if without_ids else None
+
+
+def _with_lost_attributes(
+    schema: TableSchema, state: TableState, instants: InstantRange
+) -> TableSchema:
+    """Put back the comments, NOT NULL and defaults, if another engine's commit left them out."""
+    if not (copy := state.config.text(ATTRIBUTES_COPY)):
+        return schema
+    time, commit = next(_commits_with_schema(state, instants))
+    return schema if commit.is_ours else with_copied_attributes(schema, copy, time)
 
 
 def _commits_with_schema(

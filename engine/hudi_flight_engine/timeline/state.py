@@ -210,6 +210,9 @@ class StateLoader:
             timeline = ActiveTimeline(timeline.folder, timeline.names - stale, timeline)
         if old and not old.timeline.commits.keys() & timeline.commits.keys():
             old = None  # with no commit in common, it may be another table by now
+        # On a disk, another table's folder may have taken its place between those two reads.
+        if old is None and self._storage.is_local and self.read_config() != config:
+            raise MissingInstantError("the table was replaced while it was being read")
         return self._build_state(old, config, timeline, {})
 
     def _build_state(

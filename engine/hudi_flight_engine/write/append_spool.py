@@ -46,6 +46,7 @@ from hudi_flight_engine.schema.columns import RECORD_KEY
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.batch import KeyedBatch, has_infinite_key
+from hudi_flight_engine.write.column_rules import Defaults, with_defaults
 from hudi_flight_engine.write.partitioner import new_chunk_bytes, verified_buckets
 from hudi_flight_engine.write.plan import InsertLocation, WritePlan, WriteTarget
 from hudi_flight_engine.write.precombine import check_whole_rows
@@ -105,6 +106,8 @@ class AppendSpool(Spool):
         self._hashes_keys = hashes_keys
         self._max_held_bytes = min(self._max_held_bytes, _MAX_HELD_BYTES)
         self._target = target
+        self._defaults = target.defaults
+        """Those that the rows are checked with, and so may be partitioned by."""
         self._rules = _checking_rules(target)
         self._decoded_schema = _decode_schema(schema)
         self._digest = RowDigest(schema)
@@ -159,7 +162,8 @@ class AppendSpool(Spool):
             for path, chunk in zip(run.paths or (), run.chunks, strict=True):
                 by_path[path].append(chunk)
         target.check_partitions(by_path)
-        convert, size = partial(_with_table_columns, target), new_chunk_bytes(target)
+        convert = partial(_with_table_columns, target, self._defaults)
+        size = new_chunk_bytes(target)
         new_rows: dict[InsertLocation, RowSet] = {
             (path, None): RowSet(tuple(chunks)).join_chunks(size).map(convert)
             for path, chunks in by_path.items()
@@ -312,9 +316,9 @@ def _checking_rules(target: WriteTarget) -> object:
     return target.schema.row.children, config.merge_rules, config.global_keys, target.keys
 
 
-def _with_table_columns(target: WriteTarget, sent: pa.Table) -> pa.Table:
+def _with_table_columns(target: WriteTarget, defaults: Defaults, sent: pa.Table) -> pa.Table:
     """Cast checked rows and add their keys again, which mostly costs less than storing both."""
-    rows = coerce_rows(sent, target.schema)
+    rows = coerce_rows(with_defaults(sent, defaults), target.schema)
     keys = target.keys.record_keys(rows) if target.config.key else pa.nulls(len(rows), pa.string())
     return rows.append_column(RECORD_KEY, keys)
 

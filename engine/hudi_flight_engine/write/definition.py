@@ -1,8 +1,12 @@
-"""Creating a table, and altering its columns and properties. Neither writes a data file."""
+"""Creating a table, and altering its columns and properties.
 
-from collections.abc import Iterator, Mapping, Sequence
+Neither writes a data file, except to give the stored rows the default of a new column.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import pyarrow as pa
 
@@ -17,8 +21,10 @@ from hudi_flight_engine.config.property_rules import (
     changed_config,
     multi_writer_properties,
     new_config,
+    with_attributes_copy,
 )
 from hudi_flight_engine.config.table_config import (
+    ATTRIBUTES_COPY,
     CREATED_HERE,
     PROPERTIES_FILE,
     Retention,
@@ -27,6 +33,7 @@ from hudi_flight_engine.config.table_config import (
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
+    SchemaMismatchError,
     UnsupportedError,
     did_you_mean,
 )
@@ -35,6 +42,8 @@ from hudi_flight_engine.keygen.generator import check_key_columns
 from hudi_flight_engine.keygen.generator_types import generator_properties
 from hudi_flight_engine.metadata.indexes import check_requested_indexes
 from hudi_flight_engine.read.file_group_reader import open_slice
+from hudi_flight_engine.schema.attributes import AttributeChanges
+from hudi_flight_engine.schema.attributes_copy import copy_attributes, is_copy_stale
 from hudi_flight_engine.schema.evolution import (
     alter_schema,
     columns_to_verify,
@@ -45,13 +54,16 @@ from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.snapshot import CREATE_SCHEMA, Snapshot, past_schemas
+from hudi_flight_engine.timeline.state import TableState
 from hudi_flight_engine.timeline.table_properties import (
     read_properties,
     store_config,
     store_settings_copy,
 )
+from hudi_flight_engine.write.column_rules import check_defaults
 from hudi_flight_engine.write.committer import CommitInfo, commit_plan
 from hudi_flight_engine.write.plan import WritePlan, WriteTarget
+from hudi_flight_engine.write.row_level import plan_update
 
 
 def create_table(
@@ -62,23 +74,7 @@ def create_table(
     user: str | None = None,
 ) -> None:
     """Check a definition, write `hoodie.properties`, and make an empty first commit."""
-    context.runtime.limits.check_schema(columns)
-    schema = TableSchema.from_arrow(columns, definition.name)
-    for name in (*definition.key, *definition.partition_by, *definition.ordering):
-        if not name or name != name.strip() or "," in name:
-            raise InvalidRequestError(f'no column "{name}"; give several as a list')
-    defaults = {
-        CREATE_SCHEMA: schema.avro,
-        CREATED_HERE: "true",
-        **generator_properties(definition.key, definition.partition_by, definition.version),
-        **(multi_writer_properties(properties) if context.storage.is_local else {}),
-    }
-    config = new_config(definition, defaults, properties)
-    check_key_columns(config, schema.arrow)
-    _check_ordering(config, schema.arrow)
-    Buckets.for_table(config)
-    check_requested_indexes(config, schema, properties)
-
+    config, _ = check_definition(context, definition, columns, properties)
     storage = context.storage
     storage.check_safe_to_write()
     if read_properties(storage) is None and set(storage.names("")) - {".hoodie"}:
@@ -98,6 +94,34 @@ def create_table(
         snapshot = Snapshot(context.current())
         target = WriteTarget(context, snapshot)
         commit_plan(target, WritePlan("INSERT", (), RowCounts()), CommitInfo(users=[user]))
+
+
+def check_definition(
+    context: TableContext,
+    definition: TableDefinition,
+    columns: pa.Schema,
+    properties: Mapping[str, str],
+) -> tuple[TableConfig, TableSchema]:
+    """Return the properties and the schema that a new table would have, or refuse it."""
+    context.runtime.limits.check_schema(columns)
+    schema = TableSchema.from_arrow(columns, definition.name)
+    for name in (*definition.key, *definition.partition_by, *definition.ordering):
+        if not name or name != name.strip() or "," in name:
+            raise InvalidRequestError(f'no column "{name}"; give several as a list')
+    defaults = {
+        CREATE_SCHEMA: schema.avro,
+        CREATED_HERE: "true",
+        ATTRIBUTES_COPY: copy_attributes(schema),
+        **generator_properties(definition.key, definition.partition_by, definition.version),
+        **(multi_writer_properties(properties) if context.storage.is_local else {}),
+    }
+    config = new_config(definition, defaults, properties)
+    check_key_columns(config, schema.arrow)
+    _check_ordering(config, schema.arrow)
+    check_defaults(schema)
+    Buckets.for_table(config)
+    check_requested_indexes(config, schema, properties)
+    return config, schema
 
 
 def _check_ordering(config: TableConfig, schema: pa.Schema) -> None:
@@ -122,7 +146,14 @@ class Alteration:
     rename: Mapping[str, str] | None
     retype: Mapping[str, pa.DataType] | None
     move: Mapping[str, str | None] | None
+    attributes: AttributeChanges
     properties: Mapping[str, str | None]
+
+    @property
+    def fills(self) -> dict[str, str]:
+        """The defaults of the new columns, which the stored rows get too."""
+        defaults = self.attributes.defaults
+        return {name: sql for name in self.add or () if (sql := defaults.get(name))}
 
 
 def alter_table(
@@ -142,15 +173,28 @@ def alter_table(
         allow_on_read=config.allows_schema_on_read,
         past=lambda: past_schemas(snapshot.state),
     )
+    schema = schema.changed_to(change.attributes.apply(schema.row))
     check_requested_indexes(config, schema, change.properties)
     target = WriteTarget(context, snapshot, schema)
     if target.changes_schema:
+        check_defaults(schema)
         _refuse_rounding(target)
         _check_conversions(target)
-        commit_plan(target, WritePlan("ALTER_SCHEMA", (), RowCounts()), CommitInfo(users=[user]))
+        _refuse_stored_nulls(target, change)
+        commit_plan(target, _plan_alteration(target, change), CommitInfo(users=[user]))
     if change.properties:
-        _change_properties(context, change.properties)
+        _store_properties(
+            context, lambda now: changed_config(now.config, change.properties).properties
+        )
+    if change.attributes or ATTRIBUTES_COPY in config.properties:
+        update_attributes_copy(context)
     return (*target.warnings, *_warn_of_shorter_history(snapshot.config, config))
+
+
+def _plan_alteration(target: WriteTarget, change: Alteration) -> WritePlan:
+    if change.fills and (plan := plan_update(target, change.fills, None)).edits:
+        return plan
+    return WritePlan("ALTER_SCHEMA", (), RowCounts())
 
 
 def _warn_of_shorter_history(before: TableConfig, after: TableConfig) -> Iterator[str]:
@@ -176,13 +220,27 @@ def repair_settings(context: TableContext) -> None:
             context.commit_buffered(state)
 
 
-def _change_properties(context: TableContext, changes: Mapping[str, str | None]) -> None:
+def update_attributes_copy(context: TableContext) -> None:
+    """Bring the copy of the columns' attributes up to date, after a commit that may change them."""
+
+    def with_copy(state: TableState) -> Mapping[str, str]:
+        copy = copy_attributes(Snapshot(state).schema, max(state.timeline.commits, default="0"))
+        return with_attributes_copy(state.config.properties, copy)
+
+    state = context.loader.last_seen or context.current()
+    if is_copy_stale(state.config.text(ATTRIBUTES_COPY), Snapshot(state).schema):
+        _store_properties(context, with_copy)
+
+
+def _store_properties(
+    context: TableContext, work_out: Callable[[TableState], Mapping[str, str]]
+) -> None:
     with context.lock.held():
         while True:  # not for the caller to repeat, since the columns have changed already
             try:
                 state = context.current()
                 with context.buffering() as buffer:
-                    store_config(buffer, changed_config(state.config, changes).properties)
+                    store_config(buffer, work_out(state))
                     context.commit_buffered(state)
                 return
             except LeaseLostError:
@@ -203,6 +261,24 @@ def _refuse_rounding(target: WriteTarget) -> None:
 
     if changes:
         list(before.map_slices(check, snapshot.all_slices()))
+
+
+def _refuse_stored_nulls(target: WriteTarget, change: Alteration) -> None:
+    """Read the columns that become NOT NULL. A commit meanwhile is a conflict, so none slips in."""
+    fills = change.fills
+    columns = [name for name, on in change.attributes.not_null.items() if on and name not in fills]
+
+    def check(one: FileSlice) -> None:
+        for rows in chain.from_iterable(open_slice(target.reader, one, columns)):
+            for name in (name for name in columns if rows[name].null_count):
+                advice = "give it a default" if name in (change.add or ()) else "update them first"
+                raise SchemaMismatchError(
+                    f'column "{name}" cannot be NOT NULL, since stored rows have no value in it; '
+                    + advice
+                )
+
+    if columns:
+        list(target.map_slices(check, target.snapshot.all_slices()))
 
 
 def _check_conversions(target: WriteTarget) -> None:

@@ -30,6 +30,7 @@ from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.column_rules import Defaults, evaluate_defaults
 
 _SAMPLE_ROWS = 100
 Result = TypeVar("Result")
@@ -75,6 +76,11 @@ class WriteTarget:
     def pending(self) -> PendingServices:
         """The compactions and clusterings that are planned and not finished."""
         return PendingServices(self.snapshot.state)
+
+    @cached_property
+    def defaults(self) -> Defaults:
+        """The values for columns that are left out. The clock is read once for all the rows."""
+        return evaluate_defaults(self.schema, self.runtime.clock()) if self.schema.defaults else {}
 
     @cached_property
     def keys(self) -> KeyGenerator:

@@ -10,6 +10,7 @@ all the rows of their keys.
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
 
@@ -26,7 +27,7 @@ from hudi_flight_engine.arrow.arrays import (
 )
 from hudi_flight_engine.arrow.binary import factorize_strings
 from hudi_flight_engine.config.property_rules import TableDefinition, new_config
-from hudi_flight_engine.config.table_config import TableConfig
+from hudi_flight_engine.config.table_config import ATTRIBUTES_COPY, TableConfig
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError
 from hudi_flight_engine.keygen.generator import check_key_columns, possible_key_formats
 from hudi_flight_engine.keygen.generator_types import generator_properties
@@ -44,10 +45,12 @@ from hudi_flight_engine.read.merger import (
 )
 from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spool import RowData, read_in_steps, read_whole
+from hudi_flight_engine.schema.attributes_copy import with_copied_attributes
 from hudi_flight_engine.schema.coercion import coerce_rows
-from hudi_flight_engine.schema.columns import RECORD_KEY
+from hudi_flight_engine.schema.columns import IS_DELETED, RECORD_KEY
 from hudi_flight_engine.schema.evolution import evolve_schema
 from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.timeline.instants import END_OF_TIME
 from hudi_flight_engine.write.batch import (
     KeyedBatch,
     check_ordering,
@@ -56,6 +59,11 @@ from hudi_flight_engine.write.batch import (
     refuse_key_collisions,
     tag_batch,
     to_table_columns,
+)
+from hudi_flight_engine.write.column_rules import (
+    check_not_null,
+    evaluate_defaults,
+    with_defaults,
 )
 from hudi_flight_engine.write.plan import WriteTarget, repeated_key_warnings
 from hudi_flight_engine.write.request import (
@@ -133,9 +141,10 @@ def check_rows(target: WriteTarget, change: WriteRows, sent: pa.Table) -> KeyedB
 
 def check_whole_rows(target: WriteTarget, sent: pa.Table) -> KeyedBatch:
     """Check rows that are written with all their columns."""
-    rows = to_table_columns(target, sent)
+    rows = to_table_columns(target, with_defaults(sent, target.defaults))
     batch = KeyedBatch.from_rows(target, rows, find_row_kinds(target, sent, rows))
     check_ordering(target, rows)
+    check_not_null(target.schema, rows, batch.is_row)
     target.check_partitions(batch.paths)  # the commit does too, but planning them all takes long
     return batch
 
@@ -158,9 +167,10 @@ def _check_upserted_rows(
     if partial_columns is None:
         return _check_can_merge(target, check_whole_rows(target, sent))
     require_columns(sent.schema, config.key, "key")
-    sent_names = set(partial_columns.names)
+    # Only new keys keep these defaults. Stored rows put their own values in their place.
+    sent_names = {*partial_columns.names, *target.defaults}
     names = [name for name in target.schema.arrow.names if name in sent_names]
-    rows = to_table_columns(target, sent, names)
+    rows = to_table_columns(target, with_defaults(sent, target.defaults), names)
     if set(top_level_columns(*target.reader.ordering)) <= set(names):
         check_ordering(target, rows)
     kinds = find_row_kinds(target, sent, rows)
@@ -401,20 +411,27 @@ class RowChecker:
             config = _new_table_config(table, row_columns)
         else:
             config = TableConfig(table)
+        schema = TableSchema.from_arrow(table_columns, "table")
+        if copy := config.text(ATTRIBUTES_COPY):
+            schema = with_copied_attributes(schema, copy, END_OF_TIME)
+        self._defaults = evaluate_defaults(schema, datetime.now(UTC))
         self._schema = evolve_schema(
-            TableSchema.from_arrow(table_columns, "table"),
+            schema,
             row_columns,
             merge=merge_schema,
             drop_unknown=drop_unknown_columns,
             protected=[*config.key, *config.partition_by],
             allow_on_read=True,
         ).schema
+        self._may_delete = operation == "delete" or IS_DELETED in row_columns.names
         self._repeats: _RepeatedKeyCounter | None = None
         if config.key and operation != "append":
             self._repeats = _RepeatedKeyCounter(config, self._schema.arrow, input_bytes)
 
     def add(self, rows: pa.Table) -> None:
-        rows = coerce_rows(rows, self._schema)
+        rows = coerce_rows(with_defaults(rows, self._defaults), self._schema)
+        if not self._may_delete:
+            check_not_null(self._schema, rows)
         if self._repeats and rows.num_rows:
             self._repeats.add(rows)
 

@@ -8,15 +8,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
+from hudi_flight_engine.commit.conflicts import (
+    ReadWriteSet,
+    RetryableConflictError,
+    check_conflicts,
+)
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.lock import LOCK_FILE, SPARK_LOCK_FILE, LockRecord, load_lock
 from hudi_flight_engine.config.properties_file import parse_properties, render_properties
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
+from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.storage.base import Storage, TableStorage
 from hudi_flight_engine.timeline.instants import InstantState, parse_instant
 from hudi_flight_engine.timeline.table_properties import read_properties
+from hudi_flight_engine.write.coordinator import TransactionConflictError
 
 _HIDDEN_PROPERTIES = ".hoodie/.flight/hidden.properties"
 """Holds the properties while the other files move, so that neither folder is a table."""
@@ -54,6 +61,14 @@ class LockedTable:
             raise NotFoundError("the table was dropped or renamed")
         self._properties = properties
         self._lock_owner = load_lock(context.storage)[0].owner if is_locked else None
+
+    def check_unchanged_since(self, read: Scan) -> None:
+        """Raise `TransactionConflictError` if a write has changed the rows that a scan saw."""
+        everything = ReadWriteSet(partitions=None)
+        try:
+            check_conflicts(read.plan.snapshot.state, self._context.current(), everything)
+        except RetryableConflictError as conflict:
+            raise TransactionConflictError(str(conflict)) from None
 
     def hide(self) -> None:
         """End the table for every reader and writer, until `reveal_table` in its new folder."""

@@ -66,6 +66,7 @@ from hudi_flight_engine.write.batch import (
     tag_batch,
     to_table_columns,
 )
+from hudi_flight_engine.write.column_rules import check_not_null
 from hudi_flight_engine.write.handles import match_changed_keys
 from hudi_flight_engine.write.partitioner import assign_file_groups
 from hudi_flight_engine.write.plan import (
@@ -277,6 +278,7 @@ def _check_values(target: WriteTarget, sent: pa.Table) -> pa.Table:
     # Only the caller knows which values are new, and has checked their years.
     rows = to_table_columns(target, sent, stored=sent.column_names)
     check_ordering(target, rows)
+    check_not_null(target.schema, rows)
     if (find_row_kinds(target, sent, rows) != VersionKind.ROW).any():
         raise InvalidRequestError("a row cannot be left marked as deleted; delete it")
     return rows
@@ -398,6 +400,7 @@ def plan_update(
         columns = [*target.schema.arrow.names, RECORD_KEY]
         rows = coerce_rows(assignments.apply(old), target.schema, columns, stored=unchanged)
         check_ordering(target, rows)
+        check_not_null(target.schema, rows)
         if marked_as_deleted(rows, rules).any():
             raise InvalidRequestError("an update cannot leave a row marked as deleted; delete it")
         versions = target.reader.build_versions(rows, rows[RECORD_KEY], VersionKind.ROW)

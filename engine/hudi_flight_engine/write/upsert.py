@@ -38,6 +38,7 @@ from hudi_flight_engine.write.batch import (
     read_stored_rows,
     tag_batch,
 )
+from hudi_flight_engine.write.column_rules import check_not_null
 from hudi_flight_engine.write.committer import commit_plan
 from hudi_flight_engine.write.group_commit import CommitGroup
 from hudi_flight_engine.write.partitioner import assign_file_groups, assign_new_rows, group_new_rows
@@ -178,6 +179,7 @@ def _keep_unsent_values(
     # A new key has nothing to keep, so may still lack what the table requires.
     written = take(rows, np.flatnonzero(is_row))
     check_ordering(target, written, batch.row_numbers[is_row])
+    check_not_null(target.schema, rows, is_row, batch.row_numbers)
     coerce_rows(written, target.schema, stored=written.column_names)
     return rows
 

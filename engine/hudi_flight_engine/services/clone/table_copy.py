@@ -24,7 +24,7 @@ import pyarrow as pa
 from hudi_flight_engine.commit.clock_check import check_clock_for_new_table
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.commit.metadata_maintenance import ensure_metadata_table
-from hudi_flight_engine.config.property_rules import multi_writer_properties
+from hudi_flight_engine.config.property_rules import multi_writer_properties, with_attributes_copy
 from hudi_flight_engine.config.table_config import (
     ADOPTED,
     CREATED_HERE,
@@ -49,6 +49,7 @@ from hudi_flight_engine.metadata.partitions import (
 from hudi_flight_engine.read.decoder import MissingFileError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
+from hudi_flight_engine.schema.attributes_copy import copy_attributes
 from hudi_flight_engine.schema.coercion import to_storage_types
 from hudi_flight_engine.schema.columns import COMMIT_TIME, META_FIELDS, RECORD_KEY
 from hudi_flight_engine.schema.internal_schema import InternalSchemaHistory
@@ -318,6 +319,7 @@ def _build_config(snapshot: Snapshot, name: str, target: Storage) -> TableConfig
         "hoodie.table.name": name,
         CREATE_SCHEMA: snapshot.schema.avro,
     }
+    properties = with_attributes_copy(properties, copy_attributes(snapshot.schema))
     if not source.timeline_zone:  # the source's zone could only be guessed, from its own files
         properties["hoodie.table.timeline.timezone"] = "UTC"
     if source.text(_BASE_FORMAT):

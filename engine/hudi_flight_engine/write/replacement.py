@@ -1,0 +1,77 @@
+"""Replacing a table in place: one overwrite of all its rows, which records the new columns too.
+
+No live file is left that has the old columns, so they may change in any way, and time travel still
+shows the old table. What `hoodie.properties` fixes, such as the key, holds for the whole history. A
+table that differs there needs a folder of its own, and its owner must swap the two.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from hudi_flight_engine.arrow.arrays import type_at
+from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.idempotency import WriteResult
+from hudi_flight_engine.config.property_rules import TableDefinition, non_default_properties
+from hudi_flight_engine.config.table_config import TableConfig
+from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.read.scan import Scan
+from hudi_flight_engine.runtime.spool import RowData
+from hudi_flight_engine.schema.columns import IS_DELETED
+from hudi_flight_engine.schema.evolution import ReconciledSchema
+from hudi_flight_engine.schema.table_schema import TableSchema
+from hudi_flight_engine.timeline.snapshot import Snapshot
+from hudi_flight_engine.write.coordinator import WriteCoordinator
+from hudi_flight_engine.write.definition import check_definition, update_attributes_copy
+from hudi_flight_engine.write.request import WriteRequest, WriteRows
+
+
+class NewTableNeededError(InvalidRequestError):
+    """No commit can turn the table into the one that is to replace it."""
+
+
+def replace_table(
+    context: TableContext,
+    coordinator: WriteCoordinator,
+    overwrite: WriteRequest,
+    data: RowData,
+    definition: TableDefinition,
+    properties: Mapping[str, str],
+    read: Scan | None,
+) -> WriteResult:
+    """Commit the request of an overwrite with `data`, under the schema of those rows."""
+    config, schema = check_definition(context, definition, data.schema, properties)
+    change = _Replacement("overwrite_table", data, config=config, schema=schema)
+    snapshot = read.plan.snapshot if read else None
+    result = coordinator.write(replace(overwrite, change=change, read_snapshot=snapshot))
+    update_attributes_copy(context)
+    return result
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Replacement(WriteRows):
+    """An overwrite of the whole table, with the configuration and the schema that it must get."""
+
+    config: TableConfig
+    schema: TableSchema
+
+    def reconcile(self, snapshot: Snapshot) -> ReconciledSchema:
+        config, old, new = snapshot.config, snapshot.schema, self.schema
+        if _settings(config) != _settings(self.config):
+            raise NewTableNeededError("the new table has another key, partitioning or setting")
+        if (old.arrow, old.attributes, old.comment) == (new.arrow, new.attributes, new.comment):
+            return ReconciledSchema(old)
+        # The overwrite reads these in the old files. Ids and indexes span all of the history.
+        needed = (*config.protected_columns, IS_DELETED)
+        is_retyped = any(type_at(old.arrow, name) != type_at(new.arrow, name) for name in needed)
+        if is_retyped or old.on_read or config.metadata_partitions:
+            raise NewTableNeededError("the table's stored files rest on its present columns")
+        return ReconciledSchema(new)
+
+
+def _settings(config: TableConfig) -> object:
+    """All that a CREATE TABLE says beside the table's name and columns."""
+    kind = "mor" if config.merge_on_read else "cow"
+    definition = TableDefinition(
+        "table", kind, config.version, config.key, config.partition_by, config.ordering, False
+    )
+    return definition, non_default_properties(definition, config.properties)
