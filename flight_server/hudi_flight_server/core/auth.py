@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Protocol
 
 from hudi_flight_engine.errors import HudiError, did_you_mean
 from hudi_flight_server.settings import SettingError, parse_toml, read_file
@@ -55,6 +55,12 @@ class Role(IntEnum):
     READ = 1
     WRITE = 2
     ADMIN = 3
+
+
+class RequireRole(Protocol):
+    """Raises unless the user has a role on a name, as `Session.require` does."""
+
+    def __call__(self, role: Role, name: str, purpose: str = "") -> None: ...
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ from hudi_flight_engine.spi import (
     clear_location,
     log_failures,
 )
+from hudi_flight_server.core.catalog_file import CatalogContents
 from hudi_flight_server.core.disk_warehouse import DiskWarehouse
 from hudi_flight_server.core.store_warehouse import StoreWarehouse
 from hudi_flight_server.core.trash import Trash, TrashEntry, entry_folder, id_in, table_of
@@ -240,6 +241,17 @@ class Catalog:
         if id and not (deleted or unfinished):
             raise NotFoundError(f'the trash has no entry "{id}"')
         return deleted
+
+    def read_file(self) -> CatalogContents:
+        """Return the views, and the schemas that were created."""
+        return self._warehouse.catalog_file.read()
+
+    def change_file(
+        self, name: str, change: Callable[[CatalogContents], None], id: str | None
+    ) -> bool:
+        """Change those while no table can take this name. Returns whether the id is a repeat."""
+        with self._warehouse.reserving(folder_of(name)):
+            return self._warehouse.catalog_file.update(change, id)
 
     def is_moving(self, name: str) -> bool:
         """Whether a table is missing because a rename or a restore of it has not finished."""

@@ -5,12 +5,18 @@ import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from threading import Lock
+from typing import BinaryIO
 
 from hudi_flight_engine import Runtime, Table
-from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, StorageError
+from hudi_flight_engine.errors import (
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    StorageError,
+)
 from hudi_flight_engine.spi import (
     TableStorage,
     locked_for_move,
@@ -37,6 +43,10 @@ _DELETED_PREFIX = f"{TRASH}/.deleted-"
 """A folder gets such a name before its files are deleted, so nobody finds half a table."""
 _SCRATCH_LOCK = ".lock"
 """The system's lock on this file shows that the process which writes a clone is alive."""
+_NAMES_LOCK = ".names.lock"
+"""A process has the system's lock on this file while it gives a name to a table or a view."""
+_LOCK_ATTEMPTS = 3000
+_LOCK_PAUSE_SECONDS = 0.01
 _RENAME_ATTEMPTS = 5
 
 
@@ -78,8 +88,10 @@ class DiskWarehouse(Warehouse):
     def is_table(self, folder: str) -> bool:
         return Table.exists(self._root / folder)
 
-    def reserving(self, folder: str) -> AbstractContextManager[object]:
-        return self._layout_lock
+    @contextmanager
+    def reserving(self, folder: str) -> Iterator[None]:
+        with self._locking_names(), self._layout_lock:
+            yield
 
     def move(self, move: Move) -> None:
         source = self.storage(move.source)
@@ -128,7 +140,8 @@ class DiskWarehouse(Warehouse):
                     _remove_tree(self._root / deleted)
 
     def _move_folder(self, source: str, move: Move) -> None:
-        with self._layout_lock:
+        takes_name = move.operation != "drop"
+        with self._locking_names() if takes_name else nullcontext(), self._layout_lock:
             self._check_target(move)
             _remove_empty_folders(self._root / move.target)  # as an interrupted create leaves
             try:
@@ -161,6 +174,23 @@ class DiskWarehouse(Warehouse):
                 (self._root / parent).rmdir()
 
     @contextmanager
+    def _locking_names(self) -> Iterator[None]:
+        path = self._root / _NAMES_LOCK
+        for _ in range(_LOCK_ATTEMPTS):
+            with _reporting_os_errors("lock the warehouse"):
+                self._root.mkdir(parents=True, exist_ok=True)
+                lock = path.open("ab")
+            with lock:
+                if _try_lock(lock, path):
+                    try:
+                        yield
+                    finally:  # which frees the lock even if a forked process has the file open
+                        path.unlink(missing_ok=True)
+                    return
+            self._runtime.sleep(_LOCK_PAUSE_SECONDS)
+        raise ConflictError("another request is still creating a table or a view; try again")
+
+    @contextmanager
     def _scratch_folder(self) -> Iterator[str]:
         """Make a folder that `tidy` leaves alone during the block, and delete it afterwards."""
         folder = self._new_scratch_folder()
@@ -187,6 +217,14 @@ class DiskWarehouse(Warehouse):
                 return False
             except NotADirectoryError:
                 return True
+
+
+def _try_lock(file: BinaryIO, path: Path) -> bool:
+    """Lock an open file, unless it is locked or its last holder has deleted it."""
+    with _reporting_os_errors("lock the warehouse"), suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    return False
 
 
 def _remove_tree(folder: Path) -> None:

@@ -30,7 +30,9 @@ from hudi_flight_engine.spi import Author
 from hudi_flight_server.core.auth import Principal, Role
 from hudi_flight_server.core.catalog import Catalog, Cloned, NoSuchTableError, Restored
 from hudi_flight_server.core.limits import CancelledError, Watchdog
+from hudi_flight_server.core.schemas import Schemas
 from hudi_flight_server.core.trash import TrashEntry, table_of
+from hudi_flight_server.core.views import IsViewError, Views
 from hudi_flight_server.core.warehouse import check_table_name
 
 TRAFFIC_COUNTERS = ("rows_sent", "bytes_sent", "rows_received", "bytes_received")
@@ -145,6 +147,14 @@ class Session:
         if name not in self.context.tables:
             self.context.tables.append(name)
         self._principal.require(role, name, purpose)
+
+    @property
+    def views(self) -> Views:
+        return Views(self._catalog, self._principal, self.require)
+
+    @property
+    def schemas(self) -> Schemas:
+        return Schemas(self._catalog, self._principal, self.require)
 
     def table_names(self) -> list[str]:
         """List the tables that the user may read."""
@@ -282,13 +292,15 @@ class Session:
                     raise NotFoundError(f'the table "{name}" was dropped or renamed') from None
             raise
 
-    def _no_such_table(self, name: str) -> NotFoundError:
+    def _no_such_table(self, name: str) -> HudiError:
+        if name in (views := self.views.readable()):
+            return IsViewError(name)
         if self._catalog.is_moving(name):
             return NotFoundError(
                 f'no table "{name}": it is being renamed or restored; '
                 "if that was interrupted, repeat it"
             )
-        others = (other for other in self.table_names() if other != name)
+        others = (other for other in (*self.table_names(), *views) if other != name)
         return NotFoundError(f'no table "{name}"{did_you_mean(name, others)}')
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -22,6 +23,7 @@ from urllib.parse import unquote, urlsplit
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, UnsupportedError
 from hudi_flight_engine.spi import TableStorage
+from hudi_flight_server.core.catalog_file import CatalogFile
 from hudi_flight_server.settings import Settings
 
 Result = TypeVar("Result")
@@ -110,6 +112,10 @@ class Warehouse(ABC):
         self._runtime = runtime
         self._trash_days = None if math.isinf(settings.trash_days) else settings.trash_days
 
+    @cached_property
+    def catalog_file(self) -> CatalogFile:
+        return CatalogFile(self.storage(""), self._runtime)
+
     def names(self) -> list[str]:
         """List the tables, one level of folders at a time. No table is searched for others."""
         tables: list[str] = []
@@ -142,6 +148,11 @@ class Warehouse(ABC):
             raise InvalidRequestError(f'"{name}" would lie inside the table "{found}"')
         if is_occupied:
             raise InvalidRequestError(f'the folder of "{name}" holds other tables or files')
+        contents = self.catalog_file.read()
+        if name in contents.views:
+            raise AlreadyExistsError(f'there is a view "{name}" already')
+        if any(name in (schema, *ancestors(schema)) for schema in contents.schemas):
+            raise InvalidRequestError(f'"{name}" is a schema; give the table another name')
         return location
 
     def location(self, name: str) -> str:
@@ -179,7 +190,7 @@ class Warehouse(ABC):
 
     @abstractmethod
     def reserving(self, folder: str) -> AbstractContextManager[object]:
-        """Keep moves and new tables away from a folder, for a short block."""
+        """Keep every server's moves, new tables and new views from a folder, for a short block."""
 
     @abstractmethod
     def move(self, move: Move) -> None:
