@@ -27,7 +27,7 @@ FORMATS := .venv-formats
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo test test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo test test-cluster test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
@@ -58,6 +58,9 @@ test-processes: $(VENV)/.dev $(STORES)/.minio
 
 test-kafka: $(VENV)/.dev $(KAFKA)/.broker
 	$(BIN)/pytest -q -m kafka
+
+test-cluster: $(VENV)/.cluster
+	$(BIN)/pytest -q -m cluster tests/cluster
 
 fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS)
 	$(BIN)/python -m tests.fixtures.make $(TABLES)
@@ -105,6 +108,10 @@ $(VENV)/.dev: $(VENV)/.product
 
 $(VENV)/.fuzz: $(VENV)/.dev
 	$(INSTALL) --editable '.[fuzz]'
+	touch $@
+
+$(VENV)/.cluster: $(VENV)/.dev
+	$(INSTALL) --editable '.[cluster]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
