@@ -19,6 +19,7 @@ from hudi_flight_engine.commit.lock import LOCK_FILE
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.format.file_names import MARKER_FOLDER
 from hudi_flight_engine.read import decoder
+from tests.support.deferred import finish_deferred_work
 from tests.support.proxy import OneWriteASecond
 from tests.support.server import command, serving, trips
 from tests.support.tables import PARTITIONED, SCHEMA, read, rows
@@ -65,8 +66,7 @@ def test_a_warm_upsert_is_six_round_trips_deep(proxied):
     table.upsert(in_partitions(3, "a"))
 
     def count(value):
-        with table._context.lock.held(verify_on_exit=True):  # so that no release is under way
-            upsert = partial(table.upsert, in_partitions(3, value), request_id=value)
+        upsert = partial(table.upsert, in_partitions(3, value), request_id=value)
         return proxy.count_round_trips(upsert, delay=0.2)
 
     # On a busy machine, a request may start so late that it seems to wait for another.
@@ -88,6 +88,18 @@ def test_writers_share_a_store_that_allows_one_write_a_second(fake_gcs):
             list(pool.map(write, tables, range(3)))
         assert read(tables[0]) == [(key, 3, "new") for key in range(3)]
         assert sum(name.endswith(LOCK_FILE) for name in limit.written) < 2 * 6
+
+
+def test_the_proxy_and_the_location_wait_for_what_follows_a_reply(proxied):
+    proxy, location = proxied
+    table = location.create(SCHEMA, key="id")
+    table.upsert(rows((1, 1, "a")))
+    table.upsert(rows((1, 2, "b")))
+    assert proxy.during(finish_deferred_work) == []
+    table.upsert(rows((1, 3, "c")))
+    storage = location.storage()
+    assert json.loads(storage.read(LOCK_FILE))["expired"]
+    assert storage.paths_under(MARKER_FOLDER) == []
 
 
 def test_a_process_that_ends_after_a_write_releases_the_lock(emulator):

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+from tests.support.deferred import finish_deferred_work
+
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect"}
 _used_ports = set()
 
@@ -52,12 +54,12 @@ def s3_error(status, code):
 class Proxy:
     """Set `intercept` to a function from a request to a `Reply`, or to None to hang up.
 
-    It may call `forward`, which is also its default.
+    It may call `forward`, which is also its default. A new one sees no request of an earlier call.
     """
 
     def __init__(self, upstream_port):
         self.requests = []
-        self.intercept = self.forward
+        self._intercept = self.forward
         self.closed = threading.Event()
         self._upstream_port = upstream_port
         self._server = _server_on_unused_port()
@@ -70,8 +72,18 @@ class Proxy:
 
     def __exit__(self, *_):
         self.closed.set()
+        finish_deferred_work()
         self._server.shutdown()
         self._server.server_close()
+
+    @property
+    def intercept(self):
+        return self._intercept
+
+    @intercept.setter
+    def intercept(self, intercept):
+        finish_deferred_work()
+        self._intercept = intercept
 
     def forward(self, request):
         with closing(http.client.HTTPConnection("127.0.0.1", self._upstream_port)) as connection:
@@ -82,9 +94,11 @@ class Proxy:
             return Reply(reply.status, reply.read(), reply.getheaders())
 
     def during(self, action, *arguments):
-        """The requests that an action makes."""
+        """The requests that an action makes, with those that follow its reply."""
+        finish_deferred_work()
         before = len(self.requests)
         action(*arguments)
+        finish_deferred_work()
         return self.requests[before:]
 
     def count_round_trips(self, action, delay):

@@ -19,6 +19,7 @@ from botocore.session import Session
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.storage.locations import open_storage
+from tests.support.deferred import finish_deferred_work
 from tests.support.proxy import Proxy
 
 PROGRAMS = Path(__file__).parents[2] / ".venv-stores"
@@ -40,6 +41,8 @@ class StoreLocation:
         return replace(self, uri=f"{self.uri}/{name}")
 
     def storage(self, **settings):
+        """The files, once earlier writes have released their locks and deleted their markers."""
+        finish_deferred_work()
         return open_storage(self.uri, self.options, **settings)
 
     def create(self, schema, **settings):
@@ -175,6 +178,7 @@ def _running(pattern, arguments, settings):
         try:
             yield process
         finally:
+            finish_deferred_work()
             process.kill()
 
 
