@@ -69,6 +69,13 @@ class Scenario:
         self.snapshots = []
         self.increments = []
 
+    def copy(self):
+        """A scenario that goes on from this moment, in a copy of the world."""
+        scenario = Scenario(self.world.copy(), self.variant, self.first_rows)
+        scenario.attempts = list(self.attempts)
+        scenario.snapshots, scenario.increments = list(self.snapshots), list(self.increments)
+        return scenario
+
     def commits(self):
         """Those of this run, in the order in which the store got them."""
         paths = (path.rpartition("/") for path in dict.fromkeys(self.world.store.created))

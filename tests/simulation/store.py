@@ -62,10 +62,8 @@ class Store:
         return sorted(path[len(prefix) :] for path in self.files if path.startswith(prefix))
 
     def listing(self, folder):
-        paths = self.under(folder)
-        sizes = {
-            one: len(self.files[join_path(folder, one)].data) for one in paths if "/" not in one
-        }
+        prefix, paths = join_path(folder, ""), self.under(folder)
+        sizes = {one: len(self.files[prefix + one].data) for one in paths if "/" not in one}
         return FolderListing(sizes, sorted({one.partition("/")[0] for one in paths if "/" in one}))
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from functools import partial
+from functools import cache, partial
 
 from tests.simulation.checks import check
 from tests.simulation.operations import HISTORY_SERVICES, KINDS, Operation
@@ -48,15 +48,9 @@ def sweep(subject, variant, fault, *, first=0, stride=1):
 def run_with_fault(subject, variant, fault, position=0, path=""):
     """Run with the fault at this write. False if the operation was over before it."""
     injector = FaultInjector(fault, position, path)
-    # The options follow from the variant, so that every position meets the same requests.
+    scenario = _prepared_scenario(subject, variant).copy()
     with (
-        new_scenario(
-            variant,
-            is_local=variant.version == 6,
-            rewrite_seconds=int(variant.version > 6 and variant.type == "cow"),
-            small_writes_hold_lock=variant.has_metadata != (subject in _LARGE_WITH_METADATA),
-            lists_files=(variant.type == "mor") == (variant.version == 6),
-        ) as scenario,
+        scenario.world.running(**_engine_options(subject, variant)),
         scenario.annotating_failures(
             f"{subject} on {variant} failed with {fault.name} at write {position}"
         ),
@@ -67,7 +61,31 @@ def run_with_fault(subject, variant, fault, position=0, path=""):
     return injector.has_fired
 
 
-def _play(scenario, subject, injector, has_rival):
+def _engine_options(subject, variant):
+    """They follow from the variant, so that every position meets the same requests."""
+    return {
+        "small_writes_hold_lock": variant.has_metadata != (subject in _LARGE_WITH_METADATA),
+        "lists_files": (variant.type == "mor") == (variant.version == 6),
+    }
+
+
+@cache
+def _prepared_scenario(subject, variant):
+    """All that happens before the operation, which is the same for every fault and position."""
+    with (
+        new_scenario(
+            variant,
+            is_local=variant.version == 6,
+            rewrite_seconds=int(variant.version > 6 and variant.type == "cow"),
+            **_engine_options(subject, variant),
+        ) as scenario,
+        scenario.annotating_failures(f"preparing {subject} on {variant} failed"),
+    ):
+        _prepare(scenario, subject)
+    return scenario
+
+
+def _prepare(scenario, subject):
     world = scenario.world
     if subject == "rollback":
         _leave_a_dead_write(scenario)
@@ -80,6 +98,11 @@ def _play(scenario, subject, injector, has_rival):
         scenario.attempt(Operation.random("overwrite", 1, world.random), world.server())
     elif subject == "first_index":
         world.server().index(drop=["column_stats", "record_index"])
+
+
+def _play(scenario, subject, injector, has_rival):
+    world = scenario.world
+    if subject == "first_index":
         subject = "index"
     operation = Operation.random(
         subject if subject in (*KINDS, "index") else "upsert", 2, world.random

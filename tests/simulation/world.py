@@ -5,17 +5,22 @@ import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 from types import SimpleNamespace
 from unittest.mock import patch
 
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.commit.lock import LOCK_FILE
+from hudi_flight_engine.format.avro_blocks import decode_data_block
 from hudi_flight_engine.runtime.threads import log_failures
 from tests.simulation.scheduler import Scheduler, submit_inline
 from tests.simulation.store import Connection, Fault, Store
 
 _REQUEST_SECONDS = 0.0001
 _PAUSE_SECONDS = {Fault.PAUSE: 45, Fault.LONG_PAUSE: 500}
+
+_decode_once = lru_cache(1000)(decode_data_block)
+"""Every server of every run meets the same few blocks, and the decoder is slow to start."""
 
 
 @dataclass
@@ -42,6 +47,14 @@ class World:
         self.trace = []
         self._own = threading.local()
 
+    def copy(self):
+        """A world that goes on from this moment, with none of the servers that were started."""
+        kind = {"is_local": self.is_local, "rewrite_seconds": self.rewrite_seconds}
+        world = World(files=self.store.files, elapsed=self.scheduler.elapsed, **kind)
+        world.random.setstate(self.random.getstate())
+        world.store.created, world.trace = list(self.store.created), list(self.trace)
+        return world
+
     @contextmanager
     def running(self, *, small_writes_hold_lock=True, lists_files=False):
         """Patch the engine.
@@ -55,6 +68,7 @@ class World:
             "commit.inflight.run_periodically": self._run_periodically,
             "commit.lock.run_later": self._run_later,
             "runtime.threads.run_later": self._run_later,
+            "read.decoder.decode_data_block": lambda data, avro: _decode_once(bytes(data), avro),
         }
         if not small_writes_hold_lock:
             replacements["write.committer._SMALL_WRITE_BYTES"] = 0
