@@ -11,13 +11,15 @@ To add an action:
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from datetime import datetime
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hudi_flight.protocol import requests
 from hudi_flight.protocol.codec import JsonMessage
-from hudi_flight.protocol.ipc import decode_schema, encode_schema
+from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight_engine import Description, Table, TableSize, Verification
 from hudi_flight_engine.errors import (
     CorruptError,
@@ -28,6 +30,7 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.spi import (
     compute_fingerprint,
+    evaluate_default,
     lacks_member,
     parse_type,
     records_to_table,
@@ -37,11 +40,13 @@ from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.backup import clone_to_export_root
 from hudi_flight_server.core.export.job import export_continuously, export_once
 from hudi_flight_server.core.limits import CancelledError, check_expressions
+from hudi_flight_server.core.read import read_despite_swap
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.trash import TrashEntry
 from hudi_flight_server.core.write import (
     commit_options,
     create_table_once,
+    requested_schema,
     sequence_moves,
     write_rows,
 )
@@ -131,11 +136,7 @@ def _action(
 
 @_action("create_table", requests.CreateTableRequest, Role.ADMIN, "Make an empty table")
 def _create_table(session: Session, request: requests.CreateTableRequest) -> ActionResult:
-    if isinstance(request.schema, str):
-        schema = decode_schema(request.schema)
-    else:
-        session.runtime.limits.check_columns(len(request.schema))
-        schema = pa.schema(pa.field(one.name, parse_type(one.type)) for one in request.schema)
+    schema = requested_schema(request, session.runtime)
     is_repeat = create_table_once(session, request, schema, settings=request)
     description = _describe_table(request.table, session.table(request.table))
     return description | ({"duplicate": True} if is_repeat else {})
@@ -143,9 +144,9 @@ def _create_table(session: Session, request: requests.CreateTableRequest) -> Act
 
 @_action("describe", requests.DescribeRequest, Role.READ, "Show settings, schema and sizes")
 def _describe(session: Session, request: requests.DescribeRequest) -> ActionResult:
-    table = session.table(request.table)
     if not request.sizes:
-        return _describe_table(request.table, table)
+        return read_despite_swap(session, request.table, partial(_describe_table, request.table))
+    table = session.table(request.table)
     size = table.measure()
     return asdict(size) | _describe_table(request.table, table, size.warnings)
 
@@ -183,6 +184,12 @@ def _alter_table(session: Session, request: requests.AlterTableRequest) -> Actio
             rename=request.rename,
             retype=retyped,
             move=request.move,
+            comment=request.comment,
+            comments={one.name: one.comment for one in request.add if one.comment}
+            | request.comments,
+            not_null={one.name: True for one in request.add if one.not_null} | request.not_null,
+            defaults={one.name: one.default for one in request.add if one.default}
+            | request.defaults,
             properties=request.properties,
         )
         return _describe_table(request.table, table, warnings)
@@ -224,7 +231,8 @@ def _describe_table(name: str, table: Table, warnings: tuple[str, ...] = ()) -> 
         "ordering": description.ordering,
         "global_keys": description.global_keys,
         "key_scope": description.key_scope,
-        "schema": [{"name": field.name, "type": type_name(field.type)} for field in schema],
+        "comment": description.comment,
+        "schema": [_describe_column(description, field) for field in schema],
         "arrow_schema": encode_schema(schema),
         "properties": dict(description.properties),
         "checkpoint": description.checkpoint,
@@ -237,6 +245,12 @@ def _describe_table(name: str, table: Table, warnings: tuple[str, ...] = ()) -> 
         "adopted": description.adopted,
         "warnings": (*warnings, *description.warnings),
     }
+
+
+def _describe_column(description: Description, field: "pa.Field[Any]") -> ActionResult:
+    attributes = asdict(description.column_attributes[field.name])
+    declared = {name: value for name, value in attributes.items() if value}
+    return {"name": field.name, "type": type_name(field.type), **declared}
 
 
 def _summarize_table(name: str, description: Description, size: TableSize) -> ActionResult:
@@ -346,9 +360,24 @@ def _write_records(
             if request.partial:
                 schema = pa.schema(_select_sent_fields(dict(enumerate(records)), schema))
         rows = records_to_table(records, schema)
+        rows = _fill_in_defaults(rows, records, description, session.runtime.clock())
         # A repeat is compared by its records, since the schema that types them may have changed.
         fingerprint = compute_fingerprint(records) if request.request_id else None
         return asdict(write_rows(table, operation, rows, request, fingerprint))
+
+
+def _fill_in_defaults(
+    rows: pa.Table, records: list[dict[str, Any]], table: Description, now: datetime
+) -> pa.Table:
+    """Give the default to the records that lack a member. The engine sees only whole columns."""
+    for position, name in enumerate(rows.column_names):
+        if (attributes := table.column_attributes.get(name)) and attributes.default:
+            is_lacking = pa.array([name not in record for record in records])
+            if is_lacking.true_count:
+                default = evaluate_default(table.schema.field(name), attributes.default, now)
+                filled = pc.call_function("if_else", [is_lacking, default, rows[name]])
+                rows = rows.set_column(position, name, filled)
+    return rows
 
 
 def _check_in_all_records_or_none(records: list[dict[str, Any]], partition_column: str) -> None:

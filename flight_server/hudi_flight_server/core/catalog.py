@@ -8,8 +8,9 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from threading import Condition, Lock
@@ -19,7 +20,7 @@ from weakref import WeakValueDictionary
 import pyarrow as pa
 
 from hudi_flight.protocol.requests import TableSettings
-from hudi_flight_engine import CloneResult, Runtime, Table
+from hudi_flight_engine import CloneResult, Runtime, Scan, Table, WriteResult
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     CorruptError,
@@ -50,6 +51,9 @@ from hudi_flight_server.core.warehouse import (
     name_of,
 )
 from hudi_flight_server.settings import Settings
+
+_TIME_FOR_EARLIER_READS = timedelta(minutes=10)
+"""How long after a swap the reads that were planned before it still get the old table."""
 
 
 class NoSuchTableError(NotFoundError):
@@ -158,6 +162,49 @@ class Catalog:
                 )
             self._close(self._mounts.pop(name))
             return None
+
+    def swap(
+        self,
+        name: str,
+        schema: pa.Schema,
+        settings: TableSettings,
+        author: Author,
+        fill: Callable[[Table], WriteResult],
+        read: Scan | None,
+    ) -> WriteResult:
+        """Create a table out of sight, `fill` it, and swap it with the one of this name."""
+
+        def write(scratch: str) -> WriteResult:
+            table = create_table_at(scratch, schema, settings, self.runtime, author, self._options)
+            try:
+                result = fill(table.on_behalf_of(author))
+            finally:
+                table.stop_maintenance()
+                table.clear_caches()
+            author.check_cancelled()
+            # Only now, since rows that are refused must not end the old table's followers.
+            leaving.enter_context(self._closing(location))
+            return result
+
+        with self._table_lock(name).exclusive(), ExitStack() as leaving:
+            if name in self._mounts:
+                raise InvalidRequestError(
+                    f'"{name}" is mounted, so a table with other settings cannot take its place; '
+                    "use INSERT OVERWRITE, or repeat the settings that SHOW CREATE TABLE gives"
+                )
+            location = self._find_in_warehouse(name)
+            return self._warehouse.swap(self.trash.new_drop(name), write, read)
+
+    def open_swapped_out(self, name: str) -> Table | None:
+        """Open the table that had this name until a swap a moment ago, if it is in the trash."""
+        move = self._warehouse.last_move(folder_of(name))
+        if move and move.operation == "swap" and name not in self._mounts:
+            age = self.runtime.clock() - datetime.fromisoformat(move.time)
+            with suppress(NotFoundError):
+                if age < _TIME_FOR_EARLIER_READS and table_of(id_in(move.source)) == name:
+                    location = self._warehouse.folder_location(move.source)
+                    return Table.open(location, storage_options=self._options, runtime=self.runtime)
+        return None
 
     def rename(self, name: str, new_name: str, request_id: str | None) -> bool:
         """Give a table another name. Returns whether an earlier request had done that."""

@@ -151,6 +151,7 @@ class HeldClaim:
     def __init__(self, file: _ClaimsFile, runtime: Runtime, claim: Claim) -> None:
         self._file = file
         self._runtime = runtime
+        self.folders = claim.folders
         self._owner = claim.owner
         self._renewed_at = datetime.fromisoformat(str(claim.renewed_at))
 

@@ -1,5 +1,6 @@
 """A warehouse on a disk, where a table moves by one atomic rename of its folder."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -10,12 +11,13 @@ from pathlib import Path
 from threading import Lock
 from typing import BinaryIO
 
-from hudi_flight_engine import Runtime, Table
+from hudi_flight_engine import Runtime, Scan, Table
 from hudi_flight_engine.errors import (
     ConflictError,
     InvalidRequestError,
     NotFoundError,
     StorageError,
+    UnsupportedError,
 )
 from hudi_flight_engine.spi import (
     TableStorage,
@@ -42,12 +44,14 @@ from hudi_flight_server.settings import Settings
 _DELETED_PREFIX = f"{TRASH}/.deleted-"
 """A folder gets such a name before its files are deleted, so nobody finds half a table."""
 _SCRATCH_LOCK = ".lock"
-"""The system's lock on this file shows that the process which writes a clone is alive."""
+"""The system's lock on this file shows that the process which writes a new table is alive."""
 _NAMES_LOCK = ".names.lock"
 """A process has the system's lock on this file while it gives a name to a table or a view."""
 _LOCK_ATTEMPTS = 3000
 _LOCK_PAUSE_SECONDS = 0.01
 _RENAME_ATTEMPTS = 5
+_CURRENT_FOLDER, _EXCHANGE = -100, 2
+"""Linux's `AT_FDCWD` and `RENAME_EXCHANGE`. The second is also `RENAME_SWAP` on macOS."""
 
 
 class DiskWarehouse(Warehouse):
@@ -119,6 +123,30 @@ class DiskWarehouse(Warehouse):
             with _reporting_move_errors():
                 self.storage(folder).replace(LAST_MOVE_FILE, move.encode())
                 self._move_folder(folder, move)
+        return result
+
+    def swap(self, drop: Move, write: Callable[[str], Result], read: Scan | None) -> Result:
+        folder, entry = drop.source, drop.target
+        with self._scratch_folder() as scratch:
+            new = f"{scratch}/{last_part(name_of(folder))}"
+            result = write(self.folder_location(new))
+            old = self.storage(folder)
+            with _reporting_move_errors(), locked_for_move(old, self._runtime) as table:
+                if read:
+                    table.check_unchanged_since(read)
+                self.storage(new).replace(LAST_MOVE_FILE, self._swap_move(entry, folder).encode())
+                old.replace(LAST_MOVE_FILE, drop.encode())
+                # By way of the entry, or a crash could leave the old table for `tidy` to delete.
+                with self._layout_lock:
+                    self._rename(new, entry)
+                    try:
+                        _exchange(self._root / entry, self._root / folder)
+                    except (OSError, UnsupportedError):
+                        self._rename(entry, new)
+                        raise
+                table.forget_lock()
+        with log_failures("releasing the lock of a table that has moved"):
+            remove_locks(self.storage(entry))
         return result
 
     def delete(self, folder: str) -> None:
@@ -195,7 +223,7 @@ class DiskWarehouse(Warehouse):
         """Make a folder that `tidy` leaves alone during the block, and delete it afterwards."""
         folder = self._new_scratch_folder()
         path = self._root / folder
-        with _reporting_os_errors("make a folder for the clone"):
+        with _reporting_os_errors("make a folder for the new table"):
             path.mkdir(parents=True)
             lock = (path / _SCRATCH_LOCK).open("wb")
         try:
@@ -203,7 +231,7 @@ class DiskWarehouse(Warehouse):
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 yield folder
         finally:
-            with log_failures("tidying up after a clone"):
+            with log_failures("removing the folder in which a table was written"):
                 _remove_tree(path)
 
     def _tables_among(self, names: Iterable[str]) -> list[str]:
@@ -225,6 +253,25 @@ def _try_lock(file: BinaryIO, path: Path) -> bool:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     return False
+
+
+def _exchange(one: Path, other: Path) -> None:
+    """Swap two folders in one atomic step. Python's `os` has no function for that."""
+    system, first, second = ctypes.CDLL(None, use_errno=True), bytes(one), bytes(other)
+    if hasattr(system, "renameat2"):
+        has_failed = system.renameat2(_CURRENT_FOLDER, first, _CURRENT_FOLDER, second, _EXCHANGE)
+        number = ctypes.get_errno() if has_failed else 0
+    elif hasattr(system, "renamex_np"):
+        number = ctypes.get_errno() if system.renamex_np(first, second, _EXCHANGE) else 0
+    else:
+        number = errno.ENOSYS
+    if number in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        raise UnsupportedError(
+            "the warehouse's file system cannot swap two folders, as replacing a table with one "
+            "of another key or partitioning needs; drop the table, and then create it"
+        )
+    if number:
+        raise OSError(number, os.strerror(number))
 
 
 def _remove_tree(folder: Path) -> None:

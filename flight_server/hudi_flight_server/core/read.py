@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -17,6 +19,7 @@ from hudi_flight_server.core.limits import check_expressions, check_keys
 from hudi_flight_server.core.session import Session
 
 Batches = Generator[pa.RecordBatch, None, None]
+Result = TypeVar("Result")
 
 
 def open_read(session: Session, request: ReadRequest) -> tuple[pa.Schema, Batches]:
@@ -28,7 +31,18 @@ def open_read(session: Session, request: ReadRequest) -> tuple[pa.Schema, Batche
         if not scan.is_look_up:
             session.context.kind = "plan"
             return schema, _send_nothing()
-    return schema, send_batches(session, scan, request.batch_size)
+    return schema, _send_despite_swap(session, request, scan)
+
+
+def _send_despite_swap(session: Session, request: ReadRequest, scan: Scan) -> Batches:
+    """Send a scan's rows. If its table is swapped out before the first, read them in the trash."""
+    try:
+        yield from send_batches(session, scan, request.batch_size)
+    except HistoryExpiredError:
+        if session.context.traffic["rows_sent"]:
+            raise
+        pinned = replace(request, part=request.part or str(scan.plan.whole_split()))
+        yield from send_batches(session, prepare_scan(session, pinned), request.batch_size)
 
 
 def _send_nothing() -> Batches:
@@ -41,9 +55,10 @@ def prepare_scan(session: Session, request: ReadRequest) -> Scan:
     if request.keys:
         check_keys(request.keys, session.settings)
     try:
-        table = session.table(request.table)
-        scan = scan_table(table, request)
+        plan = partial(scan_table, request=request)
+        scan = read_despite_swap(session, request.table, plan, is_pinned=bool(request.part))
         if request.resume and request.part is None:  # it makes the check that a follower makes
+            table = session.table(request.table)
             table.follow(query="incremental", start=request.start, resume=True)
         return scan
     except NotFoundError:
@@ -52,6 +67,33 @@ def prepare_scan(session: Session, request: ReadRequest) -> Scan:
         raise HistoryExpiredError(
             f'the table "{request.table}" of this ticket was dropped or renamed'
         ) from None
+
+
+def read_despite_swap(
+    session: Session,
+    name: str,
+    read: Callable[[Table], Result],
+    table: Table | None = None,
+    *,
+    is_pinned: bool = False,
+) -> Result:
+    """Call `read` on the table of this name, even while another is being swapped in for it.
+
+    A read that `is_pinned` to a snapshot of the old table gets that one. `table` is the name's
+    table, if the caller has it open.
+    """
+    table = table or session.table(name)
+    try:
+        try:
+            return read(table)
+        except NotFoundError:
+            if not session.table_exists(name):  # in an object store, this waits for the swap
+                raise
+            return read(session.table(name))
+    except HistoryExpiredError:
+        if not (is_pinned and (earlier := session.swapped_out_table(name))):
+            raise
+        return read(earlier)
 
 
 def scan_table(table: Table, request: ReadRequest) -> Scan:

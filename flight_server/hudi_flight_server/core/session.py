@@ -17,7 +17,7 @@ import pyarrow as pa
 from hudi_flight.errors import HudiFlightError
 from hudi_flight.protocol.ipc import split_batch
 from hudi_flight.protocol.requests import TableSettings
-from hudi_flight_engine import Table
+from hudi_flight_engine import Scan, Table, WriteResult
 from hudi_flight_engine.errors import (
     CorruptError,
     HudiError,
@@ -207,6 +207,29 @@ class Session:
             return self._catalog.drop(name, purge=purge)
         except NoSuchTableError:
             raise self._no_such_table(name) from None
+
+    def swap_table(
+        self,
+        name: str,
+        schema: pa.Schema,
+        settings: TableSettings,
+        fill: Callable[[Table], WriteResult],
+        *,
+        read: Scan | None = None,
+        check: Callable[[], None] | None = None,
+    ) -> WriteResult:
+        """Put a new table, with the rows that `fill` writes, in the place of one that is dropped.
+
+        It is refused if the old one was written to since the `read`.
+        """
+        self.require(Role.ADMIN, name, " to replace it")
+        author = _SessionAuthor(self._principal, self.context, name, check)
+        return self._catalog.swap(name, schema, settings, author, fill, read)
+
+    def swapped_out_table(self, name: str) -> Table | None:
+        """Open the table that a swap has just dropped, for a read that was planned on it."""
+        self.require(Role.READ, name)
+        return self._catalog.open_swapped_out(name)
 
     def rename_table(self, name: str, new_name: str, *, request_id: str | None = None) -> bool:
         """Give a table another name. Returns whether the request is a repeat.

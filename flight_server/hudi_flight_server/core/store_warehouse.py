@@ -9,6 +9,9 @@
 
 Steps 3 and 4 can be repeated, by any server that takes the claim over. Step 4 comes after the
 deletes, so that a copy which arrives late finds nothing to put into a table that is in use.
+
+A swap is two such moves under one claim: the old table to the trash, and the new one to its folder.
+Both will happen once the old table is hidden, and whoever looks for it meanwhile waits for them.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,9 +19,10 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import cast
 
-from hudi_flight_engine import Runtime, Table
+from hudi_flight_engine import Runtime, Scan, Table
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError
 from hudi_flight_engine.spi import (
+    PROPERTIES_FILE,
     RemoteStorage,
     TableStorage,
     concurrent_map,
@@ -47,6 +51,7 @@ from hudi_flight_server.core.warehouse import (
 from hudi_flight_server.settings import Settings
 
 _DELETES_PER_REQUEST = 1000
+_FIND_ATTEMPTS = 3
 _DROP_MARKER = ".dropping"
 """Before there were claims, a drop kept this file in the table's folder. It names the target."""
 
@@ -61,6 +66,26 @@ class StoreWarehouse(Warehouse):
         self._storage = cast(RemoteStorage, self.storage(""))
         self._storage.names("")  # a wrong bucket or key shows at start-up, not at the first request
         self._claims = Claims(self._storage, runtime, self._resume)
+
+    def names(self) -> list[str]:
+        listed = super().names()
+        swapped = filter(None, map(_swapped_folder, self._claims.current()))
+        return list(dict.fromkeys([*listed, *map(name_of, swapped)]))
+
+    def find(self, name: str) -> str | None:
+        folder = folder_of(name)
+
+        def hides_it(claim: Claim) -> bool:
+            return _swapped_folder(claim) == folder and not self.is_table(folder)
+
+        for _ in range(_FIND_ATTEMPTS):
+            if location := super().find(name):
+                return location
+            # A swap may also have ended just now, and released its claim.
+            has_waited = bool(self._claims.settle(hides_it))
+            if not (has_waited or self._storage.modified(f"{folder}/{PROPERTIES_FILE}")):
+                break
+        return None
 
     def folder_location(self, folder: str) -> str:
         return f"{self._uri}/{folder}".rstrip("/")
@@ -83,20 +108,19 @@ class StoreWarehouse(Warehouse):
             self._transfer(claim, Transfer(move.source, move))
 
     def build(self, move: Move, write: Callable[[str], Result]) -> Result:
-        # Not in the target itself, where a writer that had lost its claim could not be stopped.
-        scratch = f"{self._new_scratch_folder()}/{last_part(name_of(move.target))}"
+        scratch = self._scratch_folder_for(move.target)
         with self._claims.holding([scratch, move.target]) as claim:
             self._check_target(move)
-            claim.record(Transfer(scratch, None))
-            try:
-                result = write(self.folder_location(scratch))
-                claim.renew()
-            except Exception:
-                with log_failures("tidying up after a clone"):
-                    self._storage.delete_folder(scratch)
-                    claim.record(None)
-                raise
+            result = self._write_in(claim, scratch, write)
             self._transfer(claim, Transfer(scratch, move))
+        return result
+
+    def swap(self, drop: Move, write: Callable[[str], Result], read: Scan | None) -> Result:
+        scratch = self._scratch_folder_for(drop.source)
+        with self._claims.holding([scratch, drop.source, drop.target]) as claim:
+            result = self._write_in(claim, scratch, write)
+            self._transfer(claim, Transfer(drop.source, drop), read)
+            self._finish_swap(claim)
         return result
 
     def delete(self, folder: str) -> None:
@@ -117,9 +141,34 @@ class StoreWarehouse(Warehouse):
     def transfers(self) -> list[Transfer]:
         return [claim.transfer for claim in self._claims.current() if claim.transfer]
 
+    # Writing a new table out of sight
+
+    def _scratch_folder_for(self, target: str) -> str:
+        """Not the target itself, where a writer that had lost its claim could not be stopped."""
+        return f"{self._new_scratch_folder()}/{last_part(name_of(target))}"
+
+    def _write_in(self, claim: HeldClaim, scratch: str, write: Callable[[str], Result]) -> Result:
+        claim.record(Transfer(scratch, None))
+        try:
+            result = write(self.folder_location(scratch))
+            claim.renew()
+        except Exception:
+            with log_failures("removing the folder in which a table was written"):
+                self._storage.delete_folder(scratch)
+                claim.record(None)
+            raise
+        return result
+
+    def _finish_swap(self, claim: HeldClaim) -> None:
+        """Move the new table in if the old one is in the trash, and otherwise delete it."""
+        scratch, folder, entry = claim.folders
+        if self.is_table(scratch):
+            move = self._swap_move(entry, folder) if self.is_table(entry) else None
+            self._transfer(claim, Transfer(scratch, move))
+
     # Moving files
 
-    def _transfer(self, claim: HeldClaim, transfer: Transfer) -> None:
+    def _transfer(self, claim: HeldClaim, transfer: Transfer, read: Scan | None = None) -> None:
         if not self.is_table(transfer.source):  # or its lock would be made anew
             raise NotFoundError("another request has moved or deleted the table")
         if transfer.move:
@@ -127,6 +176,8 @@ class StoreWarehouse(Warehouse):
             # An interrupted create, or a late writer of an earlier table, may have left files.
             self._delete(claim, self._storage.paths_under(f"{transfer.move.target}/.hoodie"))
         with locked_for_move(self.storage(transfer.source), self._runtime) as table:
+            if read:
+                table.check_unchanged_since(read)
             # Whoever takes the claim over takes this lock next, so we cannot hide a table unseen.
             claim.record(transfer)
             table.hide()
@@ -138,12 +189,13 @@ class StoreWarehouse(Warehouse):
         if self.is_table(source):
             # Taking the lock applies the intent to hide the table, if that was logged.
             with suppress(NotFoundError), locked_for_move(self.storage(source), self._runtime):
-                if not source.startswith(SCRATCH_PREFIX):
-                    return
-        if self.is_table(source):  # a clone that nobody has seen
-            self._transfer(claim, Transfer(source, None))
-        else:
+                pass
+        if not self.is_table(source):
             self._complete(claim, transfer)
+        if _swapped_folder(claim):
+            self._finish_swap(claim)
+        elif source.startswith(SCRATCH_PREFIX) and self.is_table(source):  # a clone, never seen
+            self._transfer(claim, Transfer(source, None))
 
     def _complete(self, claim: HeldClaim, transfer: Transfer) -> None:
         source, move = transfer.source, transfer.move
@@ -242,3 +294,11 @@ class StoreWarehouse(Warehouse):
                     f'"{one}" is still being dropped; if that was interrupted, drop it again'
                 )
         return bool(set(self._storage.names(folder_of(name))) - {".hoodie"})
+
+
+def _swapped_folder(claim: Claim | HeldClaim) -> str | None:
+    """Return the folder whose table a claim swaps. Only a swap claims three folders.
+
+    No field says so, since a server of an earlier release would refuse the claim.
+    """
+    return claim.folders[1] if len(claim.folders) == 3 else None

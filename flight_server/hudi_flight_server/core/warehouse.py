@@ -3,6 +3,7 @@
 Clients name tables and never paths. The table `sales.trips` lies in the folder `sales/trips`, and
 dropped tables go to `.trash`. A drop, a restore from the trash, a rename and the last step of a
 clone are all one operation, a `Move` of a folder. `disk_warehouse` and `store_warehouse` do it.
+A swap is a drop together with the move of a new table into the folder that it leaves.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from hudi_flight_engine import Runtime
+from hudi_flight_engine import Runtime, Scan
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, UnsupportedError
 from hudi_flight_engine.spi import TableStorage
 from hudi_flight_server.core.catalog_file import CatalogFile
@@ -31,7 +32,7 @@ Result = TypeVar("Result")
 TRASH = ".trash"
 LAST_MOVE_FILE = ".hoodie/.flight/last-move.json"
 SCRATCH_PREFIX = f"{TRASH}/.clone-"
-"""Begins the folders in which clones are written, before they get their names."""
+"""Begins the folders in which new tables are written, before they get their names."""
 
 _MAX_NAME_PARTS = 8
 _MAX_NAME_BYTES = 200
@@ -69,8 +70,9 @@ class Move:
     repeated request that it has taken effect.
     """
 
-    operation: Literal["drop", "restore", "rename", "clone"]
+    operation: Literal["drop", "restore", "rename", "clone", "swap"]
     source: str
+    """For a swap: the entry in the trash that has the table which was here before."""
     target: str
     time: str
     """In ISO 8601."""
@@ -204,6 +206,14 @@ class Warehouse(ABC):
         """Let `write` make a table at a location that no client sees, and then move it in."""
 
     @abstractmethod
+    def swap(self, drop: Move, write: Callable[[str], Result], read: Scan | None) -> Result:
+        """Like `build`, but the new table takes the place of one that goes to the trash.
+
+        `find` finds one of the two at every moment. If the old one has been written to since the
+        `read`, this raises `TransactionConflictError` and changes nothing.
+        """
+
+    @abstractmethod
     def delete(self, folder: str) -> None:
         """Delete a table for good, or raise `NotFoundError`."""
 
@@ -227,8 +237,13 @@ class Warehouse(ABC):
         return False
 
     def _check_target(self, move: Move) -> None:
-        if move.operation != "drop":
+        if move.operation not in ("drop", "swap"):
             self.vacant_location(name_of(move.target))
+
+    def _swap_move(self, entry: str, folder: str) -> Move:
+        """Describe how a new table gets the folder of the one that is now in the trash."""
+        now = self._runtime.clock().isoformat()
+        return Move(operation="swap", source=entry, target=folder, time=now)
 
     def _new_scratch_folder(self) -> str:
         return f"{SCRATCH_PREFIX}{self._runtime.new_uuid()}"

@@ -18,7 +18,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from hudi_flight.protocol.ipc import decode_schema
 from hudi_flight.protocol.requests import (
+    ColumnSpec,
     CreateTableRequest,
     IdempotentRequest,
     Operation,
@@ -27,7 +29,7 @@ from hudi_flight.protocol.requests import (
     RowUploadRequest,
     TableSettings,
 )
-from hudi_flight_engine import Runtime, Table, WriteResult
+from hudi_flight_engine import ColumnAttributes, Runtime, Table, WriteResult
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, StorageError
 from hudi_flight_engine.spi import (
     Author,
@@ -40,6 +42,7 @@ from hudi_flight_engine.spi import (
     WriteRows,
     compute_fingerprint,
     dry_run_write,
+    parse_type,
 )
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.catalog import create_table_at
@@ -194,6 +197,27 @@ def sequence_moves(request: RowChangeRequest) -> dict[str, tuple[int | None, int
 # Creating tables
 
 
+def requested_schema(request: CreateTableRequest, runtime: Runtime) -> pa.Schema:
+    """Return the schema that a request asks for, with its attributes in the metadata."""
+    if isinstance(request.schema, str):
+        return with_comment(decode_schema(request.schema), request.comment)
+    runtime.limits.check_columns(len(request.schema))
+    columns = [
+        pa.field(one.name, parse_type(one.type), metadata=_attributes(one).to_metadata())
+        for one in request.schema
+    ]
+    return with_comment(pa.schema(columns), request.comment)
+
+
+def with_comment(schema: pa.Schema, comment: str | None) -> pa.Schema:
+    """Return the schema for a new table that has this comment."""
+    return schema.with_metadata(ColumnAttributes(comment).to_metadata()) if comment else schema
+
+
+def _attributes(column: ColumnSpec) -> ColumnAttributes:
+    return ColumnAttributes(column.comment, column.not_null, column.default)
+
+
 def check_destination(session: Session, request: PutRequest) -> TableSettings | None:
     """Check that an upload's table exists or may be created. If it must be, return its settings."""
     if request.create and _must_create(session, request, request.create):
@@ -294,7 +318,11 @@ def _fingerprint_creation(request: IdempotentRequest, settings: TableSettings) -
     # A first write's columns are left out, since that write compares its own rows.
     schema = request.schema if isinstance(request, CreateTableRequest) else None
     if isinstance(schema, list):
-        return compute_fingerprint(values, [(one.name, one.type) for one in schema])
+        # Comments are left out, and the rest counts only where it is given.
+        columns = [
+            (one.name, one.type, *filter(None, [one.not_null, one.default])) for one in schema
+        ]
+        return compute_fingerprint(values, columns)
     return compute_fingerprint(values, schema)
 
 

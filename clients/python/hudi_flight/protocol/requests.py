@@ -114,10 +114,14 @@ class TableSettings(JsonMessage):
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSpec(JsonMessage):
-    """A column's name and SQL type."""
+    """A column's name and SQL type, and what else it declares."""
 
     name: str
     type: str
+    comment: str | None = None
+    not_null: bool = False
+    default: str | None = None
+    """A SQL expression, such as `'none'` or `current_timestamp`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +146,7 @@ class CreateTableRequest(IdempotentRequest, TableSettings):
     """The body of `create_table`. The schema is a list of columns, or base64 of Arrow IPC."""
 
     schema: list[ColumnSpec] | str
+    comment: str | None = None
     if_not_exists: bool = False
 
 
@@ -154,6 +159,11 @@ class AlterTableRequest(AdminRequest):
     rename: dict[str, str] = field(default_factory=dict)
     retype: dict[str, str] = field(default_factory=dict)
     move: dict[str, str | None] = field(default_factory=dict)
+    comment: str | None = None
+    """The table's. An empty one removes it."""
+    comments: dict[str, str | None] = field(default_factory=dict)
+    not_null: dict[str, bool] = field(default_factory=dict)
+    defaults: dict[str, str | None] = field(default_factory=dict)
     properties: dict[str, str | None] = field(default_factory=dict)
 
 
