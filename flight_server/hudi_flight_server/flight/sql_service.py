@@ -77,7 +77,9 @@ class FlightSqlService:
         """Return the schema and the rows of a ticket."""
         name, command = unpack(raw)
         if name in METADATA_COMMANDS:
-            ticket = StatementHandle(rows=metadata_rows(session, name, command))
+            ticket = StatementHandle(
+                rows=metadata_rows(self._sql.list_catalog(session), name, command)
+            )
         elif name == "TicketStatementQuery":
             ticket = StatementHandle.decode(command.handle)
         else:

@@ -16,7 +16,9 @@ from hudi_flight.protocol.requests import REQUEST_ID
 from hudi_flight_engine import Scan, WriteResult
 from hudi_flight_engine.errors import InvalidRequestError, StorageError, UnsupportedError
 from hudi_flight_engine.spi import MemoryBudget, OutcomeUnknownError, Spool, compute_fingerprint
+from hudi_flight_server.core.catalog_file import View
 from hudi_flight_server.core.limits import CancellationToken
+from hudi_flight_server.sql.catalog.listing import CatalogListing
 from hudi_flight_server.sql.query import (
     QueryPlan,
     explain_query,
@@ -26,12 +28,12 @@ from hudi_flight_server.sql.query import (
 )
 from hudi_flight_server.sql.resolver import (
     ExtraTables,
+    QueryResolver,
     ResolvedQuery,
     format_time_argument,
-    resolve_query,
 )
 from hudi_flight_server.sql.sandbox import SandboxPool
-from hudi_flight_server.sql.syntax import render, tokenize
+from hudi_flight_server.sql.syntax import relation, render, select, tokenize
 from hudi_flight_server.sql.tables import QuerySnapshots, StatementTables, TableRead
 
 REQUEST_ID_EXAMPLE = f"/* {REQUEST_ID} = 'a-unique-text' */"
@@ -127,8 +129,17 @@ class Execution:
 
     def result_schema(self, query: exp.Expr, extra: ExtraTables | None = None) -> pa.Schema:
         """Find a query's schema, without reading any row."""
-        resolved = self._resolve(query, extra)
-        return find_result_schema(resolved, self.sandboxes, self.cancellation, self._memory)
+        return self._find_schema(self._resolve(query, extra))
+
+    def view_schema(self, view: View) -> pa.Schema:
+        """Find the columns that a view has now. Its tables do not join those of the statement."""
+        tables = StatementTables(self.tables.session)
+        tables.chosen.views[view.name] = view
+        return replace(self, tables=tables).result_schema(select([exp.Star()], relation(view.name)))
+
+    @property
+    def listing(self) -> CatalogListing:
+        return CatalogListing(self.tables.session, self.cancellation, self.view_schema)
 
     def explain(self, query: exp.Expr) -> QueryPlan:
         return explain_query(self._resolve(query), self.sandboxes, self.cancellation)
@@ -136,7 +147,7 @@ class Execution:
     def plan_endpoints(self, query: exp.Expr) -> tuple[pa.Schema, list[QuerySnapshots]]:
         """Return a query's schema and, for each of its endpoints, the snapshots that it reads."""
         resolved, memory = self._resolve(query), self._memory
-        schema = find_result_schema(resolved, self.sandboxes, self.cancellation, memory)
+        schema = self._find_schema(resolved)
         splits = split_query(resolved, self.sandboxes, self.cancellation, memory)
         chosen, table = self.tables.chosen, resolved.plain_scan
         if not (table and splits):
@@ -153,7 +164,13 @@ class Execution:
         return replace(self, tables=tables)
 
     def _resolve(self, query: exp.Expr, extra: ExtraTables | None = None) -> ResolvedQuery:
-        return resolve_query(query, self.tables, extra or {}, self.evaluate_argument)
+        resolver = QueryResolver(
+            self.tables, self.listing, self.evaluate_argument, self._find_schema
+        )
+        return resolver.resolve(query, extra or {})
+
+    def _find_schema(self, query: ResolvedQuery) -> pa.Schema:
+        return find_result_schema(query, self.sandboxes, self.cancellation, self._memory)
 
     @property
     def _memory(self) -> MemoryBudget:

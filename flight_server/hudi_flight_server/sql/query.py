@@ -14,8 +14,9 @@ from hudi_flight.protocol.ipc import empty_batch
 from hudi_flight_engine.spi import MemoryBudget, ScanSplit, decoded_type, replace_infinities
 from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewrite_casts
+from hudi_flight_server.sql.catalog.information_source import InformationSource
 from hudi_flight_server.sql.pushdown import QueryScans, TableSource
-from hudi_flight_server.sql.resolver import ResolvedQuery, TableUse
+from hudi_flight_server.sql.resolver import InformationUse, ResolvedQuery, TableUse
 from hudi_flight_server.sql.sandbox import Sandbox, SandboxPool
 
 _BATCH_ROWS = 32 * 1024
@@ -82,7 +83,10 @@ def _registered_tables(
         with cancellation.interrupting(connection.interrupt):
             sandbox.check_allowed(query.sql, query.relations)
             for name, rows in query.relations.items():
-                connection.register(name, sources.get(name, rows))
+                if isinstance(rows, InformationUse):
+                    connection.register(name, InformationSource(rows, scans))
+                else:
+                    connection.register(name, sources.get(name, rows))
             yield list(sources.values())
     except (duckdb.Error, pa.ArrowException, OSError) as error:  # the last two, in mid-stream
         cancellation.check()

@@ -2,7 +2,8 @@
 
 Each reference, with its time travel clause if it has one, and each call of a `hudi_` table function
 becomes a stand-in name such as `"hudi#0#"`. The name stands for a snapshot or a small Arrow table,
-which `query` registers with DuckDB. Whatever is not resolved here, the sandbox refuses to read.
+which `query` registers with DuckDB. A view's name becomes its query, which is resolved in turn.
+Whatever is not resolved here, the sandbox refuses to read.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from datetime import date
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +20,13 @@ from sqlglot import exp
 from hudi_flight_engine import SliceFiles
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
 from hudi_flight_engine.spi import META_COLUMNS
+from hudi_flight_server.core.catalog_file import View
+from hudi_flight_server.sql.catalog.expansion import ViewExpander, put_view_query
+from hudi_flight_server.sql.catalog.information_schema import (
+    InformationTable,
+    find_information_table,
+)
+from hudi_flight_server.sql.catalog.listing import CatalogListing
 from hudi_flight_server.sql.syntax import SERVER_ADDED, quoted, render
 from hudi_flight_server.sql.tables import (
     StatementTables,
@@ -68,7 +77,7 @@ class ResolvedQuery:
 
     sql: str
     tree: exp.Expr
-    relations: dict[str, TableUse | pa.Table]
+    relations: dict[str, TableUse | InformationUse | pa.Table]
     """The rows behind each stand-in."""
     names: dict[str, str]
     """What the query called each stand-in, for error messages."""
@@ -89,46 +98,98 @@ class TableUse:
     """The table's own columns, and then the meta columns that the query names."""
 
 
-def resolve_query(
-    query: exp.Expr, tables: StatementTables, extra: ExtraTables, evaluate: EvaluateArgument
-) -> ResolvedQuery:
-    """Replace the table references in a copy of the query by stand-in names."""
-    query = query.copy()
-    identifiers = query.find_all(exp.Identifier)
-    mentioned = {one.name.lower() for one in identifiers if SERVER_ADDED not in one.meta}
-    relations: dict[str, TableUse | pa.Table] = {}
-    names = {}
-    for reference in list(query.find_all(exp.Table)):
-        if reference.root() is not query:  # it was part of an argument, which is a value by now
-            continue
-        if (rows := _find_relation(reference, tables, extra, evaluate)) is None:
-            continue
-        stand_in = f"hudi#{len(relations)}#"
-        wanted = set(META_COLUMNS) if SERVER_ADDED in reference.meta else mentioned
-        relations[stand_in] = _use_table(rows, wanted) if isinstance(rows, TableSnapshot) else rows
-        names[stand_in] = _unqualified_name(reference)
-        _rename_reference(reference, stand_in)
-    plain_scan = _find_plain_scan(query, relations)
-    return ResolvedQuery(render(query), query, relations, names, plain_scan)
+@dataclass(frozen=True)
+class InformationUse:
+    """A table of `information_schema`, with the listing that its rows will come from."""
+
+    table: InformationTable
+    listing: CatalogListing
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.table.schema
 
 
-def _find_relation(
-    reference: exp.Table, tables: StatementTables, extra: ExtraTables, evaluate: EvaluateArgument
-) -> Relation | None:
-    """Find the rows that a reference stands for. None if it is DuckDB's to resolve."""
-    as_of = evaluate_as_of(reference, evaluate)
-    if not isinstance(source := reference.this, exp.Identifier | exp.Dot):
-        if as_of is not None:
+class QueryResolver:
+    """Resolves one query, and the queries of the views that it reads."""
+
+    def __init__(
+        self,
+        tables: StatementTables,
+        listing: CatalogListing,
+        evaluate: EvaluateArgument,
+        find_schema: Callable[[ResolvedQuery], pa.Schema],
+    ) -> None:
+        self._tables = tables
+        self._listing = listing
+        self._evaluate = evaluate
+        self._find_schema = find_schema
+        self._expander = ViewExpander(tables)
+        self._numbers = count()
+
+    def resolve(self, query: exp.Expr, extra: ExtraTables) -> ResolvedQuery:
+        """Replace the table references in a copy of the query by stand-in names."""
+        query = query.copy()
+        identifiers = query.find_all(exp.Identifier)
+        mentioned = {one.name.lower() for one in identifiers if SERVER_ADDED not in one.meta}
+        relations: dict[str, TableUse | InformationUse | pa.Table] = {}
+        names, views = {}, []
+        for reference in list(query.find_all(exp.Table)):
+            if reference.root() is not query:  # it was part of an argument, which is a value by now
+                continue
+            if (rows := self._find_relation(reference, extra)) is None:
+                continue
+            stand_in = f"hudi#{next(self._numbers)}#"
+            names[stand_in] = _unqualified_name(reference)
+            _rename_reference(reference, stand_in)
+            if isinstance(rows, View):
+                views.append((reference, rows))
+            elif isinstance(rows, TableSnapshot):
+                wanted = set(META_COLUMNS) if SERVER_ADDED in reference.meta else mentioned
+                relations[stand_in] = _use_table(rows, wanted)
+            else:
+                relations[stand_in] = rows
+        plain_scan = _find_plain_scan(query, relations)
+
+        # A view's query is resolved and checked alone, so nothing around it can change its meaning.
+        for reference, view in views:
+            with self._expander.expanding(view) as view_query:
+                inner = self.resolve(view_query, {})
+                put_view_query(reference, view, inner.tree, self._find_schema(inner).names)
+            relations |= inner.relations
+            names |= inner.names
+        return ResolvedQuery(render(query), query, relations, names, plain_scan)
+
+    def _find_relation(
+        self, reference: exp.Table, extra: ExtraTables
+    ) -> Relation | InformationUse | View | None:
+        """Find what a reference stands for. None if it is DuckDB's to resolve."""
+        tables, as_of = self._tables, evaluate_as_of(reference, self._evaluate)
+        if not isinstance(reference.this, exp.Identifier | exp.Dot) and as_of is not None:
             raise InvalidRequestError("AS OF goes with the name of a table, not with a function")
-        if isinstance(source, exp.Anonymous) and source.name.lower().startswith(_FUNCTION_PREFIX):
-            return _call_table_function(source, tables, evaluate)
-        return None
-    if as_of is None:
-        if is_cte_reference(reference):
+        if _is_table_function(reference):
+            return _call_table_function(reference.this, tables, self._evaluate)
+        if not names_a_table(reference):
             return None
-        if len(reference.parts) == 1 and reference.name in extra:
+        if as_of is None and len(reference.parts) == 1 and reference.name in extra:
             return extra[reference.name]
-    return tables.snapshot(TableRead(tables.find(to_table_name(reference)), as_of=as_of))
+        name = to_table_name(reference)
+        information = find_information_table(name)
+        found = (
+            InformationUse(information, self._listing) if information else tables.find_view(name)
+        )
+        if found is None:
+            return tables.snapshot(TableRead(tables.find(name), as_of=as_of))
+        if as_of is not None:
+            raise InvalidRequestError(f'"{name}" is a view; put AS OF after the name of a table')
+        return found
+
+
+def names_a_table(reference: exp.Table) -> bool:
+    """Whether a reference names a table or a view, and not a function or a query of WITH."""
+    is_in_the_past = reference.args.get("version") or reference.args.get("when")
+    is_name = isinstance(reference.this, exp.Identifier | exp.Dot)
+    return is_name and bool(is_in_the_past or not is_cte_reference(reference))
 
 
 def is_cte_reference(reference: exp.Table) -> bool:
@@ -162,9 +223,7 @@ def _use_table(snapshot: TableSnapshot, mentioned: set[str]) -> TableUse:
     return TableUse(snapshot, pa.schema([*own, *meta]))
 
 
-def _find_plain_scan(
-    query: exp.Expr, relations: dict[str, TableUse | pa.Table]
-) -> TableSnapshot | None:
+def _find_plain_scan(query: exp.Expr, relations: Mapping[str, object]) -> TableSnapshot | None:
     """Return the table of a query of the form `SELECT columns FROM table [WHERE condition]`."""
     if not isinstance(query, exp.Select):
         return None
@@ -268,6 +327,19 @@ def format_time_argument(value: pa.Scalar[Any]) -> str | None:
 
 
 # Table functions
+
+
+def find_table_argument(reference: exp.Table) -> exp.Expr | None:
+    """Return the argument that names the table, if the reference calls one of these functions."""
+    if not _is_table_function(reference):
+        return None
+    others = _FUNCTIONS.get(reference.this.name.lower(), ())
+    return _match_arguments(reference.this, ("table_name", *others)).get("table_name")
+
+
+def _is_table_function(reference: exp.Table) -> bool:
+    source = reference.this
+    return isinstance(source, exp.Anonymous) and source.name.lower().startswith(_FUNCTION_PREFIX)
 
 
 def _call_table_function(

@@ -25,10 +25,13 @@ from hudi_flight.protocol.requests import BY_NAME, IS_COUNT, IS_DUPLICATE, WARNI
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
 from hudi_flight_engine.spi import ScanSplit, Spool, read_whole
+from hudi_flight_server.core.catalog_file import View
 from hudi_flight_server.core.limits import CancellationToken, check_statement
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
 from hudi_flight_server.sql import grammar, utility
+from hudi_flight_server.sql.catalog import statements as catalog
+from hudi_flight_server.sql.catalog.listing import CatalogListing
 from hudi_flight_server.sql.ddl.alter import run_alter_table, run_rename_table
 from hudi_flight_server.sql.ddl.create import run_create_table
 from hudi_flight_server.sql.ddl.drop import run_drop_table
@@ -63,10 +66,10 @@ _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged
     grammar.Rename: run_rename_table,
     exp.Drop: run_drop_table,
     grammar.CallProcedure: utility.run_call,
-    exp.Show: utility.run_show_tables,
     grammar.ShowCreate: utility.run_show_create,
     exp.Describe: utility.run_describe,
     Explain: utility.run_explain,
+    **catalog.HANDLERS,
 }
 """What runs each statement that is not a query, given its tree and its rows of parameters.
 
@@ -76,6 +79,7 @@ A result with rows must be small, since it travels in a ticket.
 _COUNT_SCHEMA = pa.schema({"count": pa.int64()}, {IS_COUNT: b"true"})
 _MAX_CANCELLED_RUNS = 1024
 _ARGUMENT_PREFIX = "value of "
+_VIEW_PREFIX = "view "
 
 
 class SqlRunner:
@@ -98,7 +102,7 @@ class SqlRunner:
             return execution.result_schema(query), parameters
         if isinstance(tree, grammar.CallProcedure):
             return utility.call_schema(tree), parameters
-        return utility.RESULT_SCHEMAS.get(type(tree)), parameters
+        return (utility.RESULT_SCHEMAS | catalog.RESULT_SCHEMAS).get(type(tree)), parameters
 
     def result_schema(self, session: Session, sql: str) -> pa.Schema:
         """Return the schema of what `fetch` would give for a statement."""
@@ -139,6 +143,9 @@ class SqlRunner:
             for _ in batches:
                 pass
         return 0
+
+    def list_catalog(self, session: Session) -> CatalogListing:
+        return self._begin(session).listing
 
     def cancel(self, ticket: StatementHandle) -> bool:
         """Stop all tickets that were planned with this one. Return False if it is no query's."""
@@ -291,7 +298,9 @@ class StatementHandle:
 
 def _encode_snapshots(snapshots: QuerySnapshots) -> dict[str, str]:
     splits = {json.dumps(astuple(read)): str(split) for read, split in snapshots.splits.items()}
-    return splits | {_ARGUMENT_PREFIX + sql: value for sql, value in snapshots.arguments.items()}
+    arguments = {_ARGUMENT_PREFIX + sql: value for sql, value in snapshots.arguments.items()}
+    views = {_VIEW_PREFIX + name: json.dumps(vars(one)) for name, one in snapshots.views.items()}
+    return splits | arguments | views
 
 
 def _decode_snapshots(texts: dict[str, str]) -> QuerySnapshots:
@@ -299,6 +308,8 @@ def _decode_snapshots(texts: dict[str, str]) -> QuerySnapshots:
     for key, text in texts.items():
         if key.startswith(_ARGUMENT_PREFIX):
             snapshots.arguments[key.removeprefix(_ARGUMENT_PREFIX)] = text
+        elif key.startswith(_VIEW_PREFIX):
+            snapshots.views[key.removeprefix(_VIEW_PREFIX)] = View.from_fields(json.loads(text))
         else:
             snapshots.splits[TableRead(*json.loads(key))] = ScanSplit.parse(text)
     return snapshots

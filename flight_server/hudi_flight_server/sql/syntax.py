@@ -20,7 +20,7 @@ from sqlglot.parsers.duckdb import DuckDBParser
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 from hudi_flight_engine.spi import decoded_type, is_bytes, is_text
-from hudi_flight_server.sql.grammar import Grammar
+from hudi_flight_server.sql.catalog.grammar import CatalogGrammar
 
 _Node = TypeVar("_Node", bound=exp.Expr)
 
@@ -206,7 +206,7 @@ def _noting_offset(parse: Callable[[Any], exp.Expr | None]) -> Callable[[Any], e
     return parse_and_note
 
 
-class _Parser(Grammar):
+class _Parser(CatalogGrammar):
     """Leaves function calls as written, and adds time travel clauses and EXPLAIN."""
 
     # With no known functions, calls keep their written name and arguments, as `exp.Anonymous`.

@@ -1,4 +1,4 @@
-"""How a statement reaches tables: their names in SQL, and the snapshots that it reads.
+"""How a statement reaches tables: their names in SQL, and the snapshots and views that it reads.
 
 A statement sees one snapshot of each table, however often it asks. Everything goes through the
 request's `Session`, which checks the user's role.
@@ -15,8 +15,10 @@ from sqlglot import exp
 from hudi_flight_engine import Scan, Table
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, NotFoundError
 from hudi_flight_engine.spi import ScanSplit
-from hudi_flight_server.core.auth import DeniedError
+from hudi_flight_server.core.auth import DeniedError, Role
+from hudi_flight_server.core.catalog_file import View
 from hudi_flight_server.core.session import Session
+from hudi_flight_server.core.views import IsViewError
 from hudi_flight_server.core.warehouse import check_table_name
 
 CATALOG = "hudi"
@@ -34,7 +36,11 @@ class StatementTables:
         self.session = session
         self.chosen = planned or QuerySnapshots()
         """What the statement has read so far, in the form that a ticket holds."""
-        self._is_planned = bool(self.chosen.splits or self.chosen.arguments)
+        self.view_path: list[str] = []
+        """The views that are being expanded, the outermost first."""
+        self._is_planned = bool(self.chosen.splits or self.chosen.arguments or self.chosen.views)
+        self._views: dict[str, View] = {}
+        """All views, as they were when the statement met its first."""
         self._snapshots: dict[TableRead, TableSnapshot] = {}
         self._names: dict[str, str] = {}
         self._just_found: dict[str, Table] = {}
@@ -44,6 +50,15 @@ class StatementTables:
         if name not in self._names:
             self._names[name] = self._look_up(name)
         return self._names[name]
+
+    def find_view(self, name: str) -> View | None:
+        """Return the view of this name, or None for a table. A ticket has its own copy."""
+        if not (self._is_planned or name in self.chosen.views):
+            view = self._views.get(name) or self._look_up_view(name)
+            self.chosen.views.update({name: view} if view else {})
+        if view := self.chosen.views.get(name):
+            self.session.require(Role.READ, view.name)
+        return view
 
     def open(self, name: str) -> Table:
         return self.session.table(self.find(name))
@@ -84,14 +99,36 @@ class StatementTables:
         try:
             self._just_found[name] = self.session.table(name)  # spares the scan a second look
             return name
+        except IsViewError:
+            if self._is_planned:
+                raise _gone_from_ticket(name) from None
+            raise
         except (NotFoundError, DeniedError) as error:
             wanted = name.lower(), f"{DEFAULT_SCHEMA}.{name.lower()}"
             similar = [other for other in self.session.table_names() if other.lower() in wanted]
             if len(similar) == 1:
                 return similar[0]
             if self._is_planned and isinstance(error, NotFoundError):
-                raise HistoryExpiredError(f'the table "{name}" of this ticket is gone') from None
+                raise _gone_from_ticket(name) from None
+            views = [other for other in self.session.views.readable() if other.lower() in wanted]
+            if len(views) == 1:
+                raise IsViewError(views[0]) from None
             raise
+
+    def _look_up_view(self, name: str) -> View | None:
+        try:
+            self.find(name)
+        except IsViewError as error:
+            if error.name not in self._views:
+                self._views = self.session.views.readable()
+            if error.name not in self._views:  # it was dropped just now
+                raise self.session.views.not_found(name) from None
+            return self._views[error.name]
+        return None
+
+
+def _gone_from_ticket(name: str) -> HistoryExpiredError:
+    return HistoryExpiredError(f'the table "{name}" of this ticket is gone')
 
 
 @dataclass(frozen=True)
@@ -125,6 +162,8 @@ class QuerySnapshots:
     splits: dict[TableRead, ScanSplit] = field(default_factory=dict)
     arguments: dict[str, str] = field(default_factory=dict)
     """The values of the expressions, such as `now()`, that chose those reads, by their SQL."""
+    views: dict[str, View] = field(default_factory=dict)
+    """The views that the query reads, by the names that it calls them."""
 
 
 def to_table_name(table: exp.Table) -> str:

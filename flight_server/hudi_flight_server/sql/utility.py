@@ -20,17 +20,17 @@ from hudi_flight_engine import (
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
 from hudi_flight_engine.spi import META_COLUMNS, top_level_columns, type_name
 from hudi_flight_server.core.actions import find_request_type, run_action
+from hudi_flight_server.sql.catalog.information_schema import find_information_table
 from hudi_flight_server.sql.ddl.show_create import create_statement
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.grammar import CallProcedure, ShowCreate
 from hudi_flight_server.sql.parameters import bind_parameters
 from hudi_flight_server.sql.pushdown import TableSource
 from hudi_flight_server.sql.resolver import evaluate_as_of, format_time_argument
-from hudi_flight_server.sql.syntax import Explain, is_query
+from hudi_flight_server.sql.syntax import Explain, is_query, select
 from hudi_flight_server.sql.tables import (
     TableRead,
     join_table_name,
-    split_table_name,
     to_table_name,
 )
 
@@ -38,7 +38,6 @@ _TEXT: pa.DataType = pa.string()
 _FLAG: pa.DataType = pa.bool_()
 
 RESULT_SCHEMAS: dict[type[exp.Expr], pa.Schema] = {
-    exp.Show: pa.schema({"name": _TEXT}),
     ShowCreate: pa.schema({"statement": _TEXT}),
     exp.Describe: pa.schema(
         {
@@ -74,16 +73,6 @@ _RESULT_COLUMN_TYPES: dict[object, pa.DataType] = {
 """The type of a column, by that of the result's field. Any other is text, or JSON as text."""
 
 
-def run_show_tables(execution: Execution, tree: exp.Show, parameters: pa.Table) -> pa.Table:
-    if tree.name not in ("TABLES", "ALL TABLES"):
-        raise UnsupportedError(f"this server does not support SHOW {tree.name}")
-    names = execution.tables.session.table_names()
-    if source := tree.args.get("from_"):
-        schema = ".".join(part.name for part in source.parts).lower()
-        names = [name for name in names if split_table_name(name)[0].lower() == schema]
-    return pa.table([names], schema=RESULT_SCHEMAS[exp.Show])
-
-
 def run_show_create(execution: Execution, tree: ShowCreate, parameters: pa.Table) -> pa.Table:
     name = execution.tables.find(to_table_name(tree.this))
     statement = create_statement(name, execution.tables.open(name).describe())
@@ -95,6 +84,8 @@ def run_describe(execution: Execution, tree: exp.Describe, parameters: pa.Table)
     target, tables = bind_parameters(tree, parameters).this, execution.tables
     roles: list[tuple[str, ...]] = [(), (), ()]
     key_scopes: dict[str, str | None] = {}
+    if isinstance(target, exp.Table) and _is_view(execution, target):
+        target = select([exp.Star()], target)
     if isinstance(target, exp.Table):
         name = tables.find(to_table_name(target))
         as_of = evaluate_as_of(target, execution.evaluate_argument)
@@ -113,6 +104,11 @@ def run_describe(execution: Execution, tree: exp.Describe, parameters: pa.Table)
         [key_scopes.get(field.name) for field in fields],
     ]
     return pa.table(columns, schema=RESULT_SCHEMAS[exp.Describe])
+
+
+def _is_view(execution: Execution, reference: exp.Table) -> bool:
+    name = to_table_name(reference)
+    return bool(find_information_table(name) or execution.tables.find_view(name))
 
 
 def run_explain(execution: Execution, tree: Explain, parameters: pa.Table) -> pa.Table:

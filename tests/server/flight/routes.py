@@ -113,6 +113,19 @@ def restore_from_trash(v):
     return v.wire.act("restore_from_trash", table=dropped["table"])
 
 
+def on_view(text):
+    """The route of a statement about the view `{t}_v`, which reads the table."""
+
+    def visit(v):
+        query(v.admin, f"CREATE OR REPLACE VIEW {v.table}_v AS FROM {v.table}")
+        try:
+            return sql(text)(v)
+        finally:
+            query(v.admin, f"DROP VIEW IF EXISTS {v.table}_v")
+
+    return visit
+
+
 def exchange(v):
     writer, reader = v.wire.client.do_exchange(command(table=v.table))
     try:
@@ -134,6 +147,7 @@ ANY_USER = {
     "do_action list_trash": lambda v: v.wire.act("list_trash"),
     "do_action empty_trash": lambda v: v.wire.act("empty_trash", all=True),
     "Show": sql("SHOW TABLES"),
+    "information_schema": sql("FROM information_schema.columns"),
     "query of no table": sql("SELECT 1"),
     "ClosePreparedStatement": sql_action("ClosePreparedStatement"),
     "CancelFlightInfo": sql_action(
@@ -179,6 +193,8 @@ READ = {
     ),
     "TicketStatementQuery of another's": borrowed_ticket(select_all),
     "CreatePreparedStatement": prepare,
+    "query of a view": on_view("FROM {t}_v"),
+    "ShowCreateView": on_view("SHOW CREATE VIEW {t}_v"),
     "Describe": sql("DESCRIBE {t}"),
     "ShowCreate": sql("SHOW CREATE TABLE {t}"),
     "Explain": sql("EXPLAIN SELECT * FROM {t}"),
@@ -244,6 +260,12 @@ ADMIN = {
     ),
     "do_action restore_from_trash": restore_from_trash,
     "Rename": sql("ALTER TABLE {t} RENAME TO {t}_2"),
+    "CreateView": on_view("CREATE OR REPLACE VIEW {t}_v AS SELECT 1 AS id"),
+    "RenameView": sql("ALTER VIEW IF EXISTS {t}_v RENAME TO {t}_w"),
+    "CommentOnView": on_view("COMMENT ON VIEW {t}_v IS 'a view'"),
+    "DropView": on_view("DROP VIEW {t}_v"),
+    "CreateSchema": sql("CREATE SCHEMA {t}_s"),
+    "DropSchema": sql("DROP SCHEMA IF EXISTS {t}_s CASCADE"),
     "do_action adopt": act("adopt"),
     "do_action alter_table": act("alter_table", add=[{"name": "tip", "type": "double"}]),
     "do_action export": lambda v: v.wire.act("export", table=v.table, to=f"out/{v.table}"),

@@ -12,6 +12,7 @@ from hudi_flight_engine.errors import (
     AlreadyExistsError,
 )
 from hudi_flight_server.core.actions import run_action
+from hudi_flight_server.sql.catalog.statements import check_no_view, is_view, run_rename_view
 from hudi_flight_server.sql.ddl.create import find_existing
 from hudi_flight_server.sql.dml.target import NameMatcher, resolve_target
 from hudi_flight_server.sql.execution import Execution, RowsChanged
@@ -42,10 +43,13 @@ def run_alter_table(execution: Execution, tree: Alter, parameters: pa.Table) -> 
 
 def run_rename_table(execution: Execution, tree: Rename, parameters: pa.Table) -> RowsChanged:
     """Run ALTER TABLE … RENAME TO. A new name with no schema stays in the table's schema."""
+    if is_view(execution, tree.this):
+        return run_rename_view(execution, tree, parameters)
     given, target = to_table_name(tree.this), tree.args["to"]
     name, to = find_existing(execution, given) or given, to_table_name(target)
     if len(target.parts) == 1:
         to = join_table_name([*name.split(".")[:-1], to])
+    check_no_view(execution, to)
     # SQL ignores case, so it could not tell two such tables apart.
     if (existing := find_existing(execution, to)) not in (None, name, to):
         raise AlreadyExistsError(f'there is a table "{existing}" already')

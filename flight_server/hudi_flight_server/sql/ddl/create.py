@@ -19,6 +19,7 @@ from hudi_flight_engine.errors import (
 from hudi_flight_server.core.actions import run_action
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.write import create_with_first_rows, was_created_by, write_rows
+from hudi_flight_server.sql.catalog.statements import check_no_view
 from hudi_flight_server.sql.ddl.settings import parse_settings
 from hudi_flight_server.sql.execution import Execution, RowsChanged
 from hudi_flight_server.sql.grammar import Create, CreateClauses
@@ -31,6 +32,7 @@ def run_create_table(execution: Execution, tree: Create, parameters: pa.Table) -
     definition: CreateClauses = tree.meta["definition"]
     name = to_table_name(tree.this)
     execution.tables.session.require(Role.ADMIN, name, " to create it")
+    check_no_view(execution, name)
     try:
         existing, request_id = find_existing(execution, name), execution.request.id
         if existing and not was_created_by(execution.tables.session, existing, request_id):
