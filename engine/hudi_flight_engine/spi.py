@@ -58,7 +58,9 @@ from hudi_flight_engine.schema.columns import (
     VALUE,
     Array,
     NodeKind,
+    SchemaNode,
     child_arrays,
+    child_fields,
     child_types,
     decoded,
     decoded_type,
@@ -67,6 +69,7 @@ from hudi_flight_engine.schema.columns import (
     node_kind,
     nulls,
     reassemble,
+    with_child_fields,
 )
 from hudi_flight_engine.schema.infinity import (
     cast_times,
@@ -79,6 +82,7 @@ from hudi_flight_engine.schema.json_records import (
     narrow_if_lossless,
     records_to_table,
 )
+from hudi_flight_engine.schema.labels import LabelIndex, name_columns, to_storable_name
 from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.cache_trimming import TRIM_SECONDS
@@ -91,6 +95,7 @@ from hudi_flight_engine.timeline.times import MAX_CLOCK_SKEW
 from hudi_flight_engine.transaction import Transaction, TransactionRetries
 from hudi_flight_engine.write.column_rules import evaluate_default
 from hudi_flight_engine.write.coordinator import TransactionConflictError, dry_run_write
+from hudi_flight_engine.write.inference import find_untyped, with_names
 from hudi_flight_engine.write.precombine import RowChecker
 from hudi_flight_engine.write.relocation import (
     is_lock_file,
@@ -201,8 +206,10 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "VALUE",
     "Array",
     "NodeKind",
+    "SchemaNode",
     "TableSchema",
     "child_arrays",
+    "child_fields",
     "child_types",
     "decoded",
     "decoded_type",
@@ -217,6 +224,13 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "parse_type",
     "reassemble",
     "type_name",
+    "with_child_fields",
+    # Names that Avro does not allow, and columns that have no type yet
+    "LabelIndex",
+    "find_untyped",
+    "name_columns",
+    "to_storable_name",
+    "with_names",
     # Converting values without loss
     "cast_leaf",
     "cast_losslessly",

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cache, partial
-from typing import Unpack, cast
+from itertools import chain, islice
+from typing import TypeVar, Unpack, cast
 
 import pyarrow as pa
 
@@ -24,6 +26,8 @@ from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.spool import RowData, RowSource, Spool, spool_stream
 from hudi_flight_engine.schema.attributes import AttributeChanges
+from hudi_flight_engine.schema.coercion import UntypedColumnError
+from hudi_flight_engine.schema.labels import has_labels
 from hudi_flight_engine.services.archive import ArchiveResult, archive
 from hudi_flight_engine.services.cache_trimming import clear_caches, keep_trimming, trim_caches
 from hudi_flight_engine.services.clean import CleanResult, clean
@@ -58,6 +62,8 @@ from hudi_flight_engine.write.coordinator import (
     WriteQueue,
 )
 from hudi_flight_engine.write.definition import Alteration, alter_table, create_table
+from hudi_flight_engine.write.inference import NewTypes, choose_inferred, infer_types, name_rows
+from hudi_flight_engine.write.plan import WriteTarget
 from hudi_flight_engine.write.recovery import FailedWriteCleaner, run_service, with_retries
 from hudi_flight_engine.write.replacement import replace_table
 from hudi_flight_engine.write.request import (
@@ -79,6 +85,7 @@ from hudi_flight_engine.write.request import (
 from hudi_flight_engine.write.stream import StreamResult, StreamWrite
 
 Names = str | Sequence[str]
+_Result = TypeVar("_Result")
 
 
 class Table:
@@ -265,7 +272,7 @@ class Table:
     def delete(self, data: RowSource, **options: Unpack[CommitOptions]) -> WriteResult:
         """Delete by the rows' keys. If they have an ordering value, a newer row stays."""
         with spool_stream(data, self._context.runtime.memory) as rows:
-            return self._write(WriteRows("delete", rows), options, "delete", rows)
+            return self._write(self._name_rows(WriteRows("delete", rows)), options, "delete", rows)
 
     def delete_keys(
         self, keys: Sequence[tuple[str, str | None]], **options: Unpack[CommitOptions]
@@ -296,12 +303,16 @@ class Table:
     ) -> Iterator[StreamResult]:
         """Apply the batches in `data`, each given as its number of rows and its sequence, in order.
 
-        They share a commit where they can. Each commit is made when its result is asked for.
+        They share a commit where they can. Later commits are made as their results are asked for.
         """
-        rows = WriteRows(operation, data, partial, **options)
-        coordinator = self._writers.coordinator
-        stream = StreamWrite(self._context, coordinator, rows, writer_id, message, self._author)
-        return stream.run(batches)
+
+        def start(rows: WriteRows) -> Iterator[StreamResult]:
+            coordinator = self._writers.coordinator
+            stream = StreamWrite(self._context, coordinator, rows, writer_id, message, self._author)
+            results = stream.run(batches)
+            return chain(list(islice(results, 1)), results)
+
+        return self._write_inferring(WriteRows(operation, data, partial, **options), start)
 
     # Transactions
 
@@ -374,7 +385,8 @@ class Table:
         """Store rows for a later `commit`, from any process, and return the part's id."""
         with spool_stream(data, self._context.runtime.memory) as rows:
             change = WriteRows(operation, rows, partial, **options)
-            return self._writers.staging.stage(transaction, change)
+            stage = self._writers.staging.stage
+            return self._write_inferring(change, lambda named: stage(transaction, named))
 
     def commit(
         self,
@@ -415,7 +427,8 @@ class Table:
         """Change columns and properties. Returns warnings.
 
         `comment` is the table's, and an empty one removes it. No row is written, unless a column
-        is added together with a default, which every stored row then gets.
+        is added together with a default, which every stored row then gets, or an untyped column
+        gets its type.
         """
         attributes = AttributeChanges(comment, comments or {}, not_null or {}, defaults or {})
         change = Alteration(add, _as_list(drop), rename, retype, move, attributes, properties or {})
@@ -423,11 +436,15 @@ class Table:
         memory = self._context.runtime.memory
         # Before any attempt takes the lock, which a write that holds memory may be waiting for.
         with memory.reserve_once(
-            memory.working_bytes + 2 * memory.step_bytes if change.fills else 0
+            memory.working_bytes + 2 * memory.step_bytes if change.fills or retype else 0
         ):
             warnings = with_retries(self._context, attempt)
         apply_index_properties(self._context, change.properties)
         return warnings
+
+    def choose_first_types(self, wanted: NewTypes) -> dict[str, pa.DataType]:
+        """Return those types that a write may give to untyped columns, as a `retype` to `alter`."""
+        return choose_inferred(self._write_target(), wanted)
 
     def replace(
         self,
@@ -610,7 +627,28 @@ class Table:
     ) -> WriteResult:
         with spool_stream(data, self._context.runtime.memory) as rows:
             request = WriteRequest.for_rows(operation, rows, partial, self._author, options)
-            return self._writers.coordinator.write(request)
+            return self._write_inferring(
+                cast(WriteRows, request.change),
+                lambda named: self._writers.coordinator.write(replace(request, change=named)),
+            )
+
+    def _write_inferring(self, rows: WriteRows, write: Callable[[WriteRows], _Result]) -> _Result:
+        """Write rows under their columns' names. Their values may first give a column its type."""
+        rows = self._name_rows(rows)
+        try:
+            return write(rows)
+        except UntypedColumnError:
+            if types := infer_types(self._write_target(), rows):
+                self.alter(retype=types)
+        return write(rows)  # even with no change, since another writer may just have made it
+
+    def _name_rows(self, rows: WriteRows) -> WriteRows:
+        if not has_labels(rows.data.schema):
+            return rows
+        return name_rows(Snapshot(self._context.current()), rows)
+
+    def _write_target(self) -> WriteTarget:
+        return WriteTarget(self._context, Snapshot(self._context.current()))
 
     def _write(
         self, change: TableChange, options: CommitOptions, *arguments: object

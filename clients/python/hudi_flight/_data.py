@@ -4,7 +4,9 @@ Arrow picks one type for a column of Python objects, and silently alters some va
 it. Much of this module detects those cases, and refuses them.
 """
 
+import re
 import sys
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -66,10 +68,20 @@ def convert_data_for_write(
         table = describe()
         needs_partition = request.operation != "delete" or not table.global_keys
         for name in table.partition_by if needs_partition else ():
-            if any(f"{name}.".startswith(f"{one}.") for one in names):
+            if any(f"{name}.".startswith(f"{one}.") or _is_label_of(one, name) for one in names):
                 raise InvalidRequestError(f'some rows lack the partition column "{name}"')
 
     return convert_data(data, check_missing_keys)
+
+
+def _is_label_of(key: str, column: str) -> bool:
+    """Whether the server would take a key like `Order Date` for a column like `order_date`."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", text)).lower()
+
+    is_label = not (key.isascii() and key.replace(".", "").isidentifier())
+    return is_label and letters(key) == letters(column)
 
 
 def convert_data(data: Data, check_missing_keys: _MissingKeyCheck = lambda names: None) -> Rows:

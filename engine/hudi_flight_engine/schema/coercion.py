@@ -170,7 +170,16 @@ class _Caster:
         return reassemble(values, children, column.type)
 
 
+class UntypedColumnError(SchemaMismatchError):
+    """Values other than text were sent for a column that was made from only nulls."""
+
+
 def type_mismatch(path: ColumnPath, sent: pa.DataType, column: SchemaNode) -> SchemaMismatchError:
+    if column.is_untyped:
+        return UntypedColumnError(
+            f'column "{dotted(path)}" is string in the table, but {type_name(sent)} was sent; '
+            "if it holds only nulls, alter the table to change its type"
+        )
     return SchemaMismatchError(
         f'column "{dotted(path)}" is {type_name(column.type)} in the table, '
         f"but {type_name(sent)} was sent"

@@ -18,6 +18,7 @@ from hudi_flight_engine.schema.columns import (
     IS_DELETED,
     MAP_KEY,
     META_COLUMNS,
+    UNTYPED_AVRO,
     VALUE,
     ColumnPath,
     NodeKind,
@@ -33,7 +34,6 @@ from hudi_flight_engine.schema.columns import (
 MAX_PRECISION = 38
 """The most digits that a decimal can have."""
 
-_AVRO_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _RESERVED = (*META_COLUMNS, "_hoodie_operation")
 _STORED_AS: dict[pa.DataType, pa.DataType] = {
     pa.bool_(): pa.bool_(),
@@ -74,6 +74,10 @@ _WORD = re.compile(r"\w+")
 def new_column(path: ColumnPath, data_type: pa.DataType) -> SchemaNode:
     """Make a nullable column at `path`, of the storable type nearest to `data_type`."""
     check_column_name(path)
+    if decoded_type(data_type) == pa.null():
+        if path == (IS_DELETED,):
+            return SchemaNode(IS_DELETED, leaf=pa.bool_())
+        return SchemaNode(path[-1], leaf=pa.string(), avro_type=UNTYPED_AVRO)
     if path == (IS_DELETED,) and decoded_type(data_type) != pa.bool_():
         raise _cannot_store(path, "Hudi reads it as a delete marker, so it must be boolean")
     kind, children = node_kind(data_type), child_types(data_type)
@@ -108,9 +112,13 @@ def stored_type(data_type: pa.DataType) -> pa.DataType | None:
     return _STORED_AS.get(data_type)
 
 
+def is_avro_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier()
+
+
 def check_column_name(path: ColumnPath) -> None:
     """Refuse a name that Avro does not allow, or that Hudi reserves."""
-    if not _AVRO_NAME.fullmatch(path[-1]):
+    if not is_avro_name(path[-1]):
         raise _cannot_store(
             path, "a name has only ASCII letters, digits and _, and does not start with a digit"
         )
@@ -133,8 +141,6 @@ def check_distinct_names(parent: ColumnPath, names: Iterable[str]) -> None:
 
 
 def _why_not_stored(data_type: pa.DataType) -> str:
-    if pa.types.is_null(data_type):
-        return "it has only nulls and no type; cast it to the type it should have"
     if pa.types.is_time(data_type):
         return "Spark cannot read a time of day; send a string, a number or a timestamp"
     if pa.types.is_decimal(data_type):

@@ -7,7 +7,7 @@ whatever their layout, and put arrays together again.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, TypeAlias, cast
@@ -35,6 +35,9 @@ ELEMENT = "element"
 KEY = "key"
 VALUE = "value"
 
+UNTYPED_AVRO = '{"type":"string","hudi.flight.untyped":true}'
+"""The Avro type of a leaf that was made from only nulls."""
+
 ColumnPath = tuple[str, ...]
 """The names that lead from the row to a column, such as `("address", "city")`."""
 Array: TypeAlias = "pa.Array[Any]"
@@ -48,6 +51,13 @@ LIST_TYPES = (
     pa.LargeListViewType,
 )
 _NO_TYPE = pa.null()
+_TYPE_FACTORIES: dict[type, Callable[..., pa.DataType]] = {
+    pa.MapType: pa.map_,
+    pa.ListType: pa.list_,
+    pa.LargeListType: pa.large_list,
+    pa.ListViewType: pa.list_view,
+    pa.LargeListViewType: pa.large_list_view,
+}
 
 
 class NodeKind(Enum):
@@ -110,6 +120,11 @@ class SchemaNode:
         is_time = pa.types.is_date(self.leaf) or pa.types.is_timestamp(self.leaf)
         return is_time or any(child.has_times for child in self.children)
 
+    @property
+    def is_untyped(self) -> bool:
+        """Whether it is a string only for want of a type, and may yet get another."""
+        return self.avro_type == UNTYPED_AVRO
+
     @cached_property
     def by_name(self) -> dict[str, SchemaNode]:
         return {child.name: child for child in self.children}
@@ -169,6 +184,24 @@ def child_types(data_type: pa.DataType) -> list[tuple[str, pa.DataType]]:
     if isinstance(data_type, pa.MapType):
         return [(KEY, data_type.key_type), (VALUE, data_type.item_type)]
     return [(ELEMENT, data_type.value_type)] if isinstance(data_type, LIST_TYPES) else []
+
+
+def child_fields(data_type: pa.DataType) -> list[pa.Field[Any]]:
+    """Like `child_types`, but return whole fields, and none from inside an encoding."""
+    if isinstance(data_type, pa.StructType):
+        return list(data_type)
+    if isinstance(data_type, pa.MapType):
+        return [data_type.key_field.with_name(KEY), data_type.item_field.with_name(VALUE)]
+    return [data_type.value_field.with_name(ELEMENT)] if isinstance(data_type, LIST_TYPES) else []
+
+
+def with_child_fields(data_type: pa.DataType, fields: Sequence[pa.Field[Any]]) -> pa.DataType:
+    """Return a nested type of the same layout, with new versions of its `child_fields`."""
+    if isinstance(data_type, pa.StructType):
+        return pa.struct(fields)
+    if isinstance(data_type, pa.FixedSizeListType):
+        return pa.list_(fields[0], data_type.list_size)
+    return _TYPE_FACTORIES[type(data_type)](*fields)
 
 
 def child_arrays(values: Array) -> dict[str, Array]:

@@ -39,6 +39,7 @@ from hudi_flight_engine.schema.columns import (
     dotted,
     node_kind,
 )
+from hudi_flight_engine.schema.labels import record_labels
 from hudi_flight_engine.schema.promotion import (
     TypeChange,
     can_fail,
@@ -97,6 +98,8 @@ def evolve_schema(
     if reconciler.needs_ids and not schema.on_read:
         schema = schema.with_ids(past)
         row = reconciler.reconcile(schema.row, sent, ())
+    if merge and row != schema.row:
+        row = record_labels(row, schema.row, sent)
     return ReconciledSchema(schema.changed_to(row), dropped)
 
 

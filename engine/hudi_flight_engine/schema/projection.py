@@ -27,6 +27,7 @@ from hudi_flight_engine.schema.columns import (
     decoded,
     decoded_type,
     dotted,
+    is_text,
     node_kind,
     nulls,
     reassemble,
@@ -161,7 +162,7 @@ def _match(
     written: SchemaNode | None,
 ) -> _ColumnSource:
     file_type = decoded_type(file_type)
-    if node_kind(file_type) is not column.kind and not pa.types.is_null(file_type):
+    if node_kind(file_type) is not column.kind and not _may_lack_type(file_type):
         raise _unreadable(path, file_type, column)
     children = _match_children(column, path, file_type, written)
     equal_types_suffice = (
@@ -195,7 +196,11 @@ class _ColumnSource:
 
     def convert(self, values: Array) -> Array:
         values, column = decoded(values), self.column
-        if column.kind is NodeKind.LEAF or pa.types.is_null(values.type):
+        if _may_lack_type(values.type) and values.null_count == len(values):
+            return nulls(len(values), column.type)
+        if node_kind(values.type) is not column.kind:
+            raise _unreadable(self.path, values.type, column)
+        if column.kind is NodeKind.LEAF:
             return self._promote(values)
         parts = child_arrays(values)
         children = [
@@ -213,6 +218,11 @@ class _ColumnSource:
             raise _unreadable(self.path, values.type, self.column) from None
         except pa.ArrowInvalid as error:
             raise _unreadable(self.path, values.type, self.column, f": {error}") from error
+
+
+def _may_lack_type(file_type: pa.DataType) -> bool:
+    """Whether a file may be from before its column had a type, and hold only nulls in it."""
+    return pa.types.is_null(file_type) or is_text(file_type)
 
 
 def _unreadable(

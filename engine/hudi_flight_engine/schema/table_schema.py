@@ -19,6 +19,7 @@ from hudi_flight_engine.schema.internal_schema import (
     copy_ids,
     copy_known_ids,
 )
+from hudi_flight_engine.schema.labels import label_of, record_labels
 
 META_NODES = {name: SchemaNode(name, leaf=pa.string()) for name in META_COLUMNS}
 
@@ -57,7 +58,7 @@ class TableSchema:
         columns = tuple(new_column((field.name,), field.type) for field in fields)
         attributes = AttributeChanges.from_arrow(pa.schema(fields, schema.metadata))
         row = attributes.apply(table_record(table_name, columns))
-        return TableSchema.from_avro(format_avro(row))
+        return TableSchema.from_avro(format_avro(record_labels(row, None, pa.struct(fields))))
 
     @cached_property
     def arrow(self) -> pa.Schema:
@@ -96,6 +97,12 @@ class TableSchema:
     def defaults(self) -> dict[str, str]:
         """The SQL of each default, by its column."""
         return {name: one.default for name, one in self.attributes.items() if one.default}
+
+    @cached_property
+    def labels(self) -> list[tuple[str, str]]:
+        """The label and the name of each column and field that was made for a label."""
+        labels = ((label_of(column), column.name) for _, column in self.row.walk())
+        return [(label, name) for label, name in labels if label is not None]
 
     @cached_property
     def avro_with_meta(self) -> str:

@@ -1,12 +1,14 @@
 """Creating a table, and altering its columns and properties.
 
-Neither writes a data file, except to give the stored rows the default of a new column.
+Neither writes a data file, except to give the stored rows the default of a new column, or to give
+an untyped column its type.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -44,12 +46,14 @@ from hudi_flight_engine.metadata.indexes import check_requested_indexes
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.schema.attributes import AttributeChanges
 from hudi_flight_engine.schema.attributes_copy import copy_attributes, is_copy_stale
+from hudi_flight_engine.schema.columns import SchemaNode
 from hudi_flight_engine.schema.evolution import (
     alter_schema,
     columns_to_verify,
     refuse_rounding,
     rounding_changes,
 )
+from hudi_flight_engine.schema.labels import LabelIndex, has_labels, name_columns, record_labels
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
@@ -62,8 +66,11 @@ from hudi_flight_engine.timeline.table_properties import (
 )
 from hudi_flight_engine.write.column_rules import check_defaults
 from hudi_flight_engine.write.committer import CommitInfo, commit_plan
+from hudi_flight_engine.write.inference import choose_requested, plan_rewrite, with_types
 from hudi_flight_engine.write.plan import WritePlan, WriteTarget
 from hudi_flight_engine.write.row_level import plan_update
+
+_Value = TypeVar("_Value")
 
 
 def create_table(
@@ -104,7 +111,14 @@ def check_definition(
 ) -> tuple[TableConfig, TableSchema]:
     """Return the properties and the schema that a new table would have, or refuse it."""
     context.runtime.limits.check_schema(columns)
-    schema = TableSchema.from_arrow(columns, definition.name)
+    schema = TableSchema.from_arrow(name_columns(columns), definition.name)
+    index = LabelIndex(schema.row)
+    definition = replace(
+        definition,
+        key=list(map(index.name_path, definition.key)),
+        partition_by=list(map(index.name_path, definition.partition_by)),
+        ordering=list(map(index.name_path, definition.ordering)),
+    )
     for name in (*definition.key, *definition.partition_by, *definition.ordering):
         if not name or name != name.strip() or "," in name:
             raise InvalidRequestError(f'no column "{name}"; give several as a list')
@@ -155,6 +169,36 @@ class Alteration:
         defaults = self.attributes.defaults
         return {name: sql for name in self.add or () if (sql := defaults.get(name))}
 
+    def with_names(self, row: SchemaNode) -> "tuple[Alteration, pa.DataType]":
+        """Replace labels by their columns' names. Also returns the new columns, as a struct."""
+        add = self.add or {}
+        new = pa.schema([(name, kind) for name, kind in add.items() if "." not in name])
+        named = name_columns(new, row) if has_labels(new) else new
+        fields, index = dict(zip(new.names, named, strict=True)), LabelIndex(row)
+
+        def name(given: str) -> str:
+            return fields[given].name if given in fields else index.name_path(given)
+
+        def keys(mapping: Mapping[str, _Value] | None) -> dict[str, _Value]:
+            renamed = {name(given): value for given, value in (mapping or {}).items()}
+            if len(renamed) < len(mapping or {}):
+                raise InvalidRequestError("a column is given twice, by its label and by its name")
+            return renamed
+
+        old = self.attributes
+        change = replace(
+            self,
+            add=keys({**add, **{given: field.type for given, field in fields.items()}}),
+            drop=list(map(index.name_path, self.drop)),
+            rename=keys(self.rename),
+            retype=keys(self.retype),
+            move={given: after and name(after) for given, after in keys(self.move).items()},
+            attributes=AttributeChanges(
+                old.comment, keys(old.comments), keys(old.not_null), keys(old.defaults)
+            ),
+        )
+        return change, pa.struct(list(named))
+
 
 def alter_table(
     context: TableContext, change: Alteration, user: str | None, snapshot: Snapshot
@@ -162,8 +206,12 @@ def alter_table(
     """Try once to commit the new schema, and then store the properties. Returns warnings."""
     config = changed_config(snapshot.config, change.properties)
     Buckets.for_table(config)
+    change, added = change.with_names(snapshot.schema.row)
+    first_types = choose_requested(WriteTarget(context, snapshot), change.retype or {})
+    if first_types and change.fills:
+        raise InvalidRequestError("add the column with a default in a change of its own")
     schema = alter_schema(
-        snapshot.schema,
+        with_types(snapshot.schema, first_types),
         add=change.add,
         drop=change.drop,
         rename=change.rename,
@@ -173,7 +221,7 @@ def alter_table(
         allow_on_read=config.allows_schema_on_read,
         past=lambda: past_schemas(snapshot.state),
     )
-    schema = schema.changed_to(change.attributes.apply(schema.row))
+    schema = schema.changed_to(record_labels(change.attributes.apply(schema.row), None, added))
     check_requested_indexes(config, schema, change.properties)
     target = WriteTarget(context, snapshot, schema)
     if target.changes_schema:
@@ -181,7 +229,8 @@ def alter_table(
         _refuse_rounding(target)
         _check_conversions(target)
         _refuse_stored_nulls(target, change)
-        commit_plan(target, _plan_alteration(target, change), CommitInfo(users=[user]))
+        plan = plan_rewrite(snapshot) if first_types else _plan_alteration(target, change)
+        commit_plan(target, plan, CommitInfo(users=[user]))
     if change.properties:
         _store_properties(
             context, lambda now: changed_config(now.config, change.properties).properties

@@ -18,10 +18,12 @@ from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.spool import RowData
 from hudi_flight_engine.schema.columns import IS_DELETED
 from hudi_flight_engine.schema.evolution import ReconciledSchema
+from hudi_flight_engine.schema.labels import name_columns
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.write.coordinator import WriteCoordinator
 from hudi_flight_engine.write.definition import check_definition, update_attributes_copy
+from hudi_flight_engine.write.inference import with_names
 from hudi_flight_engine.write.request import WriteRequest, WriteRows
 
 
@@ -40,6 +42,7 @@ def replace_table(
 ) -> WriteResult:
     """Commit the request of an overwrite with `data`, under the schema of those rows."""
     config, schema = check_definition(context, definition, data.schema, properties)
+    data = with_names(data, name_columns(data.schema))
     change = _Replacement("overwrite_table", data, config=config, schema=schema)
     snapshot = read.plan.snapshot if read else None
     result = coordinator.write(replace(overwrite, change=change, read_snapshot=snapshot))

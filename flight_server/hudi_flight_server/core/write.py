@@ -42,7 +42,9 @@ from hudi_flight_engine.spi import (
     WriteRows,
     compute_fingerprint,
     dry_run_write,
+    name_columns,
     parse_type,
+    with_names,
 )
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.catalog import create_table_at
@@ -72,7 +74,9 @@ def put(session: Session, request: PutRequest, upload: Upload) -> dict[str, Any]
         create_with_first_rows(session, request, rows, new_table_settings)
     with session.writing(request.table) as table:
         if request.transaction is None:
-            return asdict(write_rows(table, request.operation, rows, request))
+            result = write_rows(table, request.operation, rows, request)
+            renames = describe_renames(rows.schema) if new_table_settings else ()
+            return asdict(replace(result, warnings=(*result.warnings, *renames)))
         part = table.stage(
             request.transaction,
             request.operation,
@@ -234,13 +238,20 @@ def create_with_first_rows(
     create_table_once(session, request, first_rows.schema, settings)
 
 
+def describe_renames(schema: pa.Schema) -> tuple[str, ...]:
+    """Return the warning, if any, that a new table has other names for some of these columns."""
+    pairs = zip(schema.names, name_columns(schema).names, strict=True)
+    renames = [f'"{label}" is named {name}' for label, name in pairs if label != name]
+    return (f"Hudi does not allow every name, so {', '.join(renames)}",) if renames else ()
+
+
 def check_first_rows(
     request: PutRequest, rows: RowData, settings: TableSettings, runtime: Runtime
 ) -> None:
     """Raise what writing the rows to a new table would, by a dry run in a scratch folder."""
     write = WriteRows(
         request.operation,
-        rows,
+        with_names(rows, name_columns(rows.schema)),
         request.partial,
         request.schema_strategy,
         request.drop_unknown_columns,

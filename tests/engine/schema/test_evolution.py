@@ -74,7 +74,6 @@ def test_merge_leaves_protected_columns_as_they_are():
         ("v int, v int", "twice"),
         ("V int", "only by case"),
         ("`a b` int", '"a b"'),
-        ("new void", "only nulls"),
         ("d decimal(20,2)", r"from decimal\(5,2\) to decimal\(20,2\) needs schema-on-read"),
     ],
 )

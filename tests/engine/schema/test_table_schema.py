@@ -63,7 +63,6 @@ def test_types_are_normalised(sent, stored):
         ("a int, A int", "only by case"),
         ("s struct<a int, a int>", '"s.a".*twice'),
         ("t time", "time of day"),
-        ("n array<void>", '"n.element".*only nulls'),
         ("m map<int,int>", "keys must be strings"),
         ("_hoodie_is_deleted string", "must be boolean"),
         ("_HOODIE_RECORD_KEY string", "reserves"),

@@ -5,7 +5,6 @@ Hudi can store, so `Order Date` becomes `order_date`.
 """
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from itertools import count
@@ -15,15 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.errors import did_you_mean
-from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, Array, child_types
+from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, Array, child_types, to_storable_name
 from hudi_flight_tools.ingest.errors import LoadError, quote_value
 from hudi_flight_tools.ingest.sources.files.input_files import Chunk, RawColumn
 
-_STORABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CAMEL_CASE = re.compile(r"[a-z][A-Z]")
-_TRANSLITERATIONS = str.maketrans(
-    {"ß": "ss", "æ": "ae", "œ": "oe", "ø": "o", "ł": "l", "đ": "d", "þ": "th", "%": " pct "}
-)
 
 
 class ColumnNamer:
@@ -52,7 +47,7 @@ class ColumnNamer:
         """Return a chunk's columns by name, without those that are left out of the load."""
         named: dict[str, RawColumn] = {}
         is_header, taken = chunk.format == "csv", set[str]()
-        self._own_names = {_to_storable_name(column.label).lower() for column in chunk.columns}
+        self._own_names = {to_storable_name(column.label).lower() for column in chunk.columns}
         for number, column in enumerate(chunk.columns, 1):
             name = self._name_label(column.label, is_header)
             if not name and _is_blank(column.values):
@@ -89,7 +84,7 @@ class ColumnNamer:
                 self.used_renames.add(renamed)
                 self._names[key] = self._renames[renamed]
             else:
-                name = _to_storable_name(label)
+                name = to_storable_name(label)
                 if is_header and not _CAMEL_CASE.search(name):  # other capitals are for show
                     name = name.lower()
                 self._names[key] = name and self._prefer_known_name(label, name)
@@ -167,13 +162,13 @@ def match_label(label: str, names: Collection[str]) -> str | None:
 
 def _list_spellings(label: str) -> list[tuple[int, str]]:
     """List the forms by which a label matches, the closest first, each with its rank."""
-    forms = _to_storable_name(label).lower(), fold_name(label)
+    forms = to_storable_name(label).lower(), fold_name(label)
     return [(rank, form) for rank, form in enumerate(forms) if form]
 
 
 def fold_name(label: str) -> str:
     """Drop case, spaces and punctuation, so that all the spellings of a name are equal."""
-    return _to_storable_name(label).lower().replace("_", "")
+    return to_storable_name(label).lower().replace("_", "")
 
 
 def rename_struct_fields(kind: pa.DataType, stored: pa.DataType) -> pa.DataType:
@@ -188,20 +183,10 @@ def rename_struct_fields(kind: pa.DataType, stored: pa.DataType) -> pa.DataType:
         return kind
     fields, names = [], LabelMatcher(known)
     for field in kind:
-        name = names.find(field.name) or _to_storable_name(field.name)
+        name = names.find(field.name) or to_storable_name(field.name)
         child = rename_struct_fields(field.type, known.get(name, pa.null()))
         fields.append(field.with_name(name).with_type(child))
     return pa.struct(fields)
-
-
-def _to_storable_name(label: str) -> str:
-    """Keep a valid name, and turn any other label into snake case. The result may be empty."""
-    if _STORABLE_NAME.fullmatch(label):
-        return label
-    letters = unicodedata.normalize("NFKD", label).lower().translate(_TRANSLITERATIONS)
-    words = re.findall(r"[^\W_]+", re.sub(r"[\u0300-\u036f]", "", letters))
-    name = re.sub(r"[^\x00-\x7f]", lambda letter: f"u{ord(letter[0]):04x}", "_".join(words))
-    return f"_{name}" if name[:1].isdigit() else name
 
 
 def _is_blank(values: Array) -> bool:
