@@ -92,7 +92,8 @@ from hudi_flight_engine.storage.clouds.connection import parse_uri
 from hudi_flight_engine.storage.locations import open_storage
 from hudi_flight_engine.storage.remote import RemoteStorage
 from hudi_flight_engine.timeline.times import MAX_CLOCK_SKEW
-from hudi_flight_engine.transaction import Transaction, TransactionRetries
+from hudi_flight_engine.transactions.manager import TransactionManager, WarehouseTransaction
+from hudi_flight_engine.transactions.snapshots import SnapshotsDisagreeError, SnapshotSet
 from hudi_flight_engine.write.column_rules import evaluate_default
 from hudi_flight_engine.write.coordinator import TransactionConflictError, dry_run_write
 from hudi_flight_engine.write.inference import find_untyped, with_names
@@ -124,6 +125,7 @@ from hudi_flight_engine.write.request import (
 )
 from hudi_flight_engine.write.row_level import CardinalityViolationError, row_ids
 from hudi_flight_engine.write.stream import check_stream
+from hudi_flight_engine.write.transaction import Transaction, TransactionRetries
 
 __all__ = [  # noqa: RUF022  # grouped by subject
     # Transactions and row actions, for SQL that changes rows
@@ -133,9 +135,13 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "MergeInto",
     "RowAction",
     "StaticOverwrite",
+    "SnapshotSet",
+    "SnapshotsDisagreeError",
     "Transaction",
     "TransactionConflictError",
+    "TransactionManager",
     "TransactionRetries",
+    "WarehouseTransaction",
     "reconcile_columns",
     "require_columns",
     "row_ids",

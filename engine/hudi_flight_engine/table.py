@@ -53,7 +53,6 @@ from hudi_flight_engine.storage.locations import Location, folder_name, open_sto
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.timeline.table_properties import read_properties
 from hudi_flight_engine.timeline.times import TimeLike
-from hudi_flight_engine.transaction import Transaction, TransactionRetries
 from hudi_flight_engine.write.append_spool import open_append_spool
 from hudi_flight_engine.write.compactor import CompactionResult
 from hudi_flight_engine.write.coordinator import (
@@ -83,6 +82,7 @@ from hudi_flight_engine.write.request import (
     WriteRows,
 )
 from hudi_flight_engine.write.stream import StreamResult, StreamWrite
+from hudi_flight_engine.write.transaction import Transaction, TransactionRetries
 
 Names = str | Sequence[str]
 _Result = TypeVar("_Result")
@@ -99,7 +99,8 @@ class Table:
     def __init__(self, storage: TableStorage, runtime: Runtime | None = None) -> None:
         """Use `open` or `create`."""
         self._context = TableContext(storage, runtime or _default_runtime())
-        self._writers = _Writers(self._context)
+        self.writers = TableWriters(self._context)
+        """For the engine's own use."""
         self._latest_reader = LatestReader(self._context.runtime)
         self._author = ANONYMOUS_AUTHOR
         if disk_cache_of(storage):
@@ -195,10 +196,7 @@ class Table:
         request = ScanRequest(
             query, as_of, start, end, columns, filter, limit, meta_fields, split, keys, keep_missing
         )
-        context = self._context
-        if query == "changes":
-            return open_changes(context.current(), request, context.runtime, context.current)
-        return open_read(self._latest_reader, request, context.runtime, context.current)
+        return self._open_scan(request)
 
     def get(
         self,
@@ -307,7 +305,7 @@ class Table:
         """
 
         def start(rows: WriteRows) -> Iterator[StreamResult]:
-            coordinator = self._writers.coordinator
+            coordinator = self.writers.coordinator
             stream = StreamWrite(self._context, coordinator, rows, writer_id, message, self._author)
             results = stream.run(batches)
             return chain(list(islice(results, 1)), results)
@@ -331,10 +329,7 @@ class Table:
         """
         all_options = cast(CommitOptions, options)
         request = WriteRequest.create(NoRows(), self._author, all_options, "derive", fingerprint)
-        context, coordinator = self._context, self._writers.coordinator
-        return Transaction(
-            context, coordinator, request, exclusive=exclusive, needed_bytes=needed_bytes
-        )
+        return self._begin(request, exclusive, needed_bytes)
 
     def write_derived(
         self,
@@ -371,7 +366,7 @@ class Table:
 
     def begin(self, transaction: str | None = None) -> str:
         """Open a staged transaction, and return its id."""
-        return self._writers.staging.begin(transaction)
+        return self.writers.staging.begin(transaction)
 
     def stage(
         self,
@@ -385,7 +380,7 @@ class Table:
         """Store rows for a later `commit`, from any process, and return the part's id."""
         with spool_stream(data, self._context.runtime.memory) as rows:
             change = WriteRows(operation, rows, partial, **options)
-            stage = self._writers.staging.stage
+            stage = self.writers.staging.stage
             return self._write_inferring(change, lambda named: stage(transaction, named))
 
     def commit(
@@ -402,11 +397,11 @@ class Table:
         options = CommitOptions(
             message=message, writer_id=writer_id, sequence=sequence, advance=advance
         )
-        return self._writers.staging.commit(transaction, _as_list(parts), options, self._author)
+        return self.writers.staging.commit(transaction, _as_list(parts), options, self._author)
 
     def abort(self, transaction: str) -> None:
         """End a staged transaction without a commit, and throw its parts away."""
-        self._writers.staging.abort(transaction)
+        self.writers.staging.abort(transaction)
 
     # Altering and undoing
 
@@ -461,7 +456,7 @@ class Table:
         from a `read` of this table, a write since then is a `TransactionConflictError`.
         """
         request = WriteRequest.for_rows("overwrite_table", data, False, self._author, options)
-        coordinator = self._writers.coordinator
+        coordinator = self.writers.coordinator
         return replace_table(
             self._context, coordinator, request, data, definition, properties, read
         )
@@ -471,7 +466,7 @@ class Table:
     ) -> WriteResult:
         """Make the rows what they were at that time, with one new commit. History stays."""
         return restore(
-            self._context, self._writers.coordinator, as_of, dry_run, options, self._author
+            self._context, self.writers.coordinator, as_of, dry_run, options, self._author
         )
 
     def clone(
@@ -502,18 +497,18 @@ class Table:
         if dry_run:
             return dry_run_erase(context, search)
         return erase(
-            context, self._writers.coordinator, search, options, (filter, keys), self._author
+            context, self.writers.coordinator, search, options, (filter, keys), self._author
         )
 
     # Table services
 
     def compact(self, *, wait: bool = True) -> CompactionResult:
         """Merge all logs into base files. Without `wait`, returns once that is planned."""
-        return self._writers.compactions.run() if wait else self._writers.compactions.start()
+        return self.writers.compactions.run() if wait else self.writers.compactions.start()
 
     def await_compaction(self) -> None:
         """Wait until no compaction runs. Raises the error of one that was not waited for."""
-        self._writers.compactions.wait()
+        self.writers.compactions.wait()
 
     def cluster(self, *, sort_by: Names = ()) -> ClusteringResult:
         """Put the rows of each partition's small file groups together, sorted if asked."""
@@ -559,12 +554,12 @@ class Table:
         """Let background services work on a table that another engine made, or stop them."""
         self.alter(properties={ADOPTED: "false" if undo else "true"})
         if not undo:
-            self._writers.scheduler.start()
+            self.writers.scheduler.start()
 
     def stop_maintenance(self) -> None:
         """Wait for this object's background work, and start no more, as before a drop."""
-        self._writers.scheduler.stop()
-        self._writers.compactions.stop()
+        self.writers.scheduler.stop()
+        self.writers.compactions.stop()
 
     def trim_caches(self) -> None:
         """Drop what the local disk holds of files that the latest snapshot does not have."""
@@ -578,7 +573,7 @@ class Table:
 
     def describe(self) -> Description:
         """Return the table's schema, settings, and the maintenance that is due."""
-        context, scheduler = self._context, self._writers.scheduler
+        context, scheduler = self._context, self.writers.scheduler
         memory, last_error = context.runtime.memory, scheduler.last_error
         return description.describe_table(
             context.storage, context.current, memory, last_error, scheduler.warnings
@@ -592,7 +587,7 @@ class Table:
         """Count the maintenance that is due, as of the last call and with no look at storage."""
         state = self._context.loader.last_seen
         found = description.count_backlog(Snapshot(state)) if state else {}
-        return found | {"failing_tables": int(self._writers.scheduler.last_error is not None)}
+        return found | {"failing_tables": int(self.writers.scheduler.last_error is not None)}
 
     def timeline(
         self, *, archived: bool = False, pending: bool = False, limit: int | None = None
@@ -629,7 +624,7 @@ class Table:
             request = WriteRequest.for_rows(operation, rows, partial, self._author, options)
             return self._write_inferring(
                 cast(WriteRows, request.change),
-                lambda named: self._writers.coordinator.write(replace(request, change=named)),
+                lambda named: self._submit(replace(request, change=named)),
             )
 
     def _write_inferring(self, rows: WriteRows, write: Callable[[WriteRows], _Result]) -> _Result:
@@ -645,28 +640,48 @@ class Table:
     def _name_rows(self, rows: WriteRows) -> WriteRows:
         if not has_labels(rows.data.schema):
             return rows
-        return name_rows(Snapshot(self._context.current()), rows)
+        return name_rows(self._snapshot(), rows)
 
     def _write_target(self) -> WriteTarget:
-        return WriteTarget(self._context, Snapshot(self._context.current()))
+        return WriteTarget(self._context, self._snapshot())
 
     def _write(
         self, change: TableChange, options: CommitOptions, *arguments: object
     ) -> WriteResult:
-        request = WriteRequest.create(change, self._author, options, *arguments)
-        return self._writers.coordinator.write(request)
+        return self._submit(WriteRequest.create(change, self._author, options, *arguments))
+
+    # A transaction's handle overrides these four.
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._context.current())
+
+    def _open_scan(self, request: ScanRequest) -> Scan:
+        runtime, refresh = self._context.runtime, self._context.current
+        if request.query == "changes":
+            return open_changes(refresh(), request, runtime, refresh)
+        return open_read(refresh(), request, runtime, refresh, self._latest_reader)
+
+    def _submit(self, request: WriteRequest) -> WriteResult:
+        return self.writers.coordinator.write(request)
+
+    def _begin(self, request: WriteRequest, exclusive: bool, needed_bytes: int) -> Transaction:
+        context, coordinator = self._context, self.writers.coordinator
+        return Transaction(
+            context, coordinator, request, exclusive=exclusive, needed_bytes=needed_bytes
+        )
 
 
-class _Writers:
+class TableWriters:
     """All that writes to one table in this process. A forked child gets its own."""
 
     def __init__(self, context: TableContext) -> None:
-        self._context = context
+        self.context = context
         init_per_process(self._start)
 
     def _start(self) -> None:
-        context, requests = self._context, IdempotencyLog(self._context)
-        queue, cleaner = WriteQueue(), FailedWriteCleaner(context, requests)
+        context, requests = self.context, IdempotencyLog(self.context)
+        self.queue = queue = WriteQueue()
+        self.cleaner = cleaner = FailedWriteCleaner(context, requests)
         self.scheduler = TableServiceScheduler(context, queue, cleaner)
         self.coordinator = WriteCoordinator(context, queue, requests, cleaner, self.scheduler)
         self.staging = StagedTransactions(context, self.coordinator)

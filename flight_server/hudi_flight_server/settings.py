@@ -230,6 +230,9 @@ class Settings:
     sql_timeout: float = _setting(
         600, _parse_seconds, "SECONDS", "The time that a SQL statement may run for."
     )
+    transaction_timeout: float = _setting(
+        3600, _parse_seconds, "SECONDS", "The time after which an idle transaction expires."
+    )
     shutdown_timeout: float = _setting(
         25, _parse_seconds, "SECONDS", "The time that calls get to end after SIGTERM."
     )

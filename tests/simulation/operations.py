@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import with_column
-from hudi_flight_engine.transaction import TransactionRetries
 from hudi_flight_engine.write.coordinator import TransactionConflictError
 from hudi_flight_engine.write.request import ACTION, ROW_IDENTITY, MergeInto, RowAction
+from hudi_flight_engine.write.transaction import TransactionRetries
 
 SCHEMA = pa.schema(
     {"id": pa.int64(), "p": pa.string(), "ts": pa.int64(), "v": pa.int64(), "note": pa.string()}

@@ -125,7 +125,7 @@ class Connection:
         for path in paths:
             self._write("create", path, lambda path=path: self._store.put_if(path, data, None))
 
-    def swap(self, path, data, tag):
+    def swap(self, path, data, tag, *, durable=False):
         return self._write("swap", path, lambda: self._store.put_if(path, data, tag))
 
     def replace(self, path, data):

@@ -79,14 +79,13 @@ def sweep(subject, fault, step=1):
     return position // step
 
 
-class _Folder:
+class Folder:
     """A folder of the bucket, through one server's connection."""
 
-    is_local = False
-    rewrite_seconds = 0
-
-    def __init__(self, bucket, uri):
+    def __init__(self, bucket, uri, *, is_local=False, rewrite=0):
         self.uri = uri
+        self.is_local = is_local
+        self.rewrite_seconds = rewrite
         self._bucket = bucket
         self._root = uri.removeprefix("s3://").partition("/")[2]
 
@@ -97,6 +96,12 @@ class _Folder:
 
     def check_safe_to_write(self):
         """It honours conditions."""
+
+    def ancestor(self, levels):
+        return Folder(self._bucket, self.uri.rsplit("/", levels)[0], is_local=self.is_local)
+
+    def sync(self, paths):
+        """Power cuts are not simulated."""
 
     def paths_under(self, folder):
         return [join_path(folder, path) for path in self._bucket.under(self._key(folder))]
@@ -143,7 +148,7 @@ class _Servers(World):
     @contextmanager
     def running(self, **options):
         def connect(uri, *_, **__):
-            return _Folder(self._buckets[uri.split("/")[2]], uri)
+            return Folder(self._buckets[uri.split("/")[2]], uri)
 
         with (
             super().running(**options),

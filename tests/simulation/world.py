@@ -110,11 +110,11 @@ class World:
     @contextmanager
     def _run_periodically(self, seconds, tick, _purpose):
         tasks = vars(self._own).setdefault("tasks", [])
-        tasks.append(_PeriodicTask(seconds, tick, self.scheduler.elapsed + seconds))
+        tasks.append(task := _PeriodicTask(seconds, tick, self.scheduler.elapsed + seconds))
         try:
             yield
         finally:
-            tasks.pop()
+            tasks.remove(task)
 
     def _run_due_tasks(self):
         """A paused server renews nothing. Overdue renewals and heartbeats run between requests."""

@@ -30,6 +30,7 @@ from hudi_flight_engine.commit.context import (
     true_time_metadata,
 )
 from hudi_flight_engine.commit.index_update import IndexUpdate
+from hudi_flight_engine.commit.intent import CommitIntent
 from hudi_flight_engine.commit.markers import (
     HEARTBEAT_SECONDS,
     Markers,
@@ -111,13 +112,15 @@ def begin_commit(
     *,
     name_files: FileNamer = lambda _: (),
     keeps_lock: bool = False,
+    time: str = "",
 ) -> Iterator[InflightCommit]:
     """Put an instant in flight, and keep its heartbeat going while the block writes its files.
 
     `work` is either the action of a new instant, such as "commit", or the instant of a pending
     service to resume. A new instant's requested file gets the contents `request`. The work was
     planned on the state `planned`, and its files will have the `schema`. Those that `name_files`
-    gives are marked at once. With `keeps_lock`, the lock is held until the block ends.
+    gives are marked at once. With `keeps_lock`, the lock is held until the block ends. A caller
+    that holds it already may give a `time`, which must be as late as `new_instant_time` gives.
 
     Raises `RetryableConflictError` if that plan no longer holds.
     """
@@ -136,7 +139,7 @@ def begin_commit(
 
             state = context.current_since_lock() if lock.commit_time else context.current()
             check_conflicts(planned, state, read_write_set)
-            instant = _choose_instant(context, state, work)
+            instant = _choose_instant(context, state, work, time or lock.commit_time)
             with context.buffering():
                 new_schema = schema if read_write_set.changes_schema else None
                 state, indexes = drop_unmaintained_indexes(context, state, new_schema)
@@ -159,9 +162,10 @@ def begin_commit(
         yield inflight
 
 
-def _choose_instant(context: TableContext, state: TableState, work: str | Instant) -> Instant:
+def _choose_instant(
+    context: TableContext, state: TableState, work: str | Instant, time: str
+) -> Instant:
     if isinstance(work, str):
-        time = context.lock.commit_time
         if time <= max(state.timeline.greatest_time, context.last_begun_time):
             time = new_instant_time(context, state)
         context.last_begun_time = time
@@ -200,7 +204,7 @@ class InflightCommit:
         self._unsynced: list[str] = []
         self._may_be_logged = False
         """Whether its intent may be in the lock file, so that any server may still apply it."""
-        self._is_committed = False
+        self.is_committed = False
 
     def begin(self, request: bytes | None, files: Iterable[NewFile]) -> None:
         """Write the heartbeat, the requested and inflight files, and markers. Needs the lock.
@@ -276,14 +280,35 @@ class InflightCommit:
         Raises `RetryableConflictError` if another writer got in first, and `OutcomeUnknownError`
         if storage failed so that we cannot tell whether the commit will take effect.
         """
-        context, schema = self._context, schema.stamped(self.time)
-        extra = {**metadata.extra, **schema.commit_metadata()}
-        if self.indexes:  # before the lock is taken, since this is slow
+        self.finish_files(metadata)
+        with self.committing(metadata, schema, check, superseded, now) as (intent, completed):
+            self._context.lock.log_commit(intent)  # the point of no return
+        return completed
+
+    def finish_files(self, metadata: CommitMetadata) -> None:
+        """Do the slow work of a commit, which needs no lock: encode the indexes, and sync."""
+        if self.indexes:
             self.indexes.encode(metadata)
             if self.indexes.has_checked_new_keys:
                 self._read_write_set = replace(self._read_write_set, partitions=None)
         self._finish_syncs()
 
+    @contextmanager
+    def committing(
+        self,
+        metadata: CommitMetadata,
+        schema: TableSchema,
+        check: Callable[[], None],
+        superseded: tuple[str, ...] = (),
+        now: TableState | None = None,
+    ) -> Iterator[tuple[CommitIntent, Instant]]:
+        """Take the lock, validate the commit, and yield its intent and its completed instant.
+
+        The block logs the intent, which is then applied. An error of the block is dropped if the
+        commit has taken effect all the same. `commit` explains the arguments.
+        """
+        context, schema = self._context, schema.stamped(self.time)
+        extra = {**metadata.extra, **schema.commit_metadata()}
         with context.lock.held(), context.lock.checking_lease_on_damage():
             now = now or context.current()
             check_conflicts(self._state, now, self._read_write_set)
@@ -305,19 +330,18 @@ class InflightCommit:
                     buffer.delete(superseded)
                     self._buffer_commit(buffer, now, completed, metadata, schema_history)
                     intent, self._may_be_logged = context.take_intent(now), True
-                    context.lock.log_commit(intent)  # the point of no return
+                    yield intent, completed
                     context.lock.apply(intent)  # here the commit becomes visible
             except Exception:
                 if not self._recover(metadata):
                     raise
-            self._is_committed = True
+            self.is_committed = True
 
             with log_failures("following up a commit"):
                 _update_counters(metadata)
                 now = context.loader.after_commit(completed, metadata)
                 context.watcher.wake()
                 maintain_metadata(context, now)
-        return completed
 
     def close(self) -> None:
         """Roll the instant back unless it was committed, and delete its markers and heartbeat.
@@ -326,7 +350,7 @@ class InflightCommit:
         """
         context, storage = self._context, self._storage
         self._syncer.shutdown(cancel_futures=True)
-        if self._is_committed:
+        if self.is_committed:
             run_soon(storage, self._delete_markers, f"tidying up after {self.time}")
             return
         context.abandoned_instants.add(self.time)
@@ -342,7 +366,7 @@ class InflightCommit:
     def _delete_markers(self) -> None:
         storage, abandoned = self._storage, self._context.abandoned_instants
         paths = [*self._markers.paths, *heartbeat_files(self.time, self._state.config)]
-        if storage.rewrite_seconds and self._is_committed:
+        if storage.rewrite_seconds and self.is_committed:
             paths.append(intent_file_path(self.time))
         try:
             storage.delete(paths)

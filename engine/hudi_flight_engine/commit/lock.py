@@ -12,6 +12,8 @@ On an object store every swap is a round trip, so a commit makes few. The swap t
 also reserves the instant time, and the one that releases it follows the reply. GCS allows only one
 write a second to a file. There the first swap names an intent file, and the holder logs its intent
 by creating that. The next holder creates the same file empty, and so fences a stalled one off.
+
+The intent of a commit over several tables holds only if its `Decision` says so.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from typing import Any
 
 from hudi_flight_engine.commit.clock_check import ClockCheck
 from hudi_flight_engine.commit.conflicts import RetryableConflictError
+from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.intent import CommitIntent
 from hudi_flight_engine.commit.markers import intent_file_path, own_write_path
 from hudi_flight_engine.errors import ConflictError, CorruptError, NotFoundError, StorageError
@@ -56,7 +59,7 @@ _RELEASE_DELAY_FACTOR = 1.2
 """A release waits a little longer than the store makes it, so that our next commit comes first."""
 
 _OUR_FIELDS = "hudiFlight"
-_INTENT_FILE_PREFIX = "@"
+_PATH_PREFIX = "@"
 _LEASE_FOR_SPARK_MS = 300_000
 """Spark cannot apply an intent, so it is kept out for much longer than our own servers."""
 _SPARK_CLOCK_DRIFT_MS = 500
@@ -198,10 +201,17 @@ class TableLock:
         finally:
             self._amend_record(commit_time="")  # so that no later intent is taken for this one
 
+    def log_prepared(self, intent: CommitIntent, decision: str) -> None:
+        """Like `log_intent`, for an intent that holds only if the decision at this path says so."""
+        self._drop_unused_intent_file()
+        self._amend_record(commit_time="")
+        if not self._update_record(self._new_deadline(), intent.encode(), decision=decision):
+            raise LeaseLostError
+
     def apply(self, intent: CommitIntent) -> None:
         """Write the files of a logged intent. Our next swap takes it out of the lock file."""
         intent.apply(self._storage, self._check_lease)
-        self._amend_record(intent="", intent_file="")
+        self._amend_record(intent="", intent_file="", decision="")
 
     def reacquire(self) -> None:
         """Take a lost lock again inside `held`, which settles any intent that is in the file."""
@@ -311,7 +321,9 @@ class TableLock:
     def _take(self, found: LockRecord, tag: str | None, choose_time: TimeChooser | None) -> bool:
         """Swap in a record of ours for one that is free, and keep the intent that it may have."""
         reserved = max(found.reserved_time, self.reserved_time)  # Spark drops it from the file
-        ours = LockRecord(self._owner, 0, found.intent, found.intent_file, reserved)
+        ours = LockRecord(
+            self._owner, 0, found.intent, found.intent_file, reserved, decision=found.decision
+        )
         if choose_time and not found.has_intent:
             time = choose_time(reserved)
             intent_file = intent_file_path(time) if self._storage.rewrite_seconds else ""
@@ -332,9 +344,12 @@ class TableLock:
                 intent = CommitIntent.parse(text)
             except ValueError as error:
                 raise _damaged_lock_file() from error
-            if intent.is_applicable(self._read_state().timeline):
+            if intent.is_applicable(self._read_state().timeline) and (
+                not record.decision
+                or Decision.from_reference(self._storage, record.decision).settle()
+            ):
                 intent.apply(self._storage, self._check_lease)
-        self._amend_record(intent="", intent_file="")
+        self._amend_record(intent="", intent_file="", decision="")
 
     def _seal_intent_file(self, path: str) -> str:
         """Create an intent file empty, so that no intent can follow; or return the one it has."""
@@ -382,17 +397,23 @@ class TableLock:
             self.abandon()
             self._storage.delete([LOCK_FILE])
 
-    def _update_record(self, until: int, intent: str = "", reserve: str = "") -> bool:
+    def _update_record(
+        self, until: int, intent: str = "", reserve: str = "", decision: str = ""
+    ) -> bool:
         """Replace our record; False if the lock was lost. An intent stays until it is applied."""
         with self._swap_mutex:
             old = self._record
             reserved = max(reserve, old.reserved_time)
-            record = replace(old, until=until, intent=intent or old.intent, reserved_time=reserved)
+            record = replace(old, until=until, reserved_time=reserved)
+            if intent:
+                record = replace(record, intent=intent, decision=decision)
             return self._tag is not None and self._swap(record, self._tag)
 
     def _swap(self, record: LockRecord, tag: str | None) -> bool:
         data = record.encode(self._runtime.clock(), self._runtime.new_uuid())
-        self._tag = swap_and_confirm(self._storage, LOCK_FILE, data, tag)
+        # A power cut may undo a commit that was not acknowledged, but not a part of one.
+        durable = bool(record.decision)
+        self._tag = swap_and_confirm(self._storage, LOCK_FILE, data, tag, durable=durable)
         self._record = record if self._tag else LockRecord(reserved_time=self.reserved_time)
         return self._tag is not None
 
@@ -407,8 +428,9 @@ class TableLock:
 class LockRecord:
     """The contents of the lock file.
 
-    In its JSON, `reserved_time` is stored as "floor", and `intent` or `intent_file` as "decision".
-    Release 0.1.0 takes the latter for damage, and so never writes over a commit that it cannot see.
+    In its JSON, `reserved_time` is stored as "floor". "decision" holds the `intent`, or the path of
+    the `intent_file` or of the `decision`, whose intent is then in "prepared". Release 0.1.0 takes
+    a path for damage, and so never writes over a commit that it cannot see.
     """
 
     owner: str = ""
@@ -426,6 +448,8 @@ class LockRecord:
     """Whether Spark has ever had the lock. Each holder passes this on to the next."""
     is_foreign: bool = False
     """Whether Hudi's own lock provider wrote it."""
+    decision: str = ""
+    """The path of the `Decision` on which `intent` depends, if other tables commit with it."""
 
     @property
     def has_intent(self) -> bool:
@@ -438,12 +462,14 @@ class LockRecord:
         try:
             fields = json.loads(data)
             if ours := fields.get(_OUR_FIELDS):
-                intent, _, intent_file = ours["decision"].partition(_INTENT_FILE_PREFIX)
+                intent, _, path = ours["decision"].partition(_PATH_PREFIX)
+                prepared = ours.get("prepared")
                 return cls(
                     fields["owner"],
                     int(ours["until"]),
-                    intent,
-                    intent_file,
+                    prepared or intent,
+                    intent_file="" if prepared else path,
+                    decision=path if prepared else "",
                     reserved_time=ours["floor"],
                     commit_time=ours.get("commit", ""),
                     has_met_spark=bool(ours.get("spark")),
@@ -455,14 +481,15 @@ class LockRecord:
 
     def encode(self, now: datetime, nonce: str) -> bytes:
         """Encode it as JSON. The nonce gives each write a new tag, and lets its writer spot it."""
+        path = self.intent_file or self.decision
         fields = {
             "expired": not self.until and not self.has_intent,
             "validUntil": epoch_ms(now) + _LEASE_FOR_SPARK_MS,
             "owner": self.owner,
             _OUR_FIELDS: {
                 "until": self.until,
-                "decision": self.intent
-                or (self.intent_file and _INTENT_FILE_PREFIX + self.intent_file),
+                "decision": _PATH_PREFIX + path if path else self.intent,
+                "prepared": self.decision and self.intent,
                 "floor": self.reserved_time,
                 "commit": self.commit_time,
                 "spark": self.has_met_spark,
@@ -478,7 +505,9 @@ def load_lock(storage: Storage) -> tuple[LockRecord, str | None]:
     return (LockRecord.parse(found.data), found.tag) if found else (LockRecord(), None)
 
 
-def swap_and_confirm(storage: Storage, path: str, data: bytes, tag: str | None) -> str | None:
+def swap_and_confirm(
+    storage: TableStorage, path: str, data: bytes, tag: str | None, *, durable: bool = False
+) -> str | None:
     """Swap the file of a lease. Returns the new tag, or None if another write came first.
 
     A failure may be only a lost reply, and a refusal may be of a request that was sent twice, so
@@ -487,7 +516,7 @@ def swap_and_confirm(storage: Storage, path: str, data: bytes, tag: str | None) 
     failure = StorageError(f"cannot write {path}: the store keeps refusing")
     for _ in range(_SWAP_ATTEMPTS):
         try:
-            if new_tag := storage.swap(path, data, tag):
+            if new_tag := storage.swap(path, data, tag, durable=durable):
                 return new_tag
         except StorageError as error:
             failure = error

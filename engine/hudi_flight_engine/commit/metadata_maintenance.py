@@ -82,7 +82,7 @@ def drop_unmaintained_indexes(
     indexes, folders = _find_maintained_indexes(state, schema)
     config = context.metadata.prepare(state.config, state.timeline, indexes.names, folders)
     if reason := indexes.unsupported_reason:
-        _log.warning("dropping the statistics of %s, given %s", config.name, reason)
+        _log.warning("dropping the statistics of %s: %s", config.name, reason)
     if not supported_indexes(config):
         indexes = MaintainedIndexes()
     return _with_config(state, config), indexes

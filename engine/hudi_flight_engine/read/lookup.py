@@ -57,11 +57,15 @@ _GETS_PER_BUDGET = 4
 
 
 def open_read(
-    latest: LatestReader, request: ScanRequest, runtime: Runtime, refresh: Callable[[], TableState]
+    state: TableState,
+    request: ScanRequest,
+    runtime: Runtime,
+    refresh: Callable[[], TableState],
+    latest: LatestReader | None = None,
 ) -> Scan:
-    """Plan a read of the newest state: a look-up if it names keys, and else as `open_scan` does."""
+    """Plan a read: a look-up if it names keys, and else as `open_scan` does."""
     # 1. Snapshot.
-    plan = bind_request(refresh(), request, runtime, latest)
+    plan = bind_request(state, request, runtime, latest)
 
     # 2. Keys: those of a `get`, or the only ones that the filter allows.
     if request.keys is None and not (request.query == "snapshot" and plan.key_filter):

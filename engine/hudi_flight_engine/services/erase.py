@@ -105,6 +105,7 @@ def erase(
         parts = _find_staged_parts(erasure)
         for transaction, part in parts:
             StagedFiles(context.storage).remove_part(transaction, part)
+        StagedFiles(context.storage).remove_workspaces()  # they may hold copies of the rows
         run_service(context, partial(erasure.remove_files, commit=written.requested_time))
         rebuild_indexes(context)
         on_failure.pop_all()

@@ -126,6 +126,12 @@ class TableStorage(Storage, Protocol):
     def output(self, path: str, *, durable: bool = True) -> AbstractContextManager[pa.NativeFile]:
         """As for any `Storage`, but the caller may choose to `sync` the file itself."""
 
+    def swap(self, path: str, data: bytes, tag: str | None, *, durable: bool = False) -> str | None:
+        """As for any `Storage`, but the caller may ask that the content survives a power cut."""
+
+    def ancestor(self, levels: int) -> TableStorage | None:
+        """Open the folder that lies so many levels above this one, if there is such a folder."""
+
     def create_copies(self, paths: Sequence[str], data: bytes) -> None:
         """Write the same small file atomically at each of these paths that has none yet.
 

@@ -189,9 +189,13 @@ class LocalStorage:
         with _reporting_failures("read", path):
             return LocalCasFile(self._path(path)).load()
 
-    def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
+    def swap(self, path: str, data: bytes, tag: str | None, *, durable: bool = False) -> str | None:
         with _reporting_failures("write", path):
-            return LocalCasFile(self._path(path)).swap(data, tag)
+            return LocalCasFile(self._path(path), durable=durable).swap(data, tag)
+
+    def ancestor(self, levels: int) -> LocalStorage | None:
+        parents = Path(self._root).resolve().parents
+        return LocalStorage(parents[levels - 1]) if levels <= len(parents) else None
 
     def _path(self, path: str) -> str:
         check_inside_table(path)
@@ -253,8 +257,10 @@ class LocalCasFile:
     Renaming that file is the swap: of all who know its name, exactly one succeeds.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, durable: bool = False) -> None:
+        """With `durable`, a content that replaces another survives a power cut."""
         self._folder = Path(_cas_folder(path))
+        self._durable = durable
 
     def load(self) -> TaggedBytes | None:
         for _ in range(_MAX_LISTINGS):  # a listing may miss a file that is being renamed
@@ -300,8 +306,12 @@ class LocalCasFile:
         try:
             with open(f"{folder}/{new}", "wb") as file:
                 file.write(data)
+            if self._durable:
+                _sync(f"{folder}/{new}")
             os.rename(f"{folder}/{_CURRENT_PREFIX}{old}", f"{folder}/{_CURRENT_PREFIX}{new}")
             unused = old
+            if self._durable:
+                _sync(folder)
         except FileNotFoundError:
             return False
         finally:

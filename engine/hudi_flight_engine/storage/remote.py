@@ -42,6 +42,7 @@ class RemoteStorage:
     ) -> None:
         store, self._root = parse_uri(uri, options or {})
         self._bucket = shared_bucket(store)
+        self._options = options
         self._single_writer = single_writer
         self.uri = uri.rstrip("/")
         self.rewrite_seconds = store.rewrite_seconds
@@ -49,9 +50,9 @@ class RemoteStorage:
     def check_safe_to_write(self) -> None:
         if not self._honours_conditions() and not self._single_writer:
             raise UnsupportedError(
-                "writing to a store that ignores conditional writes, where two writers could "
-                "lose each other's commits; if this process is the only writer, declare it with "
-                "--single-writer, or Runtime(single_writer=True)"
+                "this store ignores conditional writes, so two writers could lose each other's "
+                "commits; if this process is the only writer, declare it with --single-writer, or "
+                "Runtime(single_writer=True)"
             )
 
     def names(self, folder: str) -> list[str]:
@@ -137,10 +138,16 @@ class RemoteStorage:
             return self._run("read", path, self._bucket.get(self._key(path)))
         return None
 
-    def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
+    def swap(self, path: str, data: bytes, tag: str | None, *, durable: bool = False) -> str | None:
         must_emulate = self._single_writer and not self._honours_conditions()
         put = self._bucket.check_and_put if must_emulate else self._bucket.put_if
         return self._run("write", path, put(self._key(path), data, tag))
+
+    def ancestor(self, levels: int) -> "RemoteStorage | None":
+        if levels > len(self._root.split("/") if self._root else ()):
+            return None
+        uri = self.uri.rsplit("/", levels)[0]
+        return RemoteStorage(uri, self._options, single_writer=self._single_writer)
 
     def _honours_conditions(self) -> bool:
         # The probe lies inside the table, since the credentials may reach no further.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hudi_flight_engine.errors import CorruptError
@@ -27,6 +27,7 @@ _FINGERPRINTS = "hudi.flight.fingerprints"
 _FIRST = "hudi.flight.first"
 BY_ROW = "hudi.flight.by.row"
 """Set by a commit that may have changed one row of a duplicated key and left another."""
+_LINKS = "hudi.flight.linked.commits"
 
 _NO_PREVIOUS = "null"
 _SERVICE_OPERATIONS = ("COMPACT", "LOG_COMPACT", "CLUSTER", "INDEX")
@@ -73,9 +74,21 @@ class CommitMetadata:
         return {path for stat in self.stats for path in (stat.path, *stat.change_logs)}
 
     @property
+    def message(self) -> str | None:
+        return self.extra.get(MESSAGE)
+
+    @property
     def is_first(self) -> bool:
         """Whether it is known that the table has no earlier commit."""
         return _FIRST in self.extra
+
+    @cached_property
+    def linked_commits(self) -> dict[str, str]:
+        """For a commit over several tables: its requested time in each of them, by name."""
+        return dict(json.loads(self.extra.get(_LINKS, "{}")))
+
+    def with_linked_commits(self, times: Mapping[str, str]) -> CommitMetadata:
+        return replace(self, extra={**self.extra, _LINKS: json.dumps(times)})
 
     @cached_property
     def requests(self) -> dict[str, RequestOutcome]:

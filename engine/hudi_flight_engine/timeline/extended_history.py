@@ -14,7 +14,7 @@ A record is committed before its files are moved or deleted. `services.thinning`
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
@@ -186,8 +186,9 @@ class DataFileReader:
     second, even a read that races the move finds it.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, staged_paths: Mapping[str, str] | None = None) -> None:
         self._storage = storage
+        self._staged_paths = staged_paths or {}
         self.is_local = storage.is_local
 
     def read(self, path: str) -> bytes:
@@ -199,8 +200,9 @@ class DataFileReader:
     def open(self, path: str) -> pa.NativeFile:
         return self._in_either_place(self._storage.open, path)
 
-    @staticmethod
-    def _in_either_place(read: Callable[[str], Result], path: str) -> Result:
+    def _in_either_place(self, read: Callable[[str], Result], path: str) -> Result:
+        if path in self._staged_paths:
+            return read(self._staged_paths[path])
         with suppress(FileNotFoundError):
             return read(path)
         return read(moved_path(path))

@@ -146,6 +146,16 @@ class FileSystemView:
                     groups[name.file_id].add(name, size)
         return cls(partitions)
 
+    @classmethod
+    def from_slices(cls, partitions: Iterable[str], slices: Iterable[FileSlice]) -> FileSystemView:
+        """Build a view that has only the files of these slices."""
+        groups: dict[str, dict[str, FileGroup]] = {partition: {} for partition in partitions}
+        for one in slices:
+            bases = {one.base.name: one.base} if one.base else {}
+            logs = {log.name: log for log in one.logs}
+            groups[one.partition][one.file_id] = FileGroup(*one.group, bases, logs)
+        return cls(groups)
+
     def in_partition(self, partition: str) -> list[AnyFile]:
         """All files of a partition, of every version."""
         return [file for one in self.partitions.get(partition, {}).values() for file in one.files]
@@ -171,7 +181,10 @@ class FileSystemView:
                         name, stat.size, time, stat.previous
                     )
                 elif not stat.name.endswith(".cdc"):
-                    raise UnsupportedError(f"the kind of data file of {stat.path}")
+                    raise UnsupportedError(
+                        f"a commit names {stat.path}, which is a kind of data file that is not "
+                        "known here; read this table with Spark"
+                    )
             for partition, file_ids in (commit.replaced or {}).items():
                 for file_id in file_ids:
                     copy_group(partition, file_id).replaced_by += (time,)

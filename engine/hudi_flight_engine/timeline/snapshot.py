@@ -109,7 +109,7 @@ class Snapshot:
     def __init__(self, state: TableState, instant_range: InstantRange | None = None) -> None:
         self.state = state
         self.config = state.config
-        self.storage = DataFileReader(state.storage)
+        self.storage = DataFileReader(state.storage, state.staged_paths)
         """What to read the snapshot's data files through."""
         self.disk_cache = disk_cache_of(state.storage)
         self.instant_range = instant_range or InstantRange()

@@ -8,7 +8,7 @@ back begins at a file manifest, or else lists the folders.
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from hudi_flight_engine.config.table_config import CREATED_HERE, TableConfig
@@ -81,6 +81,8 @@ class TableState:
     """The table's identity in cache keys. One that is dropped and made again gets a new one."""
     sequence_finder: SequenceFinder
     zone_finder: ZoneFinder
+    staged_paths: Mapping[str, str] = field(default_factory=dict)
+    """In a transaction's workspace: where its own data files lie, by their paths in the table."""
 
     @property
     def timeline(self) -> ActiveTimeline:

@@ -1,24 +1,26 @@
 """Carrying out the plan of a write: its instant, its data files, and its commit.
 
-Every write ends in `commit_plan`, which does all of that. The protocol that makes the commit atomic
-is in the `commit` package.
+Every write ends in `commit_plan`, which does all of that. `commit_plans` does it for several tables
+at once. The protocol that makes a commit atomic is in the `commit` package.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 
 from hudi_flight_engine.commit.conflicts import ReadWriteSet, RetryableConflictError
-from hudi_flight_engine.commit.context import TableContext
+from hudi_flight_engine.commit.context import TableContext, new_instant_time
+from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.commit.idempotency import record_no_op_requests
-from hudi_flight_engine.commit.inflight import InflightCommit, begin_commit
+from hudi_flight_engine.commit.inflight import InflightCommit, OutcomeUnknownError, begin_commit
+from hudi_flight_engine.commit.lock import LeaseLostError
 from hudi_flight_engine.config.table_config import MIB
-from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.errors import InvalidRequestError, StorageError
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.format.file_names import PARTITION_MARKER
-from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
+from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair, log_failures
 from hudi_flight_engine.storage.base import Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import (
     BY_ROW,
@@ -31,7 +33,8 @@ from hudi_flight_engine.timeline.commit_metadata import (
 from hudi_flight_engine.timeline.history import Sequences
 from hudi_flight_engine.timeline.instants import COMMIT, DELTA_COMMIT, REPLACE_COMMIT, Instant
 from hudi_flight_engine.timeline.state import TableState
-from hudi_flight_engine.write.handles import WriteHandle, name_data_files
+from hudi_flight_engine.timeline.times import MAX_CLOCK_SKEW, wall_time
+from hudi_flight_engine.write.handles import FileSink, WriteHandle, name_data_files
 from hudi_flight_engine.write.partitioner import assign_new_rows
 from hudi_flight_engine.write.plan import FileGroupEdit, WritePlan, WriteTarget
 
@@ -57,6 +60,17 @@ class CommitInfo:
     """Whether the rows were worked out from the table, so that any other write is a conflict."""
 
 
+@dataclass(frozen=True)
+class TablePlan:
+    """One table's part in a commit over several. Its plan has been through `assign_new_rows`."""
+
+    name: str
+    target: WriteTarget
+    plan: WritePlan
+    info: CommitInfo
+    check: Callable[[], None]
+
+
 class CompactionPendingError(RetryableConflictError):
     """A file group must be rewritten, which has to wait for its planned compaction."""
 
@@ -69,23 +83,74 @@ def commit_plan(
     `check` runs under the table's lock, just before the commit.
     """
     plan = assign_new_rows(target, plan)
-    if _is_no_op(target, plan, info):
+    if is_no_op(target, plan, info):
         _record_no_op(target, plan, info)
         return None
-    if not _changes_table(target, plan):  # only a sequence moves, which needs no replace commit
-        operation = plan.operation if plan.replaced is None else "INSERT"
-        plan = WritePlan(operation, (), plan.counts, reads=plan.reads)
-    with _begin_write(target, plan, info) as inflight, closing(target.written_keys):
-        _restore_lost_markers(target.context, plan, inflight.time)
+    plan = _without_needless_replace(target, plan)
+    with _begin_write(target, plan, info, keeps_lock=_is_small(plan)) as inflight:
         stats, now = _write_and_reload(target, inflight, plan)
-        metadata = _build_commit_metadata(target, plan, info, stats)
+        metadata = build_commit_metadata(target, plan, info, stats)
         # Nothing is visible before this call, and without it the files are removed.
         completed = inflight.commit(metadata, target.schema, check=check, now=now)
         target.written_keys.add_to_index()
         return completed
 
 
-def _is_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> bool:
+def commit_plans(parts: Sequence[TablePlan], decision: Decision) -> None:
+    """Write the files of plans for several tables of a warehouse, and commit all of them or none.
+
+    They must come sorted by name. Everyone takes the locks in that order, so none can deadlock.
+    """
+    plans = [_without_needless_replace(part.target, part.plan) for part in parts]
+    with ExitStack() as cleanup:
+        # 1. Begin an instant in each table.
+        with ExitStack() as beginning:
+            keeps_locks = _is_small(*plans)
+            for part in parts:
+                holding = part.target.context.lock.held(verify_on_exit=not keeps_locks)
+                (cleanup if keeps_locks else beginning).enter_context(holding)
+            time = _choose_shared_time([part.target.context for part in parts])
+            inflights = [
+                cleanup.enter_context(_begin_write(part.target, plan, part.info, time=time))
+                for part, plan in zip(parts, plans, strict=True)
+            ]
+
+        # 2. Write the files. Each commit names the others, so that a query can see all or none.
+        times = {part.name: one.time for part, one in zip(parts, inflights, strict=True)}
+        written = []
+        for part, plan, inflight in zip(parts, plans, inflights, strict=True):
+            stats = write_file_groups(part.target, inflight, plan.edits)
+            metadata = build_commit_metadata(part.target, plan, part.info, stats)
+            written.append((part, inflight, metadata.with_linked_commits(times)))
+            inflight.finish_files(metadata)
+
+        # 3. Prepare each commit under its table's lock, and decide. Leaving the block applies them.
+        with ExitStack() as prepared:
+            for part, inflight, metadata in written:
+                committing = inflight.committing(metadata, part.target.schema, part.check)
+                intent, _ = prepared.enter_context(committing)
+                context = part.target.context
+                context.lock.log_prepared(intent, decision.reference_from(context.storage))
+            if not decision.commit(list(times)):  # the point of no return
+                raise LeaseLostError
+        if not all(inflight.is_committed for inflight in inflights):
+            raise OutcomeUnknownError(StorageError("a table has yet to apply its commit"))
+        for part in parts:
+            part.target.written_keys.add_to_index()
+    with log_failures("deleting the decision of a commit"):
+        decision.delete()
+
+
+def _choose_shared_time(contexts: Sequence[TableContext]) -> str:
+    """Choose one instant time for all tables, so that no time travel sees a part of the commit.
+
+    There is none if their timelines are in different zones, as those of other engines may be.
+    """
+    times = [new_instant_time(context, context.current()) for context in contexts]
+    return max(times) if wall_time(max(times)) - wall_time(min(times)) < MAX_CLOCK_SKEW else ""
+
+
+def is_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> bool:
     """Whether a write changes no row, column or writer sequence, and so makes no commit."""
     if _changes_table(target, plan):
         return False
@@ -100,9 +165,22 @@ def _record_no_op(target: WriteTarget, plan: WritePlan, info: CommitInfo) -> Non
         record_no_op_requests(target.context, target.snapshot.state, read_write_set, info.requests)
 
 
+def _without_needless_replace(target: WriteTarget, plan: WritePlan) -> WritePlan:
+    """A write that only moves a sequence needs no replace commit."""
+    if _changes_table(target, plan):
+        return plan
+    operation = plan.operation if plan.replaced is None else "INSERT"
+    return WritePlan(operation, (), plan.counts, reads=plan.reads)
+
+
 @contextmanager
 def _begin_write(
-    target: WriteTarget, plan: WritePlan, info: CommitInfo
+    target: WriteTarget,
+    plan: WritePlan,
+    info: CommitInfo,
+    *,
+    keeps_lock: bool = False,
+    time: str = "",
 ) -> Iterator[InflightCommit]:
     """Put an inflight instant on the timeline. It is undone unless the block commits it."""
     _check_no_pending_service(target, plan)
@@ -114,7 +192,7 @@ def _begin_write(
 
     context, state = target.context, target.snapshot.state
     read_write_set = _build_read_write_set(target, plan, info)
-    with begin_commit(
+    beginning = begin_commit(
         context,
         state,
         action,
@@ -122,17 +200,20 @@ def _begin_write(
         target.schema,
         request,
         name_files=partial(name_data_files, target, plan.edits),
-        keeps_lock=_is_small(plan),
-    ) as inflight:
+        keeps_lock=keeps_lock,
+        time=time,
+    )
+    with beginning as inflight, closing(target.written_keys):
         if inflight.indexes:
             removes_keys = bool(plan.replaced) or any(edit.may_remove for edit in plan.edits)
             inflight.indexes.removes_keys = removes_keys
             inflight.indexes.track_replaced_slices(plan.replaced or ())
+        _restore_lost_markers(context, plan, inflight.time)
         yield inflight
 
 
-def _is_small(plan: WritePlan) -> bool:
-    return sum(edit.size for edit in plan.edits) < _SMALL_WRITE_BYTES
+def _is_small(*plans: WritePlan) -> bool:
+    return sum(edit.size for plan in plans for edit in plan.edits) < _SMALL_WRITE_BYTES
 
 
 def _write_and_reload(
@@ -158,14 +239,20 @@ def write_file_groups(
     *,
     background: bool = False,
 ) -> list[WriteStat]:
-    """Run a write handle for each edit, in parallel, and return what each one wrote."""
+    """Write the files of a commit's edits, in any new partitions, and return what was written."""
     new = {edit.partition for edit in edits} - target.snapshot.state.files.partitions.keys()
-    memory, storage = target.runtime.memory, target.context.storage
     _add_partitions(target.context, new, inflight.time)
     inflight.mark(name_data_files(target, edits, inflight))
+    return run_write_handles(target, inflight, edits, background=background)
 
+
+def run_write_handles(
+    target: WriteTarget, sink: FileSink, edits: Sequence[FileGroupEdit], *, background: bool = False
+) -> list[WriteStat]:
+    """Run a write handle for each edit, in parallel, and return what each one wrote."""
+    memory, storage = target.runtime.memory, target.context.storage
     handles: Iterable[WriteHandle]
-    handles = (WriteHandle(target, inflight, edit, number) for number, edit in enumerate(edits))
+    handles = (WriteHandle(target, sink, edit, number) for number, edit in enumerate(edits))
     inline = storage.is_local and sum(edit.size for edit in edits) < _INLINE_BYTES
     with memory.reserve_once(memory.working_bytes if edits else 0):
         if inline and len(edits) <= _MAX_PREPARED_FILES:
@@ -182,7 +269,7 @@ def write_file_groups(
         return list(written)
 
 
-def _build_commit_metadata(
+def build_commit_metadata(
     target: WriteTarget, plan: WritePlan, info: CommitInfo, stats: list[WriteStat]
 ) -> CommitMetadata:
     """Build the content of the completed instant."""

@@ -257,7 +257,7 @@ def dry_run_write(location: Location, rows: WriteRows, runtime: Runtime) -> None
         target = reconcile_schema(context, Snapshot(context.current()), request)
         is_checked = isinstance(rows.data, AppendSpool) and rows.data.plan(target)
         if not is_checked:
-            _plan_change(target, rows)
+            plan_change(target, rows)
 
 
 def _check_preconditions(request: WriteRequest, snapshot: Snapshot) -> None:
@@ -288,18 +288,19 @@ def _plan_and_commit(
     if group.batches:
         plan = plan_insert(target, *group.batches)
     else:
-        plan = _plan_change(target, group.leader.change)
+        plan = plan_change(target, group.leader.change)
     info = group.describe_commit(target, plan)
     return group.results(commit_plan(target, plan, info, group.before_commit))
 
 
-def _plan_change(target: WriteTarget, change: TableChange) -> WritePlan:
+def plan_change(target: WriteTarget, change: TableChange) -> WritePlan:
+    """Plan one change by itself."""
     match change:
         case WriteRows(operation="append"):
             return plan_append(target, change)
         case WriteRows(operation="overwrite" | "overwrite_table") | StaticOverwrite():
             return plan_overwrite(target, change)
-        case WriteRows() | DeleteByKey():  # only in a dry run; the real one is `upsert`
+        case WriteRows() | DeleteByKey():  # for a dry run or a workspace; commits use `upsert`
             columns = change.partial_columns(target) if isinstance(change, WriteRows) else None
             plans = (plan_upsert(target, batch, columns) for batch in precombine(target, change))
             return combine_plans("UPSERT", plans, target.runtime)

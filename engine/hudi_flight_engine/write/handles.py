@@ -8,10 +8,11 @@ the changes of new file groups and of log files by itself.
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +29,7 @@ from hudi_flight_engine.arrow.arrays import (
     take,
 )
 from hudi_flight_engine.arrow.binary import numbered_strings
-from hudi_flight_engine.commit.inflight import InflightCommit
+from hudi_flight_engine.commit.index_update import IndexUpdate
 from hudi_flight_engine.commit.markers import NewFile
 from hudi_flight_engine.config.table_config import MIB, bloom_settings
 from hudi_flight_engine.errors import UnsupportedError
@@ -79,12 +80,24 @@ _CDC_COLUMNS = {
 }
 
 
+class FileSink(Protocol):
+    """What takes the files of a write: an `InflightCommit`, which see, or a private workspace."""
+
+    time: str
+    token: str
+    indexes: IndexUpdate | None
+
+    def output(
+        self, partition: str, name: BaseName | LogName | str
+    ) -> AbstractContextManager[pa.NativeFile]: ...
+
+
 @dataclass
 class WriteHandle:
     """Writes the one data file of an edit, and tells the indexes of its rows and keys."""
 
     target: WriteTarget
-    inflight: InflightCommit
+    sink: FileSink
     edit: FileGroupEdit
     number: int
     """Its position among the commit's edits, which keeps sequence numbers apart."""
@@ -99,7 +112,7 @@ class WriteHandle:
     _num_rows: int = 0
 
     def __post_init__(self) -> None:
-        self._name = _name_data_file(self.target, self.edit, self.inflight)
+        self._name = _name_data_file(self.target, self.edit, self.sink)
 
     @staticmethod
     def prepare_together(handles: Sequence["WriteHandle"]) -> None:
@@ -119,7 +132,7 @@ class WriteHandle:
     def write(self) -> WriteStat:
         """Write the file, and return its entry for the commit metadata."""
         edit = self.edit
-        with self.inflight.output(edit.partition, self._name) as file:
+        with self.sink.output(edit.partition, self._name) as file:
             if self._content is None:
                 self._encode(file)
             else:
@@ -132,7 +145,7 @@ class WriteHandle:
     def _gather_rows(self) -> Iterable[pa.Table]:
         """Return the rows of the file, with their meta columns. They are loaded lazily."""
         edit, name = self.edit, self._name
-        if self.inflight.indexes:
+        if self.sink.indexes:
             for removals in edit.removals:
                 self._record_key_event(removals[KEY], KeyEvent.REMOVED)
         if isinstance(name, LogName):
@@ -165,9 +178,7 @@ class WriteHandle:
         before = pa.concat_tables(
             [self.target.reader.full_schema.empty_table(), *self._outdated_rows]
         )
-        return replace(
-            stat, change_logs=_write_change_log(self.target, self.inflight, edit, before)
-        )
+        return replace(stat, change_logs=_write_change_log(self.target, self.sink, edit, before))
 
     def _build_log_stat(self, current: FileSlice, size: int) -> WriteStat:
         edit, is_compacting = self.edit, current.group in self.target.pending.compactions
@@ -210,7 +221,7 @@ class WriteHandle:
     def _build_header(
         self, current: FileSlice, kind: BlockType, positions: Indices | None
     ) -> dict[Header, str]:
-        time = self.inflight.time
+        time = self.sink.time
         header = {Header.INSTANT: time, Header.SCHEMA: self.target.schema.avro_with_meta}
         if positions is not None:
             header |= positions_header(self.target.reader, current, kind, time, positions)
@@ -247,7 +258,7 @@ class WriteHandle:
             self._num_outdated += int(outdated.sum())
             if self._captures_changes and outdated.any():
                 self._outdated_rows.append(filter_rows(rows, outdated))
-            if self.edit.outdated and self.inflight.indexes:
+            if self.edit.outdated and self.sink.indexes:
                 self._record_key_event(
                     rows[RECORD_KEY].filter(pa.array(outdated)), KeyEvent.REMOVED
                 )
@@ -264,7 +275,7 @@ class WriteHandle:
 
     def _stamp_new_rows(self, *, keep_positions: bool = False) -> Iterator[pa.Table]:
         """Yield the updated and inserted rows, with their meta columns."""
-        time, first = self.inflight.time, 0
+        time, first = self.sink.time, 0
         own_names = self.target.schema.arrow.names
         for rows in self.edit.updates + self.edit.inserts:
             count = rows.num_rows
@@ -286,20 +297,20 @@ class WriteHandle:
             first += count
 
     def _collect_statistics(self, tables: Iterable[pa.Table]) -> Iterable[pa.Table]:
-        name, indexes = self._name, self.inflight.indexes
+        name, indexes = self._name, self.sink.indexes
         if not indexes:
             return tables
         constants = self._constants(str(name) if isinstance(name, BaseName) else name.file_id)
         return indexes.track_ranges((self.edit.partition, str(name)), constants, tables)
 
     def _record_key_event(self, keys: AnyArray, event: KeyEvent) -> None:
-        if self.inflight.indexes:
-            self.inflight.indexes.track_keys(keys, event, self.edit.group)
+        if self.sink.indexes:
+            self.sink.indexes.track_keys(keys, event, self.edit.group)
 
     def _constants(self, file_name: str) -> dict[str, str]:
         """The columns that have one value in the whole file."""
         location = location_columns(self.edit.partition, file_name)
-        return location if self._keeps_rows else location | {COMMIT_TIME: self.inflight.time}
+        return location if self._keeps_rows else location | {COMMIT_TIME: self.sink.time}
 
     @property
     def _written_schema(self) -> pa.Schema:
@@ -330,18 +341,16 @@ class WriteHandle:
 
 
 def name_data_files(
-    target: WriteTarget, edits: Iterable[FileGroupEdit], inflight: InflightCommit
+    target: WriteTarget, edits: Iterable[FileGroupEdit], sink: FileSink
 ) -> Iterator[NewFile]:
     """Yield the files that the handles of these edits will write, apart from change logs."""
-    return ((edit.partition, _name_data_file(target, edit, inflight)) for edit in edits)
+    return ((edit.partition, _name_data_file(target, edit, sink)) for edit in edits)
 
 
-def _name_data_file(
-    target: WriteTarget, edit: FileGroupEdit, inflight: InflightCommit
-) -> BaseName | LogName:
-    current, time = edit.current, inflight.time
+def _name_data_file(target: WriteTarget, edit: FileGroupEdit, sink: FileSink) -> BaseName | LogName:
+    current, time = edit.current, sink.time
     if current is None or edit.rewrite:
-        return BaseName(edit.file_id, time, inflight.token)
+        return BaseName(edit.file_id, time, sink.token)
     if target.config.version > 6:
         return LogName(current.file_id, time)
     version = 1 + max((log.version for log in _list_earlier_logs(target, current)), default=0)
@@ -358,7 +367,9 @@ def _list_earlier_logs(target: WriteTarget, current: FileSlice) -> list[LogName]
 
 def _base_instant(target: WriteTarget, current: FileSlice) -> str:
     """The base instant of the slice that a new log joins: that of a pending compaction, if any."""
-    return target.pending.compactions.get(current.group) or current.base_instant
+    since = target.pending.compactions.get(current.group) or current.base_instant
+    # A workspace does not know of a compaction that was pending at its snapshot and is done now.
+    return max(since, current.files[-1].name.instant) if target.config.version == 6 else since
 
 
 def write_parquet_rows(
@@ -406,7 +417,7 @@ def match_changed_keys(edit: FileGroupEdit) -> Callable[[pa.Table], Mask]:
 
 
 def _write_change_log(
-    target: WriteTarget, inflight: InflightCommit, edit: FileGroupEdit, outdated: pa.Table
+    target: WriteTarget, sink: FileSink, edit: FileGroupEdit, outdated: pa.Table
 ) -> dict[str, int]:
     """Log a rewrite that left the `outdated` rows out. Returns the path and size of the log."""
     mode = target.config.text(_CDC_MODE, "DATA_BEFORE_AFTER").upper()
@@ -414,19 +425,19 @@ def _write_change_log(
         raise UnsupportedError(f"{_CDC_MODE}={mode}")
     if edit.current and not _can_spark_complete_log(mode, edit.current, outdated):
         raise UnsupportedError(f"this write with {_CDC_MODE}={mode}; compact the table first")
-    changes = _build_change_rows(target.schema, edit, outdated, inflight.time).select(
+    changes = _build_change_rows(target.schema, edit, outdated, sink.time).select(
         _CDC_COLUMNS[mode]
     )
     content = pa.BufferOutputStream()
     pq.write_table(changes, content, store_schema=False)
     header = {
-        Header.INSTANT: inflight.time,
+        Header.INSTANT: sink.time,
         Header.SCHEMA: _change_log_schema(target.schema, _CDC_COLUMNS[mode]),
     }
     block = frame_block(BlockType.PARQUET, header, memoryview(content.getvalue()))
 
-    name = f"{LogName(edit.file_id, inflight.time)}.cdc"
-    with inflight.output(edit.partition, name) as file:
+    name = f"{LogName(edit.file_id, sink.time)}.cdc"
+    with sink.output(edit.partition, name) as file:
         file.write(block)
     return {join_path(edit.partition, name): len(block)}
 

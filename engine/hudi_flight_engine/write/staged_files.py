@@ -2,6 +2,8 @@
 
 Each transaction has a folder. It is open while that holds a deadline which has not passed. Each of
 its parts is an Arrow IPC file, with the options of the write in the metadata of its schema.
+
+The workspace of a transaction with several statements is such a folder too, with data files in it.
 """
 
 import json
@@ -12,6 +14,7 @@ from datetime import datetime
 from itertools import chain
 
 import pyarrow as pa
+import xxhash
 
 from hudi_flight_engine.arrow.arrays import split_by_bytes
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, as_corrupt
@@ -23,6 +26,7 @@ from hudi_flight_engine.write.request import WriteRows
 _FOLDER = ".hoodie/.flight/staged"
 _DEADLINE = "deadline"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_WORKSPACE_PREFIX = "workspace."
 _OPTIONS = b"hudi.flight.options"
 _DAMAGE_ERRORS = (KeyError, OSError, TypeError, ValueError)
 
@@ -53,11 +57,17 @@ class StagedFiles:
     def remove(self, transaction: str) -> None:
         self._storage.delete_folder(_path(transaction))
 
+    def remove_workspaces(self) -> None:
+        for name in self._storage.names(_FOLDER):
+            if name.startswith(_WORKSPACE_PREFIX):
+                self.close(name)
+                self.remove(name)
+
     def remove_expired(self, now: datetime) -> None:
         for transaction in filter(_NAME.fullmatch, self._storage.names(_FOLDER)):
             path = _path(transaction, _DEADLINE)
-            is_being_opened = not self._storage.modified(path) and not self._list_part_files(
-                transaction
+            is_being_opened = not self._storage.modified(path) and all(
+                name.startswith(".") for name in self._storage.names(_path(transaction))
             )
             if not is_being_opened and not self.is_open(transaction, now):
                 self.remove(transaction)
@@ -119,6 +129,15 @@ class StagedFiles:
 
     def _list_part_files(self, transaction: str) -> list[str]:
         return [name for name in self._storage.names(_path(transaction)) if name.endswith(".arrow")]
+
+
+def workspace_name(nonce: str) -> str:
+    return _WORKSPACE_PREFIX + nonce
+
+
+def workspace_file_path(workspace: str, partition: str, name: str) -> str:
+    """Return where a workspace keeps a data file. File ids repeat from partition to partition."""
+    return _path(workspace, f"{xxhash.xxh3_64_hexdigest(partition.encode())}-{name}")
 
 
 def not_open_error(transaction: str) -> NotFoundError:

@@ -32,6 +32,7 @@ from hudi_flight_engine.spi import (
     PROPERTIES_FILE,
     TRIM_SECONDS,
     Author,
+    TransactionManager,
     cache_location,
     clear_location,
     log_failures,
@@ -54,6 +55,7 @@ from hudi_flight_server.settings import Settings
 
 _TIME_FOR_EARLIER_READS = timedelta(minutes=10)
 """How long after a swap the reads that were planned before it still get the old table."""
+_TIDY_SECONDS = 60
 
 
 class NoSuchTableError(NotFoundError):
@@ -103,6 +105,10 @@ class Catalog:
         self._table_locks: WeakValueDictionary[str, _ReadWriteLock] = WeakValueDictionary()
         """Writes share a table's lock. Creating, renaming and dropping it take it exclusively."""
         self._table_locks_lock = Lock()
+        timeout = timedelta(seconds=settings.transaction_timeout)
+        self.transactions = TransactionManager(
+            self._warehouse.storage(""), runtime, self.find_table, timeout
+        )
 
     def names(self) -> set[str]:
         return {*self._mounts, *self._warehouse.names()}
@@ -132,6 +138,11 @@ class Catalog:
             return table
         table = Table.open(location, storage_options=self._options, runtime=self.runtime)
         return self._open.setdefault(location, table)
+
+    def find_table(self, name: str) -> Table | None:
+        """Open the table of this name, if storage has one now."""
+        location = self._find_in_storage(name)
+        return self.open(location) if location else None
 
     def open_tables(self) -> list[Table]:
         return list(self._open.copy().values())
@@ -308,6 +319,12 @@ class Catalog:
             for move in moves
             if move and move.operation in ("rename", "restore")
         )
+
+    def keep_tidying_transactions(self) -> None:
+        """Finish the transactions of servers that died, now and then every minute."""
+        self.runtime.scheduler.schedule(self.keep_tidying_transactions, _TIDY_SECONDS)
+        with log_failures("tidying up after transactions"):
+            self.transactions.tidy()
 
     def keep_trimming_caches(self) -> None:
         """Drop what is cached of files and tables that are gone, now and then every minute.

@@ -53,6 +53,7 @@ class SessionManager:
                 self._authenticator = resources.enter_context(closing(tokens))
             self._catalog = Catalog(settings, self.runtime)
             self.runtime.disk_cache.scheduler.schedule(self._catalog.keep_trimming_caches)
+            self.runtime.scheduler.schedule(self._catalog.keep_tidying_transactions)
             self._resources = resources.pop_all()
 
     @contextmanager

@@ -9,7 +9,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal, Protocol
 
 import pyarrow as pa
@@ -26,7 +26,7 @@ from hudi_flight_engine.errors import (
     did_you_mean,
     to_resource_error,
 )
-from hudi_flight_engine.spi import Author
+from hudi_flight_engine.spi import Author, SnapshotSet, WarehouseTransaction
 from hudi_flight_server.core.auth import Principal, Role
 from hudi_flight_server.core.catalog import Catalog, Cloned, NoSuchTableError, Restored
 from hudi_flight_server.core.limits import CancelledError, Watchdog
@@ -126,6 +126,7 @@ class Session:
         self._catalog = catalog
         self._stopping = stopping
         self._opened_names: set[str] = set()
+        self._transaction: WarehouseTransaction | None = None
 
     def is_cancelled(self) -> bool:
         """Whether the client has left."""
@@ -170,16 +171,17 @@ class Session:
 
     def is_served(self, table: Table) -> bool:
         """False once this server has moved or unmounted the table. No storage is asked."""
-        return table in self._catalog.open_tables()
+        return any(table.writers is one.writers for one in self._catalog.open_tables())
 
     def table(self, name: str) -> Table:
-        """Open a table for reading."""
+        """Open a table for reading. In a transaction, it is the table as that sees it."""
         self.require(Role.READ, name)
         location = self._catalog.locate(name)
         if location is None:
             raise self._no_such_table(name)
         self._opened_names.add(name)
-        return self._catalog.open(location)
+        table = self._catalog.open(location)
+        return self._transaction.table(name, table) if self._transaction else table
 
     @contextmanager
     def writing(self, name: str, check: Callable[[], None] | None = None) -> Iterator[Table]:
@@ -195,7 +197,8 @@ class Session:
     def create_table(self, name: str, schema: pa.Schema, settings: TableSettings) -> None:
         self.require(Role.ADMIN, name, " to create it")
         author = _SessionAuthor(self._principal, self.context, name)
-        self._catalog.create(name, schema, settings, author)
+        with self.redefining(name, drops=True):
+            self._catalog.create(name, schema, settings, author)
 
     def drop_table(self, name: str, *, purge: bool) -> TrashEntry | None:
         """Move a table to the trash, or delete it with `purge`. A mounted one is unmounted.
@@ -204,7 +207,8 @@ class Session:
         """
         self.require(Role.ADMIN, name)
         try:
-            return self._catalog.drop(name, purge=purge)
+            with self.redefining(name, drops=True):
+                return self._catalog.drop(name, purge=purge)
         except NoSuchTableError:
             raise self._no_such_table(name) from None
 
@@ -239,7 +243,8 @@ class Session:
         self.require(Role.ADMIN, name)
         self.require(Role.ADMIN, new_name, " to create it")
         try:
-            return self._catalog.rename(name, new_name, request_id)
+            with self.redefining(name, new_name):
+                return self._catalog.rename(name, new_name, request_id)
         except NoSuchTableError:
             raise self._no_such_table(name) from None
 
@@ -249,13 +254,59 @@ class Session:
         """Copy a table, as it is or as it was, to a new name."""
         self.require(Role.READ, name)
         self.require(Role.ADMIN, new_name, " to create it")
-        return self._catalog.clone(
-            name, lambda: self.table_to_clone(name), new_name, as_of, request_id
-        )
+        with self.redefining(new_name):
+            return self._catalog.clone(
+                name, lambda: self.table_to_clone(name), new_name, as_of, request_id
+            )
 
     def table_to_clone(self, name: str) -> Table:
         """Open a table whose clones are made as this user, and given up if the client leaves."""
         return self.table(name).on_behalf_of(_SessionAuthor(self._principal, self.context, name))
+
+    # Transactions. Each belongs to the user who first uses it.
+
+    @property
+    def transaction_id(self) -> str | None:
+        return self._transaction.id if self._transaction else None
+
+    def begin_transaction(self) -> str:
+        """Return the id of a new transaction, which any server of the warehouse takes."""
+        return self._catalog.transactions.begin()
+
+    def join_transaction(self, id: str) -> None:
+        """Make the rest of the request part of a transaction."""
+        if id != self.transaction_id:
+            self._transaction = self._catalog.transactions.join(id, self._principal.name)
+
+    def commit_transaction(self, id: str) -> None:
+        """Commit a transaction, and leave it. The user must still have the role for its writes."""
+        self._transaction = None
+        self._catalog.transactions.join(id, self._principal.name).commit(self.writing)
+
+    def rollback_transaction(self, id: str) -> None:
+        self._transaction = None
+        self._catalog.transactions.join(id, self._principal.name).roll_back()
+
+    @contextmanager
+    def outside_transaction(self) -> Iterator[None]:
+        """Make the reads and writes of a block no part of the transaction, if there is one."""
+        transaction, self._transaction = self._transaction, None
+        try:
+            yield
+        finally:
+            self._transaction = transaction
+
+    def redefining(self, *names: str, drops: bool = False) -> AbstractContextManager[None]:
+        """Run a block that creates, alters, renames or `drops` tables. That takes effect at once.
+
+        A transaction then reads them anew. It is refused if that would strand its own writes.
+        """
+        transaction = self._transaction
+        return transaction.redefining(*names, drops=drops) if transaction else nullcontext()
+
+    def new_snapshot_set(self) -> SnapshotSet:
+        """Return what keeps one query from seeing a part of a commit over several tables."""
+        return SnapshotSet(self._catalog.find_table, {})
 
     # The trash. An entry is for those who could have dropped it: the admins of its name.
 
@@ -277,7 +328,8 @@ class Session:
             raise InvalidRequestError("give the name or the id of the table to restore")
         new_name = name if new_name is None else new_name
         self.require(Role.ADMIN, new_name, " to create it")
-        return self._catalog.restore(name, id, new_name, request_id)
+        with self.redefining(new_name):
+            return self._catalog.restore(name, id, new_name, request_id)
 
     def empty_trash(self, name: str | None = None, *, id: str | None = None) -> list[TrashEntry]:
         """Delete one entry for good, or those of a name, or all. Returns the deleted ones."""

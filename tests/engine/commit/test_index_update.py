@@ -197,7 +197,7 @@ def test_a_long_compaction_is_left_to_maintenance_and_runs_beside_writers(tmp_pa
         other.stop_maintenance()
         monkeypatch.setattr(IndexCompaction, "run", interrupted)
         table.upsert(placed((1, 1, "a", "x")))
-        table._writers.scheduler.catch_up()
+        table.writers.scheduler.catch_up()
         assert table.describe().last_error is None
         assert list((tmp_path / "t/.hoodie/metadata/.hoodie/timeline").glob("*_*.commit"))
         assert [row[0] for row in read(table)] == [1, 9]

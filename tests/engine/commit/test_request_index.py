@@ -305,14 +305,14 @@ def test_the_index_and_what_a_server_holds_stay_small(world):
         names = world.store.under(f"{INDEX}/{folder}")
         assert len(names) <= 8
         assert sum(int(name.split("_")[2]) for name in names) <= most
-    assert len(table._writers.coordinator.requests._committed._entries) <= 6
+    assert len(table.writers.coordinator.requests._committed._entries) <= 6
 
 
 def test_a_burst_is_indexed_before_the_next_sweep(world, monkeypatch):
     monkeypatch.setattr(request_history, "_MAX_UNINDEXED", 3)
     table = new_table(world)
     results = fill(world, table, range(20), 0)
-    assert len(table._writers.coordinator.requests._committed._entries) <= 8
+    assert len(table.writers.coordinator.requests._committed._entries) <= 8
     assert {number: put(table, number) for number in results} == results
 
 

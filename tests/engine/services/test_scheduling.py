@@ -207,7 +207,7 @@ def test_a_compaction_is_planned_after_the_write_that_is_under_way(tmp_path, run
         wait(self, turn, **until)
 
     def commit_once_a_service_waits(target, *others):
-        table._writers.scheduler.start()
+        table.writers.scheduler.start()
         assert is_waiting.wait(60)
         snapshots.append(target.snapshot)
         return commit(target, *others)

@@ -18,7 +18,7 @@ from tests.support.tables import both_types, counts, create, read, rows
 
 def together(table, *calls):
     """The results or errors of calls that all wait in the queue, in this order."""
-    queue, has_queued = table._writers.coordinator._queue, threading.Semaphore(0)
+    queue, has_queued = table.writers.coordinator._queue, threading.Semaphore(0)
 
     class Turns(type(queue._turns)):
         def append(self, turn):
@@ -180,7 +180,7 @@ def raise_once_for_a_group(monkeypatch, table, owner, name, error):
 
     def failing(*arguments, **options):
         result = real(*arguments, **options)
-        if errors and len(table._writers.coordinator._queue._turns) == 4:
+        if errors and len(table.writers.coordinator._queue._turns) == 4:
             raise errors.pop()
         return result
 

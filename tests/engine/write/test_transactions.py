@@ -7,7 +7,6 @@ import pytest
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, UnsupportedError
 from hudi_flight_engine.runtime.memory import MemoryBudget
-from hudi_flight_engine.transaction import Transaction
 from hudi_flight_engine.write.coordinator import TransactionConflictError
 from hudi_flight_engine.write.request import (
     ACTION,
@@ -17,6 +16,7 @@ from hudi_flight_engine.write.request import (
     RowAction,
     WriteRows,
 )
+from hudi_flight_engine.write.transaction import Transaction
 from tests.support.tables import both_types, counts, create, read, rows
 
 TIMEOUT = 60

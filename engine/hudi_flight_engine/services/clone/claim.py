@@ -40,7 +40,13 @@ from hudi_flight_engine.format.file_names import PARTITION_MARKER, RESERVED_PROP
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.threads import concurrent_map, log_failures, run_periodically
 from hudi_flight_engine.services.clone.draft import DraftStorage, is_stored_early
-from hudi_flight_engine.storage.base import FolderListing, Storage, TaggedBytes, join_path
+from hudi_flight_engine.storage.base import (
+    FolderListing,
+    Storage,
+    TableStorage,
+    TaggedBytes,
+    join_path,
+)
 from hudi_flight_engine.timeline.table_properties import read_properties
 from hudi_flight_engine.timeline.times import epoch_ms
 
@@ -51,7 +57,7 @@ _HARMLESS_PREFIXES = (CLAIM_FILE, f"{dirname(LOCK_FILE)}/", CLOCK_PROBE_FILE, ".
 """What a clone, a drop or an interrupted create may leave in a folder that is vacant."""
 
 
-def discard_unfinished_clone(storage: Storage, runtime: Runtime) -> bool:
+def discard_unfinished_clone(storage: TableStorage, runtime: Runtime) -> bool:
     """Free a folder of what a dead clone left. Returns False if no clone left anything.
 
     Raises `ConflictError` if the clone is alive, and `AlreadyExistsError` if it had got so far that
@@ -73,7 +79,7 @@ def discard_unfinished_clone(storage: Storage, runtime: Runtime) -> bool:
 class FolderClaim:
     """One clone's handle on the claim of a folder."""
 
-    def __init__(self, storage: Storage, runtime: Runtime) -> None:
+    def __init__(self, storage: TableStorage, runtime: Runtime) -> None:
         self.draft = DraftStorage(storage)
         """Where to write the new table."""
         self._storage = storage

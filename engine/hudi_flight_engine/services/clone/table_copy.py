@@ -56,7 +56,7 @@ from hudi_flight_engine.schema.internal_schema import InternalSchemaHistory
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.clone.claim import FolderClaim
 from hudi_flight_engine.services.index import update_indexes
-from hudi_flight_engine.storage.base import Storage, join_path
+from hudi_flight_engine.storage.base import Storage, TableStorage, join_path
 from hudi_flight_engine.timeline.commit_metadata import (
     USER,
     CommitMetadata,
@@ -126,7 +126,7 @@ class CloneResult:
 
 
 def clone(
-    source: TableContext, target: Storage, name: str, as_of: TimeLike | None, author: Author
+    source: TableContext, target: TableStorage, name: str, as_of: TimeLike | None, author: Author
 ) -> CloneResult:
     """Copy a table to a vacant folder, where it is called `name`. The source is only read."""
     _check_outside(source.storage, target)
@@ -144,7 +144,7 @@ def clone(
 
 
 def _clone_snapshot(
-    source: TableContext, snapshot: Snapshot, target: Storage, name: str, author: Author
+    source: TableContext, snapshot: Snapshot, target: TableStorage, name: str, author: Author
 ) -> CloneResult:
     slices = snapshot.all_slices()
     snapshot.check_retained(slices)

@@ -218,7 +218,7 @@ def _import_driver(cloud: str) -> Callable[[str, dict[str, Any]], Driver]:
     except ModuleNotFoundError as error:
         package = "hudi-flight[azure]" if cloud == "az" else "hudi-flight"
         raise UnsupportedError(
-            f"{cloud}:// locations need the module {error.name}: pip install '{package}'"
+            f"{cloud}:// locations need the module {error.name}; run pip install '{package}'"
         ) from error
     return found
 
@@ -258,7 +258,8 @@ def parse_uri(uri: str, options: Mapping[str, str]) -> tuple[BucketAddress, str]
     scheme, _, rest = uri.partition("://")
     if scheme not in _CLOUDS:
         raise UnsupportedError(
-            f"{scheme}:// locations; give a local folder, or s3://, gs://, az:// or abfs://"
+            f"{scheme}:// locations are not supported; give a local folder, or s3://, gs://, az:// "
+            "or abfs://"
         )
     cloud = _CLOUDS[scheme]
     bucket, _, folder = rest.rstrip("/").partition("/")

@@ -1,4 +1,4 @@
-"""Transactions: read a snapshot, buffer a change, and commit it if what was read still holds.
+"""A transaction of one change: read a snapshot, buffer the change, and commit it if that holds.
 
 A transaction reads outside the table's write queue and holds no lock, so other writes go on
 meanwhile. It is serializable because its commit is refused if any of them changed a row. The caller
@@ -13,7 +13,8 @@ then begins again, and `TransactionRetries` says when to make the other writers 
         except TransactionConflictError as conflict:
             retries.note_conflict(conflict)
 
-Transactions whose parts come from several processes are in `staging`.
+Transactions whose parts come from several processes are in `staging`, and those with several
+statements or tables in `transactions`.
 """
 
 from dataclasses import replace
@@ -103,7 +104,9 @@ class Transaction:
         """Buffer the change. Its rows must stay readable until the commit."""
         self._check_open()
         if not isinstance(self._request.change, NoRows):
-            raise UnsupportedError("more than one change in a transaction")
+            raise UnsupportedError(
+                "a transaction cannot take more than one change; commit it, and begin another"
+            )
         self._request = replace(self._request, change=change)
 
     def commit(self) -> WriteResult:
