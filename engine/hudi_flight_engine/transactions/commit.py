@@ -71,10 +71,10 @@ def commit_workspaces(
 
 def is_committed(tables: dict[str, TableWriters], request_id: str) -> bool:
     """Find out whether an earlier call has committed, and finish it if it was cut short."""
-    states, times = {}, {}
+    times: dict[str, str] = {}
     for name, writers in tables.items():
         with writers.context.lock.held(verify_on_exit=True):  # which applies or voids its intent
-            states[name] = state = writers.context.current()
+            state = writers.context.current()
         earlier = writers.coordinator.requests.committed(request_id, state)
         if earlier and (commit := state.history.find_commit(earlier.result.requested_time or "")):
             times |= {name: commit.requested, **state.history.commit(commit).linked_commits}

@@ -31,7 +31,7 @@ from hudi_flight_engine.cdc.matching import (
     RowMatcher,
     SnapshotSlices,
     group_by_key_scope,
-    join_identities,
+    serialize_rows,
 )
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
 from hudi_flight_engine.read.key_index import KeyRun
@@ -50,6 +50,9 @@ from hudi_flight_engine.write.batch import KeyedBatch, tag_batch
 from hudi_flight_engine.write.partitioner import assign_file_groups
 from hudi_flight_engine.write.plan import PlanBuilder, WritePlan, WriteTarget, combine_plans
 from hudi_flight_engine.write.upsert import plan_insert
+
+_VERSION = "version"
+_KEYS_AND_VERSIONS = pa.schema({RECORD_KEY: pa.string(), _VERSION: pa.large_binary()})
 
 
 class NetChanges:
@@ -211,7 +214,7 @@ class _OtherWrites:
         """Only these partitions matter. None means all."""
         base, latest = workspace.base, target.snapshot
         paths = {*base.partitions(), *latest.partitions()} if partitions is None else partitions
-        self._name, self._config = workspace.name, target.config
+        self._name = workspace.name
         self._then = then = SnapshotSlices.from_slices(
             SnapshotReader(base, target.runtime.memory, target.schema),
             (one for path in paths for one in base.slices(path)),
@@ -237,11 +240,9 @@ class _OtherWrites:
     ) -> None:
         if not groups:
             return
-        past, present = (_read_identities(side, groups, keys) for side in (self._then, self._now))
+        past, present = (_read_versions(side, groups, keys) for side in (self._then, self._now))
         rows = pa.concat_tables([past, present])
-        differs = RowMatcher(rows, np.arange(len(rows)) < len(past), join_identities(rows)).differs
-        # With a partial update mode, a late row changes values and keeps the sequence number.
-        differs |= bool(self._config.merge_rules.partial_update_mode)
+        differs = RowMatcher(rows, np.arange(len(rows)) < len(past), rows[_VERSION]).differs
         if differs.any():
             key = rows[RECORD_KEY][int(np.argmax(differs))]
             raise TransactionAbortedError(
@@ -250,13 +251,19 @@ class _OtherWrites:
             )
 
 
-def _read_identities(
+def _read_versions(
     side: SnapshotSlices, groups: list[FileGroupId], keys: pa.ChunkedArray[pa.StringScalar]
 ) -> pa.Table:
-    """Read the identities of the live rows that have these keys."""
+    """Read the live rows that have these keys: the key of each, and what identifies its version."""
+    # With a partial update mode, a late row changes values and keeps the sequence number.
+    by_value = side.reader.config.merge_rules.partial_update_mode
+    columns = [*IDENTITY.names, *(side.reader.schema.arrow.names if by_value else ())]
     distinct = keys.unique()
-    run, found = KeyRun.from_keys(distinct), [IDENTITY.empty_table()]
+    run, found = KeyRun.from_keys(distinct), [_KEYS_AND_VERSIONS.empty_table()]
     for one in side.select(groups):
-        for rows in chain.from_iterable(open_slice(side.reader, one, IDENTITY.names, keys=run)):
-            found.append(rows.filter(pc.is_in(rows[RECORD_KEY], value_set=distinct)).cast(IDENTITY))
+        for stored in chain.from_iterable(open_slice(side.reader, one, columns, keys=run)):
+            rows = stored.filter(pc.is_in(stored[RECORD_KEY], value_set=distinct)).select(columns)
+            found.append(
+                pa.table([rows[RECORD_KEY], serialize_rows(rows)], _KEYS_AND_VERSIONS.names)
+            )
     return pa.concat_tables(found)

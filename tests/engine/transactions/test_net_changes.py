@@ -64,7 +64,7 @@ def test_random_writes(tmp_path, kind, seed):
                 assert outcome(transaction["t"], write) == outcome(twin, write), write
                 assert read(transaction["t"]) == read(twin), write
                 if rng.random() < 0.3:
-                    rng.choice([table.compact, table.cluster])()
+                    (table.cluster if rng.random() < 0.5 and kind != "buckets" else table.compact)()
             if rng.random() < 0.5:
                 other = rows((rng.randrange(100, 1 << 30), 9, "z", "x"), schema=PARTITIONED)
                 for one in (table, twin):

@@ -74,7 +74,10 @@ class DraftStorage(BufferedStorage):
         data = self._files.get(path)
         return None if data is None else TaggedBytes(data, _tag(data))
 
-    def swap(self, path: str, data: bytes, tag: str | None) -> str | None:
+    def ancestor(self, levels: int) -> None:
+        """A draft is part of no warehouse yet."""
+
+    def swap(self, path: str, data: bytes, tag: str | None, *, durable: bool = False) -> str | None:
         found = self.load(path)
         if (found.tag if found else None) != tag:
             return None
