@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.commit.idempotency import WriteResult
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.read.description import Description
+from hudi_flight_engine.read.description import Description, describe_columns
 from hudi_flight_engine.read.lookup import open_read
 from hudi_flight_engine.read.plan import WINDOW_QUERIES, ScanRequest, ScanSplit
 from hudi_flight_engine.read.scan import Scan
@@ -65,12 +65,18 @@ class TableInTransaction(Table):
         with self._owner.redefining(self._name):
             return super().alter(**changes)
 
+    def replace(self, *arguments: Any, **options: Any) -> WriteResult:
+        with self._owner.redefining(self._name):
+            return super().replace(*arguments, **options)
+
     def describe(self) -> Description:
         description = super().describe()
         workspace = self._owner.find_workspace(self._name, self.writers)
         if workspace is None:
             return description
-        return replace(description, schema=workspace.snapshot.schema.arrow)
+        schema = workspace.snapshot.schema
+        attributes = describe_columns(schema)
+        return replace(description, schema=schema.arrow, column_attributes=attributes)
 
     def append_spool(self, schema: pa.Schema, **options: Any) -> Spool:
         """Return a plain spool, since rows that are prepared for the table suit no workspace."""

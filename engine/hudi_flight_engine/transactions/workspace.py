@@ -28,7 +28,11 @@ from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.storage.base import TableStorage
 from hudi_flight_engine.table import TableWriters
-from hudi_flight_engine.timeline.commit_metadata import CommitMetadata
+from hudi_flight_engine.timeline.commit_metadata import (
+    CommitMetadata,
+    RowCounts,
+    build_extra_metadata,
+)
 from hudi_flight_engine.timeline.file_system_view import FileSystemView
 from hudi_flight_engine.timeline.history import SequenceFinder, TableHistory, sequence_metadata
 from hudi_flight_engine.timeline.instants import (
@@ -215,7 +219,8 @@ class Workspace:
             )
 
     def _build_history(self, config: TableConfig) -> TableHistory:
-        extra = {**self.base.schema.commit_metadata(), **sequence_metadata(self.base_sequences)}
+        extra = build_extra_metadata(RowCounts(), None, {}, is_first=False)
+        extra |= self.base.schema.commit_metadata() | sequence_metadata(self.base_sequences)
         first = CommitMetadata("INSERT", extra=extra)
         return self._seen_history(config, {FIRST_TIME: first, **self.record.commits})
 
