@@ -191,7 +191,7 @@ class _Run:
             with suppress(ConflictError, BusyError):
                 for name in rng.sample(list(_TABLES), len(_TABLES)):
                     scans.append(scan := server.tables[name].scan())
-                    snapshots.add(name, scan.plan.snapshot, scan.plan.whole_split())
+                    snapshots.add(name, scan)
                 assert _total(scans) == 0
 
     def _read_slowly(self):

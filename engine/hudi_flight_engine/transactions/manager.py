@@ -25,7 +25,6 @@ from hudi_flight_engine.errors import (
     StorageError,
     UnsupportedError,
 )
-from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.threads import log_failures
 from hudi_flight_engine.storage.base import Storage
@@ -132,9 +131,8 @@ class WarehouseTransaction:
         while name not in (record := self._open()).tables:
             chosen = {other: one.snapshot for other, one in record.tables.items()}
             snapshot = SnapshotSet(self._manager.find_table, chosen).choose(name, writers.context)
-            split = ScanSplit.whole(snapshot, self._manager.runtime.clock())
-            settings = fingerprint_settings(snapshot.config)
-            table = TableRecord(ChosenSnapshot.of(snapshot, split), settings)
+            now, settings = self._manager.runtime.clock(), fingerprint_settings(snapshot.config)
+            table = TableRecord(ChosenSnapshot.of(snapshot, now), settings)
             if self._append(record, read_entry(name, table)):
                 self._workspaces[name] = Workspace(
                     name, writers, record.nonce, table, snapshot.state

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import takewhile
 
 from hudi_flight_engine.commit.context import TableContext
 from hudi_flight_engine.errors import BusyError, ConflictError
 from hudi_flight_engine.read.plan import ScanSplit
+from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.threads import run_later
 from hudi_flight_engine.table import Table
 from hudi_flight_engine.timeline.instants import Instant
@@ -49,12 +51,12 @@ class ChosenSnapshot:
     """For each table that it shares commits with: the time of the last of those, in that table."""
 
     @classmethod
-    def of(cls, snapshot: Snapshot, split: ScanSplit) -> ChosenSnapshot:
+    def of(cls, snapshot: Snapshot, now: datetime) -> ChosenSnapshot:
         state, links = snapshot.state, dict[str, str]()
         for time, instant in state.timeline.commits.items():
             if snapshot.sees(time):
                 links |= state.history.commit(instant).linked_commits
-        return cls(split, links)
+        return cls(ScanSplit.whole(snapshot, now), links)
 
     def lacks(self, time: str) -> bool:
         """Whether it lacks a commit of this time, if the table has one."""
@@ -69,18 +71,20 @@ class SnapshotSet:
         self._find_table = find_table
         self._chosen = dict(chosen)
 
-    def add(self, name: str, snapshot: Snapshot, split: ScanSplit) -> None:
-        """Add a query's snapshot, or raise `SnapshotsDisagreeError` if it must choose them anew.
+    def add(self, name: str, scan: Scan) -> None:
+        """Add a query's scan, or raise `SnapshotsDisagreeError` if it must plan them all anew.
 
-        Before that, it waits for the commit that they disagree on to be complete.
+        Before that, it waits for the commit that they disagree on to be complete. It compares the
+        tables as they were when the scans were planned, which also holds for time travel.
         """
+        snapshot = Snapshot(scan.plan.snapshot.state)
         if missing := self._find_missing(name, snapshot):
             self._await_commits(name, missing)
             raise SnapshotsDisagreeError(name)
         for _, other, time in self._find_too_new(snapshot):
             self._await_commits(other, [time])
             raise SnapshotsDisagreeError(name)
-        self._chosen[name] = ChosenSnapshot.of(snapshot, split)
+        self._chosen[name] = ChosenSnapshot.of(snapshot, scan.plan.now)
 
     def choose(self, name: str, context: TableContext) -> Snapshot:
         """Choose the latest snapshot that agrees with the others, which cannot change any more."""

@@ -88,7 +88,7 @@ def test_a_query_finishes_a_commit_that_it_finds_in_only_one_table(warehouse, mo
         snapshots = SnapshotSet(warehouse.find, {})
         scans = {name: warehouse.find(name).scan(filter="id = 1") for name in "ca"}
         for name, scan in scans.items():
-            snapshots.add(name, scan.plan.snapshot, scan.plan.whole_split())
+            snapshots.add(name, scan)
         return [scan.to_arrow().num_rows for scan in scans.values()]
 
     with pytest.raises(SnapshotsDisagreeError):
