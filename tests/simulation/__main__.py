@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
-from tests.simulation import cloning, warehouse
+from tests.simulation import cloning, transactions, warehouse
 from tests.simulation.request_ids import sweep_request_index
 from tests.simulation.scenario import INDEXED_VARIANTS, VARIANTS
 from tests.simulation.schedules import run_schedule
@@ -43,7 +43,7 @@ def _list_runs(num_schedules):
     indexed = itertools.product(INDEX_SUBJECTS, INDEXED_VARIANTS, _SWEPT_FAULTS)
     runs += [partial(sweep, *one) for one in indexed]
     runs += [partial(sweep_request_index, *one) for one in itertools.product((6, 9), _SWEPT_FAULTS)]
-    runs += [*cloning.runs(), *warehouse.runs()]
+    runs += [*cloning.runs(), *warehouse.runs(), *transactions.runs(num_schedules // 10)]
     runs += [partial(run_schedule, seed) for seed in range(num_schedules)]
     random.Random(0).shuffle(runs)
     return runs

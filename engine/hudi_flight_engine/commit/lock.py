@@ -249,7 +249,7 @@ class TableLock:
 
     def _acquire(self, choose_time: TimeChooser | None) -> datetime:
         """Take the lock, and return what our clock showed just before."""
-        self._fairness.yield_to_waiters()
+        self._fairness.yield_to_waiters(self.has_met_spark)
         if self._release:
             self._release.cancel()
         began = self._runtime.clock()
@@ -296,7 +296,6 @@ class TableLock:
         if tag is None:
             check_not_dropped(self._storage)
         self.has_met_spark |= record.has_met_spark
-        self._fairness.expects_spark |= record.is_foreign
         # A holder's clock may be ahead of ours, but a live holder keeps changing the tag.
         is_dead = tag == stale_tag and not record.is_foreign
         is_free = record.until < self._now_ms() or is_dead or record.owner == self._owner
@@ -583,15 +582,15 @@ class _LockFairness:
         self._turn_began_ms = self._released_ms = self._requested_ms = self._busy_since_ms = 0
         self._last_wanted: datetime | None = None
         self._is_wanted = False
-        self.expects_spark = not (storage.is_local or storage.rewrite_seconds)
-        """Where a gap costs several seconds, it is left only once Spark has been seen to lock."""
 
-    def yield_to_waiters(self) -> None:
+    def yield_to_waiters(self, has_met_spark: bool) -> None:
         """Before taking the lock, pause if our turn has been long and another writer wants one."""
-        now = self._now_ms()
+        now, storage = self._now_ms(), self._storage
+        # Where a gap costs several seconds, Spark gets one only once it has been seen to lock.
+        expects_spark = not storage.is_local and (has_met_spark or not storage.rewrite_seconds)
         if now - self._released_ms > self._gap_ms:
             self._turn_began_ms = self._busy_since_ms = now
-        elif self.expects_spark and now - self._busy_since_ms > _TURN_BEFORE_SPARK_MS:
+        elif expects_spark and now - self._busy_since_ms > _TURN_BEFORE_SPARK_MS:
             self._runtime.sleep((self._gap_ms + _SPARK_POLL_MS) / 1000)
             self._turn_began_ms = self._busy_since_ms = self._now_ms()
         elif self._is_wanted:

@@ -52,7 +52,7 @@ from hudi_flight_engine.write.plan import PlanBuilder, WritePlan, WriteTarget, c
 from hudi_flight_engine.write.upsert import plan_insert
 
 _VERSION = "version"
-_KEYS_AND_VERSIONS = pa.schema({RECORD_KEY: pa.string(), _VERSION: pa.large_binary()})
+_KEYS_AND_VERSIONS = pa.schema([IDENTITY.field(RECORD_KEY), pa.field(_VERSION, pa.large_binary())])
 
 
 class NetChanges:
