@@ -17,6 +17,7 @@ from hudi_flight_engine.read.plan import WINDOW_QUERIES, ScanRequest, ScanSplit
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.table import Table, TableWriters
+from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.transactions.workspace import Workspace, is_private
 from hudi_flight_engine.write.request import WriteRequest
 from hudi_flight_engine.write.transaction import Transaction
