@@ -163,3 +163,21 @@ def test_a_default_spark_write_keeps_our_column_ids(each_spark, tmp_path):
     table.alter(rename={"old": "new"})
     each_spark.write(shared.path, rows([0], 2, new=("int32", 8)), options=NO_METADATA)
     shared.check(rows([0], 2, new=("int32", 8)), rows([1, 2], 1, new=("int32", 7)))
+
+
+def test_spark_shares_a_table_with_labels_and_untyped_columns(spark, tmp_path):
+    def frame(ids, ts, score, name="Mass (g)", note=None):
+        columns = {name: ("float64", 1.5), "score": score, "note": note or (pa.null(), None)}
+        return rows(ids, ts, **columns)
+
+    def stored(ids, ts, score):
+        return frame(ids, ts, ("int64", score), "mass_g", ("string", None))
+
+    first = frame(range(4), 1, (pa.null(), None))
+    shared = Shared(spark, tmp_path / "t").create(first.schema)
+    shared.ours.upsert(first)
+    shared.ours.upsert(frame([0], 2, (pa.null(), None)))
+    shared.ours.upsert(frame([1], 3, ("int64", 7)))
+    shared.spark_write(stored([2], 4, 8))
+    shared.ours.upsert(frame([3], 5, ("int64", 9)))
+    shared.check(stored([0], 2, None), stored([1], 3, 7), stored([2], 4, 8), stored([3], 5, 9))
