@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 
 import pyarrow as pa
 from pyarrow import flight
@@ -29,28 +30,34 @@ def replace_file(path, text):
     return path
 
 
-class _Header(flight.ClientMiddlewareFactory):
-    def __init__(self, value):
-        self.value = value
+class _Headers(flight.ClientMiddlewareFactory):
+    def __init__(self, headers):
+        self.headers = headers
 
     def start_call(self, info):
-        return _Sender(self.value)
+        return _Sender(self.headers)
 
 
 class _Sender(flight.ClientMiddleware):
-    def __init__(self, value):
-        self.value = value
+    def __init__(self, headers):
+        self.headers = headers
 
     def sending_headers(self):
-        return {"authorization": self.value}
+        return self.headers
 
 
-def wire_with(url, authorization):
-    return Wire(url, middleware=[_Header(authorization)] if authorization else [])
+def wire_with(url, authorization, **headers):
+    headers |= {"authorization": authorization} if authorization else {}
+    return Wire(url, middleware=[_Headers(headers)] if headers else [])
 
 
-def wire_as(url, user):
-    return wire_with(url, f"Bearer {make_token(user)}")
+def wire_as(url, user, **headers):
+    return wire_with(url, f"Bearer {make_token(user)}", **headers)
+
+
+def new_cookie():
+    """Clients that send the same one are the same connection, on any server."""
+    return f"other=1; hudi_flight_connection={uuid.uuid4().hex}"
 
 
 def sql_command(message, **fields):

@@ -6,11 +6,12 @@ It is imported only to connect to a URL. Flight's own objects and errors never l
 from __future__ import annotations
 
 import base64
+import copy
 import ctypes
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from threading import RLock
@@ -48,7 +49,7 @@ class FlightChannel:
         self.name = address.url
         self._client = _open_client(address)
         self._typed_errors = _TypedErrors(address.url)
-        self._token = address.token
+        self._headers = {"authorization": f"Bearer {address.token}"} if address.token else {}
         self._untimed_options = self._create_options(None)
         self._open_reads: set[_DoGet] = set()
         self._is_closed = False
@@ -58,6 +59,12 @@ class FlightChannel:
         for call in self._open_reads.copy():  # a closing server would wait for them
             call.cancel()
         self._client.close()
+
+    def with_headers(self, headers: Mapping[str, str]) -> FlightChannel:
+        view = copy.copy(self)
+        view._headers = {**self._headers, **headers}
+        view._untimed_options = view._create_options(None)
+        return view
 
     def list_tables(self, timeout: float | None) -> list[str]:
         with self._typed_errors:
@@ -149,7 +156,7 @@ class FlightChannel:
         return self._untimed_options if timeout is None else self._create_options(timeout)
 
     def _create_options(self, timeout: float | None) -> flight.FlightCallOptions:
-        headers: Any = self._token and [(b"authorization", f"Bearer {self._token}".encode())]
+        headers: Any = [(name.encode(), value.encode()) for name, value in self._headers.items()]
         # Small messages can land at odd addresses, which Arrow's joins and filters warn about.
         ipc: Any = pa.ipc  # the stubs lack this option
         aligned = ipc.IpcReadOptions(ensure_alignment=ipc.Alignment.DataTypeSpecific)

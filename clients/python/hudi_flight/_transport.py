@@ -11,13 +11,14 @@ import os
 import re
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
+from hudi_flight._connection_state import ConnectionState
 from hudi_flight._data import Rows
 from hudi_flight._display import ProgressBar
 from hudi_flight.errors import (
@@ -29,6 +30,7 @@ from hudi_flight.errors import (
 )
 from hudi_flight.protocol.channel import Channel, ReadCall, ReadEndpoints, StreamCall, forked_error
 from hudi_flight.protocol.codec import JsonMessage
+from hudi_flight.protocol.connections import ConnectionRequest
 from hudi_flight.protocol.requests import (
     PutRequest,
     ReadRequest,
@@ -48,6 +50,7 @@ Pem = str | os.PathLike[str] | bytes
 _EMBEDDED_SERVER_MODULE = "hudi_flight_server.embedded.channel"
 _SECRETS_IN_URI = re.compile(r"(?<=://)[^/@]*:[^@]*@|\?.*")
 _TLS_SCHEME = "grpc+tls://"
+_CLOSING_SECONDS = 5.0
 _HEADER_VALUE = re.compile(r"[ -~]+")
 
 
@@ -140,12 +143,21 @@ class Transport:
         self.timeout = retries.timeout
         self.stream_retries = replace(retries, timeout=None)
         """For downloads and streams, which may last. Their timeout applies to each wait."""
+        self.state = ConnectionState()
         self._own_channel = channel
         self._process_id = os.getpid()
 
     def close(self) -> None:
         """Cancel the open reads and disconnect, unless the connection is a parent process's."""
-        if not self.is_forked:
+        if self.is_forked:
+            return
+        try:
+            if cookie := self.state.cookie:
+                self.state.cookie = {}
+                with suppress(HudiFlightError):  # what is left expires
+                    channel, request = self._channel.with_headers(cookie), ConnectionRequest()
+                    channel.run_action("close_connection", request.encode(), _CLOSING_SECONDS)
+        finally:
             self._channel.close()
 
     @property
@@ -190,8 +202,10 @@ class Transport:
         A change takes effect within this call, so it is retried only if it has a request id.
         """
         repeatable = request_id is not None or is_read_only(text)
+        self.state.note_statement(text)
+        channel = self._channel.with_headers(self.state.cookie)
         text = text if request_id is None else with_request_id(text, request_id)
-        attempt = partial(self._channel.run_sql, text, parameters)
+        attempt = partial(channel.run_sql, text, parameters)
         with _errors_tagged_with(request_id):
             return self.retries.run(attempt, repeatable=repeatable)
 

@@ -9,5 +9,6 @@ and passes it to an operation in `read`, `follow`, `write`, `stream` or `actions
 Roles, limits, logs and metrics then apply in the same way, whichever way the request came.
 
 Behind the session, `catalog` maps names to tables, `warehouse` lays out and moves their folders,
-and `trash` keeps the dropped ones. `views` and `schemas` are stored in the `catalog_file`.
+and `trash` keeps the dropped ones. `connections` stores what outlasts a request.
+`views` and `schemas` are stored in the `catalog_file`.
 """

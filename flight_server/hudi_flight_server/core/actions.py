@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 
 from hudi_flight.protocol import requests
 from hudi_flight.protocol.codec import JsonMessage
+from hudi_flight.protocol.connections import ConnectionRequest
 from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight_engine import Description, Table, TableSize, Verification
 from hudi_flight_engine.errors import (
@@ -442,6 +443,15 @@ def _abort(session: Session, request: requests.AbortRequest) -> ActionResult:
     with session.writing(request.table) as table:
         table.abort(request.transaction)
     return {"transaction": request.transaction}
+
+
+# The connection
+
+
+@_action("close_connection", ConnectionRequest, None, "Drop what the connection has left open")
+def _close_connection(session: Session, request: ConnectionRequest) -> ActionResult:
+    session.connection.close()
+    return {}
 
 
 # Table services, which leave the rows as they are

@@ -20,6 +20,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
 from hudi_flight_engine.errors import HudiError, did_you_mean
+from hudi_flight_server.core.warehouse import is_temporary, is_temporary_of
 from hudi_flight_server.settings import SettingError, parse_toml, read_file
 
 _POLL_SECONDS = 0.25
@@ -80,7 +81,8 @@ class User:
 class Principal:
     """The authenticated user of a request. With no token file, it has every role.
 
-    Its roles are looked up anew for each check, since the file may change during the request.
+    Its roles are looked up anew for each check, since the file may change during the request. It
+    has every role on its own temporary tables, and none on those of others.
     """
 
     name: str | None = None
@@ -93,6 +95,8 @@ class Principal:
         user = self.token_file.find_user(self.token_digest)
         if user is None or user.name != self.name:
             raise UnauthenticatedError("the token was revoked")
+        if is_temporary(table):
+            return is_temporary_of(self.name, table)
         return user.has_role(role, table)
 
     def require(self, role: Role, table: str, purpose: str = "") -> None:

@@ -38,6 +38,7 @@ from hudi_flight_engine.spi import (
     log_failures,
 )
 from hudi_flight_server.core.catalog_file import CatalogContents
+from hudi_flight_server.core.connections import ConnectionStore
 from hudi_flight_server.core.disk_warehouse import DiskWarehouse
 from hudi_flight_server.core.store_warehouse import StoreWarehouse
 from hudi_flight_server.core.trash import Trash, TrashEntry, entry_folder, id_in, table_of
@@ -47,6 +48,7 @@ from hudi_flight_server.core.warehouse import (
     check_table_name,
     folder_of,
     is_object_store,
+    is_temporary,
     last_part,
     local_folder,
     name_of,
@@ -100,6 +102,7 @@ class Catalog:
         self.trash = Trash(
             self._warehouse, settings, runtime, lambda location: location in self._mounts.values()
         )
+        self.connections = ConnectionStore(self._warehouse, runtime, partial(self.drop, purge=True))
         self._open: dict[str, Table] = {}
         """The open tables, by location."""
         self._table_locks: WeakValueDictionary[str, _ReadWriteLock] = WeakValueDictionary()
@@ -165,7 +168,7 @@ class Catalog:
         """Drop or unmount a table. Returns its entry in the trash, if it went there."""
         with self._table_lock(name).exclusive():
             if name not in self._mounts:
-                return self._drop_from_warehouse(name, purge=purge)
+                return self._drop_from_warehouse(name, purge=purge or is_temporary(name))
             if purge:
                 raise InvalidRequestError(
                     f'"{name}" is mounted, so its files are not the server\'s to delete; '

@@ -67,7 +67,7 @@ class DiskWarehouse(Warehouse):
     def location(self, name: str) -> str:
         check_table_name(name)
         location = str(self._root).rstrip("/")  # its own links were resolved at the start
-        for part in name.split("."):
+        for part in folder_of(name).split("/"):
             if os.path.islink(location := f"{location}/{part}"):
                 raise InvalidRequestError(f'"{name}" is a link; mount its target with --table')
         return location

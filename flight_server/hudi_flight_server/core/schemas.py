@@ -12,10 +12,7 @@ from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, N
 from hudi_flight_server.core.auth import Principal, RequireRole, Role
 from hudi_flight_server.core.catalog import Catalog
 from hudi_flight_server.core.catalog_file import CatalogContents
-from hudi_flight_server.core.warehouse import ancestors, is_table_name
-
-DEFAULT_SCHEMA = "default"
-"""The schema of the tables and views whose names have no dot. It always exists."""
+from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA, ancestors, is_table_name
 
 
 def schema_of(name: str) -> str:

@@ -29,11 +29,12 @@ from hudi_flight_engine.errors import (
 from hudi_flight_engine.spi import Author, SnapshotSet, WarehouseTransaction
 from hudi_flight_server.core.auth import Principal, Role
 from hudi_flight_server.core.catalog import Catalog, Cloned, NoSuchTableError, Restored
+from hudi_flight_server.core.connections import TEMPORARY_SCHEMA, Client, Connection
 from hudi_flight_server.core.limits import CancelledError, Watchdog
 from hudi_flight_server.core.schemas import Schemas
 from hudi_flight_server.core.trash import TrashEntry, table_of
 from hudi_flight_server.core.views import IsViewError, Views
-from hudi_flight_server.core.warehouse import check_table_name
+from hudi_flight_server.core.warehouse import TEMPORARY_SCHEMA_NAME, check_table_name, is_temporary
 
 TRAFFIC_COUNTERS = ("rows_sent", "bytes_sent", "rows_received", "bytes_received")
 _MAX_ERROR_BYTES = 1400
@@ -48,6 +49,8 @@ class RequestContext:
 
     part_bytes: int | None = None
     """About the stored size of each part of a read, if the transport gains nothing from many."""
+    client = Client()
+    """What the request says about its connection. A transport sets it from the headers."""
 
     def __init__(self, kind: str = "other") -> None:
         self.id = f"{_request_ids.getrandbits(64):016x}"
@@ -86,7 +89,8 @@ class RequestContext:
             error if isinstance(error, HudiError | HudiFlightError) else to_resource_error(error)
         )
         if known:
-            return known.code, f"[{known.code}] {_shorten(str(known))}"
+            message = TEMPORARY_SCHEMA_NAME.sub(TEMPORARY_SCHEMA, str(known))
+            return known.code, f"[{known.code}] {_shorten(message)}"
         # The text of an unexpected error may hold paths or data, so only the log gets it.
         _log.error("internal error %s", self.id, exc_info=error)
         return "internal", f"[internal] the server failed; its log has the details under {self.id}"
@@ -122,6 +126,7 @@ class Session:
         self.settings = catalog.settings
         self.runtime = catalog.runtime
         self.watchdog = watchdog
+        self.connection = Connection(catalog.connections, principal.name, context.client)
         self._principal = principal
         self._catalog = catalog
         self._stopping = stopping
@@ -145,6 +150,8 @@ class Session:
         The methods below check for themselves. Call this to refuse early, or to ask for more.
         """
         check_table_name(name)
+        if is_temporary(name) and not self.connection.allows_temporary_tables:
+            raise InvalidRequestError(f'"{name}" is a temporary table, which only SQL can use')
         if name not in self.context.tables:
             self.context.tables.append(name)
         self._principal.require(role, name, purpose)

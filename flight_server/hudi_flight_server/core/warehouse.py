@@ -8,6 +8,7 @@ A swap is a drop together with the move of a new table into the folder that it l
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import re
@@ -29,10 +30,15 @@ from hudi_flight_server.settings import Settings
 
 Result = TypeVar("Result")
 
+DEFAULT_SCHEMA = "default"
+"""The schema of the tables and views whose names have no dot. It always exists."""
 TRASH = ".trash"
 LAST_MOVE_FILE = ".hoodie/.flight/last-move.json"
 SCRATCH_PREFIX = f"{TRASH}/.clone-"
 """Begins the folders in which new tables are written, before they get their names."""
+CONNECTIONS = ".connections"
+"""The folder of what connections remember, with their temporary tables."""
+TEMPORARY_SCHEMA_NAME = re.compile(r"temp-[0-9a-f]{32}(?![\w-])")
 
 _MAX_NAME_PARTS = 8
 _MAX_NAME_BYTES = 200
@@ -118,10 +124,10 @@ class Warehouse(ABC):
     def catalog_file(self) -> CatalogFile:
         return CatalogFile(self.storage(""), self._runtime)
 
-    def names(self) -> list[str]:
+    def names(self, under: str = "") -> list[str]:
         """List the tables, one level of folders at a time. No table is searched for others."""
         tables: list[str] = []
-        parents = [""]
+        parents = [under]
         while parents:
             folders = [
                 name
@@ -267,11 +273,30 @@ def is_table_name(name: str) -> bool:
 
 
 def folder_of(name: str) -> str:
-    return name.replace(".", "/")
+    folder = name.replace(".", "/")
+    return f"{CONNECTIONS}/{folder}" if is_temporary(name) else folder
 
 
 def name_of(folder: str) -> str:
-    return folder.replace("/", ".")
+    return folder.removeprefix(f"{CONNECTIONS}/").replace("/", ".")
+
+
+def is_temporary(name: str) -> bool:
+    """Whether this is the hidden schema of a connection, or a table in one."""
+    return TEMPORARY_SCHEMA_NAME.match(name) is not None
+
+
+def temporary_schema(user: str | None, connection_id: str) -> str:
+    """Return the hidden schema of a connection. Its name shows whose it is."""
+    return f"temp-{_short_hash(user or '')}{_short_hash(connection_id)}"
+
+
+def is_temporary_of(user: str | None, name: str) -> bool:
+    return name.startswith(f"temp-{_short_hash(user or '')}")
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def last_part(name: str) -> str:

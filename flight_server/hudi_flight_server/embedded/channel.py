@@ -8,6 +8,7 @@ installed without the server, so it loads this module by name.
 from __future__ import annotations
 
 import atexit
+import copy
 import json
 import math
 import os
@@ -27,6 +28,7 @@ from hudi_flight.protocol.requests import PutMetadata, PutRequest, ReadRequest
 from hudi_flight_engine.errors import HudiError
 from hudi_flight_engine.spi import BoundedExecutor, never_free
 from hudi_flight_server.core import actions, read, write
+from hudi_flight_server.core.connections import Client
 from hudi_flight_server.core.follow import Follower
 from hudi_flight_server.core.manager import SessionManager
 from hudi_flight_server.core.session import Session
@@ -68,6 +70,9 @@ class EmbeddedChannel:
         self._is_closed = False
         self._sql_runner: SqlRunner | None = None
         self._sql_lock = threading.Lock()
+        self._client = Client()
+        self._owner = self
+        """For a view from `with_headers`, the channel that has the server."""
         _open_channels.add(self)
 
     def close(self) -> None:
@@ -83,6 +88,11 @@ class EmbeddedChannel:
         if self._sql_runner:
             self._sql_runner.close()
         self._manager.close()
+
+    def with_headers(self, headers: Mapping[str, str]) -> EmbeddedChannel:
+        view = copy.copy(self)
+        view._client = Client.from_headers({name: [value] for name, value in headers.items()})
+        return view
 
     def list_tables(self, timeout: float | None) -> list[str]:
         def list_names(session: Session) -> list[str]:
@@ -185,12 +195,13 @@ class EmbeddedChannel:
 
     def _sql(self) -> SqlRunner:
         """Load SQL on first use, since DuckDB and sqlglot are slow to import."""
+        owner = self._owner
         with self._sql_lock:
-            if self._sql_runner is None:
+            if owner._sql_runner is None:
                 from hudi_flight_server.sql.runner import SqlRunner
 
-                self._sql_runner = SqlRunner(self._manager.runtime)
-            return self._sql_runner
+                owner._sql_runner = SqlRunner(self._manager.runtime)
+            return owner._sql_runner
 
     # Running an operation on a thread of the server
 
@@ -265,15 +276,16 @@ class EmbeddedChannel:
             call.serve(self._manager, len(request), operation)
             del self._open_calls[call]
 
+        call.client = self._client
         self._open_calls[call] = is_read  # first, so that `close` either finds it or is seen here
         try:
-            if not self._is_closed:
+            if not self._owner._is_closed:
                 self._threads.submit(serve)
                 return
         except RuntimeError:
             pass  # it was closed just now, or the system has no thread left
         del self._open_calls[call]
-        if self._is_closed:
+        if self._owner._is_closed:
             raise call.create_transport_error("the connection is closed")
         raise BusyError("no thread can be started for the call; try again")
 

@@ -4,13 +4,16 @@ gRPC's middleware begins and ends the request, and not the handler. A DoGet outl
 and its stream may be dropped before it ever runs.
 """
 
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from pyarrow import flight
 
+from hudi_flight.protocol.connections import CONNECTION_COOKIE
 from hudi_flight_server.core.auth import parse_authorization
+from hudi_flight_server.core.connections import AUTHORIZATION_SCHEME, Client
 from hudi_flight_server.core.manager import SessionManager
 from hudi_flight_server.core.session import RequestContext, Session
 
@@ -26,8 +29,13 @@ class FlightCall(RequestContext, flight.ServerMiddleware):
     def __init__(self, manager: SessionManager, headers: Mapping[str, Sequence[str]]) -> None:
         super().__init__()
         self.headers = headers
+        self.client = Client.from_headers(headers)
         self._manager = manager
-        self._authorization = headers.get("authorization", ())
+        self._authorization = [
+            value
+            for value in headers.get("authorization", ())
+            if not value.startswith(f"{AUTHORIZATION_SCHEME} ")
+        ]
         self._response_headers = {"x-request-id": self.id}
         self._grpc: flight.ServerCallContext | None = None
         self._has_ended = False
@@ -58,6 +66,21 @@ class FlightCall(RequestContext, flight.ServerMiddleware):
         has_token = self._manager.requires_token
         token = parse_authorization(self._authorization).token if has_token else "anonymous"
         self._response_headers["authorization"] = f"Bearer {token}"
+
+    def offer_id_as_cookie(self) -> None:
+        """Give a connection that has no id one, which it may or may not send back."""
+        if self.client.connection_id is None:
+            self._response_headers["set-cookie"] = f"{CONNECTION_COOKIE}={uuid.uuid4().hex}"
+
+    def offer_id_to_adbc(self, grpc: flight.ServerCallContext) -> None:
+        """Give an id to ADBC, which by default keeps no cookie, in the one header that it keeps.
+
+        The values that it gets replace its own, so its credentials go back to it. They come last,
+        where a server that knows nothing of ids looks for them.
+        """
+        if self.client.driver == "adbc" and self.client.connection_id is None:
+            for value in f"{AUTHORIZATION_SCHEME} {uuid.uuid4().hex}", *self._authorization[-1:]:
+                grpc.add_header("authorization", value)
 
     def authenticate_early(self, kind: str) -> None:
         """Refuse an unknown user before any handler runs, and so with no trailer."""
@@ -103,6 +126,8 @@ class FlightCallFactory(flight.ServerMiddlewareFactory):
 
     def start_call(self, info: flight.CallInfo, headers: Mapping[str, Any]) -> FlightCall:
         call = FlightCall(self._manager, headers)
+        if info.method != flight.FlightMethod.DO_GET:  # which is never a driver's first call
+            call.offer_id_as_cookie()
         if info.method == flight.FlightMethod.HANDSHAKE:
             call.log_in()
         elif info.method == flight.FlightMethod.GET_SCHEMA:

@@ -57,7 +57,7 @@ def metadata_rows(listing: CatalogListing, name: str, command: ProtoMessage) -> 
 
 # Catalogs, schemas, tables and keys
 
-_TABLE_TYPE_NAMES = ("TABLE", "VIEW")
+_TABLE_TYPE_NAMES = ("LOCAL TEMPORARY", "TABLE", "VIEW")
 _TEXT_TYPE = pa.string()
 _CATALOGS = pa.schema([required_field("catalog_name", _TEXT_TYPE)])
 _TABLE_TYPES = pa.schema([required_field("table_type", _TEXT_TYPE)])
@@ -111,7 +111,7 @@ def _list_tables(listing: CatalogListing, command: ProtoMessage) -> Iterator[_Ro
     tables = _match_pattern([one.table for one in entries], command, "table_name_filter_pattern")
     types = command.table_types or _TABLE_TYPE_NAMES
     for entry in entries:
-        type = "VIEW" if entry.view else "TABLE"
+        type = entry.type
         if entry.schema in schemas and entry.table in tables and type in types:
             columns = [_encode_columns(listing, entry)] if command.include_schema else []
             yield CATALOG, entry.schema, entry.table, type, *columns

@@ -1,7 +1,7 @@
 """The Flight SQL half of each Flight method: it decodes protobuf, calls `sql`, and encodes.
 
 The server keeps no state for a client. A prepared statement's handle and a ticket hold all that
-they stand for, so any server can take them.
+they stand for, and what a connection remembers is in the warehouse, so any server can take a call.
 """
 
 import base64
@@ -12,12 +12,16 @@ from typing import Literal
 import pyarrow as pa
 from pyarrow import flight
 
+from hudi_flight.protocol.connections import ConnectionRequest
 from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight.protocol.requests import INGEST_ID_HEADER
 from hudi_flight_engine import Runtime
-from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
+from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
+from hudi_flight_server.core.actions import run_action
+from hudi_flight_server.core.connections import Scope
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
+from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA
 from hudi_flight_server.flight.sql_messages import (
     ProtoMessage,
     decode_message,
@@ -38,16 +42,14 @@ from hudi_flight_server.sql.runner import (
     bind_upload,
     receive_parameters,
 )
-from hudi_flight_server.sql.tables import CATALOG, DEFAULT_SCHEMA, join_table_name
+from hudi_flight_server.sql.scope import check_catalog, use_schema
+from hudi_flight_server.sql.tables import CATALOG, join_table_name
 
 # Values of Flight's enums
 _CANCELLED, _NOT_CANCELLABLE = 1, 3
 _SESSION_CLOSED = 1
 _CREATE_IF_MISSING = 1
 _IF_EXISTS: dict[int, Literal["append", "replace"]] = {2: "append", 3: "replace"}
-
-_SESSION_OPTIONS = {"catalog": CATALOG, "schema": DEFAULT_SCHEMA}
-"""Nothing outlasts a call, so each option has the only value that it can have."""
 
 
 class FlightSqlService:
@@ -64,14 +66,15 @@ class FlightSqlService:
         name, command = unpack(raw)
         if name in METADATA_COMMANDS:
             return metadata_schema(name, command), [raw]
-        schema, handles = self._sql.plan(session, _decode_statement(name, command, "Query"))
+        statement = _decode_statement(session, name, command, "Query")
+        schema, handles = self._sql.plan(session, statement)
         return schema, [pack("TicketStatementQuery", handle=one.encode()) for one in handles]
 
     def get_schema(self, session: Session, raw: bytes) -> pa.Schema:
         name, command = unpack(raw)
         if name in METADATA_COMMANDS:
             return metadata_schema(name, command)
-        return self._sql.result_schema(session, _decode_statement(name, command, "Query").sql)
+        return self._sql.result_schema(session, _decode_statement(session, name, command, "Query"))
 
     def do_get(self, session: Session, raw: bytes) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         """Return the schema and the rows of a ticket."""
@@ -92,7 +95,7 @@ class FlightSqlService:
         """Ingest rows, bind a query's parameters, or run an update. Return the encoded reply."""
         name, command = unpack(raw)
         if name == "CommandStatementIngest":
-            request = _decode_ingest(command, headers.get(INGEST_ID_HEADER, ()))
+            request = _decode_ingest(session, command, headers.get(INGEST_ID_HEADER, ()))
             count = run_bulk_ingest(session, request, upload)
             return encode_message("DoPutUpdateResult", record_count=count)
         if name == "CommandStatementQuery":
@@ -103,7 +106,7 @@ class FlightSqlService:
             handle = StatementHandle.decode(command.handle)
             bound = replace(handle, rows=receive_parameters(session, upload))
             return encode_message("DoPutPreparedStatementResult", handle=bound.encode())
-        handle = _decode_statement(name, command, "Update")
+        handle = _decode_statement(session, name, command, "Update")
         bound = replace(handle, rows=receive_parameters(session, upload))
         return encode_message("DoPutUpdateResult", record_count=self._sql.update(session, bound))
 
@@ -112,7 +115,7 @@ class FlightSqlService:
         match action:
             case "CreatePreparedStatement":
                 _, request = unpack(body, "ActionCreatePreparedStatementRequest")
-                return [self._prepare(session, request.query)]
+                return [self._prepare(session, StatementHandle(request.query))]
             case "ClosePreparedStatement":
                 return []
             case "CancelFlightInfo":
@@ -122,11 +125,12 @@ class FlightSqlService:
                 _, request = unpack(body, "ActionCancelQueryRequest")
                 return [pack("ActionCancelQueryResult", result=self._cancel(request.info))]
             case "GetSessionOptions":
-                return [_encode_session_options()]
+                return [_encode_session_options(session)]
             case "SetSessionOptions":
-                _check_session_options(body)
+                _set_session_options(session, body)
                 return [b""]  # a result with no errors
             case "CloseSession":
+                run_action(session, "close_connection", ConnectionRequest())
                 return [encode_message("StatusResult", status=_SESSION_CLOSED)]
         raise UnsupportedError(f"this server does not support the Flight SQL action {action}")
 
@@ -139,11 +143,11 @@ class FlightSqlService:
         encoded = [base64.b64encode(ticket).decode() for ticket in tickets]
         return encode_result({"schema": encode_schema(schema), "tickets": encoded})
 
-    def _prepare(self, session: Session, sql: str) -> bytes:
-        result, parameters = self._sql.describe(session, sql)
+    def _prepare(self, session: Session, statement: StatementHandle) -> bytes:
+        result, parameters = self._sql.describe(session, statement)
         return pack(
             "ActionCreatePreparedStatementResult",
-            handle=StatementHandle(sql).encode(),
+            handle=replace(statement, scope=session.connection.scope).encode(),
             # JDBC takes a statement with no schema for an update.
             dataset_schema=None if result is None else result.serialize().to_pybytes(),
             parameter_schema=parameters.serialize().to_pybytes(),
@@ -166,17 +170,32 @@ class FlightSqlService:
 
 
 def _decode_statement(
-    name: str, command: ProtoMessage, kind: Literal["Query", "Update"]
+    session: Session, name: str, command: ProtoMessage, kind: Literal["Query", "Update"]
 ) -> StatementHandle:
     """Return the statement of a command, which is plain text or a prepared handle."""
     if name == f"CommandStatement{kind}":
-        return StatementHandle(command.query)
-    if name == f"CommandPreparedStatement{kind}":
-        return StatementHandle.decode(command.handle)
-    raise InvalidRequestError(f"a {name} does not go with this call")
+        statement = StatementHandle(command.query)
+    elif name == f"CommandPreparedStatement{kind}":
+        statement = StatementHandle.decode(command.handle)
+    else:
+        raise InvalidRequestError(f"a {name} does not go with this call")
+    return _follow_connection(session, statement)
 
 
-def _decode_ingest(command: ProtoMessage, header_ids: Sequence[str]) -> BulkIngest:
+def _follow_connection(session: Session, statement: StatementHandle) -> StatementHandle:
+    """Let a statement from ADBC mean what it would if it were prepared now.
+
+    Its cursors prepare each text unasked, and reuse that for as long as the text is the same.
+    """
+    connection = session.connection
+    if connection.client.driver == "adbc" and connection.state.used_at is not None:
+        return replace(statement, scope=None)
+    return statement
+
+
+def _decode_ingest(
+    session: Session, command: ProtoMessage, header_ids: Sequence[str]
+) -> BulkIngest:
     """Decode a bulk ingest. Its request id may come as an option, or in a header."""
     for option in command.options:
         if option.key != "request_id":
@@ -184,30 +203,37 @@ def _decode_ingest(command: ProtoMessage, header_ids: Sequence[str]) -> BulkInge
     request_ids = {*header_ids, *(option.value for option in command.options)}
     if len(request_ids) > 1:
         raise InvalidRequestError("the request id is given twice")
-    if command.temporary:
-        raise UnsupportedError("this server has no temporary tables")
-    if command.catalog not in ("", CATALOG):
-        raise NotFoundError(f'no catalog "{command.catalog}"; there is only "{CATALOG}"')
+    check_catalog(command.catalog)
     options = command.table_definition_options
     return BulkIngest(
-        join_table_name([command.schema, command.table] if command.schema else [command.table]),
+        _name_ingested_table(session, command),
         create_if_missing=options.if_not_exist == _CREATE_IF_MISSING,
         if_exists=_IF_EXISTS.get(options.if_exists) or "fail",
         request_id=next(iter(request_ids), None),
     )
 
 
-def _encode_session_options() -> bytes:
-    options = [
-        {"key": key, "value": {"string_value": value}} for key, value in _SESSION_OPTIONS.items()
-    ]
+def _name_ingested_table(session: Session, command: ProtoMessage) -> str:
+    """An ingest says whether its table is temporary, so none shadows another here."""
+    connection = session.connection
+    connection.allows_temporary_tables = True
+    scope = connection.scope if command.schema else Scope(connection.scope.schema)
+    parts = [command.schema, command.table] if command.schema else [command.table]
+    qualify = connection.name_temporary_table if command.temporary else scope.qualify
+    return join_table_name(qualify(parts))
+
+
+def _encode_session_options(session: Session) -> bytes:
+    values = {"catalog": CATALOG, "schema": session.connection.schema}
+    options = [{"key": key, "value": {"string_value": value}} for key, value in values.items()]
     return encode_message("SessionOptions", options=options)
 
 
-def _check_session_options(body: bytes) -> None:
-    for option in decode_message("SessionOptions", body).options:
-        if _SESSION_OPTIONS.get(option.key) != option.value.string_value:
-            raise UnsupportedError(
-                f'cannot set "{option.key}": there are no sessions, so the catalog is always '
-                f'"{CATALOG}" and the schema "{DEFAULT_SCHEMA}"; write schema.table for others'
-            )
+def _set_session_options(session: Session, body: bytes) -> None:
+    options = decode_message("SessionOptions", body).options
+    values = {option.key: option.value.string_value for option in options}
+    for key in sorted(values.keys() - {"catalog", "schema"}):
+        raise UnsupportedError(f'there is no session option "{key}"; set "catalog" or "schema"')
+    check_catalog(values.get("catalog", ""))
+    if "schema" in values:
+        use_schema(session, values["schema"] or DEFAULT_SCHEMA)

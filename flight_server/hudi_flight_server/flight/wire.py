@@ -17,19 +17,19 @@ SQL_ACTIONS = {
     "ClosePreparedStatement": "Flight SQL: close a prepared statement.",
     "CancelFlightInfo": "Flight SQL: cancel a query.",
     "CancelQuery": "Flight SQL: cancel a query, as older clients ask.",
-    "SetSessionOptions": "Flight SQL: confirm the catalog and the schema.",
+    "SetSessionOptions": "Flight SQL: choose the current schema.",
     "GetSessionOptions": "Flight SQL: show the catalog and the schema.",
-    "CloseSession": "Flight SQL: end a session.",
+    "CloseSession": "Flight SQL: drop what the connection has left open.",
 }
 _SQL_TYPE_URL = b"type.googleapis.com/arrow.flight.protocol.sql."
 _MAX_ACTION_NAME_LENGTH = 100
 _UNKNOWN_SIZE = -1
 
 
-def is_flight_sql(raw: bytes | None) -> bool:
+def is_flight_sql(raw: bytes | None, name: str = "") -> bool:
     """Whether a command, ticket or body is a Flight SQL message, and not one of our JSON ones."""
     # Protobuf's `Any` starts with a tag and a length, and then has the URL of its type.
-    return bool(raw and raw.startswith(_SQL_TYPE_URL, 2))
+    return bool(raw and raw.startswith(_SQL_TYPE_URL + name.encode(), 2))
 
 
 def decode_ticket(raw: bytes) -> ReadRequest:

@@ -3,6 +3,7 @@
 A query goes through these steps:
 
 1. `syntax` parses the one statement with sqlglot, and `parameters` puts typed literals in the tree.
+   `scope` gives each table's name its schema.
 2. `resolver` replaces each table reference by a stand-in name for a snapshot, which `tables` takes.
 3. `query` runs the result in a locked DuckDB database from `sandbox`, which admits only a SELECT
    over those stand-ins. `casts` makes sure that no implicit cast changes a value.

@@ -15,6 +15,10 @@ from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
 
 Item = TypeVar("Item")
 
+IS_TEMPORARY = "temporary"
+"""Marks the tree of a CREATE TEMPORARY TABLE."""
+
+_TEMPORARY = ("TEMP", "TEMPORARY", "LOCAL TEMP", "LOCAL TEMPORARY")
 _AFTER_A_TYPE = frozenset(
     {"AFTER", "CHECK", "COLLATE", "COMMENT", "CONSTRAINT", "DEFAULT", "FIRST", "GENERATED"}
     | {"NOT", "NULL", "PRIMARY KEY", "REFERENCES", "UNIQUE", "USING"}
@@ -78,6 +82,10 @@ class Grammar(DuckDBParser):
             return None
         if self._match_text_seq("CREATE", "TABLE"):
             return self._read_create()
+        for words in _TEMPORARY:
+            if self._match_text_seq("CREATE", *words.split(), "TABLE"):
+                (tree := self._read_create()).meta[IS_TEMPORARY] = True
+                return tree
         if self._match_text_seq("ALTER", "TABLE"):
             return self._read_alter()
         if self._match_text_seq("CALL"):
@@ -140,6 +148,9 @@ class Grammar(DuckDBParser):
             definition.settings.append(("partition_by", ",".join(names)))
         elif self._match_texts((*_PROPERTIES, "WITH")):
             definition.settings += self._read_list(self._read_property)
+        elif self._match_text_seq("ON", "COMMIT"):
+            if not self._match_text_seq("PRESERVE", "ROWS"):
+                raise UnsupportedError("a commit cannot empty or drop a table; leave ON COMMIT out")
         elif self._match_text_seq("LOCATION"):
             raise UnsupportedError("LOCATION; a table is made in the warehouse, under its name")
         elif self._match_text_seq("COMMENT", advance=False):

@@ -82,6 +82,7 @@ def _registered_tables(
     try:
         with cancellation.interrupting(connection.interrupt):
             sandbox.check_allowed(query.sql, query.relations)
+            sandbox.set_caller(query.caller)
             for name, rows in query.relations.items():
                 if isinstance(rows, InformationUse):
                     connection.register(name, InformationSource(rows, scans))

@@ -27,12 +27,12 @@ from hudi_flight_server.sql.catalog.information_schema import (
     find_information_table,
 )
 from hudi_flight_server.sql.catalog.listing import CatalogListing
+from hudi_flight_server.sql.sandbox import Caller
 from hudi_flight_server.sql.syntax import SERVER_ADDED, quoted, render
 from hudi_flight_server.sql.tables import (
     StatementTables,
     TableRead,
     TableSnapshot,
-    join_table_name,
     to_table_name,
 )
 
@@ -83,6 +83,7 @@ class ResolvedQuery:
     """What the query called each stand-in, for error messages."""
     plain_scan: TableSnapshot | None
     """The table, if the query only picks columns and rows of it, so that it can run in parts."""
+    caller: Caller
 
     @property
     def snapshots(self) -> list[TableSnapshot]:
@@ -158,7 +159,9 @@ class QueryResolver:
                 put_view_query(reference, view, inner.tree, self._find_schema(inner).names)
             relations |= inner.relations
             names |= inner.names
-        return ResolvedQuery(render(query), query, relations, names, plain_scan)
+        session = self._tables.session
+        caller = Caller(session.context.user, session.connection.scope.schema)
+        return ResolvedQuery(render(query), query, relations, names, plain_scan, caller)
 
     def _find_relation(
         self, reference: exp.Table, extra: ExtraTables
@@ -357,7 +360,7 @@ def _call_table_function(
         evaluate(arguments[time]) if time in arguments else None
         for time in ("start_time", "end_time", "as_of")
     )
-    table = tables.find(join_table_name(name.split(".")))
+    table = tables.find(tables.qualify(name))
 
     match function:
         case "hudi_timeline":

@@ -26,6 +26,7 @@ from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
 from hudi_flight_engine.spi import ScanSplit, Spool, read_whole
 from hudi_flight_server.core.catalog_file import View
+from hudi_flight_server.core.connections import Scope
 from hudi_flight_server.core.limits import CancellationToken, check_statement
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
@@ -52,6 +53,7 @@ from hudi_flight_server.sql.parameters import (
     normalize_parameters,
 )
 from hudi_flight_server.sql.sandbox import SandboxPool
+from hudi_flight_server.sql.scope import name_temporary_table, qualify_names, run_use
 from hudi_flight_server.sql.syntax import Explain, is_query, parameter_names, parse_statement
 from hudi_flight_server.sql.tables import QuerySnapshots, StatementTables, TableRead
 
@@ -65,6 +67,7 @@ _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged
     grammar.Alter: run_alter_table,
     grammar.Rename: run_rename_table,
     exp.Drop: run_drop_table,
+    exp.Use: run_use,
     grammar.CallProcedure: utility.run_call,
     grammar.ShowCreate: utility.run_show_create,
     exp.Describe: utility.run_describe,
@@ -92,9 +95,11 @@ class SqlRunner:
     def close(self) -> None:
         self._sandboxes.close()
 
-    def describe(self, session: Session, sql: str) -> tuple[pa.Schema | None, pa.Schema]:
+    def describe(
+        self, session: Session, handle: StatementHandle
+    ) -> tuple[pa.Schema | None, pa.Schema]:
         """Return a statement's result schema, or None for a count, and that of its parameters."""
-        execution, tree = self._begin(session), _parse(session, sql)
+        execution, tree = self._begin(session), _parse(session, handle)
         _check_supported(tree)
         parameters = infer_parameter_schema(execution, tree)
         if is_query(tree):
@@ -104,9 +109,9 @@ class SqlRunner:
             return utility.call_schema(tree), parameters
         return (utility.RESULT_SCHEMAS | catalog.RESULT_SCHEMAS).get(type(tree)), parameters
 
-    def result_schema(self, session: Session, sql: str) -> pa.Schema:
+    def result_schema(self, session: Session, handle: StatementHandle) -> pa.Schema:
         """Return the schema of what `fetch` would give for a statement."""
-        return self.describe(session, sql)[0] or _COUNT_SCHEMA
+        return self.describe(session, handle)[0] or _COUNT_SCHEMA
 
     def plan(
         self, session: Session, handle: StatementHandle
@@ -121,8 +126,8 @@ class SqlRunner:
             rows = _count_table(result) if isinstance(result, RowsChanged) else result
             return rows.schema, [StatementHandle(rows=rows)]
         schema, endpoints = execution.plan_endpoints(_bind_query(tree, handle))
-        run = uuid.uuid4().hex
-        return schema, [replace(handle, snapshots=one, run=run) for one in endpoints]
+        ticket = replace(handle, run=uuid.uuid4().hex, scope=session.connection.scope)
+        return schema, [replace(ticket, snapshots=one) for one in endpoints]
 
     def fetch(
         self, session: Session, ticket: StatementHandle
@@ -154,6 +159,7 @@ class SqlRunner:
         return bool(ticket.run)
 
     def _begin(self, session: Session, ticket: StatementHandle | None = None) -> Execution:
+        session.connection.allows_temporary_tables = True
         run, planned = (ticket.run, ticket.snapshots) if ticket else ("", None)
         cancellation = CancellationToken(
             session.settings.sql_timeout, lambda: run in self._cancelled or session.is_cancelled()
@@ -185,13 +191,18 @@ def _load_parameters(session: Session, rows: Spool) -> pa.Table:
     return normalize_parameters(read_whole(rows))
 
 
-def _parse(session: Session, sql: str) -> exp.Expr:
-    check_statement(sql, session.settings)
-    return parse_statement(sql)
+def _parse(session: Session, handle: StatementHandle) -> exp.Expr:
+    """Parse a statement, and give its names the meaning that they have for the handle."""
+    check_statement(handle.sql, session.settings)
+    tree, connection = parse_statement(handle.sql), session.connection
+    if handle.scope is not None:
+        connection.scope = handle.scope
+    qualify_names(tree, connection.scope)
+    return tree
 
 
 def _parse_handle(session: Session, handle: StatementHandle) -> exp.Expr:
-    tree = _parse(session, handle.sql)
+    tree = _parse(session, handle)
     check_parameter_count(tree, handle.rows)
     _check_supported(tree)
     return tree
@@ -215,6 +226,8 @@ def _bind_query(tree: exp.Expr, handle: StatementHandle) -> exp.Expr:
 def _run_statement(
     execution: Execution, tree: exp.Expr, handle: StatementHandle
 ) -> RowsChanged | pa.Table:
+    if tree.meta.get(grammar.IS_TEMPORARY):  # not when it is prepared, which may be a first call
+        name_temporary_table(execution.tables.session, tree)
     request = find_request_id(handle.sql, handle.rows)
     execution = replace(execution, request=request, feeds_write=True)
     with explain_unknown_outcome(request.id, f"begins with {REQUEST_ID_EXAMPLE}"):
@@ -270,6 +283,8 @@ class StatementHandle:
     """What a ticket's query was planned on."""
     run: str = ""
     """The id that the tickets of one `plan` share, and are cancelled by."""
+    scope: Scope | None = None
+    """What its names meant when it was prepared or planned. None for a statement's bare text."""
 
     def encode(self) -> bytes:
         """Serialise it for a client. This is the only place where a query's snapshots are text."""
@@ -277,23 +292,28 @@ class StatementHandle:
         with pa.ipc.new_stream(sink, self.rows.schema) as writer:
             writer.write_table(self.rows)
         rows = base64.b64encode(sink.getvalue().to_pybytes()).decode()
-        return json.dumps([self.sql, rows, _encode_snapshots(self.snapshots), self.run]).encode()
+        fields = [self.sql, rows, _encode_snapshots(self.snapshots), self.run]
+        # An earlier release refuses further fields, as it must if they matter.
+        if self.scope not in (None, Scope()):
+            fields += [self.scope.schema, *self.scope.temporary_tables]
+        return json.dumps(fields).encode()
 
     @classmethod
     def decode(cls, raw: bytes) -> StatementHandle:
         """Read what `encode` gave. It comes from a client, so nothing in it is trusted."""
         try:
-            sql, encoded_rows, texts, run = json.loads(raw)
-            if not all(isinstance(text, str) for text in (sql, run, *texts.values())):
+            sql, encoded_rows, texts, run, *names = json.loads(raw)
+            if not all(isinstance(text, str) for text in (sql, run, *texts.values(), *names)):
                 raise ValueError("expected text")
-            sql.encode()  # fails for a lone surrogate
+            "".join([sql, *names]).encode()  # fails for a lone surrogate
             rows = pa.ipc.open_stream(base64.b64decode(encoded_rows)).read_all()
             check_utf8_names(rows.schema)
             rows.validate(full=True)
             snapshots = _decode_snapshots(texts)
         except (ValueError, TypeError, AttributeError, RecursionError, OSError, pa.ArrowException):
             raise InvalidRequestError("the statement handle is malformed") from None
-        return cls(sql, rows, snapshots, run)
+        scope = Scope(names[0], tuple(names[1:])) if names else Scope()
+        return cls(sql, rows, snapshots, run, scope)
 
 
 def _encode_snapshots(snapshots: QuerySnapshots) -> dict[str, str]:

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 
@@ -25,6 +25,7 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_server.sql.casts.rewriting import find_cast_error
 from hudi_flight_server.sql.syntax import TOO_DEEP
+from hudi_flight_server.sql.tables import CATALOG
 
 _MAX_IDLE_SANDBOXES = 4
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
@@ -43,6 +44,17 @@ _LOCK_DOWN = """
     SET enable_external_access = false;
     SET lock_configuration = true;
 """
+_CALLER_FUNCTIONS = f"""
+    CREATE MACRO current_database() AS '{CATALOG}';
+    CREATE MACRO "current_catalog"() AS '{CATALOG}';
+    CREATE MACRO "current_schema"() AS getvariable('schema');
+    CREATE MACRO current_schemas(with_implicit) AS [getvariable('schema')];
+    CREATE MACRO "current_user"() AS getvariable('user');
+    CREATE MACRO "current_role"() AS getvariable('user');
+    CREATE MACRO "session_user"() AS getvariable('user');
+    CREATE MACRO "user"() AS getvariable('user');
+"""
+"""These hide DuckDB's own functions, which would describe the sandbox."""
 _ALLOWED_TABLE_FUNCTIONS = frozenset(
     {"generate_series", "json_each", "json_tree", "range", "unnest"}
 )
@@ -51,6 +63,13 @@ _REFUSED_FUNCTIONS = frozenset(
     # These macros stand for some of the above, or read DuckDB's own catalog.
     | {"format_type", "get_block_size", "pg_get_constraintdef", "pg_get_viewdef", "pg_sleep"}
 )
+
+
+class Caller(NamedTuple):
+    """Who runs a query, and in which schema. A server with no token file has no users."""
+
+    user: str | None
+    schema: str
 
 
 class Sandbox:
@@ -63,7 +82,8 @@ class Sandbox:
             raise StorageError("cannot use the server's temporary directory") from error
         settings = {**_SETTINGS, "threads": threads, "temp_directory": self._spill.name}
         self.connection = duckdb.connect(config=settings)
-        self.connection.execute(_LOCK_DOWN).fetchall()
+        self.connection.execute(_CALLER_FUNCTIONS + _LOCK_DOWN).fetchall()
+        self._caller: Caller | None = None
 
     def close(self) -> None:
         self.connection.close()
@@ -71,6 +91,13 @@ class Sandbox:
 
     def limit_memory(self, size: int) -> None:
         self.connection.execute(f"SET memory_limit = '{size:d}B'").fetchall()
+
+    def set_caller(self, caller: Caller) -> None:
+        """Set what `current_user` and `current_schema()` give."""
+        if caller != self._caller:
+            for name, value in ("user", caller.user or "anonymous"), ("schema", caller.schema):
+                self.connection.execute(f'SET VARIABLE "{name}" = ?', [value]).fetchall()
+            self._caller = caller
 
     def check_allowed(self, sql: str, tables: Collection[str]) -> None:
         """Refuse anything but one SELECT that reads only these tables and calls harmless functions.

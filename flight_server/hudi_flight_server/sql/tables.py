@@ -19,11 +19,9 @@ from hudi_flight_server.core.auth import DeniedError, Role
 from hudi_flight_server.core.catalog_file import View
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.views import IsViewError
-from hudi_flight_server.core.warehouse import check_table_name
+from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA, check_table_name
 
 CATALOG = "hudi"
-DEFAULT_SCHEMA = "default"
-"""Where SQL tools find the tables whose names have no dot."""
 
 
 class StatementTables:
@@ -59,6 +57,10 @@ class StatementTables:
         if view := self.chosen.views.get(name):
             self.session.require(Role.READ, view.name)
         return view
+
+    def qualify(self, text: str) -> str:
+        """Return the name that a string stands for, as in `hudi_changes('trips')`."""
+        return join_table_name(self.session.connection.scope.qualify(text.split(".")))
 
     def open(self, name: str) -> Table:
         return self.session.table(self.find(name))

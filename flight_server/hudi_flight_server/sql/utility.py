@@ -30,7 +30,6 @@ from hudi_flight_server.sql.resolver import evaluate_as_of, format_time_argument
 from hudi_flight_server.sql.syntax import Explain, is_query, select
 from hudi_flight_server.sql.tables import (
     TableRead,
-    join_table_name,
     to_table_name,
 )
 
@@ -181,7 +180,7 @@ def _evaluate_arguments(execution: Execution, tree: exp.Expr) -> dict[str, Any]:
             raise InvalidRequestError(f'the argument "{name}" is given twice')
         arguments[name] = _to_json_value(name, execution.constant(value))
     if isinstance(table := arguments.get("table"), str):
-        name = join_table_name(table.split("."))
+        name = execution.tables.qualify(table)
         # An exact name needs no opening, so `verify` can be given a damaged table.
         is_exact = execution.tables.session.table_exists(name)
         arguments["table"] = name if is_exact else execution.tables.find(name)

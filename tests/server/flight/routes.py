@@ -148,6 +148,8 @@ ANY_USER = {
     "do_action empty_trash": lambda v: v.wire.act("empty_trash", all=True),
     "Show": sql("SHOW TABLES"),
     "information_schema": sql("FROM information_schema.columns"),
+    "Use": sql("USE default"),
+    "do_action close_connection": lambda v: v.wire.act("close_connection"),
     "query of no table": sql("SELECT 1"),
     "ClosePreparedStatement": sql_action("ClosePreparedStatement"),
     "CancelFlightInfo": sql_action(

@@ -66,7 +66,7 @@ def test_a_failed_ingest_changes_nothing(sql, name):
         ingest(sql, name, pa.RecordBatchReader.from_batches(numbers().schema, failing()), "append")
     with pytest.raises(Exception, match=r"\[(unsupported|schema_mismatch|invalid_request)\]"):
         ingest(sql, name, pa.table({"n": [pa.MonthDayNano([1, 1, 1])]}), "replace")
-    with fails("unsupported", "temporary"):
+    with fails("not_found", f'"temp.{name}"'):
         ingest(sql, name, numbers(3), "append", temporary=True)
     assert sql.rows(f"FROM {name}") == [(1,)]
 
@@ -112,11 +112,9 @@ def test_the_driver_finds_tables_and_columns(sql, wire):
     assert [column["column_name"] for column in table["table_columns"]] == trips().column_names
     assert sql.rows('SELECT count(*) FROM "hudi"."crm.eu"."a_1"') == [(0,)]
     assert connection.adbc_get_table_schema("ab1", db_schema_filter="crm.eu") == trips().schema
-    assert connection.adbc_get_table_types() == ["TABLE"]
+    assert connection.adbc_get_table_types() == ["LOCAL TEMPORARY", "TABLE", "VIEW"]
     assert connection.adbc_get_info()["vendor_name"] == "hudi-flight"
     assert (connection.adbc_current_catalog, connection.adbc_current_db_schema) == (
         "hudi",
         "default",
     )
-    with fails("unsupported", "no sessions"):
-        connection.adbc_current_db_schema = "crm.eu"

@@ -7,7 +7,7 @@ each call in the client's own process.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -35,6 +35,9 @@ class Channel(Protocol):
 
     name: str
     """What messages call the server: its URL, or its warehouse."""
+
+    def with_headers(self, headers: Mapping[str, str]) -> Channel:
+        """Return a view of the channel whose calls have these headers. It is never closed."""
 
     def list_tables(self, timeout: float | None) -> list[str]:
         """Return the names of the tables, sorted."""

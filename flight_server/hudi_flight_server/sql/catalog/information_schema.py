@@ -79,7 +79,7 @@ def _list_schemas(listing: CatalogListing) -> Iterator[_Row]:
 
 def _list_tables(listing: CatalogListing) -> Iterator[_Row]:
     for entry in listing.entries():
-        yield _name_entry(entry) | {"table_type": "VIEW" if entry.view else "BASE TABLE"}
+        yield _name_entry(entry) | {"table_type": entry.type.replace("TABLE", "BASE TABLE")}
 
 
 def _list_views(listing: CatalogListing) -> Iterator[_Row]:

@@ -16,10 +16,11 @@ from hudi_flight_engine import ColumnAttributes, Description
 from hudi_flight_engine.errors import HudiError, StorageError
 from hudi_flight_server.core.auth import UnauthenticatedError
 from hudi_flight_server.core.catalog_file import View
+from hudi_flight_server.core.connections import TEMPORARY_SCHEMA
 from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.core.session import Session
-from hudi_flight_server.core.warehouse import is_table_name
-from hudi_flight_server.sql.tables import DEFAULT_SCHEMA, split_table_name
+from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA, is_table_name, is_temporary, last_part
+from hudi_flight_server.sql.tables import split_table_name
 
 _DIGITS: dict[pa.DataType, int] = {
     pa.int8(): 3,
@@ -39,6 +40,19 @@ class CatalogEntry:
     schema: str
     table: str
     view: View | None = None
+
+    @property
+    def is_temporary(self) -> bool:
+        return is_temporary(self.name)
+
+    @property
+    def shown_name(self) -> str:
+        return f"{self.schema}.{self.table}" if self.is_temporary else self.name
+
+    @property
+    def type(self) -> str:
+        """As JDBC calls it."""
+        return "VIEW" if self.view else "LOCAL TEMPORARY" if self.is_temporary else "TABLE"
 
     @property
     def key_name(self) -> str:
@@ -99,7 +113,8 @@ class CatalogListing:
             yield
 
     def schemas(self) -> list[str]:
-        return self._session.schemas.names()
+        temporary = [TEMPORARY_SCHEMA] if self._session.connection.scope.temporary_tables else []
+        return sorted({*self._session.schemas.names(), *temporary})
 
     def views(self) -> list[CatalogEntry]:
         views = self._session.views.readable()
@@ -110,6 +125,9 @@ class CatalogListing:
         entries = {view.name: view for view in self.views()}
         for name in self._session.table_names():  # as in a query, a table hides a view of its name
             entries[name] = CatalogEntry(name, *split_table_name(name))
+        for name in self._session.connection.scope.temporary_tables:
+            entry = CatalogEntry(name, TEMPORARY_SCHEMA, last_part(name))
+            entries[entry.shown_name] = entry
         return sorted(entries.values(), key=lambda entry: (entry.schema, entry.table))
 
     def find_tables(self, schema: str | None, table: str) -> list[CatalogEntry]:

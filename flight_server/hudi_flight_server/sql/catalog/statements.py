@@ -12,13 +12,13 @@ from sqlglot import exp
 from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, NotFoundError
 from hudi_flight_engine.spi import compute_fingerprint
 from hudi_flight_server.core.auth import Role
+from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA
 from hudi_flight_server.sql.catalog import grammar
 from hudi_flight_server.sql.catalog.information_schema import INFORMATION_SCHEMA
 from hudi_flight_server.sql.catalog.views import create_view_statement, define_view
 from hudi_flight_server.sql.execution import Execution, RowsChanged
 from hudi_flight_server.sql.tables import (
     CATALOG,
-    DEFAULT_SCHEMA,
     join_table_name,
     split_table_name,
     to_table_name,
@@ -109,7 +109,9 @@ def run_show(execution: Execution, tree: grammar.Show, parameters: pa.Table) -> 
     entries = listing.entries() if kind == "TABLES" else listing.views()
     if tree.args.get("schema"):
         entries = [one for one in entries if one.schema.lower() == _schema_name(tree).lower()]
-    return pa.table([sorted(one.name for one in entries)], schema=RESULT_SCHEMAS[grammar.Show])
+    return pa.table(
+        [sorted(one.shown_name for one in entries)], schema=RESULT_SCHEMAS[grammar.Show]
+    )
 
 
 HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged | pa.Table]] = {

@@ -11,6 +11,7 @@ from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_server.core.catalog_file import View
+from hudi_flight_server.core.warehouse import is_temporary
 from hudi_flight_server.sql.catalog.expansion import ViewExpander, stable_column_names
 from hudi_flight_server.sql.catalog.grammar import CreateView
 from hudi_flight_server.sql.catalog.information_schema import find_information_table
@@ -20,7 +21,6 @@ from hudi_flight_server.sql.syntax import parse_statement, quoted
 from hudi_flight_server.sql.tables import (
     CATALOG,
     StatementTables,
-    join_table_name,
     split_table_name,
     to_table_name,
 )
@@ -74,7 +74,11 @@ def _check_columns(columns: Sequence[str], query_columns: Sequence[str]) -> None
 def _write_full_names(tables: StatementTables, sql: str) -> tuple[str, list[str]]:
     """Return a query's text with the full names of what it reads, and a list of those."""
     pieces, reads, position = [], set(), 0
-    for start, end, written, is_string in sorted(_find_names(parse_statement(sql))):
+    for start, end, text, is_string in sorted(_find_names(parse_statement(sql))):
+        if is_temporary(written := tables.qualify(text)):
+            raise InvalidRequestError(
+                f'a view cannot read the temporary table "{written}", which it would outlast'
+            )
         view = tables.find_view(written)
         name = view.name if view else tables.find(written)
         as_string = _string_literal(".".join([CATALOG, *split_table_name(name)]))
@@ -90,11 +94,11 @@ def _find_names(query: exp.Expr) -> Iterator[tuple[int, int, str, bool]]:
         if argument := find_table_argument(reference):
             if not argument.is_string or "start" not in argument.meta:
                 raise InvalidRequestError("in a view, give a function its table as a plain string")
-            name = join_table_name(argument.name.split("."))
-            yield argument.meta["start"], argument.meta["end"], name, True
+            yield argument.meta["start"], argument.meta["end"], argument.name, True
         elif names_a_table(reference) and not find_information_table(to_table_name(reference)):
             first, last = reference.parts[0], reference.parts[-1]
-            yield first.meta["start"], last.meta["end"], to_table_name(reference), False
+            text = ".".join(part.name for part in reference.parts)
+            yield first.meta["start"], last.meta["end"], text, False
 
 
 def _full_name(name: str) -> str:
