@@ -29,11 +29,11 @@ _REFERENCE = re.compile(rf"((?:\.\./)+){re.escape(_FOLDER)}/({_NAME.pattern})")
 class Decision:
     """The file that says whether one attempt at a commit over several tables takes effect."""
 
-    warehouse: Storage
+    warehouse: TableStorage
     name: str
 
     @classmethod
-    def new(cls, warehouse: Storage, uuid: str) -> Decision:
+    def new(cls, warehouse: TableStorage, uuid: str) -> Decision:
         """Name a decision that is yet to be made."""
         if warehouse.modified(_MARKER) is None:
             with suppress(FileExistsError):
@@ -41,7 +41,7 @@ class Decision:
         return cls(warehouse, uuid)
 
     @classmethod
-    def list_all(cls, warehouse: Storage) -> list[Decision]:
+    def list_all(cls, warehouse: TableStorage) -> list[Decision]:
         return [cls(warehouse, name) for name in filter(_NAME.fullmatch, warehouse.names(_FOLDER))]
 
     @classmethod
@@ -75,6 +75,8 @@ class Decision:
         """Void the attempt unless it has been decided, and return whether it commits."""
         with suppress(FileExistsError):
             self.warehouse.create(self.path, b"")
+        with suppress(FileNotFoundError):  # its maker may have died before it synced the folder
+            self.warehouse.sync([self.path])
         return bool(self.committed_tables())
 
     def committed_tables(self) -> list[str]:

@@ -153,7 +153,7 @@ class TableLock:
                     stack.enter_context(renewal)
                     self._wait_for(self._spark_lock.try_acquire, SPARK_LOCK_FILE)
                     stack.callback(self._release_spark_lock)
-                    self._recover_intent()
+                    self._recover_as_holder()
                     yield
                 self._amend_record(commit_time="")
             except NotFoundError:
@@ -220,7 +220,7 @@ class TableLock:
             if not self._renew():
                 self._wait_for(partial(self._try_take_over, None), LOCK_FILE)
         self._wait_for(self._spark_lock.try_acquire, SPARK_LOCK_FILE)
-        self._recover_intent()
+        self._recover_as_holder()
 
     @contextmanager
     def checking_lease_on_damage(self) -> Iterator[None]:
@@ -333,6 +333,12 @@ class TableLock:
         self._is_intent_file_unused = is_ours and bool(ours.commit_time and ours.intent_file)
         return is_ours
 
+    def _recover_as_holder(self) -> None:
+        """Recover any intent, and raise if the lock was lost, which must not pass for none."""
+        self._recover_intent()
+        if self._tag is None:
+            raise LeaseLostError
+
     def _recover_intent(self) -> None:
         """Apply the intent that an earlier holder, or a failed call of ours, has left."""
         record = self._record
@@ -343,12 +349,14 @@ class TableLock:
                 intent = CommitIntent.parse(text)
             except ValueError as error:
                 raise _damaged_lock_file() from error
-            if intent.is_applicable(self._read_state().timeline) and (
-                not record.decision
-                or Decision.from_reference(self._storage, record.decision).settle()
-            ):
+            # The decision comes first: if this intent is void, so must the other tables' be.
+            decision = record.decision and Decision.from_reference(self._storage, record.decision)
+            is_decided = not decision or decision.settle()
+            if is_decided and intent.is_applicable(self._read_state().timeline):
                 intent.apply(self._storage, self._check_lease)
         self._amend_record(intent="", intent_file="", decision="")
+        if record.decision:  # its path must leave the file before the table can move
+            self._renew()
 
     def _seal_intent_file(self, path: str) -> str:
         """Create an intent file empty, so that no intent can follow; or return the one it has."""
@@ -384,7 +392,7 @@ class TableLock:
         return self._update_record(self._new_deadline())
 
     def _release_spark_lock(self) -> None:
-        if not self._is_held:
+        if not self._is_held or self._record.decision:  # Spark would void a prepared intent
             return
         with log_failures("releasing the table's lock"):
             self._check_lease()  # or the file may be the next holder's by now

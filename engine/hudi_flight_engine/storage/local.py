@@ -310,8 +310,9 @@ class LocalCasFile:
                 _sync(f"{folder}/{new}")
             os.rename(f"{folder}/{_CURRENT_PREFIX}{old}", f"{folder}/{_CURRENT_PREFIX}{new}")
             unused = old
-            if self._durable:
-                _sync(folder)
+            # No earlier swap has synced the folders above.
+            for changed in (self._folder, *self._folder.parents[:2]) if self._durable else ():
+                _sync(str(changed))
         except FileNotFoundError:
             return False
         finally:

@@ -12,7 +12,7 @@ from itertools import count
 from hudi_flight_engine.commit.decision import Decision
 from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.runtime.threads import log_failures
-from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.storage.base import TableStorage
 from hudi_flight_engine.table import TableWriters
 from hudi_flight_engine.timeline.commit_metadata import RequestOutcome, RequestRecord
 from hudi_flight_engine.timeline.snapshot import Snapshot
@@ -40,7 +40,7 @@ from hudi_flight_engine.write.recovery import (
 
 
 def commit_workspaces(
-    workspaces: Sequence[Workspace], request_id: str, user: str | None, warehouse: Storage
+    workspaces: Sequence[Workspace], request_id: str, user: str | None, warehouse: TableStorage
 ) -> None:
     """Commit workspaces, which come sorted by name: all of them or none."""
     memory = workspaces[0].context.runtime.memory
@@ -80,7 +80,7 @@ def is_committed(tables: dict[str, TableWriters], request_id: str) -> bool:
             times |= {name: commit.requested, **state.history.commit(commit).linked_commits}
     for name in sorted(times.keys() & tables.keys()):
         writers = tables[name]
-        with writers.context.lock.held():  # the decision may have come after its turn above
+        with writers.context.lock.held(verify_on_exit=True):  # the decision may be newer
             if not writers.context.current().history.find_commit(times[name]):
                 raise CorruptError(
                     f'the transaction was committed, but its commit {times[name]} of "{name}" was '
@@ -110,7 +110,7 @@ def _plan_and_commit(
     states: Sequence[TableState],
     request_id: str,
     user: str | None,
-    warehouse: Storage,
+    warehouse: TableStorage,
 ) -> None:
     planned = (_plan_table(*one, request_id, user) for one in zip(changes, states, strict=True))
     parts = [part for part in planned if not is_no_op(part.target, part.plan, part.info)]

@@ -16,8 +16,10 @@ from datetime import datetime, timedelta
 
 from hudi_flight_engine.commit.decision import Decision, depth_in
 from hudi_flight_engine.commit.idempotency import WriteResult
+from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
+    ConflictError,
     CorruptError,
     HudiError,
     InvalidRequestError,
@@ -27,7 +29,7 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.threads import log_failures
-from hudi_flight_engine.storage.base import Storage
+from hudi_flight_engine.storage.base import TableStorage
 from hudi_flight_engine.table import Table, TableWriters
 from hudi_flight_engine.transactions.commit import commit_workspaces, is_committed
 from hudi_flight_engine.transactions.log import (
@@ -51,6 +53,7 @@ from hudi_flight_engine.write.staged_files import StagedFiles, workspace_name
 _TIME_TO_APPLY = timedelta(seconds=30)
 """A decision that is older than this has most likely lost its committer."""
 _SWEEP_INTERVAL = timedelta(hours=1)
+_OUTCOME_UNKNOWN = "the transaction may have been committed, so repeat the call"
 
 TableOpener = Callable[[str], AbstractContextManager[Table]]
 """Opens a table for writing as the transaction's user, for the length of a block."""
@@ -60,7 +63,7 @@ class TransactionManager:
     """Begins the transactions of a warehouse, and tidies up after them. Threads share it."""
 
     def __init__(
-        self, warehouse: Storage, runtime: Runtime, find_table: TableFinder, timeout: timedelta
+        self, warehouse: TableStorage, runtime: Runtime, find_table: TableFinder, timeout: timedelta
     ) -> None:
         """A transaction expires once it has not been used for the `timeout`."""
         self.warehouse = warehouse
@@ -94,7 +97,7 @@ class TransactionManager:
                 age = now - (self.warehouse.modified(decision.path) or now)
                 names = decision.committed_tables() if age > _TIME_TO_APPLY else []
                 for table in filter(None, map(self.find_table, names)):
-                    with table.writers.context.lock.held():
+                    with table.writers.context.lock.held(verify_on_exit=True):
                         pass
                 # One that is void stays, to keep a committer that has only stalled from deciding.
                 if names or age > RETENTION:
@@ -242,7 +245,7 @@ class WarehouseTransaction:
         cleanup: ExitStack,
     ) -> None:
         request_id, warehouse = _request_id(record), self._manager.warehouse
-        if is_repeat and is_committed(self._find_changed_tables(record), request_id):
+        if is_repeat and self._is_committed(record):
             return
         try:
             workspaces = []
@@ -255,6 +258,8 @@ class WarehouseTransaction:
                     raise TransactionAbortedError(reason) from None
                 workspaces.append(Workspace(name, writers, record.nonce, record.tables[name], now))
             commit_workspaces(workspaces, request_id, self._user, warehouse)
+        except OutcomeUnknownError as error:
+            raise StorageError(f"the storage failed in the commit; {_OUTCOME_UNKNOWN}") from error
         except TransactionAbortedError as error:
             # What looks like another writer's commit may be that of a repeat of this call.
             if self._stop_commit(record):
@@ -266,11 +271,16 @@ class WarehouseTransaction:
 
     def _stop_commit(self, record: TransactionRecord) -> bool:
         """Keep any call that is still committing from succeeding. Returns whether one has."""
-        tables = self._find_changed_tables(record)
-        for writers in tables.values():
+        for writers in self._find_changed_tables(record).values():
             # A commit checks its workspaces under the locks, which `is_committed` takes next.
             StagedFiles(writers.context.storage).close(workspace_name(record.nonce))
-        return is_committed(tables, _request_id(record))
+        return self._is_committed(record)
+
+    def _is_committed(self, record: TransactionRecord) -> bool:
+        try:
+            return is_committed(self._find_changed_tables(record), _request_id(record))
+        except ConflictError as error:  # which would say that nothing was committed
+            raise StorageError(f"{error}; {_OUTCOME_UNKNOWN}") from error
 
     def _remove_workspaces(self, record: TransactionRecord) -> None:
         for writers in self._find_changed_tables(record).values():

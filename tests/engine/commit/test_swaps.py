@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.commit.intent import CommitIntent
 from hudi_flight_engine.commit.lock import LEASE_SECONDS, LOCK_FILE, load_lock
 from hudi_flight_engine.errors import NotFoundError
@@ -189,3 +190,24 @@ def test_a_busy_server_leaves_spark_a_gap_every_minute(world):
             pauses.append(world.scheduler.elapsed - start)
             world.scheduler.sleep(0.3)
     assert sum(pause > 1 for pause in pauses) == 2
+
+
+def test_a_holder_that_loses_the_lock_while_it_recovers_keeps_the_files_of_its_intent(world):
+    storage = create(world)._context.storage
+    table = world.server(faults=once(Fault.FAILURE, at_completed_instant))
+    lock, recover = table._context.lock, table._context.lock._recover_intent
+
+    def lose_the_lock_and_recover():
+        if lock._record.has_intent:  # another server takes over, and has yet to apply it
+            found = storage.load(LOCK_FILE)
+            storage.swap(LOCK_FILE, found.data, found.tag)
+            lock._renew()
+        recover()
+
+    lock._recover_intent = lose_the_lock_and_recover
+    with pytest.raises(OutcomeUnknownError):
+        table.upsert(rows(ROW))
+    world.scheduler.sleep(2 * LEASE_SECONDS)
+    other = world.server()
+    other.upsert(rows((2, 1, "b")))
+    assert read(other) == [ROW, (2, 1, "b")]
