@@ -24,6 +24,7 @@ from hudi_flight_engine.storage.base import Storage, TableStorage
 from hudi_flight_engine.timeline.instants import InstantState, parse_instant
 from hudi_flight_engine.timeline.table_properties import read_properties
 from hudi_flight_engine.write.coordinator import TransactionConflictError
+from hudi_flight_engine.write.replacement import latest_snapshot_of
 
 _HIDDEN_PROPERTIES = ".hoodie/.flight/hidden.properties"
 """Holds the properties while the other files move, so that neither folder is a table."""
@@ -66,7 +67,7 @@ class LockedTable:
         """Raise `TransactionConflictError` if a write has changed the rows that a scan saw."""
         everything = ReadWriteSet(partitions=None)
         try:
-            check_conflicts(read.plan.snapshot.state, self._context.current(), everything)
+            check_conflicts(latest_snapshot_of(read).state, self._context.current(), everything)
         except RetryableConflictError as conflict:
             raise TransactionConflictError(str(conflict)) from None
 

@@ -21,7 +21,7 @@ from hudi_flight_engine.schema.evolution import ReconciledSchema
 from hudi_flight_engine.schema.labels import name_columns
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.snapshot import Snapshot
-from hudi_flight_engine.write.coordinator import WriteCoordinator
+from hudi_flight_engine.write.coordinator import TransactionConflictError, WriteCoordinator
 from hudi_flight_engine.write.definition import check_definition, update_attributes_copy
 from hudi_flight_engine.write.inference import with_names
 from hudi_flight_engine.write.request import WriteRequest, WriteRows
@@ -44,10 +44,17 @@ def replace_table(
     config, schema = check_definition(context, definition, data.schema, properties)
     data = with_names(data, name_columns(data.schema))
     change = _Replacement("overwrite_table", data, config=config, schema=schema)
-    snapshot = read.plan.snapshot if read else None
+    snapshot = latest_snapshot_of(read) if read else None
     result = coordinator.write(replace(overwrite, change=change, read_snapshot=snapshot))
     update_attributes_copy(context)
     return result
+
+
+def latest_snapshot_of(read: Scan) -> Snapshot:
+    """Return a scan's snapshot. That of a transaction may have been outdated from the start."""
+    if not read.plan.snapshot.is_latest:
+        raise TransactionConflictError("the table has changed since the transaction first read it")
+    return read.plan.snapshot
 
 
 @dataclass(frozen=True, kw_only=True)

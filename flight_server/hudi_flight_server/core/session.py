@@ -235,7 +235,8 @@ class Session:
         """
         self.require(Role.ADMIN, name, " to replace it")
         author = _SessionAuthor(self._principal, self.context, name, check)
-        return self._catalog.swap(name, schema, settings, author, fill, read)
+        with self.redefining(name):
+            return self._catalog.swap(name, schema, settings, author, fill, read)
 
     def swapped_out_table(self, name: str) -> Table | None:
         """Open the table that a swap has just dropped, for a read that was planned on it."""

@@ -17,17 +17,15 @@ from hudi_flight.protocol.requests import (
 )
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
-    HudiError,
     NotFoundError,
     SchemaMismatchError,
-    StorageError,
 )
 from hudi_flight_engine.spi import Spool, type_name
 from hudi_flight_server.core.auth import Role
+from hudi_flight_server.core.replace import replace_table
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
 from hudi_flight_server.core.write import (
-    check_first_rows,
     create_with_first_rows,
     open_append_spool,
     receive_for_table,
@@ -35,7 +33,7 @@ from hudi_flight_server.core.write import (
     was_created_by,
     write_rows,
 )
-from hudi_flight_server.sql.execution import RequestId, explain_unknown_outcome
+from hudi_flight_server.sql.execution import explain_unknown_outcome
 from hudi_flight_server.sql.tables import StatementTables
 
 
@@ -87,7 +85,7 @@ def _receive_rows(session: Session, request: BulkIngest, upload: Upload) -> tupl
 
 
 def _replace_rows(session: Session, name: str, rows: Spool, request_id: str | None) -> None:
-    """Overwrite the table, which keeps its key and history. With other columns, recreate it."""
+    """Overwrite the table, which keeps its key and history. With other columns, replace it."""
     with session.writing(name) as table:
         old = table.describe()
         if _column_types(old.schema) == _column_types(rows.schema) or session.is_mounted(name):
@@ -97,24 +95,9 @@ def _replace_rows(session: Session, name: str, rows: Spool, request_id: str | No
     if old.key or old.partition_by:
         raise SchemaMismatchError(
             f'the rows have other columns or types than "{name}", and a new table would lose its '
-            "key and partitions; use INSERT OVERWRITE, or DROP TABLE first"
+            "key and partitions; use INSERT OVERWRITE, or CREATE OR REPLACE TABLE first"
         )
-    RequestId(request_id).refuse_id("an ingest that replaces a table's columns")
-    _recreate_table(session, name, rows)
-
-
-def _recreate_table(session: Session, name: str, rows: Spool) -> None:
-    # No single commit can do this, so the rows are checked first and the old table is not purged.
-    put = PutRequest(table=name, operation="append")
-    check_first_rows(put, rows, TableSettings(), session.runtime)
-    session.drop_table(name, purge=False)
-    try:
-        session.create_table(name, rows.schema, TableSettings())
-        upsert_or_append(session, name, rows)
-    except HudiError as error:
-        raise StorageError(
-            f'cannot make "{name}" anew: {error}; the old table can be restored from the trash'
-        ) from error
+    replace_table(session, name, rows, TableSettings(), request_id=request_id)
 
 
 def _column_types(schema: pa.Schema) -> dict[str, str]:

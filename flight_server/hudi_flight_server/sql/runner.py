@@ -23,7 +23,12 @@ from sqlglot import exp
 from hudi_flight.protocol.ipc import check_utf8_names, empty_batch
 from hudi_flight.protocol.requests import BY_NAME, IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_engine import Runtime
-from hudi_flight_engine.errors import InvalidRequestError, TooLargeError, UnsupportedError
+from hudi_flight_engine.errors import (
+    HistoryExpiredError,
+    InvalidRequestError,
+    TooLargeError,
+    UnsupportedError,
+)
 from hudi_flight_engine.spi import ScanSplit, Spool, read_whole
 from hudi_flight_server.core.catalog_file import View
 from hudi_flight_server.core.connections import Scope
@@ -35,7 +40,7 @@ from hudi_flight_server.sql.catalog import statements as catalog
 from hudi_flight_server.sql.catalog.listing import CatalogListing
 from hudi_flight_server.sql.ddl.alter import run_alter_table, run_rename_table
 from hudi_flight_server.sql.ddl.create import run_create_table
-from hudi_flight_server.sql.ddl.drop import run_drop_table
+from hudi_flight_server.sql.ddl.drop import run_drop_table, run_undrop_table
 from hudi_flight_server.sql.dml.statement import run_dml, run_truncate
 from hudi_flight_server.sql.execution import (
     REQUEST_ID_EXAMPLE,
@@ -67,6 +72,7 @@ _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged
     grammar.Alter: run_alter_table,
     grammar.Rename: run_rename_table,
     exp.Drop: run_drop_table,
+    grammar.Undrop: run_undrop_table,
     exp.Use: run_use,
     grammar.CallProcedure: utility.run_call,
     grammar.ShowCreate: utility.run_show_create,
@@ -134,8 +140,11 @@ class SqlRunner:
     ) -> tuple[pa.Schema, Generator[pa.RecordBatch, None, None]]:
         """Return a ticket's schema, and its rows in batches that fit one message each."""
         execution = self._begin(session, ticket)
-        batches = _read_ticket(execution, ticket)
-        first = next(batches)
+        try:
+            first = next(batches := _read_ticket(execution, ticket))
+        except HistoryExpiredError:  # a table that was swapped out just now is found in the trash
+            execution = self._begin(session, ticket)
+            first = next(batches := _read_ticket(execution, ticket))
         return first.schema, _send_batches(session, execution.cancellation, first, batches)
 
     def update(self, session: Session, handle: StatementHandle) -> int:

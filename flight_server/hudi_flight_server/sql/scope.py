@@ -20,7 +20,7 @@ from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA, is_temporary
 from hudi_flight_server.sql.dml.target import NameMatcher
 from hudi_flight_server.sql.execution import Execution, RowsChanged
-from hudi_flight_server.sql.grammar import IS_TEMPORARY, Rename
+from hudi_flight_server.sql.grammar import IS_TEMPORARY, Rename, Undrop
 from hudi_flight_server.sql.resolver import names_a_table
 from hudi_flight_server.sql.syntax import quoted
 from hudi_flight_server.sql.tables import CATALOG
@@ -32,7 +32,8 @@ def qualify_names(tree: exp.Expr, scope: Scope) -> None:
         return
     is_creating = tree.key.startswith(("create", "undrop"))
     for table in list(tree.find_all(exp.Table)):
-        if not _is_in_catalog(table) or (isinstance(tree, Rename) and table is tree.args["to"]):
+        is_new_name = isinstance(tree, Rename | Undrop) and table is tree.args.get("to")
+        if not _is_in_catalog(table) or is_new_name:
             continue
         if not (is_creating and table is tree.this):
             _qualify(table, scope)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import methodcaller
 
 import pyarrow as pa
 from sqlglot import exp
@@ -17,6 +18,7 @@ from hudi_flight_engine.errors import HistoryExpiredError, InvalidRequestError, 
 from hudi_flight_engine.spi import ScanSplit
 from hudi_flight_server.core.auth import DeniedError, Role
 from hudi_flight_server.core.catalog_file import View
+from hudi_flight_server.core.read import read_despite_swap
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.views import IsViewError
 from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA, check_table_name
@@ -88,7 +90,8 @@ class StatementTables:
         if split is None and read != latest and read.as_of is None and read.end is None:
             self.snapshot(latest)
             split = self.chosen.splits[latest]
-        return table.scan(
+        plan = methodcaller(
+            "scan",
             query=read.query,
             as_of=read.as_of,
             start=read.start,
@@ -96,6 +99,7 @@ class StatementTables:
             meta_fields=True,
             part=split,
         )
+        return read_despite_swap(self.session, read.table, plan, table, is_pinned=bool(split))
 
     def _look_up(self, name: str) -> str:
         try:

@@ -10,6 +10,7 @@ from hudi_flight_engine import (
     ArchiveResult,
     CleanResult,
     ClusteringResult,
+    ColumnAttributes,
     CompactionResult,
     EraseResult,
     IndexResult,
@@ -18,7 +19,7 @@ from hudi_flight_engine import (
     WriteResult,
 )
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError, did_you_mean
-from hudi_flight_engine.spi import META_COLUMNS, top_level_columns, type_name
+from hudi_flight_engine.spi import META_COLUMNS, describe_columns, top_level_columns, type_name
 from hudi_flight_server.core.actions import find_request_type, run_action
 from hudi_flight_server.sql.catalog.information_schema import find_information_table
 from hudi_flight_server.sql.ddl.show_create import create_statement
@@ -47,6 +48,8 @@ RESULT_SCHEMAS: dict[type[exp.Expr], pa.Schema] = {
             "is_partition": _FLAG,
             "is_ordering": _FLAG,
             "key_scope": _TEXT,
+            "default": _TEXT,
+            "comment": _TEXT,
         }
     ),
     Explain: pa.schema({"plan": _TEXT}),
@@ -83,6 +86,7 @@ def run_describe(execution: Execution, tree: exp.Describe, parameters: pa.Table)
     target, tables = bind_parameters(tree, parameters).this, execution.tables
     roles: list[tuple[str, ...]] = [(), (), ()]
     key_scopes: dict[str, str | None] = {}
+    declared: dict[str, ColumnAttributes] = {}
     if isinstance(target, exp.Table) and _is_view(execution, target):
         target = select([exp.Star()], target)
     if isinstance(target, exp.Table):
@@ -91,16 +95,20 @@ def run_describe(execution: Execution, tree: exp.Describe, parameters: pa.Table)
         snapshot = tables.snapshot(TableRead(name, as_of=as_of))
         fields = [field for field in snapshot.schema if field.name not in META_COLUMNS]
         config = snapshot.scan.plan.snapshot.config
+        declared = describe_columns(snapshot.scan.plan.snapshot.schema)
         roles = [config.key, config.partition_by, config.ordering]
         key_scopes = dict.fromkeys(top_level_columns(*config.key), config.key_scope)
     else:
         fields = list(execution.result_schema(_require_query(target, "DESCRIBE")))
+    attributes = [declared.get(field.name, ColumnAttributes()) for field in fields]
     columns = [
         [field.name for field in fields],
         [type_name(field.type) for field in fields],
-        [field.nullable for field in fields],
+        [not one.not_null for one in attributes],
         *([field.name in role for field in fields] for role in roles),
         [key_scopes.get(field.name) for field in fields],
+        [one.default for one in attributes],
+        [one.comment for one in attributes],
     ]
     return pa.table(columns, schema=RESULT_SCHEMAS[exp.Describe])
 

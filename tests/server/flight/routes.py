@@ -126,6 +126,12 @@ def on_view(text):
     return visit
 
 
+def undrop(v):
+    v.admin.create_trips(f"{v.table}_gone")
+    v.admin.act("drop_table", table=f"{v.table}_gone")
+    return sql("UNDROP TABLE {t}_gone")(v)
+
+
 def exchange(v):
     writer, reader = v.wire.client.do_exchange(command(table=v.table))
     try:
@@ -280,6 +286,9 @@ ADMIN = {
     "do_put that merges": put("upsert", WIDER, schema_strategy="merge"),
     "do_put of a stream that merges": stream(WIDER, schema_strategy="merge"),
     "Alter": sql("ALTER TABLE {t} ADD COLUMN tip double"),
+    "Alter of a comment": sql("COMMENT ON TABLE {t} IS 'x'"),
+    "Create that replaces": sql("CREATE OR REPLACE TABLE {t} (id bigint)"),
+    "Undrop": undrop,
     "Drop": sql("DROP TABLE IF EXISTS {t}"),
     **{f"CallProcedure {name}": sql(f"CALL {name}('{{t}}')") for name in _SERVICES},
     "CallProcedure restore": sql(f"CALL restore('{{t}}', as_of => '{LATE}')"),

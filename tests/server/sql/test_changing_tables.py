@@ -53,9 +53,9 @@ def test_create_as_and_drop(sql, wire, name):
     ("definition", "code", "words"),
     [
         ("(id BIGNIT)", "invalid_request", '"bigint"'),
-        ("(id INT DEFAULT 1)", "unsupported", "DEFAULT"),
+        ("(id INT DEFAULT 1.5)", "invalid_request", "default"),
         ("(id INT, UNIQUE (id))", "invalid_request", ""),
-        ("(id INT NOT NULL)", "unsupported", "NOT NULL"),
+        ("(id INT CHECK (id > 0))", "unsupported", "CHECK"),
         ("(id INT) USING delta", "unsupported", "delta"),
         ("(id INT) LOCATION 'elsewhere'", "unsupported", "LOCATION"),
         ("(id INT) WITH (primarykye = 'id')", "invalid_request", '"primarykey"'),

@@ -5,8 +5,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.errors import StorageError
-from hudi_flight_server.core.session import Session
+from hudi_flight.protocol.requests import INGEST_ID_HEADER
 from tests.support.server import trips
 from tests.support.sql import fails
 
@@ -71,17 +70,18 @@ def test_a_failed_ingest_changes_nothing(sql, name):
     assert sql.rows(f"FROM {name}") == [(1,)]
 
 
-def test_the_old_table_outlives_a_failure_to_make_it_anew(sql, warehouse, name, monkeypatch):
-    def full(*arguments):
-        raise StorageError("the disk is full")
-
+def test_a_replace_with_other_columns_is_one_commit(sql, wire, name):
     ingest(sql, name, numbers(1), "create")
-    monkeypatch.setattr(Session, "create_table", full)
-    with fails(StorageError.code, "the disk is full", "restored from the trash"):
-        ingest(sql, name, pa.table({"n": ["text"]}), "replace")
-    (trashed,) = (warehouse / ".trash").glob(f"{name}-*")
-    trashed.rename(warehouse / name)
-    assert sql.rows(f"FROM {name}") == [(1,)]
+    commits = wire.act("timeline", table=name)["instants"]
+    with sql.connection.cursor() as cursor:
+        cursor.adbc_statement.set_options(
+            **{f"adbc.flight.sql.rpc.call_header.{INGEST_ID_HEADER}": "once"}
+        )
+        for _ in range(2):
+            cursor.adbc_ingest(name, pa.table({"n": ["text"]}), mode="replace")
+    assert wire.act("timeline", table=name)["instants"][:-1] == commits
+    assert sql.rows(f"FROM {name}") == [("text",)]
+    assert wire.rows(name, as_of=commits[-1]["requested_time"]) == [(1,)]
 
 
 def test_pandas_writes_and_reads(sql, name):

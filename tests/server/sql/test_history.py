@@ -95,9 +95,9 @@ def test_show_and_describe(sql, wire, first):
     assert sql.rows("SHOW TABLES") == [("sales.orders",), ("trips",)]
     assert sql.rows("SHOW TABLES FROM sales") == [("sales.orders",)]
     assert sql.rows("DESCRIBE trips")[:3] == [
-        ("id", "bigint", True, True, False, False, "partition"),
-        ("city", "string", True, False, True, False, None),
-        ("ts", "bigint", True, False, False, True, None),
+        ("id", "bigint", True, True, False, False, "partition", None, None),
+        ("city", "string", True, False, True, False, None, None, None),
+        ("ts", "bigint", True, False, False, True, None, None, None),
     ]
     assert sql.rows("DESCRIBE SELECT fare AS f FROM trips")[0][:2] == ("f", "double")
 

@@ -1,47 +1,59 @@
-"""CREATE TABLE, with a list of columns or with a query."""
+"""CREATE [OR REPLACE] TABLE, with a list of columns or with a query."""
 
 from dataclasses import replace
 
 import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight.protocol.requests import (
-    CreateTableRequest,
-    Operation,
-    PutRequest,
-)
+from hudi_flight.protocol.requests import CreateTableRequest, Operation, PutRequest, TableSettings
+from hudi_flight_engine import Scan
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
     InvalidRequestError,
     NotFoundError,
     UnsupportedError,
 )
+from hudi_flight_engine.spi import RowData, TransactionConflictError, TransactionRetries
 from hudi_flight_server.core.actions import run_action
 from hudi_flight_server.core.auth import Role
-from hudi_flight_server.core.write import create_with_first_rows, was_created_by, write_rows
+from hudi_flight_server.core.replace import replace_table
+from hudi_flight_server.core.write import (
+    create_with_first_rows,
+    requested_schema,
+    was_created_by,
+    with_comment,
+    write_rows,
+)
 from hudi_flight_server.sql.catalog.statements import check_no_view
 from hudi_flight_server.sql.ddl.settings import parse_settings
 from hudi_flight_server.sql.execution import Execution, RowsChanged
 from hudi_flight_server.sql.grammar import Create, CreateClauses
 from hudi_flight_server.sql.parameters import bind_parameters
-from hudi_flight_server.sql.tables import to_table_name
+from hudi_flight_server.sql.tables import StatementTables, TableRead, to_table_name
 
 
 def run_create_table(execution: Execution, tree: Create, parameters: pa.Table) -> RowsChanged:
-    """Run CREATE TABLE, with a list of columns or with AS and a query."""
+    """Run CREATE TABLE in any of its forms."""
     definition: CreateClauses = tree.meta["definition"]
-    name = to_table_name(tree.this)
-    execution.tables.session.require(Role.ADMIN, name, " to create it")
+    session, name = execution.tables.session, to_table_name(tree.this)
+    session.require(Role.ADMIN, name, " to create it")
     check_no_view(execution, name)
+    query = tree.expression and bind_parameters(tree.expression, parameters)
+    if query and definition.columns:
+        raise UnsupportedError(
+            "CREATE TABLE takes either column definitions or AS; name and cast the columns in the "
+            "query, or create the table and then INSERT"
+        )
+    existing = find_existing(execution, name)
+    if definition.or_replace:
+        return _replace(execution, existing or name, definition, query)
     try:
-        existing, request_id = find_existing(execution, name), execution.request.id
-        if existing and not was_created_by(execution.tables.session, existing, request_id):
+        if existing and not was_created_by(session, existing, execution.request.id):
             raise AlreadyExistsError(f'there is a table "{existing}" already')
-        if tree.expression:
-            query = bind_parameters(tree.expression, parameters)
+        if query:
             return _create_from_query(execution, name, definition, query)
-        request = replace(_build_create_request(name, definition), request_id=request_id)
-        result = run_action(execution.tables.session, "create_table", request)
+        request = replace(_build_request(name, definition), request_id=execution.request.id)
+        result = run_action(session, "create_table", request)
         return RowsChanged(duplicate=result.get("duplicate", False))
     except AlreadyExistsError:
         if not (definition.if_not_exists and find_existing(execution, name)):
@@ -59,30 +71,66 @@ def find_existing(execution: Execution, name: str) -> str | None:
         return None
 
 
+def _build_request(name: str, definition: CreateClauses) -> CreateTableRequest:
+    if not definition.columns:
+        raise InvalidRequestError("CREATE TABLE needs columns, or AS and a query")
+    settings = parse_settings(definition, [column.name for column in definition.columns])
+    return CreateTableRequest(
+        table=name, schema=definition.columns, comment=definition.comment, **vars(settings)
+    )
+
+
 def _create_from_query(
     execution: Execution, name: str, definition: CreateClauses, query: exp.Expr
 ) -> RowsChanged:
     """Run CREATE TABLE AS. The query's rows are checked before there is a table."""
-    if definition.columns:
-        raise UnsupportedError("column definitions with AS; name and cast columns in the query")
     settings = parse_settings(definition, execution.result_schema(query).names)
     session, request = execution.tables.session, execution.request
     operation: Operation = "upsert" if settings.key else "append"
     put = PutRequest(table=name, operation=operation, request_id=request.id)
     with execution.spool(query) as rows:
         execution.cancellation.check()
+        rows.schema = with_comment(rows.schema, definition.comment)
         create_with_first_rows(session, put, rows, settings)
-        with session.writing(name) as table:
+        with session.outside_transaction(), session.writing(name) as table:
             result = write_rows(table, operation, rows, put, request.fingerprint)
     return RowsChanged.from_result(result)
 
 
-def _build_create_request(name: str, definition: CreateClauses) -> CreateTableRequest:
-    if not definition.columns:
-        raise InvalidRequestError("CREATE TABLE needs columns, or AS and a query")
-    settings = parse_settings(definition, [column.name for column in definition.columns])
-    for column in sorted(definition.required - {*settings.key, *settings.ordering}):
-        raise UnsupportedError(
-            f'NOT NULL on the column "{column}"; only key and ordering columns refuse nulls'
-        )
-    return CreateTableRequest(table=name, schema=definition.columns, **vars(settings))
+def _replace(
+    execution: Execution, name: str, definition: CreateClauses, query: exp.Expr | None
+) -> RowsChanged:
+    """Run CREATE OR REPLACE TABLE. A query that reads the table runs again if that changes."""
+    session, retries = execution.tables.session, TransactionRetries()
+    if query is None:
+        request = _build_request(name, definition)
+        no_rows = requested_schema(request, session.runtime).empty_table()
+        return _replace_with_rows(execution, name, no_rows, request, None)
+    while True:
+        attempt = replace(execution, tables=StatementTables(session))
+        settings = parse_settings(definition, attempt.result_schema(query).names)
+        with attempt.spool(query) as rows:
+            rows.schema = with_comment(rows.schema, definition.comment)
+            tables = attempt.tables
+            read = tables.snapshot(TableRead(name)).scan if tables.has_read(name) else None
+            try:
+                return _replace_with_rows(attempt, name, rows, settings, read)
+            except TransactionConflictError as conflict:
+                retries.note_conflict(conflict)
+
+
+def _replace_with_rows(
+    execution: Execution, name: str, rows: RowData, settings: TableSettings, read: Scan | None
+) -> RowsChanged:
+    execution.cancellation.check()
+    result = replace_table(
+        execution.tables.session,
+        name,
+        rows,
+        settings,
+        read=read,
+        request_id=execution.request.id,
+        fingerprint=execution.request.fingerprint,
+        check=execution.cancellation.check,
+    )
+    return RowsChanged.from_result(result, result.num_inserts)

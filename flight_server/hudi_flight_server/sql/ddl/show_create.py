@@ -1,15 +1,18 @@
 """The text that SHOW CREATE TABLE gives."""
 
+import pyarrow as pa
 from sqlglot import exp
 
-from hudi_flight_engine import Description
+from hudi_flight_engine import ColumnAttributes, Description
 from hudi_flight_engine.spi import TableDefinition, non_default_properties, type_name
 from hudi_flight_server.sql.syntax import quoted
 
 
 def create_statement(name: str, table: Description) -> str:
     """Return the CREATE TABLE that makes an empty table like this one."""
-    elements = [f"{_quote_name(column.name)} {type_name(column.type)}" for column in table.schema]
+    elements = [
+        _define_column(column, table.column_attributes[column.name]) for column in table.schema
+    ]
     settings = {"type": table.type, "table_version": str(table.table_version)}
     if table.key_scope == "table":
         elements.append(f"PRIMARY KEY ({', '.join(map(_quote_name, table.key))})")
@@ -30,9 +33,21 @@ def create_statement(name: str, table: Description) -> str:
         f"CREATE TABLE {'.'.join(map(_quote_name, name.split('.')))} (",
         ",\n".join(f"  {element}" for element in elements),
         f") PARTITIONED BY ({partitions})" if partitions else ")",
+        *([f"COMMENT {_string_literal(table.comment)}"] if table.comment else []),
         f"TBLPROPERTIES ({', '.join(pairs)})",
     ]
     return "\n".join(lines)
+
+
+def _define_column(column: "pa.Field[pa.DataType]", attributes: ColumnAttributes) -> str:
+    words = [_quote_name(column.name), type_name(column.type)]
+    if attributes.default:
+        words += ["DEFAULT", attributes.default]
+    if attributes.not_null:
+        words.append("NOT NULL")
+    if attributes.comment:
+        words += ["COMMENT", _string_literal(attributes.comment)]
+    return " ".join(words)
 
 
 def _quote_name(name: str) -> str:
