@@ -86,7 +86,7 @@ class TableDefinition:
         if self.type not in _TYPES:
             raise InvalidRequestError(f'the type is "mor" or "cow", not "{self.type}"')
         if self.version not in VERSIONS:
-            raise UnsupportedError(f"table version {self.version}; use 6, 8 or 9")
+            raise UnsupportedError(f"table version {self.version} is not supported; use 6, 8 or 9")
         if len(self.ordering) > 1 and self.version < 9:
             raise InvalidRequestError("several ordering columns need table version 9")
         if self.global_keys and not self.key:
@@ -132,7 +132,10 @@ def new_config(
     check_service_properties(config)
     bloom_settings(config)  # raises for a bad setting
     if config.merge_rules.java_merger:
-        raise UnsupportedError(f"{config.merge_rules.java_merger}, which is Java code")
+        raise UnsupportedError(
+            f"{config.merge_rules.java_merger} is Java code, which cannot run here; leave it out, "
+            "and choose which row wins by an ordering column"
+        )
     if definition.global_keys and not config.global_keys:
         raise InvalidRequestError("global_keys needs a global hoodie.index.type, or none")
     return config
@@ -242,7 +245,7 @@ def _merge_properties(definition: TableDefinition, given: Mapping[str, str]) -> 
     default = "EVENT_TIME_ORDERING" if definition.ordering else "COMMIT_TIME_ORDERING"
     mode = given.get(_MODE, "").upper() or modes.get(payload, default)
     if mode not in _MODES:
-        raise UnsupportedError(f"{_MODE}={mode}")
+        raise UnsupportedError(f"{_MODE}={mode} is not supported; use {' or '.join(_MODES)}")
     if mode == "EVENT_TIME_ORDERING" and not definition.ordering:
         raise InvalidRequestError("merging by event time needs an ordering column")
     payload, strategy = _MODES[mode]

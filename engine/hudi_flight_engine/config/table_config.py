@@ -80,7 +80,10 @@ class TableConfig:
             raise CorruptError(f"{PROPERTIES_FILE} has a wrong hoodie.table.checksum")
         version = self.text("hoodie.table.version", f"0 ({PROPERTIES_FILE} names none)")
         if version not in map(str, VERSIONS):
-            raise UnsupportedError(f"table version {version}; versions 6, 8 and 9 are supported")
+            raise UnsupportedError(
+                f"table version {version} is not supported; use Spark to bring the table to "
+                "version 6, 8 or 9"
+            )
         merge_settings = "hoodie.record.merge.mode", "hoodie.compaction.payload.class"
         if self.version > 6 and not any(map(self.text, merge_settings)):
             raise CorruptError(f"{PROPERTIES_FILE} lacks {merge_settings[0]}")
@@ -90,7 +93,10 @@ class TableConfig:
         self._require_one_of("hoodie.table.timeline.timezone", "LOCAL", "UTC")
         self._require_one_of("hoodie.timeline.layout.version", "1" if self.version == 6 else "2")
         if self.text("hoodie.bootstrap.base.path"):
-            raise UnsupportedError("bootstrapped tables (hoodie.bootstrap.base.path)")
+            raise UnsupportedError(
+                "bootstrapped tables (hoodie.bootstrap.base.path) are not supported; use Spark to "
+                "copy the rows to a plain Hudi table"
+            )
 
     def check_writable(self) -> None:
         """Refuse a table that our files would not suit, or whose settings make no sense."""
@@ -108,7 +114,10 @@ class TableConfig:
 
     def _require_one_of(self, name: str, *allowed: str, prefix: str = "") -> None:
         if self.text(name, allowed[0]).upper() not in allowed:
-            raise UnsupportedError(f"{prefix}{name}={self.text(name)}")
+            raise UnsupportedError(
+                f"{prefix}{name}={self.text(name)} is not supported; choose "
+                f"{' or '.join(allowed).lower()} for that property, or use Spark"
+            )
 
     def text(self, name: str, default: str = "") -> str:
         """Return a property without surrounding spaces, or the default if it is absent or empty."""
@@ -452,7 +461,10 @@ class Retention:
     def from_config(cls, config: TableConfig) -> Retention:
         policy = config.text(_cleaner_property(config, "policy"), _BY_COMMITS).upper()
         if policy not in (_BY_COMMITS, _BY_HOURS):
-            raise UnsupportedError(f"cleaning with {_cleaner_property(config, 'policy')}={policy}")
+            raise UnsupportedError(
+                f"cleaning with {_cleaner_property(config, 'policy')}={policy} is not supported; "
+                f"set it to {_BY_COMMITS} or {_BY_HOURS}, or let Spark clean"
+            )
         # By commits alone, a fast stream would erase the past under running reads.
         commits, hours = (1, 24) if policy == _BY_HOURS else (10, 1)
         names = ("policy", "commits.retained", "hours.retained")

@@ -148,7 +148,10 @@ def decode_deletes(content: bytes, path: str) -> DeleteBlock:
     """
     version, length = _HEAD.unpack_from(content)
     if version in _KRYO_VERSIONS:
-        raise UnsupportedError(f"delete blocks in Kryo form, from before Hudi 0.14, in {path}")
+        raise UnsupportedError(
+            f"delete blocks in Kryo form, from before Hudi 0.14, cannot be read, and {path} has "
+            "one; compact the table with Spark"
+        )
     if version != _VERSION or length != len(content) - _HEAD.size or not length:
         raise ValueError("not a delete block")
     data = np.frombuffer(content, np.uint8, offset=_HEAD.size)

@@ -354,8 +354,8 @@ def _encode_cells(keys: pa.LargeBinaryArray, values: pa.LargeBinaryArray) -> pa.
     key_sizes, value_sizes = np.diff(value_offsets(keys)), np.diff(value_offsets(values))
     if key_sizes.max() > _MAX_KEY_BYTES or value_sizes.max() > _MAX_VALUE_BYTES:
         raise UnsupportedError(
-            f"an HFile entry with a key of {key_sizes.max()} bytes "
-            f"and a value of {value_sizes.max()}"
+            f"the metadata table cannot hold an entry with a key of {key_sizes.max()} bytes and a "
+            f"value of {value_sizes.max()}; use shorter record keys and partition values"
         )
     heads = np.empty(len(keys), _CELL_HEAD)
     heads["stored_key"] = key_sizes + len(_stored_key(b""))

@@ -85,7 +85,10 @@ class KeyGenerator:
 
     def _require_path_format(self) -> PathFormat:
         if self._path_format is None:
-            raise UnsupportedError("writing a table with hoodie.populate.meta.fields=false")
+            raise UnsupportedError(
+                "writing a table with hoodie.populate.meta.fields=false is not supported; write it "
+                "with Spark"
+            )
         return self._path_format
 
 
@@ -94,7 +97,7 @@ def _infer_key_format(
 ) -> KeyFormat | None:
     if not config.key:
         return None
-    types = _column_types(schema, config.key, "key", UnsupportedError)
+    types = _stored_column_types(schema, config.key, "key")
     candidates = possible_key_formats(config, schema)
     subject = f"the record keys of {_describe(config, config.key)}"
     if sample is not None and _has_columns(sample, [RECORD_KEY, *config.key]):
@@ -110,7 +113,7 @@ def _infer_key_format(
 def _infer_path_format(
     config: TableConfig, schema: pa.Schema, sample: pa.Table | None
 ) -> PathFormat:
-    types = _column_types(schema, config.partition_by, "partition", UnsupportedError)
+    types = _stored_column_types(schema, config.partition_by, "partition")
     candidates = possible_path_formats(config, schema)
     tags = level_tags(config)
     subject = f"the partition paths of {_describe(config, config.partition_by)}"
@@ -153,7 +156,10 @@ def _matching_formats(
 
     if matching := [candidate for candidate in candidates if matches(candidate)]:
         return matching
-    raise UnsupportedError(f"{subject}: no one form gives those stored, such as {stored[0]!r}")
+    raise UnsupportedError(
+        f"{subject} are stored in an unknown form, such as {stored[0]!r}; write this table with "
+        "Spark"
+    )
 
 
 def _choose_format(
@@ -172,7 +178,10 @@ def _choose_format(
     )
     if candidates and ((len(candidates) == 1 and is_confirmed) or config.flag(CREATED_HERE)):
         return candidates[0]
-    raise UnsupportedError(f"{subject}: writers differ, and no stored row shows which form is used")
+    raise UnsupportedError(
+        f"{subject} have several forms, and no stored row shows which one is used; write a row "
+        "with Spark first"
+    )
 
 
 def _key_strings(candidate: KeyFormat, rows: pa.Table) -> list[str]:
@@ -200,10 +209,10 @@ def _describe(config: TableConfig, names: Sequence[str]) -> str:
 
 def check_key_columns(config: TableConfig, schema: pa.Schema) -> None:
     """Refuse a new table whose keys or partition paths Spark might format differently."""
-    for name, data_type in _column_types(schema, config.key, "key", InvalidRequestError).items():
+    for name, data_type in _column_types(schema, config.key, "key").items():
         if not (has_stable_text(data_type) or pa.types.is_timestamp(data_type)):
             raise InvalidRequestError(f'the {data_type} column "{name}" cannot be part of the key')
-    types = _column_types(schema, config.partition_by, "partition", InvalidRequestError)
+    types = _column_types(schema, config.partition_by, "partition")
     for (name, data_type), tag in zip(types.items(), level_tags(config), strict=True):
         if tag != "TIMESTAMP" and not has_stable_text(data_type):
             raise InvalidRequestError(
@@ -235,22 +244,32 @@ def _check_generator(config: TableConfig, schema: pa.Schema) -> None:
         )
 
 
-def _column_types(
-    schema: pa.Schema, names: Sequence[str], role: str, error: type[Exception]
+def _stored_column_types(
+    schema: pa.Schema, names: Sequence[str], role: str
 ) -> dict[str, pa.DataType]:
-    """Return the types of the key or partition columns, or raise `error` if one cannot be used."""
+    """Like `_column_types`, for a table that exists already, so that no request is at fault."""
+    try:
+        return _column_types(schema, names, role)
+    except InvalidRequestError as error:
+        raise UnsupportedError(
+            f"the table cannot be written here, since {error}; write it with Spark"
+        ) from None
+
+
+def _column_types(schema: pa.Schema, names: Sequence[str], role: str) -> dict[str, pa.DataType]:
+    """Return the types of the key or partition columns, or raise if one cannot be used."""
     types: dict[str, pa.DataType] = {}
     for name in names:
         data_type = type_at(schema, name)
         if data_type is None:
             hint = did_you_mean(name, schema.names)
-            raise error(f'the {role} column "{name}" is not in the schema{hint}')
+            raise InvalidRequestError(f'the {role} column "{name}" is not in the schema{hint}')
         if not is_printable(data_type):
-            raise error(
+            raise InvalidRequestError(
                 f'the {role} column "{name}" is a {data_type}, which Hudi gives no fixed text'
             )
         if name in types:
-            raise error(f'the {role} column "{name}" is named twice')
+            raise InvalidRequestError(f'the {role} column "{name}" is named twice')
         types[name] = data_type
     return types
 

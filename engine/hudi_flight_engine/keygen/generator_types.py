@@ -47,7 +47,10 @@ def generator_type(config: TableConfig) -> GeneratorType:
     if declared in _TYPES_BY_NAME:
         return _TYPES_BY_NAME[declared]
     if declared and declared not in _WRAPPERS:
-        raise UnsupportedError(f"the key generator {declared}, which is Java code")
+        raise UnsupportedError(
+            f"the key generator {declared} is Java code, which cannot run here; write this table "
+            "with Spark"
+        )
     if any(partition_tags(config)):
         return GeneratorType.CUSTOM
     if len(config.partition_by) == 1 and time_setting(config, "output.dateformat"):

@@ -240,7 +240,8 @@ def partition_values(
     for name in config.partition_by:
         if name not in values:
             raise UnsupportedError(
-                f'the column "{name}" is not in the files, and the path "{path}" does not give it'
+                f'the column "{name}" is not in the files, and the path "{path}" does not give it; '
+                "read this table with Spark"
             )
     return values
 

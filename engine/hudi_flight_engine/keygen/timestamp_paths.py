@@ -69,7 +69,10 @@ def possible_time_levels(
     """Return every reading of the column that the table's settings allow, the likeliest first."""
     parser = config.text("hoodie.keygen.datetime.parser.class", "HoodieDateTimeParser")
     if not parser.endswith("HoodieDateTimeParser"):
-        raise UnsupportedError(f"the time parser {parser}, which is Java code")
+        raise UnsupportedError(
+            f"the time parser {parser} is Java code, which cannot run here; write this table with "
+            "Spark"
+        )
     declared = time_setting(config, "output.dateformat")
     zone = _zone(config, "output")
     if pa.types.is_string(data_type):
@@ -201,7 +204,10 @@ class _JodaPattern:
         tokens = tuple(match[0] for match in _TOKEN.finditer(text))
         for token in tokens:
             if not _SUPPORTED.fullmatch(token):
-                raise UnsupportedError(f'"{token}" in the partition time format "{text}"')
+                raise UnsupportedError(
+                    f'"{token}" in the partition time format "{text}" is not supported; write this '
+                    "table with Spark"
+                )
         return cls(tokens)
 
     @property
@@ -269,7 +275,10 @@ def _parse_zone(name: str) -> tzinfo:
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise UnsupportedError(f'the partition time zone "{name}"') from None
+        raise UnsupportedError(
+            f'the partition time zone "{name}" is not known; give it by a name such as '
+            "Europe/Oslo, or as GMT+01:00"
+        ) from None
 
 
 def _fixed_zone(offset: str) -> tzinfo | None:

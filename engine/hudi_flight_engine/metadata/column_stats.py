@@ -109,9 +109,15 @@ def choose_stats_columns(
     """
     version = definitions.format_version(COLUMN_STATS)
     if definitions.format_version(PARTITION_STATS) != version:
-        raise UnsupportedError("statistics of files and of partitions in different versions")
+        raise UnsupportedError(
+            "statistics of files and of partitions cannot be kept in different versions; drop both "
+            "indexes, and build them again"
+        )
     if config.merge_on_read and config.merge_rules.partial_update_mode:
-        raise UnsupportedError("statistics of logs whose rows are filled in from older ones")
+        raise UnsupportedError(
+            "statistics cannot be kept of logs whose rows are filled in from older ones; use this "
+            "table without statistics"
+        )
     names = list(definitions.columns or _default_columns(config, before, version))
     if after != before:
         names += config.names(STATS_COLUMN_LIST)
@@ -151,7 +157,8 @@ def _encodings(schema: TableSchema, names: tuple[str, ...], version: str) -> Sta
             continue
         if (encoding := bound_encoding(data_type, version)) is None:
             raise UnsupportedError(
-                f'statistics of version {version} for the {data_type} column "{name}"'
+                f"statistics of version {version} cannot be kept for the {data_type} column "
+                f'"{name}"; leave it out of the indexed columns'
             )
         columns[name] = encoding
     return columns

@@ -64,7 +64,10 @@ def listing_changes(
 
 def _listing_key(partition: str) -> str:
     if partition in (_ALL_PARTITIONS, ROOT_PARTITION):
-        raise UnsupportedError(f'the metadata table cannot list a partition named "{partition}"')
+        raise UnsupportedError(
+            f'the metadata table cannot list a partition named "{partition}"; use another '
+            "partition value"
+        )
     return partition or ROOT_PARTITION
 
 

@@ -134,7 +134,10 @@ def check_requested_indexes(
 ) -> None:
     """Refuse properties that ask for an index we cannot build. Call it before storing them."""
     if _PARTITIONED_RECORD_INDEX in changed and config.flag(_PARTITIONED_RECORD_INDEX):
-        raise UnsupportedError(f"a record index for each partition ({_PARTITIONED_RECORD_INDEX})")
+        raise UnsupportedError(
+            "a record index for each partition is not supported; leave out "
+            f"{_PARTITIONED_RECORD_INDEX}, and build the index for the whole table"
+        )
     for name in config.names(STATS_COLUMN_LIST) if STATS_COLUMN_LIST in changed else ():
         if name not in META_COLUMNS and type_at(schema.arrow, name) is None:
             hint = did_you_mean(name, schema.arrow.names)

@@ -81,7 +81,8 @@ def check_droppable(
     for instant in data_timeline.pending.values():
         if instant.action == INDEXING:
             raise UnsupportedError(
-                f"writing while an index is being built (the indexing instant {instant.requested})"
+                "the table cannot be written while an index is being built (the indexing instant "
+                f"{instant.requested}); wait until Spark has finished it, or drop that index"
             )
     indexes = [
         name for name in declared_indexes(config, maintained) if name not in _REBUILT_BY_SPARK

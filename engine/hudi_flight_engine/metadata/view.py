@@ -95,7 +95,10 @@ class MetadataView:
         listed = self.prefetched.get(FILES) or self.folder.names(FILES)
         names = list(filter(None, (_parse_name(metadata_path(FILES), name) for name in listed)))
         if len({name.file_id for name in names}) > 1:
-            raise UnsupportedError("a metadata table with several file groups of files")
+            raise UnsupportedError(
+                "a metadata table with several file groups of files is not supported; use Spark to "
+                "delete it and build it again"
+            )
         return names
 
     @property
@@ -265,7 +268,10 @@ def _parse_config(properties: bytes) -> TableConfig:
     if not version:
         raise CorruptError(f"{metadata_path(PROPERTIES_FILE)} lacks hoodie.table.version")
     if version not in map(str, VERSIONS):
-        raise UnsupportedError(f"a metadata table of version {version}")
+        raise UnsupportedError(
+            f"a metadata table of version {version} is not supported; use Spark to bring the table "
+            "to version 6, 8 or 9"
+        )
     return config
 
 
@@ -321,7 +327,10 @@ def _check_numbered(partition: str, file_ids: list[str]) -> None:
     """Check that file ids such as `record-index-0003-0` are numbered from 0 with no gap."""
     parts = [file_id.split("-") for file_id in file_ids]
     if any(len(one) > 4 for one in parts):
-        raise UnsupportedError(f"a {partition} with file groups for each partition of the table")
+        raise UnsupportedError(
+            f"a {partition} with file groups for each partition of the table is not supported; use "
+            "Spark to drop that index"
+        )
     if not parts or any(one[2:3] != [f"{number:04}"] for number, one in enumerate(parts)):
         raise CorruptError(f"{metadata_path(partition)} lacks a file group")
 

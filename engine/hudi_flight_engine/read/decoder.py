@@ -89,7 +89,10 @@ class FileDecoder:
 
     def _read_footer(self, base: BaseFile) -> Footer:
         if base.name.extension not in _FOOTER_TYPES:
-            raise UnsupportedError(f"{base.name.extension} base files, such as {base.path}")
+            raise UnsupportedError(
+                f"{base.name.extension} base files, such as {base.path}, cannot be read; use Spark "
+                "to copy the rows to a table of Parquet files"
+            )
         with self._reading(base), self._open_footer(base) as file:
             return _FOOTER_TYPES[base.name.extension](file)
 

@@ -133,7 +133,10 @@ def count_live_rows(reader: SnapshotReader, file_slice: FileSlice) -> int:
 def check_mergeable(reader: SnapshotReader) -> None:
     """Refuse a table whose logs we cannot merge as Hudi would."""
     if needs := reader.config.merge_rules.java_merger:
-        raise UnsupportedError(f"merging rows with {needs}, which is Java code")
+        raise UnsupportedError(
+            f"merging rows needs {needs}, which is Java code; compact the table with Spark before "
+            "you read it, and update it with Spark"
+        )
     declared = reader.config.merge_rules.ordering
     if declared not in (reader.ordering, _DEFAULT_ORDERING):
         names = ",".join(declared)

@@ -137,7 +137,8 @@ def bind_request(
     if request.query in WINDOW_QUERIES:
         if not state.config.has_meta_fields:
             raise UnsupportedError(
-                f'the query "{request.query}" with hoodie.populate.meta.fields=false'
+                f'the query "{request.query}" needs the meta columns, and the table has '
+                "hoodie.populate.meta.fields=false; read a snapshot"
             )
         window = CommitWindow.after(start, state.history)
     checkpoint = split.checkpoint if split else max(start, reader.snapshot.checkpoint)

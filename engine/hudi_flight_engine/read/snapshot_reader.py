@@ -154,7 +154,10 @@ class SnapshotReader:
         if block.holds_deletes:
             return self._read_delete_versions(block)
         if block.is_partial and not self.block_columns(block).issuperset(self._version_columns):
-            raise UnsupportedError(f"partial updates with no ordering value, in {block.file.path}")
+            raise UnsupportedError(
+                f"partial updates with no ordering value cannot be merged, and {block.file.path} "
+                "has some; compact the table with Spark"
+            )
         markers = marker_columns(self.config.merge_rules, self.schema.arrow)
         rows = self.read_block_rows(block, top_level_columns(*self._version_columns, *markers))
         is_delete = marked_as_deleted(rows, self.config.merge_rules)
@@ -227,7 +230,10 @@ class SnapshotReader:
 
     def _projection(self, written: pa.Schema, instant: str, columns: Sequence[str]) -> Projection:
         if written.get_field_index(_OPERATION) >= 0:
-            raise UnsupportedError(f"change-log tables, whose files have the column {_OPERATION}")
+            raise UnsupportedError(
+                f"change-log tables, whose files have the column {_OPERATION}, are not supported; "
+                "use Flink to copy the rows to a table without changelog mode"
+            )
         return plan_projection(self.schema, written, instant, tuple(columns))
 
     def _add_partition_values(self, rows: pa.Table, partition: str) -> pa.Table:
@@ -256,7 +262,10 @@ def _resolve_log_blocks(logs: list[LogContents], snapshot: Snapshot) -> list[Log
         if block.frame.type == BlockType.DAMAGED or not block.frame.instant:
             raise _damage_error(block)
         if block.frame.type not in READABLE_BLOCKS:
-            raise UnsupportedError(f"log blocks of type {block.frame.type}, in {block.file.path}")
+            raise UnsupportedError(
+                f"log blocks of type {block.frame.type} cannot be read, and {block.file.path} has "
+                "one; compact the table with Spark"
+            )
     return _apply_log_compactions(blocks)
 
 

@@ -258,4 +258,7 @@ def _full_name(name: str, namespace: str | None) -> str:
 
 
 def _unsupported(path: ColumnPath, what: str) -> UnsupportedError:
-    return UnsupportedError(f'column "{dotted(path)}" has {what}, which is not supported')
+    return UnsupportedError(
+        f'column "{dotted(path)}" has {what}, which is not supported; use Spark to copy the rows '
+        "to a table without that type"
+    )

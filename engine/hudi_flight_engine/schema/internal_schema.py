@@ -218,7 +218,10 @@ def _parse_leaf(name: str, text: str) -> pa.DataType:
     if fixed := re.fullmatch(r"fixed\[(\d+)]", text):
         return pa.binary(int(fixed[1]))
     if text not in _LEAVES:
-        raise UnsupportedError(f'column "{name}" has the type {text}, which is not supported')
+        raise UnsupportedError(
+            f'column "{name}" has the type {text}, which is not supported; use Spark to copy the '
+            "rows to a table without that type"
+        )
     return _LEAVES[text]
 
 
@@ -246,7 +249,10 @@ def _format_leaf(column: SchemaNode) -> str:
     if pa.types.is_fixed_size_binary(leaf):
         return f"fixed[{leaf.byte_width}]"
     if leaf not in _LEAF_NAMES:
-        raise UnsupportedError(f'schema-on-read has no type for column "{column.name}" ({leaf})')
+        raise UnsupportedError(
+            f'schema-on-read has no type for column "{column.name}" ({leaf}); copy the rows to a '
+            "new table that has the columns you want"
+        )
     return _LEAF_NAMES[leaf]
 
 

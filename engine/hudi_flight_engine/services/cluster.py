@@ -154,7 +154,10 @@ class _Clustering:
         self._last_step_failed = True  # until it is seen to succeed
         target = WriteTarget(self._context, snapshot)
         if is_bucketed(snapshot.state):
-            raise UnsupportedError("clustering a bucketed table, whose file groups are fixed")
+            raise UnsupportedError(
+                "a bucketed table cannot be clustered, since its file groups are fixed; compact "
+                "it, or copy its rows to a table without buckets"
+            )
         sort_by = self._sort_by or target.config.names(SORT_COLUMNS)
         check_sortable(target.schema.arrow, sort_by)
 

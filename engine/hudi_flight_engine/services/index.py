@@ -148,7 +148,7 @@ def _check_names(config: TableConfig, wanted: Sequence[str], unwanted: Sequence[
             raise InvalidRequestError(f'no index "{name}"{hint}')
     for name in wanted:
         if name not in INDEXES:
-            raise UnsupportedError(f'building the index "{name}"')
+            raise UnsupportedError(f'the index "{name}" cannot be built here; build it with Spark')
     is_new = PARTITION_STATS in wanted and PARTITION_STATS not in config.metadata_partitions
     if is_new and not supports_partition_stats(config):
         raise InvalidRequestError(

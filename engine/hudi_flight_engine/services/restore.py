@@ -182,7 +182,10 @@ def _find_bucket(reader: SnapshotReader, one: FileSlice, buckets: Buckets) -> in
         for rows in piece:
             found.update(np.unique(buckets.assign(rows[RECORD_KEY])).tolist())
     if len(found) > 1:
-        raise UnsupportedError("restoring to a time when the table had other buckets")
+        raise UnsupportedError(
+            "the table cannot be restored to a time when it had other buckets; read it as of that "
+            "time, and overwrite it with those rows"
+        )
     return found.pop()
 
 

@@ -422,9 +422,13 @@ def _write_change_log(
     """Log a rewrite that left the `outdated` rows out. Returns the path and size of the log."""
     mode = target.config.text(_CDC_MODE, "DATA_BEFORE_AFTER").upper()
     if mode not in _CDC_COLUMNS:
-        raise UnsupportedError(f"{_CDC_MODE}={mode}")
+        raise UnsupportedError(
+            f"{_CDC_MODE}={mode} is not supported; use {' or '.join(_CDC_COLUMNS)}"
+        )
     if edit.current and not _can_spark_complete_log(mode, edit.current, outdated):
-        raise UnsupportedError(f"this write with {_CDC_MODE}={mode}; compact the table first")
+        raise UnsupportedError(
+            f"this write cannot be logged with {_CDC_MODE}={mode}; compact the table first"
+        )
     changes = _build_change_rows(target.schema, edit, outdated, sink.time).select(
         _CDC_COLUMNS[mode]
     )

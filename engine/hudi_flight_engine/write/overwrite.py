@@ -205,6 +205,6 @@ def _check_bucket_is_free(plan: WritePlan, kept: FileSlice) -> None:
     bucket = bucket_of_file(kept.file_id)
     if bucket is not None and (kept.partition, bucket) in plan.new_rows:
         raise UnsupportedError(
-            f'an overwrite of only some values that share the bucketed folder "{kept.partition}"; '
-            "delete their rows by filter, and then write the new ones"
+            "an overwrite cannot replace only some values that share the bucketed folder "
+            f'"{kept.partition}"; delete their rows by filter, and then write the new ones'
         )

@@ -241,13 +241,17 @@ def verified_buckets(target: WriteTarget) -> Buckets | None:
     """Return the table's buckets, if it has any, after checking them against its files."""
     state = target.snapshot.state
     if state.storage.names(BUCKET_INDEX_FOLDER):
-        raise UnsupportedError("new keys with consistent hashing or per-partition bucket counts")
+        raise UnsupportedError(
+            "new keys cannot be added to a table with consistent hashing or per-partition bucket "
+            "counts; insert them with Spark"
+        )
     buckets = Buckets.for_table(target.config)
     numbers = {bucket_of_file(file_id) for file_id in _file_ids(state)}
     if buckets is None:
         if _looks_bucketed(target.config, numbers):
             raise UnsupportedError(
-                f"new keys in a bucketed table, until it is given {_BUCKET_SETTINGS}"
+                "new keys cannot be added to a bucketed table whose buckets are not declared; give "
+                f"it {_BUCKET_SETTINGS}"
             )
         return None
 
@@ -276,7 +280,10 @@ def check_not_non_blocking(state: TableState) -> None:
     They check no conflicts, so what we decide from the stored rows might not hold.
     """
     if any(file_id.endswith(_NON_BLOCKING_FILE_ID) for file_id in _file_ids(state)):
-        raise UnsupportedError("writing to a table that uses non-blocking concurrency control")
+        raise UnsupportedError(
+            "writing to a table that uses non-blocking concurrency control is not supported; write "
+            "it with Spark or Flink"
+        )
 
 
 def _looks_bucketed(config: TableConfig, numbers: set[int | None]) -> bool:

@@ -143,7 +143,10 @@ def _plan_batch(
     """Plan one table from `_group_by_key`: as an append, an upsert, or changes to stored rows."""
     if row_actions.batch.rows[RECORD_KEY].null_count:
         if (row_actions.actions < RowAction.MOVE).any():
-            raise UnsupportedError(f"changing a stored row whose {RECORD_KEY} is null")
+            raise UnsupportedError(
+                f"a stored row whose {RECORD_KEY} is null cannot be changed by SQL; use update or "
+                "delete with a filter"
+            )
         plan = plan_insert(target, row_actions.batch)
         yield replace(plan, counts=_count_actions(row_actions.actions))
         return
@@ -181,8 +184,8 @@ def _plan_changed_keys(
 
     if (lost := num_stored < tally(RowAction.DELETE, RowAction.UPDATE)).any():
         raise UnsupportedError(
-            f'changing the row with the record key "{row_actions.first_key(lost[codes])}", '
-            "which is not where its meta columns say"
+            f'the row with the record key "{row_actions.first_key(lost[codes])}" is not where its '
+            "meta columns say, so SQL cannot change it; use update or delete with a filter"
         )
     remaining = num_stored - tally(RowAction.DELETE)
     arriving = tally(RowAction.MOVE, RowAction.INSERT)

@@ -63,7 +63,9 @@ def local_folder(location: str | Path) -> Path:
     if isinstance(location, str) and location.startswith("file://"):
         uri = urlsplit(location)
         if uri.netloc not in ("", "localhost"):
-            raise UnsupportedError("file:// locations on another host; use a local folder")
+            raise UnsupportedError(
+                "file:// locations on another host are not supported; use a local folder"
+            )
         location = unquote(uri.path)
     return Path(location).expanduser().resolve()
 

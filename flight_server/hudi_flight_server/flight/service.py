@@ -177,7 +177,10 @@ class FlightService(flight.FlightServerBase):
         """List the tables that the user may read."""
         with current_call(context).serving(context, "list_tables") as session:
             if criteria:
-                raise UnsupportedError("this server does not support criteria in ListFlights")
+                raise UnsupportedError(
+                    "this server does not support criteria in ListFlights; leave them out, and "
+                    "filter the list"
+                )
             for name, schema in read.list_tables(session):
                 descriptor = flight.FlightDescriptor.for_path(name)
                 yield wire.encode_flight_info(schema, descriptor, [name.encode()])

@@ -308,9 +308,11 @@ def evaluate_as_of(reference: exp.Table, evaluate: EvaluateArgument) -> str | No
     else:
         return None
     if unit.upper() != "TIMESTAMP":
-        raise UnsupportedError("Hudi table only supports timestamp as snapshot ID")
+        raise UnsupportedError(
+            "a Hudi table only supports timestamp as snapshot ID; use FOR TIME AS OF"
+        )
     if not is_point or expression is None:
-        raise UnsupportedError("time travel takes AS OF and one time; see hudi_changes for a range")
+        raise UnsupportedError("time travel takes AS OF and one time; use hudi_changes for a range")
     if (time := evaluate(expression)) is None:
         raise InvalidRequestError("the time after AS OF is null")
     return time

@@ -118,9 +118,7 @@ class Sandbox:
         if parsed["error"] and parsed["error_type"] == "parser":
             raise InvalidRequestError(parsed["error_message"])
         if parsed["error"] or len(parsed["statements"]) != 1:
-            raise UnsupportedError(
-                "a query must be one SELECT; a PIVOT must list its values with IN"
-            )
+            raise UnsupportedError("a query must be one SELECT; give a PIVOT its values with IN")
         ctes = [entry["key"] for one in nodes for entry in one.get("cte_map", {}).get("map", ())]
         readable = {name.lower() for name in (*tables, *ctes)}
         for node in nodes:
@@ -139,7 +137,7 @@ class Sandbox:
         if text.startswith("IO Error"):
             return StorageError("cannot use the server's temporary directory")
         if text.startswith("Not implemented"):
-            return UnsupportedError(text)
+            return UnsupportedError(f"DuckDB cannot run this ({text}); write it in another way")
         return find_cast_error(text) or InvalidRequestError(text)
 
 
@@ -148,16 +146,30 @@ def _check_node(node: dict[str, Any], tables: Collection[str]) -> None:
         case {"type": "TABLE_FUNCTION", "function": function}:
             name = function.get("function_name", "").lower()
             if name not in _ALLOWED_TABLE_FUNCTIONS:
-                raise UnsupportedError(f"the table function {name} is not available")
+                raise UnsupportedError(
+                    f"the table function {name} is not available; load the rows into a table, and "
+                    "query that"
+                )
         case {"function_name": str(name)} if name.lower() in _REFUSED_FUNCTIONS:
-            raise UnsupportedError(f"the function {name} is not available")
+            raise UnsupportedError(
+                f"the function {name} is not available, since it reads or changes the server's own "
+                "state; leave it out"
+            )
         case {"type": "BASE_TABLE", "table_name": name, "schema_name": schema}:
             if schema or name.lower() not in tables:
-                raise UnsupportedError(f'the table "{name}" cannot be read in this place')
+                raise UnsupportedError(
+                    f'the table "{name}" cannot be read in this place; read it in a WITH clause, '
+                    "and name that here"
+                )
         case {"type": "SHOW_REF"}:
-            raise UnsupportedError("SHOW, DESCRIBE and SUMMARIZE cannot be part of a query")
+            raise UnsupportedError(
+                "SHOW, DESCRIBE and SUMMARIZE cannot be part of a query; run SHOW or DESCRIBE by "
+                "itself, and write out the aggregates for SUMMARIZE"
+            )
         case {"type": str(kind)} if kind.endswith("_QUERY_NODE"):
-            raise UnsupportedError("a statement that changes rows cannot be part of a query")
+            raise UnsupportedError(
+                "a statement that changes rows cannot be part of a query; run it by itself"
+            )
 
 
 class SandboxPool:

@@ -127,7 +127,7 @@ def test_time_folders_are_learned_from_one_row(values, settings, paths):
     [
         (AT, timed("yyyy"), None, "no stored row"),
         ([0], timed("yyyy"), ["1970"], "no stored row"),
-        (AT, timed("yyyy/MM/dd/HH"), ["2024/01/02/12"], "no one form"),
+        (AT, timed("yyyy/MM/dd/HH"), ["2024/01/02/12"], "in an unknown form"),
         (AT, timed("yyyy/ww"), ["2024/01"], '"ww"'),
         (AT, timed("yyyy", timezone="Mars/Olympus"), ["2024"], "Mars"),
     ],

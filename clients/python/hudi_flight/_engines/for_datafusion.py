@@ -117,7 +117,10 @@ def _evaluate(node: FilterNode, rows: pa.RecordBatch) -> Any:
     """Evaluate a filter on rows, as DataFusion would."""
     match node:
         case None:
-            raise UnsupportedError("this DataFusion or pyarrow words filters in an unknown way")
+            raise UnsupportedError(
+                "this DataFusion or pyarrow words filters in a way that is not known; give the "
+                "filter to the scan, and register its result"
+            )
         case ColumnNode((name, *fields)):
             return reduce(pc.struct_field, ([field] for field in fields), rows.column(name))
         case CallNode("and_kleene" | "or_kleene" as name):

@@ -155,7 +155,9 @@ def _convert_message(given: Mapping[str, Any], kind: Any, prefix: str) -> Any:
     for name, value in given.items():
         if name in kind.RESERVED:
             if value is not None and value is not False:
-                raise UnsupportedError(f'this server does not support the field "{name}"')
+                raise UnsupportedError(
+                    f'this server does not support the field "{name}"; leave it out'
+                )
         elif name not in hints:
             raise InvalidRequestError(
                 f'unknown field "{prefix}{name}"; {_suggest_field(name, hints)}'

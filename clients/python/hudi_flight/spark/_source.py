@@ -77,7 +77,10 @@ class HudiFlightDataSource(DataSource):
 
 def _require_streaming_support() -> None:
     if tuple(map(int, pyspark.__version__.split(".")[:2])) < _FIRST_WITH_STREAMING:
-        raise UnsupportedError(f"streaming needs PySpark 4.3 or newer, not {pyspark.__version__}")
+        raise UnsupportedError(
+            f"streaming needs PySpark 4.3 or newer, not {pyspark.__version__}; upgrade it, or use "
+            "batch reads and writes"
+        )
 
 
 # The options, each with the function that parses its text

@@ -164,7 +164,10 @@ class SparkStreamWriter(DataSourceStreamArrowWriter):
     def write(self, iterator: Iterator[pa.RecordBatch]) -> MicroBatchParts:
         task = TaskContext.get()
         if not (query_id := task and task.getLocalProperty(_QUERY_ID_PROPERTY)):
-            raise UnsupportedError("this Spark does not tell its tasks the streaming query's id")
+            raise UnsupportedError(
+                "this Spark does not tell its tasks the streaming query's id; write each batch in "
+                "foreachBatch"
+            )
         return MicroBatchParts(self._write.stage(iterator), self._write.transaction, query_id)
 
     def commit(self, messages: list[MicroBatchParts], batchId: int) -> None:

@@ -71,7 +71,10 @@ def build_script(
     name, location = ".".join(map(_quote_identifier, name.split("."))), location.rstrip("/")
     if dialect == "spark":  # which takes the columns and partitions from the table itself
         if found := _ESCAPED_IN_URIS.search(location):
-            raise UnsupportedError(f"Hudi's Spark catalog cannot find a folder with {found[0]!r}")
+            raise UnsupportedError(
+                f"Hudi's Spark catalog cannot find a folder with {found[0]!r}; move the table to a "
+                "folder without it"
+            )
         create = f"CREATE TABLE IF NOT EXISTS {name} USING hudi\nLOCATION {_quote_string(location)}"
         return DdlScript([create], [])
     config = TableConfig(table.properties)
@@ -95,9 +98,13 @@ def build_script(
 def _check_readable(dialect: str, config: TableConfig, location: str) -> None:
     """Refuse a table that Hive or Athena would fail to read, or would misread."""
     if config.text("hoodie.table.base.file.format", "PARQUET").upper() != "PARQUET":
-        raise UnsupportedError(f"{dialect} statements for a table whose files are not Parquet")
+        raise UnsupportedError(
+            f"{dialect} cannot read a table whose files are not Parquet; use the dialect spark"
+        )
     if nested := [name for name in config.partition_by if "." in name]:
-        raise UnsupportedError(f'{dialect} cannot partition by the struct field "{nested[0]}"')
+        raise UnsupportedError(
+            f'{dialect} cannot partition by the struct field "{nested[0]}"; use the dialect spark'
+        )
     if dialect == "athena" and config.version != 6:
         raise UnsupportedError(
             f"Athena has Hudi 0.14 and 0.15, which cannot read table version {config.version}; "
@@ -132,7 +139,9 @@ def _partition_clause(table: Description, config: TableConfig, location: str, pa
     values = []
     for name in table.partition_by:
         if (known := ranges.get((name,))) is None:
-            raise UnsupportedError(f'the folder {path!r} does not give the value of "{name}"')
+            raise UnsupportedError(
+                f'the folder {path!r} does not give the value of "{name}"; use the dialect spark'
+            )
         value = None if known.has_null else known.low
         text = DEFAULT_PARTITION if value is None else value.cast(pa.string()).as_py()
         values.append(f"{_quote_identifier(name)} = {_quote_partition_value(text)}")
@@ -144,7 +153,10 @@ def _quote_partition_value(text: str) -> str:
     """Quote a value without escapes, which Hive does not resolve in a PARTITION clause."""
     quote = '"' if "'" in text else "'"
     if quote in text or "${" in text or _SPECIAL_CHARACTERS.search(re.sub("['$]", "", text)):
-        raise UnsupportedError(f"Hive's SQL cannot spell the partition value {text!r}")
+        raise UnsupportedError(
+            f"Hive's SQL cannot spell the partition value {text!r}; use the dialect spark, or "
+            "change the value"
+        )
     return f"{quote}{text}{quote}"
 
 
@@ -161,13 +173,16 @@ def _hive_type(data_type: pa.DataType) -> str:
     if pa.types.is_timestamp(data_type):
         return "timestamp"
     if pa.types.is_time(data_type) or pa.types.is_null(data_type):
-        raise UnsupportedError(f"Hive has no type for {type_name(data_type)} columns")
+        raise UnsupportedError(
+            f"Hive has no type for {type_name(data_type)} columns; use the dialect spark, or drop "
+            "them"
+        )
     return type_name(data_type)
 
 
 def _quote_identifier(name: str) -> str:
     if _SPECIAL_CHARACTERS.search(name) or "`" in name:
-        raise UnsupportedError(f"a metastore cannot hold the name {name!r}")
+        raise UnsupportedError(f"a metastore cannot hold the name {name!r}; rename it")
     return f"`{name}`"
 
 

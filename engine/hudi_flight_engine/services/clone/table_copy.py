@@ -177,7 +177,8 @@ def _choose_snapshot(source: TableContext, as_of: TimeLike | None) -> Snapshot:
     state = source.current()
     if state.storage.names(BUCKET_INDEX_FOLDER):
         raise UnsupportedError(
-            "cloning a table with consistent hashing or per-partition bucket counts"
+            "a table with consistent hashing or per-partition bucket counts cannot be cloned; copy "
+            "its rows with CREATE TABLE AS"
         )
     if as_of is None:
         return Snapshot(state)

@@ -306,7 +306,7 @@ def _find_future_commits(state: TableState, now: datetime) -> Iterator[Finding]:
 
 def _check_metadata_table(listing: _TableListing, report: ReportBuilder) -> None:
     if isinstance(listing.indexed, UnsupportedError):
-        report.warn(f"the metadata table was not read, for lack of support: {listing.indexed}")
+        report.warn(f"the metadata table was not read: {listing.indexed}")
     elif isinstance(listing.indexed, CorruptError):
         report.add([Finding("metadata_table", str(listing.indexed))])
     elif listing.indexed is not None:
@@ -376,7 +376,7 @@ class _RowCheck:
         except MissingFileError as error:
             return _SliceResult(one, warning=f"{error.path} was removed before it could be read")
         except UnsupportedError as error:
-            return _SliceResult(one, warning=f"rows were not read, for lack of support: {error}")
+            return _SliceResult(one, warning=f"rows were not read: {error}")
         except _DAMAGE_ERRORS as error:
             damage = tuple(self._damaged_files(one)) or (_unreadable_finding(one, error),)
             return _SliceResult(one, damage=damage)

@@ -68,7 +68,7 @@ def check_indexes(storage: Storage, runtime: Runtime, report: ReportBuilder) -> 
         if declared_indexes(state.config):
             report.warn("the indexes were not checked, since the table kept changing")
     except UnsupportedError as error:
-        report.warn(f"the indexes were not checked, for lack of support: {error}")
+        report.warn(f"the indexes were not checked: {error}")
     except CorruptError as error:
         if loader.current().timeline.names == state.timeline.names:
             report.add([Finding("metadata_table", str(error))])

@@ -92,7 +92,10 @@ def find_casts(
     except RecursionError:
         raise InvalidRequestError(TOO_DEEP) from None
     if plan["error"]:
-        raise UnsupportedError(f"cannot check this statement's casts: {plan['error_message']}")
+        raise UnsupportedError(
+            f"this statement's casts cannot be checked ({plan['error_message']}); write that part "
+            "of it in another way"
+        )
 
     for cast, consumer in _walk_casts(plan):
         (child,) = cast["children"]
