@@ -19,6 +19,7 @@ from hudi_flight_engine.arrow.arrays import (
     top_level_columns,
     with_column,
 )
+from hudi_flight_engine.arrow.binary import hash_strings
 from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.config.property_rules import TableDefinition, non_default_properties
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
@@ -35,6 +36,7 @@ from hudi_flight_engine.runtime import counters
 from hudi_flight_engine.runtime.forking import never_free
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.runtime import Limits
+from hudi_flight_engine.runtime.sorting import Shuffle
 from hudi_flight_engine.runtime.spill import SpilledPartitions
 from hudi_flight_engine.runtime.spool import RowData, Spool, read_in_steps, read_whole
 from hudi_flight_engine.runtime.threads import (
@@ -192,6 +194,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     # The memory budget, and rows that spill to disk
     "MemoryBudget",
     "RowData",
+    "Shuffle",
     "SpilledPartitions",
     "Spool",
     "read_in_steps",
@@ -256,6 +259,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "dictionary_encode",
     "filter_rows",
     "group_positions",
+    "hash_strings",
     "positions_in",
     "rebatch",
     "take",

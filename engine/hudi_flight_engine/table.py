@@ -81,6 +81,7 @@ from hudi_flight_engine.write.request import (
     WriteRequest,
     WriteRows,
 )
+from hudi_flight_engine.write.row_level import identify_rows
 from hudi_flight_engine.write.stream import StreamResult, StreamWrite
 from hudi_flight_engine.write.transaction import Transaction, TransactionRetries
 
@@ -313,6 +314,13 @@ class Table:
         return self._write_inferring(WriteRows(operation, data, partial, **options), start)
 
     # Transactions
+
+    def identify_rows(self, rows: pa.Table) -> pa.Table:
+        """Return the meta columns by which an upsert would match these rows with stored ones.
+
+        Those are the record key and, unless keys are global, the partition path.
+        """
+        return identify_rows(WriteTarget(self._context, Snapshot(self._context.current())), rows)
 
     def transaction(
         self,

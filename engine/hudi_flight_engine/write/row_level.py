@@ -77,7 +77,7 @@ from hudi_flight_engine.write.plan import (
     combine_plans,
 )
 from hudi_flight_engine.write.precombine import keep_winners
-from hudi_flight_engine.write.request import ACTION, ROW_IDENTITY, RowAction
+from hudi_flight_engine.write.request import ACTION, ROW_IDENTITY, RowAction, require_columns
 from hudi_flight_engine.write.upsert import plan_insert, plan_upsert
 
 
@@ -116,6 +116,24 @@ def row_ids(rows: pa.Table) -> pa.ChunkedArray[pa.StringScalar]:
         rows[SEQUENCE_NUMBER], rows[RECORD_KEY], " ", null_handling="replace"
     )
     return names
+
+
+def identify_rows(target: WriteTarget, sent: pa.Table) -> pa.Table:
+    """Generate the record keys of rows and, unless keys are global, their partition paths."""
+    config = target.config
+    partition_by = () if config.global_keys else config.partition_by
+    require_columns(sent.schema, config.key, "key")
+    require_columns(sent.schema, partition_by, "partition")
+    rows = to_table_columns(target, sent, top_level_columns(*config.key, *partition_by))
+    batch = KeyedBatch.from_rows(
+        target, rows, VersionKind.UNORDERED_DELETE, has_partition=not config.global_keys
+    )
+    refuse_key_collisions(target, batch)
+    identity = {RECORD_KEY: batch.rows[RECORD_KEY]}
+    if not config.global_keys:
+        paths = pa.array(batch.paths, pa.string()).take(batch.path_codes)
+        identity[PARTITION_PATH] = pa.chunked_array([paths])
+    return pa.table(identity)
 
 
 def _group_by_key(target: WriteTarget, data: RowData) -> Iterator[pa.Table]:

@@ -95,6 +95,12 @@ def unchanged(sql, wire):
         ),
         ("DELETE FROM t USING range(9) r WHERE r.range > id * 3", 2, [THREE]),
         ("TRUNCATE TABLE t ", 3, []),
+        (
+            "MERGE INTO t USING (SELECT NULL::DOUBLE fare) s ON t.fare <=> s.fare "
+            "WHEN MATCHED THEN DELETE",
+            1,
+            [ONE, TWO],
+        ),
         (f"{MERGE} WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT *", 2, MERGED),
         (
             f"MERGE INTO t USING {SOURCE} USING (id) WHEN MATCHED THEN UPDATE "
@@ -139,7 +145,7 @@ def test_a_statement_is_one_commit(table, text, count, expected):
         ("INSERT INTO t (id, id) VALUES (1, 1)", "invalid_request", "twice"),
         ("INSERT INTO t VALUES (1.5, 'sf', 1, 1)", "schema_mismatch", '"id"'),
         ("INSERT INTO t VALUES (NULL, 'sf', 1, 1)", "invalid_request", '"id"'),
-        ("INSERT INTO t SELECT * FROM t ON CONFLICT DO NOTHING", "unsupported", "ON CONFLICT"),
+        ("INSERT OR ABORT INTO t SELECT * FROM t ", "unsupported", "use OR REPLACE"),
         ("INSERT INTO t SELECT * FROM read_csv('x')", "unsupported", "read_csv"),
         ("UPDATE t SET ts = NULL", "invalid_request", "ordering"),
         ("UPDATE t SET ts = ts / 2", "schema_mismatch", '"ts"'),
@@ -149,14 +155,9 @@ def test_a_statement_is_one_commit(table, text, count, expected):
         ("UPDATE t SET id = 2 WHERE id = 1", "invalid_request", 'record key "2"'),
         ("UPDATE t SET id = 9", "invalid_request", 'record key "9"'),
         ("UPDATE t SET ts = range FROM range(2)", "invalid_request", "more than one source row"),
-        ("UPDATE t SET ts = 1 RETURNING *", "unsupported", "RETURNING"),
+        ("UPDATE t SET ts = 1 RETURNING *", "unsupported", "RETURNING is not supported; select"),
         ("DELETE FROM t LIMIT 1", "unsupported", "LIMIT"),
         ("DELETE FROM t TIMESTAMP AS OF '2020-01-01'", "invalid_request", "AS OF"),
-        (
-            "MERGE INTO t USING range(2) s(range) ON id = 1 WHEN MATCHED AND range = 0 THEN DELETE",
-            "invalid_request",
-            "more than one source row",
-        ),
         (
             "MERGE INTO t USING (SELECT 1 id, 2 tip) s USING (id) WHEN MATCHED THEN UPDATE SET *",
             "schema_mismatch",

@@ -7,7 +7,7 @@ rows that need it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -27,7 +27,9 @@ from hudi_flight_engine.spi import (
     Spool,
     coerce_rows,
     column_at,
+    hash_strings,
     require_columns,
+    row_ids,
     to_mask,
     top_level_columns,
 )
@@ -67,7 +69,7 @@ class WhenClause:
     """What becomes of the rows that meet a condition. UPDATE and DELETE have just one."""
 
     action: RowAction | None
-    """None for rows of the source that are passed over."""
+    """None for rows that are passed over."""
     set_items: Sequence[SetItem] = ()
     condition: exp.Expr | None = None
 
@@ -85,6 +87,8 @@ class ClauseBranch:
     rows: exp.Select
     """The query that finds them, with nothing selected yet."""
     clauses: Sequence[WhenClause]
+    may_repeat: bool = False
+    """Whether a stored row comes once for each row of a source that matches it."""
 
 
 @dataclass(frozen=True)
@@ -123,15 +127,20 @@ class RowActionQuery:
 
     def spool(self, spools: ExitStack) -> Spool:
         """Run the query into a spool, which is closed with the stack."""
-        memory = self._target.execution.tables.session.runtime.memory
-        spool = spools.enter_context(Spool(self.schema, memory))
-        for rows in self.row_actions():
-            spool.add(rows)
+        spool = self._fill_spool(spools, self.row_actions(distinct=False))
+        # Matches seldom repeat, and DISTINCT would slow every statement down.
+        if any(branch.may_repeat for branch in self._change.branches) and _may_name_twice(spool):
+            spool.close()
+            spool = self._fill_spool(spools, self.row_actions(distinct=True))
         return spool
 
-    def row_actions(self) -> Iterator[pa.Table]:
-        """Run the query, and yield its result as row actions."""
-        query = self._add_with_clause(union_all(list(self._build_selects())))
+    def row_actions(self, *, distinct: bool) -> Iterator[pa.Table]:
+        """Run the query, and yield its result as row actions.
+
+        If `distinct`, the matches of a row that agree on what becomes of it give one action. The
+        engine refuses a row that is still named twice.
+        """
+        query = self._add_with_clause(union_all(list(self._build_selects(distinct))))
         with closing(self._target.execution.batches(query, self._change.extra_tables)) as batches:
             for batch in batches:
                 outcomes: Any = batch.column(0)
@@ -139,6 +148,13 @@ class RowActionQuery:
                     if values.null_count < len(values):
                         rows = pa.Table.from_struct_array(values.drop_null())
                         yield self._to_row_actions(clause, rows)
+
+    def _fill_spool(self, spools: ExitStack, row_actions: Iterable[pa.Table]) -> Spool:
+        memory = self._target.execution.tables.session.runtime.memory
+        spool = spools.enter_context(Spool(self.schema, memory))
+        for rows in row_actions:
+            spool.add(rows)
+        return spool
 
     def _infer_value_types(self, branch: ClauseBranch) -> list[list[ValueType]]:
         """Ask DuckDB for the types of the values that each clause sets."""
@@ -165,26 +181,33 @@ class RowActionQuery:
         query.set("with_", self._change.with_clause and self._change.with_clause.copy())
         return query
 
-    def _build_selects(self) -> Iterator[exp.Select]:
+    def _build_selects(self, distinct: bool) -> Iterator[exp.Select]:
         numbers = iter(range(len(self._clauses)))
         for branch in self._change.branches:
+            is_distinct = distinct and branch.may_repeat
             cases = [
                 exp.If(
                     this=clause.condition.copy() if clause.condition else exp.true(),
-                    true=self._build_outcome(next(numbers)),
+                    true=self._build_outcome(next(numbers), is_distinct),
                 )
                 for clause in branch.clauses
             ]
             query = branch.rows.copy()
             query.set("expressions", [aliased(exp.Case(ifs=cases), "hudi#outcome")])
+            query.set("distinct", exp.Distinct() if is_distinct else None)
             yield query
 
-    def _build_outcome(self, number: int) -> exp.Expr:
+    def _build_outcome(self, number: int, is_distinct: bool) -> exp.Expr:
         """Build the struct for a row that takes this clause."""
         fields: dict[str, exp.Expr] = {f"clause{n}": exp.null() for n in range(len(self._clauses))}
-        if self._clauses[number].action is not None:
-            fields[f"clause{number}"] = struct(self._build_row(number))
-        return struct(fields)
+        if (clause := self._clauses[number]).action is None:
+            return struct(fields)
+        row = self._build_row(number)
+        if clause.action not in _ACTIONS_WITH_VALUES:  # two clauses that delete do the same
+            number = [one.action for one in self._clauses].index(clause.action)
+        if is_distinct and _reads_what_it_sets(clause, self._change.alias):
+            row["hudi#never equal"] = exp.Anonymous(this="uuid")
+        return struct(fields | {f"clause{number}": struct(row)})
 
     def _build_row(self, number: int) -> dict[str, exp.Expr]:
         """Build the fields of one clause: the stored row's identity, and the new values."""
@@ -277,6 +300,27 @@ class RowActionQuery:
         return moved
 
 
+def _may_name_twice(row_actions: Spool) -> bool:
+    """Whether two actions may be on one stored row, going by the hashes of their identities."""
+    hashes = [
+        hash_strings(row_ids(rows))[np.asarray(rows[ACTION]) != RowAction.INSERT]
+        for rows in row_actions.tables()
+    ]
+    return bool(hashes) and not np.diff(np.sort(np.concatenate(hashes))).all()
+
+
+def _reads_what_it_sets(clause: WhenClause, alias: str) -> bool:
+    """Whether it is like `SET n = n + 1`, for which one match and two equal ones may differ."""
+    assigned, alias = {one.path[0].lower() for one in clause.set_items}, alias.lower()
+    for item in clause.set_items:
+        for reference in item.value.find_all(exp.Column):
+            parts = [part.name.lower() for part in reference.parts]
+            rest = parts[parts.index(alias) + 1 :] if alias in parts else parts
+            if not rest or rest[0] in (*assigned, "*"):
+                return True
+    return False
+
+
 def bind_set_items(
     target: TargetTable, alias: str, items: Sequence[exp.Expr], *, may_add: bool
 ) -> list[SetItem]:
@@ -317,7 +361,7 @@ def _pairs(item: exp.Expr) -> Iterator[tuple[exp.Expr, exp.Expr]]:
     if not isinstance(names, exp.Tuple):
         yield names.unnest(), values
     elif not isinstance(values, exp.Tuple):
-        raise UnsupportedError("SET of several columns from one value; set each by itself")
+        raise UnsupportedError("SET cannot take several columns from one value; set each by itself")
     elif len(names.expressions) != len(values.expressions):
         raise InvalidRequestError("SET needs as many values as columns")
     else:

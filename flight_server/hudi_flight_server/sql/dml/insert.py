@@ -1,4 +1,4 @@
-"""INSERT and INSERT OVERWRITE. In a table with a key, an INSERT is an upsert."""
+"""INSERT and INSERT OVERWRITE. In a table with a key, a plain INSERT is an upsert."""
 
 from __future__ import annotations
 
@@ -9,7 +9,19 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
-from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, Spool, StaticOverwrite, WriteRows
+from hudi_flight_engine.spi import (
+    IS_DELETED,
+    META_COLUMNS,
+    MergeInto,
+    Spool,
+    StaticOverwrite,
+    WriteRows,
+)
+from hudi_flight_server.sql.dml.on_conflict import (
+    ConflictResolver,
+    can_conflict,
+    check_conflict_clause,
+)
 from hudi_flight_server.sql.dml.target import (
     NameMatcher,
     TargetTable,
@@ -33,27 +45,29 @@ from hudi_flight_server.sql.syntax import (
 from hudi_flight_server.sql.tables import StatementTables
 
 _ROWS, _TUPLE = "hudi#rows", "hudi#tuple"
-_CLAUSES = ("this", "expression", "overwrite", "by_name", "partition", "alternative", "with_")
+_CLAUSES = ("this", "expression", "overwrite", "by_name", "partition", "with_")
 
 
 class InsertStatement:
     """An INSERT with its parameters bound."""
 
     def __init__(self, execution: Execution, tree: exp.Insert, parameters: pa.Table) -> None:
-        allow_only(tree, "INSERT", *_CLAUSES)
-        if (alternative := tree.text("alternative").upper()) not in ("", "REPLACE"):
-            raise UnsupportedError(f"INSERT OR {alternative}; use MERGE INTO")
+        allow_only(tree, "INSERT", *_CLAUSES, "alternative", "conflict")
+        self._has_conflict_clause = check_conflict_clause(tree)
         if not isinstance(tree.expression, exp.Query | exp.Values):
             raise InvalidRequestError("syntax error: INSERT needs VALUES or a query")
         if parameters.num_rows > 1 and any(i.find(exp.Placeholder) for i in _partition_items(tree)):
-            raise UnsupportedError("a parameter in PARTITION with several rows of parameters")
+            raise UnsupportedError(
+                "PARTITION cannot take a parameter with several rows of parameters; "
+                "give the value among the columns"
+            )
         self._tree, self._runs = bind_runs(tree, parameters)
         self.table = resolve_target(execution, _reference(self._tree), "partition")
         self.is_overwrite = bool(tree.args.get("overwrite"))
 
     def depends_on_table(self, execution: Execution) -> bool:
         """Whether it needs a transaction: it reads its table, or empties partitions by name."""
-        if self._is_static_overwrite():
+        if self._is_static_overwrite() or self._has_conflict_clause:
             return True
         if all(one is _reference(self._tree) for one in self._tree.find_all(exp.Table)):
             return False
@@ -62,9 +76,15 @@ class InsertStatement:
         probe.result_schema(query, self._runs.extra_tables)
         return probe.tables.has_read(self.table)
 
-    def evaluate(self, target: TargetTable, spools: ExitStack) -> WriteRows | StaticOverwrite:
+    def evaluate(
+        self, target: TargetTable, spools: ExitStack
+    ) -> WriteRows | StaticOverwrite | MergeInto:
         """Work out the rows on the target's snapshot."""
         query = self._query(target)
+        if self._has_conflict_clause and can_conflict(target, self._tree):
+            with query.spool(with_runs=True) as proposed:
+                resolver = ConflictResolver(target, self._tree.copy(), self._runs, query.given)
+                return resolver.evaluate(proposed, spools)
         if not self._is_static_overwrite():
             return WriteRows(self.operation(target), spools.enter_context(query.spool()))
         partition = query.evaluate_partition()
@@ -97,9 +117,15 @@ class _InsertQuery:
         self._tree = tree
         self._runs = runs
         self._constants = self._partition_values()
+        self.given: list[str] = []
+        """The columns that the statement has values for, once the query is built."""
 
-    def spool(self) -> Spool:
-        return self._target.execution.spool(self.build(), self._runs.extra_tables)
+    def spool(self, *, with_runs: bool = False) -> Spool:
+        """Run the query. `with_runs` adds the column RUN, if there are many rows of parameters."""
+        query = self.build()
+        if with_runs and self._runs:
+            query.append("expressions", column(RUN))
+        return self._target.execution.spool(query, self._runs.extra_tables)
 
     def evaluate_partition(self) -> pa.Table:
         """Evaluate the values of PARTITION once, so that the rows go to the one that is emptied."""
@@ -120,7 +146,10 @@ class _InsertQuery:
             sample = self._select_in_order(first_row).copy()
         query = self._select_in_order(source)
         selected = self._target.execution.result_schema(sample or query, self._runs.extra_tables)
+        if self._runs:
+            selected = selected.remove(len(selected) - 1)
         names = self._target_columns(selected.names)
+        self.given = [*names, *self._constants]
         value_types = [
             ValueType((name,), type, may_widen=not is_literal)
             for name, type in zip(names, selected.types, strict=True)
@@ -138,7 +167,10 @@ class _InsertQuery:
         )
 
     def _select_in_order(self, source: exp.Expr) -> exp.Select:
-        """Select the rows of all the runs, in order, since the later of two with one key wins."""
+        """Select the rows of all the runs, in order, since the later of two with one key wins.
+
+        If there are many runs, the last column is RUN.
+        """
         everything = exp.Column(this=exp.Star(), table=table_alias(_ROWS).this)
         with_clause = self._tree.args.get("with_")
         if self._runs and isinstance(source, exp.Values) and not with_clause:
@@ -149,7 +181,8 @@ class _InsertQuery:
         if not self._runs:
             return query
         each = exp.Lateral(this=exp.Subquery(this=query), alias=table_alias(_ROWS))
-        return select([everything], self._runs.table, exp.Join(this=each)).order_by(column(RUN))
+        rows = select([everything, column(RUN)], self._runs.table, exp.Join(this=each))
+        return rows.order_by(column(RUN))
 
     def _select_tuples_in_order(self, values: exp.Values) -> exp.Select:
         names = [f"hudi#{number}" for number in range(len(values.expressions[0].expressions))]
@@ -158,7 +191,7 @@ class _InsertQuery:
             cells = map(aliased, row.expressions, names)
             order = [column(RUN), aliased(exp.Literal.number(number), _TUPLE)]
             selects.append(select([*cells, *order], self._runs.table))
-        query = select(map(column, names), exp.Subquery(this=union_all(selects)))
+        query = select(map(column, [*names, RUN]), exp.Subquery(this=union_all(selects)))
         return query.order_by(column(RUN), column(_TUPLE), copy=False)
 
     def _cast_cells(self, values: exp.Values) -> bool:

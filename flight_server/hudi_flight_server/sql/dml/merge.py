@@ -5,6 +5,7 @@ source rows that match nothing, and the target rows that nothing matches.
 """
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -78,13 +79,17 @@ class _MergeTranslator:
             else:
                 unmatched.append(self._translate_when(when, inserts=True))
         if unmatched_by_source and self._runs:
-            raise UnsupportedError("NOT MATCHED BY SOURCE with several rows of parameters")
+            raise UnsupportedError(
+                "NOT MATCHED BY SOURCE cannot take several rows of parameters; "
+                "write the rows as one source"
+            )
+        if matched and self._runs:
+            # A match that takes no clause might have taken one after an earlier run, so it counts.
+            matched = [replace(one, action=one.action or RowAction.KEEP) for one in matched]
+            matched.append(WhenClause(RowAction.KEEP))
         source, target = self._source, self._tree.this
         branches = [
-            # A match that takes no clause still counts, if its row has another.
-            ClauseBranch(
-                self._join(target, source), matched and [*matched, WhenClause(RowAction.KEEP)]
-            ),
+            ClauseBranch(self._join(target, source), matched, may_repeat=True),
             ClauseBranch(self._join(source, target, "ANTI"), unmatched),
             ClauseBranch(self._join(target, source, "ANTI"), unmatched_by_source),
         ]
@@ -114,7 +119,7 @@ class _MergeTranslator:
         then, condition = when.args.get("then"), when.args.get("condition")
         is_by_source = bool(when.args.get("source"))
         if isinstance(then, exp.Var) and then.name.upper() == "DO NOTHING":
-            return WhenClause(None if inserts else RowAction.KEEP, (), condition)
+            return WhenClause(None, (), condition)
         if inserts and isinstance(then, exp.Insert):
             allow_only(then, "MERGE's INSERT", "this", "expression")
             return WhenClause(RowAction.INSERT, self._bind_insert(then), condition)

@@ -62,7 +62,8 @@ def run_dml(execution: Execution, tree: DmlTree, parameters: pa.Table) -> RowsCh
             except CardinalityViolationError as error:
                 raise InvalidRequestError(
                     f'more than one source row matches the row of "{statement.table}" '
-                    f'with the record key "{error.record_key}"'
+                    f'with the record key "{error.record_key}", so the result is ambiguous; '
+                    "keep one source row for each"
                 ) from None
 
 
@@ -72,7 +73,7 @@ def run_truncate(
     """Run TRUNCATE, as an overwrite of the whole table with no rows."""
     allow_only(tree, "TRUNCATE", "expressions")
     if len(tree.expressions) != 1:
-        raise UnsupportedError("TRUNCATE of several tables; each statement is one commit")
+        raise UnsupportedError("TRUNCATE takes only one table; give each a statement of its own")
     with _open_for_writing(execution, resolve_target(execution, tree.expressions[0])) as table:
         nothing, request = table.describe().schema.empty_table(), execution.request
         result = table.overwrite_table(
