@@ -49,9 +49,12 @@ _TYPE_NAMES: dict[pa.DataType, tuple[str, ...]] = {
     pa.int16(): ("smallint", "short", "int16"),
     pa.int32(): ("int", "integer", "int32"),
     pa.int64(): ("bigint", "long", "int64"),
-    pa.float32(): ("float", "real", "float32"),
-    pa.float64(): ("double", "double precision", "float64"),
-    pa.string(): ("string", "text", "varchar", "char", "character varying", "utf8"),
+    pa.float32(): ("float", "real", "float32", "float4"),
+    pa.float64(): ("double", "double precision", "float64", "float8"),
+    pa.string(): (
+        *("string", "text", "varchar", "char", "character", "character varying"),
+        *("nvarchar", "nchar", "clob", "utf8"),
+    ),
     pa.binary(): ("binary", "bytes", "varbinary", "blob", "bytea"),
     pa.date32(): ("date", "date32"),
     pa.time64("us"): ("time",),
@@ -67,6 +70,8 @@ _TYPE_NAMES: dict[pa.DataType, tuple[str, ...]] = {
 """The names of each type. The first is the one that we print."""
 _TYPES_BY_NAME = {name: data_type for data_type, names in _TYPE_NAMES.items() for name in names}
 _MAX_DEPTH = 32
+_FLOAT_BITS, _DOUBLE_BITS = 24, 53
+_SECOND_DIGITS = 6
 _TOKEN = re.compile(r'`(?:[^`]|``)*`|"[^"]*"|\w+|\S')
 _WORD = re.compile(r"\w+")
 
@@ -226,9 +231,7 @@ class _TypeParser:
             raise self._unexpected(f'"{token}"' if token else "the end")
 
     def _read_named_type(self, depth: int) -> pa.DataType:
-        name = self._read_word("a type").lower()
-        while _WORD.fullmatch(self._peek()):
-            name += " " + self._unread.pop().lower()
+        name = self._read_rest_of_name(self._read_word("a type").lower())
         if name in ("array", "list", "map", "struct"):
             self.expect("<")
             data_type = self._read_children(name, self._deeper(depth))
@@ -236,14 +239,35 @@ class _TypeParser:
             return data_type
         if name in ("decimal", "numeric", "dec"):
             return self._read_decimal()
+        size = None
+        if name in _TYPES_BY_NAME and self._accept("("):
+            size = self._read_number()
+            self.expect(")")
+            name = self._read_rest_of_name(name)  # as in `timestamp(6) with time zone`
         if name not in _TYPES_BY_NAME:
             hint = did_you_mean(name, [*_TYPES_BY_NAME, "decimal", "array", "map", "struct"])
             raise InvalidRequestError(f'unknown type "{name}"{hint}')
+        return _TYPES_BY_NAME[name] if size is None else self._choose_by_size(name, size)
+
+    def _read_rest_of_name(self, name: str) -> str:
+        while _WORD.fullmatch(self._peek()):
+            name += " " + self._unread.pop().lower()
+        return name
+
+    def _choose_by_size(self, name: str, size: int) -> pa.DataType:
+        """Return the type that holds all that one with a length or a precision does."""
+        data_type = _TYPES_BY_NAME[name]
+        if name == "float":
+            if not 1 <= size <= _DOUBLE_BITS:
+                raise self._invalid(f"a float has 1 to {_DOUBLE_BITS} bits")
+            return pa.float32() if size <= _FLOAT_BITS else pa.float64()
+        if pa.types.is_timestamp(data_type):
+            if size > _SECOND_DIGITS:
+                raise self._invalid(f"a second has at most {_SECOND_DIGITS} digits here")
         # Hudi stores no length, so Spark too reads varchar(n) as string.
-        if _TYPES_BY_NAME[name] == pa.string() and self._accept("("):
-            self._read_number()
-            self.expect(")")
-        return _TYPES_BY_NAME[name]
+        elif data_type not in (pa.string(), pa.binary()):
+            raise self._invalid(f"{name} takes no length or precision")
+        return data_type
 
     def _read_children(self, name: str, depth: int) -> pa.DataType:
         if name == "struct":

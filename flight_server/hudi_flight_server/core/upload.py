@@ -54,7 +54,7 @@ class UploadReader:
         self._source = source
         self._schema = pa.schema([])
         self._expanding_columns: list[int] | None = None
-        """The columns with dictionaries or views, in which one value sent may stand for many."""
+        """Those with dictionaries, views or unions, where one value sent may stand for many."""
 
     def next_message(self) -> UploadMessage | None:
         """Wait for the next message. Return None once the client has closed its side."""
@@ -191,7 +191,7 @@ def _refusing_invalid_arrow() -> Iterator[None]:
 
 
 def expanded_bytes(array: Any) -> int:
-    """Measure a valid array's dictionaries and views, counting each value as often as it is used.
+    """Measure a valid array's dictionaries, views and unions, counting each use of a value.
 
     That is what they take once they are decoded, which may be far more than was sent.
     """
@@ -200,7 +200,12 @@ def expanded_bytes(array: Any) -> int:
         return int(pc.sum(_value_lengths(array.dictionary).take(array.indices)).as_py() or 0)
     if type in _VIEW_TYPES:
         return int(pc.sum(_value_lengths(array)).as_py() or 0)
-    if pa.types.is_struct(type):
+    if isinstance(type, pa.DenseUnionType):
+        used = (array.offsets.filter(pc.equal(array.type_codes, code)) for code in type.type_codes)
+        lengths = (_value_lengths(array.field(index)).take(at) for index, at in enumerate(used))
+        members = sum(expanded_bytes(array.field(index)) for index in range(type.num_fields))
+        return members + sum(int(pc.sum(some).as_py() or 0) for some in lengths)
+    if pa.types.is_struct(type) or pa.types.is_union(type):
         return sum(expanded_bytes(array.field(index)) for index in range(type.num_fields))
     return expanded_bytes(array.values) if type.num_fields == 1 else 0
 
@@ -218,4 +223,5 @@ def _value_lengths(values: Any) -> Any:
 
 def _may_expand(type: pa.DataType) -> bool:
     children = (type.field(index).type for index in range(type.num_fields))
-    return pa.types.is_dictionary(type) or type in _VIEW_TYPES or any(map(_may_expand, children))
+    shares_values = isinstance(type, pa.DictionaryType | pa.DenseUnionType) or type in _VIEW_TYPES
+    return shares_values or any(map(_may_expand, children))

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
@@ -84,9 +85,13 @@ def check_parameter_count(tree: exp.Expr, parameters: pa.Table) -> None:
 
 
 def normalize_parameters(parameters: pa.Table) -> pa.Table:
-    """Give infinities the form that tables store, and refuse nanoseconds, which DuckDB cuts off."""
+    """Take values out of unions, and give infinities the form that tables store.
+
+    Nanoseconds are refused, since DuckDB cuts them off.
+    """
     columns = []
     for number, values in enumerate(parameters.columns, 1):
+        values = _unwrap_union(values, f"${number}")
         if "[ns" in str(values.type):
             stored = TableSchema.from_arrow(pa.schema({"value": values.type}), "parameters")
             columns.append(cast_losslessly(values, stored.arrow.types[0], f"${number}"))
@@ -94,6 +99,24 @@ def normalize_parameters(parameters: pa.Table) -> pa.Table:
             chunks = list(map(replace_infinities, values.chunks))
             columns.append(pa.chunked_array(chunks, values.type))
     return pa.table(columns, parameters.column_names) if columns else parameters
+
+
+def _unwrap_union(values: Any, name: str) -> Any:
+    """Give a union's values the one type that holds them all. Any other column stays as it is."""
+    if not pa.types.is_union(values.type):
+        return values
+    try:
+        members = (pc.struct_field(values, [index]) for index in range(values.type.num_fields))
+        used = [_unwrap_union(one, name) for one in members if one.null_count < len(one)]
+        if len(used) < 2:
+            return used[0] if used else pa.chunked_array([pa.nulls(len(values))])
+        schemas = [pa.schema({name: one.type}) for one in used]
+        (common,) = pa.unify_schemas(schemas, promote_options="permissive").types
+        return pc.coalesce(*(one.cast(common) for one in used))
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+        raise InvalidRequestError(
+            f"no one type holds all the values of the parameter {name}; send them with one type"
+        ) from None
 
 
 def _count_parameters(tree: exp.Expr) -> int:

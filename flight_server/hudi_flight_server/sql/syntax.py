@@ -19,7 +19,7 @@ from sqlglot.generators.duckdb import DuckDBGenerator
 from sqlglot.parsers.duckdb import DuckDBParser
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
-from hudi_flight_engine.spi import decoded_type, is_bytes, is_text
+from hudi_flight_engine.spi import decoded_type, is_bytes, is_text, parse_type
 from hudi_flight_server.sql.catalog.grammar import CatalogGrammar
 
 _Node = TypeVar("_Node", bound=exp.Expr)
@@ -44,7 +44,17 @@ _FUNCTIONS_WITH_OWN_SYNTAX = frozenset(
     {"CAST", "EXTRACT", "OVERLAY", "POSITION", "SUBSTRING", "TRIM", "TRY_CAST"}
 )
 
-_CLAUSE_NAMES = {"conflict": "ON CONFLICT", "order": "ORDER BY", "alternative": "OR"}
+_CLAUSE_NAMES = {"order": "ORDER BY", "exists": "IF EXISTS", "joins": "JOIN"}
+_CLAUSE_ADVICE = {
+    "RETURNING": "select the rows in a query of their own",
+    "LIMIT": "choose the rows in a subquery",
+    "ORDER BY": "choose the rows in a subquery",
+    "JOIN": "join in a subquery, or use MERGE INTO",
+}
+_HISTORY_COLUMNS = (
+    *("requested_time", "completion_time", "action", "operation"),
+    *("num_inserts", "num_updates", "num_deletes", "message", "user"),
+)
 _TYPE_NAMES: dict[pa.DataType, str] = {
     pa.bool_(): "BOOLEAN",
     pa.int8(): "TINYINT",
@@ -60,7 +70,13 @@ _TYPE_NAMES: dict[pa.DataType, str] = {
     pa.date32(): "DATE",
     pa.date64(): "DATE",
 }
-_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_LIST_TYPES = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
 
 
 def parse_statement(sql: str) -> exp.Expr:
@@ -99,7 +115,10 @@ def allow_only(node: exp.Expr, statement: str, *clauses: str) -> None:
     for clause, value in node.args.items():
         if value and clause not in clauses:
             name = _CLAUSE_NAMES.get(clause, clause.strip("_").upper())
-            raise UnsupportedError(f"{statement} with {name}")
+            raise UnsupportedError(
+                f"{statement} with {name} is not supported; "
+                f"{_CLAUSE_ADVICE.get(name, 'leave that out')}"
+            )
 
 
 def replace_node(old: exp.Expr, new: _Node) -> _Node:
@@ -181,7 +200,9 @@ def _generate(writer: _Generator, tree: exp.Expr, copy: bool) -> str:
     try:
         return writer.generate(tree, copy=copy)
     except SqlglotError as error:
-        raise UnsupportedError(f"cannot run this SQL: {error}") from error
+        raise UnsupportedError(
+            f"this SQL cannot be run ({error}); write it in DuckDB's own syntax"
+        ) from error
     except RecursionError:
         raise InvalidRequestError(TOO_DEEP) from None
 
@@ -190,9 +211,9 @@ def _generate(writer: _Generator, tree: exp.Expr, copy: bool) -> str:
 
 
 class Explain(exp.Expression):
-    """The tree of `EXPLAIN statement`, which sqlglot would leave unparsed."""
+    """The tree of `EXPLAIN [ANALYZE] statement`, which sqlglot would leave unparsed."""
 
-    arg_types: ClassVar = {"this": True}
+    arg_types: ClassVar = {"this": True, "analyze": False}
 
 
 def _noting_offset(parse: Callable[[Any], exp.Expr | None]) -> Callable[[Any], exp.Expr | None]:
@@ -207,7 +228,7 @@ def _noting_offset(parse: Callable[[Any], exp.Expr | None]) -> Callable[[Any], e
 
 
 class _Parser(CatalogGrammar):
-    """Leaves function calls as written, and adds time travel clauses and EXPLAIN."""
+    """Leaves function calls as written, and adds time travel, EXPLAIN and DESCRIBE HISTORY."""
 
     # With no known functions, calls keep their written name and arguments, as `exp.Anonymous`.
     FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]] = {}
@@ -226,6 +247,13 @@ class _Parser(CatalogGrammar):
         token: _noting_offset(parse) for token, parse in DuckDBParser.PLACEHOLDER_PARSERS.items()
     }
 
+    # Otherwise no table named `history` could be described.
+    DESCRIBE_STYLES: ClassVar = DuckDBParser.DESCRIBE_STYLES - {"HISTORY"}
+    TYPE_CONVERTERS: ClassVar = {
+        **DuckDBParser.TYPE_CONVERTERS,
+        exp.DType.FLOAT: lambda type: _choose_float_type(type),
+    }
+
     _backtracked_tokens = 0
 
     def _retreat(self, index: int) -> None:
@@ -238,11 +266,35 @@ class _Parser(CatalogGrammar):
 
     def _parse_statement(self) -> exp.Expr | None:
         if self._curr and self._match_text_seq("EXPLAIN"):
-            return self.expression(Explain(this=self._parse_statement()))
-        return super()._parse_statement()
+            analyze = self._match_text_seq("ANALYZE") or self._match_text_seq("(", "ANALYZE", ")")
+            return self.expression(Explain(this=self._parse_statement(), analyze=analyze))
+        return self._parse_describe_history() or super()._parse_statement()
+
+    def _parse_describe_history(self) -> exp.Expr | None:
+        """Read `DESCRIBE HISTORY t [LIMIT n]` as the query that it stands for."""
+        start = self._index
+        if not (self._match_texts(("DESCRIBE", "DESC")) and self._match_text_seq("HISTORY")):
+            self._retreat(start)
+            return None
+        if not self._curr or self._is_at(TokenType.DOT):  # then HISTORY is a name
+            self._retreat(start)
+            return None
+        name = ".".join(part.name for part in self._parse_table_parts(schema=True).parts)
+        timeline = exp.Table(this=_call("hudi_timeline", exp.Literal.string(name)))
+        query = select(map(column, _HISTORY_COLUMNS), timeline)
+        query = query.where("state = 'completed'").order_by("completion_time DESC")
+        query.set("limit", self._parse_limit())
+        return query
 
     def _warn_unsupported(self) -> None:
         """Log nothing. Such a statement is refused, and a client's text does not belong in logs."""
+
+
+def _choose_float_type(type: exp.DataType) -> exp.DataType:
+    """Read `FLOAT(bits)` as a column's type is read. sqlglot would write it as `REAL(bits)`."""
+    if not type.expressions:
+        return type
+    return to_sql_type(parse_type(f"float({', '.join(one.name for one in type.expressions)})"))
 
 
 class _Generator(DuckDBGenerator):
@@ -284,7 +336,7 @@ class _HudiDialect(DuckDB):
             word: kind
             for word, kind in DuckDB.Tokenizer.KEYWORDS.items()
             if word not in ("EXPLAIN", "CALL")
-        }
+        } | {"<=>": TokenType.NULLSAFE_EQ}  # as in Spark; DuckDB's is the cosine distance
 
 
 _GENERATOR_OPTIONS: dict[str, Any] = {
@@ -344,7 +396,7 @@ def to_literal(value: pa.Scalar[Any]) -> exp.Expr:
 
     Text stays without a type, so that it is read as whatever stands beside it.
     """
-    if isinstance(value, pa.DictionaryScalar):
+    if isinstance(value, pa.DictionaryScalar | pa.RunEndEncodedScalar | pa.ExtensionScalar):
         return to_literal(value.value) if value.is_valid else exp.null()
     if is_text(value.type):
         return _string_literal(value.as_py()) if value.is_valid else exp.null()
@@ -387,7 +439,9 @@ def _leaf_type_name(type: pa.DataType) -> str:
     if pa.types.is_duration(type):
         return "INTERVAL"
     if type not in _TYPE_NAMES:
-        raise UnsupportedError(f"SQL parameters of type {type}")
+        raise UnsupportedError(
+            f"SQL parameters of type {type} are not supported; send the value as text, and CAST it"
+        )
     return _TYPE_NAMES[type]
 
 
