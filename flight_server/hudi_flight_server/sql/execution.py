@@ -21,6 +21,7 @@ from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.sql.catalog.listing import CatalogListing
 from hudi_flight_server.sql.query import (
     QueryPlan,
+    analyze_query,
     explain_query,
     find_result_schema,
     run_query,
@@ -143,6 +144,9 @@ class Execution:
 
     def explain(self, query: exp.Expr) -> QueryPlan:
         return explain_query(self._resolve(query), self.sandboxes, self.cancellation)
+
+    def analyze(self, query: exp.Expr) -> QueryPlan:
+        return analyze_query(self._resolve(query), self.sandboxes, self.cancellation, self._memory)
 
     def plan_endpoints(self, query: exp.Expr) -> tuple[pa.Schema, list[QuerySnapshots]]:
         """Return a query's schema and, for each of its endpoints, the snapshots that it reads."""

@@ -12,8 +12,10 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -25,7 +27,7 @@ from sqlglot import exp
 
 from hudi_flight_engine import Scan
 from hudi_flight_engine.errors import InvalidRequestError
-from hudi_flight_engine.spi import MemoryBudget, Predicate, bind_filter
+from hudi_flight_engine.spi import MemoryBudget, bind_filter
 from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.sql.resolver import TableUse
 from hudi_flight_server.sql.syntax import quoted
@@ -43,6 +45,27 @@ _CONNECTORS: dict[str, type[exp.Connector]] = {"AND": exp.And, "OR": exp.Or}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
+@dataclass
+class FilteredScan:
+    """One scan of a table with the conditions that were pushed down, and what it has read."""
+
+    snapshot: TableSnapshot
+    schema: pa.Schema
+    conditions: list[exp.Expr] = field(default_factory=list)
+    num_rows: int = 0
+    seconds: float = 0.0
+    """How long DuckDB has waited for those rows."""
+    is_finished: bool = False
+
+    def open(self, columns: list[str] | None = None) -> Scan:
+        predicate = bind_filter(self.conditions, self.schema) if self.conditions else None
+        return self.snapshot.scan.rescan(columns, predicate)
+
+    def describe_filter(self) -> str:
+        """Write the conditions as SQL, for EXPLAIN. Empty if there are none."""
+        return " AND ".join(dict.fromkeys(one.sql(copy=False) for one in self.conditions))
+
+
 class TableSource(ArrowScanSource):
     """A table's snapshot as DuckDB scans it. The overridden methods are DuckDB's interface.
 
@@ -56,16 +79,10 @@ class TableSource(ArrowScanSource):
         self.snapshot = use.snapshot
         self._schema = use.schema
         self._scans = scans
-        self._accepted: list[exp.Expr] = []
         self._num_rows = use.snapshot.scan.plan.estimate_rows() if is_joined else None
-
-    def open_filtered_scan(self) -> Scan:
-        """Plan a scan with all the conditions that were accepted while DuckDB planned."""
-        return self.snapshot.scan.rescan(None, self._bind(self._accepted))
-
-    def describe_filter(self) -> str:
-        """Write those conditions as SQL, for EXPLAIN. Empty if there are none."""
-        return " AND ".join(dict.fromkeys(one.sql(copy=False) for one in self._accepted))
+        self.planned = FilteredScan(use.snapshot, use.schema)
+        """Has all the conditions that were accepted while DuckDB planned."""
+        self.started: list[FilteredScan] = []
 
     def __arrow_c_schema__(self) -> object:
         return self._schema.__arrow_c_schema__()
@@ -89,7 +106,7 @@ class TableSource(ArrowScanSource):
             return False
         if not self.snapshot.scan.plan.is_worth_pushing(bound):
             return False  # DuckDB is far quicker at testing rows
-        self._accepted += conditions
+        self.planned.conditions += conditions
         return True
 
     def stream(self, columns: Sequence[int] | None, filters: Sequence[Node]) -> tuple[object, bool]:
@@ -101,12 +118,10 @@ class TableSource(ArrowScanSource):
             raise InvalidRequestError("the conditions are nested too deeply")
         batches: Iterator[pa.RecordBatch] = iter(())
         if self._scans:
-            batches = self._scans.start(self.snapshot, schema.names, self._bind(conditions))
+            self.started.append(scan := FilteredScan(self.snapshot, self._schema, conditions))
+            batches = self._scans.start(scan, schema.names)
         reader: Any = pa.RecordBatchReader.from_batches(schema, batches)
         return reader.__arrow_c_stream__(), True
-
-    def _bind(self, conditions: list[exp.Expr]) -> Predicate | None:
-        return bind_filter(conditions, self._schema) if conditions else None
 
 
 class QueryScans:
@@ -119,10 +134,8 @@ class QueryScans:
         self.failure: Exception | None = None
         """The first error of a scan, as it was raised. DuckDB passes on only its text."""
 
-    def start(
-        self, snapshot: TableSnapshot, columns: list[str], predicate: Predicate | None
-    ) -> Iterator[pa.RecordBatch]:
-        stream = _ScanStream(self._read(snapshot, columns, predicate), self._memory)
+    def start(self, scan: FilteredScan, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        stream = _ScanStream(self._read(scan, columns), self._memory)
         self._streams.append(stream)
         return stream
 
@@ -131,14 +144,19 @@ class QueryScans:
             stream.close()
 
     def _read(
-        self, snapshot: TableSnapshot, columns: list[str], predicate: Predicate | None
+        self, scan: FilteredScan, columns: list[str]
     ) -> Generator[pa.RecordBatch, None, None]:
         try:
-            scan = snapshot.scan.rescan(columns, predicate)
-            with closing(scan.batches()) as batches:
+            asked = time.perf_counter()
+            with closing(scan.open(columns).batches()) as batches:
                 for batch in batches:
                     self._cancellation.check()
+                    scan.num_rows += batch.num_rows
+                    scan.seconds += time.perf_counter() - asked
                     yield batch.select(columns)  # changes always come with `_change`
+                    asked = time.perf_counter()
+            scan.seconds += time.perf_counter() - asked
+            scan.is_finished = True
         except Exception as error:
             self.failure = self.failure or error
             raise
@@ -215,8 +233,8 @@ def _flatten_chain(chain: Node, op: str) -> list[Node]:
 
 def _translate_column(column: Col) -> exp.Expr:
     translated: exp.Expr = exp.Column(this=quoted(column.parts[0]))
-    for field in column.parts[1:]:
-        translated = exp.Dot(this=translated, expression=quoted(field))
+    for name in column.parts[1:]:
+        translated = exp.Dot(this=translated, expression=quoted(name))
     return translated
 
 

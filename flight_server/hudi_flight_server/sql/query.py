@@ -13,11 +13,13 @@ import pyarrow as pa
 from hudi_flight.protocol.ipc import empty_batch
 from hudi_flight_engine.spi import MemoryBudget, ScanSplit, decoded_type, replace_infinities
 from hudi_flight_server.core.limits import CancellationToken
+from hudi_flight_server.sql.casts.comparisons import move_casts_to_constants
 from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewrite_casts
 from hudi_flight_server.sql.catalog.information_source import InformationSource
 from hudi_flight_server.sql.pushdown import QueryScans, TableSource
 from hudi_flight_server.sql.resolver import InformationUse, ResolvedQuery, TableUse
 from hudi_flight_server.sql.sandbox import Sandbox, SandboxPool
+from hudi_flight_server.sql.syntax import render
 
 _BATCH_ROWS = 32 * 1024
 _BATCH_BYTES = 16 << 20
@@ -40,6 +42,30 @@ def run_query(
 
     If the result `feeds_write`, every implicit cast in the query is checked.
     """
+    with _running(query, sandboxes, cancellation, memory, feeds_write) as (sandbox, _):
+        yield from _fetch_result(sandbox, query, feeds_write, _batch_rows(query, memory))
+
+
+def analyze_query(
+    query: ResolvedQuery,
+    sandboxes: SandboxPool,
+    cancellation: CancellationToken,
+    memory: MemoryBudget,
+) -> QueryPlan:
+    """Run a query without keeping its rows, to learn what each of its steps and scans does."""
+    with _running(query, sandboxes, cancellation, memory, False) as (sandbox, sources):
+        return QueryPlan(_explain(sandbox, query, "ANALYZE, FORMAT JSON"), sources)
+
+
+@contextmanager
+def _running(
+    query: ResolvedQuery,
+    sandboxes: SandboxPool,
+    cancellation: CancellationToken,
+    memory: MemoryBudget,
+    feeds_write: bool,
+) -> Iterator[tuple[Sandbox, list[TableSource]]]:
+    """Reserve a query's memory, and lend a sandbox in which its tables have their rows."""
     for_duckdb, for_scans = _estimate_memory(query, memory)
     scans = QueryScans(memory, cancellation)
     # One reservation for all: scans that waited for their own could wait for this very query.
@@ -50,8 +76,8 @@ def run_query(
     with admission, memory.reserve(size), closing(scans), sandboxes.borrow() as sandbox:
         sandbox.limit_memory(for_duckdb)
         try:
-            with _registered_tables(sandbox, query, scans, cancellation):
-                yield from _fetch_result(sandbox, query, feeds_write, _batch_rows(query, memory))
+            with _registered_tables(sandbox, query, scans, cancellation) as sources:
+                yield sandbox, sources
         except Exception as error:
             raise (scans.failure or error) from None
 
@@ -103,12 +129,9 @@ def _fetch_result(
 ) -> Iterator[pa.RecordBatch]:
     connection = sandbox.connection
     relation, names = connection.sql(query.sql), None
-    if feeds_write or may_need_rewriting(query.tree):
-        rewritten = rewrite_casts(connection, query.tree, query.relations, feeds_write=feeds_write)
-        if rewritten:
-            sandbox.check_allowed(rewritten, query.relations)
-            # The columns keep the names that DuckDB gave the expressions as they were written.
-            relation, names = connection.sql(rewritten), relation.columns
+    if rewritten := _rewrite(sandbox, query, feeds_write):
+        # The columns keep the names that DuckDB gave the expressions as they were written.
+        relation, names = connection.sql(rewritten), relation.columns
     with relation.to_arrow_reader(batch_rows) as reader:
         fields = zip(
             _without_dictionaries(reader.schema), names or reader.schema.names, strict=True
@@ -121,6 +144,25 @@ def _fetch_result(
             yield pa.RecordBatch.from_arrays(columns, schema=schema)
         if is_empty:
             yield empty_batch(schema)
+
+
+def _rewrite(sandbox: Sandbox, query: ResolvedQuery, feeds_write: bool) -> str | None:
+    """Return the SQL to run in place of a query that DuckDB has bound, if its casts need that."""
+    connection, tree, is_changed = sandbox.connection, query.tree, False
+    if feeds_write or may_need_rewriting(tree):
+        is_changed = rewrite_casts(connection, tree, query.relations, feeds_write=feeds_write)
+    if not (move_casts_to_constants(connection, tree, query.relations) or is_changed):
+        return None
+    sql = render(tree, copy=False)
+    sandbox.check_allowed(sql, query.relations)
+    return sql
+
+
+def _explain(sandbox: Sandbox, query: ResolvedQuery, options: str) -> str:
+    sandbox.connection.sql(query.sql)  # so that an error is about the query as it was written
+    sql = _rewrite(sandbox, query, False) or query.sql
+    ((_, steps),) = sandbox.connection.execute(f"EXPLAIN ({options}) {sql}").fetchall()
+    return str(steps)
 
 
 def _estimate_memory(query: ResolvedQuery, memory: MemoryBudget) -> tuple[int, int]:
@@ -182,7 +224,7 @@ def split_query(
     if not query.plain_scan or count < 2 or len(query.plain_scan.scan.plan.splits(count)) < 2:
         return []
     (source,) = explain_query(query, sandboxes, cancellation).sources
-    return source.open_filtered_scan().plan.splits(count)
+    return source.planned.open().plan.splits(count)
 
 
 def explain_query(
@@ -193,15 +235,15 @@ def explain_query(
         sandboxes.borrow() as sandbox,
         _registered_tables(sandbox, query, None, cancellation) as sources,
     ):
-        rows = sandbox.connection.execute(f"EXPLAIN {query.sql}").fetchall()
-    return QueryPlan("\n".join(text for _, text in rows), sources)
+        return QueryPlan(_explain(sandbox, query, "FORMAT JSON"), sources)
 
 
 @dataclass(frozen=True)
 class QueryPlan:
     """DuckDB's plan for a query, and the query's tables with the filters that they accepted."""
 
-    text: str
+    steps: str
+    """As JSON."""
     sources: list[TableSource]
 
 

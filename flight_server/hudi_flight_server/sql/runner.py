@@ -49,6 +49,7 @@ from hudi_flight_server.sql.execution import (
     explain_unknown_outcome,
     find_request_id,
 )
+from hudi_flight_server.sql.explain import run_explain
 from hudi_flight_server.sql.parameters import (
     NO_PARAMETERS,
     bind_nulls,
@@ -77,7 +78,7 @@ _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged
     grammar.CallProcedure: utility.run_call,
     grammar.ShowCreate: utility.run_show_create,
     exp.Describe: utility.run_describe,
-    Explain: utility.run_explain,
+    Explain: run_explain,
     **catalog.HANDLERS,
 }
 """What runs each statement that is not a query, given its tree and its rows of parameters.
@@ -225,7 +226,10 @@ def _check_supported(tree: exp.Expr) -> None:
     if isinstance(tree, exp.Condition | exp.Alias):
         raise InvalidRequestError("syntax error: expected a statement, such as SELECT")
     word = tree.name if isinstance(tree, exp.Command) else tree.key
-    raise UnsupportedError(f"this server does not support this {word.upper()} statement")
+    raise UnsupportedError(
+        f"this server does not support this {word.upper()} statement; "
+        "use one that the SQL reference lists"
+    )
 
 
 def _bind_query(tree: exp.Expr, handle: StatementHandle) -> exp.Expr:
@@ -291,7 +295,7 @@ class StatementHandle:
     snapshots: QuerySnapshots = field(default_factory=QuerySnapshots)
     """What a ticket's query was planned on."""
     run: str = ""
-    """The id that the tickets of one `plan` share, and are cancelled by."""
+    """A prepared statement's id, or that which the tickets of one `plan` are cancelled by."""
     scope: Scope | None = None
     """What its names meant when it was prepared or planned. None for a statement's bare text."""
 

@@ -1,4 +1,4 @@
-"""The utility statements, each of which gives a small result: SHOW, DESCRIBE, EXPLAIN and CALL."""
+"""The utility statements, each of which gives a small result: SHOW, DESCRIBE and CALL."""
 
 import json
 from typing import Any, get_type_hints
@@ -24,9 +24,9 @@ from hudi_flight_server.core.actions import find_request_type, run_action
 from hudi_flight_server.sql.catalog.information_schema import find_information_table
 from hudi_flight_server.sql.ddl.show_create import create_statement
 from hudi_flight_server.sql.execution import Execution
+from hudi_flight_server.sql.explain import EXPLAIN_SCHEMA
 from hudi_flight_server.sql.grammar import CallProcedure, ShowCreate
 from hudi_flight_server.sql.parameters import bind_parameters
-from hudi_flight_server.sql.pushdown import TableSource
 from hudi_flight_server.sql.resolver import evaluate_as_of, format_time_argument
 from hudi_flight_server.sql.syntax import Explain, is_query, select
 from hudi_flight_server.sql.tables import (
@@ -52,7 +52,7 @@ RESULT_SCHEMAS: dict[type[exp.Expr], pa.Schema] = {
             "comment": _TEXT,
         }
     ),
-    Explain: pa.schema({"plan": _TEXT}),
+    Explain: EXPLAIN_SCHEMA,
 }
 
 
@@ -99,7 +99,7 @@ def run_describe(execution: Execution, tree: exp.Describe, parameters: pa.Table)
         roles = [config.key, config.partition_by, config.ordering]
         key_scopes = dict.fromkeys(top_level_columns(*config.key), config.key_scope)
     else:
-        fields = list(execution.result_schema(_require_query(target, "DESCRIBE")))
+        fields = list(execution.result_schema(_require_query(target)))
     attributes = [declared.get(field.name, ColumnAttributes()) for field in fields]
     columns = [
         [field.name for field in fields],
@@ -118,28 +118,11 @@ def _is_view(execution: Execution, reference: exp.Table) -> bool:
     return bool(find_information_table(name) or execution.tables.find_view(name))
 
 
-def run_explain(execution: Execution, tree: Explain, parameters: pa.Table) -> pa.Table:
-    """Show how far each table's scan is pruned, and then DuckDB's plan, line by line."""
-    plan = execution.explain(_require_query(bind_parameters(tree, parameters).this, "EXPLAIN"))
-    lines = [line for source in plan.sources for line in _describe_pruning(source)]
-    return pa.table([[*lines, *plan.text.rstrip().splitlines()]], schema=RESULT_SCHEMAS[Explain])
-
-
-def _describe_pruning(source: TableSource) -> list[str]:
-    read, scan = source.snapshot.read, source.snapshot.scan
-    whole, pruned = scan.plan.measure(), source.open_filtered_scan().plan.measure()
-    return [
-        f"Scan {read.table}: {read.query} at {scan.checkpoint}",
-        f"  filter: {source.describe_filter() or 'none'}",
-        f"  partitions: {pruned.partitions} of {whole.partitions}",
-        f"  file slices: {pruned.file_slices} of {whole.file_slices}",
-        f"  row groups: {pruned.row_groups} of {whole.row_groups}",
-    ]
-
-
-def _require_query(tree: exp.Expr | None, statement: str) -> exp.Expr:
+def _require_query(tree: exp.Expr | None) -> exp.Expr:
     if tree is None or not is_query(tree):
-        raise UnsupportedError(f"{statement} takes a query, with no options")
+        raise UnsupportedError(
+            "DESCRIBE takes only a table or a query; give it one, with no options"
+        )
     return tree
 
 

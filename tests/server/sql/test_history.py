@@ -1,5 +1,6 @@
 """Time travel, the table functions, and the statements that inspect."""
 
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -100,6 +101,29 @@ def test_show_and_describe(sql, wire, first):
         ("ts", "bigint", True, False, False, True, None, None, None),
     ]
     assert sql.rows("DESCRIBE SELECT fare AS f FROM trips")[0][:2] == ("f", "double")
+
+
+def test_describe_history_lists_the_newest_commit_first(sql, first):
+    history = sql.table("DESCRIBE HISTORY trips").to_pylist()
+    assert [one["operation"] for one in history] == ["delete", "upsert", "insert", "create"]
+    assert (history[1]["num_inserts"], history[1]["num_updates"]) == (1, 1)
+    assert history[2]["completion_time"] == first["completion_time"]
+    assert sql.table("DESC HISTORY hudi.default.TRIPS LIMIT ?", 1).to_pylist() == history[:1]
+    for name in ("history", "history.trips"):
+        with fails("not_found", f'"{name}"'):
+            sql.rows(f"DESCRIBE {name}")
+
+
+def test_explain_analyze_shows_what_was_read(sql, first):
+    query = "SELECT count(*) FROM trips a, trips b WHERE a.city = ? AND a.ts < b.fare GROUP BY a.id"
+    text = "\n".join(line for (line,) in sql.rows(f"EXPLAIN ANALYZE {query}", "sf"))
+    _, filtered, whole = text.split("Scan trips: snapshot at ")
+    assert re.search(r"partitions: 1 of 3.*rows: 1\n  time: [\d.]+ ms", filtered, re.DOTALL)
+    assert re.search(r"filter: none.*partitions: 3 of 3.*rows: 2\n", whole, re.DOTALL)
+    assert re.search(r"join \(2 rows, [\d.]+ ms\).*Table scan .*\nTotal time: ", whole, re.DOTALL)
+    assert not re.search("#|/|PYTHON", text)
+    with fails("unsupported", "only a query"):
+        sql.rows("EXPLAIN ANALYZE DELETE FROM trips")
 
 
 def test_explain_shows_what_was_pruned(sql, first):

@@ -64,7 +64,7 @@ INSIDE = [
     "FROM (SHOW ALL TABLES)",
     "SET memory_limit = '1TB'",
     "PRAGMA database_list",
-    "EXPLAIN ANALYZE SELECT 1",
+    "EXPLAIN ANALYZE SELECT current_setting('temp_directory')",
 ]
 
 

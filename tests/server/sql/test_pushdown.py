@@ -1,11 +1,14 @@
 """Whether the scan or DuckDB applies a condition, the rows are those of DuckDB alone."""
 
 import datetime as dt
+import random
 from decimal import Decimal
 
 import duckdb
 import pyarrow as pa
 import pytest
+
+from hudi_flight_server.sql.casts.comparisons import VOLATILE_FUNCTIONS
 
 pytestmark = pytest.mark.sql
 
@@ -13,6 +16,8 @@ MOMENT = dt.datetime(2026, 3, 1, 12, 0, 0, 5)
 NAN = float("nan")
 COLUMNS = {
     "i": (pa.int64(), [-(2**63), 0, 5, 2**63 - 1]),
+    "n": (pa.int32(), [-2, 1, 2, 2**31 - 1]),
+    "big": (pa.int64(), [2**53 - 1, 2**53, 2**53 + 1, 2]),
     "d": (pa.float64(), [NAN, -0.0, 0.1, float("inf")]),
     "f": (pa.float32(), [NAN, 0.0, 0.1, -1.5]),
     "m": (pa.decimal128(38, 2), [Decimal(t) for t in ("-0.01", "0", "0.10", "9" * 36)]),
@@ -49,6 +54,14 @@ PUSHED = [
     "moment = '2026-03-01 14:00:00.000005+02'",
     "moment < '1970-01-01'",
     "wall >= '2026-03-01 12:00:00.000005'",
+    "day >= now() - INTERVAL 7 DAY",
+    "now() > day",
+    "day BETWEEN '1969-01-01' AND TIMESTAMPTZ '1969-01-01 01:00:00'",
+    "wall > TIMESTAMPTZ '2026-03-01 14:00:00+02'",
+    "n > 1.5",
+    "n BETWEEN 1 AND year(now())",
+    "n IN (year(now()), 2)",
+    "i > epoch(now())",
     '"select"."from" > 1',
     '"select"."from" IS NULL',
 ]
@@ -110,6 +123,72 @@ def test_simple_conditions_reach_the_scan(sql, plain):
     filters = [line for (line,) in sql.rows(f"EXPLAIN {query}") if line.startswith("  filter: ")]
     assert len(filters) == len(PUSHED)
     assert "  filter: none" not in filters
+
+
+NUMBERS = [
+    *("0", "2", "-2", "1.5", "-1.5", "2.0", "0.105", "0.1", "5 / 2", "4 / 2", "2::BIGINT", "NULL"),
+    *("2147483647.4", "2147483648", "9007199254740992e0", "1e30", "'nan'::DOUBLE", "0.1::FLOAT"),
+]
+TIMES = [
+    f"{type} '{text}'"
+    for type in ("DATE", "TIMESTAMP", "TIMESTAMPTZ")
+    for text in ("1969-01-01", "1969-01-01 12:00:00", "2026-03-01", f"{MOMENT}", "1970-01-01")
+]
+CONSTANTS = {
+    **dict.fromkeys(("n", "i", "big", "d", "f", '"select"."from"'), NUMBERS),
+    **dict.fromkeys(("day", "moment", "wall"), (*TIMES, "NULL::TIMESTAMPTZ")),
+    "m": NUMBERS[:13],
+    "s": ("''", "'a'", "'é'", "'a\\b'", "lower('IT''S')", "NULL"),
+}
+
+
+def random_condition(pick, depth=2):
+    if depth and pick([True, False]):
+        shape = pick(["NOT ({} AND {})", "({} AND {})", "({} OR {})", "NOT ({})"])
+        return shape.format(random_condition(pick, depth - 1), random_condition(pick, depth - 1))
+    column = pick(list(CONSTANTS))
+    one, other = pick(CONSTANTS[column]), pick(CONSTANTS[column])
+    operator = pick(["=", "!=", "<", "<=", ">", ">="])
+    return pick(
+        [
+            f"{column} {operator} {one}",
+            f"{one} {operator} {column}",
+            f"{column} {pick(['', 'NOT'])} BETWEEN {one} AND {other}",
+            f"{column} {pick(['', 'NOT'])} IN ({one}, {other})",
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_conditions_keep_the_same_rows(sql, plain, seed):
+    pick = random.Random(seed).choice
+    for _ in range(40):
+        condition = random_condition(pick)
+        try:  # with no WHERE, so that not even DuckDB can take a shortcut
+            judged = plain.sql(f"SELECT id, {condition} FROM t ORDER BY id").fetchall()
+        except duckdb.ConversionException:
+            continue
+        found = sql.rows(f"SELECT id FROM t WHERE {condition} ORDER BY id")
+        assert found == [(id,) for id, holds in judged if holds], condition
+
+
+@pytest.mark.parametrize(
+    ("condition", "days_ago"),
+    [("day >= now() - INTERVAL 7 DAY", [0, 3]), ("day <= '2000-01-01 23:59:59'", [20000])],
+)
+def test_an_expression_of_constants_prunes_partitions(sql, name, condition, days_ago):
+    source = "SELECT ago, current_date - ago AS day FROM (VALUES (0), (3), (9), (20000)) v(ago)"
+    sql.update(f"CREATE TABLE {name} PARTITIONED BY (day) AS {source}")
+    query = f"SELECT ago FROM (FROM {name}) WHERE {condition} ORDER BY ago"
+    assert sql.rows(query) == [(ago,) for ago in days_ago]
+    for explain in ("EXPLAIN", "EXPLAIN ANALYZE"):
+        assert (f"  partitions: {len(days_ago)} of 4",) in sql.rows(f"{explain} {query}")
+    assert sql.update(f"DELETE FROM {name} WHERE {condition}") == len(days_ago)
+
+
+def test_no_volatile_function_is_taken_for_a_constant(plain):
+    query = "SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'"
+    assert {name for (name,) in plain.sql(query).fetchall()} == VOLATILE_FUNCTIONS
 
 
 def test_joins_are_planned_with_the_sizes_of_the_tables(sql, plain):

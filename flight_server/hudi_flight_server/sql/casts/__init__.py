@@ -11,4 +11,6 @@ DuckDB has no setting against that, so a query is checked and rewritten before i
 
 A `CAST` that the user wrote may round: that is how to say that it is meant. A query that feeds no
 write has only its text constants checked. Start at `rewriting.rewrite_casts`.
+
+`comparisons` uses the same plan for another end: it takes casts off columns, so that scans prune.
 """

@@ -31,7 +31,7 @@ from hudi_flight_server.sql.casts.exactness import (
     exact_cast_condition,
     is_between_float_and_decimal,
 )
-from hudi_flight_server.sql.syntax import PARAMETER_COLUMN, render, replace_node
+from hudi_flight_server.sql.syntax import PARAMETER_COLUMN, replace_node
 
 _VALUE = '"hudi#value"'
 """The name by which checks refer to the value under test."""
@@ -54,11 +54,10 @@ def rewrite_casts(
     tables: Collection[str],
     *,
     feeds_write: bool,
-) -> str | None:
-    """Return the SQL to run in place of the query, or None if it needs no change.
+) -> bool:
+    """Put the checks in a query's tree, and return whether it needed any change.
 
     Raises if a constant would change, or if a cast might and has no operand that can be checked.
-    The tree may be changed.
     """
     _order_unions_by_position(query)
     casts = list(find_casts(connection, query, tables))
@@ -89,7 +88,7 @@ def rewrite_casts(
         edits.replacements += _check_constants(connection, check, constants[check])
     for test in filter(_is_infinity_test, query.walk()):
         edits.wrap(test.expressions[0]).restore_infinities()
-    return render(query, copy=False) if edits.apply() or has_typed_tuples else None
+    return edits.apply() or has_typed_tuples
 
 
 def may_need_rewriting(query: exp.Expr) -> bool:
