@@ -52,8 +52,8 @@ class Schemas:
 
         return self._catalog.change_file(schema, create, id)
 
-    def drop(self, schema: str, *, cascade: bool, check_cancelled: Callable[[], None]) -> None:
-        """Drop a schema. With `cascade` its tables go to the trash, and then its views go too."""
+    def drop(self, schema: str, *, cascade: bool, drop_table: Callable[[str], object]) -> None:
+        """Drop a schema. With `cascade`, each of its tables is dropped, and then its views."""
         if schema == DEFAULT_SCHEMA:
             raise InvalidRequestError(f'the schema "{schema}" cannot be dropped')
         self._require_admin(schema)
@@ -70,9 +70,8 @@ class Schemas:
             self._require(Role.ADMIN, name)
 
         for name in tables:
-            check_cancelled()
             with suppress(NotFoundError):  # someone else was quicker
-                self._catalog.drop(name, purge=False)
+                drop_table(name)
 
         def forget(contents: CatalogContents) -> None:
             contents.schemas.discard(schema)

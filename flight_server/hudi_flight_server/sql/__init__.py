@@ -12,5 +12,7 @@ A query goes through these steps:
 Other statements (`dml`, `ddl`, `utility`) get an `execution.Execution`, with which they run queries
 of their own.
 
+`catalog` has the views, the schemas and `information_schema`.
+
 Nothing is imported here: DuckDB is loaded by the first SQL call, and not at start-up.
 """

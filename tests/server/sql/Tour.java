@@ -56,6 +56,11 @@ public class Tour {
     show("tables", about.getTables(null, null, "tr%", null), "TABLE_SCHEM", "TABLE_NAME");
     show("columns", about.getColumns("hudi", "default", "trips", "%"), "COLUMN_NAME", "DATA_TYPE");
     show("fare", about.getColumns(null, null, "trips", "fare"), "COLUMN_SIZE", "DECIMAL_DIGITS");
+    show("views", about.getTables(null, null, "%", new String[] {"VIEW"}), "TABLE_NAME");
+    show("described", about.getColumns(null, "shop", "%", "%"), "TABLE_NAME", "COLUMN_NAME",
+        "TYPE_NAME", "COLUMN_SIZE", "IS_NULLABLE", "REMARKS");
+    show("key of any schema", about.getPrimaryKeys(null, null, "items"), "TABLE_SCHEM", "PK_NAME");
+    System.out.println("keywords=" + about.getSQLKeywords().contains("QUALIFY"));
     show("keys", about.getPrimaryKeys(null, "default", "trips"), "COLUMN_NAME", "KEY_SEQ");
     show("imported", about.getImportedKeys(null, null, "trips"));
     show("exported", about.getExportedKeys(null, null, "trips"));

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+from tests.support.access import query
 from tests.support.server import serving
 
 pytestmark = pytest.mark.sql
@@ -30,6 +31,9 @@ def found(tmp_path_factory):
     with serving(tmp_path_factory.mktemp("warehouse")) as wire:
         wire.put(TRIPS, table="trips", operation="append", create={"key": ["id"]})
         wire.create_trips("sales.trams")
+        query(wire, "CREATE SCHEMA empty")
+        query(wire, "CREATE TABLE shop.items (id INT PRIMARY KEY NOT NULL, price DECIMAL(9, 2))")
+        query(wire, "CREATE VIEW shop.labels (label COMMENT 'A tag') AS SELECT 'x'")
         url = wire.url.replace("grpc:", "jdbc:arrow-flight-sql:") + "/?useEncryption=false"
         options = ["--add-opens=java.base/java.nio=ALL-UNNAMED", "-XX:TieredStopAtLevel=1"]
         tour = Path(__file__).with_name("Tour.java")
@@ -42,7 +46,7 @@ def found(tmp_path_factory):
 def test_queries(found):
     assert found["query"] == "1,sf,10.50,2026-03-01;2,oslo,null,2026-03-01"
     assert found["enum"] == "b,3"
-    assert found["show"] == "sales.trams;trips"
+    assert found["show"] == "sales.trams;shop.items;shop.labels;trips"
     assert '[not_found] no table "trip"' in found["error"]
 
 
@@ -62,11 +66,16 @@ def test_database_metadata(found):
         "outer joins": "true",
         "transactions": "false",
         "catalogs": "hudi",
-        "schemas": "default,hudi;sales,hudi",
-        "table types": "TABLE",
+        "schemas": "default,hudi;empty,hudi;sales,hudi;shop,hudi",
+        "table types": "LOCAL TEMPORARY;TABLE;VIEW",
+        "views": "labels",
         "tables": "default,trips;sales,trams",
         "columns": "id,-5;city,12;fare,3;day,91;seen,2014",
         "fare": "9,2",
+        "described": "items,id,INT,10,NO,null;items,price,DECIMAL,9,YES,null;"
+        "labels,label,STRING,2147483647,YES,A tag",
+        "key of any schema": "shop,items_pkey",
+        "keywords": "true",
         "keys": "id,1",
         "imported": "",
         "exported": "",

@@ -54,7 +54,7 @@ def test_a_view_gives_the_present_rows_of_its_query(sql, t, v):
         "(\n  SELECT id FROM {t} -- all; of them\n)",
         "VALUES (1), (2), (3)",
         "WITH {t} AS (FROM {t} WHERE id < 3) SELECT id FROM {t} UNION SELECT 3",
-        "SELECT id + (SELECT min(id) - 1 FROM '{t}') FROM `{t}` AS é",
+        "SELECT /* 😀 */ id + (SELECT min(id) - 1 FROM '{t}') FROM `{t}` AS é",
         "SELECT id FROM hudi_incremental(table_name => '{t}')",
         "SELECT id FROM {t} TIMESTAMP AS OF now() + INTERVAL 1 DAY",
     ],
@@ -159,15 +159,16 @@ def test_existing_and_missing_views(sql, t, v):
 def test_the_definition_makes_the_same_view(sql, t, v):
     sql.update(f"CREATE VIEW {v} (\"a b\" COMMENT 'it''s', c) AS select id,  id from {t.upper()} x")
     sql.update(f"COMMENT ON VIEW {v} IS $doc$Trips' ids$doc$")
+    sql.update(f"COMMENT ON COLUMN {v}.C IS 'again'")
     ((statement,),) = sql.rows(f"SHOW CREATE VIEW {v}")
     assert statement == (
-        f'CREATE VIEW hudi."default"."{v}" ("a b" COMMENT \'it\'\'s\', "c") '
+        f'CREATE VIEW hudi."default"."{v}" ("a b" COMMENT \'it\'\'s\', "c" COMMENT \'again\') '
         f"COMMENT 'Trips'' ids' AS\nselect id,  id from hudi.\"default\".\"{t}\" x"
     )
     sql.update(f"DROP VIEW {v}")
     sql.update(statement)
     assert sql.rows(f"SHOW CREATE VIEW {v}") == [(statement,)]
-    sql.update(f"COMMENT ON VIEW {v} IS NULL")
+    sql.update(f"COMMENT ON TABLE {v} IS NULL")
     assert "Trips" not in sql.rows(f"SHOW CREATE VIEW {v}")[0][0]
 
 
@@ -186,6 +187,9 @@ def test_wrong_statements_say_what_to_do(sql, t, v):
         ("CREATE MATERIALIZED VIEW w AS SELECT 1", "unsupported", "CREATE TABLE"),
         ("CREATE OR REPLACE VIEW {t} AS SELECT 1", "already_exists", "a table"),
         ("CREATE TABLE {V} (id INT)", "already_exists", "a view"),
+        ("CREATE OR REPLACE TABLE {v} AS SELECT 1 AS id", "already_exists", "a view"),
+        ("ALTER TABLE {v} ADD COLUMN c INT COMMENT 'x'", "invalid_request", "is a view"),
+        ("COMMENT ON COLUMN {v}.nothing IS 'x'", "invalid_request", "no column"),
         ("ALTER TABLE {t} RENAME TO {V}", "already_exists", "a view"),
         ("ALTER VIEW {v} RENAME TO {t}", "already_exists", "a table"),
         ("DROP VIEW IF EXISTS {t}", "invalid_request", "is a table"),

@@ -80,8 +80,7 @@ class CatalogGrammar(Grammar):
         if self._match_text_seq("COMMENT", "ON", "VIEW"):
             view = self._read_view_name()
             self._expect("IS")
-            text = None if self._match(TokenType.NULL) else self._read_comment_text()
-            return CommentOnView(this=view, comment=text)
+            return CommentOnView(this=view, comment=self._read_comment())
         if self._match_text_seq("SHOW", "CREATE", "VIEW"):
             return ShowCreateView(this=self._read_view_name())
         if self._match_text_seq("CREATE", "SCHEMA"):
@@ -149,9 +148,4 @@ class CatalogGrammar(Grammar):
         return self._prev.text.lower() if self._match_texts(("CASCADE", "RESTRICT")) else None
 
     def _read_view_comment(self) -> str | None:
-        return self._read_comment_text() if self._match_text_seq("COMMENT") else None
-
-    def _read_comment_text(self) -> str:
-        if not self._match_set((TokenType.STRING, TokenType.HEREDOC_STRING)):
-            self.raise_error("expected a string")
-        return self._prev.text
+        return self._read_comment() if self._match_text_seq("COMMENT") else None

@@ -4,6 +4,7 @@ Names are matched here as SQL does, ignoring case. `core` then checks roles and 
 """
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -96,9 +97,14 @@ def run_drop_schema(
     execution: Execution, tree: grammar.DropSchema, parameters: pa.Table
 ) -> RowsChanged:
     execution.request.refuse_id("DROP SCHEMA")
-    schemas, name = execution.tables.session.schemas, _match_schema(execution, tree)
-    cascade, check = tree.args["cascade"], execution.cancellation.check
-    return _unless_missing(tree, lambda: schemas.drop(name, cascade=cascade, check_cancelled=check))
+    session, name = execution.tables.session, _match_schema(execution, tree)
+
+    def drop_table(table: str) -> None:
+        execution.cancellation.check()
+        session.drop_table(table, purge=False)
+
+    drop = partial(session.schemas.drop, name, cascade=tree.args["cascade"], drop_table=drop_table)
+    return _unless_missing(tree, drop)
 
 
 def run_show(execution: Execution, tree: grammar.Show, parameters: pa.Table) -> pa.Table:

@@ -74,7 +74,7 @@ def _check_columns(columns: Sequence[str], query_columns: Sequence[str]) -> None
 def _write_full_names(tables: StatementTables, sql: str) -> tuple[str, list[str]]:
     """Return a query's text with the full names of what it reads, and a list of those."""
     pieces, reads, position = [], set(), 0
-    for start, end, text, is_string in sorted(_find_names(parse_statement(sql))):
+    for start, end, text, is_string in sorted(set(_find_names(parse_statement(sql)))):
         if is_temporary(written := tables.qualify(text)):
             raise InvalidRequestError(
                 f'a view cannot read the temporary table "{written}", which it would outlast'

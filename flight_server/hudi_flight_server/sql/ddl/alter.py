@@ -13,7 +13,12 @@ from hudi_flight_engine.errors import (
     AlreadyExistsError,
 )
 from hudi_flight_server.core.actions import run_action
-from hudi_flight_server.sql.catalog.statements import check_no_view, is_view, run_rename_view
+from hudi_flight_server.sql.catalog.statements import (
+    check_no_view,
+    comment_on_view,
+    is_view,
+    run_rename_view,
+)
 from hudi_flight_server.sql.ddl.create import find_existing
 from hudi_flight_server.sql.dml.target import NameMatcher, resolve_target
 from hudi_flight_server.sql.execution import Execution, RowsChanged
@@ -25,6 +30,8 @@ def run_alter_table(execution: Execution, tree: Alter, parameters: pa.Table) -> 
     """Run ALTER TABLE, with its columns in the table's own spelling."""
     execution.request.refuse_id("ALTER TABLE")
     request: AlterTableRequest = tree.meta["request"]
+    if (commented := _find_only_comment(request)) and is_view(execution, tree.this):
+        return comment_on_view(execution, tree.this, *commented)
     name = resolve_target(execution, tree.this)
     columns = NameMatcher(execution.tables.open(name).describe().schema.names)
 
@@ -47,6 +54,16 @@ def run_alter_table(execution: Execution, tree: Alter, parameters: pa.Table) -> 
     )
     result = run_action(execution.tables.session, "alter_table", request)
     return RowsChanged(warnings=tuple(result["warnings"]))
+
+
+def _find_only_comment(request: AlterTableRequest) -> tuple[str | None, str | None] | None:
+    """Return the column and the text, if the request does nothing but set one comment."""
+    for column, text in request.comments.items():
+        if request == AlterTableRequest(table="", comments={column: text}):
+            return column, text
+    table_comment = request.properties.get(COMMENT)
+    is_only = request == AlterTableRequest(table="", properties={COMMENT: table_comment})
+    return (None, table_comment) if is_only else None
 
 
 def run_rename_table(execution: Execution, tree: Rename, parameters: pa.Table) -> RowsChanged:
