@@ -446,8 +446,12 @@ class Table:
         return warnings
 
     def choose_first_types(self, wanted: NewTypes) -> dict[str, pa.DataType]:
-        """Return those types that a write may give to untyped columns, as a `retype` to `alter`."""
+        """Return those of the types that a write may give to untyped columns, by dotted name."""
         return choose_inferred(self._write_target(), wanted)
+
+    def give_first_types(self, types: Mapping[str, pa.DataType]) -> None:
+        """Commit such types, on behalf of the write that needs them."""
+        self.alter(retype=types)
 
     def replace(
         self,
@@ -642,7 +646,7 @@ class Table:
             return write(rows)
         except UntypedColumnError:
             if types := infer_types(self._write_target(), rows):
-                self.alter(retype=types)
+                self.give_first_types(types)
         return write(rows)  # even with no change, since another writer may just have made it
 
     def _name_rows(self, rows: WriteRows) -> WriteRows:

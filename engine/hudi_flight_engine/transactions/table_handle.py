@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol
 import pyarrow as pa
 
 from hudi_flight_engine.commit.idempotency import WriteResult
-from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_engine.errors import ConflictError, InvalidRequestError
 from hudi_flight_engine.read.description import Description, describe_columns
 from hudi_flight_engine.read.lookup import open_read
 from hudi_flight_engine.read.plan import WINDOW_QUERIES, ScanRequest, ScanSplit
@@ -65,6 +65,18 @@ class TableInTransaction(Table):
     def alter(self, **changes: Any) -> tuple[str, ...]:
         with self._owner.redefining(self._name):
             return super().alter(**changes)
+
+    def give_first_types(self, types: Mapping[str, pa.DataType]) -> None:
+        """An alteration renews the snapshot. Since nobody asked for it, it must hide no write."""
+        before = self._snapshot()
+        super().give_first_types(types)
+        after = self._snapshot()
+        commits = after.state.timeline.commits
+        if sum(after.sees(time) and not before.sees(time) for time in commits) > 1:
+            raise ConflictError(
+                f'another writer changed "{self._name}" since the transaction first read it; '
+                "roll back, and run the transaction again"
+            )
 
     def replace(self, *arguments: Any, **options: Any) -> WriteResult:
         with self._owner.redefining(self._name):

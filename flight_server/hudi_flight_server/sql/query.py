@@ -6,12 +6,20 @@ import hashlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 from hudi_flight.protocol.ipc import empty_batch
-from hudi_flight_engine.spi import MemoryBudget, ScanSplit, decoded_type, replace_infinities
+from hudi_flight_engine.spi import (
+    MemoryBudget,
+    ScanSplit,
+    child_fields,
+    decoded_type,
+    replace_infinities,
+    with_child_fields,
+)
 from hudi_flight_server.core.limits import CancellationToken
 from hudi_flight_server.sql.casts.comparisons import move_casts_to_constants
 from hudi_flight_server.sql.casts.rewriting import may_need_rewriting, rewrite_casts
@@ -181,7 +189,15 @@ def _batch_rows(query: ResolvedQuery, memory: MemoryBudget) -> int:
 
 def _without_dictionaries(schema: pa.Schema) -> pa.Schema:
     # The JDBC driver shows the index of a dictionary, and not its value.
-    return pa.schema([field.with_type(decoded_type(field.type)) for field in schema])
+    return pa.schema(map(_decoded_field, schema))
+
+
+def _decoded_field(field: pa.Field[Any]) -> pa.Field[Any]:
+    kind = decoded_type(field.type)
+    children = child_fields(kind)
+    if (plain := list(map(_decoded_field, children))) != children:
+        kind = with_child_fields(kind, plain)
+    return field.with_type(kind)
 
 
 # Planning without running

@@ -27,6 +27,7 @@ from hudi_flight_server.sql.catalog.information_schema import (
     find_information_table,
 )
 from hudi_flight_server.sql.catalog.listing import CatalogListing
+from hudi_flight_server.sql.labels import replace_labels
 from hudi_flight_server.sql.sandbox import Caller
 from hudi_flight_server.sql.syntax import SERVER_ADDED, quoted, render
 from hudi_flight_server.sql.tables import (
@@ -134,7 +135,7 @@ class QueryResolver:
         identifiers = query.find_all(exp.Identifier)
         mentioned = {one.name.lower() for one in identifiers if SERVER_ADDED not in one.meta}
         relations: dict[str, TableUse | InformationUse | pa.Table] = {}
-        names, views = {}, []
+        names, views, schemas = {}, [], []
         for reference in list(query.find_all(exp.Table)):
             if reference.root() is not query:  # it was part of an argument, which is a value by now
                 continue
@@ -148,8 +149,10 @@ class QueryResolver:
             elif isinstance(rows, TableSnapshot):
                 wanted = set(META_COLUMNS) if SERVER_ADDED in reference.meta else mentioned
                 relations[stand_in] = _use_table(rows, wanted)
+                schemas.append((reference.alias, rows.scan.plan.snapshot.schema))
             else:
                 relations[stand_in] = rows
+        replace_labels(query, schemas)
         plain_scan = _find_plain_scan(query, relations)
 
         # A view's query is resolved and checked alone, so nothing around it can change its meaning.

@@ -260,9 +260,9 @@ class _InsertQuery:
         return cast_for_column(value, type, self._target.schema, (name,))
 
     def _is_flat(self, name: str) -> bool:
-        """Whether the table has the column, and it is not nested."""
+        """Whether the table has the column, and it is neither nested nor untyped."""
         to = type_at_path(self._target.schema, (name,))
-        return to is not None and not pa.types.is_nested(to)
+        return to is not None and not (pa.types.is_nested(to) or self._target.is_untyped(name))
 
 
 def _reference(tree: exp.Insert) -> exp.Expr:

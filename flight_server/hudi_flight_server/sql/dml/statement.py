@@ -21,18 +21,30 @@ from hudi_flight_engine.spi import (
 )
 from hudi_flight_server.sql.dml.insert import InsertStatement
 from hudi_flight_server.sql.dml.merge import MergeStatement
-from hudi_flight_server.sql.dml.target import TargetTable, resolve_target
+from hudi_flight_server.sql.dml.target import TargetTable, TypesNeededError, resolve_target
 from hudi_flight_server.sql.dml.update_delete import DeleteStatement, UpdateStatement
 from hudi_flight_server.sql.execution import Execution, RowsChanged
 from hudi_flight_server.sql.query import max_duckdb_bytes
 from hudi_flight_server.sql.syntax import allow_only
+from hudi_flight_server.sql.tables import StatementTables
 
 DmlTree = exp.Insert | exp.Update | exp.Delete | exp.Merge
 DmlStatement = InsertStatement | UpdateStatement | DeleteStatement | MergeStatement
 
 
 def run_dml(execution: Execution, tree: DmlTree, parameters: pa.Table) -> RowsChanged:
-    """Run an INSERT, UPDATE, DELETE or MERGE, from its parsed tree to its commit."""
+    """Run an INSERT, UPDATE, DELETE or MERGE. Its values may first give a column its type."""
+    while True:
+        try:
+            return _run_on_typed_columns(execution, tree, parameters)
+        except TypesNeededError as needed:
+            with _open_for_writing(execution, needed.table) as table:
+                table.give_first_types(needed.types)
+            execution = replace(execution, tables=StatementTables(execution.tables.session))
+
+
+def _run_on_typed_columns(execution: Execution, tree: DmlTree, parameters: pa.Table) -> RowsChanged:
+    """Run a statement, from its parsed tree to its commit."""
     # 1. Check the statement, bind its parameters, and find its table.
     statement = _bind(execution, tree, parameters)
     if isinstance(statement, InsertStatement) and not statement.depends_on_table(execution):

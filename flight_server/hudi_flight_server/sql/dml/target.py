@@ -3,13 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
-from hudi_flight_engine.spi import META_COLUMNS, TableSchema, reconcile_columns
+from hudi_flight_engine.spi import (
+    META_COLUMNS,
+    LabelIndex,
+    SchemaNode,
+    TableSchema,
+    find_untyped,
+    reconcile_columns,
+)
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.resolver import is_cte_reference
@@ -30,6 +38,13 @@ class ValueType:
     """Whether it may widen the column. A source's column may, but not a literal or a sum."""
 
 
+class TypesNeededError(Exception):
+    """A statement has the first values for untyped columns, which must get these types first."""
+
+    def __init__(self, table: str, types: dict[str, pa.DataType]) -> None:
+        self.table, self.types = table, types
+
+
 class TargetTable:
     """The table that a statement changes, as of the snapshot that its execution has pinned."""
 
@@ -46,8 +61,17 @@ class TargetTable:
         """Return the names of the columns, or of a struct's fields. Any other type has none."""
         if parent not in self._names:
             type = type_at_path(self.schema, parent)
-            self._names[parent] = NameMatcher(type.names if isinstance(type, pa.StructType) else [])
+            is_struct = isinstance(type, pa.StructType)
+            labels = LabelIndex(self._node_at(parent)) if is_struct else None
+            self._names[parent] = NameMatcher(
+                type.names if isinstance(type, pa.StructType) else [], labels
+            )
         return self._names[parent]
+
+    def is_untyped(self, name: str) -> bool:
+        """Whether a column was made from only nulls, so that values may give it another type."""
+        column = self._snapshot.schema.row.by_name.get(name)
+        return column is not None and column.is_untyped
 
     def resolve_path(self, parts: Sequence[str], *, may_be_new: bool) -> FieldPath:
         """Return a path in the table's own spelling, or raise if it cannot be set."""
@@ -65,6 +89,8 @@ class TargetTable:
 
     def reconcile(self, value_types: Iterable[ValueType]) -> TableSchema:
         """Return the schema to write such values under, by the table's schema strategy."""
+        value_types = list(value_types)
+        self._check_typed(value_types)
         sent: dict[FieldPath, pa.DataType] = {}
         for value_type in value_types:
             own = type_at_path(self.schema, value_type.path)
@@ -73,6 +99,26 @@ class TargetTable:
             elif own is None or pa.types.is_nested(own):
                 sent.setdefault(value_type.path, value_type.type)
         return reconcile_columns(self._snapshot, pa.schema(_fields(sent))).schema
+
+    def _check_typed(self, value_types: Sequence[ValueType]) -> None:
+        """Raise `TypesNeededError` rather than let the first values of a column be cast to text."""
+        wanted: dict[FieldPath, pa.DataType] = {}
+        for one in value_types:
+            if type_at_path(self.schema, one.path) is not None:
+                type = one.type if one.may_widen else _widen_literal(one.type)
+                wanted = find_untyped(self._node_at(one.path), type, one.path) | wanted
+        if wanted and (types := self.execution.tables.open(self.name).choose_first_types(wanted)):
+            raise TypesNeededError(self.name, types)
+
+    def _node_at(self, path: FieldPath) -> SchemaNode:
+        return reduce(lambda node, name: node.by_name[name], path, self._snapshot.schema.row)
+
+
+def _widen_literal(type: pa.DataType) -> pa.DataType:
+    """DuckDB gives `1` and `1.5` types that would hold little else."""
+    if pa.types.is_integer(type):
+        return pa.int64()
+    return pa.float64() if pa.types.is_decimal(type) else type
 
 
 def resolve_target(execution: Execution, reference: exp.Expr, *clauses: str) -> str:
@@ -115,15 +161,17 @@ def cast_for_column(
 
 
 class NameMatcher:
-    """Finds names among some. Case is ignored unless it tells two of them apart."""
+    """Finds names among some, also by their labels. Case is ignored unless it tells two apart."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], labels: LabelIndex | None = None) -> None:
+        self._labels = labels
         self.names = names
         self._exact = set(names)
         self._by_lower_case = {name.lower(): name for name in reversed(names)}
 
     def find(self, name: str) -> str | None:
-        return name if name in self._exact else self._by_lower_case.get(name.lower())
+        found = name if name in self._exact else self._by_lower_case.get(name.lower())
+        return self._labels.find(name) if found is None and self._labels else found
 
 
 def type_at_path(schema: pa.Schema, path: FieldPath) -> pa.DataType | None:
