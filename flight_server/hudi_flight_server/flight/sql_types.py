@@ -127,7 +127,7 @@ def describe_column(entry: CatalogEntry, column: Column) -> "pa.Field[Any]":
         "IS_SEARCHABLE": 1,
         "REMARKS": attributes.comment,
     }
-    texts = {
+    texts: dict[bytes | str, bytes | str] = {
         _COLUMN_METADATA_PREFIX + key: str(value)
         for key, value in metadata.items()
         if value is not None

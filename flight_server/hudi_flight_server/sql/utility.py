@@ -88,6 +88,9 @@ def run_describe(execution: Execution, tree: exp.Describe, parameters: pa.Table)
     key_scopes: dict[str, str | None] = {}
     declared: dict[str, ColumnAttributes] = {}
     if isinstance(target, exp.Table) and _is_view(execution, target):
+        view = tables.chosen.views.get(to_table_name(target))
+        comments = view.column_comments if view else {}
+        declared = {name: ColumnAttributes(comment=text) for name, text in comments.items()}
         target = select([exp.Star()], target)
     if isinstance(target, exp.Table):
         name = tables.find(to_table_name(target))

@@ -160,6 +160,7 @@ def test_the_definition_makes_the_same_view(sql, t, v):
     sql.update(f"CREATE VIEW {v} (\"a b\" COMMENT 'it''s', c) AS select id,  id from {t.upper()} x")
     sql.update(f"COMMENT ON VIEW {v} IS $doc$Trips' ids$doc$")
     sql.update(f"COMMENT ON COLUMN {v}.C IS 'again'")
+    assert sql.table(f"DESCRIBE {v}")["comment"].to_pylist() == ["it's", "again"]
     ((statement,),) = sql.rows(f"SHOW CREATE VIEW {v}")
     assert statement == (
         f'CREATE VIEW hudi."default"."{v}" ("a b" COMMENT \'it\'\'s\', "c" COMMENT \'again\') '

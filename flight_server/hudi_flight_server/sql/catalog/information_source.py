@@ -70,7 +70,7 @@ def _matches(conditions: Sequence[Node], row: Mapping[str, Any]) -> bool:
         match condition:
             case Binary(op="AND", left=left, right=right):
                 holds = _matches([left, right], row)
-            case Binary(op=op, left=Col(parts=(name,)), right=Lit(value=value)):
+            case Binary(op=op, left=Col(parts=(name,)), right=Lit(value=str(value))):
                 holds = name in row and _COMPARISONS[op](row[name], value)
             case In(operand=Col(parts=(name,)), values=values):
                 holds = name in row and row[name] in [v.value for v in values if isinstance(v, Lit)]

@@ -77,7 +77,7 @@ class Column:
     def scale(self) -> int | None:
         """How many digits an exact number has after the point."""
         if pa.types.is_decimal(self.type):
-            return self.type.scale
+            return int(self.type.scale)
         return 0 if pa.types.is_integer(self.type) else None
 
 
