@@ -662,7 +662,7 @@ class Table:
     ) -> WriteResult:
         return self._submit(WriteRequest.create(change, self._author, options, *arguments))
 
-    # A transaction's handle overrides these four.
+    # A transaction's handle overrides the rest.
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._context.current())

@@ -149,7 +149,8 @@ def is_index_due(reader: SnapshotReader, file_slice: FileSlice, keys: KeyFilter)
 
     An index is built once the look-ups without it have cost about as much as it will.
     """
-    if not reader.snapshot.is_latest:
+    # An index of a transaction's workspace would keep displacing that of the table.
+    if not reader.snapshot.is_latest or reader.snapshot.state.staged_paths:
         return False
     if reader.cache.has(_cache_key(file_slice, keys)):
         return True

@@ -16,12 +16,16 @@ from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
-from hudi_flight_engine.errors import CorruptError
+from hudi_flight_engine.errors import CorruptError, StorageError
 
 _WINDOW_BYTES = 64 << 10
 """The least that a `RangedFile` fetches, so that the next small slices need no request."""
 _GAP_BYTES = 512 << 10
 """Ranges this close are joined: fetching the gap is quicker than one more request."""
+
+
+class AccessDeniedError(StorageError):
+    """The storage refuses by its permissions, or is read-only, so trying again will not help."""
 
 
 class FolderListing(NamedTuple):

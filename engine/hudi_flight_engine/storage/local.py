@@ -20,6 +20,7 @@ import pyarrow as pa
 from hudi_flight_engine.errors import StorageError, describe_os_error
 from hudi_flight_engine.runtime.threads import start_task
 from hudi_flight_engine.storage.base import (
+    AccessDeniedError,
     ByteRange,
     FolderListing,
     TaggedBytes,
@@ -28,6 +29,7 @@ from hudi_flight_engine.storage.base import (
 )
 
 _MISSING = (FileNotFoundError, NotADirectoryError)
+_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
 _SYNC_SECONDS = 0.05
 _SMALL_FILE_BYTES = 1 << 20
 _CURRENT_PREFIX = "current-"
@@ -334,7 +336,8 @@ def _reporting_failures(verb: str, path: str) -> Iterator[None]:
         raise
     except OSError as error:
         reason = describe_os_error(error)
-        raise StorageError(f"cannot {verb} {path or 'the table folder'}: {reason}") from error
+        kind = AccessDeniedError if error.errno in _DENIED else StorageError
+        raise kind(f"cannot {verb} {path or 'the table folder'}: {reason}") from error
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import pyarrow as pa
 from hudi_flight_engine.errors import StorageError, UnsupportedError
 from hudi_flight_engine.runtime.threads import concurrent_map
 from hudi_flight_engine.storage.base import (
+    AccessDeniedError,
     ByteRange,
     FolderListing,
     TaggedBytes,
@@ -169,4 +170,5 @@ class RemoteStorage:
         except RequestError as error:
             if error.kind is FailureKind.MISSING and verb in ("read", "copy"):
                 raise FileNotFoundError(path) from None
-            raise StorageError(f"cannot {verb} {path or 'the folder'}: {error}") from None
+            kind = AccessDeniedError if error.kind is FailureKind.CREDENTIALS else StorageError
+            raise kind(f"cannot {verb} {path or 'the folder'}: {error}") from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, islice, takewhile
 
@@ -176,10 +176,13 @@ class SequenceFinder:
         self._archived: dict[Instant, Sequences] = {}
         """The sequences as of the archived commit at which the last search began."""
 
-    def find(self, history: TableHistory) -> Sequences:
+    def find(
+        self, history: TableHistory, includes: Callable[[Instant], bool] = lambda _: True
+    ) -> Sequences:
+        """Find them as of some commits. A finder must always be given the same test."""
         searched, first_archived = self._archived, None
         found: Sequences = {}
-        for instant in history.newest_first():
+        for instant in filter(includes, history.newest_first()):
             if instant in searched:
                 found = searched[instant]
                 break

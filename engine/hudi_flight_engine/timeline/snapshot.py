@@ -199,7 +199,8 @@ class Snapshot:
         """Find the new paths of the files that have been moved. Raises if a file is gone."""
         if self.is_latest:
             return {}
-        storage, files = self.state.storage, [file for one in slices for file in one.files]
+        storage, staged = self.state.storage, self.state.staged_paths
+        files = [file for one in slices for file in one.files if file.path not in staged]
         partitions = list({file.partition: None for file in files})
         listings = map(set, concurrent_map(storage, storage.names, partitions))
         present = dict(zip(partitions, listings, strict=True))

@@ -3,7 +3,8 @@
 A transaction that has been used has a folder, with a head that names its user, and numbered
 entries. Creating the next entry is what makes a statement part of the transaction, so two servers
 cannot both add it. Deleting the head ends the transaction. One that failed keeps its log until it
-is rolled back, so that a late commit cannot pass for that of an empty transaction.
+is rolled back, so that a late commit cannot pass for that of an empty transaction. One that has
+ended leaves an empty file for a day, so that a late statement does not begin it anew.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from hudi_flight_engine.commit.decision import TRANSACTIONS_FOLDER
 from hudi_flight_engine.errors import (
     ConflictError,
     HudiError,
+    InvalidRequestError,
     NotFoundError,
     StorageError,
     TooLargeError,
@@ -30,7 +32,7 @@ from hudi_flight_engine.errors import (
 from hudi_flight_engine.read.plan import ScanSplit
 from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
-from hudi_flight_engine.storage.base import Storage, join_path
+from hudi_flight_engine.storage.base import AccessDeniedError, Storage, join_path
 from hudi_flight_engine.timeline.commit_metadata import (
     CommitMetadata,
     commit_from_record,
@@ -49,6 +51,8 @@ _MEMORY_EXPANSION = 4
 
 _FOLDER = join_path(TRANSACTIONS_FOLDER, "logs")
 _HEAD = "head"
+_ENDED_FOLDER = join_path(TRANSACTIONS_FOLDER, "ended")
+_DISCARDED_SUFFIX = ".discarded"
 _ID = re.compile(r"(\d{8}T\d{6})-[0-9a-f-]{36}")
 _JSON_COMMITS = 6
 """The table version whose commit files are JSON."""
@@ -185,6 +189,8 @@ class TransactionLogs:
 
     def create(self, id: str, user: str | None) -> TransactionRecord | None:
         """Begin a transaction's log. Returns None if another call did so first."""
+        if self._storage.modified(join_path(_ENDED_FOLDER, id)):
+            raise InvalidRequestError("the transaction has ended; begin another")
         now = self._runtime.clock()
         record = TransactionRecord(self._runtime.new_uuid(), user, now, now)
         head = json.dumps([record.nonce, user, now.isoformat()]).encode()
@@ -193,7 +199,7 @@ class TransactionLogs:
             self._storage.create(join_path(_FOLDER, f"{id}/{_HEAD}"), head)
         except FileExistsError:
             return None
-        except (StorageError, UnsupportedError) as error:
+        except (AccessDeniedError, UnsupportedError) as error:
             return self._unstored.setdefault(id, replace(record, storage_error=str(error)))
         return record
 
@@ -222,20 +228,34 @@ class TransactionLogs:
             self._confirm(path, data, error)
         return self._remember(record.followed_by(data))
 
-    def delete(self, id: str) -> None:
-        """End a transaction."""
+    def end(self, id: str, *, discards_writes: bool = False) -> None:
+        """Note that a transaction has ended, and delete its log."""
+        with suppress(AccessDeniedError):
+            for name in (id, id + _DISCARDED_SUFFIX) if discards_writes else (id,):
+                self._storage.touch(join_path(_ENDED_FOLDER, name))
+        self._delete(id)
+
+    def were_writes_discarded(self, id: str) -> bool:
+        return bool(self._storage.modified(join_path(_ENDED_FOLDER, id + _DISCARDED_SUFFIX)))
+
+    def delete_old(self) -> None:
+        """Delete the logs of transactions that nobody ended, and what the ended ones left."""
+        now = self._runtime.clock()
+        for id in [*self._unstored, *self._storage.names(_FOLDER)]:
+            if now - (_find_begin(id) or now) > RETENTION:
+                self._delete(id)
+        self._storage.delete(
+            join_path(_ENDED_FOLDER, name)
+            for name in self._storage.names(_ENDED_FOLDER)
+            if now - (_find_begin(name.removesuffix(_DISCARDED_SUFFIX)) or now) > MAX_DURATION
+        )
+
+    def _delete(self, id: str) -> None:
         if self._unstored.pop(id, None) and self._read(join_path(_FOLDER, f"{id}/{_HEAD}")) is None:
             return
         self._storage.delete([join_path(_FOLDER, f"{id}/{_HEAD}")])
         with suppress(StorageError):  # the rest means nothing now, and `delete_old` finds it
             self._storage.delete_folder(join_path(_FOLDER, id))
-
-    def delete_old(self) -> None:
-        """Delete the logs of transactions that nobody ended."""
-        oldest = self._runtime.clock() - RETENTION
-        for id in [*self._unstored, *self._storage.names(_FOLDER)]:
-            if (begun := _find_begin(id)) and begun < oldest:
-                self.delete(id)
 
     def _confirm(self, path: str, data: bytes, error: StorageError) -> None:
         """Return if an entry is stored although writing it failed, and raise otherwise."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
+from typing import NoReturn
 
 from hudi_flight_engine.commit.decision import Decision, depth_in
 from hudi_flight_engine.commit.idempotency import WriteResult
@@ -199,14 +200,13 @@ class WarehouseTransaction:
     def commit(self, open_for_writing: TableOpener) -> None:
         """Make all its writes take effect, or raise. A repeat after an unknown outcome is safe."""
         record, is_repeat = self._close_to_writes()
-        if record is None:
-            return
-        if record.changed_tables:
+        if record and record.changed_tables:
             with ExitStack() as tables:
                 self._commit_tables(record, is_repeat, open_for_writing, tables)
         with log_failures("tidying up after a transaction"):
-            self._logs.delete(self.id)
-            self._remove_workspaces(record)
+            self._logs.end(self.id)
+            if record:
+                self._remove_workspaces(record)
 
     def roll_back(self) -> None:
         """Throw all its writes away. It is no error if there is nothing left to roll back."""
@@ -214,16 +214,24 @@ class WarehouseTransaction:
             while (record := self._load()) and record.status == "open" and record.changed_tables:
                 self._append(record, {"status": "aborted", "reason": "it was rolled back"})
         except CorruptError:  # its workspaces will expire
-            self._logs.delete(self.id)
+            self._logs.end(self.id, discards_writes=True)
             return
         if record is None:
+            with log_failures("tidying up after a transaction"):
+                self._logs.end(self.id)
             return
         has_committed = record.status == "committing" and self._stop_commit(record)
-        self._logs.delete(self.id)
+        self._logs.end(self.id, discards_writes=bool(record.changed_tables) and not has_committed)
         with log_failures("tidying up after a transaction"):
             self._remove_workspaces(record)
         if has_committed:
             raise AlreadyExistsError("the transaction was committed, so it cannot be rolled back")
+
+    def abort(self, reason: str) -> NoReturn:
+        """Make this call and all later ones fail, until the transaction is rolled back."""
+        while not self._append(self._open(), {"status": "aborted", "reason": reason}):
+            pass
+        raise TransactionAbortedError(reason)
 
     def _close_to_writes(self) -> tuple[TransactionRecord | None, bool]:
         """Log that the commit has begun. Also return whether an earlier call had done so."""
@@ -233,6 +241,8 @@ class WarehouseTransaction:
             is_repeat = not self._append(record, {"status": "committing"})
         if record is None:
             self._check_not_too_old()
+            if self._logs.were_writes_discarded(self.id):
+                raise InvalidRequestError("the transaction was rolled back; begin another")
         elif record.status == "aborted":
             raise TransactionAbortedError(record.reason)
         return record, is_repeat

@@ -33,6 +33,7 @@ from hudi_flight_engine.cdc.matching import (
     group_by_key_scope,
     serialize_rows,
 )
+from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice
 from hudi_flight_engine.read.key_index import KeyRun
 from hudi_flight_engine.read.merger import VersionKind
@@ -78,6 +79,11 @@ class NetChanges:
         for rows in self._group_by_key():
             batch, replaces = _to_batch(target, rows)
             if rows[RECORD_KEY].null_count:
+                if replaces.any():
+                    raise UnsupportedError(
+                        f"a transaction cannot change a stored row whose {RECORD_KEY} is null; "
+                        "roll it back, and make that change outside a transaction"
+                    )
                 builder.add(plan_insert(target, batch))
                 continue
             others.check_keys(batch)
@@ -91,8 +97,7 @@ class NetChanges:
 
     def _has_only_new_file_groups(self) -> bool:
         """Whether each partition that it changed was empty or overwritten, as in a load."""
-        base = self.workspace.base
-        old = {one.group for partition in self._partitions for one in base.slices(partition)}
+        old = {one.group for one in self.workspace.base_slices(self._partitions)}
         return old.isdisjoint(
             one.group for partition in self._partitions for one in self.snapshot.slices(partition)
         )
@@ -217,7 +222,7 @@ class _OtherWrites:
         self._name = workspace.name
         self._then = then = SnapshotSlices.from_slices(
             SnapshotReader(base, target.runtime.memory, target.schema),
-            (one for path in paths for one in base.slices(path)),
+            workspace.base_slices(paths),
         )
         self._now = now = SnapshotSlices.from_slices(
             target.reader, (one for path in paths for one in latest.slices(path))

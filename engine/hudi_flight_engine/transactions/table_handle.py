@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import chain, takewhile
 from typing import Any, NoReturn, Protocol
 
 import pyarrow as pa
 
 from hudi_flight_engine.commit.idempotency import WriteResult
-from hudi_flight_engine.errors import ConflictError, InvalidRequestError
+from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_engine.read.description import Description, describe_columns
 from hudi_flight_engine.read.lookup import open_read
 from hudi_flight_engine.read.plan import WINDOW_QUERIES, ScanRequest, ScanSplit
@@ -35,6 +36,8 @@ class WorkspaceOwner(Protocol):
     ) -> WriteResult: ...
 
     def redefining(self, *names: str) -> AbstractContextManager[None]: ...
+
+    def abort(self, reason: str) -> NoReturn: ...
 
 
 def _refused(work: str) -> Callable[..., NoReturn]:
@@ -67,15 +70,18 @@ class TableInTransaction(Table):
             return super().alter(**changes)
 
     def give_first_types(self, types: Mapping[str, pa.DataType]) -> None:
-        """An alteration renews the snapshot. Since nobody asked for it, it must hide no write."""
+        """Type columns at once. That takes a new snapshot, which must have the same rows."""
         before = self._snapshot()
         super().give_first_types(types)
         after = self._snapshot()
-        commits = after.state.timeline.commits
-        if sum(after.sees(time) and not before.sees(time) for time in commits) > 1:
-            raise ConflictError(
-                f'another writer changed "{self._name}" since the transaction first read it; '
-                "roll back, and run the transaction again"
+        history, last = after.state.history, before.last_commit
+        commits = takewhile(lambda one: one != last, history.newest_first())
+        late = filter(None, map(history.find_commit, before.pinned().excluded))
+        writes = {one for one in chain(commits, late) if not history.commit(one).is_service}
+        if len(writes) > 1:
+            self._owner.abort(
+                f'a column of "{self._name}" got its type, after another writer had changed the '
+                "table since the transaction first read it"
             )
 
     def replace(self, *arguments: Any, **options: Any) -> WriteResult:

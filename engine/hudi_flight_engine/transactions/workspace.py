@@ -10,7 +10,7 @@ files that the caches may hold have the same name.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -23,8 +23,11 @@ from hudi_flight_engine.commit.index_update import IndexUpdate
 from hudi_flight_engine.config.table_config import TableConfig
 from hudi_flight_engine.errors import HistoryExpiredError, UnsupportedError
 from hudi_flight_engine.format.file_names import BaseName, LogName
+from hudi_flight_engine.format.log_blocks import LogBlock
+from hudi_flight_engine.read.decoder import READABLE_BLOCKS
 from hudi_flight_engine.read.file_group_reader import check_mergeable
 from hudi_flight_engine.read.plan import ScanSplit
+from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.storage.base import TableStorage
 from hudi_flight_engine.table import TableWriters
@@ -33,7 +36,7 @@ from hudi_flight_engine.timeline.commit_metadata import (
     RowCounts,
     build_extra_metadata,
 )
-from hudi_flight_engine.timeline.file_system_view import FileSystemView
+from hudi_flight_engine.timeline.file_system_view import FileSlice, FileSystemView
 from hudi_flight_engine.timeline.history import SequenceFinder, TableHistory, sequence_metadata
 from hudi_flight_engine.timeline.instants import (
     DELTA_COMMIT,
@@ -111,12 +114,12 @@ class Workspace:
     @cached_property
     def state(self) -> TableState:
         """The private state, which has the snapshot's commits and the workspace's."""
-        base, now, commits = self.base, self._now, self.record.commits
+        partitions, now, commits = self.base.partitions(), self._now, self.record.commits
         if commits:
             self.check_open()
         config = TableConfig({**now.config.properties, **_PRIVATE_PROPERTIES})
         stats = (stat for commit in commits.values() for stat in commit.stats)
-        files = FileSystemView.from_slices(base.partitions(), base.all_slices())
+        files = FileSystemView.from_slices(partitions, self.base_slices(partitions))
         return replace(
             now,
             config=config,
@@ -142,7 +145,15 @@ class Workspace:
     @cached_property
     def base_sequences(self) -> Mapping[str, int]:
         """Each writer's sequence in the snapshot."""
-        return SequenceFinder(self._now.storage).find(self._seen_history(self._now.config, {}))
+        if self.base.is_latest:
+            return self._now.sequences
+        includes = self.base.instant_range.includes
+        return SequenceFinder(self._now.storage).find(self._now.history, includes)
+
+    def base_slices(self, partitions: Iterable[str]) -> list[FileSlice]:
+        """List the snapshot's file slices in some partitions."""
+        slices = (one for partition in partitions for one in self.base.slices(partition))
+        return list(filter(None, map(self._without_later_logs, slices)))
 
     def until(self, time: str) -> Workspace:
         """Return the workspace as it was after the commit of this time."""
@@ -219,24 +230,22 @@ class Workspace:
             )
 
     def _build_history(self, config: TableConfig) -> TableHistory:
+        """Build a history with the private commits in place of those that the snapshot lacks."""
+        real, timeline = self._now.history, self._now.timeline
+        contents, hidden = {}, []
+        for time, instant in timeline.commits.items():
+            if self.base.sees(time):
+                contents[instant] = real.commit(instant)
+            else:
+                hidden += [instant, *timeline.pending_states(time)]
+
         extra = build_extra_metadata(RowCounts(), None, {}, is_first=False)
         extra |= self.base.schema.commit_metadata() | sequence_metadata(self.base_sequences)
-        first = CommitMetadata("INSERT", extra=extra)
-        return self._seen_history(config, {FIRST_TIME: first, **self.record.commits})
-
-    def _seen_history(
-        self, config: TableConfig, private: Mapping[str, CommitMetadata]
-    ) -> TableHistory:
-        """Build a history with these private commits in place of those that the snapshot lacks."""
-        real, timeline = self._now.history, self._now.timeline
-        unseen = [one for time, one in timeline.commits.items() if not self.base.sees(time)]
-        hidden = [*unseen, *(one for c in unseen for one in timeline.pending_states(c.requested))]
-        contents = {
-            one: real.commit(one) for time, one in timeline.commits.items() if self.base.sees(time)
-        }
+        private = {FIRST_TIME: CommitMetadata("INSERT", extra=extra), **self.record.commits}
         for time, commit in private.items():
             pending = Instant(time, DELTA_COMMIT, InstantState.INFLIGHT)
             contents[completed_instant(pending, time, config)] = commit
+
         names = timeline.names - {one.file_name for one in hidden}
         names |= {one.file_name for one in contents}
         history = TableHistory(
@@ -245,6 +254,20 @@ class Workspace:
         history.archive = real.archive
         history.remember(contents)
         return history
+
+    def _without_later_logs(self, one: FileSlice) -> FileSlice | None:
+        """In version 6, a slice of the past may list the logs of later commits. Leave those out."""
+        base = self.base
+        if base.is_latest or all(log.writers and base.sees(log.writers[-1]) for log in one.logs):
+            return one
+        reader = SnapshotReader(base, self.context.runtime.memory)
+        later = {
+            log.file.path
+            for log in reader.decoder.fetch_contents(one.logs)
+            if log.blocks and all(_is_later(block.frame, base) for block in log.blocks)
+        }
+        logs = tuple(log for log in one.logs if log.path not in later)
+        return replace(one, logs=logs) if one.base or logs else None
 
     def _choose_target(self, request: WriteRequest) -> WriteTarget:
         """Reconcile the request's columns, and refuse now what the commit could not carry over."""
@@ -272,6 +295,10 @@ class Workspace:
         random = int(self.context.runtime.new_uuid().replace("-", ""), 16)
         step = timedelta(milliseconds=1 + random % (longest // timedelta(milliseconds=1)))
         return format_time(wall_time(self.last_time) + step)
+
+
+def _is_later(block: LogBlock, snapshot: Snapshot) -> bool:
+    return block.type in READABLE_BLOCKS and not snapshot.sees(block.instant)
 
 
 class _PrivateTarget(WriteTarget):

@@ -204,7 +204,8 @@ class Session:
     def create_table(self, name: str, schema: pa.Schema, settings: TableSettings) -> None:
         self.require(Role.ADMIN, name, " to create it")
         author = _SessionAuthor(self._principal, self.context, name)
-        with self.redefining(name, drops=True):
+        exists = self._transaction and self._catalog.exists(name)  # which has its own error
+        with nullcontext() if exists else self.redefining(name):
             self._catalog.create(name, schema, settings, author)
 
     def drop_table(self, name: str, *, purge: bool) -> TrashEntry | None:

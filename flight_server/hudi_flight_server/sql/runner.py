@@ -12,10 +12,11 @@ import json
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, field, replace
+from functools import wraps
 from itertools import chain
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import pyarrow as pa
 from sqlglot import exp
@@ -29,7 +30,7 @@ from hudi_flight_engine.errors import (
     TooLargeError,
     UnsupportedError,
 )
-from hudi_flight_engine.spi import ScanSplit, Spool, read_whole
+from hudi_flight_engine.spi import ScanSplit, SnapshotsDisagreeError, Spool, read_whole
 from hudi_flight_server.core.catalog_file import View
 from hudi_flight_server.core.connections import Scope
 from hudi_flight_server.core.limits import CancellationToken, check_statement
@@ -90,6 +91,23 @@ _COUNT_SCHEMA = pa.schema({"count": pa.int64()}, {IS_COUNT: b"true"})
 _MAX_CANCELLED_RUNS = 1024
 _ARGUMENT_PREFIX = "value of "
 _VIEW_PREFIX = "view "
+_MAX_RESTARTS = 20
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _starting_over(run: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make a statement start over when its snapshots disagree, which shows before it writes."""
+
+    @wraps(run)
+    def run_until_they_agree(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        for _ in range(_MAX_RESTARTS):
+            with suppress(SnapshotsDisagreeError):
+                return run(*arguments, **options)
+        return run(*arguments, **options)
+
+    return run_until_they_agree
 
 
 class SqlRunner:
@@ -102,6 +120,7 @@ class SqlRunner:
     def close(self) -> None:
         self._sandboxes.close()
 
+    @_starting_over
     def describe(
         self, session: Session, handle: StatementHandle
     ) -> tuple[pa.Schema | None, pa.Schema]:
@@ -120,6 +139,7 @@ class SqlRunner:
         """Return the schema of what `fetch` would give for a statement."""
         return self.describe(session, handle)[0] or _COUNT_SCHEMA
 
+    @_starting_over
     def plan(
         self, session: Session, handle: StatementHandle
     ) -> tuple[pa.Schema, list[StatementHandle]]:
@@ -148,6 +168,7 @@ class SqlRunner:
             first = next(batches := _read_ticket(execution, ticket))
         return first.schema, _send_batches(session, execution.cancellation, first, batches)
 
+    @_starting_over
     def update(self, session: Session, handle: StatementHandle) -> int:
         """Run a statement and return its count of rows. Any other result is thrown away."""
         execution, tree = self._begin(session), _parse_handle(session, handle)

@@ -42,6 +42,7 @@ class StatementTables:
         self._views: dict[str, View] = {}
         """All views, as they were when the statement met its first."""
         self._snapshots: dict[TableRead, TableSnapshot] = {}
+        self._snapshot_set = session.new_snapshot_set()
         self._names: dict[str, str] = {}
         self._just_found: dict[str, Table] = {}
 
@@ -74,6 +75,9 @@ class StatementTables:
         return self._snapshots[read]
 
     def add_snapshot(self, read: TableRead, scan: Scan) -> None:
+        """Raises `SnapshotsDisagreeError` if the statement would see a part of a transaction."""
+        if scan.plan.request.split is None:  # or else its snapshot was chosen before
+            self._snapshot_set.add(read.table, scan)
         self._snapshots[read] = TableSnapshot(read, scan)
         self.chosen.splits[read] = scan.plan.request.split or scan.plan.whole_split()
 

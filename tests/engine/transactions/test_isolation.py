@@ -14,11 +14,21 @@ from hudi_flight_engine.errors import (
     TooLargeError,
     UnsupportedError,
 )
+from hudi_flight_engine.storage.base import AccessDeniedError
 from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_engine.transactions import log
 from tests.engine.transactions.warehouses import Client, Warehouse
 from tests.support.clock import SimulatedClock
-from tests.support.tables import SCHEMA, all_versions, both_types, counts, read, rows
+from tests.support.tables import (
+    SCHEMA,
+    SHORT_TIMELINE,
+    all_versions,
+    both_types,
+    counts,
+    forget_origin,
+    read,
+    rows,
+)
 
 OLD = [(1, 1, "old"), (2, 1, "old")]
 
@@ -59,8 +69,17 @@ def test_a_rollback_undoes_all_and_leaves_nothing(warehouse, table):
     transaction["t"].overwrite_table(rows((9, 1, "new")))
     transaction.roll_back()
     transaction.roll_back()
+    with pytest.raises(InvalidRequestError, match="was rolled back"):
+        transaction.commit()
     assert read(table) == OLD
     assert warehouse.leftovers() == []
+
+
+@pytest.mark.parametrize("end", [Client.commit, Client.roll_back])
+def test_a_write_after_its_end_is_refused(warehouse, table, end):
+    end(transaction := warehouse.begin())
+    with pytest.raises(InvalidRequestError, match="has ended"):
+        transaction["t"].upsert(rows((3, 1, "late")))
 
 
 @pytest.mark.parametrize("version", [6, 9])
@@ -115,6 +134,50 @@ def test_the_first_to_commit_a_row_wins(warehouse, table, ours, theirs):
         read(transaction["t"])
     transaction.roll_back()
     assert (read(table), read(second), warehouse.leftovers()) == (expected, [], [])
+
+
+@pytest.mark.parametrize("origin", ["made here", "adopted"])
+@pytest.mark.parametrize("archives_past_it", [False, True])
+def test_later_logs_stay_out_of_a_version_6_snapshot(warehouse, origin, archives_past_it):
+    warehouse.create("t", rows(*OLD), table_version=6, properties=SHORT_TIMELINE)
+    if origin == "adopted":
+        forget_origin(warehouse.folder)
+    table = warehouse.find("t")
+    table.upsert(rows((2, 1, "old")), writer_id="w", sequence=1)
+    for _ in range(5):
+        table.upsert(rows((2, 1, "old")))
+    table.archive()
+    transaction = Warehouse(warehouse.folder, warehouse.runtime).begin()
+    assert read(transaction["t"]) == OLD
+    for _ in range(5):
+        table.upsert(rows((1, 9, "other")))
+    if archives_past_it:
+        table.archive()
+        transaction = Client(Warehouse(warehouse.folder, warehouse.runtime), transaction.id)
+
+    assert transaction["t"].upsert(rows((2, 5, "again")), writer_id="w", sequence=1).duplicate
+    assert counts(transaction["t"].upsert(rows((2, 2, "own")))) == (0, 1, 0)
+    assert read(transaction["t"]) == [OLD[0], (2, 2, "own")]
+    assert counts(transaction["t"].upsert(rows((1, 2, "own")))) == (0, 1, 0)
+    with pytest.raises(ConflictError, match='record key "1"'):
+        transaction.commit()
+
+
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_typing_a_column_loses_no_update(warehouse, has_rival):
+    first = pa.table({"id": [1], "ts": [1], "v": pa.nulls(1)})
+    table, transaction = warehouse.create("t", first, first.schema), warehouse.begin()
+    typed = pa.table({"id": [1], "ts": [5], "v": [7]})
+    read(transaction["t"])
+    if has_rival:
+        table.update({"ts": "2"})
+        for use in (lambda: transaction["t"].upsert(typed), transaction.commit):
+            with pytest.raises(ConflictError, match="got its type"):
+                use()
+    else:
+        transaction["t"].upsert(typed)
+        transaction.commit()
+    assert read(table) == [(1, 2, None) if has_rival else (1, 5, 7)]
 
 
 def test_two_cannot_insert_one_key_in_different_partitions(warehouse):
@@ -267,7 +330,7 @@ def test_it_can_read_a_warehouse_that_cannot_be_written(warehouse, table, monkey
 
     def refuse_logs(storage, path, *rest, **options):
         if path.startswith(".transactions"):
-            raise StorageError("permission denied")
+            raise AccessDeniedError("permission denied")
         create(storage, path, *rest, **options)
 
     monkeypatch.setattr(LocalStorage, "create", refuse_logs)
@@ -278,7 +341,7 @@ def test_it_can_read_a_warehouse_that_cannot_be_written(warehouse, table, monkey
     with pytest.raises(StorageError, match="permission denied"):
         transaction["t"].upsert(rows((3, 1, "new")))
     transaction.commit()
-    assert read(transaction["t"]) == OLD[1:]
+    assert read(warehouse.begin()["t"]) == OLD[1:]
 
 
 def test_a_table_outside_the_warehouse_commits_alone(tmp_path):
