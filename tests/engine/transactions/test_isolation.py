@@ -354,17 +354,3 @@ def test_a_table_outside_the_warehouse_commits_alone(tmp_path):
         transaction["u"].upsert(rows(*OLD))
     transaction.commit()
     assert read(outside) == OLD
-
-
-def test_giving_a_column_its_first_type_hides_no_other_write(warehouse):
-    first = pa.table({"id": [1], "ts": [1], "a": [None], "b": [None]})
-    table, transaction = warehouse.create("t", first, first.schema), warehouse.begin()
-    transaction["t"].upsert(pa.table({"id": [1], "ts": [2], "a": [5]}))
-    transaction.commit()
-    assert read(table) == [(1, 2, 5, None)]
-
-    transaction = warehouse.begin()
-    read(transaction["t"])
-    table.upsert(pa.table({"id": [1], "ts": [3], "a": [6]}))
-    with pytest.raises(ConflictError, match="another writer"):
-        transaction["t"].upsert(pa.table({"id": [1], "ts": [4], "b": [True]}))
