@@ -68,14 +68,14 @@ class _Replacement(WriteRows):
         config, old, new = snapshot.config, snapshot.schema, self.schema
         if _settings(config) != _settings(self.config):
             raise NewTableNeededError("the new table has another key, partitioning or setting")
-        if (old.arrow, old.attributes, old.comment) == (new.arrow, new.attributes, new.comment):
-            return ReconciledSchema(old)
-        # The overwrite reads these in the old files. Ids and indexes span all of the history.
-        needed = (*config.protected_columns, IS_DELETED)
-        is_retyped = any(type_at(old.arrow, name) != type_at(new.arrow, name) for name in needed)
-        if is_retyped or old.on_read or config.metadata_partitions:
-            raise NewTableNeededError("the table's stored files rest on its present columns")
-        return ReconciledSchema(new)
+        for name in (*config.protected_columns, IS_DELETED):  # which are read in the old files
+            if type_at(old.arrow, name) != type_at(new.arrow, name):
+                raise NewTableNeededError(f'the column "{name}" has another type in the new table')
+        if not (old.on_read or config.metadata_partitions):
+            return ReconciledSchema(new)
+        if (old.arrow, old.attributes, old.comment) != (new.arrow, new.attributes, new.comment):
+            raise NewTableNeededError("the table's column ids or indexes rest on its columns")
+        return ReconciledSchema(old)
 
 
 def _settings(config: TableConfig) -> object:

@@ -69,6 +69,7 @@ _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged
     exp.Update: run_dml,
     exp.Delete: run_dml,
     exp.Merge: run_dml,
+    grammar.DropPartition: run_dml,
     exp.TruncateTable: run_truncate,
     grammar.Create: run_create_table,
     grammar.Alter: run_alter_table,

@@ -102,7 +102,7 @@ def is_query(tree: exp.Expr) -> bool:
 
 
 def is_default(value: exp.Expr) -> bool:
-    """Whether a value is the word DEFAULT. That means null, as no column has another default."""
+    """Whether a value is the word DEFAULT."""
     if isinstance(value, exp.Column):
         is_keyword = not value.table and not value.this.args.get("quoted")
     else:

@@ -107,3 +107,11 @@ def test_what_dbt_sends_for_a_table_model(sql, name):
     assert sql.rows(f"SHOW TABLES FROM {name}") == [(f"{name}.model",)]
     assert sql.rows(f"FROM {table()}") == [(2,)]
     assert sql.table(f"DESCRIBE {table()}")["comment"].to_pylist() == ["it's n"]
+
+
+def test_a_table_with_indexes_is_swapped_only_for_other_columns(sql, wire, name):
+    replace = f"CREATE OR REPLACE TABLE {name} WITH (hoodie.metadata.enable = true) AS SELECT"
+    for value, num_dropped in ((1, 0), (2, 0), ("'3'", 1)):
+        sql.update(f"{replace} {value} AS n")
+        assert len(wire.act("list_trash", table=name)["entries"]) == num_dropped
+    assert sql.rows(f"FROM {name} WHERE n = '3'") == [("3",)]

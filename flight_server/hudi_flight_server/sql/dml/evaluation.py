@@ -228,6 +228,8 @@ class RowActionQuery:
             }
         if clause.action in _ACTIONS_WITH_VALUES:
             row |= self._build_fields((), values, keeps=clause.action is RowAction.UPDATE)
+        if clause.action is RowAction.INSERT:
+            row |= self._target.defaults_beside(row)
         return row
 
     def _build_fields(
@@ -344,7 +346,7 @@ def bind_set_item(
         if columns.find(parts[0]) is None or columns.find(parts[1]) is not None:
             parts = parts[1:]
     path = target.resolve_path(parts, may_be_new=may_add)
-    return SetItem(path, exp.null() if is_default(value) else value)
+    return SetItem(path, target.default(path) if is_default(value) else value)
 
 
 def stored_column(name: str, alias: str) -> exp.Expr:

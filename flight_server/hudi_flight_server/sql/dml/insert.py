@@ -45,7 +45,7 @@ from hudi_flight_server.sql.syntax import (
 from hudi_flight_server.sql.tables import StatementTables
 
 _ROWS, _TUPLE = "hudi#rows", "hudi#tuple"
-_CLAUSES = ("this", "expression", "overwrite", "by_name", "partition", "with_")
+_CLAUSES = ("this", "expression", "overwrite", "by_name", "partition", "default", "with_")
 
 
 class InsertStatement:
@@ -54,7 +54,7 @@ class InsertStatement:
     def __init__(self, execution: Execution, tree: exp.Insert, parameters: pa.Table) -> None:
         allow_only(tree, "INSERT", *_CLAUSES, "alternative", "conflict")
         self._has_conflict_clause = check_conflict_clause(tree)
-        if not isinstance(tree.expression, exp.Query | exp.Values):
+        if isinstance(tree.expression, exp.Query | exp.Values) == bool(tree.args.get("default")):
             raise InvalidRequestError("syntax error: INSERT needs VALUES or a query")
         if parameters.num_rows > 1 and any(i.find(exp.Placeholder) for i in _partition_items(tree)):
             raise UnsupportedError(
@@ -117,6 +117,11 @@ class _InsertQuery:
         self._tree = tree
         self._runs = runs
         self._constants = self._partition_values()
+        if tree.args.get("default"):
+            listed = tree.this.expressions if isinstance(tree.this, exp.Schema) else None
+            width = len(listed or set(target.schema.names) - self._constants.keys())
+            row = exp.Tuple(expressions=[exp.var("DEFAULT") for _ in range(width)])
+            tree.set("expression", exp.Values(expressions=[row]))
         self.given: list[str] = []
         """The columns that the statement has values for, once the query is built."""
 
@@ -161,6 +166,7 @@ class _InsertQuery:
             name: cast_for_column(column(place), value_type.type, schema, value_type.path)
             for name, place, value_type in zip(names, places, value_types, strict=True)
         }
+        values |= self._target.defaults_beside(self.given)
         rows = exp.Subquery(this=query, alias=table_alias(_ROWS, places))
         return select(
             [aliased(one, name) for name, one in (values | self._constants).items()], rows
@@ -206,7 +212,10 @@ class _InsertQuery:
         for row in values.expressions:
             if len(row.expressions) != width:
                 raise InvalidRequestError("the rows of VALUES must all have the same length")
-            cells = [exp.null() if is_default(cell) else cell for cell in row.expressions]
+            cells = [
+                self._target.default((name,)) if is_default(cell) else cell
+                for cell, name in zip(row.expressions, names, strict=True)
+            ]
             row.set("expressions", list(map(self._cast_cell, cells, names)))
         return all(map(self._is_flat, names))
 

@@ -1,4 +1,4 @@
-"""Running an INSERT, UPDATE, DELETE, MERGE or TRUNCATE as one commit.
+"""Running an INSERT, UPDATE, DELETE, MERGE, TRUNCATE or DROP PARTITION as one commit.
 
 A statement that reads its own table is evaluated in a transaction, on a snapshot, while other
 writes go on. If one of them commits first, the statement is evaluated again, so the result is
@@ -19,17 +19,21 @@ from hudi_flight_engine.spi import (
     TransactionConflictError,
     TransactionRetries,
 )
+from hudi_flight_server.sql.dml.drop_partition import DropPartitionStatement
 from hudi_flight_server.sql.dml.insert import InsertStatement
 from hudi_flight_server.sql.dml.merge import MergeStatement
 from hudi_flight_server.sql.dml.target import TargetTable, TypesNeededError, resolve_target
 from hudi_flight_server.sql.dml.update_delete import DeleteStatement, UpdateStatement
 from hudi_flight_server.sql.execution import Execution, RowsChanged
+from hudi_flight_server.sql.grammar import DropPartition
 from hudi_flight_server.sql.query import max_duckdb_bytes
 from hudi_flight_server.sql.syntax import allow_only
 from hudi_flight_server.sql.tables import StatementTables
 
-DmlTree = exp.Insert | exp.Update | exp.Delete | exp.Merge
-DmlStatement = InsertStatement | UpdateStatement | DeleteStatement | MergeStatement
+DmlTree = exp.Insert | exp.Update | exp.Delete | exp.Merge | DropPartition
+DmlStatement = (
+    InsertStatement | UpdateStatement | DeleteStatement | MergeStatement | DropPartitionStatement
+)
 
 
 def run_dml(execution: Execution, tree: DmlTree, parameters: pa.Table) -> RowsChanged:
@@ -104,6 +108,8 @@ def _bind(execution: Execution, tree: DmlTree, parameters: pa.Table) -> DmlState
             return DeleteStatement(execution, tree, parameters)
         case exp.Merge():
             return MergeStatement(execution, tree, parameters)
+        case DropPartition():
+            return DropPartitionStatement(execution, tree, parameters)
 
 
 def _run_blind_insert(execution: Execution, statement: InsertStatement) -> RowsChanged:

@@ -1,9 +1,9 @@
 """The table that a statement changes, and how values become those of its columns."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import pyarrow as pa
@@ -15,13 +15,20 @@ from hudi_flight_engine.spi import (
     LabelIndex,
     SchemaNode,
     TableSchema,
+    evaluate_default,
     find_untyped,
     reconcile_columns,
 )
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.resolver import is_cte_reference
-from hudi_flight_server.sql.syntax import ASSIGNED_TO, SERVER_ADDED, allow_only, to_sql_type
+from hudi_flight_server.sql.syntax import (
+    ASSIGNED_TO,
+    SERVER_ADDED,
+    allow_only,
+    to_literal,
+    to_sql_type,
+)
 from hudi_flight_server.sql.tables import TableRead, to_table_name
 
 FieldPath = tuple[str, ...]
@@ -55,7 +62,24 @@ class TargetTable:
         self.config = self._snapshot.config
         self.schema = self._snapshot.schema.arrow
         self.adds_columns = self.config.schema_strategy == "merge"
+        self._now = execution.tables.session.runtime.clock()
         self._names: dict[FieldPath, NameMatcher] = {}
+
+    def default(self, path: FieldPath) -> exp.Expr:
+        """Return what DEFAULT stands for in a column or a field. That is null if it has none."""
+        value = self._defaults.get(path)
+        return exp.null() if value is None else value.copy()
+
+    def defaults_beside(self, given: Container[str]) -> dict[str, exp.Expr]:
+        """Return the defaults of the columns that a new row is not given."""
+        return {name: self.default((name,)) for (name,) in self._defaults if name not in given}
+
+    @cached_property
+    def _defaults(self) -> dict[FieldPath, exp.Expr]:
+        return {
+            (name,): to_literal(evaluate_default(self.schema.field(name), sql, self._now))
+            for name, sql in self._snapshot.schema.defaults.items()
+        }
 
     def names_in(self, parent: FieldPath = ()) -> "NameMatcher":
         """Return the names of the columns, or of a struct's fields. Any other type has none."""
