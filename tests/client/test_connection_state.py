@@ -16,6 +16,7 @@ def test_a_connection_keeps_its_schema_and_temporary_tables(connect, db, warehou
         assert values(own, f"FROM {name}") == [1]
         own.sql(f"CREATE TEMP TABLE {name} AS SELECT n + 1 AS n FROM {name}")
         assert values(own, f"FROM {name}") == [2]
+        assert own.sql(f"FROM {name} WHERE n = ?", [2]).read_all().num_rows == 1
         assert own.table_names() == db.table_names()
         assert values(db, "SELECT current_schema()") == ["default"]
         with pytest.raises(NotFoundError):

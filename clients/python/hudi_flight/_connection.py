@@ -6,7 +6,8 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Self
 
 import pyarrow as pa
@@ -15,7 +16,13 @@ from hudi_flight._arguments import Names, to_id, to_names
 from hudi_flight._data import Data, convert_data
 from hudi_flight._display import html_table
 from hudi_flight._results import ResultList, TableSummary, TrashEntry
-from hudi_flight._sql import Parameters, SqlResult, convert_parameters
+from hudi_flight._sql import (
+    Parameters,
+    SqlResult,
+    convert_parameters,
+    fetch_result,
+    no_rows_changed,
+)
 from hudi_flight._table import Table
 from hudi_flight._transport import Pem, ServerAddress, Transport, WarehouseAddress
 from hudi_flight.errors import (
@@ -24,6 +31,11 @@ from hudi_flight.errors import (
     InvalidRequestError,
 )
 from hudi_flight.protocol import requests
+from hudi_flight.protocol.connections import (
+    NO_TRANSACTION,
+    TransactionVerb,
+    parse_transaction_statement,
+)
 from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight.protocol.requests import needs_request_id
 from hudi_flight.retries import RetryPolicy
@@ -119,8 +131,31 @@ class Connection:
         self.close()
 
     def close(self) -> None:
-        """Cancel the reads that are still open, and stop the embedded server if there is one."""
+        """Roll back open transactions, drop temporary tables, cancel open reads, and disconnect."""
         self._transport.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        """Run a `with` block as one transaction, which commits at its end or rolls back on errors.
+
+        The statements, reads and writes that this thread or task makes through the connection
+        take part. Another thread does only if it uses the connection that the block is given.
+        The commit raises `ConflictError` if it would lose an update; then run the block again.
+        """
+        transport = self._transport
+        id = transport.begin_transaction()
+        transport.state.begun_by_block.set(id)
+        try:
+            yield Connection(transport.for_transaction(id))
+            transport.end_transaction(id, commit=True)
+        except BaseException:
+            transport.abandon_transaction(id)
+            raise
+
+    @property
+    def in_transaction(self) -> bool:
+        """Whether a call from this thread would take part in a transaction."""
+        return self._transport.is_in_transaction
 
     def table_names(self) -> list[str]:
         """Return the name of every table, sorted."""
@@ -149,10 +184,12 @@ class Connection:
         this returns, and its result is the `count` of rows that it changed. Such a write gets a
         new `request_id` unless you give one, so it takes effect once even if it is retried.
         """
+        if verb := parse_transaction_statement(text):
+            return self._run_transaction_statement(verb)
         if needs_request_id(text):
             request_id = to_id(request_id)
         endpoints = self._transport.run_sql(text, request_id, convert_parameters(parameters))
-        return SqlResult(self._transport, endpoints)
+        return fetch_result(self._transport, endpoints)
 
     def create_table(
         self,
@@ -251,6 +288,22 @@ class Connection:
         request = requests.EmptyTrashRequest(table=name, id=id, all=name is None and id is None)
         reply = self._transport.run_action("empty_trash", request, repeatable=False)
         return ResultList(map(TrashEntry._from_json, reply["entries"]))
+
+    def _run_transaction_statement(self, verb: TransactionVerb) -> SqlResult:
+        """Run it by actions, which can be retried, and which tell the id for other calls."""
+        transport = self._transport
+        if verb == "BEGIN":
+            transport.state.begun_by_sql = transport.begin_transaction()
+        elif (id := transport.transaction_id) is None:
+            return no_rows_changed(NO_TRANSACTION)
+        elif id == transport.state.begun_by_sql:
+            transport.end_transaction(id, commit=verb == "COMMIT")
+        else:
+            raise InvalidRequestError(
+                f"{verb} cannot end the transaction of a `with` block; leave the block to commit, "
+                "or raise an error to roll back"
+            )
+        return no_rows_changed()
 
     def _create(
         self, name: str, data: Data | pa.Schema, settings: requests.TableSettings, request_id: str

@@ -47,11 +47,15 @@ class Scan(FrameSource):
     Nothing is sent until it is used. The first use pins a snapshot, and every later use sees the
     same rows, in no set order. Get them with one of the `to_*` methods, or pass the scan to any
     library that takes an Arrow stream.
+
+    It reads in the transaction that it was made in, if that is still open at its first use, and
+    otherwise in the one that is open then.
     """
 
     def __init__(self, transport: Transport, request: ReadRequest) -> None:
         self._transport = transport
         self._request = request
+        self._made_in = transport.transaction_id
         self._endpoints: ReadEndpoints | None = None
         self._pin_lock = Lock()
 
@@ -176,12 +180,12 @@ class Scan(FrameSource):
         """Plan the read on first use. Its tickets name the snapshot from then on."""
         with self._pin_lock:
             if self._endpoints is None:
-                self._endpoints = self._transport.plan_read(self._request)
+                self._endpoints = self._transport.plan_read(self._request_to_pin())
             return self._endpoints
 
     def _pin_and_look_up(self) -> pa.Table | None:
         """Plan a filtered read on first use. If it is a look-up, its rows come with the plan."""
-        request = self._request
+        request = self._request_to_pin()
         with self._pin_lock:
             if self._endpoints is not None or not request.filter or request.query != "snapshot":
                 return None
@@ -189,6 +193,11 @@ class Scan(FrameSource):
             tickets = [replace(request, part=part).encode() for part in plan.parts]
             self._endpoints = ReadEndpoints(rows.schema, tickets)
             return rows if plan.has_rows else None
+
+    def _request_to_pin(self) -> ReadRequest:
+        is_open = self._made_in in self._transport.state.open_transactions
+        id = self._made_in if is_open else self._transport.transaction_id
+        return replace(self._request, transaction=id) if id else self._request
 
     def _for_pushdown(self) -> PinnedScan:
         schema, tickets = self._pin()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
 
 from hudi_flight._data import ArrowStream, LazyFrame, convert_data
-from hudi_flight._download import stream_batches
+from hudi_flight._download import BatchGenerator, stream_batches
 from hudi_flight._frames import FrameSource
 from hudi_flight._transport import ReadEndpoints, Transport
 from hudi_flight.errors import InvalidRequestError, TransportError
-from hudi_flight.protocol.requests import BY_NAME
+from hudi_flight.protocol.requests import BY_NAME, IS_COUNT, WARNINGS
 
 Parameters = Sequence[Any] | Mapping[str, Any] | ArrowStream | LazyFrame
 """The values of a statement's parameters: one row of them, or many."""
@@ -65,8 +67,8 @@ class SqlResult(pa.ipc.RecordBatchStreamReader, FrameSource):
     """
 
     # pyarrow makes a reader of Python batches only in its own class. A subclass must read a file.
-    def __init__(self, transport: Transport, endpoints: ReadEndpoints) -> None:
-        self._file = _IpcFile(_encode_result(transport, endpoints))
+    def __init__(self, schema: pa.Schema, batches: BatchGenerator) -> None:
+        self._file = _IpcFile(_encode_result(schema, batches))
         super().__init__(pa.PythonFile(self._file, mode="r"))  # type: ignore[arg-type]
 
     def to_arrow(self) -> pa.Table:
@@ -78,14 +80,25 @@ class SqlResult(pa.ipc.RecordBatchStreamReader, FrameSource):
         self._file.close()
 
 
-def _encode_result(
-    transport: Transport, endpoints: ReadEndpoints
-) -> Generator[pa.Buffer, None, None]:
+def fetch_result(transport: Transport, endpoints: ReadEndpoints) -> SqlResult:
+    # One ticket after another, since a query's rows may have an order.
+    batches = (batch for one in endpoints.tickets for batch in stream_batches(transport, [one]))
+    return SqlResult(endpoints.schema, batches)
+
+
+def no_rows_changed(*warnings: str) -> SqlResult:
+    """Return the result of a statement that the client has carried out by itself."""
+    metadata = {IS_COUNT: b"true"} | ({WARNINGS: json.dumps(warnings).encode()} if warnings else {})
+    rows = pa.table({"count": [0]}).replace_schema_metadata(metadata)
+    return SqlResult(rows.schema, (batch for batch in rows.to_batches()))
+
+
+def _encode_result(schema: pa.Schema, batches: BatchGenerator) -> Generator[pa.Buffer, None, None]:
     """Yield a result as the messages of an IPC stream."""
-    yield endpoints.schema.serialize()
-    for ticket in endpoints.tickets:  # one after another, since a query's rows may have an order
-        for batch in stream_batches(transport, [ticket]):
-            if not batch.schema.equals(endpoints.schema):
+    yield schema.serialize()
+    with closing(batches):
+        for batch in batches:
+            if not batch.schema.equals(schema):
                 raise TransportError("the rows came with other columns than the query announced")
             yield _encode_batch(batch)
 

@@ -48,7 +48,7 @@ from hudi_flight._scan import ChangeFollower, Scan
 from hudi_flight._stream import Stream
 from hudi_flight._transaction import Transaction
 from hudi_flight._transport import Transport
-from hudi_flight.errors import HudiFlightError
+from hudi_flight.errors import HudiFlightError, InvalidRequestError
 from hudi_flight.protocol import requests
 from hudi_flight.protocol.requests import Compression, Operation, Query
 
@@ -170,6 +170,7 @@ class Table:
             filter=to_filter(filter),
             as_of=to_time(as_of),
             keep_missing=keep_missing,
+            transaction=self._transport.transaction_id,
             meta_fields=meta_fields,
         )
         return self._transport.read(request)
@@ -427,6 +428,11 @@ class Table:
 
         The other arguments are those of `upsert`, and apply to each commit.
         """
+        if self._transport.transaction_id:
+            raise InvalidRequestError(
+                "a stream makes commits of its own, so it cannot be part of a transaction; "
+                "use upsert or append"
+            )
         description = self.describe()
         request = requests.PutRequest(
             table=self.name,

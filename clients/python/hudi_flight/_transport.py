@@ -6,6 +6,7 @@ carries each attempt: over Arrow Flight, or to a server in this process.
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import re
@@ -30,7 +31,11 @@ from hudi_flight.errors import (
 )
 from hudi_flight.protocol.channel import Channel, ReadCall, ReadEndpoints, StreamCall, forked_error
 from hudi_flight.protocol.codec import JsonMessage
-from hudi_flight.protocol.connections import ConnectionRequest
+from hudi_flight.protocol.connections import (
+    TRANSACTION_HEADER,
+    ConnectionRequest,
+    EndTransactionRequest,
+)
 from hudi_flight.protocol.requests import (
     PutRequest,
     ReadRequest,
@@ -144,19 +149,20 @@ class Transport:
         self.stream_retries = replace(retries, timeout=None)
         """For downloads and streams, which may last. Their timeout applies to each wait."""
         self.state = ConnectionState()
+        self._own_transaction: str | None = None
         self._own_channel = channel
         self._process_id = os.getpid()
 
     def close(self) -> None:
         """Cancel the open reads and disconnect, unless the connection is a parent process's."""
-        if self.is_forked:
+        if self.is_forked or self._own_transaction:
             return
         try:
-            if cookie := self.state.cookie:
+            for id in self.state.open_transactions.copy():
+                self.abandon_transaction(id)
+            if self.state.cookie:
+                self._clean_up("close_connection", ConnectionRequest())
                 self.state.cookie = {}
-                with suppress(HudiFlightError):  # what is left expires
-                    channel, request = self._channel.with_headers(cookie), ConnectionRequest()
-                    channel.run_action("close_connection", request.encode(), _CLOSING_SECONDS)
         finally:
             self._channel.close()
 
@@ -169,6 +175,46 @@ class Transport:
         if self.is_forked:
             raise forked_error()
 
+    @property
+    def transaction_id(self) -> str | None:
+        """The transaction that a call from this thread takes part in."""
+        if self._own_transaction is None:
+            return self.state.transaction_id
+        if self._own_transaction not in self.state.open_transactions:  # a write would be lost
+            raise InvalidRequestError("the transaction has ended; use the connection that began it")
+        return self._own_transaction
+
+    @property
+    def is_in_transaction(self) -> bool:
+        return (self._own_transaction or self.state.transaction_id) in self.state.open_transactions
+
+    def for_transaction(self, id: str) -> Transport:
+        """Return a view whose calls take part in this transaction, from any thread."""
+        view = copy.copy(self)
+        view._own_transaction = id
+        return view
+
+    def begin_transaction(self) -> str:
+        if self.transaction_id is not None:
+            raise InvalidRequestError("a transaction is open already; transactions do not nest")
+        id: str = self.run_action("begin_transaction", ConnectionRequest())["transaction"]
+        self.state.open_transactions.add(id)
+        return id
+
+    def end_transaction(self, id: str, *, commit: bool) -> None:
+        """Commit or roll back. After a failure, the transaction stays open."""
+        action = "commit_transaction" if commit else "rollback_transaction"
+        attempt = partial(
+            self._channel.run_action, action, EndTransactionRequest(transaction=id).encode()
+        )
+        replace(self.retries, never_retry=(ConflictError,)).run(attempt)
+        self.state.open_transactions.discard(id)
+
+    def abandon_transaction(self, id: str) -> None:
+        """Roll back if that is quickly done. Either way, we never commit it."""
+        self.state.open_transactions.discard(id)
+        self._clean_up("rollback_transaction", EndTransactionRequest(transaction=id))
+
     def list_tables(self) -> list[str]:
         return self.retries.run(self._channel.list_tables)
 
@@ -176,7 +222,7 @@ class Transport:
         self, action: str, request: JsonMessage, *, repeatable: bool = True
     ) -> dict[str, Any]:
         """Run an action that has one result. If it is not `repeatable`, it is never retried."""
-        attempt = partial(self._channel.run_action, action, request.encode())
+        attempt = partial(self._join().run_action, action, request.encode())
         with _errors_tagged_with(_find_request_id(request)):
             return self._choose_retries(request).run(attempt, repeatable=repeatable)
 
@@ -203,11 +249,11 @@ class Transport:
         """
         repeatable = request_id is not None or is_read_only(text)
         self.state.note_statement(text)
-        channel = self._channel.with_headers(self.state.cookie)
+        channel = self._join().with_headers(self.state.cookie)
         text = text if request_id is None else with_request_id(text, request_id)
         attempt = partial(channel.run_sql, text, parameters)
         with _errors_tagged_with(request_id):
-            return self.retries.run(attempt, repeatable=repeatable)
+            return self._choose_retries().run(attempt, repeatable=repeatable)
 
     @contextmanager
     def open_read(self, ticket: bytes) -> Iterator[ReadCall]:
@@ -239,7 +285,7 @@ class Transport:
 
     def write(self, request: PutRequest, rows: Rows) -> dict[str, Any]:
         """Upload rows and return the result. A reader cannot be rewound, so it is never retried."""
-        channel, command = self._channel, request.encode()
+        channel, command = self._join(), request.encode()
         total = rows.num_rows if isinstance(rows, pa.Table) else 0
 
         def attempt(timeout: float | None) -> dict[str, Any]:
@@ -262,9 +308,23 @@ class Transport:
         self.check_not_forked()
         return self._own_channel
 
-    def _choose_retries(self, request: JsonMessage) -> RetryPolicy:
-        # Sequences never go back, so an `advance` that met a conflict would meet it again.
-        if isinstance(request, RowChangeRequest) and request.advance:
+    def _join(self) -> Channel:
+        """Return the channel for a call that takes part in the transaction, if there is one.
+
+        A read names its transaction in its request instead, so that its tickets do too.
+        """
+        id = self.transaction_id
+        return self._channel.with_headers({TRANSACTION_HEADER: id}) if id else self._channel
+
+    def _clean_up(self, action: str, request: JsonMessage) -> None:
+        """Make one short attempt to end what would otherwise expire."""
+        with suppress(HudiFlightError):
+            channel = self._channel.with_headers(self.state.cookie)
+            channel.run_action(action, request.encode(), _CLOSING_SECONDS)
+
+    def _choose_retries(self, request: JsonMessage | None = None) -> RetryPolicy:
+        # Neither a transaction's snapshot nor a sequence goes back, so a conflict would stay.
+        if self.transaction_id or (isinstance(request, RowChangeRequest) and request.advance):
             return replace(self.retries, never_retry=(ConflictError,))
         return self.retries
 

@@ -9,6 +9,7 @@ To add an action:
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from functools import partial
@@ -19,7 +20,7 @@ import pyarrow.compute as pc
 
 from hudi_flight.protocol import requests
 from hudi_flight.protocol.codec import JsonMessage
-from hudi_flight.protocol.connections import ConnectionRequest
+from hudi_flight.protocol.connections import ConnectionRequest, EndTransactionRequest
 from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight_engine import Description, Table, TableSize, Verification
 from hudi_flight_engine.errors import (
@@ -445,11 +446,33 @@ def _abort(session: Session, request: requests.AbortRequest) -> ActionResult:
     return {"transaction": request.transaction}
 
 
-# The connection
+# Transactions, which other calls join by a header, and the connection
+
+
+@_action("begin_transaction", ConnectionRequest, None, "Open a transaction over any tables")
+def _begin_transaction(session: Session, request: ConnectionRequest) -> ActionResult:
+    return {"transaction": session.begin_transaction()}
+
+
+@_action("commit_transaction", EndTransactionRequest, None, "Publish a transaction's writes")
+def _commit_transaction(session: Session, request: EndTransactionRequest) -> ActionResult:
+    session.connection.allows_temporary_tables = True  # its statements may have written some
+    session.commit_transaction(request.transaction)
+    return {"transaction": request.transaction}
+
+
+@_action("rollback_transaction", EndTransactionRequest, None, "Discard a transaction's writes")
+def _rollback_transaction(session: Session, request: EndTransactionRequest) -> ActionResult:
+    session.connection.allows_temporary_tables = True
+    session.rollback_transaction(request.transaction)
+    return {"transaction": request.transaction}
 
 
 @_action("close_connection", ConnectionRequest, None, "Drop what the connection has left open")
 def _close_connection(session: Session, request: ConnectionRequest) -> ActionResult:
+    if id := session.connection.state.transaction_id:
+        with suppress(HudiError):  # it has been committed, or else it expires
+            _rollback_transaction(session, EndTransactionRequest(transaction=id))
     session.connection.close()
     return {}
 

@@ -207,7 +207,10 @@ class Catalog:
                     "use INSERT OVERWRITE, or repeat the settings that SHOW CREATE TABLE gives"
                 )
             location = self._find_in_warehouse(name)
-            return self._warehouse.swap(self.trash.new_drop(name), write, read)
+            result = self._warehouse.swap(drop := self.trash.new_drop(name), write, read)
+        if is_temporary(name):
+            self.trash.delete(id_in(drop.target))
+        return result
 
     def open_swapped_out(self, name: str) -> Table | None:
         """Open the table that had this name until a swap a moment ago, if it is in the trash."""

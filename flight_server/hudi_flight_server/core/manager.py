@@ -83,7 +83,10 @@ class SessionManager:
         self._admit(context, request_size)
         for observer in self._observers:
             observer.began(context)
-        return Session(context, principal, self._catalog, self._watchdog, self._stopping)
+        session = Session(context, principal, self._catalog, self._watchdog, self._stopping)
+        if id := context.client.transaction_id:
+            session.join_transaction(id)
+        return session
 
     def end_request(self, context: RequestContext) -> None:
         """Free the request's place among those running, and tell the observers its outcome."""

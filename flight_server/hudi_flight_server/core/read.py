@@ -54,6 +54,8 @@ def prepare_scan(session: Session, request: ReadRequest) -> Scan:
     check_expressions(request, session.settings)
     if request.keys:
         check_keys(request.keys, session.settings)
+    if request.transaction is not None:
+        session.join_transaction(request.transaction)
     try:
         plan = partial(scan_table, request=request)
         scan = read_despite_swap(session, request.table, plan, is_pinned=bool(request.part))
@@ -134,7 +136,8 @@ def split_read(session: Session, request: ReadRequest) -> tuple[pa.Schema, list[
         return Follower(session, request).schema, [request]
     scan = prepare_scan(session, request)
     parts = _split_scan(session, scan)
-    return scan.schema, [replace(request, part=part, plan=False) for part in parts]
+    ticket = replace(request, plan=False, transaction=session.transaction_id)
+    return scan.schema, [replace(ticket, part=part) for part in parts]
 
 
 def _split_scan(session: Session, scan: Scan) -> list[str]:

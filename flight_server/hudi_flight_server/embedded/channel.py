@@ -70,7 +70,7 @@ class EmbeddedChannel:
         self._is_closed = False
         self._sql_runner: SqlRunner | None = None
         self._sql_lock = threading.Lock()
-        self._client = Client()
+        self._headers: dict[str, list[str]] = {}
         self._owner = self
         """For a view from `with_headers`, the channel that has the server."""
         _open_channels.add(self)
@@ -91,7 +91,7 @@ class EmbeddedChannel:
 
     def with_headers(self, headers: Mapping[str, str]) -> EmbeddedChannel:
         view = copy.copy(self)
-        view._client = Client.from_headers({name: [value] for name, value in headers.items()})
+        view._headers = self._headers | {name: [value] for name, value in headers.items()}
         return view
 
     def list_tables(self, timeout: float | None) -> list[str]:
@@ -276,7 +276,7 @@ class EmbeddedChannel:
             call.serve(self._manager, len(request), operation)
             del self._open_calls[call]
 
-        call.client = self._client
+        call.client = Client.from_headers(self._headers)
         self._open_calls[call] = is_read  # first, so that `close` either finds it or is seen here
         try:
             if not self._owner._is_closed:

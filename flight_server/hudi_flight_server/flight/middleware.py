@@ -19,6 +19,7 @@ from hudi_flight_server.core.session import RequestContext, Session
 
 MIDDLEWARE_KEY = "calls"
 _ERROR_TRAILER = "x-hudi-flight-error"
+_KEEPS_COOKIES_HEADER = "hudi-keeps-cookies"
 
 _Item = TypeVar("_Item")
 
@@ -36,7 +37,7 @@ class FlightCall(RequestContext, flight.ServerMiddleware):
             for value in headers.get("authorization", ())
             if not value.startswith(f"{AUTHORIZATION_SCHEME} ")
         ]
-        self._response_headers = {"x-request-id": self.id}
+        self._response_headers: dict[str, Any] = {"x-request-id": self.id}
         self._grpc: flight.ServerCallContext | None = None
         self._has_ended = False
 
@@ -72,15 +73,16 @@ class FlightCall(RequestContext, flight.ServerMiddleware):
         if self.client.connection_id is None:
             self._response_headers["set-cookie"] = f"{CONNECTION_COOKIE}={uuid.uuid4().hex}"
 
-    def offer_id_to_adbc(self, grpc: flight.ServerCallContext) -> None:
+    def offer_id_to_adbc(self) -> None:
         """Give an id to ADBC, which by default keeps no cookie, in the one header that it keeps.
 
         The values that it gets replace its own, so its credentials go back to it. They come last,
         where a server that knows nothing of ids looks for them.
         """
-        if self.client.driver == "adbc" and self.client.connection_id is None:
-            for value in f"{AUTHORIZATION_SCHEME} {uuid.uuid4().hex}", *self._authorization[-1:]:
-                grpc.add_header("authorization", value)
+        client, keeps_cookies = self.client, _KEEPS_COOKIES_HEADER in self.headers
+        if client.driver == "adbc" and client.connection_id is None and not keeps_cookies:
+            id = f"{AUTHORIZATION_SCHEME} {uuid.uuid4().hex}"
+            self._response_headers["authorization"] = [id, *self._authorization[-1:]]
 
     def authenticate_early(self, kind: str) -> None:
         """Refuse an unknown user before any handler runs, and so with no trailer."""
@@ -130,6 +132,8 @@ class FlightCallFactory(flight.ServerMiddlewareFactory):
             call.offer_id_as_cookie()
         if info.method == flight.FlightMethod.HANDSHAKE:
             call.log_in()
+        elif info.method == flight.FlightMethod.GET_FLIGHT_INFO:
+            call.offer_id_to_adbc()  # it begins with one, and sees the headers of streams too late
         elif info.method == flight.FlightMethod.GET_SCHEMA:
             call.authenticate_early("schema")  # its handler cannot give UNAUTHENTICATED
         return call

@@ -74,9 +74,6 @@ class FlightService(flight.FlightServerBase):
         is_sql = wire.is_flight_sql(raw)
         with call.serving(context, "sql" if is_sql else "read", len(raw)) as session:
             if is_sql:
-                # ADBC asks for this as it connects. It would see the headers of most calls late.
-                if wire.is_flight_sql(raw, "CommandGetSqlInfo"):
-                    call.offer_id_to_adbc(context)
                 schema, batches = self._sql().do_get(session, raw)
                 return flight.GeneratorStream(schema, call.stream(session, batches))
             request = wire.decode_ticket(raw)

@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from hudi_flight_server.core.session import Session
+
 _TEXT, _FLAG, _LONG, _INT, _WORDS, _MAP = range(6)
 """The kinds of value, as positions in the union below."""
 _UNION_MEMBERS: list["pa.Field[Any]"] = [
@@ -62,12 +64,12 @@ _INFO: dict[int, tuple[int, object]] = {
     5: (_FLAG, False),  # Substrait
     6: (_TEXT, None),  # its lowest version
     7: (_TEXT, None),  # its highest version
-    8: (_INT, 0),  # transactions: none
+    8: (_INT, 1),  # transactions, with no savepoints
     9: (_FLAG, True),  # cancelling
     10: (_FLAG, True),  # bulk ingest
-    11: (_FLAG, False),  # bulk ingest in transactions
+    11: (_FLAG, True),  # bulk ingest in transactions
     100: (_INT, 0),  # handles never expire
-    101: (_INT, 0),  # nor would transactions
+    101: (_INT, 0),  # when a transaction does, which is a setting
     500: (_FLAG, False),  # CREATE CATALOG
     501: (_FLAG, True),  # CREATE SCHEMA
     502: (_FLAG, True),  # CREATE TABLE
@@ -111,9 +113,9 @@ _INFO: dict[int, tuple[int, object]] = {
     540: (_INT, 0b11),  # UNION and UNION ALL
     **dict.fromkeys(range(541, 562), (_LONG, 0)),  # no stated limit on any length or count
     556: (_FLAG, True),  # a row's size includes its blobs
-    562: (_LONG, 0),  # default isolation: none; JDBC takes only 64 bits
-    563: (_FLAG, False),  # transactions
-    564: (_INT, 0b1),  # isolation levels: none
+    562: (_LONG, 3),  # default isolation: repeatable read; JDBC takes only 64 bits
+    563: (_FLAG, True),  # transactions
+    564: (_INT, 0b1000),  # isolation levels: that one
     565: (_FLAG, False),  # DDL commits a transaction
     566: (_FLAG, False),  # DDL is ignored in a transaction
     567: (_INT, 0b10),  # result sets go forward only
@@ -127,14 +129,20 @@ _INFO: dict[int, tuple[int, object]] = {
     575: (_FLAG, False),  # locators update a copy
     576: (_FLAG, False),  # functions through the call escape
 }
+_NO_TRANSACTIONS = {562: (_LONG, 0), 563: (_FLAG, False), 564: (_INT, 0b1)}
+"""For JDBC, whose `rollback` sends nothing. A tool that relied on it would undo nothing."""
 
 
-def list_sql_info(ids: Sequence[int]) -> pa.Table:
+def list_sql_info(session: Session, ids: Sequence[int]) -> pa.Table:
     """Return the SQL info with these ids, or all of it for none. Unknown ids are skipped."""
+    timeout = min(round(1000 * session.settings.transaction_timeout), 2**31 - 1)
+    info = _INFO | {101: (_INT, timeout)}
+    if session.connection.client.driver == "jdbc":
+        info |= _NO_TRANSACTIONS
     known = [id for id in dict.fromkeys(ids or _INFO) if id in _INFO]
     values: list[list[Any]] = [[] for _ in _UNION_MEMBERS]
     kinds, offsets = [], []
-    for kind, value in (_INFO[id] for id in known):
+    for kind, value in (info[id] for id in known):
         kinds.append(kind)
         offsets.append(len(values[kind]))
         values[kind].append(value)

@@ -17,7 +17,7 @@ _PACKAGE = "arrow.flight.protocol.sql"
 _Field = descriptor_pb2.FieldDescriptorProto
 _TABLE = {"catalog": (1, "string"), "db_schema": (2, "string"), "table": (3, "string")}
 _SCHEMAS = {"catalog": (1, "string"), "db_schema_filter_pattern": (2, "string")}
-_STATEMENT = {"query": (1, "string"), "transaction_id": (2, "bytes")}
+_STATEMENT = {"query": (1, "string"), "transaction_id": (2, "string")}
 _HANDLE = {"handle": (1, "bytes")}
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "CommandGetSqlInfo": {"info": (1, "repeated uint32")},
@@ -48,7 +48,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "schema": (3, "string"),
         "catalog": (4, "string"),
         "temporary": (5, "bool"),
-        "transaction_id": (6, "bytes"),
+        "transaction_id": (6, "string"),
         "options": (1000, "repeated Option"),
     },
     "DoPutUpdateResult": {"record_count": (1, "int64")},
@@ -60,6 +60,9 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "parameter_schema": (3, "bytes"),
         "is_update": (4, "bool"),
     },
+    "ActionBeginTransactionRequest": {},
+    "ActionBeginTransactionResult": {"transaction_id": (1, "string")},
+    "ActionEndTransactionRequest": {"transaction_id": (1, "string"), "action": (2, "int32")},
     "ActionCancelQueryRequest": {"info": (1, "bytes")},
     "ActionCancelQueryResult": {"result": (1, "int32")},
     # These belong to Flight itself, and travel with no wrapper.
@@ -69,7 +72,10 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "SessionOption": {"key": (1, "string"), "value": (2, "OptionValue")},
     "SessionOptions": {"options": (1, "repeated SessionOption")},
 }
-"""The fields of each message, with their numbers and types."""
+"""The fields of each message, with their numbers and types.
+
+A `transaction_id` is declared as text, since ours are. On the wire that is the same as bytes.
+"""
 
 
 def _build_classes() -> dict[str, type[ProtoMessage]]:
@@ -104,7 +110,7 @@ def pack(name: str, **fields: object) -> bytes:
 
 
 def decode_message(name: str, raw: bytes) -> ProtoMessage:
-    """Decode a bare message, and refuse one that belongs to a transaction."""
+    """Decode a bare message."""
     try:
         message = _CLASSES[name].FromString(raw)
     except DecodeError:
@@ -112,8 +118,6 @@ def decode_message(name: str, raw: bytes) -> ProtoMessage:
     for field, value in message.ListFields():
         if field.type == _Field.TYPE_STRING and isinstance(value, bytes):
             raise InvalidRequestError(f"the {field.name} of the {name} is not UTF-8")
-        if field.name == "transaction_id" and value:
-            raise UnsupportedError("there are no SQL transactions; a statement commits by itself")
     return message
 
 
@@ -127,5 +131,7 @@ def unpack(raw: bytes, expected: str | None = None) -> tuple[str, ProtoMessage]:
     if expected not in (None, name):
         raise InvalidRequestError(f"expected an {expected}")
     if name not in _CLASSES:
-        raise UnsupportedError(f"this server does not support the Flight SQL message {name}")
+        raise UnsupportedError(
+            f"the Flight SQL message {name} is not supported; use a statement in SQL"
+        )
     return name, decode_message(name, wrapper.value)

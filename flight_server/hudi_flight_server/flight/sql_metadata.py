@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.errors import InvalidRequestError
+from hudi_flight_server.core.session import Session
 from hudi_flight_server.flight.sql_info import SQL_INFO_SCHEMA, list_sql_info
 from hudi_flight_server.flight.sql_messages import ProtoMessage
 from hudi_flight_server.flight.sql_types import (
@@ -31,12 +32,14 @@ def metadata_schema(name: str, command: ProtoMessage) -> pa.Schema:
     return _SCHEMAS_BY_COMMAND[name]
 
 
-def metadata_rows(listing: CatalogListing, name: str, command: ProtoMessage) -> pa.Table:
+def metadata_rows(
+    session: Session, listing: CatalogListing, name: str, command: ProtoMessage
+) -> pa.Table:
     """Return the result of one of the `METADATA_COMMANDS`, with only what the user may read."""
     rows: Iterable[_Row]
     match name:
         case "CommandGetSqlInfo":
-            return list_sql_info(command.info)
+            return list_sql_info(session, command.info)
         case "CommandGetXdbcTypeInfo":
             return list_type_info(command.data_type if command.HasField("data_type") else None)
         case "CommandGetCatalogs":

@@ -12,7 +12,7 @@ from typing import Literal
 import pyarrow as pa
 from pyarrow import flight
 
-from hudi_flight.protocol.connections import ConnectionRequest
+from hudi_flight.protocol.connections import ConnectionRequest, no_savepoints_error
 from hudi_flight.protocol.ipc import encode_schema
 from hudi_flight.protocol.requests import INGEST_ID_HEADER
 from hudi_flight_engine import Runtime
@@ -44,10 +44,16 @@ from hudi_flight_server.sql.runner import (
 )
 from hudi_flight_server.sql.scope import check_catalog, use_schema
 from hudi_flight_server.sql.tables import CATALOG, join_table_name
+from hudi_flight_server.sql.transactions import (
+    begin_connection_transaction,
+    end_transaction,
+    join_transaction,
+)
 
 # Values of Flight's enums
 _CANCELLED, _NOT_CANCELLABLE = 1, 3
 _SESSION_CLOSED = 1
+_COMMIT, _ROLLBACK = 1, 2
 _CREATE_IF_MISSING = 1
 _IF_EXISTS: dict[int, Literal["append", "replace"]] = {2: "append", 3: "replace"}
 
@@ -81,7 +87,7 @@ class FlightSqlService:
         name, command = unpack(raw)
         if name in METADATA_COMMANDS:
             ticket = StatementHandle(
-                rows=metadata_rows(self._sql.list_catalog(session), name, command)
+                rows=metadata_rows(session, self._sql.list_catalog(session), name, command)
             )
         elif name == "TicketStatementQuery":
             ticket = StatementHandle.decode(command.handle)
@@ -95,12 +101,13 @@ class FlightSqlService:
         """Ingest rows, bind a query's parameters, or run an update. Return the encoded reply."""
         name, command = unpack(raw)
         if name == "CommandStatementIngest":
+            join_transaction(session, command.transaction_id)
             request = _decode_ingest(session, command, headers.get(INGEST_ID_HEADER, ()))
             count = run_bulk_ingest(session, request, upload)
             return encode_message("DoPutUpdateResult", record_count=count)
         if name == "CommandStatementQuery":
             return self._plan_with_parameters(
-                session, _decode_statement(name, command, "Query"), upload
+                session, _decode_statement(session, name, command, "Query"), upload
             )
         if name == "CommandPreparedStatementQuery":
             handle = StatementHandle.decode(command.handle)
@@ -115,9 +122,17 @@ class FlightSqlService:
         match action:
             case "CreatePreparedStatement":
                 _, request = unpack(body, "ActionCreatePreparedStatementRequest")
-                return [self._prepare(session, StatementHandle(request.query))]
+                return [self._prepare(session, _follow_connection(session, _to_handle(request)))]
             case "ClosePreparedStatement":
                 return []
+            case "BeginTransaction":
+                id = _begin_transaction(session)
+                return [pack("ActionBeginTransactionResult", transaction_id=id)]
+            case "EndTransaction":
+                _end_transaction(session, unpack(body, "ActionEndTransactionRequest")[1])
+                return []
+            case "BeginSavepoint" | "EndSavepoint":
+                raise no_savepoints_error()
             case "CancelFlightInfo":
                 status = self._cancel(decode_message("CancelFlightInfoRequest", body).info)
                 return [encode_message("StatusResult", status=status)]
@@ -132,7 +147,9 @@ class FlightSqlService:
             case "CloseSession":
                 run_action(session, "close_connection", ConnectionRequest())
                 return [encode_message("StatusResult", status=_SESSION_CLOSED)]
-        raise UnsupportedError(f"this server does not support the Flight SQL action {action}")
+        raise UnsupportedError(
+            f"the Flight SQL action {action} is not supported; use one that ListActions lists"
+        )
 
     def _plan_with_parameters(
         self, session: Session, handle: StatementHandle, upload: Upload
@@ -174,7 +191,7 @@ def _decode_statement(
 ) -> StatementHandle:
     """Return the statement of a command, which is plain text or a prepared handle."""
     if name == f"CommandStatement{kind}":
-        statement = StatementHandle(command.query)
+        statement = _to_handle(command)
     elif name == f"CommandPreparedStatement{kind}":
         statement = StatementHandle.decode(command.handle)
     else:
@@ -182,15 +199,38 @@ def _decode_statement(
     return _follow_connection(session, statement)
 
 
+def _to_handle(command: ProtoMessage) -> StatementHandle:
+    return StatementHandle(command.query, transaction_id=command.transaction_id or None)
+
+
 def _follow_connection(session: Session, statement: StatementHandle) -> StatementHandle:
     """Let a statement from ADBC mean what it would if it were prepared now.
 
-    Its cursors prepare each text unasked, and reuse that for as long as the text is the same.
+    Its cursors prepare each text unasked, and reuse that for as long as the text is the same, even
+    after a commit.
     """
     connection = session.connection
     if connection.client.driver == "adbc" and connection.state.used_at is not None:
-        return replace(statement, scope=None)
+        return replace(statement, scope=None, transaction_id=None)
     return statement
+
+
+def _begin_transaction(session: Session) -> str:
+    """ADBC does not name its transaction in a bulk ingest, so that is made the connection's."""
+    if session.connection.client.driver == "adbc":
+        return begin_connection_transaction(session, autocommit=False)
+    return session.begin_transaction()
+
+
+def _end_transaction(session: Session, request: ProtoMessage) -> None:
+    if request.action not in (_COMMIT, _ROLLBACK):
+        raise InvalidRequestError("EndTransaction must say whether to commit or to roll back")
+    state = session.connection.state
+    # A COMMIT in SQL may have put another in the place of the one that ADBC knows.
+    own = None if state.autocommit else state.transaction_id
+    end_transaction(session, own or request.transaction_id, commit=request.action == _COMMIT)
+    if own:  # not after a failure, or the statements that follow would commit by themselves
+        session.connection.update(transaction_id=None, autocommit=True)
 
 
 def _decode_ingest(

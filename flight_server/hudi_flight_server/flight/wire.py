@@ -15,6 +15,8 @@ from hudi_flight_server.core.upload import UploadMessage
 SQL_ACTIONS = {
     "CreatePreparedStatement": "Flight SQL: prepare a statement.",
     "ClosePreparedStatement": "Flight SQL: close a prepared statement.",
+    "BeginTransaction": "Flight SQL: begin a transaction.",
+    "EndTransaction": "Flight SQL: commit a transaction, or roll it back.",
     "CancelFlightInfo": "Flight SQL: cancel a query.",
     "CancelQuery": "Flight SQL: cancel a query, as older clients ask.",
     "SetSessionOptions": "Flight SQL: choose the current schema.",
@@ -26,10 +28,10 @@ _MAX_ACTION_NAME_LENGTH = 100
 _UNKNOWN_SIZE = -1
 
 
-def is_flight_sql(raw: bytes | None, name: str = "") -> bool:
+def is_flight_sql(raw: bytes | None) -> bool:
     """Whether a command, ticket or body is a Flight SQL message, and not one of our JSON ones."""
     # Protobuf's `Any` starts with a tag and a length, and then has the URL of its type.
-    return bool(raw and raw.startswith(_SQL_TYPE_URL + name.encode(), 2))
+    return bool(raw and raw.startswith(_SQL_TYPE_URL, 2))
 
 
 def decode_ticket(raw: bytes) -> ReadRequest:

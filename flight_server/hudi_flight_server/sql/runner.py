@@ -21,6 +21,7 @@ from typing import Any, ParamSpec, TypeVar
 import pyarrow as pa
 from sqlglot import exp
 
+from hudi_flight.protocol.connections import parse_transaction_statement
 from hudi_flight.protocol.ipc import check_utf8_names, empty_batch
 from hudi_flight.protocol.requests import BY_NAME, IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_engine import Runtime
@@ -36,6 +37,7 @@ from hudi_flight_server.core.connections import Scope
 from hudi_flight_server.core.limits import CancellationToken, check_statement
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
+from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA
 from hudi_flight_server.sql import grammar, utility
 from hudi_flight_server.sql.catalog import statements as catalog
 from hudi_flight_server.sql.catalog.listing import CatalogListing
@@ -63,6 +65,11 @@ from hudi_flight_server.sql.sandbox import SandboxPool
 from hudi_flight_server.sql.scope import name_temporary_table, qualify_names, run_use
 from hudi_flight_server.sql.syntax import Explain, is_query, parameter_names, parse_statement
 from hudi_flight_server.sql.tables import QuerySnapshots, StatementTables, TableRead
+from hudi_flight_server.sql.transactions import (
+    TransactionStatement,
+    join_transaction,
+    run_transaction_statement,
+)
 
 _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged | pa.Table]] = {
     exp.Insert: run_dml,
@@ -77,6 +84,7 @@ _HANDLERS: dict[type[exp.Expr], Callable[[Execution, Any, pa.Table], RowsChanged
     exp.Drop: run_drop_table,
     grammar.Undrop: run_undrop_table,
     exp.Use: run_use,
+    TransactionStatement: run_transaction_statement,
     grammar.CallProcedure: utility.run_call,
     grammar.ShowCreate: utility.run_show_create,
     exp.Describe: utility.run_describe,
@@ -154,7 +162,12 @@ class SqlRunner:
             rows = _count_table(result) if isinstance(result, RowsChanged) else result
             return rows.schema, [StatementHandle(rows=rows)]
         schema, endpoints = execution.plan_endpoints(_bind_query(tree, handle))
-        ticket = replace(handle, run=uuid.uuid4().hex, scope=session.connection.scope)
+        ticket = replace(
+            handle,
+            run=uuid.uuid4().hex,
+            scope=session.connection.scope,
+            transaction_id=session.transaction_id,
+        )
         return schema, [replace(ticket, snapshots=one) for one in endpoints]
 
     def fetch(
@@ -206,7 +219,8 @@ def receive_parameters(session: Session, upload: Upload) -> pa.Table:
 
 def bind_upload(session: Session, handle: StatementHandle, upload: Upload) -> StatementHandle:
     """Bind the parameters of an upload that states its own end, by name if they have names."""
-    names = parameter_names(_parse(session, handle.sql))
+    check_statement(handle.sql, session.settings)
+    names = parameter_names(parse_statement(handle.sql))
     sent = upload.receive_until_end(None)
     rows = _load_parameters(session, sent)
     if not names and BY_NAME in (sent.schema.metadata or {}):
@@ -224,8 +238,14 @@ def _load_parameters(session: Session, rows: Spool) -> pa.Table:
 
 
 def _parse(session: Session, handle: StatementHandle) -> exp.Expr:
-    """Parse a statement, and give its names the meaning that they have for the handle."""
+    """Parse a statement, qualify its names, and join its transaction."""
     check_statement(handle.sql, session.settings)
+    if handle.transaction_id:
+        session.join_transaction(handle.transaction_id)
+    if verb := parse_transaction_statement(handle.sql):
+        return TransactionStatement(this=exp.Var(this=verb))
+    if not handle.run:  # a ticket is read as it was planned, whatever its connection has begun
+        join_transaction(session)
     tree, connection = parse_statement(handle.sql), session.connection
     if handle.scope is not None:
         connection.scope = handle.scope
@@ -243,8 +263,6 @@ def _parse_handle(session: Session, handle: StatementHandle) -> exp.Expr:
 def _check_supported(tree: exp.Expr) -> None:
     if is_query(tree) or type(tree) in _HANDLERS:
         return
-    if isinstance(tree, exp.Transaction | exp.Commit | exp.Rollback):
-        raise UnsupportedError("there are no SQL transactions; each statement commits by itself")
     if isinstance(tree, exp.Condition | exp.Alias):
         raise InvalidRequestError("syntax error: expected a statement, such as SELECT")
     word = tree.name if isinstance(tree, exp.Command) else tree.key
@@ -320,6 +338,7 @@ class StatementHandle:
     """A prepared statement's id, or that which the tickets of one `plan` are cancelled by."""
     scope: Scope | None = None
     """What its names meant when it was prepared or planned. None for a statement's bare text."""
+    transaction_id: str | None = None
 
     def encode(self) -> bytes:
         """Serialise it for a client. This is the only place where a query's snapshots are text."""
@@ -329,8 +348,8 @@ class StatementHandle:
         rows = base64.b64encode(sink.getvalue().to_pybytes()).decode()
         fields = [self.sql, rows, _encode_snapshots(self.snapshots), self.run]
         # An earlier release refuses further fields, as it must if they matter.
-        if self.scope not in (None, Scope()):
-            fields += [self.scope.schema, *self.scope.temporary_tables]
+        if (scope := self.scope or Scope()) != Scope() or self.transaction_id:
+            fields += [self.transaction_id or "", scope.schema, *scope.temporary_tables]
         return json.dumps(fields).encode()
 
     @classmethod
@@ -345,10 +364,10 @@ class StatementHandle:
             check_utf8_names(rows.schema)
             rows.validate(full=True)
             snapshots = _decode_snapshots(texts)
+            transaction_id, schema, *tables = names or ("", DEFAULT_SCHEMA)
         except (ValueError, TypeError, AttributeError, RecursionError, OSError, pa.ArrowException):
             raise InvalidRequestError("the statement handle is malformed") from None
-        scope = Scope(names[0], tuple(names[1:])) if names else Scope()
-        return cls(sql, rows, snapshots, run, scope)
+        return cls(sql, rows, snapshots, run, Scope(schema, tuple(tables)), transaction_id or None)
 
 
 def _encode_snapshots(snapshots: QuerySnapshots) -> dict[str, str]:

@@ -39,10 +39,11 @@ def qualify_names(tree: exp.Expr, scope: Scope) -> None:
             _qualify(table, scope)
         elif not tree.meta.get(IS_TEMPORARY):  # a new table may have a temporary one's name
             _qualify(table, Scope(scope.schema))
+    if isinstance(tree, Rename) and is_temporary(tree.this.db):
+        _leave_out_temporary_schema(tree.args["to"])
     for column in tree.find_all(exp.Column):
-        if column.db.lower() == TEMPORARY_SCHEMA and _is_temporary(column.table, scope):
-            column.set("db", None)
-            column.set("catalog", None)
+        if column.db and is_temporary(scope.qualify([column.table])[0]):
+            _leave_out_temporary_schema(column)
 
 
 def name_temporary_table(session: Session, tree: exp.Expr) -> None:
@@ -56,8 +57,10 @@ def _qualify(table: exp.Table, scope: Scope) -> None:
         _rename(table, qualified)
 
 
-def _is_temporary(name: str, scope: Scope) -> bool:
-    return is_temporary(scope.qualify([name])[0])
+def _leave_out_temporary_schema(name: exp.Table | exp.Column) -> None:
+    if name.db.lower() == TEMPORARY_SCHEMA:
+        name.set("db", None)
+        name.set("catalog", None)
 
 
 def _is_in_catalog(table: exp.Table) -> bool:

@@ -132,6 +132,11 @@ def undrop(v):
     return sql("UNDROP TABLE {t}_gone")(v)
 
 
+def begin_any(v):
+    """Return the id of a transaction, which belongs to whoever first uses it."""
+    return v.admin.act("begin_transaction")["transaction"]
+
+
 def exchange(v):
     writer, reader = v.wire.client.do_exchange(command(table=v.table))
     try:
@@ -154,6 +159,16 @@ ANY_USER = {
     "do_action empty_trash": lambda v: v.wire.act("empty_trash", all=True),
     "Show": sql("SHOW TABLES"),
     "information_schema": sql("FROM information_schema.columns"),
+    "TransactionStatement": sql("ROLLBACK"),
+    "BeginTransaction": sql_action("BeginTransaction"),
+    "EndTransaction": lambda v: sql_action(
+        "EndTransaction", pack("ActionEndTransactionRequest", transaction_id=begin_any(v), action=1)
+    )(v),
+    "do_action begin_transaction": lambda v: v.wire.act("begin_transaction"),
+    **{
+        f"do_action {name}": lambda v, name=name: v.wire.act(name, transaction=begin_any(v))
+        for name in ("commit_transaction", "rollback_transaction")
+    },
     "Use": sql("USE default"),
     "do_action close_connection": lambda v: v.wire.act("close_connection"),
     "query of no table": sql("SELECT 1"),

@@ -28,6 +28,7 @@ from tests.support.sql import Sql, connected, fails
 
 WHERE = "SELECT place FROM places"
 COOKIES = {"adbc.flight.sql.rpc.with_cookie_middleware": "true"}
+KEEPS_COOKIES = {"adbc.flight.sql.rpc.call_header.hudi-keeps-cookies": "true"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -125,6 +126,9 @@ def test_every_kind_of_statement_follows_the_schema(own, sql, name):
     own.update(f"ALTER TABLE {name} RENAME TO {name}_2")
     assert sql.rows(f"FROM sales.{name}_2 ORDER BY id") == rows
     own.update(f"DROP TABLE IF EXISTS {name}")
+    own.update(f"DROP TABLE {name}_2")
+    own.update(f"UNDROP TABLE {name}_2 AS {name}")
+    assert sql.rows(f"FROM sales.{name} ORDER BY id") == rows
     assert sql.rows(f"FROM {name}") == [(0,)]
 
 
@@ -142,6 +146,10 @@ def test_a_cursor_that_repeats_its_text_follows_the_connection(own):
     [
         {"conn_kwargs": {"adbc.connection.db_schema": "sales"}},
         {"conn_kwargs": {"adbc.connection.db_schema": "sales"}, "db_kwargs": COOKIES},
+        {
+            "conn_kwargs": {"adbc.connection.db_schema": "sales"},
+            "db_kwargs": COOKIES | KEEPS_COOKIES,
+        },
         {"db_kwargs": {"adbc.flight.sql.rpc.call_header.schema": "Sales"}},
     ],
 )
@@ -157,6 +165,9 @@ def test_what_a_client_would_forget_is_refused(wire, warehouse):
     for statement in ("USE sales", "CREATE TEMP TABLE x (id INT)"):
         with refused("invalid_request", "would be forgotten", "with_cookie_middleware"):
             query(wire, statement)
+    connection = dbapi.connect(wire.url, KEEPS_COOKIES, autocommit=True)
+    with connection, fails("invalid_request", "a transaction would be forgotten"):
+        connection.adbc_connection.set_autocommit(False)
     assert stored(warehouse) == before
 
 
@@ -195,14 +206,18 @@ def test_a_temporary_table_shadows_and_is_private(wire, sql, warehouse):
             own.update("CREATE TEMP TABLE places (id INT)")
         with fails("invalid_request", "leave the schema out"):
             own.update("CREATE TEMP TABLE sales.x (id INT)")
-        own.update("ALTER TABLE places RENAME TO kept")
+        own.update("ALTER TABLE temp.places RENAME TO temp.kept")
         assert own.rows(WHERE) == [("default",)]
         own.update(
             "CREATE LOCAL TEMP TABLE IF NOT EXISTS places ON COMMIT PRESERVE ROWS AS FROM kept"
         )
         own.update("DROP TABLE places")
         assert own.rows(WHERE) == [("default",)]
+        own.update("CREATE OR REPLACE TEMP TABLE kept PRIMARY KEY (n) AS FROM kept")
+        own.update("COMMENT ON TABLE kept IS 'mine'")
         assert own.rows("SELECT n FROM kept") == [(2,)]
+        ((statement,),) = own.rows("SHOW CREATE TABLE kept")
+        assert statement.startswith('CREATE TEMPORARY TABLE "kept" (')
     assert stored(warehouse) == before
     assert not list(warehouse.glob(".trash/temp-*"))
 

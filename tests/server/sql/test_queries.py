@@ -82,7 +82,7 @@ def test_a_query_gives_its_rows(sql, text, expected):
         ),
         ("SELECT ?", "invalid_request", "1 parameters, but 0"),
         ("SELECT $2", "invalid_request", "no gap"),
-        ("BEGIN", "unsupported", "commits by itself"),
+        ("SAVEPOINT a", "unsupported", "savepoints"),
     ],
     ids=lambda value: value[:30],
 )

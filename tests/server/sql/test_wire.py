@@ -209,5 +209,5 @@ def test_bad_messages_are_refused(wire):
         wire.client.do_get(flight.Ticket(pack("CommandGetCatalogs") + b"\xff")).read_all()
     with refused("invalid_request", "does not go with"):
         info_of(wire.client, "CommandStatementUpdate", query="SELECT 1")
-    with refused("unsupported", "transactions"):
+    with refused("not_found", "no transaction"):
         info_of(wire.client, "CommandStatementQuery", query="SELECT 1", transaction_id=b"1")

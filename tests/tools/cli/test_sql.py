@@ -52,6 +52,26 @@ def test_exit_codes(tmp_path):
     assert (late.exit_code, late.stderr[:24]) == (1, "Error: [invalid_request]")
 
 
+@pytest.mark.parametrize("channel", ["--url", "--warehouse"])
+def test_a_script_has_one_connection_and_rolls_back_at_its_end(wire, warehouse, name, channel):
+    place = (channel, wire.url if channel == "--url" else warehouse, "--format", "csv")
+    done = run(
+        *place,
+        f"""
+        CREATE TABLE {name}.t (id INT); USE {name}; CREATE TEMP TABLE x AS SELECT 1 AS id;
+        BEGIN; INSERT INTO t FROM x; COMMIT; BEGIN; DELETE FROM t; ROLLBACK
+        """,
+    )
+    assert done.exit_code == 0
+    assert done.stderr.splitlines()[-3:] == ["BEGIN", "1 row changed", "ROLLBACK"]
+    for ending, exit_code in ("", 0), ("FROM missing", 4):
+        left = run(*place, f"BEGIN; DELETE FROM {name}.t; {ending}")
+        assert left.exit_code == exit_code
+        assert "the open transaction is rolled back" in left.stderr
+    assert run(*place, f"FROM {name}.t").stdout.split() == ["id", "1"]
+    assert not [*warehouse.glob(".connections/*"), *warehouse.glob(".transactions/logs/*")]
+
+
 def test_the_client_runs_sql(wire, name):
     with hudi_flight.connect(wire.url) as connection:
         made = connection.sql(f"CREATE TABLE {name} AS SELECT '{'é' * 200}' AS text")

@@ -37,7 +37,7 @@ class Channel(Protocol):
     """What messages call the server: its URL, or its warehouse."""
 
     def with_headers(self, headers: Mapping[str, str]) -> Channel:
-        """Return a view of the channel whose calls have these headers. It is never closed."""
+        """Return a view of the channel whose calls also have these headers. Do not close it."""
 
     def list_tables(self, timeout: float | None) -> list[str]:
         """Return the names of the tables, sorted."""

@@ -68,13 +68,15 @@ class ReadRequest(TableRequest):
     """In an endpoint's ticket: the pinned snapshot, and which of its files this endpoint reads."""
     plan: bool = False
     """Makes a DoGet plan the read as GetFlightInfo does, and send rows only for a look-up."""
+    transaction: str | None = None
+    """The transaction whose snapshot and own writes are read."""
 
     def __post_init__(self) -> None:
         _check_count("limit", self.limit, least=0)
         _check_count("batch_size", self.batch_size, least=1)
         if self.resume and self.start is None:
             raise InvalidRequestError('"resume" needs a "start" to read or follow from')
-        for name in ("as_of", "end", "limit", "part", "keys") if self.follow else ():
+        for name in ("as_of", "end", "limit", "part", "keys", "transaction") if self.follow else ():
             if getattr(self, name) is not None:
                 raise InvalidRequestError(f'"follow" has no end, so it does not go with "{name}"')
         if self.follow and self.plan:
@@ -87,7 +89,7 @@ class ReadRequest(TableRequest):
 class ExportRequest(ReadRequest):
     """The body of `export`: a read, and how to write it as files."""
 
-    RESERVED = ("plan",)
+    RESERVED = ("plan", "transaction")
 
     to: str
     partition_by: list[str] = field(default_factory=list)

@@ -14,6 +14,7 @@ from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import TokenError
 
 from hudi_flight import Connection, HudiFlightError
+from hudi_flight.protocol.connections import parse_transaction_statement
 from hudi_flight.protocol.requests import IS_COUNT, IS_DUPLICATE, WARNINGS
 from hudi_flight_tools.cli.options import ConnectionOptions
 from hudi_flight_tools.cli.row_output import print_rows
@@ -35,10 +36,14 @@ def run_sql_session(
         raise typer.BadParameter("--request-id needs a statement or a script, not the prompt")
     with connection_options.connect(creates=script is None or _creates_table(script)) as connection:
         shell = _Shell(connection, format, escape_formulas)
-        if script is None:
-            shell.run_prompt()
-        else:
-            shell.run_script(script, request_id)
+        try:
+            if script is None:
+                shell.run_prompt()
+            else:
+                shell.run_script(script, request_id)
+        finally:
+            if connection.in_transaction:  # closing the connection rolls it back
+                print_note("Warning: the open transaction is rolled back, as no COMMIT ended it.")
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ class _Shell:
         with _keeping_history(), suppress(EOFError):
             while True:
                 try:
-                    line = input("  ... " if unfinished else "hudi> ")
+                    prompt = "hudi*> " if self.connection.in_transaction else "hudi> "
+                    line = input("  ... " if unfinished else prompt)
                     if not unfinished and line.strip(" ;").lower() in ("exit", "quit", "\\q"):
                         return
                     statements, unfinished = _split_statements(f"{unfinished}{line}\n")
@@ -84,6 +90,7 @@ class _Shell:
                 print_rows(result.schema, result, self.format, self.escape_formulas)
                 return
             changed = f"{pluralize(result.read_all()[0][0].as_py(), 'row')} changed"
+            changed = parse_transaction_statement(statement) or changed
             if IS_DUPLICATE in metadata:
                 changed += " when this request id was first used, and none now"
             print(changed, file=sys.stdout if self.format == "table" else sys.stderr, flush=True)

@@ -5,6 +5,7 @@ from sqlglot import exp
 
 from hudi_flight_engine import ColumnAttributes, Description
 from hudi_flight_engine.spi import TableDefinition, non_default_properties, type_name
+from hudi_flight_server.core.warehouse import is_temporary, last_part
 from hudi_flight_server.sql.syntax import quoted
 
 
@@ -29,8 +30,9 @@ def create_statement(name: str, table: Description) -> str:
         for setting, value in settings.items()
     ]
     partitions = ", ".join(map(_quote_name, table.partition_by))
+    kind, shown = ("TEMPORARY TABLE", last_part(name)) if is_temporary(name) else ("TABLE", name)
     lines = [
-        f"CREATE TABLE {'.'.join(map(_quote_name, name.split('.')))} (",
+        f"CREATE {kind} {'.'.join(map(_quote_name, shown.split('.')))} (",
         ",\n".join(f"  {element}" for element in elements),
         f") PARTITIONED BY ({partitions})" if partitions else ")",
         *([f"COMMENT {_string_literal(table.comment)}"] if table.comment else []),
