@@ -45,6 +45,7 @@ from hudi_flight_server.core.warehouse import (
     Warehouse,
     ancestors,
     folder_of,
+    is_temporary,
     last_part,
     name_of,
 )
@@ -67,10 +68,12 @@ class StoreWarehouse(Warehouse):
         self._storage.names("")  # a wrong bucket or key shows at start-up, not at the first request
         self._claims = Claims(self._storage, runtime, self._resume)
 
-    def names(self) -> list[str]:
-        listed = super().names()
-        swapped = filter(None, map(_swapped_folder, self._claims.current()))
-        return list(dict.fromkeys([*listed, *map(name_of, swapped)]))
+    def names(self, under: str = "") -> list[str]:
+        listed = super().names(under)
+        for name in map(name_of, filter(None, map(_swapped_folder, self._claims.current()))):
+            if name.startswith(f"{under}.") if under else not is_temporary(name):
+                listed.append(name)
+        return list(dict.fromkeys(listed))
 
     def find(self, name: str) -> str | None:
         folder = folder_of(name)
