@@ -7,7 +7,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 import pyarrow as pa
@@ -131,7 +131,7 @@ class Connection:
         self.close()
 
     def close(self) -> None:
-        """Roll back open transactions, drop temporary tables, cancel open reads, and disconnect."""
+        """Roll back an open transaction, drop temporary tables, cancel open reads, and disconnect."""
         self._transport.close()
 
     @contextmanager
@@ -144,13 +144,16 @@ class Connection:
         """
         transport = self._transport
         id = transport.begin_transaction()
-        transport.state.begun_by_block.set(id)
+        token = transport.state.begun_by_block.set(id)
         try:
             yield Connection(transport.for_transaction(id))
             transport.end_transaction(id, commit=True)
         except BaseException:
             transport.abandon_transaction(id)
             raise
+        finally:
+            with suppress(ValueError):  # a generator may end its block in another context
+                transport.state.begun_by_block.reset(token)
 
     @property
     def in_transaction(self) -> bool:

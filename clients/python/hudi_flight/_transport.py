@@ -158,8 +158,9 @@ class Transport:
         if self.is_forked or self._own_transaction:
             return
         try:
-            for id in self.state.open_transactions.copy():
-                self.abandon_transaction(id)
+            # Not the blocks of other threads, whose commits would then pass for empty ones.
+            if id := self.state.transaction_id:
+                self._clean_up("rollback_transaction", EndTransactionRequest(transaction=id))
             if self.state.cookie:
                 self._clean_up("close_connection", ConnectionRequest())
                 self.state.cookie = {}
