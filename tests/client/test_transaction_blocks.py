@@ -8,7 +8,6 @@ import pytest
 
 from hudi_flight import (
     ConflictError,
-    HistoryExpiredError,
     InvalidRequestError,
     SchemaMismatchError,
     TransportError,
@@ -125,7 +124,7 @@ def test_rows_that_were_rolled_back_cannot_be_read_later(db, table, name):
         table.delete("id = 1")
         result = db.sql(f"FROM {name}")
         raise UndoError
-    with pytest.raises(HistoryExpiredError):
+    with pytest.raises(InvalidRequestError, match="has ended"):
         result.read_all()
 
 

@@ -131,7 +131,7 @@ class Connection:
         self.close()
 
     def close(self) -> None:
-        """Roll back an open transaction, drop temporary tables, cancel open reads, and disconnect."""
+        """Roll back an open transaction, drop temporary tables, cancel reads, and disconnect."""
         self._transport.close()
 
     @contextmanager

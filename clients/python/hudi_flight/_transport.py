@@ -158,7 +158,7 @@ class Transport:
         if self.is_forked or self._own_transaction:
             return
         try:
-            # Not the blocks of other threads, whose commits would then pass for empty ones.
+            # The blocks of other threads fail at their next call, and their transactions expire.
             if id := self.state.transaction_id:
                 self._clean_up("rollback_transaction", EndTransactionRequest(transaction=id))
             if self.state.cookie:
@@ -181,7 +181,7 @@ class Transport:
         """The transaction that a call from this thread takes part in."""
         if self._own_transaction is None:
             return self.state.transaction_id
-        if self._own_transaction not in self.state.open_transactions:  # a write would be lost
+        if self._own_transaction not in self.state.open_transactions:
             raise InvalidRequestError("the transaction has ended; use the connection that began it")
         return self._own_transaction
 
