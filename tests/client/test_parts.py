@@ -53,6 +53,12 @@ def test_limits_changes_and_empty_tables_split_too(db, table):
     assert part.to_arrow().equals(table.schema.empty_table())
 
 
+def test_parts_see_the_writes_of_their_transaction(db, table):
+    with db.transaction():
+        table.upsert(trips((4, "rome", 1, 40.0)))
+        assert read(copied(table.scan(columns=["id"]).split())) == [(1,), (2,), (3,), (4,)]
+
+
 def test_a_relative_folder_is_found_from_anywhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with hudi_flight.connect("here") as db:

@@ -107,7 +107,7 @@ def test_parameters_with_no_end_change_nothing(wire, name):
 
 
 def test_a_result_gives_frames(db):
-    query = "SELECT * FROM (VALUES (9007199254740993, ['a']), (NULL, [])) t(n, e)"
+    query = "SELECT * FROM (VALUES (9007199254740993, ['a'::ENUM('a')]), (NULL, [])) t(n, e)"
     assert db.sql(query).to_pandas()["n"].tolist() == [2**53 + 1, None]
     assert db.sql(query).to_polars().rows() == [(2**53 + 1, ["a"]), (None, [])]
     assert db.sql(f"{query} WHERE false").to_pandas().columns.tolist() == ["n", "e"]

@@ -94,25 +94,13 @@ def no_rows_changed(*warnings: str) -> SqlResult:
 
 
 def _encode_result(schema: pa.Schema, batches: BatchGenerator) -> Generator[pa.Buffer, None, None]:
-    """Yield a result as the messages of an IPC stream."""
+    """Yield a result as the messages of an IPC stream. The server sends no dictionaries."""
     yield schema.serialize()
     with closing(batches):
         for batch in batches:
             if not batch.schema.equals(schema):
                 raise TransportError("the rows came with other columns than the query announced")
-            yield _encode_batch(batch)
-
-
-def _encode_batch(batch: pa.RecordBatch) -> pa.Buffer:
-    """Return the messages of a batch and its dictionaries, which `serialize` would leave out."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-        end = sink.tell()
-    stream = sink.getvalue()
-    reader = pa.BufferReader(stream)
-    pa.ipc.read_message(reader)  # the schema
-    return stream[reader.tell() : end]
+            yield batch.serialize()
 
 
 class _IpcFile:
