@@ -152,7 +152,6 @@ class QueryResolver:
                 schemas.append((reference.alias, rows.scan.plan.snapshot.schema))
             else:
                 relations[stand_in] = rows
-        replace_labels(query, schemas)
         plain_scan = _find_plain_scan(query, relations)
 
         # A view's query is resolved and checked alone, so nothing around it can change its meaning.
@@ -164,6 +163,7 @@ class QueryResolver:
             names |= inner.names
         session = self._tables.session
         caller = Caller(session.context.user, session.connection.scope.schema)
+        replace_labels(query, schemas)  # after the views, whose columns may have such names
         return ResolvedQuery(render(query), query, relations, names, plain_scan, caller)
 
     def _find_relation(

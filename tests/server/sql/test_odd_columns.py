@@ -103,3 +103,9 @@ def test_column_definitions(db, sql, name):
 )
 def test_a_query_may_use_labels(sql, made, query, expected):
     assert sql.table(query.format(made)).to_pylist() == [{"Mass (g)": expected}]
+
+
+def test_a_label_does_not_take_the_place_of_a_views_column(sql, made):
+    sql.update(f'CREATE VIEW {made}_v AS SELECT "Mass (g)" * 2 AS "Mass (g)" FROM {made}')
+    doubled = f'SELECT max("Mass (g)") FROM {made}_v'
+    assert sql.rows(f'SELECT t."Mass (g)", ({doubled}) FROM {made} t') == [(3.5, 7)]
