@@ -248,6 +248,7 @@ WRITE = {
     "Update": sql("UPDATE {t} SET fare = 1"),
     "Delete": sql("DELETE FROM {t} WHERE id = 1"),
     "Merge": sql(_MERGE),
+    "DropPartition": sql("ALTER TABLE {t} DROP PARTITION (city = 'sf')"),
     "TruncateTable": sql("TRUNCATE TABLE {t}"),
     "CommandStatementUpdate": lambda v: sql_put(
         v.wire, sql_command("CommandStatementUpdate", query=f"DELETE FROM {v.table}"), NO_ROWS
