@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -90,10 +90,12 @@ class AttributeChanges:
         )
 
     @classmethod
-    def from_arrow(cls, schema: pa.Schema) -> AttributeChanges:
-        """Return the changes that give a new table the attributes in an Arrow schema's metadata."""
-        columns = {one.name: ColumnAttributes.from_metadata(one.metadata) for one in schema}
-        return cls.declaring(ColumnAttributes.from_metadata(schema.metadata).comment, columns)
+    def from_arrow(
+        cls, fields: Iterable[pa.Field[Any]], metadata: Mapping[bytes, bytes] | None
+    ) -> AttributeChanges:
+        """Return what a new table declares in the metadata of its Arrow fields and schema."""
+        columns = {one.name: ColumnAttributes.from_metadata(one.metadata) for one in fields}
+        return cls.declaring(ColumnAttributes.from_metadata(metadata).comment, columns)
 
     def apply(self, row: SchemaNode) -> SchemaNode:
         """Return a table's root node with these changes."""

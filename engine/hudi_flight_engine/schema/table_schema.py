@@ -56,7 +56,7 @@ class TableSchema:
             raise SchemaMismatchError("a table needs at least one column")
         check_distinct_names((), (field.name for field in fields))
         columns = tuple(new_column((field.name,), field.type) for field in fields)
-        attributes = AttributeChanges.from_arrow(pa.schema(fields, schema.metadata))
+        attributes = AttributeChanges.from_arrow(fields, schema.metadata)
         row = attributes.apply(table_record(table_name, columns))
         return TableSchema.from_avro(format_avro(record_labels(row, None, pa.struct(fields))))
 

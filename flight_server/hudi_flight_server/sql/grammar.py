@@ -223,7 +223,7 @@ class Grammar(DuckDBParser):
         return _alter(table, request)
 
     def _read_partitions(self) -> list[exp.Partition]:
-        partitions = []
+        partitions: list[exp.Partition] = []
         while not partitions or self._match_text_seq(",", "PARTITION"):
             partitions.append(exp.Partition(expressions=self._read_list(self._parse_disjunction)))
         return partitions

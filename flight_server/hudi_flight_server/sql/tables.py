@@ -6,7 +6,7 @@ request's `Session`, which checks the user's role.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import methodcaller
 
@@ -94,7 +94,7 @@ class StatementTables:
         if split is None and read != latest and read.as_of is None and read.end is None:
             self.snapshot(latest)
             split = self.chosen.splits[latest]
-        plan = methodcaller(
+        plan: Callable[[Table], Scan] = methodcaller(
             "scan",
             query=read.query,
             as_of=read.as_of,

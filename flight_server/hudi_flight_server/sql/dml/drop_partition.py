@@ -42,8 +42,8 @@ class DropPartitionStatement:
 
     def _has_rows(self, target: TargetTable, values: pa.Table) -> bool:
         conditions = [
-            column(name).eq(to_literal(value[0])) if value[0].is_valid else column(name).is_(None)
-            for name, value in zip(values.column_names, values.columns, strict=True)
+            column(name).eq(to_literal(value)) if value.is_valid else column(name).is_(exp.null())
+            for name, (value,) in zip(values.column_names, values.columns, strict=True)
         ]
         query = select([exp.true()], self._tree.this.copy()).where(*conditions).limit(1)
         return sum(map(len, target.execution.batches(query))) > 0
