@@ -5,6 +5,7 @@ they stand for, and what a connection remembers is in the warehouse, so any serv
 """
 
 import base64
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -22,6 +23,7 @@ from hudi_flight_server.core.connections import Scope
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.upload import Upload
 from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA
+from hudi_flight_server.flight.sql_bindings import RecentBindings
 from hudi_flight_server.flight.sql_messages import (
     ProtoMessage,
     decode_message,
@@ -63,6 +65,7 @@ class FlightSqlService:
 
     def __init__(self, runtime: Runtime) -> None:
         self._sql = SqlRunner(runtime)
+        self._bindings = RecentBindings()
 
     def close(self) -> None:
         self._sql.close()
@@ -73,7 +76,7 @@ class FlightSqlService:
         if name in METADATA_COMMANDS:
             return metadata_schema(name, command), [raw]
         statement = _decode_statement(session, name, command, "Query")
-        schema, handles = self._sql.plan(session, statement)
+        schema, handles = self._sql.plan(session, self._bindings.apply(statement))
         return schema, [pack("TicketStatementQuery", handle=one.encode()) for one in handles]
 
     def get_schema(self, session: Session, raw: bytes) -> pa.Schema:
@@ -112,6 +115,7 @@ class FlightSqlService:
         if name == "CommandPreparedStatementQuery":
             handle = StatementHandle.decode(command.handle)
             bound = replace(handle, rows=receive_parameters(session, upload))
+            self._bindings.remember(bound)
             return encode_message("DoPutPreparedStatementResult", handle=bound.encode())
         handle = _decode_statement(session, name, command, "Update")
         bound = replace(handle, rows=receive_parameters(session, upload))
@@ -162,9 +166,10 @@ class FlightSqlService:
 
     def _prepare(self, session: Session, statement: StatementHandle) -> bytes:
         result, parameters = self._sql.describe(session, statement)
+        handle = replace(statement, scope=session.connection.scope, run=uuid.uuid4().hex)
         return pack(
             "ActionCreatePreparedStatementResult",
-            handle=replace(statement, scope=session.connection.scope).encode(),
+            handle=handle.encode(),
             # JDBC takes a statement with no schema for an update.
             dataset_schema=None if result is None else result.serialize().to_pybytes(),
             parameter_schema=parameters.serialize().to_pybytes(),
