@@ -132,7 +132,7 @@ def _decode(data: bytes) -> CatalogContents:
         stored = json.loads(data)
         if stored["version"] > _FORMAT_VERSION:
             raise UnsupportedError(
-                f"a later release wrote the warehouse's {CATALOG_FILE}; upgrade this server"
+                f"the warehouse's {CATALOG_FILE} is from a later release; upgrade this server"
             )
         views = {view.name: view for view in map(View.from_fields, stored["views"])}
         return CatalogContents(views, set(map(str, stored["schemas"])), list(stored["changes"]))

@@ -26,7 +26,7 @@ def run_drop_table(execution: Execution, tree: exp.Drop, parameters: pa.Table) -
     """Run DROP TABLE."""
     execution.request.refuse_id("DROP")
     if (kind := tree.text("kind").upper()) != "TABLE":
-        raise UnsupportedError(f"DROP {kind}; there are only tables")
+        raise UnsupportedError(f"DROP {kind} is not supported; drop a table, a view or a schema")
     allow_only(tree, "DROP TABLE", "kind", "tables", "exists", "purge", "cascade", "restrict")
     if len(tree.args["tables"]) != 1:
         raise UnsupportedError(
