@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
+from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
+from hudi_flight_server.core.connections import TEMPORARY_SCHEMA
+from hudi_flight_server.core.warehouse import TEMPORARY_SCHEMA_NAME
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.parameters import bind_parameters
 from hudi_flight_server.sql.pushdown import FilteredScan
@@ -20,9 +23,9 @@ _Step = dict[str, Any]
 """An operator in DuckDB's plan."""
 
 _WRAPPING_STEPS = ("RESULT_COLLECTOR", "EXPLAIN_ANALYZE")
-_STEP_NAMES = {"PYTHON_ARROW_SCAN": "TABLE_SCAN"}
+_STEP_NAMES = {"PYTHON_ARROW_SCAN": "Table scan", "CTE": "With", "CTE_SCAN": "Scan of WITH"}
 _ESTIMATE = "Estimated Cardinality"
-_INTERNAL_DETAIL = re.compile(r"Function|.*Ind(ex|exes|ices)|" + _ESTIMATE)
+_INTERNAL_DETAIL = re.compile(rf"Function|.*(Index|Indexes|Mode|Consumers)|{_ESTIMATE}")
 _INTERNAL_NAME = re.compile(r"#\[?\d|hudi#|__internal")
 """Finds a column that DuckDB knows only by its number, or a name that the server made up."""
 _MAX_DETAIL_LENGTH = 500
@@ -40,14 +43,14 @@ def run_explain(execution: Execution, tree: Explain, parameters: pa.Table) -> pa
     return pa.table([list(describe(execution, query))], schema=EXPLAIN_SCHEMA)
 
 
-def _describe_plan(execution: Execution, query: Any) -> Iterator[str]:
+def _describe_plan(execution: Execution, query: exp.Expr) -> Iterator[str]:
     plan = execution.explain(query)
     for source in plan.sources:
         yield from _describe_pruning(source.planned)
     yield from _describe_steps(_parse(plan.steps))
 
 
-def _describe_run(execution: Execution, query: Any) -> Iterator[str]:
+def _describe_run(execution: Execution, query: exp.Expr) -> Iterator[str]:
     start = time.perf_counter()
     plan = execution.analyze(query)
     seconds = time.perf_counter() - start
@@ -68,7 +71,8 @@ def _describe_run(execution: Execution, query: Any) -> Iterator[str]:
 
 def _describe_table(scan: FilteredScan) -> str:
     read = scan.snapshot.read
-    return f"Scan {read.table}: {read.query} at {scan.snapshot.scan.checkpoint}"
+    name = TEMPORARY_SCHEMA_NAME.sub(TEMPORARY_SCHEMA, read.table)
+    return f"Scan {name}: {read.query} at {scan.snapshot.scan.checkpoint}"
 
 
 def _describe_pruning(scan: FilteredScan) -> list[str]:
@@ -89,7 +93,7 @@ def _describe_steps(steps: list[_Step]) -> Iterator[str]:
         step, depth = waiting.pop()
         details = "; ".join(_list_details(step))
         if details or step["name"] != "PROJECTION" or not depth:
-            name = _STEP_NAMES.get(step["name"], step["name"]).replace("_", " ").capitalize()
+            name = _STEP_NAMES.get(step["name"]) or step["name"].replace("_", " ").capitalize()
             yield f"{'  ' * depth}{name}{_describe_size(step)}{details and f': {details}'}"
             depth += 1
         waiting += [(child, depth) for child in reversed(step.get("children", ()))]

@@ -3,11 +3,13 @@
 import random
 
 import duckdb
+import pyarrow as pa
 import pytest
+from adbc_driver_flightsql import dbapi
 
 from hudi_flight_server.sql.pushdown import QueryScans
 from tests.support.server import serving
-from tests.support.sql import connected, fails
+from tests.support.sql import Sql, connected, fails
 
 COLUMNS = "id BIGINT PRIMARY KEY, part VARCHAR, ts BIGINT, n BIGINT"
 LAYOUTS = {
@@ -216,6 +218,29 @@ def test_later_runs_know_a_table_by_its_schema(sql, name):
         (22, None),
         (None, "x"),
     ]
+
+
+@pytest.mark.sql
+def test_columns_go_by_their_labels(sql, wire, name):
+    frame = pa.table({"My Id": [1], "My N": [10], "note": [None]})
+    wire.put(frame, table=name, operation="upsert", create={"key": ["My Id"]})
+    insert = f'INSERT INTO {name} AS t VALUES (1, 5, NULL) ON CONFLICT ("My Id") DO UPDATE'
+    assert sql.update(f'{insert} SET "My N" = t."My N" + excluded."My N", note = 7') == 1
+    assert rows(sql, name) == [(1, 15, 7)]
+    with fails("invalid_request", "ambiguous"):
+        sql.update(f'UPDATE {name} SET "My N" = "My N" + 1 FROM range(2)')
+
+
+@pytest.mark.sql
+def test_a_transaction_conflicts_with_its_own_rows(sql, wire, name):
+    create(sql, name)
+    counting = f"INSERT INTO {name} VALUES (?, 'c', 1, 29) ON CONFLICT DO UPDATE SET n = n + 1"
+    with dbapi.connect(wire.url) as connection:
+        for _ in range(2):
+            assert run_many(Sql(connection), counting, [(3,), (1,)]) == 2
+        assert rows(sql, name) == STORED
+        connection.commit()
+    assert rows(sql, name) == [(1, "a", 5, 12), TWO, NEW]
 
 
 @pytest.mark.sql

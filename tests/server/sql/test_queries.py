@@ -24,6 +24,8 @@ def _tables(wire):
         ("SELECT count(*), sum(fare) FROM trips -- all", [(3, 30.0)]),
         ("SELECT `id` FROM TRIPS WHERE \"city\" = 'oslo'", [(3,)]),
         ("SELECT id FROM trips WHERE id > 9", []),
+        ("SELECT id FROM trips WHERE fare <=> NULL OR id <=> 0 + 1 ORDER BY id", [(1,), (3,)]),
+        ("SELECT typeof(1::FLOAT(53)), typeof(1::FLOAT(24))", [("DOUBLE", "FLOAT")]),
         ("SELECT a.id, b.id FROM trips a JOIN trips b ON a.fare * 2 = b.fare", [(1, 2)]),
         ("SELECT id FROM trips WHERE fare > (SELECT avg(fare) FROM trips)", [(2,)]),
         ("SELECT id FROM trips QUALIFY rank() OVER (ORDER BY fare DESC) = 1", [(2,)]),

@@ -205,7 +205,7 @@ class RowActionQuery:
         row = self._build_row(number)
         if clause.action not in _ACTIONS_WITH_VALUES:  # two clauses that delete do the same
             number = [one.action for one in self._clauses].index(clause.action)
-        if is_distinct and _reads_what_it_sets(clause, self._change.alias):
+        if is_distinct and _reads_what_it_sets(self._target, self._change.alias, clause):
             row["hudi#never equal"] = exp.Anonymous(this="uuid")
         return struct(fields | {f"clause{number}": struct(row)})
 
@@ -311,14 +311,14 @@ def _may_name_twice(row_actions: Spool) -> bool:
     return bool(hashes) and not np.diff(np.sort(np.concatenate(hashes))).all()
 
 
-def _reads_what_it_sets(clause: WhenClause, alias: str) -> bool:
+def _reads_what_it_sets(target: TargetTable, alias: str, clause: WhenClause) -> bool:
     """Whether it is like `SET n = n + 1`, for which one match and two equal ones may differ."""
-    assigned, alias = {one.path[0].lower() for one in clause.set_items}, alias.lower()
+    assigned, alias = target.spellings({one.path[0] for one in clause.set_items}), alias.lower()
     for item in clause.set_items:
         for reference in item.value.find_all(exp.Column):
             parts = [part.name.lower() for part in reference.parts]
             rest = parts[parts.index(alias) + 1 :] if alias in parts else parts
-            if not rest or rest[0] in (*assigned, "*"):
+            if rest in ([], ["*"]) or assigned & {parts[0], rest[0]}:
                 return True
     return False
 

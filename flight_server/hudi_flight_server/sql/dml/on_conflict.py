@@ -90,7 +90,8 @@ def can_conflict(target: TargetTable, tree: exp.Insert) -> bool:
             )
         return False
     unique = _unique_columns(target)
-    names = {NameMatcher(unique).find(_dotted_name(one)) for one in listed}
+    written = map(_dotted_name, listed)
+    names = {target.names_in().find(name) or NameMatcher(unique).find(name) for name in written}
     if listed and names != set(unique):
         raise InvalidRequestError(
             f'ON CONFLICT must list the columns that are unique in "{target.name}", which are '
@@ -144,7 +145,7 @@ class ConflictResolver:
             if qualifier.lower() != _EXCLUDED or not parts:
                 continue
             value: exp.Expr
-            if name := proposed.find(parts[0]):
+            if name := proposed.find(self._target.names_in().find(parts[0]) or parts[0]):
                 value = _excluded(name)
             else:
                 (name,) = self._target.resolve_path(parts[:1], may_be_new=False)

@@ -1,7 +1,7 @@
 """The table that a statement changes, and how values become those of its columns."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -91,6 +91,11 @@ class TargetTable:
                 type.names if isinstance(type, pa.StructType) else [], labels
             )
         return self._names[parent]
+
+    def spellings(self, columns: Collection[str]) -> set[str]:
+        """Return all that a query may call these columns, in lower case: names and labels."""
+        labels = [label for label, name in self._snapshot.schema.labels if name in columns]
+        return {text.lower() for text in (*columns, *labels)}
 
     def is_untyped(self, name: str) -> bool:
         """Whether a column was made from only nulls, so that values may give it another type."""
