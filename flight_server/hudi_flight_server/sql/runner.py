@@ -237,14 +237,14 @@ def _load_parameters(session: Session, rows: Spool) -> pa.Table:
     return normalize_parameters(read_whole(rows))
 
 
-def _parse(session: Session, handle: StatementHandle) -> exp.Expr:
+def _parse(session: Session, handle: StatementHandle, *, is_ticket: bool = False) -> exp.Expr:
     """Parse a statement, qualify its names, and join its transaction."""
     check_statement(handle.sql, session.settings)
     if handle.transaction_id:
         session.join_transaction(handle.transaction_id)
     if verb := parse_transaction_statement(handle.sql):
         return TransactionStatement(this=exp.Var(this=verb))
-    if not handle.run:  # a ticket is read as it was planned, whatever its connection has begun
+    if not is_ticket:  # which is read as it was planned, whatever its connection has begun
         join_transaction(session)
     tree, connection = parse_statement(handle.sql), session.connection
     if handle.scope is not None:
@@ -253,8 +253,10 @@ def _parse(session: Session, handle: StatementHandle) -> exp.Expr:
     return tree
 
 
-def _parse_handle(session: Session, handle: StatementHandle) -> exp.Expr:
-    tree = _parse(session, handle)
+def _parse_handle(
+    session: Session, handle: StatementHandle, *, is_ticket: bool = False
+) -> exp.Expr:
+    tree = _parse(session, handle, is_ticket=is_ticket)
     check_parameter_count(tree, handle.rows)
     _check_supported(tree)
     return tree
@@ -303,7 +305,7 @@ def _read_ticket(
     if not ticket.sql:
         yield from ticket.rows.to_batches() or [empty_batch(ticket.rows.schema)]
         return
-    tree = _parse_handle(execution.tables.session, ticket)
+    tree = _parse_handle(execution.tables.session, ticket, is_ticket=True)
     if not is_query(tree):
         raise InvalidRequestError("the ticket is not that of a query")
     yield from execution.batches(_bind_query(tree, ticket))
