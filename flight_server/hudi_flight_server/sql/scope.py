@@ -64,12 +64,12 @@ def _leave_out_temporary_schema(name: exp.Table | exp.Column) -> None:
 
 
 def _is_in_catalog(table: exp.Table) -> bool:
-    """Whether a reference names a table or a view. WITH does not hide the table of an INSERT."""
+    """Whether a reference names a table or a view. WITH does not hide the target of a write."""
     if not (table.parts and all(isinstance(part, exp.Identifier) for part in table.parts)):
         return False
     written = table.parent if isinstance(table.parent, exp.Schema) else table
-    is_inserted_into = isinstance(written.parent, exp.Insert) and written.arg_key == "this"
-    return is_inserted_into or names_a_table(table)
+    is_write = isinstance(written.parent, exp.Insert | exp.Update | exp.Delete | exp.Merge)
+    return (is_write and written.arg_key == "this") or names_a_table(table)
 
 
 def _parts(table: exp.Table) -> list[str]:
