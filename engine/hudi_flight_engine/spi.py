@@ -88,7 +88,7 @@ from hudi_flight_engine.schema.labels import LabelIndex, name_columns, to_storab
 from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.cache_trimming import TRIM_SECONDS
-from hudi_flight_engine.storage.base import Storage, TableStorage, join_path
+from hudi_flight_engine.storage.base import AccessDeniedError, Storage, TableStorage, join_path
 from hudi_flight_engine.storage.cached import cache_location, clear_location
 from hudi_flight_engine.storage.clouds.connection import parse_uri
 from hudi_flight_engine.storage.locations import open_storage
@@ -176,6 +176,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "partition_ranges",
     # Storage, and moving or deleting a table's folder
     "MAX_CLOCK_SKEW",
+    "AccessDeniedError",
     "RemoteStorage",
     "Storage",
     "TableStorage",

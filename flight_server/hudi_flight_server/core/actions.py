@@ -470,8 +470,8 @@ def _rollback_transaction(session: Session, request: EndTransactionRequest) -> A
 
 @_action("close_connection", ConnectionRequest, None, "Drop what the connection has left open")
 def _close_connection(session: Session, request: ConnectionRequest) -> ActionResult:
-    if id := session.connection.state.transaction_id:
-        with suppress(HudiError):  # it has been committed, or else it expires
+    with suppress(HudiError):  # the transaction has been committed, or else it expires
+        if id := session.connection.state.transaction_id:
             _rollback_transaction(session, EndTransactionRequest(transaction=id))
     session.connection.close()
     return {}

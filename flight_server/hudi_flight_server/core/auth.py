@@ -76,13 +76,18 @@ class User:
         grants = self.access.items()
         return any(granted >= role and fnmatchcase(table, pattern) for pattern, granted in grants)
 
+    @property
+    def may_write(self) -> bool:
+        """Whether the user may write to any table at all, and so take up storage."""
+        return any(granted >= Role.WRITE for granted in self.access.values())
+
 
 @dataclass(frozen=True)
 class Principal:
     """The authenticated user of a request. With no token file, it has every role.
 
     Its roles are looked up anew for each check, since the file may change during the request. It
-    has every role on its own temporary tables, and none on those of others.
+    has no role on the temporary tables of others, and every role on its own if it may write at all.
     """
 
     name: str | None = None
@@ -96,15 +101,18 @@ class Principal:
         if user is None or user.name != self.name:
             raise UnauthenticatedError("the token was revoked")
         if is_temporary(table):
-            return is_temporary_of(self.name, table)
+            return is_temporary_of(self.name, table) and (role is Role.READ or user.may_write)
         return user.has_role(role, table)
 
     def require(self, role: Role, table: str, purpose: str = "") -> None:
         """Raise unless the user has the role. The error does not tell whether the table exists."""
-        if not self.has_role(role, table):
-            raise DeniedError(
-                f'the user "{self.name}" needs {role.name.lower()} access to "{table}"{purpose}'
-            )
+        if self.has_role(role, table):
+            return
+        if is_temporary_of(self.name, table) and is_temporary(table):
+            need = "write access to some table, to make or change a temporary one"
+        else:
+            need = f'{role.name.lower()} access to "{table}"{purpose}'
+        raise DeniedError(f'the user "{self.name}" needs {need}')
 
 
 ANONYMOUS = Principal()

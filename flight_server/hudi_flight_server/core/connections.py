@@ -3,7 +3,7 @@
 A client sends only its connection's id. The state lies in the warehouse, so the next call may go
 to any server. A temporary table is an ordinary table, in a hidden schema of its connection:
 
-    .connections/temp-KEY.json    the `ConnectionState`
+    .connections/temp-KEY.json    the `ConnectionState`, or nothing once the connection has expired
     .connections/temp-KEY/x       the temporary table `x`, whose full name is `temp-KEY.x`
 
 The key is made from the user's name and the id, so an id is of no use to another user.
@@ -23,8 +23,8 @@ from weakref import WeakValueDictionary
 
 from hudi_flight.protocol.connections import CONNECTION_COOKIE, TRANSACTION_HEADER
 from hudi_flight_engine import Runtime
-from hudi_flight_engine.errors import CorruptError, InvalidRequestError, NotFoundError, StorageError
-from hudi_flight_engine.spi import log_failures
+from hudi_flight_engine.errors import CorruptError, InvalidRequestError, NotFoundError
+from hudi_flight_engine.spi import AccessDeniedError, log_failures
 from hudi_flight_server.core.warehouse import (
     CONNECTIONS,
     DEFAULT_SCHEMA,
@@ -45,9 +45,20 @@ _ID = re.compile(rf'(?:{CONNECTION_COOKIE}="?|^{AUTHORIZATION_SCHEME} )([0-9a-f]
 _RENEWAL = timedelta(hours=1)
 """How often a connection that is in use says so, and servers look for those that are not."""
 _TABLES_LAST = timedelta(days=1) + _RENEWAL
+"""How long a connection with temporary tables may be idle."""
 _STATE_LASTS = timedelta(days=30)
-"""The state outlasts the tables, so that a client which comes back is told of their loss."""
+"""How long any other may be."""
 _FIRST_ROUND_SECONDS = 60
+
+
+class ConnectionExpiredError(InvalidRequestError):
+    """A connection has lost its state, without which its statements would mean something else."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the connection was idle for too long, and has lost its current schema, temporary "
+            "tables and transaction; connect again"
+        )
 
 
 @dataclass(frozen=True)
@@ -103,7 +114,7 @@ class ConnectionState:
     transaction_id: str | None = None
     autocommit: bool = True
     """False if the client's driver began the transaction, and so expects one to be open."""
-    tables: Literal["none", "kept", "expired"] = "none"
+    may_have_tables: bool = False
     used_at: float | None = None
     """In seconds since 1970. None if nothing is stored."""
 
@@ -111,7 +122,7 @@ class ConnectionState:
     def was_asked_for(self) -> bool:
         """Whether it holds more than the transaction that a driver begins as it connects."""
         has_begun = self.autocommit and self.transaction_id is not None
-        return has_begun or self.schema is not None or self.tables != "none"
+        return has_begun or self.schema is not None or self.may_have_tables
 
 
 class Connection:
@@ -120,7 +131,7 @@ class Connection:
     def __init__(self, store: ConnectionStore, user: str | None, client: Client) -> None:
         self.client = client
         self.allows_temporary_tables = False
-        """Only SQL sets it. Any user is the admin of such a table, but must not export it."""
+        """Only SQL sets it. A user is the admin of such a table, but must not export it."""
         self._store = store
         self._user = user
         self._state: ConnectionState | None = None
@@ -143,14 +154,8 @@ class Connection:
     def scope(self) -> Scope:
         """The connection's scope, unless the request has set that of a handle in its place."""
         if self._scope is None:
-            if self.state.tables == "expired":
-                self.update(tables="none")
-                raise InvalidRequestError(
-                    "the connection was idle for over a day, so its temporary tables were dropped "
-                    "and this statement was not run; create them again"
-                )
-            has_tables = self.state.tables == "kept"
-            self._scope = Scope(self.schema, self._store.tables(self._key) if has_tables else ())
+            tables = self._store.tables(self._key) if self.state.may_have_tables else ()
+            self._scope = Scope(self.schema, tables)
         return self._scope
 
     @scope.setter
@@ -178,14 +183,16 @@ class Connection:
             raise InvalidRequestError(
                 f'a temporary table is in the schema "{TEMPORARY_SCHEMA}"; leave the schema out'
             )
-        if self.state.tables != "kept":
-            self.update(tables="kept")
+        if not self.state.may_have_tables:
+            self.update(may_have_tables=True)
         return list(Scope(self._key, self.scope.temporary_tables).qualify([name]))
 
     def close(self) -> None:
         """Drop the temporary tables, and forget the state."""
-        if self.state.used_at is not None:
-            self._store.remove(self._key)
+        with suppress(ConnectionExpiredError, CorruptError):
+            if self.state.used_at is None:
+                return
+        self._store.remove(self._key)
 
     @property
     def _key(self) -> str:
@@ -212,7 +219,10 @@ class ConnectionStore:
     def load(self, key: str) -> ConnectionState:
         """Return a connection's state, and note that it is in use."""
         state = self._read(key)
-        return self.update(key, {}) if self._idle_time(state) > _RENEWAL else state
+        idle_time = self._idle_time(state)
+        if idle_time > _TABLES_LAST and self.tables(key):  # a server may be about to drop them
+            self._expire(key)
+        return self.update(key, {}) if idle_time > _RENEWAL else state
 
     def update(self, key: str, changes: Mapping[str, Any]) -> ConnectionState:
         with self._locks_lock:
@@ -220,15 +230,11 @@ class ConnectionStore:
         with lock:
             state = self._read(key)
             is_stored = state.used_at is not None and key not in self._unstored
-            # Whether or not a server has dropped them yet, the outcome is the same.
-            if state.tables == "kept" and self._idle_time(state) > _TABLES_LAST:
-                self._drop_tables(key)
-                state = replace(state, tables="expired")
             state = replace(state, **changes, used_at=self._runtime.clock().timestamp())
             try:
                 self._storage.replace(_state_file(key), json.dumps(asdict(state)).encode())
                 self._unstored.pop(key, None)
-            except StorageError:
+            except AccessDeniedError:
                 if is_stored or state.was_asked_for:
                     raise
                 self._unstored[key] = state
@@ -243,34 +249,44 @@ class ConnectionStore:
             self._drop_tables(key)
             self._storage.delete([_state_file(key)])
 
-    def expire(self) -> None:
+    def expire_idle(self) -> None:
         """Clear away what connections left that were never closed."""
         for key, state in self._unstored.copy().items():
             if self._idle_time(state) > _STATE_LASTS:
-                self.remove(key)
+                self._unstored.pop(key, None)
         listing = self._storage.listing(CONNECTIONS)
-        keys = {*listing.folders, *(name.removesuffix(".json") for name in listing.files)}
-        for key in filter(is_temporary, keys):
+        live = (name.removesuffix(".json") for name, size in listing.files.items() if size)
+        for key in filter(is_temporary, {*listing.folders, *live}):
             if self._runtime.scheduler.is_closed:
                 return
             with log_failures("expiring a connection"):
-                used_at = self._storage.modified(_state_file(key))
-                if used_at is None:  # the state is written before any table, and removed after
-                    self._drop_tables(key)
-                elif (idle_time := self._runtime.clock() - used_at) > _STATE_LASTS:
-                    self.remove(key)
-                # The extra time keeps clear of a connection that comes back at the last moment.
-                elif idle_time > _TABLES_LAST + _RENEWAL and key in listing.folders:
-                    self._drop_tables(key)
+                self._expire_if_idle(key)
+
+    def _expire_if_idle(self, key: str) -> None:
+        used_at = self._storage.modified(_state_file(key))
+        if used_at is None:  # the state is written before any table, and removed after
+            self._drop_tables(key)
+            return
+        idle_time = self._runtime.clock() - used_at
+        # The extra time keeps clear of a connection that comes back at the last moment.
+        if idle_time > _STATE_LASTS or (idle_time > _TABLES_LAST + _RENEWAL and self.tables(key)):
+            self._expire(key)
+
+    def _expire(self, key: str) -> None:
+        """Empty the state's file. With no file, the client would go on as if it had no state."""
+        self._storage.replace(_state_file(key), b"")
+        self._drop_tables(key)
 
     def _job(self) -> None:
         self._runtime.scheduler.schedule(self._job, _RENEWAL.total_seconds())
         with log_failures("expiring connections"):
-            self.expire()
+            self.expire_idle()
 
     def _read(self, key: str) -> ConnectionState:
         try:
-            return ConnectionState(**json.loads(self._storage.read(_state_file(key))))
+            if not (stored := self._storage.read(_state_file(key))):
+                raise ConnectionExpiredError
+            return ConnectionState(**json.loads(stored))
         except FileNotFoundError:
             return self._unstored.get(key, ConnectionState())
         except (TypeError, ValueError):

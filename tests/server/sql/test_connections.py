@@ -47,7 +47,7 @@ def own(wire):
 @pytest.fixture(scope="module")
 def guarded(warehouse, tmp_path_factory):
     """A second server of the warehouse, which has users."""
-    users = {"ann": {"*": "admin"}, "bo": {"places": "read"}}
+    users = {"ann": {"*": "admin"}, "bo": {"places": "read", "-": "write"}, "cy": {"*": "read"}}
     folder = tmp_path_factory.mktemp("beside")
     options = {"token_file": write_users(folder / "users", **users), "maintenance": False}
     with Server(warehouse, export_roots={"out": folder}, **options) as server:
@@ -130,6 +130,23 @@ def test_every_kind_of_statement_follows_the_schema(own, sql, name):
     own.update(f"UNDROP TABLE {name}_2 AS {name}")
     assert sql.rows(f"FROM sales.{name} ORDER BY id") == rows
     assert sql.rows(f"FROM {name}") == [(0,)]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "UPDATE {0} SET id = 2",
+        "DELETE FROM {0} WHERE id = 1",
+        "MERGE INTO {0} USING (SELECT 1 AS id) AS s ON {0}.id = s.id WHEN MATCHED THEN DELETE",
+    ],
+)
+def test_with_does_not_move_a_write_to_another_schema(own, sql, name, write):
+    for schema in ("default", "Sales"):
+        sql.update(f"CREATE TABLE {schema}.{name} AS SELECT 1 AS id")
+    own.update("USE sales")
+    own.update(f"WITH {name} AS (SELECT 1 AS id) {write.format(name)}")
+    assert sql.rows(f"FROM {name}") == [(1,)]
+    assert sql.rows(f"FROM sales.{name} WHERE id = 1") == []
 
 
 def test_a_cursor_that_repeats_its_text_follows_the_connection(own):
@@ -304,7 +321,7 @@ def test_a_temporary_table_is_its_users_alone(guarded, warehouse, clients):
     with refused("denied"):
         ann.client.do_get(info.endpoints[0].ticket).read_all()
     assert not [one for one in ann.act("tables")["tables"] if "mine" in one["table"]]
-    # Being its admin gives a reader no other power.
+    # Being its admin gives no other power.
     for action in ("export", "clone"):
         with refused("invalid_request", "only SQL"):
             bo.act(action, table=name, to="out/copy")
@@ -314,27 +331,59 @@ def test_a_temporary_table_is_its_users_alone(guarded, warehouse, clients):
         query(bo, "USE sales")
 
 
-def test_an_abandoned_connection_expires(tmp_path):
+def test_a_reader_cannot_take_up_storage(guarded, warehouse, clients):
+    before, cy = stored(warehouse), clients(wire_as(guarded.url, "cy", cookie=new_cookie()))
+    with refused("denied", "write access to some table"):
+        query(cy, "CREATE TEMP TABLE x AS FROM places")
+    (state,) = set(stored(warehouse)) - set(before)
+    with refused("denied", "write access to some table"):
+        query(cy, f'CREATE TABLE "{state.removesuffix(".json")}".x AS FROM places')
+    assert set(stored(warehouse)) == {*before, state}
+
+
+@pytest.mark.parametrize("is_swept", [True, False])
+def test_idle_temporary_tables_end_their_connection(tmp_path, clients, is_swept):
     with Server(tmp_path, maintenance=False) as server:
-        store = server.manager._catalog.connections
-        idle, busy = (wire_with(server.url, None, cookie=new_cookie()) for _ in range(2))
-        with idle.client, busy.client:
-            query(idle, "CREATE TABLE s.x AS SELECT 0 AS n")
-            for one in (idle, busy):
-                query(one, "USE s")
-                query(one, "CREATE TEMP TABLE x AS SELECT 1 AS n")
-            for _ in range(2):
-                age(tmp_path, timedelta(hours=20))
-                assert tuples(query(busy, "FROM x")) == [(1,)]
-                store.expire()
-            assert len(list(tmp_path.glob(".connections/*/x"))) == 1
-            # The statement must not reach the table that was shadowed.
-            with refused("invalid_request", "temporary tables were dropped"):
+        idle, busy, emptied = (
+            clients(wire_with(server.url, None, cookie=new_cookie())) for _ in range(3)
+        )
+        query(idle, "CREATE TABLE x AS SELECT 0 AS n")
+        for one in (idle, busy, emptied):
+            query(one, "CREATE TEMP TABLE x AS SELECT 1 AS n")
+        query(emptied, "DROP TABLE x")
+        for _ in range(2):
+            age(tmp_path, timedelta(hours=20))
+            assert tuples(query(busy, "FROM x")) == [(1,)]
+            if is_swept:
+                server.manager._catalog.connections.expire_idle()
+        assert len(list(tmp_path.glob(".connections/*/x"))) == (1 if is_swept else 2)
+        for _ in range(2):  # nor may a retry reach the table that was shadowed
+            with refused("invalid_request", "connect again"):
                 query(idle, "DELETE FROM x")
-            assert tuples(query(idle, "FROM x")) == [(0,)]
-            age(tmp_path, timedelta(days=31))
-            store.expire()
-            assert stored(tmp_path) == []
+        assert tuples(query(emptied, "FROM x")) == [(0,)]
+        for one in (idle, busy, emptied):
+            one.act("close_connection")
+        assert stored(tmp_path) == []
+
+
+def test_an_expired_connection_does_not_go_on_without_its_state(tmp_path):
+    with (
+        Server(tmp_path, maintenance=False) as server,
+        connected(server.url) as plain,
+        connected(server.url) as in_schema,
+        dbapi.connect(server.url) as in_transaction,
+        in_transaction.cursor() as cursor,
+    ):
+        for name in ("x", "s.x"):
+            plain.update(f"CREATE TABLE {name} AS SELECT 0 AS n")
+        in_schema.update("USE s")
+        age(tmp_path, timedelta(days=31))
+        server.manager._catalog.connections.expire_idle()
+        with fails("invalid_request", "connect again"):
+            in_schema.update("DELETE FROM x")
+        with fails("invalid_request", "connect again"):
+            cursor.adbc_ingest("x", pa.table({"n": [1]}), mode="append")
+        assert plain.rows("FROM x") == [(0,)]
 
 
 def age(warehouse, time):

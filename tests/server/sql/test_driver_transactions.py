@@ -6,6 +6,9 @@ import pytest
 from adbc_driver_flightsql import dbapi
 from pyarrow import flight
 
+from hudi_flight_engine.errors import StorageError
+from hudi_flight_engine.storage.base import AccessDeniedError
+from hudi_flight_engine.storage.local import LocalStorage
 from hudi_flight_server.flight.sql_messages import pack, unpack
 from tests.support.access import fetch, new_cookie, query, sql_command, sql_put, wire_with
 from tests.support.server import refused, serving, trips, tuples
@@ -65,10 +68,27 @@ def test_closing_rolls_back(wire, sql, table, warehouse):
     assert not list(warehouse.glob(".connections/*"))
 
 
-def test_a_default_connection_reads_where_it_cannot_store_anything(tmp_path):
+def refuse_state(monkeypatch, error):
+    replace = LocalStorage.replace
+
+    def refuse(storage, path, data):
+        if path.startswith(".connections"):
+            raise error
+        replace(storage, path, data)
+
+    monkeypatch.setattr(LocalStorage, "replace", refuse)
+
+
+def test_a_transaction_that_other_servers_would_not_know_is_refused(wire, monkeypatch):
+    refuse_state(monkeypatch, StorageError("the store is down"))
+    with connected(wire.url) as own, fails("storage", "the store is down"):
+        own.connection.adbc_connection.set_autocommit(False)
+
+
+def test_a_default_connection_reads_where_it_may_not_store_anything(tmp_path, monkeypatch):
     with serving(tmp_path) as wire:
         wire.create_trips("sales.t", (1, "sf", 1, 1.0))
-        (tmp_path / ".connections").touch()
+        refuse_state(monkeypatch, AccessDeniedError("permission denied"))
         with dbapi.connect(wire.url) as connection, connection.cursor() as cursor:
             for count in (1, 2):
                 assert cursor.execute("SELECT count(*) FROM sales.t").fetchall() == [(count,)]
@@ -91,6 +111,28 @@ def test_a_temporary_table_takes_part(default):
         default.update("INSERT INTO x VALUES (?)", id)
         end()
     assert ids(default, "x") == [0]
+
+
+def test_a_view_reads_as_the_transaction_does(default, sql, table):
+    view = f"{table}_v"
+    sql.update(f"CREATE VIEW {view} AS SELECT id FROM {table}")
+    assert ids(default, view) == [1]
+    sql.update(f"INSERT INTO {table} VALUES (5, 0)")
+    default.update(f"INSERT INTO {table} SELECT id + 1, 0 FROM {view}")
+    default.update(f"CREATE VIEW {view}_2 AS FROM {view}")
+    assert ids(default, view) == ids(default, f"{view}_2") == ids(default, table) == [1, 2]
+    assert ids(sql, f"{view}_2") == [1, 5]
+    default.connection.rollback()
+    assert ids(default, f"{view}_2") == [1, 5]
+
+
+def test_a_failed_transaction_does_not_list_a_view_without_its_columns(default, sql, table):
+    sql.update(f"CREATE VIEW {table}_v AS FROM {table}")
+    for one in (default, sql):
+        one.update(f"UPDATE {table} SET n = n + 1")
+    for statement in ("COMMIT", f"FROM information_schema.columns WHERE table_name = '{table}_v'"):
+        with fails("conflict"):
+            default.table(statement)
 
 
 def test_nothing_commits_by_itself_after_a_failed_commit(default, sql, table):
@@ -188,6 +230,16 @@ def test_a_connections_transaction_leaves_earlier_tickets_alone(wire, table):
         query(own, "BEGIN")
         query(own, f"DELETE FROM {table}")
         assert tuples(own.client.do_get(info.endpoints[0].ticket).read_all()) == [(1,)]
+        query(own, "ROLLBACK")
+
+
+def test_a_prepared_statement_joins_the_connections_transaction(wire, sql, table):
+    own = wire_with(wire.url, None, cookie=new_cookie())
+    with own.client:
+        handle = act(own, "CreatePreparedStatement", query=f"DELETE FROM {table}").handle
+        query(own, "BEGIN")
+        sql_put(own, sql_command("CommandPreparedStatementUpdate", handle=handle), pa.table({}))
+        assert (query(own, f"FROM {table}").num_rows, ids(sql, table)) == (0, [1])
         query(own, "ROLLBACK")
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from hudi_flight_engine import ColumnAttributes, Description
-from hudi_flight_engine.errors import HudiError, StorageError
+from hudi_flight_engine.errors import BusyError, ConflictError, HudiError, StorageError
 from hudi_flight_server.core.auth import UnauthenticatedError
 from hudi_flight_server.core.catalog_file import View
 from hudi_flight_server.core.connections import TEMPORARY_SCHEMA
@@ -151,8 +151,8 @@ class CatalogListing:
             if entry.view:
                 return _describe_view(entry.view, self._find_view_schema(entry.view))
             return _describe_table(self._session.table(entry.name).describe())
-        except (StorageError, UnauthenticatedError):  # these say nothing about the entry
-            raise
+        except (BusyError, ConflictError, StorageError, UnauthenticatedError):
+            raise  # these say nothing about the entry
         except HudiError as error:
             self._cancellation.check()
             _, message = self._session.context.explain(error)
