@@ -303,6 +303,17 @@ class _Generator(DuckDBGenerator):
     # Otherwise `string_agg(DISTINCT a, '-')` gets one argument, a pair.
     MULTI_ARG_DISTINCT = True
 
+    def query_modifiers(self, expression: exp.Expr, *sqls: str) -> str:
+        """sqlglot writes FETCH as LIMIT, and would drop its options, and rows with them."""
+        limit = expression.args.get("limit")
+        options = limit.args.get("limit_options") if isinstance(limit, exp.Fetch) else None
+        if options and (options.args.get("percent") or options.args.get("with_ties")):
+            raise UnsupportedError(
+                "FETCH with PERCENT or WITH TIES is not supported; use LIMIT n%, or QUALIFY with "
+                "rank()"
+            )
+        return super().query_modifiers(expression, *sqls)
+
     def ignorenulls_sql(self, expression: exp.IgnoreNulls) -> str:
         return generator.Generator.ignorenulls_sql(self, expression)
 

@@ -58,6 +58,7 @@ def unchanged(sql):
             [(1, "x", 5, 21), TWO, NEW],
         ),
         (merge("(1, 0), (1, 0)", "WHEN MATCHED THEN DELETE"), 1, [TWO]),
+        (f"INSERT OR ABORT INTO {{t}} VALUES {NEW}", 1, [*STORED, NEW]),
         *(
             pytest.param(*case, marks=pytest.mark.sql)
             for case in [

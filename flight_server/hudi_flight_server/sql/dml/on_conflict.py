@@ -1,4 +1,4 @@
-"""INSERT … ON CONFLICT, and its short forms INSERT OR REPLACE and INSERT OR IGNORE.
+"""INSERT … ON CONFLICT, its short forms INSERT OR REPLACE and OR IGNORE, and INSERT OR ABORT.
 
 The rows of the INSERT are only proposed. One conflicts if an upsert of it would meet a stored row,
 so it is joined to the table by the record key and partition path that the engine gives it. DO
@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
+from hudi_flight_engine.errors import AlreadyExistsError, InvalidRequestError, UnsupportedError
 from hudi_flight_engine.spi import (
     META_COLUMNS,
     ROW_IDENTITY,
@@ -62,13 +62,13 @@ _MAX_KEYS_TO_LOOK_UP = 1000
 def check_conflict_clause(tree: exp.Insert) -> bool:
     """Return whether an INSERT says what to do on a conflict, and refuse what cannot be done."""
     clause, alternative = tree.args.get("conflict"), tree.text("alternative").upper()
-    if alternative not in ("", "REPLACE", "IGNORE"):
+    if alternative not in ("", "REPLACE", "IGNORE", "ABORT"):
         raise UnsupportedError(
-            f"INSERT OR {alternative} is not supported; use OR REPLACE, OR IGNORE or ON CONFLICT"
+            f"INSERT OR {alternative} is not supported; use OR REPLACE, OR IGNORE or OR ABORT"
         )
     if bool(clause) + bool(alternative) + bool(tree.args.get("overwrite")) > 1:
         raise InvalidRequestError(
-            "an INSERT takes only one of OVERWRITE, OR REPLACE, OR IGNORE and ON CONFLICT"
+            "an INSERT takes only one of OVERWRITE, OR REPLACE, OR IGNORE, OR ABORT and ON CONFLICT"
         )
     if clause and clause.args.get("duplicate"):
         raise UnsupportedError("ON DUPLICATE KEY is not supported; use ON CONFLICT DO UPDATE")
@@ -119,6 +119,7 @@ class ConflictResolver:
         self._clause: exp.OnConflict = tree.args.get("conflict") or exp.OnConflict()
         self._with_clause = tree.args.get("with_") if self._clause.find(exp.Table) else None
         self._replaced = given if tree.text("alternative").upper() == "REPLACE" else ()
+        self._aborts = tree.text("alternative").upper() == "ABORT"
         self._identity = [_RECORD_KEY]
         if not target.config.global_keys:
             self._identity.append(_PARTITION_PATH)
@@ -208,7 +209,9 @@ class ConflictResolver:
             keys = keys * len(distinct) + codes
         keys = np.unique(keys, return_inverse=True)[1]
         rows = rows.append_column(_KEY_NUMBER, pa.array(keys))
-        if self._clause.expressions:
+        if self._aborts:
+            self._refuse_duplicates(rows, _first_positions(keys), "comes twice among the new rows")
+        elif self._clause.expressions:
             runs = np.asarray(rows[RUN]) if self._runs else 0
             self._refuse_repeats(rows, runs * len(rows) + keys)
         elif self._replaced:
@@ -227,6 +230,13 @@ class ConflictResolver:
                 "keep one row of each key, or send them as rows of parameters"
             )
 
+    def _refuse_duplicates(self, rows: pa.Table, new: Indices, reason: str) -> None:
+        """For OR ABORT: raise unless the positions of the rows with a `new` key are all of them."""
+        if len(new) < len(rows):
+            position = np.setdiff1d(np.arange(len(rows)), new)[0]
+            key = rows[_IDENTITY_PREFIX + _RECORD_KEY][int(position)]
+            raise AlreadyExistsError(f'duplicate key "{key}": it {reason}')
+
     # The queries
 
     def _resolve(self, rows: pa.Table, clauses: Sequence[WhenClause]) -> Iterator[pa.Table]:
@@ -241,6 +251,10 @@ class ConflictResolver:
         change = RowChange(self._alias, branches, self._with_clause, runs.extra_tables, last_run)
         with ExitStack() as spools:
             first = RowActionQuery(self._target, change).spool(spools)
+            if self._aborts:
+                steps = read_in_steps(first, self._memory.step_bytes // 2)
+                new = np.concatenate([np.empty(0, np.int64), *(one[LAST_RUN] for one in steps)])
+                self._refuse_duplicates(rows, new, f'is in "{self._alias}" already')
             later = UpdateRounds(self._target, self._build_update(), runs)
             for actions in read_in_steps(first, self._memory.step_bytes // 2):
                 if has_repeats and actions.num_rows:
