@@ -50,6 +50,7 @@ from hudi_flight_engine.cdc.matching import (
     partition_by_key,
     serialize_rows,
 )
+from hudi_flight_engine.cdc.replaced_columns import find_replaced_columns
 from hudi_flight_engine.cdc.row_sources import (
     COMPARISON_EXPANSION,
     AppendedSlice,
@@ -252,7 +253,12 @@ def _plan_changes(end: ScanPlan, runtime: Runtime) -> _ChangesPlan:
     past = Snapshot(present.state, until_start)
     _check_not_rolled_back(past, window.start)
     _check_start_is_kept(past)
-    reader = SnapshotReader(past, runtime.memory, end.reader.schema, cache_columns=True)
+    # A filter needs the real values, to tell which rows it matched then.
+    filtered = end.predicate.columns if end.predicate else ()
+    ignored = [name for name in find_replaced_columns(past, present) if name not in filtered]
+    reader = SnapshotReader(
+        past, runtime.memory, end.reader.schema, cache_columns=not ignored, ignored=ignored
+    )
 
     commits, partitions = window.list_commits(present), window.list_partitions(present)
     by_key = commits is not None and _are_all_by_key(commits, config.global_keys)

@@ -52,7 +52,7 @@ class SnapshotReader:
 
     `schema` replaces the snapshot's own, as for a write that changes it. With `cache_columns`, what
     `column_cache` decodes may stay in the cache. Writes and table services go without, since the
-    files that they read are about to be replaced.
+    files that they read are about to be replaced. The files' `ignored` columns are read as null.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class SnapshotReader:
         schema: TableSchema | None = None,
         *,
         cache_columns: bool = False,
+        ignored: Sequence[str] = (),
     ) -> None:
         self.snapshot = snapshot
         self.config = snapshot.config
@@ -70,6 +71,7 @@ class SnapshotReader:
         self.cache = TableCache(memory, snapshot.state.incarnation)
         self.decoder = FileDecoder(self.storage, self.cache, snapshot)
         self.cache_columns = cache_columns
+        self._ignored = ignored
 
         self.schema = schema or snapshot.schema
         self.full_schema = pa.schema([*META_FIELDS, *self.schema.arrow])
@@ -234,6 +236,8 @@ class SnapshotReader:
                 f"change-log tables, whose files have the column {_OPERATION}, are not supported; "
                 "use Flink to copy the rows to a table without changelog mode"
             )
+        if self._ignored:
+            written = pa.schema(field for field in written if field.name not in self._ignored)
         return plan_projection(self.schema, written, instant, tuple(columns))
 
     def _add_partition_values(self, rows: pa.Table, partition: str) -> pa.Table:

@@ -37,9 +37,10 @@ from hudi_flight_engine.cdc.matching import (
     join_identities,
     partition_by_key,
 )
+from hudi_flight_engine.cdc.replaced_columns import find_replaced_columns
 from hudi_flight_engine.commit.context import TableContext, new_instant_time
 from hudi_flight_engine.commit.idempotency import WriteResult
-from hudi_flight_engine.errors import InvalidRequestError, UnsupportedError
+from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, UnsupportedError
 from hudi_flight_engine.format import timeline_records
 from hudi_flight_engine.keygen.buckets import Buckets, bucket_file_id, bucket_of_file
 from hudi_flight_engine.read.file_group_reader import count_live_rows, open_slice, read_slice
@@ -171,6 +172,11 @@ def _snapshot_to_restore(target: WriteTarget, as_of: TimeLike) -> Snapshot:
         raise InvalidRequestError(
             f'cannot restore to "{as_of}", which is before the table\'s first commit ({first}); '
             "that would delete every row"
+        )
+    if replaced := find_replaced_columns(past, target.snapshot):
+        raise SchemaMismatchError(
+            f'the table has been replaced since then, and the column "{replaced[0]}" with it; a '
+            "restore brings back no columns, so use CREATE OR REPLACE TABLE with TIMESTAMP AS OF"
         )
     return past
 
