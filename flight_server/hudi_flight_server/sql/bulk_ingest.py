@@ -20,7 +20,7 @@ from hudi_flight_engine.errors import (
     NotFoundError,
     SchemaMismatchError,
 )
-from hudi_flight_engine.spi import Spool, type_name
+from hudi_flight_engine.spi import Spool, name_columns, type_name
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.replace import replace_table
 from hudi_flight_server.core.session import Session
@@ -88,7 +88,7 @@ def _replace_rows(session: Session, name: str, rows: Spool, request_id: str | No
     """Overwrite the table, which keeps its key and history. With other columns, replace it."""
     with session.writing(name) as table:
         old = table.describe()
-        if _column_types(old.schema) == _column_types(rows.schema) or session.is_mounted(name):
+        if _has_same_columns(old.schema, rows.schema) or session.is_mounted(name):
             options = RowUploadRequest(table=name, request_id=request_id)
             write_rows(table, "overwrite_table", rows, options)
             return
@@ -100,5 +100,10 @@ def _replace_rows(session: Session, name: str, rows: Spool, request_id: str | No
     replace_table(session, name, rows, TableSettings(), request_id=request_id)
 
 
-def _column_types(schema: pa.Schema) -> dict[str, str]:
-    return {field.name: type_name(field.type) for field in schema}
+def _has_same_columns(table: pa.Schema, rows: pa.Schema) -> bool:
+    """Whether the names and the types match, in any order. A column of only nulls fits any type."""
+    sent = name_columns(rows)
+    return sorted(sent.names) == sorted(table.names) and all(
+        one.type == pa.null() or type_name(one.type) == type_name(table.field(one.name).type)
+        for one in sent
+    )

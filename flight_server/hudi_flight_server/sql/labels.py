@@ -29,6 +29,8 @@ def replace_labels(query: exp.Expr, tables: Sequence[tuple[str, TableSchema]]) -
     if not anywhere:
         return
 
+    for alias in _list_derived_tables(query):  # a qualifier like that may mean either
+        by_table.pop(alias, None)
     aliases = _list_aliases(query)
     for identifier in list(query.find_all(exp.Identifier)):
         use, label = identifier.parent, identifier.name.lower()
@@ -54,6 +56,17 @@ def _names_a_column(identifier: exp.Identifier) -> bool:
     if isinstance(identifier.parent, exp.Column):
         return identifier.arg_key == "this"
     return isinstance(identifier.parent, exp.Dot | exp.Join)
+
+
+def _list_derived_tables(query: exp.Expr) -> set[str]:
+    """Return the aliases, in lower case, of the relations that name their own columns."""
+    derived = {
+        alias.name.lower()
+        for alias in query.find_all(exp.TableAlias)
+        if alias.columns or not isinstance(alias.parent, exp.Table)
+    }
+    readers = (table for table in query.find_all(exp.Table) if table.name.lower() in derived)
+    return derived | {table.alias.lower() for table in readers}
 
 
 def _list_aliases(query: exp.Expr) -> dict[str, list[exp.Expr]]:

@@ -109,3 +109,31 @@ def test_a_label_does_not_take_the_place_of_a_views_column(sql, made):
     sql.update(f'CREATE VIEW {made}_v AS SELECT "Mass (g)" * 2 AS "Mass (g)" FROM {made}')
     doubled = f'SELECT max("Mass (g)") FROM {made}_v'
     assert sql.rows(f'SELECT t."Mass (g)", ({doubled}) FROM {made} t') == [(3.5, 7)]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        'SELECT t."Mass (g)" FROM (SELECT *, t."Mass (g)" * 2 AS "Mass (g)" FROM {} t) t',
+        'WITH w AS (SELECT *, "Mass (g)" * 2 AS "Mass (g)" FROM {} t) SELECT t."Mass (g)" FROM w t',
+    ],
+)
+def test_nor_that_of_a_subquery_with_the_tables_alias(sql, made, query):
+    assert sql.rows(query.format(made)) == [(7,)]
+
+
+def test_a_replacing_ingest_keeps_the_key_of_a_table_with_labels(db, sql, name):
+    db.create_table(name, pa.Table.from_pandas(LATER[FIRST.columns]).schema, key="Sample Number")
+    with sql.connection.cursor() as cursor:
+        for frame in (LATER, FIRST):
+            cursor.adbc_ingest(name, pa.Table.from_pandas(frame), "replace")
+    sql.update(f"INSERT INTO {name} VALUES (2, 0, 0), (2, 4.5, 7)")
+    assert stored(db, name) == BOTH
+
+
+def test_a_partition_clause_takes_labels(sql, name):
+    sql.update(f'CREATE TABLE {name} (id INT) PARTITIONED BY ("St. Name" STRING)')
+    for street in "ab":
+        sql.update(f"""INSERT INTO {name} PARTITION ("St. Name" = '{street}') VALUES (1)""")
+    sql.update(f"""ALTER TABLE {name} DROP PARTITION ("St. Name" = 'a')""")
+    assert sql.rows(f"FROM {name}") == [(1, "b")]

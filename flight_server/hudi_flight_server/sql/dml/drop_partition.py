@@ -7,12 +7,7 @@ from sqlglot import exp
 
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError, UnsupportedError
 from hudi_flight_engine.spi import StaticOverwrite
-from hudi_flight_server.sql.dml.target import (
-    NameMatcher,
-    TargetTable,
-    cast_for_column,
-    resolve_target,
-)
+from hudi_flight_server.sql.dml.target import TargetTable, cast_for_column, resolve_target
 from hudi_flight_server.sql.execution import Execution
 from hudi_flight_server.sql.grammar import DropPartition
 from hudi_flight_server.sql.parameters import bind_parameters
@@ -57,9 +52,7 @@ def _evaluate_partition(target: TargetTable, clause: exp.Partition) -> pa.Table:
             raise InvalidRequestError(
                 "DROP PARTITION takes column = value; for a range, use DELETE"
             )
-        if (name := NameMatcher(target.config.partition_by).find(item.this.name)) is None:
-            raise InvalidRequestError(f'"{item.this.name}" is not a partition column')
-        if name in values:
+        if (name := target.resolve_partition_column(item.this.name)) in values:
             raise InvalidRequestError(f'the column "{name}" is given twice')
         value = item.expression.copy()
         type = pa.string() if value.is_string else None

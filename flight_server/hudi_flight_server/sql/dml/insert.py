@@ -23,7 +23,6 @@ from hudi_flight_server.sql.dml.on_conflict import (
     check_conflict_clause,
 )
 from hudi_flight_server.sql.dml.target import (
-    NameMatcher,
     TargetTable,
     ValueType,
     cast_for_column,
@@ -253,9 +252,7 @@ class _InsertQuery:
         values = {}
         for item in _partition_items(self._tree):
             given = item.this.name if isinstance(item, exp.EQ) else item.name
-            if (name := NameMatcher(self._target.config.partition_by).find(given)) is None:
-                raise InvalidRequestError(f'"{given}" is not a partition column')
-            if name in values:
+            if (name := self._target.resolve_partition_column(given)) in values:
                 raise InvalidRequestError(f'the column "{name}" is given twice')
             if isinstance(item, exp.EQ):
                 values[name] = self._cast_cell(item.expression, name)

@@ -116,6 +116,13 @@ class TargetTable:
             path = (*path, known or part)
         return path
 
+    def resolve_partition_column(self, given: str) -> str:
+        """Return the partition column that PARTITION (...) means by a name or a label."""
+        name = NameMatcher(self.config.partition_by).find(self.names_in().find(given) or given)
+        if name is None:
+            raise InvalidRequestError(f'"{given}" is not a partition column')
+        return name
+
     def reconcile(self, value_types: Iterable[ValueType]) -> TableSchema:
         """Return the schema to write such values under, by the table's schema strategy."""
         value_types = list(value_types)
