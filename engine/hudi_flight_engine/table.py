@@ -435,15 +435,7 @@ class Table:
         """
         attributes = AttributeChanges(comment, comments or {}, not_null or {}, defaults or {})
         change = Alteration(add, _as_list(drop), rename, retype, move, attributes, properties or {})
-        attempt = partial(alter_table, self._context, change, self._author.name)
-        memory = self._context.runtime.memory
-        # Before any attempt takes the lock, which a write that holds memory may be waiting for.
-        with memory.reserve_once(
-            memory.working_bytes + 2 * memory.step_bytes if change.fills or retype else 0
-        ):
-            warnings = with_retries(self._context, attempt)
-        apply_index_properties(self._context, change.properties)
-        return warnings
+        return self._alter(change)
 
     def choose_first_types(self, wanted: NewTypes) -> dict[str, pa.DataType]:
         """Return those of the types that a write may give to untyped columns, by dotted name."""
@@ -451,7 +443,7 @@ class Table:
 
     def give_first_types(self, types: Mapping[str, pa.DataType]) -> None:
         """Commit such types, on behalf of the write that needs them."""
-        self.alter(retype=types)
+        self._alter(Alteration(retype=types, is_inferred=True))
 
     def replace(
         self,
@@ -472,6 +464,15 @@ class Table:
         return replace_table(
             self._context, coordinator, request, data, definition, properties, read
         )
+
+    def find_earlier_replacement(self, request_id: str, fingerprint: str) -> WriteResult | None:
+        """Return the first result, if a `replace` with these two options would be a repeat."""
+        options = WriteOptions(request_id=request_id, fingerprint=fingerprint)
+        request = WriteRequest.for_rows(
+            "overwrite_table", pa.table({}), False, self._author, options
+        )
+        snapshot = Snapshot(self._context.current())
+        return self.writers.coordinator.find_earlier_result(request, snapshot)
 
     def restore(
         self, as_of: TimeLike, *, dry_run: bool = False, **options: Unpack[CommitOptions]
@@ -672,6 +673,17 @@ class Table:
         if request.query == "changes":
             return open_changes(refresh(), request, runtime, refresh)
         return open_read(refresh(), request, runtime, refresh, self._latest_reader)
+
+    def _alter(self, change: Alteration) -> tuple[str, ...]:
+        attempt = partial(alter_table, self._context, change, self._author.name)
+        memory = self._context.runtime.memory
+        # Before any attempt takes the lock, which a write that holds memory may be waiting for.
+        with memory.reserve_once(
+            memory.working_bytes + 2 * memory.step_bytes if change.fills or change.retype else 0
+        ):
+            warnings = with_retries(self._context, attempt)
+        apply_index_properties(self._context, change.properties)
+        return warnings
 
     def _submit(self, request: WriteRequest) -> WriteResult:
         return self.writers.coordinator.write(request)

@@ -20,6 +20,7 @@ from hudi_flight_engine.runtime.spool import Spool
 from hudi_flight_engine.table import Table, TableWriters
 from hudi_flight_engine.timeline.snapshot import Snapshot
 from hudi_flight_engine.transactions.workspace import Workspace, is_private
+from hudi_flight_engine.write.definition import Alteration
 from hudi_flight_engine.write.request import WriteRequest
 from hudi_flight_engine.write.transaction import Transaction
 
@@ -64,10 +65,6 @@ class TableInTransaction(Table):
     erase = _refused("an erasure")
     write_batches = _refused("a stream")
     commit = _refused("the commit of staged parts")
-
-    def alter(self, **changes: Any) -> tuple[str, ...]:
-        with self._owner.redefining(self._name):
-            return super().alter(**changes)
 
     def give_first_types(self, types: Mapping[str, pa.DataType]) -> None:
         """Type columns at once. That takes a new snapshot, which must have the same rows."""
@@ -123,6 +120,10 @@ class TableInTransaction(Table):
         checkpoint, now = workspace.record.snapshot.split.checkpoint, context.runtime.clock()
         request = replace(request, split=split or ScanSplit.whole(snapshot, now, checkpoint))
         return open_read(snapshot.state, request, context.runtime, context.current)
+
+    def _alter(self, change: Alteration) -> tuple[str, ...]:
+        with self._owner.redefining(self._name):
+            return super()._alter(change)
 
     def _submit(self, request: WriteRequest) -> WriteResult:
         return self._owner.write(self._name, self.writers, request)

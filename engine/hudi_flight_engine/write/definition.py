@@ -6,7 +6,7 @@ an untyped column its type.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar
 
@@ -66,7 +66,12 @@ from hudi_flight_engine.timeline.table_properties import (
 )
 from hudi_flight_engine.write.column_rules import check_defaults
 from hudi_flight_engine.write.committer import CommitInfo, commit_plan
-from hudi_flight_engine.write.inference import choose_requested, plan_rewrite, with_types
+from hudi_flight_engine.write.inference import (
+    choose_requested,
+    confirm_inferred,
+    plan_rewrite,
+    with_types,
+)
 from hudi_flight_engine.write.plan import WritePlan, WriteTarget
 from hudi_flight_engine.write.row_level import plan_update
 
@@ -155,13 +160,15 @@ def _check_ordering(config: TableConfig, schema: pa.Schema) -> None:
 class Alteration:
     """The changes of one `Table.alter`. A property that is set to None is removed."""
 
-    add: Mapping[str, pa.DataType] | None
-    drop: Sequence[str]
-    rename: Mapping[str, str] | None
-    retype: Mapping[str, pa.DataType] | None
-    move: Mapping[str, str | None] | None
-    attributes: AttributeChanges
-    properties: Mapping[str, str | None]
+    add: Mapping[str, pa.DataType] | None = None
+    drop: Sequence[str] = ()
+    rename: Mapping[str, str] | None = None
+    retype: Mapping[str, pa.DataType] | None = None
+    move: Mapping[str, str | None] | None = None
+    attributes: AttributeChanges = field(default_factory=AttributeChanges)
+    properties: Mapping[str, str | None] = field(default_factory=dict)
+    is_inferred: bool = False
+    """Whether a write asks for it. Then `retype` gives first types, and converts no value."""
 
     @property
     def fills(self) -> dict[str, str]:
@@ -188,7 +195,7 @@ class Alteration:
         old = self.attributes
         change = replace(
             self,
-            add=keys({**add, **{given: field.type for given, field in fields.items()}}),
+            add=keys({**add, **{given: one.type for given, one in fields.items()}}),
             drop=list(map(index.name_path, self.drop)),
             rename=keys(self.rename),
             retype=keys(self.retype),
@@ -207,7 +214,8 @@ def alter_table(
     config = changed_config(snapshot.config, change.properties)
     Buckets.for_table(config)
     change, added = change.with_names(snapshot.schema.row)
-    first_types = choose_requested(WriteTarget(context, snapshot), change.retype or {})
+    choose = confirm_inferred if change.is_inferred else choose_requested
+    first_types = choose(WriteTarget(context, snapshot), change.retype or {})
     if first_types and change.fills:
         raise InvalidRequestError("add the column with a default in a change of its own")
     schema = alter_schema(
@@ -215,7 +223,7 @@ def alter_table(
         add=change.add,
         drop=change.drop,
         rename=change.rename,
-        retype=change.retype,
+        retype=None if change.is_inferred else change.retype,
         move=change.move,
         protected=config.protected_columns,
         allow_on_read=config.allows_schema_on_read,

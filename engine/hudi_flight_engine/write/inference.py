@@ -15,6 +15,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from hudi_flight_engine.config.table_config import MIB
+from hudi_flight_engine.errors import SchemaMismatchError
 from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.runtime.spill import CHUNK_BYTES
 from hudi_flight_engine.runtime.spool import RowData, Spool, read_in_steps
@@ -129,11 +130,17 @@ def choose_inferred(target: WriteTarget, wanted: NewTypes) -> dict[str, pa.DataT
 
 def choose_requested(target: WriteTarget, retype: Mapping[str, pa.DataType]) -> NewTypes:
     """Return the changes of a `retype` that give a first type. Hudi's rules decide the others."""
-    wanted: NewTypes = {}
-    for path, column in target.schema.row.walk() if retype else ():
-        if dotted(path) in retype:
-            wanted |= find_untyped(column, retype[dotted(path)], path)
-    return _keep_possible(target, wanted)
+    return _keep_possible(target, _find_first_types(target.schema, retype))
+
+
+def confirm_inferred(target: WriteTarget, retype: Mapping[str, pa.DataType]) -> NewTypes:
+    """Return the inferred types that are still due. A column that has got another keeps that."""
+    wanted = _find_first_types(target.schema, retype)
+    for path in sorted(wanted.keys() - _keep_possible(target, wanted).keys())[:1]:
+        raise SchemaMismatchError(
+            f'column "{dotted(path)}" stays a string, since another writer has just put text in it'
+        )
+    return wanted
 
 
 def with_types(schema: TableSchema, types: NewTypes) -> TableSchema:
@@ -152,6 +159,14 @@ def plan_rewrite(snapshot: Snapshot) -> WritePlan:
     """Plan a new base file for each file group, with the same rows."""
     edits = [FileGroupEdit(*one.group, one) for one in snapshot.all_slices()]
     return WritePlan("ALTER_SCHEMA", edits, RowCounts())
+
+
+def _find_first_types(schema: TableSchema, retype: Mapping[str, pa.DataType]) -> NewTypes:
+    wanted: NewTypes = {}
+    for path, column in schema.row.walk() if retype else ():
+        if dotted(path) in retype:
+            wanted |= find_untyped(column, retype[dotted(path)], path)
+    return wanted
 
 
 def _keep_inferable(target: WriteTarget, wanted: NewTypes) -> NewTypes:

@@ -1,6 +1,7 @@
 """Labels that Avro does not allow, and columns that come with only nulls."""
 
 import random
+from contextlib import nullcontext
 from datetime import date
 from decimal import Decimal
 
@@ -147,3 +148,14 @@ def test_a_large_table_is_rewritten_only_when_asked(tmp_path, monkeypatch):
     table.alter(retype={"x": pa.int64()})
     table.upsert(pa.table({"id": [2], "x": [1]}))
     assert read(table) == [(1, None), (2, 1)]
+
+
+@pytest.mark.parametrize(("theirs", "late_type"), [(1, pa.float64()), ("2026-03-15", pa.date32())])
+def test_a_type_that_comes_too_late_converts_nothing(tmp_path, theirs, late_type):
+    table = made_from(tmp_path, pa.table({"id": [1], "x": [None]}))
+    inferred = table.choose_first_types({("x",): late_type})
+    assert inferred == {"x": late_type}
+    table.upsert(sent := pa.table({"id": [1], "x": [theirs]}))
+    with pytest.raises(SchemaMismatchError) if isinstance(theirs, str) else nullcontext():
+        table.give_first_types(inferred)
+    assert table.scan().to_arrow()["x"].equals(sent["x"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.sql import fails
+from tests.support.sql import connected, fails
 
 
 def operations(wire, name):
@@ -67,6 +67,55 @@ def test_a_failure_or_a_repeat_changes_nothing(sql, name):
         sql.update(f"CREATE OR REPLACE TABLE {name} AS SELECT error('no')::INT AS n")
     with fails("invalid_request", "IF NOT EXISTS"):
         sql.update(f"CREATE OR REPLACE TABLE IF NOT EXISTS {name} (n INT)")
+    assert sql.rows(f"FROM {name} ORDER BY n") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("clause", ["", "PRIMARY KEY (b)"])
+def test_a_repeat_succeeds_although_its_query_no_longer_would(sql, name, clause):
+    sql.update(f"CREATE TABLE {name} AS SELECT 1 AS a")
+    replace = f"/* hudi_request_id = 'x' */ CREATE OR REPLACE TABLE {name} {clause} AS"
+    for _ in range(2):
+        assert sql.update(f"{replace} SELECT a + 1 AS b FROM {name}") == 1
+    with fails("invalid_request", "request"):
+        sql.update(f"{replace} SELECT 5 AS b")
+    assert sql.rows(f"FROM {name}") == [(2,)]
+
+
+@pytest.mark.parametrize("kind", ["mor", "cow"])
+def test_changes_can_be_read_across_a_new_type(sql, wire, name, kind):
+    replace = f"CREATE OR REPLACE TABLE {name} PRIMARY KEY (id) WITH (type = '{kind}') AS"
+    sql.update(f"{replace} SELECT range AS id, 'x' AS a, 1 AS b, [1.5] AS c FROM range(2)")
+    sql.update(f"UPDATE {name} SET a = 'y'")
+    start = wire.act("describe", table=name)["checkpoint"]
+    sql.update(f"{replace} SELECT 1::BIGINT AS id, 5 AS a, 2::BIGINT AS b, true AS c")
+    assert sql.rows(f"FROM hudi_changes('{name}', '{start}') ORDER BY id") == [
+        (0, None, 1, None, "delete"),
+        (1, 5, 2, True, "update"),
+    ]
+    assert sql.rows(f"SELECT DISTINCT a FROM {name} TIMESTAMP AS OF '{start}'") == [("y",)]
+
+
+def test_a_restore_brings_back_no_rows_without_their_columns(sql, wire, name):
+    sql.update(f"CREATE TABLE {name} AS SELECT 1 AS a")
+    first = wire.act("describe", table=name)["checkpoint"]
+    sql.update(f"CREATE OR REPLACE TABLE {name} AS SELECT 2 AS b")
+    second = wire.act("describe", table=name)["checkpoint"]
+    sql.update(f"CREATE OR REPLACE TABLE {name} AS SELECT 3 AS b, 4 AS c")
+    with fails("schema_mismatch", 'column "a"', "CREATE OR REPLACE"):
+        wire.act("restore", table=name, as_of=first)
+    wire.act("restore", table=name, as_of=second)
+    assert sql.rows(f"FROM {name}") == [(2, None)]
+
+
+@pytest.mark.parametrize("clause", ["", "PRIMARY KEY (n)"])
+def test_a_transaction_does_not_replace_rows_that_it_has_not_seen(sql, wire, name, clause):
+    sql.update(f"CREATE TABLE {name} AS SELECT 1 AS n")
+    with connected(wire.url) as own:
+        own.update("BEGIN")
+        assert own.rows(f"FROM {name}") == [(1,)]
+        sql.update(f"INSERT INTO {name} VALUES (2)")
+        with fails("conflict", "roll the transaction back"):
+            own.update(f"CREATE OR REPLACE TABLE {name} {clause} AS FROM {name}")
     assert sql.rows(f"FROM {name} ORDER BY n") == [(1,), (2,)]
 
 

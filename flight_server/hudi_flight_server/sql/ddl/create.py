@@ -6,9 +6,10 @@ import pyarrow as pa
 from sqlglot import exp
 
 from hudi_flight.protocol.requests import CreateTableRequest, Operation, PutRequest, TableSettings
-from hudi_flight_engine import Scan
+from hudi_flight_engine import Scan, WriteResult
 from hudi_flight_engine.errors import (
     AlreadyExistsError,
+    ConflictError,
     InvalidRequestError,
     NotFoundError,
     UnsupportedError,
@@ -106,6 +107,8 @@ def _replace(
         request = _build_request(name, definition)
         no_rows = requested_schema(request, session.runtime).empty_table()
         return _replace_with_rows(execution, name, no_rows, request, None)
+    if earlier := _find_earlier_replacement(execution, name):
+        return RowsChanged.from_result(earlier, earlier.num_inserts)
     while True:
         attempt = replace(execution, tables=StatementTables(session))
         settings = parse_settings(definition, attempt.result_schema(query).names)
@@ -116,7 +119,20 @@ def _replace(
             try:
                 return _replace_with_rows(attempt, name, rows, settings, read)
             except TransactionConflictError as conflict:
+                if session.transaction_id:  # whose snapshot would be the same every time
+                    raise ConflictError(
+                        f'"{name}" has changed since the transaction first read it; roll the '
+                        "transaction back, and run it again"
+                    ) from None
                 retries.note_conflict(conflict)
+
+
+def _find_earlier_replacement(execution: Execution, name: str) -> WriteResult | None:
+    """Recognize a repeat before its query runs, which may name columns that are gone by now."""
+    session, request = execution.tables.session, execution.request
+    if not (request.id and request.fingerprint and session.table_exists(name)):
+        return None
+    return session.table(name).find_earlier_replacement(request.id, request.fingerprint)
 
 
 def _replace_with_rows(
