@@ -230,8 +230,8 @@ def _noting_offset(parse: Callable[[Any], exp.Expr | None]) -> Callable[[Any], e
 class _Parser(CatalogGrammar):
     """Leaves function calls as written, and adds time travel, EXPLAIN and DESCRIBE HISTORY."""
 
-    # With no known functions, calls keep their written name and arguments, as `exp.Anonymous`.
-    FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]] = {}
+    # Calls of unknown functions keep their written name and arguments, as `exp.Anonymous`.
+    FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]] = {"DATE": lambda args: _read_date(args)}
     FUNCTION_PARSERS: ClassVar = {
         name: DuckDBParser.FUNCTION_PARSERS[name] for name in _FUNCTIONS_WITH_OWN_SYNTAX
     }
@@ -286,8 +286,25 @@ class _Parser(CatalogGrammar):
         query.set("limit", self._parse_limit())
         return query
 
+    def _parse_struct_types(self, type_required: bool = False) -> exp.Expr | None:
+        """Also read a field as `name: type`, which is how DESCRIBE writes it."""
+        if not (self._next and self._next.token_type == TokenType.COLON):
+            return super()._parse_struct_types(type_required)
+        name = self._read_name()
+        self._expect(":")
+        if (kind := self._parse_types()) is None:
+            self.raise_error("expected a type")
+        return exp.ColumnDef(this=quoted(name), kind=kind)
+
     def _warn_unsupported(self) -> None:
         """Log nothing. Such a statement is refused, and a client's text does not belong in logs."""
+
+
+def _read_date(arguments: list[exp.Expr]) -> exp.Expr:
+    """Read `date(x)` as the CAST that it is to DuckDB, or it would count as an implicit one."""
+    if len(arguments) != 1:
+        return exp.Anonymous(this="date", expressions=arguments)
+    return exp.Cast(this=arguments[0], to=to_sql_type(pa.date32()))
 
 
 def _choose_float_type(type: exp.DataType) -> exp.DataType:

@@ -233,6 +233,18 @@ def test_explicit_and_exact_casts_go_through(sql, name):
     }
 
 
+@pytest.mark.parametrize("value", ["'2026-03-15'", "s", "s::TIMESTAMP", "date(s)"])
+def test_the_function_date_is_an_explicit_cast(sql, name, value):
+    sql.update(f"CREATE TABLE {name} (d DATE)")
+    sql.update(f"INSERT INTO {name} SELECT date({value}) FROM (SELECT '2026-03-15 10:00:00' s)")
+    assert sql.rows(f"FROM {name}") == [(DAY.date(),)]
+
+
+def test_a_cast_takes_a_type_as_describe_writes_it(sql):
+    type = "struct<date:date,`a b`:array<struct<order:decimal(9,2)>>>"
+    assert sql.table(f"DESCRIBE SELECT CAST(NULL AS {type})")["type"].to_pylist() == [type]
+
+
 @pytest.mark.parametrize("type", ["DATE", "TIMESTAMP", "TIMESTAMP_NTZ"])
 def test_infinity_is_the_last_time_and_the_first(sql, name, type):
     own = duckdb_name(type)
