@@ -201,7 +201,8 @@ def expanded_bytes(array: Any) -> int:
     if type in _VIEW_TYPES:
         return int(pc.sum(_value_lengths(array)).as_py() or 0)
     if isinstance(type, pa.DenseUnionType):
-        used = (array.offsets.filter(pc.equal(array.type_codes, code)) for code in type.type_codes)
+        codes, offsets = np.asarray(array.type_codes), np.asarray(array.offsets)
+        used = (offsets[codes == code] for code in type.type_codes)
         lengths = (_value_lengths(array.field(index)).take(at) for index, at in enumerate(used))
         members = sum(expanded_bytes(array.field(index)) for index in range(type.num_fields))
         return members + sum(int(pc.sum(some).as_py() or 0) for some in lengths)

@@ -279,7 +279,8 @@ class _Parser(CatalogGrammar):
         if not self._curr or self._is_at(TokenType.DOT):  # then HISTORY is a name
             self._retreat(start)
             return None
-        name = ".".join(part.name for part in self._parse_table_parts(schema=True).parts)
+        table: Any = self._parse_table_parts(schema=True)
+        name = ".".join(part.name for part in table.parts)
         timeline = exp.Table(this=_call("hudi_timeline", exp.Literal.string(name)))
         query = select(map(column, _HISTORY_COLUMNS), timeline)
         query = query.where("state = 'completed'").order_by("completion_time DESC")
@@ -425,7 +426,8 @@ def to_literal(value: pa.Scalar[Any]) -> exp.Expr:
     Text stays without a type, so that it is read as whatever stands beside it.
     """
     if isinstance(value, pa.DictionaryScalar | pa.RunEndEncodedScalar | pa.ExtensionScalar):
-        return to_literal(value.value) if value.is_valid else exp.null()
+        decoded: Any = value.value
+        return to_literal(decoded) if value.is_valid else exp.null()
     if is_text(value.type):
         return _string_literal(value.as_py()) if value.is_valid else exp.null()
     if value.type == pa.null():
