@@ -13,6 +13,8 @@ HUDI_JARS := $(foreach release,1.2.0 1.0.2 0.15.0,$(SPARK)/jars/$(HUDI_BUNDLE)-$
 
 PYSPARK := .venv-pyspark
 
+DBT := .venv-dbt
+
 JARS := .venv-jars
 JDBC_VERSION := 18.3.0
 TPCH_VERSION := 1.2
@@ -27,7 +29,7 @@ FORMATS := .venv-formats
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo test test-cluster test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo test test-cluster test-dbt test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
@@ -61,6 +63,10 @@ test-kafka: $(VENV)/.dev $(KAFKA)/.broker
 
 test-cluster: $(VENV)/.cluster
 	$(BIN)/pytest -q -m cluster tests/cluster
+
+# dbt and its suite use much that is deprecated, and warnings would be errors.
+test-dbt: $(VENV)/.dev $(DBT)/.installed
+	PYTHONPATH=$(CURDIR)/$(DBT) $(BIN)/pytest -q -W ignore -m dbt tests/dbt
 
 fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS)
 	$(BIN)/python -m tests.fixtures.make $(TABLES)
@@ -134,6 +140,11 @@ $(SPARK)/.pyspark:
 $(PYSPARK)/.installed: constraints.txt | $(VENV)/.dev
 	$(INSTALL) --upgrade --target $(PYSPARK) pyspark
 	rm $(PYSPARK)/pyspark/python/lib/pyspark.zip
+	touch $@
+
+$(DBT)/.installed: tests/dbt/requirements.txt | $(VENV)/.dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --no-deps --upgrade \
+		--target $(DBT) --requirement $<
 	touch $@
 
 $(SPARK)/jars/$(HUDI_BUNDLE)-%.jar:

@@ -6,6 +6,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY engine engine
 COPY flight_server flight_server
+COPY clients/dbt clients/dbt
 COPY clients/python clients/python
 COPY clients/tools clients/tools
 RUN python -m venv /opt/hudi-flight \

@@ -39,6 +39,20 @@ def test_a_wheel_runs_the_demo(tmp_path, installed):
     assert_runs_the_demo(installed(built_wheel), tmp_path)
 
 
+def test_a_wheel_has_the_dbt_adapter_and_leaves_dbt_its_own_files(installed):
+    (folder,) = installed(built_wheel).glob("lib/*/site-packages/dbt")
+    assert (folder / "adapters/hudi_flight/__init__.py").exists()
+    assert (folder / "include/hudi_flight/dbt_project.yml").exists()
+    assert (folder / "include/hudi_flight/macros/materializations/models.sql").exists()
+    assert [*folder.glob("*.py"), *folder.glob("*/*.py")] == []
+
+
+def test_dbt_can_be_installed_beside_the_server(tmp_path, installed):
+    """The two must agree on a release of protobuf."""
+    pip = installed(built_wheel) / "bin/pip"
+    assert "dbt-core-1.11" in run(pip, "install", "--dry-run", "hudi-flight[dbt]", cwd=tmp_path)
+
+
 def test_a_git_install_runs_the_demo(tmp_path, installed):
     """It finds its libraries among those of the wheel, which saves installing them all again."""
     environment = tmp_path / "env"

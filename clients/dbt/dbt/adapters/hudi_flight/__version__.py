@@ -1,0 +1,5 @@
+"""The adapter's version, where dbt looks for it."""
+
+from importlib import metadata
+
+version = metadata.version("hudi-flight")
