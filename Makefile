@@ -29,7 +29,7 @@ FORMATS := .venv-formats
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo test test-cluster test-dbt test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo test test-cluster test-dbt test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
@@ -51,6 +51,10 @@ test-languages: $(VENV)/.dev
 
 test-sql: $(VENV)/.dev $(JARS)/flight-sql-jdbc-driver-$(JDBC_VERSION).jar
 	$(BIN)/pytest -q -m sql
+
+test-sqlalchemy: $(VENV)/.dev
+	$(BIN)/pytest -q -m sqlalchemy tests/sqlalchemy
+	$(BIN)/pytest -q tests/sqlalchemy/suite
 
 test-stores: $(VENV)/.dev $(STORES)/.minio $(STORES)/.azurite $(STORES)/.gcs $(STORES)/.compose
 	$(BIN)/pytest -q -m stores
