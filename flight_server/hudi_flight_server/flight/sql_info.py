@@ -130,7 +130,7 @@ _INFO: dict[int, tuple[int, object]] = {
     576: (_FLAG, False),  # functions through the call escape
 }
 _NO_TRANSACTIONS = {562: (_LONG, 0), 563: (_FLAG, False), 564: (_INT, 0b1)}
-"""For JDBC, whose `rollback` sends nothing. A tool that relied on it would undo nothing."""
+"""For Arrow's JDBC driver, whose `rollback` sends nothing. Ours wraps it, and overrides these."""
 
 
 def list_sql_info(session: Session, ids: Sequence[int]) -> pa.Table:

@@ -13,13 +13,13 @@ from hudi_flight_engine.errors import InvalidRequestError
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.flight.sql_info import SQL_INFO_SCHEMA, list_sql_info
 from hudi_flight_server.flight.sql_messages import ProtoMessage
-from hudi_flight_server.flight.sql_types import (
+from hudi_flight_server.sql.catalog.listing import CatalogEntry, CatalogListing
+from hudi_flight_server.sql.catalog.types import (
     TYPE_INFO_SCHEMA,
     describe_column,
     list_type_info,
     required_field,
 )
-from hudi_flight_server.sql.catalog.listing import CatalogEntry, CatalogListing
 from hudi_flight_server.sql.tables import CATALOG
 
 _Row = tuple[object, ...]

@@ -49,6 +49,8 @@ def test_schemas_tables_and_views(sql, opened):
     views = "SELECT view_definition FROM information_schema.views WHERE table_schema = 'sales'"
     assert sql.rows(views) == [('SELECT fare FROM hudi."sales"."trips"',)]
     assert sql.rows("FROM information_schema.referential_constraints") == []
+    types = "SELECT data_type, create_params FROM information_schema.type_info"
+    assert sql.rows(f"{types} WHERE type_name = 'DECIMAL'") == [(3, ["precision", "scale"])]
     assert sql.rows("DESCRIBE information_schema.views")[0][:2] == ("table_catalog", "string")
     assert opened == []
 

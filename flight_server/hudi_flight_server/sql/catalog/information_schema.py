@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.spi import type_name
 from hudi_flight_server.sql.catalog.listing import CatalogEntry, CatalogListing, EntryDetails
+from hudi_flight_server.sql.catalog.types import TYPE_INFO_SCHEMA, list_type_info
 from hudi_flight_server.sql.tables import CATALOG
 
 INFORMATION_SCHEMA = "information_schema"
@@ -173,6 +174,12 @@ _TABLES = {
         _list_keys,
         _texts("column_name") | _numbers("ordinal_position", "position_in_unique_constraint"),
         _key_column_details,
+    ),
+    # For our JDBC driver, which cannot send Flight SQL's command for it through Arrow's.
+    "type_info": InformationTable(
+        {},
+        lambda listing: list_type_info(None).to_pylist(),
+        {field.name: field.type for field in TYPE_INFO_SCHEMA},
     ),
     # Hudi has no foreign keys, but tools ask for them.
     "referential_constraints": InformationTable(
