@@ -17,6 +17,7 @@ DBT := .venv-dbt
 
 JARS := .venv-jars
 JDBC_VERSION := 18.3.0
+ARROW_JDBC := flight-sql-jdbc-driver-$(JDBC_VERSION).jar
 TPCH_VERSION := 1.2
 
 STORES := .venv-stores
@@ -29,10 +30,20 @@ FORMATS := .venv-formats
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo test test-cluster test-dbt test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo jdbc test test-cluster test-dbt test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
+
+# The manifest names Arrow's jar, which Java then finds beside ours.
+jdbc: $(JARS)/$(ARROW_JDBC)
+	rm -rf dist/jdbc
+	javac --release 11 -cp $< -d dist/jdbc/classes clients/java/jdbc/hudiflight/jdbc/*.java
+	echo 'Class-Path: $(ARROW_JDBC)' > dist/jdbc/manifest
+	jar --create --file dist/hudi-flight-jdbc.jar --manifest dist/jdbc/manifest \
+		-C dist/jdbc/classes . -C clients/java/jdbc META-INF/services
+	cp $< dist
+	rm -r dist/jdbc
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
@@ -49,7 +60,7 @@ test-datasource: $(VENV)/.dev $(PYSPARK)/.installed
 test-languages: $(VENV)/.dev
 	$(BIN)/pytest -q -m languages tests/languages
 
-test-sql: $(VENV)/.dev $(JARS)/flight-sql-jdbc-driver-$(JDBC_VERSION).jar
+test-sql: $(VENV)/.dev jdbc
 	$(BIN)/pytest -q -m sql
 
 test-sqlalchemy: $(VENV)/.dev

@@ -1,4 +1,4 @@
-"""Apache Arrow's JDBC driver against a real server. Tour.java does the talking."""
+"""Apache Arrow's JDBC driver, without ours, against a real server. Tour.java does the talking."""
 
 import datetime as dt
 import subprocess
