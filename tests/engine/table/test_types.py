@@ -1,5 +1,6 @@
 """Values and partition paths come back as they were sent, or the write is refused."""
 
+import re
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from itertools import product
@@ -65,15 +66,15 @@ def test_timestamps_of_any_unit_keep_their_moment(tmp_path, type, zone):
 
 
 @pytest.mark.parametrize("name", ["360p", "unit price", "a-b", "1Min"])
-def test_a_name_that_spark_cannot_open_is_refused(tmp_path, type, name):
+def test_a_name_that_spark_cannot_open_is_never_stored(tmp_path, type, name):
     column = {"bars": [{name: 1}]} if name == "1Min" else {name: [1]}
     data = pa.table({"id": [1], "ts": [1], **column})
-    with pytest.raises((InvalidRequestError, SchemaMismatchError), match=name):
-        create(tmp_path, data.schema, type=type)
-    table = create(tmp_path, type=type)
-    with pytest.raises((InvalidRequestError, SchemaMismatchError), match=name):
+    made, grown = create(tmp_path / "made", data.schema, type=type), create(tmp_path, type=type)
+    for table in (made, grown):
         table.upsert(data, schema_strategy="merge")
-    assert len(table.timeline(pending=True)) == 1
+        stored = table.scan().to_arrow().flatten()
+        assert re.fullmatch(r"(bars\.)?[a-z_][a-z0-9_]*", stored.column_names[-1])
+        assert stored.columns[-1].to_pylist() == [1]
 
 
 PARTITIONS = ["a", "a/", "a/b", "a=b", "50%", "a%2Fb", "x y", "<u>", "..", "", None]

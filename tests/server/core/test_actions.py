@@ -15,9 +15,13 @@ def test_every_listed_action_is_served(wire):
     assert "if_not_exists" in listed["create_table"]
     assert list(wire.act("tables")) == ["tables"]
     assert list(wire.act("list_trash")) == ["entries"]
-    del listed["tables"], listed["list_trash"]
+    assert list(wire.act("begin_transaction")) == ["transaction"]
+    assert wire.act("close_connection") == {}
+    for action in ("tables", "list_trash", "begin_transaction", "close_connection"):
+        del listed[action]
     for action in filter(str.islower, listed):  # the others are those of Flight SQL
-        words = 'give the dropped "table"' if action.endswith("_trash") else '"table" is required'
+        field = "transaction" if action.endswith("_transaction") else "table"
+        words = 'give the dropped "table"' if "_trash" in action else f'"{field}" is required'
         with refused("invalid_request", words):
             wire.act(action)
 

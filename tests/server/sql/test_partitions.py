@@ -210,7 +210,7 @@ def test_an_overwrite_empties_the_partitions_that_it_names(sql, days, rest, left
         "TRUNCATE TABLE {} PARTITION (day = 'a')",
         "DELETE FROM {} PARTITION (day = 'a')",
         "UPDATE {} PARTITION (day = 'a') SET n = 0",
-        "ALTER TABLE {} DROP PARTITION (day = 'a')",
+        "ALTER TABLE {} DROP PARTITION (day > 'a')",
         "INSERT OVERWRITE {} PARTITION (day > 'a') SELECT 9, 'b', 1",
         "INSERT OVERWRITE {} PARTITION (day = 'a', day = 'b') SELECT 9, 1",
     ],
