@@ -49,7 +49,7 @@ def test_ingest_into_a_keyed_table_upserts_and_replacing_keeps_its_history(sql, 
     ingest(sql, name, trips((1, "sf", 2, 2.0)), "append")
     assert wire.rows(name) == [(1, "sf", 2, 2.0)]
     ingest(sql, name, trips((5, "oslo", 1, 5.0)), "replace")
-    with fails("schema_mismatch", "DROP TABLE first"):
+    with fails("schema_mismatch", "CREATE OR REPLACE TABLE first"):
         ingest(sql, name, numbers(1), "replace")
     assert wire.rows(name) == [(5, "oslo", 1, 5.0)]
     assert wire.rows(name, as_of=first) == [(1, "sf", 1, 1.0)]
