@@ -84,7 +84,7 @@ from hudi_flight_engine.schema.json_records import (
     narrow_if_lossless,
     records_to_table,
 )
-from hudi_flight_engine.schema.labels import LabelIndex, name_columns, to_storable_name
+from hudi_flight_engine.schema.labels import LabelIndex, find_label, name_columns, to_storable_name
 from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.cache_trimming import TRIM_SECONDS
@@ -237,6 +237,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "with_child_fields",
     # Names that Avro does not allow, and columns that have no type yet
     "LabelIndex",
+    "find_label",
     "find_untyped",
     "name_columns",
     "to_storable_name",

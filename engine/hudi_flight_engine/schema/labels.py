@@ -44,7 +44,16 @@ def to_storable_name(label: str) -> str:
 
 def has_labels(fields: Iterable[pa.Field[Any]]) -> bool:
     """Whether some name, at any depth, is one that Avro does not allow."""
-    return any(not is_avro_name(one.name) or has_labels(child_fields(one.type)) for one in fields)
+    return find_label(fields) is not None
+
+
+def find_label(fields: Iterable[pa.Field[Any]]) -> str | None:
+    """Return the first such name."""
+    for one in fields:
+        label = find_label(child_fields(one.type)) if is_avro_name(one.name) else one.name
+        if label is not None:
+            return label
+    return None
 
 
 def label_of(column: SchemaNode) -> str | None:

@@ -16,7 +16,7 @@ from hudi_flight import (
     TooLargeError,
 )
 from hudi_flight.protocol.requests import Operation, SchemaStrategy
-from hudi_flight_engine.spi import IS_DELETED, column_at, top_level_columns
+from hudi_flight_engine.spi import IS_DELETED, column_at, find_label, top_level_columns
 from hudi_flight_tools.ingest.connection import ReconnectingClient
 from hudi_flight_tools.ingest.decoding.changes import TargetLayout
 from hudi_flight_tools.ingest.decoding.messages import infer_key_columns
@@ -74,6 +74,7 @@ class SinkTable:
     def create(self, rows: pa.Table, layout: TargetLayout) -> None:
         """Create the table with the columns of its first rows, unless another consumer has."""
         options = self._options
+        _check_names(rows.schema)
         schema = pa.schema([field for field in rows.schema if field.name != IS_DELETED])
         for index, field in enumerate(schema):
             if field.name in layout.key and field.type == pa.float64():  # the key 1, written 1.0
@@ -119,6 +120,8 @@ class SinkTable:
     def write(self, rows: pa.Table | None, layout: TargetLayout, moves: OffsetMoves) -> None:
         """Commit rows together with their offsets. With no rows, only the offsets move."""
         operation: Operation = "upsert" if layout.upserts else "append"
+        if rows is not None:
+            _check_names(rows.schema)
         try:
             self._commit(operation, rows, moves)
         except (InvalidRequestError, SchemaMismatchError, TooLargeError) as error:
@@ -172,6 +175,14 @@ def _check_options_match(table: Description, options: SinkOptions) -> None:
         raise IngestError(
             f'Debezium does not say which partition a row has left, so "{table.table}" needs '
             "global_keys, or partition columns that are part of its key"
+        )
+
+
+def _check_names(schema: pa.Schema) -> None:
+    """The server would store such a field under another name, by which no decoder could find it."""
+    if (label := find_label(schema)) is not None:
+        raise BadMessageError(
+            f'the field "{label}" needs a name of letters, digits and "_", with no digit first'
         )
 
 
