@@ -30,7 +30,7 @@ FORMATS := .venv-formats
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo jdbc test test-cluster test-dbt test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
@@ -81,6 +81,9 @@ test-cluster: $(VENV)/.cluster
 
 # dbt and its suite use much that is deprecated, and warnings would be errors.
 test-dbt: $(VENV)/.dev $(DBT)/.installed
+	PYTHONPATH=$(CURDIR)/$(DBT) $(BIN)/pytest -q -W ignore -m "dbt and not dbt_slow" tests/dbt
+
+test-dbt-all: $(VENV)/.dev $(DBT)/.installed
 	PYTHONPATH=$(CURDIR)/$(DBT) $(BIN)/pytest -q -W ignore -m dbt tests/dbt
 
 fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS)

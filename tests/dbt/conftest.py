@@ -1,6 +1,7 @@
 """One server for the whole suite, with dbt in this process."""
 
 import os
+from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +14,20 @@ from tests.support.access import make_token, write_users
 
 TOKEN = make_token("dbt")
 
-# dbt is on the path only in `make test-dbt`.
+SLOW_TESTS = {
+    "test__bad_unique_key_list",
+    "test__empty_unique_key_list",
+    "test__no_unique_keys",
+    "test__empty_str_unique_key",
+    "test__unary_unique_key_list",
+    "test__duplicated_unary_unique_key_list",
+    "test__trinary_unique_key_list_no_update",
+    "test__constraints_wrong_column_data_types",
+    "test__constraints_correct_column_data_types",
+}
+"""The tests of `test_suite.py` that only `make test-dbt-all` runs."""
+
+# dbt is on the path only in `make test-dbt` and `make test-dbt-all`.
 if find_spec("dbt_common"):
     os.environ |= {
         "DO_NOT_TRACK": "1",
@@ -30,8 +44,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.dbt)
-            if reason := skipped.TESTS.get(item.name):
-                item.add_marker(pytest.mark.skip(reason))
+            if item.name in SLOW_TESTS:
+                item.add_marker(pytest.mark.dbt_slow)
+            for reason, patterns in skipped.TESTS.items():
+                if any(fnmatchcase(item.nodeid, pattern) for pattern in patterns):
+                    item.add_marker(pytest.mark.skip(reason))
 
 
 @pytest.fixture(scope="session")
@@ -48,14 +65,20 @@ def db(server):
 
 
 @pytest.fixture(scope="class")
-def dbt_profile_target(server):
+def profile(server):
     return {"type": "hudi_flight", "url": server.url, "token": TOKEN, "threads": 4}
+
+
+@pytest.fixture(scope="class")
+def dbt_profile_target(profile):
+    return profile
 
 
 @pytest.fixture(scope="class")
 def logs_dir(request, tmp_path_factory):
     """Keeps logs out of the repository, and spares the time of writing a manifest nobody reads."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DBT_WRITE_JSON", str(hasattr(request.cls, "WRITES_JSON")))
+        is_slow = request.node.get_closest_marker("dbt_slow") is not None
+        patch.setenv("DBT_WRITE_JSON", str(is_slow or hasattr(request.cls, "WRITES_JSON")))
         patch.setenv("DBT_LOG_PATH", folder := str(tmp_path_factory.mktemp("logs")))
         yield folder

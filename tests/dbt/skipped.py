@@ -1,10 +1,8 @@
-"""What `test_suite.py` leaves out of dbt-tests-adapter, and why. A test holds the list complete.
+"""What we leave out of dbt-tests-adapter, and why. A test holds the list complete.
 
 A pattern names a module and a class below `dbt.tests.adapter`. It covers only the classes that
-`test_suite.py` does not run.
+neither `test_suite.py` nor `test_suite_rest.py` runs.
 """
-
-FOR_TIME = "Left out for time, as each call of dbt takes a second. Whether it passes is not known."
 
 CLASSES = {
     "Roles are in the server's token file, and there is no GRANT.": ["grants.*"],
@@ -43,52 +41,14 @@ CLASSES = {
         "utils.*.BaseCurrentTimestampNaive",
         "utils.*.BaseEscapeSingleQuotesBackslash",
     ],
-    FOR_TIME: [
-        "aliases.*",
-        "basic.*.BaseDocsGenerate",
-        "basic.*.BaseEmpty",
-        "basic.*.BaseIncrementalBadStrategy",
-        "basic.*.BaseIncrementalNotSchemaChange",
-        "basic.*.BaseSingularTestsEphemeral",
-        "basic.*.BaseTableMaterialization",
-        "caching.*",
-        "constraints.*ColumnsEqual",
-        "dbt_clone.*",
-        "dbt_show.*.BaseShowLimit",
-        "empty.*",
-        "ephemeral.*",
-        "hooks.test_model_hooks.*",
-        "persist_docs.*",
-        "query_comment.*",
-        "relations.test_dropping_schema_named.*",
-        "sample_mode.*",
-        "simple_copy.*",
-        "simple_seed.test_seed.*",
-        "simple_snapshot.*",
-        "store_test_failures_tests.*",
-        "unit_testing.*",
-        "utils.*array*",
-        "utils.data_types.*",
-        "utils.test_equals.*",
-        "utils.test_except.*",
-        "utils.test_intersect.*",
-        "utils.test_null_compare.*",
-        "utils.test_source_freshness_custom_info.*",
-    ],
 }
 
-TESTS = dict.fromkeys(
-    [
-        "test__bad_unique_key_list",
-        "test__empty_unique_key_list",
-        "test__no_unique_keys",
-        "test__empty_str_unique_key",
-        "test__unary_unique_key_list",
-        "test__duplicated_unary_unique_key_list",
-        "test__trinary_unique_key_list_no_update",
-        "test__constraints_wrong_column_data_types",
-        "test__constraints_correct_column_data_types",
+TESTS = {
+    "There are no materialized views.": ["*::test_simple_copy_with_materialized_views"],
+    "A table's name cannot have a dot.": ["*::TestSeedSpecificFormats::test_simple_seed"],
+    "In dbt 1.11, `--empty` does not apply to seeds.": [
+        "*::test_seed_empty_*",
+        "*::test_build_empty_with_seed",
     ],
-    FOR_TIME,
-)
-"""Single tests of the classes that are run."""
+}
+"""Single tests of the classes that are run, as patterns of pytest's ids."""

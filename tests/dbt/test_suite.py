@@ -2,36 +2,13 @@
 
 import inspect
 from fnmatch import fnmatchcase
-from importlib import import_module
-from pathlib import Path
 
 import pytest
-from dbt.tests import adapter
 from dbt.tests.adapter.basic import expected_catalog
 from dbt.tests.util import run_dbt
 
-from tests.dbt import skipped
-
-
-def find_classes():
-    """Return the suite's classes that have tests, by module and name, without PostgreSQL's own."""
-    root, found = Path(adapter.__path__[0]), {}
-    for path in sorted(root.glob("*/**/*.py")):
-        name = ".".join(path.relative_to(root).with_suffix("").parts)
-        module = import_module(f"{adapter.__name__}.{name}")
-        for one in vars(module).values():
-            is_own = inspect.isclass(one) and one.__module__ == module.__name__
-            if is_own and not one.__name__.startswith("Test") and "\ntest" in "\n".join(dir(one)):
-                found[f"{name}.{one.__name__}"] = one
-    return found
-
-
-SUITE = find_classes()
-
-
-def base(pattern):
-    (one,) = (one for name, one in SUITE.items() if fnmatchcase(name, pattern))
-    return one
+from tests.dbt import skipped, test_suite_rest
+from tests.dbt.suite import SUITE, ContractTypes, base
 
 
 class TestMaterializations(base("basic.*.BaseSimpleMaterializations")): ...
@@ -132,14 +109,7 @@ class TestStoreFailures(base("*.StoreTestFailuresAsGeneric")): ...
 class TestUnitTests(base("*.BaseUnitTestCaseInsensivity")): ...
 
 
-class TestContracts(base("*.BaseTableConstraintsColumnsEqual")):
-    @pytest.fixture
-    def string_type(self):
-        return "string"
-
-    @pytest.fixture
-    def int_type(self):
-        return "int"
+class TestContracts(ContractTypes, base("*.BaseTableConstraintsColumnsEqual")): ...
 
 
 class TestArrays(base("*.BaseArrayConcat")): ...
@@ -200,7 +170,8 @@ class TestMacros(base("*.BaseUtils")):
 
 
 def test_every_class_is_run_or_listed():
-    ours = [one for name, one in globals().items() if name.startswith("Test")]
+    names = (*globals().items(), *vars(test_suite_rest).items())
+    ours = [one for name, one in names if name.startswith("Test")]
     run = {parent for one in (*ours, *MACRO_CASES) for parent in one.__mro__}
     left = {name for name, one in SUITE.items() if one not in run}
     patterns = [pattern for group in skipped.CLASSES.values() for pattern in group]

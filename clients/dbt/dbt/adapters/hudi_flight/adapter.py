@@ -31,10 +31,19 @@ class HudiFlightConfig(AdapterConfig):
     tblproperties: dict[str, Any] | None = None
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class HudiFlightRelation(BaseRelation):
+    """A table or a view."""
+
+    require_alias: bool = False
+    """dbt's alias for a filtered `ref`, as under `--empty`, would clash with the model's own."""
+
+
 class HudiFlightAdapter(SQLAdapter):
     """What dbt needs of a warehouse beyond the macros."""
 
     ConnectionManager = HudiFlightConnectionManager
+    Relation = HudiFlightRelation
     Column = HudiFlightColumn
     AdapterSpecificConfigs = HudiFlightConfig
     CONSTRAINT_SUPPORT = dict.fromkeys(ConstraintType, ConstraintSupport.NOT_SUPPORTED)
@@ -56,6 +65,17 @@ class HudiFlightAdapter(SQLAdapter):
     def get_adapter_run_info(cls, config: object) -> AdapterTrackingRelationInfo:
         """dbt would guess the module from the class's name, and miss the underscore."""
         return AdapterTrackingRelationInfo(cls.type(), base_version, version, {})
+
+    def _make_match(
+        self, relations_list: list[BaseRelation], database: str, schema: str, identifier: str
+    ) -> list[BaseRelation]:
+        """Ignore case in unquoted names. dbt expects them to be stored in lower case."""
+        quoting = {part: self.config.quoting[part] for part in ("database", "schema", "identifier")}
+        return [
+            one
+            for one in relations_list
+            if one.quote(**quoting).replace(dbt_created=True).matches(database, schema, identifier)
+        ]
 
     # Transactions
 

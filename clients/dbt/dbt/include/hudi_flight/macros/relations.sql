@@ -1,6 +1,7 @@
 {# The statements that create, alter and drop tables and views. #}
 
 {% macro hudi_flight__create_table_as(temporary, relation, sql) -%}
+  {%- do hudi_flight_check_name(relation) -%}
   {%- set has_contract = not temporary and hudi_flight_check_contract(sql) -%}
   {{ config.get('sql_header') or '' }}
   {% if temporary -%}
@@ -17,12 +18,23 @@
 
 
 {% macro hudi_flight__create_view_as(relation, sql) -%}
+  {%- do hudi_flight_check_name(relation) -%}
   {%- do hudi_flight_check_contract(sql) -%}
   {{ config.get('sql_header') or '' }}
   create or replace view {{ relation.render() }} as (
     {{ sql }}
   )
 {%- endmacro %}
+
+
+{# The server would put `a.b` into another schema, where dbt does not look for it. #}
+{% macro hudi_flight_check_name(relation) %}
+  {% if '.' in relation.identifier %}
+    {% do exceptions.raise_compiler_error(
+      "The name of a table or a view cannot have a dot. Give it an `alias` without one."
+    ) %}
+  {% endif %}
+{% endmacro %}
 
 
 {# Checks the query against the model's contract, and returns whether it has one. #}

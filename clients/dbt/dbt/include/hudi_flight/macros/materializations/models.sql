@@ -28,8 +28,9 @@
   {% set nulls, columns = [], [] %}
   {% for name in seed.column_names %}
     {% set type = config.get('column_types').get(name) or adapter.convert_type(seed, loop.index0) %}
-    {% do nulls.append('cast(null as ' ~ type ~ ') as ' ~ adapter.quote(name)) %}
-    {% do columns.append(adapter.quote(name) ~ ' as ' ~ adapter.quote(name)) %}
+    {% set column = adapter.quote_seed_column(name, config.get('quote_columns')) %}
+    {% do nulls.append('cast(null as ' ~ type ~ ') as ' ~ column) %}
+    {% do columns.append(column ~ ' as ' ~ column) %}
   {% endfor %}
   {% do run_query(create_table_as(true, staged, 'select ' ~ nulls | join(', ') ~ ' limit 0')) %}
   {% do adapter.insert_seed(staged, seed) %}
