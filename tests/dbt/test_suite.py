@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 
 import pytest
 from dbt.tests.adapter.basic import expected_catalog
-from dbt.tests.util import run_dbt
+from dbt.tests.adapter.simple_snapshot import test_various_configs
+from dbt.tests.util import run_dbt, run_sql_with_adapter
 
 from tests.dbt import skipped, test_suite_rest
 from tests.dbt.suite import SUITE, ContractTypes, base
@@ -88,6 +89,16 @@ class TestSnapshotValidToCurrent(base("*.BaseSnapshotDbtValidToCurrent")):
         run_sql = project.run_sql
         monkeypatch.setattr(
             project, "run_sql", lambda sql: run_sql(sql.replace(" TIMESTAMP", " TIMESTAMP_NTZ"))
+        )
+
+    @pytest.fixture(autouse=True)
+    def rows_in_order_of_insertion(self, monkeypatch):
+        """The suite expects that of a query with no ORDER BY."""
+        order = " order by row_number() over (partition by id order by test_valid_from), id"
+        monkeypatch.setattr(
+            test_various_configs,
+            "run_sql_with_adapter",
+            lambda adapter, sql, fetch: run_sql_with_adapter(adapter, sql + order, fetch),
         )
 
 
