@@ -15,7 +15,7 @@ from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.schema.attributes import ColumnAttributes
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage
-from hudi_flight_engine.timeline.commit_metadata import MESSAGE, USER
+from hudi_flight_engine.timeline.commit_metadata import USER
 from hudi_flight_engine.timeline.extended_history import list_records
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.timeline.history import TableHistory
@@ -199,5 +199,5 @@ def _describe_instant(history: TableHistory, instant: Instant) -> TimelineEntry:
         return TimelineEntry(*basics)
     commit = history.commit(instant)
     operation = "create" if commit.is_first and not commit.stats else commit.operation.lower()
-    message, user = commit.extra.get(MESSAGE), commit.extra.get(USER)
+    message, user = commit.message, commit.extra.get(USER)
     return TimelineEntry(*basics, operation, *commit.counts, message, user)

@@ -48,8 +48,8 @@ from hudi_flight_engine.timeline.file_system_view import FileGroupId
 from hudi_flight_engine.transactions.log import TransactionAbortedError
 from hudi_flight_engine.transactions.workspace import FIRST_TIME, Workspace
 from hudi_flight_engine.write.batch import KeyedBatch, tag_batch
-from hudi_flight_engine.write.partitioner import assign_file_groups
 from hudi_flight_engine.write.plan import PlanBuilder, WritePlan, WriteTarget, combine_plans
+from hudi_flight_engine.write.row_level import plan_exact_rows
 from hudi_flight_engine.write.upsert import plan_insert
 
 _VERSION = "version"
@@ -170,18 +170,12 @@ def _plan_keys(
     Those are what an append has made duplicates: of each other, or of a stored row that stays.
     """
     codes, count = batch.number_keys()
-    outcomes = np.empty(count, np.int64)
-    outcomes[codes] = np.arange(len(codes))
-    outcomes[codes[batch.is_row]] = np.flatnonzero(batch.is_row)
+    outcomes = batch.choose_outcomes(codes, count)
     tagged = tag_batch(target, batch.select(outcomes))
 
     ends_stored_rows = np.bincount(codes[replaces], minlength=count) > 0
     applies = ends_stored_rows | (tagged.locations.row_live_counts == 0)
-    plan = assign_file_groups(target, replace(tagged, applies=applies))
-    if target.config.merge_rules.partial_update_mode:
-        # Merging a log, a reader would put old values in place of the nulls of these rows.
-        edits = [replace(edit, rewrite=True) if edit.updates else edit for edit in plan.edits]
-        plan = replace(plan, edits=edits)
+    plan = plan_exact_rows(target, replace(tagged, applies=applies))
 
     is_left = batch.is_row
     is_left[outcomes[applies]] = False

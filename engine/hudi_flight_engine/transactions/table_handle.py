@@ -26,7 +26,7 @@ from hudi_flight_engine.write.transaction import Transaction
 
 
 class WorkspaceOwner(Protocol):
-    """What a handle needs of its `WarehouseTransaction`, which see."""
+    """What a handle needs of its transaction. `WarehouseTransaction` explains the methods."""
 
     def find_workspace(self, name: str, writers: TableWriters) -> Workspace | None: ...
 
@@ -106,7 +106,8 @@ class TableInTransaction(Table):
     def _open_scan(self, request: ScanRequest) -> Scan:
         split, context = request.split, self._context
         is_history = request.as_of is not None or request.query in WINDOW_QUERIES
-        if not is_private(split) if split else is_history:
+        reads_committed = not is_private(split) if split else is_history
+        if reads_committed:
             return super()._open_scan(request)
 
         workspace = self._owner.open_workspace(self._name, self.writers)

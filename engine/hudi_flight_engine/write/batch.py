@@ -161,6 +161,13 @@ class KeyedBatch:
         distinct, codes = np.unique(codes * len(self.paths) + self.path_codes, return_inverse=True)
         return codes, len(distinct)
 
+    def choose_outcomes(self, codes: Indices, count: int) -> Indices:
+        """For each key of `number_keys`, pick the row that it is given, or else its delete."""
+        outcomes, is_row = np.empty(count, np.int64), self.is_row
+        outcomes[codes] = np.arange(len(codes))
+        outcomes[codes[is_row]] = np.flatnonzero(is_row)
+        return outcomes
+
     def has_ambiguous_key(self, target: WriteTarget) -> Mask:
         """Mark the rows whose record key could also be spelled by different key values."""
         found = target.keys.mark_ambiguous(self.rows)

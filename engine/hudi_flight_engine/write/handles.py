@@ -81,7 +81,7 @@ _CDC_COLUMNS = {
 
 
 class FileSink(Protocol):
-    """What takes the files of a write: an `InflightCommit`, which see, or a private workspace."""
+    """What takes the files of a write: an `InflightCommit`, or a transaction's workspace."""
 
     time: str
     token: str

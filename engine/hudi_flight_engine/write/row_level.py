@@ -60,6 +60,7 @@ from hudi_flight_engine.timeline.commit_metadata import RowCounts
 from hudi_flight_engine.timeline.file_system_view import FileSlice
 from hudi_flight_engine.write.batch import (
     KeyedBatch,
+    TaggedBatch,
     check_ordering,
     find_row_kinds,
     refuse_key_collisions,
@@ -193,11 +194,7 @@ def _plan_changed_keys(
     def tally(*wanted: RowAction) -> Indices:
         return np.bincount(codes[np.isin(actions, wanted)], minlength=count)
 
-    # A key's outcome is the row that it is given, or else its delete.
-    outcomes = np.empty(count, np.int64)
-    outcomes[codes] = np.arange(len(codes))
-    outcomes[codes[batch.is_row]] = np.flatnonzero(batch.is_row)
-    tagged = tag_batch(target, batch.select(outcomes))
+    tagged = tag_batch(target, batch.select(batch.choose_outcomes(codes, count)))
     num_stored = tagged.locations.row_live_counts
 
     if (lost := num_stored < tally(RowAction.DELETE, RowAction.UPDATE)).any():
@@ -215,12 +212,17 @@ def _plan_changed_keys(
     if is_duplicated.any():
         yield duplicates.plan(row_actions.select_if(is_duplicated[codes]))
         tagged = tag_batch(target, tagged.batch.select_if(~is_duplicated))
+    yield replace(plan_exact_rows(target, tagged), counts=_count_actions(actions))
+
+
+def plan_exact_rows(target: WriteTarget, tagged: TaggedBatch) -> WritePlan:
+    """Plan rows that must be read back exactly as they are, whatever was stored for their keys."""
     plan = assign_file_groups(target, tagged)
-    if target.config.merge_rules.partial_update_mode:
-        # Merging a log, a reader would put old values in place of the nulls set here.
-        edits = [replace(edit, rewrite=True) if edit.updates else edit for edit in plan.edits]
-        plan = replace(plan, edits=edits)
-    yield replace(plan, counts=_count_actions(actions))
+    if not target.config.merge_rules.partial_update_mode:
+        return plan
+    # Merging a log, a reader would put old values in place of the nulls of these rows.
+    edits = [replace(edit, rewrite=True) if edit.updates else edit for edit in plan.edits]
+    return replace(plan, edits=edits)
 
 
 def _check_cardinality(row_actions: _ActionBatch) -> None:

@@ -308,7 +308,7 @@ class Session:
     def redefining(self, *names: str, drops: bool = False) -> AbstractContextManager[None]:
         """Run a block that creates, alters, renames or `drops` tables. That takes effect at once.
 
-        A transaction then reads them anew. It is refused if that would strand its own writes.
+        A transaction then reads them anew. Only a drop may follow its own writes to them.
         """
         transaction = self._transaction
         return transaction.redefining(*names, drops=drops) if transaction else nullcontext()

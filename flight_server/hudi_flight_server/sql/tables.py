@@ -19,6 +19,7 @@ from hudi_flight_engine.spi import ScanSplit
 from hudi_flight_server.core.auth import DeniedError, Role
 from hudi_flight_server.core.catalog_file import View
 from hudi_flight_server.core.read import read_despite_swap
+from hudi_flight_server.core.schemas import schema_of
 from hudi_flight_server.core.session import Session
 from hudi_flight_server.core.views import IsViewError
 from hudi_flight_server.core.warehouse import DEFAULT_SCHEMA, check_table_name
@@ -196,5 +197,4 @@ def join_table_name(parts: Sequence[str]) -> str:
 
 def split_table_name(name: str) -> tuple[str, str]:
     """Split a name into its schema and its table, as SQL tools see them."""
-    schema, _, table = name.rpartition(".")
-    return schema or DEFAULT_SCHEMA, table
+    return schema_of(name), name.rpartition(".")[2]
