@@ -2,7 +2,7 @@
 
 import random
 from contextlib import closing
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -128,7 +128,10 @@ def is_usable(time, description):
 @pytest.mark.parametrize(("seed", "type", "version"), [(1, "cow", 9), (2, "mor", 9), (3, "mor", 6)])
 def test_a_follower_converges_however_long_it_was_away(tmp_path, monkeypatch, seed, type, version):
     rng, model = random.Random(seed), {}
-    with SimulatedClock(ago=timedelta(days=60)) as clock:
+    # Thinning goes by calendar days, so the hour of the start decides which checkpoints expire.
+    today = datetime.now(UTC)
+    start = (today - timedelta(days=60)).replace(hour=8, minute=0, second=0, microsecond=0)
+    with SimulatedClock(ago=today - start) as clock:
         monkeypatch.setattr(manager, "_create_runtime", lambda _: clock.runtime(maintenance=False))
         with Server(tmp_path, maintenance=False) as server, hudi_flight.connect(server.url) as db:
             settings = {"type": type, "table_version": version, "properties": LITTLE_SPACE}
