@@ -13,6 +13,7 @@ import pytest
 from pyarrow import flight
 
 from hudi_flight_server.server import Server
+from tests.support.deferred import finish_due_jobs
 
 COMMAND = str(Path(sys.executable).with_name("hudi-flight"))
 COMMIT = b'{"commit": true}'
@@ -97,6 +98,7 @@ def refused(code, *words):
 def serving(warehouse, **options):
     """Background services are off unless asked for, so that a test knows every commit."""
     with Server(warehouse, **{"maintenance": False} | options) as server:
+        finish_due_jobs(server.manager.runtime.scheduler)
         wire = Wire(server.url)
         with wire.client:
             yield wire
