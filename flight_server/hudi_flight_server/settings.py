@@ -165,6 +165,15 @@ class Settings:
     )
     host: str = _setting("127.0.0.1", _parse_text, "HOST", "The address to listen on.")
     port: int = _setting(8815, _parse_port, "PORT", "0 picks a free port.")
+    http_port: int | None = _setting(
+        None, _parse_port, "PORT", "Serve the tables as an Iceberg REST catalog, at /iceberg."
+    )
+    iceberg_dir: str | None = _setting(
+        None,
+        _parse_text,
+        "FOLDER",
+        "A folder or a URI for the Iceberg files of tables that the server may not write to.",
+    )
     tables: Mapping[str, str] = _mapping_setting(
         "--table", _parse_locations, "NAME=URI", "Also serve a table from elsewhere."
     )
@@ -292,14 +301,18 @@ class Settings:
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback_host(self.host)
 
 
 _SETTINGS_BY_NAME = {setting.name: setting for setting in fields(Settings)}
 _NAMES_BY_VARIABLE = {_VARIABLE_PREFIX + name.upper(): name for name in _SETTINGS_BY_NAME}
+
+
+def is_loopback_host(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def flag_name(setting: Field[Any]) -> str:

@@ -1,4 +1,5 @@
+from tests.support.certificates import pem
 from tests.support.server import name, warehouse, wire
 from tests.support.sql import sql
 
-__all__ = ["name", "sql", "warehouse", "wire"]
+__all__ = ["name", "pem", "sql", "warehouse", "wire"]

@@ -602,6 +602,15 @@ class Table:
         """Return the paths, such as `city=sf`, of the partitions that a scan may read."""
         return self._list_files("partitions", as_of, filter)
 
+    def export_iceberg(self) -> str:
+        """Have the server describe the latest commit as an Iceberg table, in a metadata file.
+
+        Returns the file's URI, for engines that cannot use the REST catalog. The file does not
+        follow later commits.
+        """
+        request = requests.TableRequest(table=self.name)
+        return str(self._transport.run_action("export_iceberg", request)["metadata_location"])
+
     def _list_files(self, action: str, as_of: Time | None, filter: Filter | None) -> list[Any]:
         request = requests.ListFilesRequest(
             table=self.name, as_of=to_time(as_of), filter=to_filter(filter)

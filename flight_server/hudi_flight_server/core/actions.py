@@ -41,6 +41,7 @@ from hudi_flight_engine.spi import (
 from hudi_flight_server.core.auth import Role
 from hudi_flight_server.core.backup import clone_to_export_root
 from hudi_flight_server.core.export.job import export_continuously, export_once
+from hudi_flight_server.core.iceberg import export_table
 from hudi_flight_server.core.limits import CancelledError, check_expressions
 from hudi_flight_server.core.read import read_despite_swap
 from hudi_flight_server.core.session import Session
@@ -553,6 +554,13 @@ def _verify(session: Session, request: requests.TableRequest) -> ActionResult:
 @_action("export", requests.ExportRequest, Role.ADMIN, "Write a read as files")
 def _export(session: Session, request: requests.ExportRequest) -> ActionResult:
     return export_once(session, request)
+
+
+@_action("export_iceberg", requests.TableRequest, Role.READ, "Write an Iceberg metadata file")
+def _export_iceberg(session: Session, request: requests.TableRequest) -> ActionResult:
+    with session.outside_transaction():  # other engines can read only what is committed
+        metadata = export_table(session, request.table, static=True)
+    return {"table": request.table, "metadata_location": metadata.location}
 
 
 @_action("timeline", requests.TimelineRequest, Role.READ, "List instants, oldest first")

@@ -207,6 +207,7 @@ READ = {
     "get_schema": lambda v: v.wire.client.get_schema(command(table=v.table)),
     "get_schema of SQL": lambda v: v.wire.client.get_schema(select_all(v.table)),
     **{f"do_action {a}": act(a) for a in ("describe", "timeline", "file_slices", "partitions")},
+    "do_action export_iceberg": act("export_iceberg"),
     "CommandStatementQuery": sql("SELECT * FROM {t}"),
     "CommandStatementQuery with a subquery": sql("SELECT (SELECT max(id) FROM {t})"),
     "CommandStatementQuery with a CTE": sql("WITH a AS (FROM hudi.default.{t}) FROM a"),

@@ -1,7 +1,5 @@
 """TLS and mutual TLS, with certificates made for the test."""
 
-import subprocess
-
 import pytest
 from pyarrow import flight
 
@@ -10,18 +8,6 @@ from hudi_flight_server.server import Server
 from hudi_flight_server.settings import SettingError
 from tests.support.access import make_token, write_users
 from tests.support.server import Wire
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """Each certificate is its own authority."""
-    folder = tmp_path_factory.mktemp("certificates")
-    for name in ("server", "client", "other"):
-        line = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 "
-        line += f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
-        line += f"-keyout {name}.key -out {name}.crt"
-        subprocess.run(line.split(), cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 def is_served(url, **files):

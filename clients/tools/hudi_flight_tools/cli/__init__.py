@@ -72,6 +72,7 @@ _COMMANDS = (
     read.tail,
     load.load,
     export.export,
+    read.iceberg,
     admin.create,
     admin.alter,
     catalog.rename,

@@ -287,6 +287,20 @@ def files(
 
 
 @client_command
+def iceberg(
+    connection_options: ConnectionOptions, table_name: TableName, as_json: AsJson = False
+) -> None:
+    """Write an Iceberg metadata file for a table, and print its path.
+
+    It is for engines that cannot use the REST catalog of serve --http-port. The file shows the
+    latest commit and no later one, so run this again after a write.
+    """
+    with connection_options.open_table(table_name) as table:
+        location = table.export_iceberg()
+    print_result(location, as_json, location)
+
+
+@client_command
 def partitions(
     connection_options: ConnectionOptions,
     table_name: TableName,

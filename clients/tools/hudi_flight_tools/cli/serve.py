@@ -91,9 +91,9 @@ def _announce_start(server: "Server", monitor: "Monitor") -> None:
         _log.warning("there is no login: whoever reaches this port can change every table")
     elif not (settings.is_loopback or settings.tls_cert):
         _log.warning("there is no TLS: tokens and rows cross the network in the clear")
-    urls = {"listening": server.url, **monitor.urls}
+    urls = {"listening": server.url, "http": server.http_url, **monitor.urls}
     # One write, since a reader may leave after the first line.
-    sys.stdout.write("".join(f"{name} on {url}\n" for name, url in urls.items()))
+    sys.stdout.write("".join(f"{name} on {url}\n" for name, url in urls.items() if url))
     sys.stdout.flush()
 
 
