@@ -6,6 +6,7 @@ also uses what `spi` declares. The other modules are private.
 
 from hudi_flight_engine.cdc.feed import Feed
 from hudi_flight_engine.commit.idempotency import WriteResult
+from hudi_flight_engine.iceberg.export import IcebergMetadata
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
 from hudi_flight_engine.read.scan import Scan
 from hudi_flight_engine.read.table_size import TableSize
@@ -34,6 +35,7 @@ __all__ = [
     "EraseResult",
     "Feed",
     "Finding",
+    "IcebergMetadata",
     "IndexResult",
     "Runtime",
     "SavepointResult",

@@ -25,6 +25,7 @@ from hudi_flight_engine.config.property_rules import TableDefinition, non_defaul
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.expr.clauses import Predicate, bind_filter
 from hudi_flight_engine.expr.types import decimals_to_text
+from hudi_flight_engine.iceberg.derived_files import ICEBERG_CLEAN_SECONDS, clean_iceberg_folder
 from hudi_flight_engine.keygen.partition_paths import (
     DEFAULT_PARTITION,
     escape_folder_name,
@@ -192,6 +193,9 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "TRIM_SECONDS",
     "cache_location",
     "clear_location",
+    # The files that Iceberg readers get
+    "ICEBERG_CLEAN_SECONDS",
+    "clean_iceberg_folder",
     # The memory budget, and rows that spill to disk
     "MemoryBudget",
     "RowData",

@@ -16,6 +16,7 @@ from hudi_flight_engine.commit.idempotency import IdempotencyLog, WriteResult
 from hudi_flight_engine.config.property_rules import TableDefinition
 from hudi_flight_engine.config.table_config import ADOPTED
 from hudi_flight_engine.errors import AlreadyExistsError
+from hudi_flight_engine.iceberg.export import IcebergExporter, IcebergMetadata
 from hudi_flight_engine.read import description
 from hudi_flight_engine.read.description import Description, SliceFiles, TimelineEntry
 from hudi_flight_engine.read.lookup import open_read
@@ -103,6 +104,7 @@ class Table:
         self.writers = TableWriters(self._context)
         """For the engine's own use."""
         self._latest_reader = LatestReader(self._context.runtime)
+        self._iceberg = IcebergExporter(storage, self._context.runtime, self._context.current)
         self._author = ANONYMOUS_AUTHOR
         if disk_cache_of(storage):
             keep_trimming(self._context)
@@ -237,6 +239,26 @@ class Table:
         request = ScanRequest(query, None, start, None, columns, filter, None, meta_fields)
         context = self._context
         return Feed(request, resume, context.runtime, context.current, context.watcher)
+
+    def export_iceberg(
+        self,
+        *,
+        fallback: Location | None = None,
+        storage_options: Mapping[str, str] | None = None,
+        static: bool = False,
+    ) -> IcebergMetadata:
+        """Describe the latest commits as an Iceberg table, and write the files that this needs.
+
+        If the table may not be written to, they go to the folder `fallback`, which tables can
+        share. They last an hour, or with `static` until an hour after the table next changes.
+        """
+        return self._iceberg.export(fallback, storage_options, static)
+
+    def clean_iceberg_files(
+        self, *, fallback: Location | None = None, storage_options: Mapping[str, str] | None = None
+    ) -> None:
+        """Delete the files of `export_iceberg` that a call an hour ago found unused already."""
+        self._iceberg.clean(fallback, storage_options)
 
     # Writing
 
@@ -509,9 +531,10 @@ class Table:
         search = ErasureSearch(filter, keys, context.runtime.clock())
         if dry_run:
             return dry_run_erase(context, search)
-        return erase(
-            context, self.writers.coordinator, search, options, (filter, keys), self._author
-        )
+        coordinator = self.writers.coordinator
+        result = erase(context, coordinator, search, options, (filter, keys), self._author)
+        self._iceberg.delete_all()  # last, so that no load can make them from the old files again
+        return result
 
     # Table services
 

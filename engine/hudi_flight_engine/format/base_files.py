@@ -99,7 +99,7 @@ class ParquetFooter(Footer):
 
     def __init__(self, file: pa.NativeFile) -> None:
         parquet = open_parquet(file)
-        self._metadata = metadata = parquet.metadata
+        self.metadata = metadata = parquet.metadata
         groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
         rows = [group.num_rows for group in groups]
         self._group_bytes = [group.total_byte_size for group in groups]
@@ -108,9 +108,10 @@ class ParquetFooter(Footer):
         super().__init__(parquet.schema_arrow, rows, row_bytes, metadata.serialized_size)
         self._row_type = pa.struct(list(self.schema))
         leaves = (metadata.schema.column(n) for n in range(metadata.num_columns))
-        self._leaves = {
+        self.leaves = {
             leaf.path: n for n, leaf in enumerate(leaves) if leaf.max_repetition_level == 0
         }
+        """The number of each Parquet column outside lists and maps, by its dotted path."""
 
     def read(
         self, file: pa.NativeFile, groups: range, columns: Sequence[str], batch_bytes: int
@@ -118,7 +119,7 @@ class ParquetFooter(Footer):
         # Unbuffered, the reader holds a whole row group as stored, and is faster.
         largest = max(self._group_bytes[groups.start : groups.stop])
         buffer = _BUFFER_BYTES if largest > 2 * batch_bytes else 0
-        metadata = self._metadata
+        metadata = self.metadata
         if layout := self._inflated_layout:
             file, metadata, buffer = layout.open(file), layout.metadata, HEADER_BYTES
         batches = open_parquet(file, metadata, buffer).iter_batches(
@@ -128,26 +129,26 @@ class ParquetFooter(Footer):
 
     @cached_property
     def _inflated_layout(self) -> InflatedLayout | None:
-        return InflatedLayout(self._metadata) if has_large_gzip_chunks(self._metadata) else None
+        return InflatedLayout(self.metadata) if has_large_gzip_chunks(self.metadata) else None
 
     def _key_value_metadata(self) -> Mapping[bytes, bytes]:
-        return self._metadata.metadata or {}
+        return self.metadata.metadata or {}
 
     def extents(self, groups: range, columns: Sequence[str]) -> Iterator[tuple[int, int]]:
         """Yield the start and end of each range of bytes that `read` will touch."""
         wanted = set(columns)
-        for group, column in product(groups, range(self._metadata.num_columns)):
-            leaf = self._metadata.row_group(group).column(column)
+        for group, column in product(groups, range(self.metadata.num_columns)):
+            leaf = self.metadata.row_group(group).column(column)
             if leaf.path_in_schema.partition(".")[0] in wanted:
                 pages = leaf.data_page_offset
                 start = min(leaf.dictionary_page_offset or pages, pages)
                 yield start, start + leaf.total_compressed_size
 
     def range_of(self, group: int, path: tuple[str, ...], kind: pa.DataType) -> ColumnRange | None:
-        leaf = self._leaves.get(".".join(path))
+        leaf = self.leaves.get(".".join(path))
         if leaf is None:
             return None
-        statistics: Any = self._metadata.row_group(group).column(leaf).statistics
+        statistics: Any = self.metadata.row_group(group).column(leaf).statistics
         if statistics is None:
             return None
         nulls = statistics.null_count if statistics.has_null_count else None

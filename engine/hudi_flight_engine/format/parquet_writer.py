@@ -53,7 +53,7 @@ class ParquetOptions:
     """What `write_parquet` needs to know of a file besides its rows."""
 
     schema: pa.Schema
-    """The schema of the file, with the meta columns."""
+    """The schema of the file, with the meta columns and the field ids."""
     codec: str
     constants: Mapping[str, str]
     """Columns with one value throughout, which the rows need not have."""
@@ -79,7 +79,7 @@ def write_parquet(
     first = next(batches, None)
     count = 0
     key_bounds: list[str] = []
-    with _open_writer(sink, first or schema.empty_table(), options.codec) as writer:
+    with _open_writer(sink, schema, first or schema.empty_table(), options.codec) as writer:
         for batch in chain([first], batches) if first else ():
             writer.write_table(batch, options.group_rows)
             count += batch.num_rows
@@ -97,18 +97,21 @@ def encode_parquet_block(options: ParquetOptions, rows: pa.Table) -> pa.Buffer:
     A block is never pruned, so it needs no statistics. They would be two fifths of a small one's
     size, and a fifth of a large one's time.
     """
-    sink, rows = pa.BufferOutputStream(), _Layout(options, rows).arrange(rows)
-    with _open_writer(sink, rows, options.codec, write_statistics=False) as writer:
+    layout = _Layout(options, rows)
+    sink, rows = pa.BufferOutputStream(), layout.arrange(rows)
+    with _open_writer(sink, layout.schema, rows, options.codec, write_statistics=False) as writer:
         writer.write_table(rows, options.group_rows)
         writer.add_key_value_metadata(_SPARK_VERSION)
     return sink.getvalue()
 
 
-def _open_writer(sink: pa.NativeFile, first: pa.Table, codec: str, **choices: Any) -> Any:
+def _open_writer(
+    sink: pa.NativeFile, schema: pa.Schema, first: pa.Table, codec: str, **choices: Any
+) -> Any:
     """Open pyarrow's writer with the encodings that suit the `first` rows."""
     return pq.ParquetWriter(
         sink,
-        first.schema,
+        schema,
         data_page_version="1.0",
         store_schema=False,
         write_page_checksum=True,

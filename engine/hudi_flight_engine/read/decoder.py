@@ -99,12 +99,7 @@ class FileDecoder:
     def _open_footer(self, base: BaseFile) -> pa.NativeFile:
         if not self._is_read_by_ranges(base):
             return self._open_whole(base)
-        file = SparseFile(self._source(base), base.path, base.size)
-        tail = ByteRange(base.size - _FOOTER_GUESS_BYTES, base.size)
-        file.fetch([tail])
-        # The rest of the footer, if the guess was too small.
-        file.fetch([ByteRange(parquet_footer_start(file.open()), tail.start)])
-        return file.open()
+        return fetch_parquet_footer(self._source(base), base.path, base.size)
 
     def _open_chunk(
         self, base: BaseFile, footer: Footer, chunk: range, columns: Sequence[str]
@@ -324,6 +319,16 @@ class MissingFileError(CorruptError):
     def __init__(self, path: str) -> None:
         super().__init__(describe_lost_file(path))
         self.path = path
+
+
+def fetch_parquet_footer(storage: ReadableStorage, path: str, size: int) -> pa.NativeFile:
+    """Open a Parquet file of which only the footer is fetched."""
+    file = SparseFile(storage, path, size)
+    tail = ByteRange(max(0, size - _FOOTER_GUESS_BYTES), size)
+    file.fetch([tail])
+    # The rest of the footer, if the guess was too small.
+    file.fetch([ByteRange(parquet_footer_start(file.open()), tail.start)])
+    return file.open()
 
 
 def _file_key(kind: str, file: AnyFile) -> Hashable:

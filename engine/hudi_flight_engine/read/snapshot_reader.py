@@ -104,7 +104,7 @@ class SnapshotReader:
     ) -> Iterator[int]:
         """Yield the row groups whose statistics allow a row that matches."""
         footer = self.decoder.footer(base)
-        projection = self._projection(footer.schema, base.name.instant, sorted(predicate.columns))
+        projection = self.projection(footer.schema, base.name.instant, sorted(predicate.columns))
         columns = [
             (path, file_path, kind)
             for path in predicate.paths
@@ -122,7 +122,7 @@ class SnapshotReader:
     ) -> Iterator[pa.Table]:
         """Decode some columns of a chunk, a batch at a time."""
         footer = self.decoder.footer(base)
-        projection = self._projection(footer.schema, base.name.instant, columns)
+        projection = self.projection(footer.schema, base.name.instant, columns)
         stored = self.decoder.read_chunk(base, chunk, projection.file_columns, self.batch_bytes)
         for rows in map(projection.apply, stored):
             yield self._add_partition_values(rows, base.partition)
@@ -147,7 +147,7 @@ class SnapshotReader:
     def read_block_rows(self, block: LogFileBlock, columns: Sequence[str]) -> pa.Table:
         """Decode some columns of a block of rows. `column_cache` is what keeps them."""
         opened = self.decoder.open_block(block)
-        projection = self._projection(opened.schema, block.frame.instant, columns)
+        projection = self.projection(opened.schema, block.frame.instant, columns)
         rows = projection.apply(opened.read(projection.file_columns))
         return self._add_partition_values(rows, block.file.partition)
 
@@ -169,7 +169,7 @@ class SnapshotReader:
     def block_columns(self, block: LogFileBlock) -> frozenset[str]:
         """The columns that a block of rows has values for."""
         written = self.decoder.block_schema(block)
-        return self._projection(written, block.frame.instant, self.full_schema.names).present
+        return self.projection(written, block.frame.instant, self.full_schema.names).present
 
     def _read_delete_versions(self, block: LogFileBlock) -> pa.Table:
         deletes = self.decoder.block_deletes(block)
@@ -230,7 +230,8 @@ class SnapshotReader:
         """Whether files lack the column, so that its value is parsed from the partition path."""
         return self.config.drops_partition_columns and column in self.config.partition_by
 
-    def _projection(self, written: pa.Schema, instant: str, columns: Sequence[str]) -> Projection:
+    def projection(self, written: pa.Schema, instant: str, columns: Sequence[str]) -> Projection:
+        """Plan how to get some columns from a file that an instant wrote with this schema."""
         if written.get_field_index(_OPERATION) >= 0:
             raise UnsupportedError(
                 f"change-log tables, whose files have the column {_OPERATION}, are not supported; "

@@ -62,6 +62,17 @@ class Projection:
         ]
         return pa.Table.from_arrays(columns, schema=self.schema)
 
+    def file_paths(self) -> dict[ColumnPath, ColumnPath]:
+        """Return the file's path for each wanted column or field that the file has."""
+        found: dict[ColumnPath, ColumnPath] = {(): ()}
+        waiting = list(self._sources.values())
+        while waiting:
+            source = waiting.pop()
+            found[source.path] = (*found[source.path[:-1]], source.file_name)
+            waiting += source.children.values()
+        del found[()]
+        return found
+
     def statistics_path(self, path: ColumnPath) -> ColumnPath | None:
         """Return the file's path for a wanted column or field, if its bounds can be used."""
         sources, file_path = self._sources, []

@@ -13,6 +13,7 @@ from hudi_flight_engine.schema.attributes import AttributeChanges, ColumnAttribu
 from hudi_flight_engine.schema.avro import default_value, format_avro, parse_avro, table_record
 from hudi_flight_engine.schema.column_types import check_distinct_names, new_column
 from hudi_flight_engine.schema.columns import META_COLUMNS, META_FIELDS, SchemaNode
+from hudi_flight_engine.schema.field_ids import number_versions, with_field_id
 from hudi_flight_engine.schema.internal_schema import (
     UNSTAMPED,
     InternalSchemaHistory,
@@ -72,8 +73,14 @@ class TableSchema:
 
     @cached_property
     def file_schema(self) -> pa.Schema:
-        """The columns of a data file: the meta columns, and then those of `storage_schema`."""
-        return pa.schema([*META_FIELDS, *self.storage_schema])
+        """The columns of a data file, with field ids: the meta columns, then `storage_schema`."""
+        fields = [*META_FIELDS, *self.storage_schema]
+        return pa.schema(map(with_field_id, fields, self.numbered_versions[-1].children))
+
+    @cached_property
+    def numbered_versions(self) -> list[SchemaNode]:
+        """The root of each version up to this one, with the meta columns and with field ids."""
+        return number_versions(self.row, self.history)
 
     @cached_property
     def is_restricted(self) -> bool:

@@ -51,7 +51,7 @@ from hudi_flight_engine.read.file_group_reader import open_slice
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.schema.attributes_copy import copy_attributes
 from hudi_flight_engine.schema.coercion import to_storage_types
-from hudi_flight_engine.schema.columns import COMMIT_TIME, META_FIELDS, RECORD_KEY
+from hudi_flight_engine.schema.columns import COMMIT_TIME, RECORD_KEY
 from hudi_flight_engine.schema.internal_schema import InternalSchemaHistory
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.clone.claim import FolderClaim
@@ -224,6 +224,7 @@ class _TableCopy:
         zone = self._config.timeline_zone or UTC
         self._clock = TimelineZone(zone, [zone]).safe_clock(source.runtime.clock)
         self._time = next_time("", self._clock)
+        self._schema = _without_past_versions(snapshot.schema, self._time)
         self._keys = _find_key_generator(source, snapshot)
         self._keys_follow_columns = self._keys is not None
         """Whether each record key so far is the one that a write of ours would give its row."""
@@ -244,7 +245,7 @@ class _TableCopy:
         action = DELTA_COMMIT if config.merge_on_read else COMMIT
         requested = Instant(time, action, InstantState.REQUESTED)
         completed = completed_instant(requested, next_time(time, self._clock), config)
-        schema = _without_past_versions(self._snapshot.schema, time)
+        schema = self._schema
         if schema.history_json:
             save_schema_history(draft, completed, schema.history_json)
         if sequences := _find_sequences(self._snapshot):
@@ -258,13 +259,12 @@ class _TableCopy:
 
     def _write_base_file(self, one: FileSlice) -> WriteStat:
         self._claim.check_lease()
-        config, schema = self._config, self._snapshot.schema
+        config, file_schema = self._config, self._schema.file_schema
         name = str(BaseName(one.file_id, self._time))
         constants, bloom = {}, None
         if config.has_meta_fields:
             constants = location_columns(one.partition, name) | {COMMIT_TIME: self._time}
             bloom = bloom_settings(config)
-        file_schema = pa.schema([*META_FIELDS, *schema.storage_schema])
         options = ParquetOptions(file_schema, config.codec, constants, self._draft.is_local)
         rows = self._read_rows(one, [name for name in file_schema.names if name not in constants])
         with self._draft.output(join_path(one.partition, name)) as file:

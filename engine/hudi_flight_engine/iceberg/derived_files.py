@@ -1,0 +1,227 @@
+"""Derived files: all that is written for Iceberg's readers. They are a cache.
+
+    .hoodie/.flight/iceberg/
+        folders.json          which folders are in use; changed by compare-and-swap
+        FOLDER/KIND-HASH.*    data files, deletes, manifests and metadata
+        FOLDER/unused.json    since when a clean has found each file unused
+
+A file is named by a hash of what it is made from, and is created atomically. So any server can make
+it, the first one wins, and a crash leaves it whole or missing. Files hold absolute paths, so each
+location of a table, as before and after a rename, has its own folder.
+
+Files are deleted in two ways. One that the latest commits do not need goes an hour after a clean
+first notices. A whole folder goes when nobody has loaded the table since an hour after it last
+changed, or when rows are erased. It is struck from `folders.json` first, which every load reads.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+import xxhash
+
+from hudi_flight_engine.errors import ConflictError
+from hudi_flight_engine.runtime.runtime import Runtime
+from hudi_flight_engine.storage.base import Storage, TableStorage, join_path
+from hudi_flight_engine.storage.locations import Location, open_storage
+from hudi_flight_engine.timeline.times import MAX_CLOCK_SKEW
+
+ICEBERG_FOLDER = ".hoodie/.flight/iceberg"
+ICEBERG_CLEAN_SECONDS = 600
+
+_READER_SECONDS = (timedelta(hours=1) + MAX_CLOCK_SKEW).total_seconds()
+"""How long the files stay for a reader that has loaded the table."""
+_RENEW_SECONDS = 600
+_ABANDONED_SECONDS = 86_400
+"""How long the operator's folder keeps the files of a table that nobody loads."""
+_REGISTRY_FILE, _UNUSED_FILE = "folders.json", "unused.json"
+_ATTEMPTS = 10
+
+
+class FolderUse(NamedTuple):
+    """An entry of `folders.json`."""
+
+    name: str
+    used_at: float
+    """In seconds since 1970. A later load may go unrecorded for `_RENEW_SECONDS`."""
+    last_change: str = ""
+    """Names the table's last change by then. A clean that sees a later one empties it."""
+
+
+_Uses = dict[str, FolderUse]
+"""By a hash of the table's location."""
+
+
+class FolderRegistry:
+    """The folders of one table's derived files, which lie under `root` in some storage."""
+
+    def __init__(self, storage: TableStorage, root: str, runtime: Runtime, table_uri: str) -> None:
+        self._storage = storage
+        self._root = root
+        self._runtime = runtime
+        self._key = digest(table_uri)
+
+    def find(self) -> FolderUse | None:
+        """Return the folder of the table's present location, if it has one."""
+        return self._load()[0].get(self._key)
+
+    def add(self, last_change: str) -> FolderUse:
+        """Give the table's location a folder, unless another server just has."""
+        new = FolderUse(self._runtime.new_uuid().replace("-", ""), self._now(), last_change)
+        if self._storage.is_local:
+            self._storage.touch(self._path(".keep"))  # a swap does not make the folders above
+        return self._change(lambda uses: {self._key: new} | uses)[self._key]
+
+    def open(self, name: str) -> DerivedFolder:
+        return DerivedFolder(self._storage, self._path(name))
+
+    def is_fresh(self, use: FolderUse) -> bool:
+        """Whether a load now would leave the folder's files for long enough with no `renew`."""
+        return abs(self._now() - use.used_at) < _RENEW_SECONDS
+
+    def renew(self, name: str, last_change: str) -> bool:
+        """Record a load. Returns False if the folder has been struck."""
+
+        def renew(uses: _Uses) -> _Uses:
+            use = uses.get(self._key)
+            if use is None or use.name != name:
+                return uses
+            return uses | {self._key: FolderUse(name, self._now(), last_change)}
+
+        return any(use.name == name for use in self._change(renew).values())
+
+    def delete_idle(self, find_last_change: Callable[[], str]) -> None:
+        """Delete the folders that no reader can need any more."""
+
+        def keep(key: str, use: FolderUse) -> FolderUse | None:
+            if use.last_change and (key, use.last_change) != (self._key, find_last_change()):
+                return FolderUse(use.name, self._now())  # a static file may have had a reader
+            is_recent = self._now() - use.used_at <= _RENEW_SECONDS + _READER_SECONDS
+            return use if use.last_change or is_recent else None
+
+        self.delete_folders(keep)
+
+    def delete_folders(self, keep: Callable[[str, FolderUse], FolderUse | None]) -> None:
+        """Replace or strike each entry as `keep` says, and delete the folders that have none."""
+        # Listed first, since a folder has its entry before it has any file.
+        listed = self._storage.listing(self._root)
+        if not (listed.files or listed.folders):
+            return
+        uses = self._change(lambda uses: {k: new for k, u in uses.items() if (new := keep(k, u))})
+        for name in set(listed.folders) - {use.name for use in uses.values()}:
+            if name.isalnum():  # on a disk, the registry is a folder too
+                self._storage.delete_folder(self._path(name))
+
+    def _load(self) -> tuple[_Uses, str | None]:
+        found = self._storage.load(self._path(_REGISTRY_FILE))
+        if found is None:
+            return {}, None
+        with suppress(AttributeError, TypeError, ValueError):  # if it is damaged, all begins anew
+            return {key: FolderUse(*use) for key, use in json.loads(found.data).items()}, found.tag
+        return {}, found.tag
+
+    def _change(self, change: Callable[[_Uses], _Uses]) -> _Uses:
+        path = self._path(_REGISTRY_FILE)
+        for _ in range(_ATTEMPTS):
+            uses, tag = self._load()
+            changed = change(uses)
+            if changed == uses or self._storage.swap(
+                path, json.dumps(changed).encode(), tag, durable=True
+            ):
+                return changed
+        raise ConflictError(f"other servers keep changing {path}; try again")
+
+    def _path(self, name: str) -> str:
+        return join_path(self._root, name)
+
+    def _now(self) -> float:
+        return self._runtime.clock().timestamp()
+
+
+class DerivedFolder:
+    """A folder of derived files, for the length of one export or clean. Threads share it."""
+
+    def __init__(self, storage: TableStorage, path: str) -> None:
+        self.storage = storage
+        self.name = path.rpartition("/")[2]
+        self._path = path
+        self._uri = f"{iceberg_uri(storage)}/{path}"
+        self._sizes: Mapping[str, int] = {}
+        self._listing_lock = threading.Lock()
+
+    def path(self, name: str) -> str:
+        return join_path(self._path, name)
+
+    def uri(self, name: str) -> str:
+        return f"{self._uri}/{name}"
+
+    def ensure(self, name: str, encode: Callable[[], bytes]) -> int:
+        """Create a file unless it is there, and return its size.
+
+        Another server's file has the same rows, but maybe other bytes, so none is ever replaced.
+        """
+        if name not in self._sizes and self.storage.modified(self.path(name)) is None:
+            with suppress(FileExistsError):
+                self.storage.create(self.path(name), data := encode())
+                return len(data)
+        with self._listing_lock:
+            if name not in self._sizes and name not in self.list_files():
+                raise FileNotFoundError(self.path(name))
+            return self._sizes[name]
+
+    def list_files(self) -> Collection[str]:
+        self._sizes = self.storage.listing(self._path).files
+        return self._sizes.keys()
+
+    def delete_unused(self, unused: Iterable[str], now: float) -> None:
+        """Record these files as unused, and delete those that were so an hour ago too."""
+        path, before = self.path(_UNUSED_FILE), {}
+        with suppress(FileNotFoundError, ValueError):
+            before = json.loads(self.storage.read(path))
+        since = {name: before.get(name, now) for name in unused if name != _UNUSED_FILE}
+        waiting = {name: time for name, time in since.items() if now - time <= _READER_SECONDS}
+        self.storage.delete(map(self.path, since.keys() - waiting.keys()))
+        if waiting != before:
+            self.storage.replace(path, json.dumps(waiting).encode())
+
+    def delete(self) -> None:
+        self.storage.delete_folder(self._path)
+
+
+def open_fallback_registry(
+    folder: Location, options: Mapping[str, str] | None, runtime: Runtime, table_uri: str
+) -> FolderRegistry:
+    """Open a table's part of the operator's folder, which is for tables that are read-only."""
+    storage = open_storage(folder, options, single_writer=runtime.single_writer)
+    return FolderRegistry(storage, f"table-{digest(table_uri)}", runtime, table_uri)
+
+
+def clean_iceberg_folder(
+    folder: Location, options: Mapping[str, str] | None, runtime: Runtime
+) -> None:
+    """Delete from the operator's folder the files of tables that nobody loads any more."""
+    storage = open_storage(folder, options, single_writer=runtime.single_writer)
+    since = runtime.clock().timestamp() - _ABANDONED_SECONDS
+    for root in storage.listing("").folders:
+        if re.fullmatch("table-[0-9a-f]{32}", root):
+            registry = FolderRegistry(storage, root, runtime, "")
+            registry.delete_folders(lambda _, use: use if use.used_at > since else None)
+
+
+def iceberg_uri(storage: Storage) -> str:
+    """Spell a folder's URI as all of Iceberg's readers take it: with three slashes, unescaped."""
+    if storage.is_local:
+        return f"file://{os.path.normpath(storage.uri.removeprefix('file:'))}"
+    return storage.uri
+
+
+def digest(*parts: object) -> str:
+    """Hash some plain values, alike in every process."""
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
