@@ -29,11 +29,13 @@ from hudi_flight_engine.errors import (
     UnsupportedError,
 )
 from hudi_flight_engine.spi import (
+    ICEBERG_CLEAN_SECONDS,
     PROPERTIES_FILE,
     TRIM_SECONDS,
     Author,
     TransactionManager,
     cache_location,
+    clean_iceberg_folder,
     clear_location,
     log_failures,
 )
@@ -97,6 +99,7 @@ class Catalog:
         self.settings = settings
         self.runtime = runtime
         self._options = settings.storage_options
+        self.iceberg_dir = _resolve_location(settings.iceberg_dir) if settings.iceberg_dir else None
         self._mounts = {name: self._mount(name, uri) for name, uri in settings.tables.items()}
         self._warehouse = _open_warehouse(settings, runtime)
         self.trash = Trash(
@@ -332,6 +335,19 @@ class Catalog:
         with log_failures("tidying up after transactions"):
             self.transactions.tidy()
 
+    def keep_cleaning_iceberg_files(self) -> None:
+        """Delete the derived files that Iceberg's readers are done with, now and then regularly."""
+        scheduler, folder = self.runtime.scheduler, self.iceberg_dir
+        scheduler.schedule(self.keep_cleaning_iceberg_files, ICEBERG_CLEAN_SECONDS)
+        for table in self.open_tables():
+            if scheduler.is_closed:
+                return
+            with log_failures("cleaning a table's Iceberg files"):
+                table.clean_iceberg_files(fallback=folder, storage_options=self._options)
+        if folder:
+            with log_failures("cleaning the --iceberg-dir"):
+                clean_iceberg_folder(folder, self._options, self.runtime)
+
     def keep_trimming_caches(self) -> None:
         """Drop what is cached of files and tables that are gone, now and then every minute.
 
@@ -471,10 +487,14 @@ class Catalog:
     def _mount(self, name: str, uri: str) -> str:
         """Check a `--table` setting, and return the table's location."""
         check_table_name(name)
-        location = str(uri if is_object_store(uri) else local_folder(uri)).rstrip("/")
+        location = _resolve_location(uri)
         if not Table.exists(location, storage_options=self._options):
             raise NotFoundError(f'cannot mount "{name}": there is no Hudi table in {uri}')
         return location
+
+
+def _resolve_location(uri: str) -> str:
+    return str(uri if is_object_store(uri) else local_folder(uri)).rstrip("/")
 
 
 def _open_warehouse(settings: Settings, runtime: Runtime) -> Warehouse:

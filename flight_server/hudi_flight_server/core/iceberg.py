@@ -5,11 +5,7 @@ which lies in the namespace `a`. As in SQL, `trips` is `default.trips`. The engi
 metadata.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from hudi_flight_engine import Table
+from hudi_flight_engine import IcebergMetadata, Table
 from hudi_flight_engine.errors import InvalidRequestError, NotFoundError
 from hudi_flight_engine.spi import AccessDeniedError
 from hudi_flight_server.core.auth import DeniedError, Role
@@ -24,9 +20,6 @@ from hudi_flight_server.core.warehouse import (
     is_temporary,
     last_part,
 )
-
-if TYPE_CHECKING:
-    from hudi_flight_engine import IcebergMetadata
 
 
 class NoSuchNamespaceError(NotFoundError):
@@ -96,17 +89,16 @@ def export_table(
 
     `static` files stay for as long as the table does not change.
     """
-    settings = session.settings
 
     def export(table: Table) -> IcebergMetadata:
         try:
             return table.export_iceberg(
-                fallback=settings.iceberg_dir,
-                storage_options=settings.storage_options,
+                fallback=session.iceberg_dir,
+                storage_options=session.settings.storage_options,
                 static=static,
             )
         except AccessDeniedError as error:
-            if settings.iceberg_dir:
+            if session.iceberg_dir:
                 raise
             raise AccessDeniedError(
                 f"{error}; to serve a table that it may not write to as Iceberg, a server needs "

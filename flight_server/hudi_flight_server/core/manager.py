@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from hudi_flight_engine import Runtime
 from hudi_flight_engine.errors import BusyError, HudiError, TooLargeError
-from hudi_flight_engine.spi import Limits
+from hudi_flight_engine.spi import ICEBERG_CLEAN_SECONDS, Limits
 from hudi_flight_server.core.auth import (
     ANONYMOUS,
     Principal,
@@ -54,6 +54,9 @@ class SessionManager:
             self._catalog = Catalog(settings, self.runtime)
             self.runtime.disk_cache.scheduler.schedule(self._catalog.keep_trimming_caches)
             self.runtime.scheduler.schedule(self._catalog.keep_tidying_transactions)
+            self.runtime.scheduler.schedule(
+                self._catalog.keep_cleaning_iceberg_files, ICEBERG_CLEAN_SECONDS
+            )
             self._resources = resources.pop_all()
 
     @contextmanager

@@ -125,6 +125,7 @@ class Session:
         self.context = context
         self.settings = catalog.settings
         self.runtime = catalog.runtime
+        self.iceberg_dir = catalog.iceberg_dir
         self.watchdog = watchdog
         self.connection = Connection(catalog.connections, principal.name, context.client)
         self._principal = principal
