@@ -102,7 +102,7 @@ def _has_right_type(stored: pa.DataType, column: SchemaNode) -> bool:
     if column.kind is not NodeKind.LEAF:
         return node_kind(stored) is column.kind
     if isinstance(stored, pa.Decimal128Type) and isinstance(to, pa.Decimal128Type):
-        return stored.scale == to.scale and stored.precision <= to.precision
+        return bool(stored.scale == to.scale and stored.precision <= to.precision)
     is_same = stored == to and not is_mislabelled(stored, column)
     return bool(is_same or (stored, to) == (pa.int32(), pa.int64()))
 

@@ -12,6 +12,9 @@ location of a table, as before and after a rename, has its own folder.
 Files are deleted in two ways. One that the latest commits do not need goes an hour after a clean
 first notices. A whole folder goes when nobody has loaded the table since an hour after it last
 changed, or when rows are erased. It is struck from `folders.json` first, which every load reads.
+
+The files of a table that is read-only lie in the operator's folder, which an erasure on another
+server cannot reach. So each erasure leaves a mark in the table, which voids the folders before it.
 """
 
 from __future__ import annotations
@@ -33,7 +36,7 @@ from hudi_flight_engine.storage.base import Storage, TableStorage, join_path
 from hudi_flight_engine.storage.locations import Location, open_storage
 from hudi_flight_engine.timeline.times import MAX_CLOCK_SKEW
 
-ICEBERG_FOLDER = ".hoodie/.flight/iceberg"
+_FOLDER_IN_TABLE = ".hoodie/.flight/iceberg"
 ICEBERG_CLEAN_SECONDS = 600
 
 _READER_SECONDS = (timedelta(hours=1) + MAX_CLOCK_SKEW).total_seconds()
@@ -41,6 +44,7 @@ _READER_SECONDS = (timedelta(hours=1) + MAX_CLOCK_SKEW).total_seconds()
 _RENEW_SECONDS = 600
 _ABANDONED_SECONDS = 86_400
 """How long the operator's folder keeps the files of a table that nobody loads."""
+_ERASURE_FILE = ".hoodie/.flight/last_erasure"
 _REGISTRY_FILE, _UNUSED_FILE = "folders.json", "unused.json"
 _ATTEMPTS = 10
 
@@ -53,6 +57,8 @@ class FolderUse(NamedTuple):
     """In seconds since 1970. A later load may go unrecorded for `_RENEW_SECONDS`."""
     last_change: str = ""
     """Names the table's last change by then. A clean that sees a later one empties it."""
+    erasure: str = ""
+    """In the operator's folder: the mark of the last erasure before the folder was added."""
 
 
 _Uses = dict[str, FolderUse]
@@ -60,24 +66,34 @@ _Uses = dict[str, FolderUse]
 
 
 class FolderRegistry:
-    """The folders of one table's derived files, which lie under `root` in some storage."""
+    """The folders of one table's derived files, in the table or else in the operator's folder."""
 
-    def __init__(self, storage: TableStorage, root: str, runtime: Runtime, table_uri: str) -> None:
-        self._storage = storage
-        self._root = root
+    def __init__(
+        self, table: TableStorage, runtime: Runtime, operators: TableStorage | None = None
+    ) -> None:
+        self._table = table
         self._runtime = runtime
-        self._key = digest(table_uri)
+        self._key = digest(iceberg_uri(table))
+        self._storage = operators or table
+        self._root = f"table-{self._key}" if operators else _FOLDER_IN_TABLE
 
     def find(self) -> FolderUse | None:
         """Return the folder of the table's present location, if it has one."""
-        return self._load()[0].get(self._key)
+        use = _load_uses(self._storage, self._root)[0].get(self._key)
+        return use if use and use.erasure == self._read_erasure() else None
 
     def add(self, last_change: str) -> FolderUse:
         """Give the table's location a folder, unless another server just has."""
-        new = FolderUse(self._runtime.new_uuid().replace("-", ""), self._now(), last_change)
+        name = self._runtime.new_uuid().replace("-", "")
+        new = FolderUse(name, self._now(), last_change, self._read_erasure())
+
+        def add(uses: _Uses) -> _Uses:
+            use = uses.get(self._key)
+            return uses if use and use.erasure == new.erasure else uses | {self._key: new}
+
         if self._storage.is_local:
             self._storage.touch(self._path(".keep"))  # a swap does not make the folders above
-        return self._change(lambda uses: {self._key: new} | uses)[self._key]
+        return _change_uses(self._storage, self._root, add)[self._key]
 
     def open(self, name: str) -> DerivedFolder:
         return DerivedFolder(self._storage, self._path(name))
@@ -93,50 +109,34 @@ class FolderRegistry:
             use = uses.get(self._key)
             if use is None or use.name != name:
                 return uses
-            return uses | {self._key: FolderUse(name, self._now(), last_change)}
+            return uses | {self._key: use._replace(used_at=self._now(), last_change=last_change)}
 
-        return any(use.name == name for use in self._change(renew).values())
+        return name in (use.name for use in _change_uses(self._storage, self._root, renew).values())
 
     def delete_idle(self, find_last_change: Callable[[], str]) -> None:
         """Delete the folders that no reader can need any more."""
 
         def keep(key: str, use: FolderUse) -> FolderUse | None:
+            if use.erasure != self._read_erasure():
+                return None
             if use.last_change and (key, use.last_change) != (self._key, find_last_change()):
-                return FolderUse(use.name, self._now())  # a static file may have had a reader
+                # A static file may have had a reader just now.
+                return use._replace(used_at=self._now(), last_change="")
             is_recent = self._now() - use.used_at <= _RENEW_SECONDS + _READER_SECONDS
             return use if use.last_change or is_recent else None
 
-        self.delete_folders(keep)
+        _delete_folders(self._storage, self._root, keep)
 
-    def delete_folders(self, keep: Callable[[str, FolderUse], FolderUse | None]) -> None:
-        """Replace or strike each entry as `keep` says, and delete the folders that have none."""
-        # Listed first, since a folder has its entry before it has any file.
-        listed = self._storage.listing(self._root)
-        if not (listed.files or listed.folders):
-            return
-        uses = self._change(lambda uses: {k: new for k, u in uses.items() if (new := keep(k, u))})
-        for name in set(listed.folders) - {use.name for use in uses.values()}:
-            if name.isalnum():  # on a disk, the registry is a folder too
-                self._storage.delete_folder(self._path(name))
+    def delete_erased(self) -> None:
+        """Delete all folders after an erasure, whoever may be reading them."""
+        self._table.replace(_ERASURE_FILE, self._runtime.new_uuid().encode())
+        _delete_folders(self._storage, self._root, lambda key, use: None)
 
-    def _load(self) -> tuple[_Uses, str | None]:
-        found = self._storage.load(self._path(_REGISTRY_FILE))
-        if found is None:
-            return {}, None
-        with suppress(AttributeError, TypeError, ValueError):  # if it is damaged, all begins anew
-            return {key: FolderUse(*use) for key, use in json.loads(found.data).items()}, found.tag
-        return {}, found.tag
-
-    def _change(self, change: Callable[[_Uses], _Uses]) -> _Uses:
-        path = self._path(_REGISTRY_FILE)
-        for _ in range(_ATTEMPTS):
-            uses, tag = self._load()
-            changed = change(uses)
-            if changed == uses or self._storage.swap(
-                path, json.dumps(changed).encode(), tag, durable=True
-            ):
-                return changed
-        raise ConflictError(f"other servers keep changing {path}; try again")
+    def _read_erasure(self) -> str:
+        with suppress(FileNotFoundError):
+            if self._storage is not self._table:
+                return digest(self._table.read(_ERASURE_FILE))
+        return ""
 
     def _path(self, name: str) -> str:
         return join_path(self._root, name)
@@ -195,14 +195,6 @@ class DerivedFolder:
         self.storage.delete_folder(self._path)
 
 
-def open_fallback_registry(
-    folder: Location, options: Mapping[str, str] | None, runtime: Runtime, table_uri: str
-) -> FolderRegistry:
-    """Open a table's part of the operator's folder, which is for tables that are read-only."""
-    storage = open_storage(folder, options, single_writer=runtime.single_writer)
-    return FolderRegistry(storage, f"table-{digest(table_uri)}", runtime, table_uri)
-
-
 def clean_iceberg_folder(
     folder: Location, options: Mapping[str, str] | None, runtime: Runtime
 ) -> None:
@@ -211,8 +203,44 @@ def clean_iceberg_folder(
     since = runtime.clock().timestamp() - _ABANDONED_SECONDS
     for root in storage.listing("").folders:
         if re.fullmatch("table-[0-9a-f]{32}", root):
-            registry = FolderRegistry(storage, root, runtime, "")
-            registry.delete_folders(lambda _, use: use if use.used_at > since else None)
+            _delete_folders(storage, root, lambda _, use: use if use.used_at > since else None)
+
+
+def _delete_folders(
+    storage: TableStorage, root: str, keep: Callable[[str, FolderUse], FolderUse | None]
+) -> None:
+    """Replace or strike each entry as `keep` says, and delete the folders that have none."""
+
+    def change(uses: _Uses) -> _Uses:
+        return {key: new for key, use in uses.items() if (new := keep(key, use))}
+
+    # Listed first, since a folder has its entry before it has any file.
+    listed = storage.listing(root)
+    if listed.files or listed.folders:
+        in_use = {use.name for use in _change_uses(storage, root, change).values()}
+        for name in set(listed.folders) - in_use:
+            if name.isalnum():  # on a disk, `folders.json` is a folder too
+                storage.delete_folder(join_path(root, name))
+
+
+def _load_uses(storage: Storage, root: str) -> tuple[_Uses, str | None]:
+    """Read `folders.json` and its tag. If it is damaged, all files are made anew."""
+    found = storage.load(join_path(root, _REGISTRY_FILE))
+    if found is None:
+        return {}, None
+    with suppress(AttributeError, TypeError, ValueError):
+        return {key: FolderUse(*use) for key, use in json.loads(found.data).items()}, found.tag
+    return {}, found.tag
+
+
+def _change_uses(storage: TableStorage, root: str, change: Callable[[_Uses], _Uses]) -> _Uses:
+    path = join_path(root, _REGISTRY_FILE)
+    for _ in range(_ATTEMPTS):
+        uses, tag = _load_uses(storage, root)
+        changed = change(uses)
+        if changed == uses or storage.swap(path, json.dumps(changed).encode(), tag, durable=True):
+            return changed
+    raise ConflictError(f"other servers keep changing {path}; try again")
 
 
 def iceberg_uri(storage: Storage) -> str:

@@ -27,12 +27,10 @@ from hudi_flight_engine.errors import (
 )
 from hudi_flight_engine.iceberg.content_files import Content
 from hudi_flight_engine.iceberg.derived_files import (
-    ICEBERG_FOLDER,
     DerivedFolder,
     FolderRegistry,
     digest,
     iceberg_uri,
-    open_fallback_registry,
 )
 from hudi_flight_engine.iceberg.manifests import Manifest, write_manifest_list, write_manifests
 from hudi_flight_engine.iceberg.schema import (
@@ -53,7 +51,7 @@ from hudi_flight_engine.runtime.runtime import Runtime
 from hudi_flight_engine.schema.avro import compact_json
 from hudi_flight_engine.storage.base import AccessDeniedError, TableStorage
 from hudi_flight_engine.storage.cached import without_disk_cache
-from hudi_flight_engine.storage.locations import Location
+from hudi_flight_engine.storage.locations import Location, open_storage
 from hudi_flight_engine.timeline.file_system_view import FileGroupId, FileSlice
 from hudi_flight_engine.timeline.instants import CLEAN, END_OF_TIME, Instant
 from hudi_flight_engine.timeline.snapshot import InstantRange, Snapshot, recorded_moment
@@ -90,10 +88,8 @@ class IcebergExporter:
     ) -> None:
         self._runtime = runtime
         self._current = current
-        self._uri = iceberg_uri(storage)
-        self._in_table = FolderRegistry(
-            without_disk_cache(storage), ICEBERG_FOLDER, runtime, self._uri
-        )
+        self._storage = without_disk_cache(storage)
+        self._in_table = FolderRegistry(self._storage, runtime)
         self._registry = self._in_table
         """The operator's folder takes its place once the table has refused a write."""
         self._last: _Export | None = None
@@ -110,7 +106,7 @@ class IcebergExporter:
         except AccessDeniedError:
             if fallback is None or self._registry is not self._in_table:
                 raise
-        registry = open_fallback_registry(fallback, options, self._runtime, self._uri)
+        registry = self._open_fallback(fallback, options)
         metadata = self._export(registry, static)
         self._registry = registry
         return metadata
@@ -119,12 +115,16 @@ class IcebergExporter:
         with suppress(AccessDeniedError):  # then they are another server's
             self._clean(self._in_table)
         if fallback is not None:
-            self._clean(open_fallback_registry(fallback, options, self._runtime, self._uri))
+            self._clean(self._open_fallback(fallback, options))
 
-    def delete_all(self) -> None:
-        """Delete the derived files at once, whoever may be reading them."""
+    def delete_erased(self) -> None:
+        """Delete the derived files at once, since any of them may hold erased rows."""
         for registry in {self._in_table, self._registry}:
-            registry.delete_folders(lambda key, use: None)
+            registry.delete_erased()
+
+    def _open_fallback(self, folder: Location, options: Mapping[str, str] | None) -> FolderRegistry:
+        storage = open_storage(folder, options, single_writer=self._runtime.single_writer)
+        return FolderRegistry(self._storage, self._runtime, storage)
 
     def _export(self, registry: FolderRegistry, static: bool) -> IcebergMetadata:
         for _ in range(_ATTEMPTS):
