@@ -24,7 +24,8 @@ ENV PATH=/opt/hudi-flight/bin:$PATH \
     HUDI_FLIGHT_HEALTH_PORT=8816 \
     HUDI_FLIGHT_METRICS_PORT=8817 \
     HUDI_FLIGHT_LOG_FORMAT=json
-EXPOSE 8815 8816 8817
+# 8818 is for the Iceberg catalog, which HUDI_FLIGHT_HTTP_PORT=8818 turns on.
+EXPOSE 8815 8816 8817 8818
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["python", "/opt/hudi-flight/ready.py"]
 ENTRYPOINT ["hudi-flight"]
 CMD ["serve", "/warehouse"]

@@ -33,6 +33,7 @@ spec:
           args: [serve, "s3://BUCKET/warehouse"]
           env:
             - {name: HUDI_FLIGHT_MEMORY_LIMIT, value: 2GiB}
+            - {name: HUDI_FLIGHT_HTTP_PORT, value: "8818"} # the Iceberg catalog
             - {name: HUDI_FLIGHT_TOKEN_FILE, value: /etc/hudi-flight/users/users.toml}
             - {name: HUDI_FLIGHT_TLS_CERT, value: /etc/hudi-flight/tls/tls.crt}
             - {name: HUDI_FLIGHT_TLS_KEY, value: /etc/hudi-flight/tls/tls.key}
@@ -40,6 +41,7 @@ spec:
             - {name: flight, containerPort: 8815}
             - {name: health, containerPort: 8816}
             - {name: metrics, containerPort: 8817}
+            - {name: https, containerPort: 8818}
           startupProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
@@ -84,6 +86,7 @@ spec:
   selector: {app: hudi-flight}
   ports:
     - {name: flight, port: 8815, targetPort: flight}
+    - {name: https, port: 8818, targetPort: https}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -54,8 +54,8 @@ def list_tables(session: Session, namespace: str) -> list[str]:
 def find_table(session: Session, namespace: str, table: str) -> str:
     """Return our name for a table of a namespace, if storage has that table now."""
     names = _possible_names(namespace, table)
-    for name in filter(session.table_exists, names):
-        return name
+    if found := next(filter(session.table_exists, names), None):
+        return found
     # Spark looks for `trips.snapshots` as a table before it asks for `trips`, and goes on only if
     # that is not found. Nothing lies inside a table, so to say so gives nothing away.
     outer_names = _possible_names(schema_of(namespace), last_part(namespace))
@@ -76,7 +76,9 @@ def load_table(session: Session, namespace: str, table: str) -> IcebergMetadata:
             f'"{name}" is a view, and only tables can be read as Iceberg; query it with Flight '
             "SQL, or store its rows with CREATE TABLE AS"
         ) from None
-    except (NotFoundError, DeniedError):
+    except (NotFoundError, DeniedError) as error:
+        if isinstance(error, NotFoundError) and not any(map(session.table_exists, names[1:])):
+            raise  # its message suggests a similar name
         name = find_table(session, namespace, table)
         opened = session.table(name)
     return export_table(session, name, opened)

@@ -10,7 +10,7 @@ import json
 from bisect import bisect_right
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any, NoReturn
+from typing import NoReturn
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -54,8 +54,7 @@ class _NoSuchPathError(NotFoundError):
 def _get_config(session: Session, request: web.Request) -> web.Response:
     """Describe the catalog. There is only one, so any `warehouse` will do.
 
-    The writes are listed too. A client would otherwise refuse them itself, without saying why,
-    and Spark would not delete the files that it had written by then.
+    The writes are listed too. A client would otherwise refuse them itself, without saying why.
     """
     endpoints = [f"{method} /v1/{{prefix}}{path}" for method, path in (*_READS, *_WRITES)]
     return web.json_response({"defaults": {}, "overrides": {}, "endpoints": endpoints})
@@ -86,7 +85,7 @@ def _list_tables(session: Session, request: web.Request) -> web.Response:
 
 
 def _check_table(session: Session, request: web.Request) -> web.Response:
-    iceberg.find_table(session, _namespace_of(request), request.match_info["table"])
+    iceberg.find_table(session, _namespace_of(request), _table_of(request))
     return web.Response(status=HTTPStatus.NO_CONTENT)
 
 
@@ -94,7 +93,7 @@ def _load_table(session: Session, request: web.Request) -> web.Response:
     snapshots = request.query.get("snapshots", "all").lower()
     if snapshots not in ("all", "refs"):
         raise InvalidRequestError(f'"snapshots" is all or refs, and not {snapshots!r}')
-    metadata = iceberg.load_table(session, _namespace_of(request), request.match_info["table"])
+    metadata = iceberg.load_table(session, _namespace_of(request), _table_of(request))
 
     version = json.dumps([metadata.tag, metadata.location, snapshots])
     tag = hashlib.sha256(version.encode()).hexdigest()[:32]
@@ -128,6 +127,10 @@ def _ignore_metrics(session: Session, request: web.Request) -> web.Response:
 
 def _namespace_of(request: web.Request) -> str:
     return _decode_namespace(request.match_info["namespace"])
+
+
+def _table_of(request: web.Request) -> str:
+    return unquote(request.match_info["table"])  # it too may be escaped twice
 
 
 def _decode_namespace(text: str) -> str:
@@ -216,7 +219,7 @@ def _encode_failure(failure: Failure) -> web.Response:
         type = "NoSuchNamespaceException"
     elif isinstance(failure.error, _NoSuchPathError):
         type = "NotFoundException"
-    error: dict[str, Any] = {"message": failure.message, "type": type, "code": status.value}
+    error = {"message": failure.message, "type": type, "code": status.value}
     return web.json_response({"error": error}, status=status)
 
 

@@ -231,6 +231,18 @@ def test_another_name_is_no_table(server, path):
     assert ask(server, path, "HEAD", user="admin").status == 404
 
 
+def test_a_near_miss_suggests_only_what_the_user_may_read(server):
+    answer = ask(server, table_path("sales.order"), user="seller")
+    assert 'did you mean "sales.orders"?' in answer.refusal(404, "NoSuchTableException")
+    near_a_hidden_one = table_path("sales.a.b.c.dee")
+    assert b"deep" in ask(server, near_a_hidden_one, user="admin").body
+    assert b"deep" not in ask(server, near_a_hidden_one, user="seller").body
+
+
+def test_names_may_be_escaped_twice(server):
+    assert ask(server, table_path("städte.größe").replace("%", "%25"), user="admin").status == 200
+
+
 def test_a_denial_does_not_tell_whether_the_table_exists(server):
     assert ask(server, table_path("sales.orders"), user="seller").status == 200
     known = {"If-None-Match": "*"}
@@ -428,6 +440,21 @@ def test_such_a_table_is_served_from_the_iceberg_dir(read_only, tmp_path, spell)
     assert file.is_relative_to(folder)
     assert file.exists()
     assert files_in(read_only) == before
+
+
+def test_only_the_action_asks_for_files_that_stay(tmp_path, monkeypatch):
+    asked, export = [], Table.export_iceberg
+
+    def recording(table, **options):
+        asked.append(options["static"])
+        return export(table, **options)
+
+    monkeypatch.setattr(Table, "export_iceberg", recording)
+    with changing(tmp_path) as (server, wire):
+        loaded = ask(server, table_path("trips")).json
+        location = wire.act("export_iceberg", table="trips")["metadata_location"]
+    assert asked == [False, True]
+    assert json.loads(local_path(location).read_text()) == loaded["metadata"]
 
 
 def test_each_open_table_is_cleaned_regularly_though_another_fails(tmp_path, monkeypatch, caplog):
