@@ -29,6 +29,7 @@ import duckdb
 
 endpoint, plain, columns, runs = sys.argv[1:]
 db = duckdb.connect(config={"autoinstall_known_extensions": False})
+db.sql("SET enable_progress_bar = false")
 for name in ("avro", "httpfs", "iceberg"):
     folder = importlib.resources.files("duckdb_extension_" + name) / "extensions"
     db.load_extension(f"{folder}/v{duckdb.__version__}/{name}.duckdb_extension")
@@ -72,7 +73,7 @@ def time_loads(name, connection, warehouse, changes):
 
 def time_scans(name, table, http_url, plain, runs):
     """Scan through the catalog, and the same rows as one Parquet file for each partition."""
-    rows = table.read()
+    rows = table.scan().to_arrow()
     for city in pc.unique(rows["city"]).to_pylist():
         pq.write_table(rows.filter(pc.field("city") == city), plain / f"{city}.parquet")
     for label, columns in (("all columns", rows.column_names), ("`ts`, `fare`", ["ts", "fare"])):
