@@ -62,8 +62,11 @@ MAX_SNAPSHOTS = 10
 """As many commits as Hudi's cleaner leaves in place by default. All servers must agree on it."""
 
 _ATTEMPTS = 5
-_NOWHERE = "this-catalog-is-read-only://hudi-flight"
-"""Engines write their files before they commit. Sent here, they fail with nothing left behind."""
+_NOWHERE = "this-catalog-is-read-only://read-only!"
+"""Engines write their files before they commit. Sent here, they fail with nothing left behind.
+
+ClickHouse ignores the scheme and uploads to the bucket, so that must be a name that none can have.
+"""
 _LOGGED_KEYS = ("snapshot-id", "timestamp-ms")
 _UNREADABLE = (CorruptError, HistoryExpiredError, SchemaMismatchError, UnsupportedError)
 
@@ -300,6 +303,10 @@ class _Export:
         schema, location = self._schema, iceberg_uri(self.state.storage)
         schemas = {one.id: one for one in (*(s.schema for s in self._snapshots[::-1]), schema)}
         specs = [UNPARTITIONED, PARTITIONED] if schema.partition_columns else [UNPARTITIONED]
+        # Daft leaves a filter on the default spec's columns to pruning, and so would return all
+        # the rows of a file that has no partition. Others prune by each manifest's own spec.
+        manifests = (one for snapshot in self._snapshots for one in snapshot.manifests.values())
+        has_unpartitioned = any(one.spec_id == UNPARTITIONED for one in manifests)
         # No snapshot has a parent. With one, Spark's incremental read would give no rows, where
         # now it fails.
         snapshots: list[Json] = [
@@ -325,12 +332,14 @@ class _Export:
             "schemas": [one.json for one in schemas.values()],
             "current-schema-id": schema.id,
             "partition-specs": [{"spec-id": id, "fields": schema.spec_fields(id)} for id in specs],
-            "default-spec-id": specs[-1],
+            "default-spec-id": UNPARTITIONED if has_unpartitioned else specs[-1],
             "last-partition-id": FIRST_PARTITION_FIELD_ID + len(schema.partition_columns) - 1,
             "sort-orders": [{"order-id": 0, "fields": []}],
             "default-sort-order-id": 0,
             "properties": {
                 "schema.name-mapping.default": self._mapping.text,
+                # Or Spark's `remove_orphan_files` would delete the base files that were copied.
+                "gc.enabled": "false",
                 "write.data.path": _NOWHERE,
                 "write.metadata.path": _NOWHERE,
                 **({"comment": comment} if comment else {}),
