@@ -16,7 +16,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
+from typing import Any
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
@@ -34,6 +36,8 @@ ANY_PATH = "{rest:(?s:.*)}"
 _SPARE_THREADS = 8
 """Threads beyond `--max-calls`, so that a call past that limit is refused and does not wait."""
 _RETRY_SECONDS = 1
+_CLOSING_POLL_SECONDS = 0.005
+_CLOSING_POLLS = 100
 _STATUSES_BY_CODE = {
     "invalid_request": HTTPStatus.BAD_REQUEST,
     "schema_mismatch": HTTPStatus.BAD_REQUEST,
@@ -103,6 +107,7 @@ class HttpPort:
 
         # Threads are made only as they are needed, so slow calls never keep a quick one waiting.
         self._workers = ThreadPoolExecutor(settings.max_calls + _SPARE_THREADS, "hudi-http-call")
+        self._num_calls = 0
         self._closing: Future[None] = Future()
         started: Future[None] = Future()
         serving = self._serve(application, listener, tls, started)
@@ -134,7 +139,7 @@ class HttpPort:
     async def _serve(
         self,
         application: web.Application,
-        listener: socket.socket,
+        listener: "_Listener",
         tls: ssl.SSLContext | None,
         started: Future[None],
     ) -> None:
@@ -144,11 +149,11 @@ class HttpPort:
             logger=_protocol_log,
             auto_decompress=False,
             keepalive_timeout=self._settings.idle_timeout,  # also for a request's headers
-            shutdown_timeout=self._settings.shutdown_timeout,
         )
         try:
             await runner.setup()
-            await web.SockSite(runner, listener, ssl_context=tls, backlog=socket.SOMAXCONN).start()
+            site = web.SockSite(runner, listener, ssl_context=tls, backlog=socket.SOMAXCONN)
+            await site.start()
         except Exception as error:
             listener.close()
             started.set_exception(error)
@@ -156,15 +161,28 @@ class HttpPort:
         started.set_result(None)
         await asyncio.wrap_future(self._closing)
 
-        connections = runner.server.connections if runner.server else []
-        transports = [one.transport for one in connections if one.transport]
+        # asyncio loses a connection that it has accepted but not yet set up when its server stops.
+        asyncio.get_running_loop().remove_reader(listener)
+        await asyncio.sleep(0)
+        await site.stop()
+        while self._num_calls:
+            await asyncio.sleep(_CLOSING_POLL_SECONDS)
+        await listener.end_connections()
         await runner.cleanup()
-        for transport in transports:  # TLS would wait for each idle client to agree to the end
-            transport.abort()
 
     async def _handle(self, route: Route, request: web.Request) -> web.Response:
         loop = asyncio.get_running_loop()
-        response = await loop.run_in_executor(self._workers, self._answer, route, request)
+        self._num_calls += 1
+        try:
+            response = await loop.run_in_executor(self._workers, self._answer, route, request)
+            await self._send(response, request)
+        finally:
+            self._num_calls -= 1
+        return response
+
+    async def _send(self, response: web.Response, request: web.Request) -> None:
+        if self._closing.done():
+            response.force_close()
         try:
             async with asyncio.timeout(self._settings.idle_timeout):
                 await response.prepare(request)
@@ -172,7 +190,6 @@ class HttpPort:
         except (ConnectionError, TimeoutError):  # the client has left, or does not read
             if request.transport:
                 request.transport.abort()
-        return response
 
     def _answer(self, route: Route, request: web.Request) -> web.Response:
         """Run a whole request in a session. This is the part that may block."""
@@ -192,6 +209,33 @@ class HttpPort:
                 response.force_close()  # so that a balancer can send the retry to another server
         response.headers.update({**_COMMON_HEADERS, "X-Request-Id": call.id})
         return response
+
+
+class _Listener(socket.socket):
+    """A listening socket that can end the connections that it has accepted.
+
+    aiohttp knows nothing of those in a TLS handshake, and would wait for an idle client to agree to
+    the end of TLS.
+    """
+
+    def __init__(self, fileno: int) -> None:
+        super().__init__(fileno=fileno)
+        self._accepted: WeakSet[socket.socket] = WeakSet()
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        self._accepted.add(connection)
+        return connection, address
+
+    async def end_connections(self) -> None:
+        """Shut each one down, and give the event loop a moment to notice and close it."""
+        for connection in self._accepted:
+            with suppress(OSError):  # it has ended already
+                connection.shutdown(socket.SHUT_RDWR)
+        for _ in range(_CLOSING_POLLS):
+            if all(connection.fileno() < 0 for connection in self._accepted):
+                return
+            await asyncio.sleep(_CLOSING_POLL_SECONDS)
 
 
 class _HttpCall(RequestContext):
@@ -246,10 +290,10 @@ def _refuse_as_text(failure: Failure) -> web.Response:
     return web.Response(status=failure.status, text=f"{failure.message}\n")
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: Settings) -> _Listener:
     host = settings.host.strip("[]")
     try:
-        return socket.create_server(
+        bound = socket.create_server(
             (host, settings.http_port),
             family=socket.AF_INET6 if ":" in host else socket.AF_INET,
             dualstack_ipv6=host == "::",  # as gRPC has it
@@ -259,6 +303,7 @@ def _listen(settings: Settings) -> socket.socket:
             f"cannot listen on {settings.url_host}:{settings.http_port} for --http-port; "
             "is the port in use, or the host not this machine?"
         ) from error
+    return _Listener(bound.detach())
 
 
 def _load_tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -351,6 +351,29 @@ def test_a_drain_refuses_new_calls_and_closing_waits_for_the_running(tmp_path):
         closing.result()
 
 
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_closing_leaves_no_client_waiting_while_more_keep_coming(tmp_path, pem, is_secure):
+    files = {"tls_cert": pem / "server.crt", "tls_key": pem / "server.key"} if is_secure else {}
+    tls = trusting(pem / "server.crt") if is_secure else None
+    answered = SimpleQueue()
+
+    def keep_asking():
+        while True:
+            answered.put(ask(server, "/config", tls=tls).status)
+
+    with (
+        ThreadPoolExecutor(6) as pool,
+        serving_http(tmp_path, **files) as server,
+        socket.create_connection(address_of(server), timeout=60) as silent,
+    ):
+        clients = [pool.submit(keep_asking) for _ in range(6)]
+        assert {answered.get(timeout=60) for _ in range(20)} == {200}
+        server.close()
+        assert silent.recv(1) == b""
+    for client in clients:
+        assert isinstance(client.exception(), ConnectionError | ssl.SSLError)
+
+
 def test_closing_leaves_no_thread(tmp_path):
     before = set(threading.enumerate())
     with serving_http(tmp_path) as server:
