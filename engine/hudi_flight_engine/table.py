@@ -342,7 +342,7 @@ class Table:
 
         Those are the record key and, unless keys are global, the partition path.
         """
-        return identify_rows(WriteTarget(self._context, Snapshot(self._context.current())), rows)
+        return identify_rows(self._write_target(), rows)
 
     def transaction(
         self,
