@@ -533,7 +533,7 @@ class Table:
             return dry_run_erase(context, search)
         coordinator = self.writers.coordinator
         result = erase(context, coordinator, search, options, (filter, keys), self._author)
-        self._iceberg.delete_erased()  # last, so that no load makes them from the old files again
+        self._iceberg.delete_after_erasure()  # last, or a load could make them from the old files
         return result
 
     # Table services

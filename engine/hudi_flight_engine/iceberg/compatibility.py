@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from hudi_flight_engine.format.base_files import ParquetFooter
 from hudi_flight_engine.iceberg.content_files import read_statistics
-from hudi_flight_engine.iceberg.schema import IcebergSchema, NameMapping
+from hudi_flight_engine.iceberg.schema import IcebergSchema, NameMapping, is_promotable
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.schema.columns import (
     ColumnPath,
@@ -97,14 +97,9 @@ def _has_right_ids(
 
 
 def _has_right_type(stored: pa.DataType, column: SchemaNode) -> bool:
-    """Iceberg also widens a float, but by its bits, whereas Hudi goes by its decimal digits."""
-    to = column.type
     if column.kind is not NodeKind.LEAF:
         return node_kind(stored) is column.kind
-    if isinstance(stored, pa.Decimal128Type) and isinstance(to, pa.Decimal128Type):
-        return bool(stored.scale == to.scale and stored.precision <= to.precision)
-    is_same = stored == to and not is_mislabelled(stored, column)
-    return bool(is_same or (stored, to) == (pa.int32(), pa.int64()))
+    return is_promotable(stored, column.type) and not is_mislabelled(stored, column)
 
 
 def _has_plain_leaves(footer: ParquetFooter, fields: _Fields) -> bool:

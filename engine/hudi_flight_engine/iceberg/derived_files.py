@@ -56,7 +56,9 @@ class FolderUse(NamedTuple):
     used_at: float
     """In seconds since 1970. A later load may go unrecorded for `_RENEW_SECONDS`."""
     last_change: str = ""
-    """Names the table's last change by then. A clean that sees a later one empties it."""
+    """The folder stays while this is the table's last change. Once a clean has seen a later one,
+    this is empty, and the folder stays only for a while after `used_at`.
+    """
     erasure: str = ""
     """In the operator's folder: the mark of the last erasure before the folder was added."""
 
@@ -127,8 +129,8 @@ class FolderRegistry:
 
         _delete_folders(self._storage, self._root, keep)
 
-    def delete_erased(self) -> None:
-        """Delete all folders after an erasure, whoever may be reading them."""
+    def delete_after_erasure(self) -> None:
+        """Mark the table as erased, and delete all folders, whoever may be reading them."""
         self._table.replace(_ERASURE_FILE, self._runtime.new_uuid().encode())
         _delete_folders(self._storage, self._root, lambda key, use: None)
 
@@ -154,6 +156,7 @@ class DerivedFolder:
         self._path = path
         self._uri = f"{iceberg_uri(storage)}/{path}"
         self._sizes: Mapping[str, int] = {}
+        self._unused_since: dict[str, float] = {}
         self._listing_lock = threading.Lock()
 
     def path(self, name: str) -> str:
@@ -174,25 +177,36 @@ class DerivedFolder:
         with self._listing_lock:
             if name not in self._sizes and name not in self.list_files():
                 raise FileNotFoundError(self.path(name))
+            # A name can come back into use, as when a change is undone.
+            if name in self._unused_since:
+                del self._unused_since[name]
+                self._store_unused(self._unused_since)
             return self._sizes[name]
 
     def list_files(self) -> Collection[str]:
         self._sizes = self.storage.listing(self._path).files
+        self._unused_since = self._read_unused() if _UNUSED_FILE in self._sizes else {}
         return self._sizes.keys()
 
     def delete_unused(self, unused: Iterable[str], now: float) -> None:
         """Record these files as unused, and delete those that were so an hour ago too."""
-        path, before = self.path(_UNUSED_FILE), {}
-        with suppress(FileNotFoundError, ValueError):
-            before = json.loads(self.storage.read(path))
+        before = self._read_unused()
         since = {name: before.get(name, now) for name in unused if name != _UNUSED_FILE}
         waiting = {name: time for name, time in since.items() if now - time <= _READER_SECONDS}
         self.storage.delete(map(self.path, since.keys() - waiting.keys()))
         if waiting != before:
-            self.storage.replace(path, json.dumps(waiting).encode())
+            self._store_unused(waiting)
 
     def delete(self) -> None:
         self.storage.delete_folder(self._path)
+
+    def _read_unused(self) -> dict[str, float]:
+        with suppress(FileNotFoundError, TypeError, ValueError):
+            return dict(json.loads(self.storage.read(self.path(_UNUSED_FILE))))
+        return {}
+
+    def _store_unused(self, since: Mapping[str, float]) -> None:
+        self.storage.replace(self.path(_UNUSED_FILE), json.dumps(since).encode())
 
 
 def clean_iceberg_folder(

@@ -5,7 +5,9 @@
 3. Write the table metadata, which names the snapshots.
 4. Check that the folder is still in use. If an erasure has struck it meanwhile, begin again.
 
-Each step reuses what the last export made, so a load with no new commit does only the first.
+A load with no new commit takes only the first step. Otherwise the last export's snapshots are
+reused where their commits are the same. Any other snapshot is built beside a `similar` one, whose
+slices and manifests it shares. Only for what is left is storage asked whether the file is there.
 """
 
 from __future__ import annotations
@@ -120,10 +122,10 @@ class IcebergExporter:
         if fallback is not None:
             self._clean(self._open_fallback(fallback, options))
 
-    def delete_erased(self) -> None:
+    def delete_after_erasure(self) -> None:
         """Delete the derived files at once, since any of them may hold erased rows."""
         for registry in {self._in_table, self._registry}:
-            registry.delete_erased()
+            registry.delete_after_erasure()
 
     def _open_fallback(self, folder: Location, options: Mapping[str, str] | None) -> FolderRegistry:
         storage = open_storage(folder, options, single_writer=self._runtime.single_writer)
@@ -149,7 +151,9 @@ class IcebergExporter:
         try:
             with self._lock, memory.reserve_once(memory.working_bytes):
                 last = self._last if self._last and self._last.folder_name == name else None
-                self._last = export = _Export(state, folder, self._runtime, last)
+                if last is None or last.state is not state:  # or another thread was quicker
+                    self._last = last = _Export(state, folder, self._runtime, last)
+                export = last
         except MissingFileError as missing:
             error = Snapshot(self._current()).explain_missing(missing.path)
             if not isinstance(error, HistoryExpiredError):
@@ -237,17 +241,21 @@ class _Export:
             exported = reusable.get(commit)
             if not self._snapshots:
                 exported = exported or self._export_snapshot(self._latest, commit, similar)
-            if (exported := exported or self._export_past(commit)) is None:
+            exported = exported or self._export_past(commit)
+            if exported is None or not self._schema.can_follow(exported.schema):
                 return
             self._snapshots.append(exported)
 
     def _find_reusable(self, last: _Export) -> dict[Instant, _ExportedSnapshot]:
-        """Find the snapshots that are as they were. In table version 6, a commit may come late."""
+        """Find the snapshots from before any commit that has come, or has been rolled back."""
         old, new = last.state.timeline, self.state.timeline
-        added = (one.effective for time, one in new.commits.items() if time not in old.commits)
-        first_change = min(added, default=END_OF_TIME)
         if old.of_action(CLEAN)[-1:] != new.of_action(CLEAN)[-1:]:
             return {}
+        changed = set(old.commits.values()) ^ set(new.commits.values())
+        times = [one.effective for one in changed if not new.is_archived(one.requested)]
+        if not self.state.history.has_completion_times:  # a commit takes effect at its start
+            times += old.pending.keys() - new.pending.keys()
+        first_change = min(times, default=END_OF_TIME)
         return {one.commit: one for one in last._snapshots if one.commit.effective < first_change}
 
     def _export_past(self, commit: Instant) -> _ExportedSnapshot | None:
@@ -255,11 +263,7 @@ class _Export:
         snapshot = Snapshot(self.state, InstantRange(completed=commit.effective))
         with suppress(*_UNREADABLE):
             if snapshot.is_in_place and not snapshot.locate_moved_files(self._superseded(snapshot)):
-                exported = self._export_snapshot(snapshot, commit, self._snapshots[-1])
-                if exported.schema.spec_fields(PARTITIONED) == self._schema.spec_fields(
-                    PARTITIONED
-                ):
-                    return exported
+                return self._export_snapshot(snapshot, commit, self._snapshots[-1])
         return None
 
     def _superseded(self, past: Snapshot) -> list[FileSlice]:

@@ -49,9 +49,24 @@ class IcebergSchema:
     json: Json
     columns: dict[ColumnPath, SchemaNode]
     """The columns and fields at any depth."""
+    columns_hash: str
+    """Names all that a derived data file depends on, which a comment does not change."""
     arrow: pa.Schema
     """The columns of a derived data file."""
     partition_columns: tuple[SchemaNode, ...]
+
+    def can_follow(self, earlier: IcebergSchema) -> bool:
+        """Whether Iceberg allows the changes since an earlier schema.
+
+        If not, a reader would decode the bounds in an earlier snapshot as the present type, and
+        skip files that have rows for it.
+        """
+        types = {column.id: column.type for column in earlier.columns.values()}
+        return earlier.spec_fields(PARTITIONED) == self.spec_fields(PARTITIONED) and all(
+            is_promotable(types.get(column.id, column.type), column.type)
+            for column in self.columns.values()
+            if column.kind is NodeKind.LEAF
+        )
 
     def spec_fields(self, spec_id: int) -> list[Json]:
         """Return the fields of a partition spec. Each has the very values of its column."""
@@ -78,14 +93,13 @@ def convert_schema(schema: TableSchema, partition_by: tuple[str, ...]) -> Iceber
     """Describe a schema to Iceberg. The meta columns show, as Daft needs all of a file's to."""
     row = _with_iceberg_types(schema.numbered_versions[-1])
     struct = _format_type(row)
-    # A schema that comes back, as when a rename is undone, must not share the old one's files.
-    version = schema.history.current.id if schema.history else 0
-    id = int(digest(struct, version), 16) % 2**31
+    id = int(digest(struct), 16) % 2**31
     partitions = filter(None, map(row.by_name.get, dict.fromkeys(partition_by)))
     return IcebergSchema(
         id,
         {**struct, "schema-id": id},
         dict(row.walk()),
+        digest([(path, column.id, str(column.type)) for path, column in row.walk()]),
         pa.schema(with_field_id(column.field, column) for column in row.children),
         tuple(column for column in partitions if column.type in _PARTITION_TYPES),
     )
@@ -109,6 +123,16 @@ def map_names(schema: TableSchema) -> NameMapping:
         return entries
 
     return NameMapping(ids, compact_json(merge((), schema.numbered_versions[::-1])))
+
+
+def is_promotable(stored: pa.DataType, to: pa.DataType) -> bool:
+    """Whether Iceberg's readers convert the values of one type to another as Hudi does.
+
+    They also widen a float, but by its bits, whereas Hudi goes by its decimal digits.
+    """
+    if isinstance(stored, pa.Decimal128Type) and isinstance(to, pa.Decimal128Type):
+        return bool(stored.scale == to.scale and stored.precision <= to.precision)
+    return bool(stored == to or (stored, to) == (pa.int32(), pa.int64()))
 
 
 def _with_iceberg_types(node: SchemaNode) -> SchemaNode:

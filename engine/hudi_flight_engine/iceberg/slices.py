@@ -8,16 +8,20 @@ the deletes of the files whose rows it replaces.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from tempfile import SpooledTemporaryFile
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from hudi_flight_engine.arrow.arrays import Mask
+from hudi_flight_engine.errors import using_temporary_directory
 from hudi_flight_engine.format.base_files import ParquetFooter
 from hudi_flight_engine.format.parquet_writer import ParquetOptions, write_parquet
 from hudi_flight_engine.iceberg.compatibility import is_readable_in_place
@@ -36,8 +40,8 @@ from hudi_flight_engine.read.merge_mask import build_mask
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 
-_RUN_BYTES = 256 << 10
-"""A run of log blocks ends at this size. Until then, each new block has it written again."""
+_RUN_BYTES, _RUN_BLOCKS = 256 << 10, 32
+"""A run of log blocks ends at either size. Until then, each new block has it written again."""
 
 _Run = list[tuple[LogFileBlock, Mask]]
 """Neighbouring blocks of rows, each with which of its rows are live."""
@@ -67,6 +71,8 @@ class SliceConverter:
         self._schema = schema
         self._mapping = mapping
         self._folder = folder
+        self._large_copy_lock = threading.Lock()
+        """A file is whole in memory while it is stored, so large ones take turns."""
 
     def sign(self, file_slice: FileSlice) -> str:
         """Return the signature that the slice's content would have."""
@@ -93,8 +99,9 @@ class SliceConverter:
             check_mergeable(reader)
             mask = build_mask(reader, base, blocks)
             if merges_by_column(reader, blocks):  # its live rows are in no block as they are
-                base_live, key = ~mask.base_in_logs, self._key(content.signature)
-                add(key, lambda: self._derive_data(key, self._read_merged_rows(file_slice)))
+                base_live = ~mask.base_in_logs
+                key = self._key((content.signature, reader.config.merge_rules))
+                add(key, partial(self._derive_data, key, self._read_merged_rows(file_slice)))
             else:
                 base_live = mask.base_live
                 for run in _split_into_runs(zip(blocks, mask.logs_live, strict=True)):
@@ -106,7 +113,7 @@ class SliceConverter:
         return content
 
     def _key(self, source: object) -> str:
-        return digest(self._schema.id, source)
+        return digest(self._schema.columns_hash, source)
 
     def _convert_base(self, base: BaseFile) -> ContentFile:
         """Name the base file itself, or else a copy that has its rows in the same order."""
@@ -121,7 +128,8 @@ class SliceConverter:
         chunks = (
             reader.read_base_rows(base, one, schema.arrow.names) for one in reader.chunks(base)
         )
-        return self._derive_data(self._key(base.path), chain.from_iterable(chunks))
+        with self._large_copy_lock if base.size > reader.batch_bytes else nullcontext():
+            return self._derive_data(self._key(base.path), chain.from_iterable(chunks))
 
     def _read_run(self, run: _Run) -> Iterator[pa.Table]:
         columns = self._schema.arrow.names
@@ -132,9 +140,8 @@ class SliceConverter:
                 yield self._reader.read_block_rows(block, columns)
 
     def _read_merged_rows(self, file_slice: FileSlice) -> Iterator[pa.Table]:
-        for piece in open_slice(
-            self._reader, file_slice, self._schema.arrow.names, with_base=False
-        ):
+        columns = self._schema.arrow.names
+        for piece in open_slice(self._reader, file_slice, columns, with_base=False):
             yield from piece
 
     def _derive_data(self, key: str, tables: Iterable[pa.Table]) -> ContentFile:
@@ -143,9 +150,14 @@ class SliceConverter:
         options = ParquetOptions(schema.arrow, "snappy", {}, folder.storage.is_local)
 
         def encode() -> bytes:
-            sink = pa.BufferOutputStream()
-            write_parquet(sink, options, tables)
-            return sink.getvalue().to_pybytes()
+            # A buffer that grows would take three times the size of a large file.
+            with (
+                using_temporary_directory(),
+                SpooledTemporaryFile(self._reader.batch_bytes) as file,
+            ):
+                write_parquet(pa.PythonFile(file, "w"), options, tables)
+                file.seek(0)
+                return file.read()
 
         size = folder.ensure(name, encode)
         footer = ParquetFooter(fetch_parquet_footer(folder.storage, folder.path(name), size))
@@ -166,7 +178,7 @@ def _split_into_runs(blocks: Iterable[tuple[LogFileBlock, Mask]]) -> Iterator[_R
         if block.holds_deletes:
             continue
         run.append((block, live))
-        if (size := size + block.size) >= _RUN_BYTES:
+        if (size := size + block.size) >= _RUN_BYTES or len(run) == _RUN_BLOCKS:
             yield run
             run, size = [], 0
     if run:

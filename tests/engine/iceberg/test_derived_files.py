@@ -119,6 +119,19 @@ def test_a_reader_keeps_its_files_for_an_hour_and_then_they_go(table, clock):
     assert all(iceberg.rows(at) for at in range(10))
 
 
+def test_a_file_that_comes_back_into_use_gets_a_new_hour(table, clock):
+    table.compact()
+    check(table)
+    rewrite(table, 11, start=1)
+    check(table)
+    clean_for(70, clock, table)
+    table.delete_where("id = 1")  # so only the base file has live rows, as at first
+    reader, expected = check(table), records(table.scan())
+    rewrite(table, 11, start=20)
+    clean_for(60, clock, table)
+    assert reader.rows() == expected
+
+
 def test_a_static_file_lasts_until_an_hour_after_the_table_changes(tmp_path, table, clock):
     check(table)
     table.upsert(rows((3, 1, "d")))

@@ -164,7 +164,10 @@ def test_schema_changes(tmp_path, monkeypatch, name, has_ids):
     assert bool(after.copies()) is is_copied
     assert after.rows() == records(table.scan())
     ids = [snapshot["snapshot-id"] for snapshot in after.snapshots]
-    assert after.rows(ids.index(before.metadata["current-snapshot-id"])) == records(WIDE)
+    if name in ("double", "larger scale", "int to double", "int to string"):
+        assert len(ids) == 1  # a reader would take the earlier bounds to be of the new type
+    else:
+        assert after.rows(ids.index(before.metadata["current-snapshot-id"])) == records(WIDE)
 
 
 def _without_ids(schema):
@@ -205,6 +208,28 @@ def test_snapshots_end_where_a_clean_has_taken_files(tmp_path):
     table.clean(retain_commits=2)
     iceberg = exported(table)
     assert [iceberg.rows(at)[0]["ts"] for at in range(len(iceberg.snapshots))] == [3, 4]
+
+
+def test_a_commit_that_is_rolled_back_behind_a_later_one_is_gone(tmp_path):
+    table = create(tmp_path, PARTITIONED, partition_by="p", table_version=6)
+    table.upsert(rows((1, 0, "a", "x"), (2, 0, "a", "y"), schema=PARTITIONED))
+    undone = table.upsert(rows((1, 1, "b", "x"), schema=PARTITIONED)).requested_time
+    table.upsert(rows((2, 1, "b", "y"), schema=PARTITIONED))
+    exported(table)
+    completed = tmp_path / f"t/.hoodie/{undone}.deltacommit"
+    completed.rename(tmp_path / "aside")
+    assert [row["v"] for row in exported(table).rows()] == ["a", "b"]
+    (tmp_path / "aside").rename(completed)  # and now it comes late
+    assert [row["v"] for row in exported(table).rows()] == ["b", "b"]
+
+
+def test_a_comment_needs_no_new_copy(tmp_path):
+    table = create(tmp_path)
+    table.upsert(rows((1, 0, "v")))
+    table.alter(drop=["v"])
+    copies = exported(table).copies()
+    table.alter(comments={"id": "The key"})
+    assert exported(table).copies() == copies != []
 
 
 def test_a_lost_base_file_is_an_error(tmp_path):
