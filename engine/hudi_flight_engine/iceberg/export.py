@@ -307,10 +307,6 @@ class _Export:
         schema, location = self._schema, iceberg_uri(self.state.storage)
         schemas = {one.id: one for one in (*(s.schema for s in self._snapshots[::-1]), schema)}
         specs = [UNPARTITIONED, PARTITIONED] if schema.partition_columns else [UNPARTITIONED]
-        # Daft leaves a filter on the default spec's columns to pruning, and so would return all
-        # the rows of a file that has no partition. Others prune by each manifest's own spec.
-        manifests = (one for snapshot in self._snapshots for one in snapshot.manifests.values())
-        has_unpartitioned = any(one.spec_id == UNPARTITIONED for one in manifests)
         # No snapshot has a parent. With one, Spark's incremental read would give no rows, where
         # now it fails.
         snapshots: list[Json] = [
@@ -336,7 +332,9 @@ class _Export:
             "schemas": [one.json for one in schemas.values()],
             "current-schema-id": schema.id,
             "partition-specs": [{"spec-id": id, "fields": schema.spec_fields(id)} for id in specs],
-            "default-spec-id": UNPARTITIONED if has_unpartitioned else specs[-1],
+            # Readers prune by each manifest's own spec. Daft would leave a filter on the default
+            # spec's columns out of a count, and out of the rows of a file that has no partition.
+            "default-spec-id": UNPARTITIONED,
             "last-partition-id": FIRST_PARTITION_FIELD_ID + len(schema.partition_columns) - 1,
             "sort-orders": [{"order-id": 0, "fields": []}],
             "default-sort-order-id": 0,

@@ -59,8 +59,11 @@ class IcebergSchema:
         """Whether Iceberg allows the changes since an earlier schema.
 
         If not, a reader would decode the bounds in an earlier snapshot as the present type, and
-        skip files that have rows for it.
+        skip files that have rows for it. Nor may a name have passed to another column, since
+        PyIceberg, Daft and Spark look up a filter's names in the present schema.
         """
+        if any(earlier.columns.get(path, one).id != one.id for path, one in self.columns.items()):
+            return False
         types = {column.id: column.type for column in earlier.columns.values()}
         return earlier.spec_fields(PARTITIONED) == self.spec_fields(PARTITIONED) and all(
             is_promotable(types.get(column.id, column.type), column.type)

@@ -166,6 +166,8 @@ def test_schema_changes(tmp_path, monkeypatch, name, has_ids):
     ids = [snapshot["snapshot-id"] for snapshot in after.snapshots]
     if name in ("double", "larger scale", "int to double", "int to string"):
         assert len(ids) == 1  # a reader would take the earlier bounds to be of the new type
+    elif name in ("swap", "rename, and add the old name", "drop and add"):
+        assert before.metadata["current-snapshot-id"] not in ids  # a filter would mean the new one
     else:
         assert after.rows(ids.index(before.metadata["current-snapshot-id"])) == records(WIDE)
 
