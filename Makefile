@@ -27,10 +27,14 @@ AZURITE_VERSION := 3.35.0
 
 FORMATS := .venv-formats
 
+ICEBERG := .venv-iceberg
+ICEBERG_VERSION := 1.10.0
+ICEBERG_JARS := $(foreach name,spark-runtime-3.5_2.12 aws-bundle,$(SPARK)/jars/iceberg-$(name)-$(ICEBERG_VERSION).jar)
+
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-iceberg test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
@@ -72,6 +76,9 @@ test-stores: $(VENV)/.dev $(STORES)/.minio $(STORES)/.azurite $(STORES)/.gcs $(S
 
 test-processes: $(VENV)/.dev $(STORES)/.minio
 	$(BIN)/pytest -q -m processes
+
+test-iceberg: $(VENV)/.dev $(ICEBERG)/.installed $(SPARK)/.pyspark $(ICEBERG_JARS) $(STORES)/.minio
+	$(BIN)/pytest -q -m iceberg tests/iceberg
 
 test-kafka: $(VENV)/.dev $(KAFKA)/.broker
 	$(BIN)/pytest -q -m kafka
@@ -148,6 +155,11 @@ $(FORMATS)/.installed: benchmarks/speed/workers/formats.txt
 	$(FORMATS)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	touch $@
 
+$(ICEBERG)/.installed: tests/iceberg/requirements.txt
+	$(PYTHON) -m venv $(ICEBERG)
+	$(ICEBERG)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
+	touch $@
+
 $(SPARK)/.pyspark:
 	$(PYTHON) -m venv $(SPARK)
 	$(SPARK)/bin/pip install --quiet --disable-pip-version-check pyspark==$(SPARK_VERSION)
@@ -168,6 +180,10 @@ $(DBT)/.installed: tests/dbt/requirements.txt | $(VENV)/.dev
 $(SPARK)/jars/$(HUDI_BUNDLE)-%.jar:
 	mvn --quiet --batch-mode $(DEPENDENCY):copy \
 		-Dartifact=org.apache.hudi:$(HUDI_BUNDLE):$* -DoutputDirectory=$(@D)
+
+$(SPARK)/jars/iceberg-%-$(ICEBERG_VERSION).jar:
+	mvn --quiet --batch-mode $(DEPENDENCY):copy \
+		-Dartifact=org.apache.iceberg:iceberg-$*:$(ICEBERG_VERSION) -DoutputDirectory=$(@D)
 
 $(JARS)/flight-sql-jdbc-driver-%.jar:
 	mvn --quiet --batch-mode $(DEPENDENCY):copy \
