@@ -10,8 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.iceberg.engines import describe_difference, matching
-
 KEYS = {"id": pa.int64(), "ts": pa.int64()}
 LONG = "a long text that shares its beginning, " * 10
 
@@ -150,23 +148,9 @@ def test_filters_for_and_against_nan(with_nan):
     with_nan.check_filters(("real", "is nan"), ("single", "is nan"), ("real", "<", 2.0))
 
 
-@pytest.mark.parametrize(
-    ("where", "lost"),
-    [
-        (("real", ">", 2.0), {"duckdb": {1, 5}, "daft": {1, 5}, "spark": {1, 5}}),
-        (("real", "!=", 1.5), {"duckdb": {1, 5}, "daft": {1, 5}, "pyiceberg": {5}}),
-    ],
-    ids=[">", "!="],
-)
-def test_comparisons_that_nan_satisfies(with_nan, where, lost):
-    """A fault that the manual lists: some engines trust Parquet's statistics, which ignore NaN."""
-
-    def find_fault(engine, found):
-        rows = matching(engine, with_nan.expected, where)
-        kept = [key not in lost.get(engine, ()) for key in rows["id"].to_pylist()]
-        return describe_difference(engine, found, rows.filter(pa.array(kept, pa.bool_())))
-
-    with_nan.engines.check(find_fault, "rows", with_nan.source, where=where)
+def test_comparisons_that_nan_satisfies(with_nan):
+    """Engines skip row groups by Parquet's bounds, which leave NaN out."""
+    with_nan.check_filters(("real", ">", 2.0), ("real", "!=", 1.5))
 
 
 @pytest.mark.parametrize(("storage", "version"), [("disk", 9), ("s3", 6)])

@@ -214,6 +214,14 @@ def min_max(values: AnyArray) -> tuple[Any, Any]:
     return found["min"].as_py(), found["max"].as_py()
 
 
+def has_nan(rows: pa.Table) -> bool:
+    """Whether a column or a struct's field has a NaN. Lists and maps are not searched."""
+    while any(map(pa.types.is_struct, rows.schema.types)):
+        rows = rows.flatten()
+    floats = (n for n, kind in enumerate(rows.schema.types) if pa.types.is_floating(kind))
+    return any(pc.any(pc.is_nan(rows.column(number))).as_py() for number in floats)
+
+
 def repeat_value(value: Any, count: int) -> pa.Array[Any]:
     array: pa.Array[Any] = pa.repeat(value, count)
     return array

@@ -4,7 +4,7 @@ Row groups have 16,384 rows on a disk, and 131,072 on an object store, where eac
 How each column is encoded is chosen from a sample of the first rows.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice, takewhile
@@ -15,10 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hudi_flight_engine.arrow.arrays import count_bytes, count_rows_within, min_max
+from hudi_flight_engine.arrow.arrays import count_bytes, count_rows_within, has_nan, min_max
 from hudi_flight_engine.format.bloom import BloomBuilder
 from hudi_flight_engine.schema.coercion import select_fields
 from hudi_flight_engine.schema.columns import RECORD_KEY, SEQUENCE_NUMBER
+
+HAS_NAN = "hudi.flight.has.nan"
+"""The footer's entry for whether a float is NaN, which Parquet's bounds leave out."""
 
 _LOCAL_GROUP_ROWS = 1 << 14
 """A read by key decodes a whole row group. On a disk, small ones cost a scan nothing."""
@@ -58,6 +61,8 @@ class ParquetOptions:
     constants: Mapping[str, str]
     """Columns with one value throughout, which the rows need not have."""
     is_local: bool
+    with_statistics: Sequence[str] | None = None
+    """The dotted names of the only columns that get statistics."""
 
     @property
     def group_rows(self) -> int:
@@ -77,17 +82,23 @@ def write_parquet(
     layout = _Layout(options, leading[0] if leading else None)
     schema, batches = layout.schema, map(layout.arrange, chain(leading, cut))
     first = next(batches, None)
-    count = 0
+    count, found_nan = 0, False
     key_bounds: list[str] = []
-    with _open_writer(sink, schema, first or schema.empty_table(), options.codec) as writer:
+    chosen = (
+        {} if options.with_statistics is None else {"write_statistics": options.with_statistics}
+    )
+    sample = first or schema.empty_table()
+    with _open_writer(sink, schema, sample, options.codec, **chosen) as writer:
         for batch in chain([first], batches) if first else ():
             writer.write_table(batch, options.group_rows)
             count += batch.num_rows
+            found_nan = found_nan or has_nan(batch)
             key_bounds += filter(None, min_max(batch[RECORD_KEY]))  # some tables store no keys
             if bloom:
                 bloom.add(batch[RECORD_KEY])
         real_filter = bloom.footer() if bloom and count else {}
-        writer.add_key_value_metadata(_FOOTER | real_filter | _key_range_metadata(key_bounds))
+        own = _key_range_metadata(key_bounds) | {HAS_NAN: str(found_nan).lower()}
+        writer.add_key_value_metadata(_FOOTER | real_filter | own)
     return count
 
 

@@ -5,11 +5,14 @@ a file passes only in the forms that all tested readers get right. Any other is 
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
+from hudi_flight_engine.arrow.arrays import has_nan
 from hudi_flight_engine.format.base_files import ParquetFooter
+from hudi_flight_engine.format.parquet_writer import HAS_NAN
 from hudi_flight_engine.iceberg.content_files import read_statistics
 from hudi_flight_engine.iceberg.schema import IcebergSchema, NameMapping, is_promotable
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
@@ -49,6 +52,7 @@ def is_readable_in_place(
         and _has_right_ids(fields, columns, schema, mapping)
         and all(_has_right_type(fields[path].type, column) for path, column in columns.items())
         and _has_plain_leaves(footer, fields)
+        and not _bounds_hide_nan(reader, base, footer, fields)
     )
 
 
@@ -117,3 +121,17 @@ def _has_plain_leaves(footer: ParquetFooter, fields: _Fields) -> bool:
             if not found or not all(first <= int(bound) <= last for bound in found.bounds):
                 return False
     return True
+
+
+def _bounds_hide_nan(
+    reader: SnapshotReader, base: BaseFile, footer: ParquetFooter, fields: _Fields
+) -> bool:
+    """Whether a float is NaN although its bounds are numbers, by which readers would skip it."""
+    if stated := (footer.metadata.metadata or {}).get(HAS_NAN.encode()):
+        return stated == b"true"
+    if footer.metadata.created_by.startswith("parquet-mr"):  # its bounds show NaN
+        return False
+    columns = sorted({path[0] for path, one in fields.items() if pa.types.is_floating(one.type)})
+    chunks = reader.chunks(base) if columns else []
+    read = partial(reader.decoder.read_chunk, base, columns=columns, batch_bytes=reader.batch_bytes)
+    return any(has_nan(rows) for chunk in chunks for rows in read(chunk))

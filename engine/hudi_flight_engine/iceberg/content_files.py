@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from hudi_flight_engine.arrow.arrays import Indices
 from hudi_flight_engine.format.base_files import ParquetFooter
 from hudi_flight_engine.iceberg.schema import IcebergSchema
-from hudi_flight_engine.schema.columns import META_COLUMNS, ColumnPath, SchemaNode, dotted
+from hudi_flight_engine.schema.columns import ColumnPath, dotted
 from hudi_flight_engine.schema.field_ids import FIELD_ID
 
 Value = int | bytes
@@ -34,7 +34,6 @@ _DELETES_SCHEMA = pa.schema(
         pa.field("pos", pa.int64(), False, {FIELD_ID: str(_POSITION_ID)}),
     ]
 )
-_MAX_BOUNDED_COLUMNS = 100
 _MAX_BOUND_BYTES = 256
 
 
@@ -80,7 +79,7 @@ def describe_data_file(
     """Describe a data file. `file_paths` has its name for each of the schema's fields in it."""
     statistics: dict[int, Statistics] = {}
     lower, upper = {}, {}
-    for path, column in _choose_bounded_columns(schema):
+    for path, column in schema.bounded_columns.items():
         leaf, id = footer.leaves.get(dotted(file_paths.get(path, ()))), column.id or 0
         if leaf is not None and (found := read_statistics(footer.metadata, leaf, column.type)):
             statistics[id] = found
@@ -153,20 +152,6 @@ def encode_bound(value: Value, kind: pa.DataType) -> bytes:
     if pa.types.is_decimal(kind):
         return value.to_bytes(max(value, ~value).bit_length() // 8 + 1, signed=True)
     return value.to_bytes(max(1, kind.bit_width // 8), "little", signed=True)
-
-
-def _choose_bounded_columns(schema: IcebergSchema) -> list[tuple[ColumnPath, SchemaNode]]:
-    """Choose the first columns, and the partition columns.
-
-    Floats are left out. A footer's bounds ignore NaN, so a reader would skip rows that have it.
-    """
-    eligible = [
-        (path, column)
-        for path, column in schema.columns.items()
-        if not (column.children or pa.types.is_floating(column.type) or path[0] in META_COLUMNS)
-    ]
-    partitions = [((column.name,), column) for column in schema.partition_columns]
-    return list(dict(eligible[:_MAX_BOUNDED_COLUMNS] + partitions).items())
 
 
 def _find_partition(

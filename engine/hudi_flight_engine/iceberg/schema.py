@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.iceberg.derived_files import digest
+from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.attributes import ColumnAttributes
 from hudi_flight_engine.schema.avro import compact_json
 from hudi_flight_engine.schema.column_types import type_name
-from hudi_flight_engine.schema.columns import ColumnPath, NodeKind, SchemaNode
+from hudi_flight_engine.schema.columns import META_COLUMNS, ColumnPath, NodeKind, SchemaNode
 from hudi_flight_engine.schema.field_ids import with_field_id
 from hudi_flight_engine.schema.table_schema import TableSchema
 
@@ -37,6 +38,7 @@ _TYPE_NAMES: dict[pa.DataType, str] = {
     pa.timestamp("us"): "timestamp",
     pa.timestamp("us", "UTC"): "timestamptz",
 }
+_MAX_BOUNDED_COLUMNS = 100
 _PARTITION_TYPES = (pa.string(), pa.int32(), pa.int64(), pa.date32())
 
 
@@ -54,6 +56,20 @@ class IcebergSchema:
     arrow: pa.Schema
     """The columns of a derived data file."""
     partition_columns: tuple[SchemaNode, ...]
+
+    @cached_property
+    def bounded_columns(self) -> dict[ColumnPath, SchemaNode]:
+        """Those that get statistics: the first ones, and the partition columns.
+
+        Floats are left out. Bounds ignore NaN, so a reader would skip rows that have it.
+        """
+        eligible = [
+            (path, column)
+            for path, column in self.columns.items()
+            if not (column.children or pa.types.is_floating(column.type) or path[0] in META_COLUMNS)
+        ]
+        partitions = [((column.name,), column) for column in self.partition_columns]
+        return dict(eligible[:_MAX_BOUNDED_COLUMNS] + partitions)
 
     def can_follow(self, earlier: IcebergSchema) -> bool:
         """Whether Iceberg allows the changes since an earlier schema.

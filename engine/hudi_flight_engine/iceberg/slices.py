@@ -38,6 +38,7 @@ from hudi_flight_engine.read.decoder import LogFileBlock, fetch_parquet_footer
 from hudi_flight_engine.read.file_group_reader import check_mergeable, merges_by_column, open_slice
 from hudi_flight_engine.read.merge_mask import build_mask
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
+from hudi_flight_engine.schema.columns import dotted
 from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 
 _RUN_BYTES, _RUN_BLOCKS = 256 << 10, 32
@@ -147,7 +148,8 @@ class SliceConverter:
     def _derive_data(self, key: str, tables: Iterable[pa.Table]) -> ContentFile:
         """Describe the derived data file of this key. The rows are read only if it is missing."""
         folder, schema, name = self._folder, self._schema, f"data-{key}.parquet"
-        options = ParquetOptions(schema.arrow, "snappy", {}, folder.storage.is_local)
+        bounded = [dotted(path) for path in schema.bounded_columns]
+        options = ParquetOptions(schema.arrow, "snappy", {}, folder.storage.is_local, bounded)
 
         def encode() -> bytes:
             # A buffer that grows would take three times the size of a large file.

@@ -112,6 +112,21 @@ def test_floats_and_long_texts_have_no_bounds(tmp_path):
     assert [names[one["key"]] for one in iceberg.files()[0]["upper_bounds"]] == ["id", "ts"]
 
 
+@pytest.mark.parametrize("footer_tells", [True, False])
+@pytest.mark.parametrize("value", [1.0, float("nan")])
+def test_no_file_has_bounds_that_hide_a_nan(tmp_path, monkeypatch, footer_tells, value):
+    if not footer_tells:  # as in the files of our first release
+        monkeypatch.setattr("hudi_flight_engine.format.parquet_writer.HAS_NAN", "other")
+    data = pa.table({"id": [1, 2], "ts": [0, 0], "s": [{"x": 2.0}, {"x": value}]})
+    table = create(tmp_path, data.schema)
+    table.upsert(data)
+    iceberg = exported(table)
+    (file,) = iceberg.files()
+    stored = pq.read_metadata(local(file["file_path"]))
+    assert stored.row_group(0).column(stored.num_columns - 1).is_stats_set is (value == 1.0)
+    assert bool(iceberg.copies()) is (value != 1.0)
+
+
 WIDE = pa.table(
     {
         "id": [1, 2],
