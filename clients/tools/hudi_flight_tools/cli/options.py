@@ -214,6 +214,12 @@ TableName = Annotated[
     str,
     typer.Argument(metavar="TABLE", help="The table's name.", autocompletion=_complete_table_name),
 ]
+AllowLossy = Annotated[
+    bool,
+    typer.Option(
+        "--allow-lossy", help="Round a value that its column cannot hold exactly, and do not stop."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 AsOf = Annotated[
     str | None, typer.Option(metavar="TIME", help="The table as it was then. Default: now.")

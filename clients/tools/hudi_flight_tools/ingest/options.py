@@ -40,6 +40,7 @@ class FileOptions:
     timezone: str | None = None
     renames: Mapping[str, str] = field(default_factory=dict)
     types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    allow_lossy: bool = False
     block_bytes: int = 4 << 20
 
 
@@ -83,6 +84,7 @@ class SinkOptions:
     format: MessageFormat = "json"
     encodings: Mapping[str, str] = field(default_factory=dict)
     unavailable_value: str = "__debezium_unavailable_value"
+    allow_lossy: bool = False
     operation: SinkOperation | None = None
     schema_strategy: SchemaStrategy | None = None
     dead_letters: str | None = None
