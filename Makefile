@@ -30,7 +30,7 @@ FORMATS := .venv-formats
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-kafka test-postgres postgresql test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
@@ -75,6 +75,14 @@ test-processes: $(VENV)/.dev $(STORES)/.minio
 
 test-kafka: $(VENV)/.dev $(KAFKA)/.broker
 	$(BIN)/pytest -q -m kafka
+
+# KILLS=100 makes the runs with random kills longer, and SEED repeats one.
+test-postgres: $(VENV)/.dev postgresql
+	$(BIN)/pytest -q -m postgres tests/postgres
+
+postgresql:
+	@ls /usr/lib/postgresql/*/bin/pgbench >/dev/null 2>&1 || { \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes postgresql; }
 
 test-cluster: $(VENV)/.cluster
 	$(BIN)/pytest -q -m cluster tests/cluster

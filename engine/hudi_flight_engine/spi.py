@@ -19,12 +19,14 @@ from hudi_flight_engine.arrow.arrays import (
     top_level_columns,
     with_column,
 )
-from hudi_flight_engine.arrow.binary import hash_strings
+from hudi_flight_engine.arrow.binary import binary_from_ranges, hash_strings, value_offsets
+from hudi_flight_engine.cdc.matching import serialize_rows
 from hudi_flight_engine.commit.inflight import OutcomeUnknownError
 from hudi_flight_engine.config.property_rules import TableDefinition, non_default_properties
 from hudi_flight_engine.config.table_config import PROPERTIES_FILE, TableConfig
 from hudi_flight_engine.expr.clauses import Predicate, bind_filter
 from hudi_flight_engine.expr.types import decimals_to_text
+from hudi_flight_engine.format.avro_fields import read_values, read_varints, skip_values
 from hudi_flight_engine.keygen.partition_paths import (
     DEFAULT_PARTITION,
     escape_folder_name,
@@ -84,7 +86,13 @@ from hudi_flight_engine.schema.json_records import (
     narrow_if_lossless,
     records_to_table,
 )
-from hudi_flight_engine.schema.labels import LabelIndex, find_label, name_columns, to_storable_name
+from hudi_flight_engine.schema.labels import (
+    LabelIndex,
+    find_label,
+    match_labels,
+    name_columns,
+    to_storable_name,
+)
 from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.cache_trimming import TRIM_SECONDS
@@ -239,6 +247,7 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "LabelIndex",
     "find_label",
     "find_untyped",
+    "match_labels",
     "name_columns",
     "to_storable_name",
     "with_names",
@@ -254,9 +263,14 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "parse_infinities",
     "records_to_table",
     "replace_infinities",
+    # Avro values, at many positions at once
+    "read_values",
+    "read_varints",
+    "skip_values",
     # Array functions that pyarrow lacks
     "Indices",
     "Mask",
+    "binary_from_ranges",
     "column_at",
     "dictionary_encode",
     "filter_rows",
@@ -264,8 +278,10 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "hash_strings",
     "positions_in",
     "rebatch",
+    "serialize_rows",
     "take",
     "to_mask",
     "top_level_columns",
+    "value_offsets",
     "with_column",
 ]

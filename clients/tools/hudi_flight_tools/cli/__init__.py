@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from hudi_flight_tools.cli import admin, catalog, export, ingest, load, read, serve, write
+from hudi_flight_tools.cli import admin, catalog, export, ingest, load, postgres, read, serve, write
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -94,4 +94,6 @@ _COMMANDS = (
 for _command in _COMMANDS:
     app.command(_command.__name__.removesuffix("_command"))(_command)
 app.add_typer(catalog.trash_app, name="trash")
+ingest.app.command()(postgres.postgres)
+ingest.app.command()(postgres.postgres_remove)
 app.add_typer(ingest.app, name="ingest")
