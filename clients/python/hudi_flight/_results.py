@@ -1,7 +1,7 @@
 """The values that calls return. Their times are Hudi instants: `yyyyMMddHHmmssSSS`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ class _Result:
     @classmethod
     def _from_json(cls, reply: Mapping[str, Any]) -> Self:
         """Build one from a reply. Fields that a newer server added are left out."""
-        known = {field.name: reply[field.name] for field in fields(cls) if field.name in reply}
+        known = {one.name: reply[one.name] for one in fields(cls) if one.name in reply}
         return cls(**{name: _freeze(value) for name, value in known.items()})
 
     def _repr_html_(self) -> str:
@@ -172,6 +172,7 @@ class Description(TableSummary):
 
     Attributes:
         key_scope: Where a key is unique: `table` or `partition`. None if there is no key.
+        labels: By its dotted path, the label of each column that was made for a name like `a b`.
         properties: The `hoodie.*` table properties.
         checkpoint: The `start` from which to read or follow only later commits.
         earliest_retained: The earliest time that can be read, or None if no history has expired.
@@ -190,6 +191,7 @@ class Description(TableSummary):
     global_keys: bool
     key_scope: str | None = None
     schema: pa.Schema
+    labels: Mapping[str, str] = field(default_factory=dict)
     properties: Mapping[str, str]
     checkpoint: str
     earliest_retained: str | None

@@ -13,6 +13,7 @@ from hudi_flight_engine.read.table_cache import CachedValue, TableCache
 from hudi_flight_engine.runtime.memory import MemoryBudget
 from hudi_flight_engine.runtime.threads import concurrent_pair
 from hudi_flight_engine.schema.attributes import ColumnAttributes
+from hudi_flight_engine.schema.labels import list_labels
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.storage.base import Storage
 from hudi_flight_engine.timeline.commit_metadata import USER
@@ -47,6 +48,8 @@ class Description:
     comment: str | None
     column_attributes: Mapping[str, ColumnAttributes]
     """The comment, NOT NULL and default of every column."""
+    labels: Mapping[str, str]
+    """The label of each column and field that was made for one, by its dotted path."""
     properties: Mapping[str, str]
     checkpoint: str
     earliest_retained: str | None
@@ -130,6 +133,7 @@ def describe_table(
         schema=snapshot.schema.arrow,
         comment=snapshot.schema.comment,
         column_attributes=describe_columns(snapshot.schema),
+        labels=list_labels(snapshot.schema.row),
         properties=dict(config.properties),
         checkpoint=snapshot.checkpoint,
         earliest_retained=earliest or None,

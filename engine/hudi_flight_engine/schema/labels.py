@@ -12,7 +12,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -22,7 +22,13 @@ import pyarrow as pa
 from hudi_flight_engine.errors import SchemaMismatchError
 from hudi_flight_engine.schema.avro import compact_json
 from hudi_flight_engine.schema.column_types import is_avro_name
-from hudi_flight_engine.schema.columns import NodeKind, SchemaNode, child_fields, with_child_fields
+from hudi_flight_engine.schema.columns import (
+    NodeKind,
+    SchemaNode,
+    child_fields,
+    dotted,
+    with_child_fields,
+)
 
 _LABEL = "hudi.flight.label"
 """The attribute of an Avro field, and the metadata of an Arrow field, that holds its label."""
@@ -101,6 +107,24 @@ def name_columns(sent: pa.Schema, row: SchemaNode = _NO_COLUMNS, *, adds: bool =
     A label with no column stays as it is or, with `adds`, gets the name of a new column.
     """
     return pa.schema(_name_fields(list(sent), row, adds), sent.metadata)  # type: ignore[arg-type]
+
+
+def match_labels(sent: Sequence[str], columns: Mapping[str, str | None]) -> dict[str, str]:
+    """Return the column of each label among some siblings that has one, as `name_columns` would.
+
+    This is for a client, which knows only the `columns`: their names, each with its label if any.
+    """
+    nodes = [
+        SchemaNode(name, avro_attributes=None if label is None else json.dumps({_LABEL: label}))
+        for name, label in columns.items()
+    ]
+    return _choose_names(sent, _NO_COLUMNS.with_children(nodes), adds=False)
+
+
+def list_labels(row: SchemaNode) -> dict[str, str]:
+    """Return the label of each column and field that was made for one, by its dotted path."""
+    labels = ((dotted(path), label_of(column)) for path, column in row.walk())
+    return {path: label for path, label in labels if label is not None}
 
 
 def record_labels(column: SchemaNode, before: SchemaNode | None, sent: pa.DataType) -> SchemaNode:

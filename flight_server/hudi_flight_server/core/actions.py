@@ -236,6 +236,7 @@ def _describe_table(name: str, table: Table, warnings: tuple[str, ...] = ()) -> 
         "comment": description.comment,
         "schema": [_describe_column(description, field) for field in schema],
         "arrow_schema": encode_schema(schema),
+        "labels": dict(description.labels),
         "properties": dict(description.properties),
         "checkpoint": description.checkpoint,
         "earliest_retained": description.earliest_retained,
