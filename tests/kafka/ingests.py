@@ -42,7 +42,8 @@ class Ingests(ExitStack):
     def start(self, topic, table, *options):
         self._count += 1
         log = self._folder / f"ingest{self._count}.log"
-        line = [COMMAND, "ingest", "kafka", topic, table, "--brokers", self._broker.address]
+        line = [COMMAND, "ingest", "kafka", topic, *([table] if table else [])]
+        line += ["--brokers", self._broker.address]
         line += ["--create", "--commit-interval", "0.05", *map(str, options)]
         environment = os.environ | {"HUDI_FLIGHT_URL": self.url}
         with log.open("w") as output:

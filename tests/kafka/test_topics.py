@@ -13,7 +13,7 @@ pytestmark = pytest.mark.kafka
 
 def test_a_bad_message_stops_it_or_becomes_a_dead_letter(broker, ingests, db, name):
     topic = broker.create_topic()
-    bad = [b"not json", b'{"id":7,"bad name":1}']
+    bad = [b"not json", b'{"id":7,"ID":1}']
     broker.send(topic, [*numbered([0, 1]), bad[0], *numbered([2]), bad[1], *numbered([3])])
     assert f"{topic} partition 0 offset 2: " in ingests.run(topic, name, status=1)
     assert ids(db, name) == [0, 1]

@@ -15,9 +15,9 @@ def batch(messages, start=0):
     return pa.RecordBatch.from_pylist(rows, MESSAGE_SCHEMA)
 
 
-def decode(messages, schema=(), key=(), **options):
+def decode(messages, schema=(), key=(), registry=None, **options):
     """The rows of the good messages, and the error of each bad one."""
-    decoder = MessageDecoder(SinkOptions(table="t", **options))
+    decoder = MessageDecoder(SinkOptions(table="t", **options), registry)
     layout = TargetLayout(pa.schema(schema), key, (), upserts=bool(key))
     decoded = decode_prefix(decoder, batch(messages), layout, skip_bad=True)
     assert decoded.count == len(messages) == len(decoded.changes) + len(decoded.errors)

@@ -19,3 +19,9 @@ def test_a_malformed_option_is_not_repeated():
     assert result.exit_code == 2
     assert "KEY=VALUE" in result.output
     assert "hunter2" not in result.output
+
+
+def test_avro_needs_a_registry():
+    result = CliRunner().invoke(app, [*LINE, "--format", "avro"])
+    assert result.exit_code == 2
+    assert "avro needs --schema-registry" in result.output

@@ -41,6 +41,8 @@ def value_of(sent, declared=None, stored=None, **options):
         (TIME + "Time", 51_930_123, "14:25:30.123000"),
         (CONNECT + "Time", 1, "00:00:00.001000"),
         (TIME + "MicroTime", 86_400_000_000, "24:00:00.000000"),
+        (TIME + "MicroTime", 91_800_000_000, "25:30:00.000000"),
+        (TIME + "MicroTime", -3_600_000_000, "-01:00:00.000000"),
         (TIME + "NanoTime", 51_930_123_456_789, "14:25:30.123456789"),
         (TIME + "Timestamp", 1773584730123, datetime(2026, 3, 15, 14, 25, 30, 123000)),
         (CONNECT + "Timestamp", -1, datetime(1969, 12, 31, 23, 59, 59, 999000)),
@@ -71,8 +73,6 @@ def test_times_are_read_by_the_schema_or_by_a_named_encoding(logical, sent, expe
     [
         ("NanoTimestamp", 1773584730123456789),
         ("Timestamp", 10**15),
-        ("MicroTime", -1),
-        ("MicroTime", 86_400_000_001),
         ("Date", "2026-03-15"),
         ("ZonedTimestamp", "+10000-01-01T07:59:59Z"),
     ],
@@ -153,8 +153,8 @@ def test_an_encoding_never_overrides_a_scale_or_unit(declared, sent, encoding, e
 @pytest.mark.parametrize(
     ("declared", "sent", "encoding", "stored", "words"),
     [
-        (WIDE, big_integer(1), "Decimal(38,10)", None, "cannot hold it exactly"),
-        (WIDE, big_integer(15 * 10**29), "int64", None, "cannot hold it exactly"),
+        (WIDE, big_integer(1), "Decimal(38,10)", None, "cannot be held exactly"),
+        (WIDE, big_integer(15 * 10**29), "int64", None, "cannot be held exactly"),
         (WIDE, "1234", "bytes", pa.decimal128(10, 2), "not of type decimal"),
         (WIDE, 1, "Date", None, "is a Decimal, but --encoding says Date"),
         (MICROS, 1, "Date", None, "is a MicroTimestamp, but --encoding says Date"),
@@ -186,7 +186,49 @@ def test_a_decimal_of_any_size_is_stored_exactly_if_its_column_can_hold_it(to):
         if steps.denominator == 1 and abs(steps) < 10**to.precision:
             assert value == number
         else:  # refused, or in a wider type for the schema strategy to judge
-            assert value == number or "cannot hold it exactly" in value
+            assert value == number or "cannot be held exactly" in value
+
+
+THIRD = {"scale": 20, "value": big_integer(10**20 // 3)}
+NANOS = field("a", "int64", TIME + "NanoTimestamp")
+ZONED = field("a", "string", TIME + "ZonedTimestamp")
+
+
+@pytest.mark.parametrize(
+    ("declared", "sent", "text", "nearest"),
+    [
+        (VARIABLE, THIRD, f"0.{'3' * 20}", Decimal(f"0.{'3' * 18}")),
+        (VARIABLE, {"scale": 0, "value": big_integer(10**20)}, str(10**20), None),
+        (WIDE, big_integer(5 * 10**11), f"0.{'0' * 18}5{'0' * 11}", Decimal("1e-18")),
+        (NANOS, 1900, "1970-01-01T00:00:00.000001900", datetime(1970, 1, 1, 0, 0, 0, 1)),
+        (ZONED, *["1970-01-01T02:00:00.0000019+02:00"] * 2, datetime(1970, 1, 1, 0, 0, 0, 1, UTC)),
+        (ZONED, *["+10000-01-01T07:59:59Z"] * 2, datetime.max.replace(tzinfo=UTC)),
+    ],
+)
+def test_a_loss_needs_the_flag_or_a_column_of_text(declared, sent, text, nearest):
+    refusal = value_of(sent, declared)
+    assert f"cannot take '{text}'" in refusal
+    assert "--allow-lossy" in refusal
+    assert value_of(sent, declared, allow_lossy=True) == nearest
+    assert value_of(sent, declared, pa.string()) == text
+
+
+def test_the_flag_rounds_to_a_column_that_cannot_grow_and_never_rounds_a_key():
+    number, narrow = big_integer(123456789_5 * 10**29), pa.decimal128(38, 10)
+    assert value_of(number, WIDE) == value_of(number, WIDE, narrow) == Decimal("123456789.5")
+    small, declared = big_integer(15), decimal_field("a", 38, 11)
+    assert "--allow-lossy rounds it" in value_of(small, declared, narrow)
+    assert value_of(small, declared, narrow, allow_lossy=True) == Decimal("2e-10")
+    grown = value_of(small, decimal_field("a", 12, 4), pa.decimal128(5, 2), allow_lossy=True)
+    assert grown == Decimal("0.0015")
+    _, errors = changes([event("c", {"id": 1900}, [NANOS | {"field": "id"}])], allow_lossy=True)
+    assert "a key must be exact" in errors[0]
+
+
+def test_an_encoding_adds_no_column_to_a_topic_that_lacks_it():
+    for fields in (None, [ID]):
+        rows, _ = changes([event("c", {"id": 1}, fields)], encodings={"price": "double"})
+        assert rows.column_names == ["id"]
 
 
 def test_the_schema_types_columns_that_have_no_values_yet():

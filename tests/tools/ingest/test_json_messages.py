@@ -174,8 +174,8 @@ def test_a_column_takes_the_type_of_the_table(kind, sent, expected):
 @pytest.mark.parametrize(
     ("kind", "sent", "words"),
     [
-        (MONEY, "1.005", "cannot hold"),
-        (MONEY, "1e30", "cannot hold"),
+        (MONEY, "1.005", "cannot be held exactly"),
+        (MONEY, "1e30", "cannot be held exactly"),
         (MONEY, "1e60", ""),
         (MONEY, '"1,5"', "not a decimal"),
         (pa.string(), "5", "not of type string"),

@@ -1,6 +1,7 @@
 """From windows of messages to a table on a real server, with no broker."""
 
 import base64
+import hashlib
 import random
 import struct
 from contextlib import closing
@@ -16,7 +17,8 @@ from hudi_flight_tools.ingest.connection import IngestLifecycle, ReconnectingCli
 from hudi_flight_tools.ingest.errors import IngestError, OffsetsMovedError
 from hudi_flight_tools.ingest.options import SinkOptions
 from hudi_flight_tools.ingest.sink import ChangeSink, MessageWindow, StreamId
-from hudi_flight_tools.ingest.sources.kafka import OffsetRange, find_start_offsets
+from hudi_flight_tools.ingest.sources.kafka import find_start_offsets
+from hudi_flight_tools.ingest.sources.kafka_topics import OffsetRange
 from tests.support.events import (
     HISTORY_FIELDS,
     UNCHANGED,
@@ -352,6 +354,58 @@ def test_the_schema_grows_with_the_source(feed):
     ]
 
 
+@pytest.mark.parametrize("key", ["Sample Number", "sample_number"])
+def test_labels_get_columns_and_find_them_again(feed, key):
+    first = {"Sample Number": 1, "Price ($)": 1.5, "Site": {"zip code": "a"}}
+    feed(key=(key,)).send((None, dumps(first)), (None, dumps(first | {"Sample Number": 2})))
+    fed = feed(key=(key,))
+    later = {"Sample Number": 3, "Price (€)": "x", "Site": {"zip code": "b", "2nd line": 1}}
+    fed.send((None, dumps(later)), (dumps({"Sample Number": 2}), None))
+    fed.send((None, dumps(later | {"Sample Number": 4, "Price ($)": 2})))
+    rows = fed.table.scan().to_arrow().sort_by("sample_number")
+    assert rows.to_pydict() == {
+        "sample_number": [1, 3, 4],
+        "price": [1.5, None, 2.0],
+        "Site": [{"zip_code": "a", "_2nd_line": None}, *[{"zip_code": "b", "_2nd_line": 1}] * 2],
+        "price_" + hashlib.sha256("Price (€)".encode()).hexdigest()[:6]: [None, "x", "x"],
+    }
+
+
+def test_a_label_is_read_as_the_type_of_its_column(feed, db, name):  # noqa: F811
+    columns = {"id": pa.int64(), "net_price": pa.decimal128(30, 20), "home_town": pa.string()}
+    columns["by_day"] = pa.map_(pa.string(), pa.int64())
+    db.create_table(name, pa.schema(columns), key="id", partition_by="home_town")
+    row = b'{"id":1,"net price":0.12345678901234567891,"by day":{"a b":1},"home town":null}'
+    fed = feed().send((None, row))
+    price = Decimal("0.12345678901234567891")
+    assert fed.rows() == [{"id": 1, "net_price": price, "home_town": None, "by_day": [("a b", 1)]}]
+    with pytest.raises(IngestError, match='lacks the partition column "home_town"'):
+        fed.send((None, b'{"id":2}'))
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_events_may_have_labels_and_a_key_of_bytes(feed, size):
+    fields = [field("row id", "bytes"), field("first name", "string"), field("n", "int32")]
+    changes = [("c", "AP8=", "a"), ("c", "AQ==", "b"), ("u", "AP8=", UNCHANGED), ("d", "AQ==", "b")]
+    messages = [
+        event(op, {"row id": key, "first name": text, "n": number}, fields, key=("row id",))
+        for number, (op, key, text) in enumerate(changes)
+    ]
+    fed = feed(format="debezium")
+    for start in range(0, len(messages), size):
+        fed.send(*messages[start : start + size])
+    assert fed.table.scan().to_arrow().to_pylist() == [
+        {"row_id": "00ff", "first_name": "a", "n": 2}
+    ]
+
+
+def test_a_loss_is_logged_once(feed, caplog):
+    fed = feed(encodings={"at": "NanoTimestamp"}, allow_lossy=True)
+    fed.send((None, b'{"id":1,"at":1900}')).send((None, b'{"id":2,"at":1901}'))
+    assert [row["at"] for row in fed.rows()] == [datetime(1970, 1, 1, 0, 0, 0, 1)] * 2
+    assert caplog.text.count('in orders, a value of "at" is finer than the microseconds') == 1
+
+
 def test_a_column_appears_with_its_first_value(feed):
     fed = feed().send(b'{"id":1,"a":null,"b":null}')
     assert fed.table.schema.names == ["id"]
@@ -404,7 +458,7 @@ def test_a_truncate_that_could_take_other_rows_is_refused(feed, options, writer)
     assert (fed.rows(), fed.offset) == ([{"id": 1}], 1)
 
 
-BAD = [b"{", b'{"id":null}', b'{"id":9,"a":"text"}', b'{"id":9,"no such name":1}']
+BAD = [b"{", b'{"id":null}', b'{"id":9,"a":"text"}', b'{"id":9,"ID":1}']
 
 
 @pytest.mark.parametrize("bad", BAD)
@@ -427,7 +481,7 @@ def test_dead_letters_are_kept_once_however_often_they_are_read(feed, db, name):
         db.drop_table(name)
     dead = db.table(f"{name}_dead").scan().to_arrow().sort_by("offset")
     assert (dead["offset"].to_pylist(), dead["value"].to_pylist()) == ([1, 3, 5, 7], BAD)
-    assert "no such name" in dead["error"][3].as_py()
+    assert '"ID"' in dead["error"][3].as_py()
 
 
 def test_enforce_refuses_a_new_column(feed):

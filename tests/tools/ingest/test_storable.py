@@ -11,9 +11,9 @@ import pytest
 
 from hudi_flight_tools.ingest.decoding.storable import (
     LossPolicy,
-    LossyValueError,
     decimal_type,
     fit_decimals,
+    fit_floats,
     fit_times,
     format_times,
     parse_decimals,
@@ -22,6 +22,7 @@ from hudi_flight_tools.ingest.decoding.storable import (
     to_storable,
     to_text,
 )
+from hudi_flight_tools.ingest.errors import LossyValueError
 
 INSTANT, LOCAL = pa.timestamp("us", "UTC"), pa.timestamp("us")
 ID = uuid.UUID("af06bd6d-03f6-11f2-95d3-02fc00000001")
@@ -127,6 +128,12 @@ def test_numbers_that_no_decimal_holds():
     assert lossy(fit_decimals, floats, to) == [Decimal("0.33"), 0, None, None, None]
     with pytest.raises(ValueError, match="not a decimal number"):
         parse_decimals(pa.array(["1,5"]), to, LossPolicy(allows=True))
+
+
+def test_a_float_is_rounded_but_never_made_infinite():
+    assert lossy(fit_floats, pa.array([2**53 + 1, None]), pa.float64()) == [2.0**53, None]
+    with pytest.raises(ValueError, match="too large for a float"):
+        fit_floats(pa.array([1e39]), pa.float32(), LossPolicy(allows=True))
 
 
 def test_a_seventh_digit_of_a_second_is_dropped_and_never_rounded_up():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from hudi_flight_tools.cli.options import (
+    AllowLossy,
     ConnectionOptions,
     client_command,
     option_group,
@@ -39,9 +40,17 @@ def _columns_option(purpose: str) -> object:
 
 def _parse_sink_options(
     *,
-    table: Annotated[str, typer.Argument(help="The table to write, which keeps the offsets.")],
+    table: Annotated[
+        str,
+        typer.Argument(
+            help="The table to write, which keeps the offsets. It may have {topic}, {schema} or "
+            "{table}. Default: the last two parts of each topic's name.",
+            show_default=False,
+        ),
+    ] = "",
     format: Annotated[
-        Literal["json", "debezium"], typer.Option(help="What a message holds.")
+        Literal["json", "avro", "debezium"],
+        typer.Option(help="What a message holds: a row, or a change event in JSON or Avro."),
     ] = "json",
     create: Annotated[
         bool, typer.Option("--create", help="Make the table from the messages if it is missing.")
@@ -77,6 +86,7 @@ def _parse_sink_options(
     unavailable_value: Annotated[
         str, typer.Option(help="Debezium's placeholder for a value that did not change.")
     ] = "__debezium_unavailable_value",
+    allow_lossy: AllowLossy = False,
     dead_letters: Annotated[
         str | None,
         typer.Option(metavar="TABLE", help="Put bad messages in this table, instead of stopping."),
@@ -92,6 +102,7 @@ def _parse_sink_options(
         format=format,
         encodings=parse_key_values(encoding, "--encoding"),
         unavailable_value=unavailable_value,
+        allow_lossy=allow_lossy,
         operation=operation,
         schema_strategy=schema_strategy.value if schema_strategy else None,
         dead_letters=dead_letters,
@@ -109,14 +120,22 @@ def _parse_sink_options(
 @option_group("sink_options", _parse_sink_options)
 def kafka(
     connection_options: ConnectionOptions,
-    topic: Annotated[str, typer.Argument(help="The topic to read.")],
+    topics: Annotated[str, typer.Argument(help="Names or patterns like 'shop.*', with commas.")],
     brokers: Annotated[str, typer.Option(metavar="HOST:PORT", help="One or more, with commas.")],
     sink_options: "SinkOptions",
+    schema_registry: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="HUDI_FLIGHT_SCHEMA_REGISTRY",
+            help="The registry that has the schemas of Avro messages.",
+        ),
+    ] = None,
     commit_interval: Annotated[
         float, typer.Option(min=0.01, metavar="SECONDS", help="A backlog commits sooner.")
     ] = 1.0,
     stop_at_end: Annotated[
-        bool, typer.Option("--stop-at-end", help="Exit once what the topic holds now is stored.")
+        bool, typer.Option("--stop-at-end", help="Exit once what the topics hold now is stored.")
     ] = False,
     skip_lost: Annotated[
         bool,
@@ -134,16 +153,21 @@ def kafka(
         ),
     ] = None,
 ) -> None:
-    """Copy a Kafka topic of JSON rows or Debezium events into a table, exactly once."""
+    """Copy Kafka topics of rows or Debezium events, in JSON or Avro, into tables exactly once."""
+    if not (names := split_names(topics)):
+        raise typer.BadParameter("name at least one topic", param_hint="TOPICS")
+    if sink_options.format == "avro" and not schema_registry:
+        raise typer.BadParameter("avro needs --schema-registry", param_hint="--format")
     options = parse_key_values(kafka_option, "--kafka-option")
     if find_spec("confluent_kafka") is None:
         raise SystemExit("Error: reading Kafka needs an extra: pip install 'hudi-flight[kafka]'")
     from hudi_flight_tools.ingest.options import KafkaOptions
 
     kafka_options = KafkaOptions(
-        topic=topic,
+        topics=tuple(names),
         brokers=brokers,
         options=options,
+        schema_registry=schema_registry,
         group=group,
         skip_lost=skip_lost,
         stop_at_end=stop_at_end,
@@ -157,10 +181,10 @@ def _ingest_until_stopped(
     sink_options: "SinkOptions",
     connection_options: ConnectionOptions,
 ) -> None:
-    """Ingest until SIGINT or SIGTERM, or to the topic's end if that was asked for."""
+    """Ingest until SIGINT or SIGTERM, or to the topics' end if that was asked for."""
     from hudi_flight_tools.ingest.connection import IngestLifecycle
     from hudi_flight_tools.ingest.errors import IngestError
-    from hudi_flight_tools.ingest.sources.kafka import ingest_topic, raise_gc_threshold
+    from hudi_flight_tools.ingest.sources.kafka import ingest_topics, raise_gc_threshold
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("hudi_flight_tools.ingest").setLevel(logging.INFO)
@@ -178,6 +202,6 @@ def _ingest_until_stopped(
         connection_options.connect, creates=sink_options.create, maintenance=True, retries=0
     )
     try:
-        ingest_topic(connect, kafka_options, sink_options, lifecycle)
+        ingest_topics(connect, kafka_options, sink_options, lifecycle)
     except IngestError as error:
         exit_with_error(str(error))

@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import typer
 
 from hudi_flight_tools.cli.options import (
+    AllowLossy,
     AsJson,
     ConnectionOptions,
     TableName,
@@ -190,6 +191,7 @@ def _parse_file_options(
     timezone: Annotated[
         str | None, _option("ZONE", "Of times with no offset.", callback=_parse_timezone)
     ] = None,
+    allow_lossy: AllowLossy = False,
 ) -> "FileOptions":
     """Collect the flags that say how to read the files."""
     if delimiter in ("", quote, escape):
@@ -218,6 +220,7 @@ def _parse_file_options(
         timezone=timezone,
         renames=parse_key_values(rename, "--rename"),
         types=_parse_column_types(parse_key_values(column_type, "--column-type")),
+        allow_lossy=allow_lossy,
     )
 
 

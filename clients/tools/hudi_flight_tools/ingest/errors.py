@@ -46,6 +46,14 @@ class ValueMismatchError(Exception):
         """The column looks as if it was meant to have the type, so the user should be told."""
 
 
+class LossyValueError(ValueError):
+    """A column cannot hold a value exactly. The `reason` says so, and what would accept it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"it {reason}")
+        self.reason = reason
+
+
 class RowLocator(Protocol):
     """Tells the user where a row is in the input."""
 
@@ -101,5 +109,8 @@ def convert_or_locate(convert: Callable[[Any], _Result], values: Any, reason: st
         raise
     except _CONVERSION_ERRORS:
         row = bisect_left(range(1, len(values)), True, key=lambda count: bool(try_prefix(count)))
-    cause = _ENGINE_ROW_NUMBER.sub("", str(try_prefix(row + 1)))
+    error = try_prefix(row + 1)
+    if isinstance(error, LossyValueError):
+        reason = error.reason
+    cause = _ENGINE_ROW_NUMBER.sub("", str(error))
     raise ValueMismatchError(row, reason or f"does not fit: {cause}", is_near_miss=True)

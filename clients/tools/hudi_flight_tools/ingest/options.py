@@ -10,7 +10,7 @@ from hudi_flight.protocol.requests import SchemaStrategy, TableType
 
 FileFormat = Literal["csv", "json", "parquet", "arrow"]
 LoadOperation = Literal["append", "upsert", "overwrite", "overwrite_table"]
-MessageFormat = Literal["json", "debezium"]
+MessageFormat = Literal["json", "avro", "debezium"]
 SinkOperation = Literal["append", "upsert"]
 
 SCHEMA_STRATEGY_PROPERTY = "hoodie.schema.evolution.strategy"
@@ -64,16 +64,28 @@ class LoadOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class KafkaOptions:
-    """Which Kafka topic to read, and when to commit and to stop."""
+    """Which Kafka topics to read, and when to commit and to stop."""
 
-    topic: str
+    topics: tuple[str, ...]
+    """Each is a name, or a pattern with `*`, `?` or `[...]`."""
     brokers: str
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Options for librdkafka. Some are secrets, so they are not shown."""
+    schema_registry: str | None = field(default=None, repr=False)
+    """The URL, which may have a password."""
     group: str | None = None
     skip_lost: bool = False
     stop_at_end: bool = False
     commit_seconds: float = 1.0
+
+    @property
+    def has_one_topic(self) -> bool:
+        return len(self.topics) == 1 and not is_pattern(self.topics[0])
+
+
+def is_pattern(topic: str) -> bool:
+    """Tell a pattern from the name of a topic, which cannot have these signs."""
+    return any(sign in topic for sign in "*?[")
 
 
 @dataclass(frozen=True, kw_only=True)

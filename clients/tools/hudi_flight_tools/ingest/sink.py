@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudi_flight_engine.spi import IS_DELETED, group_positions, to_mask
+from hudi_flight_engine.spi import IS_DELETED, find_label, group_positions, to_mask
 from hudi_flight_tools.ingest.connection import ReconnectingClient
 from hudi_flight_tools.ingest.decoding.changes import (
     ChangeRows,
@@ -26,6 +26,7 @@ from hudi_flight_tools.ingest.decoding.changes import (
 from hudi_flight_tools.ingest.decoding.debezium import TRUNCATE_ERROR
 from hudi_flight_tools.ingest.decoding.json_types import drop_untyped, widen_json
 from hudi_flight_tools.ingest.decoding.messages import MessageDecoder, decode_prefix
+from hudi_flight_tools.ingest.decoding.schema_registry import SchemaRegistry
 from hudi_flight_tools.ingest.errors import BadMessageError, IngestError, OffsetsMovedError
 from hudi_flight_tools.ingest.options import SinkOptions
 from hudi_flight_tools.ingest.ordering import (
@@ -121,11 +122,16 @@ class ChangeSink:
     Call `resume` first. Only `decode_early` may run while another thread is in a method.
     """
 
-    def __init__(self, client: ReconnectingClient, options: SinkOptions) -> None:
+    def __init__(
+        self,
+        client: ReconnectingClient,
+        options: SinkOptions,
+        registry: SchemaRegistry | None = None,
+    ) -> None:
         self.num_messages = 0
         self.num_dead_letters = 0
-        self._decoder = MessageDecoder(options)
-        self._table = SinkTable(client, options)
+        self._decoder = MessageDecoder(options, registry)
+        self._table = SinkTable(client, options, self._decoder)
         self._table.refresh()
         self._dead_letters = None
         if options.dead_letters:
@@ -136,9 +142,13 @@ class ChangeSink:
         self._num_done = 0
         """How many messages of the current window are committed."""
         self._warned_columns: set[str] = set()
+        self._num_losses_logged = 0
 
     def resume(self, stream: StreamId, num_partitions: int) -> Mapping[str, int]:
-        """Return the sequences of the table's writers. The next window must start at them."""
+        """Return the sequences of the table's writers. The next window must start at them.
+
+        `num_partitions` counts those of all the streams that this ingest writes to the table.
+        """
         writers = self._table.refresh()
         self._stream, self._stored_offsets = stream, stream.offsets_in(writers)
         self._num_partitions = num_partitions
@@ -171,12 +181,16 @@ class ChangeSink:
                     decoded = DecodedMessages.from_error(str(error))
                     self._commit(bad, decoded, self._table.layout(bad), window)
                     size = len(messages)
-        self._write(None, self._table.layout(messages), window.end_offsets)
+        if self._table.exists:
+            self._write(None, self._table.layout(messages), window.end_offsets)
+        for note in list(self._decoder.policy.notes)[self._num_losses_logged :]:
+            self._num_losses_logged += 1
+            _log.warning("in %s, %s", self._stream.name, note)
 
     def _store_prefix(
         self, messages: pa.RecordBatch, window: MessageWindow, early: DecodedEarly | None
     ) -> None:
-        """Decode and commit some leading messages, at least one, or raise."""
+        """Decode and commit some leading messages, or at least create their table, or raise."""
         writers = self._table.refresh()
         layout = self._table.layout(messages)
         decoded = (
@@ -199,7 +213,11 @@ class ChangeSink:
             decoded = decoded.slice(0, min(decoded.errors) or 1)
 
         if not self._table.exists and not decoded.changes.is_delete.all():
-            layout = self._create_table(decoded.changes, messages, layout)
+            rows = _to_table(decoded.changes)
+            self._table.create(rows, layout)
+            if find_label(rows.schema) is not None:
+                return  # the messages are decoded again, now that their labels have columns
+            layout = self._check_created_table(messages, layout)
         boundaries = find_commit_boundaries(decoded.changes, layout)
         for start, end in pairwise([0, *boundaries, decoded.count]):
             self._commit(messages[start:end], decoded.slice(start, end), layout, window)
@@ -224,10 +242,7 @@ class ChangeSink:
                     name,
                 )
 
-    def _create_table(
-        self, changes: ChangeRows, messages: pa.RecordBatch, layout: TargetLayout
-    ) -> TargetLayout:
-        self._table.create(_to_table(changes), layout)
+    def _check_created_table(self, messages: pa.RecordBatch, layout: TargetLayout) -> TargetLayout:
         created = self._table.layout(messages)
         if (created.key, created.ordering) != (layout.key, layout.ordering):
             raise OffsetsMovedError("another consumer made the table")

@@ -16,10 +16,10 @@ from hudi_flight import (
     TooLargeError,
 )
 from hudi_flight.protocol.requests import Operation, SchemaStrategy
-from hudi_flight_engine.spi import IS_DELETED, column_at, find_label, top_level_columns
+from hudi_flight_engine.spi import IS_DELETED, column_at, to_storable_name, top_level_columns
 from hudi_flight_tools.ingest.connection import ReconnectingClient
 from hudi_flight_tools.ingest.decoding.changes import TargetLayout
-from hudi_flight_tools.ingest.decoding.messages import infer_key_columns
+from hudi_flight_tools.ingest.decoding.messages import MessageDecoder
 from hudi_flight_tools.ingest.errors import BadMessageError, IngestError, OffsetsMovedError
 from hudi_flight_tools.ingest.options import SCHEMA_STRATEGY_PROPERTY, SinkOptions
 
@@ -32,8 +32,10 @@ _KEYS_PER_SCAN = 20_000
 class SinkTable:
     """Describes, creates, reads and writes the target table. It may not exist yet."""
 
-    def __init__(self, client: ReconnectingClient, options: SinkOptions) -> None:
-        self._client, self._options = client, options
+    def __init__(
+        self, client: ReconnectingClient, options: SinkOptions, decoder: MessageDecoder
+    ) -> None:
+        self._client, self._options, self._decoder = client, options, decoder
         self._description: Description | None = None
 
     @property
@@ -65,16 +67,16 @@ class SinkTable:
             partition_by = options.partition_by
             global_keys = options.global_keys or options.format == "debezium"
             if not key and options.format == "debezium":
-                key = infer_key_columns(messages)
+                key = self._decoder.infer_key_columns(messages)
             if not key and options.operation == "upsert":
                 raise IngestError("upserts need a key; name its columns with --key")
         upserts = bool(key) and options.operation != "append"
-        return TargetLayout(schema, key, ordering, upserts, partition_by, global_keys)
+        labels = table.labels if table else {}
+        return TargetLayout(schema, key, ordering, upserts, partition_by, global_keys, labels)
 
     def create(self, rows: pa.Table, layout: TargetLayout) -> None:
         """Create the table with the columns of its first rows, unless another consumer has."""
         options = self._options
-        _check_names(rows.schema)
         schema = pa.schema([field for field in rows.schema if field.name != IS_DELETED])
         for index, field in enumerate(schema):
             if field.name in layout.key and field.type == pa.float64():  # the key 1, written 1.0
@@ -120,8 +122,6 @@ class SinkTable:
     def write(self, rows: pa.Table | None, layout: TargetLayout, moves: OffsetMoves) -> None:
         """Commit rows together with their offsets. With no rows, only the offsets move."""
         operation: Operation = "upsert" if layout.upserts else "append"
-        if rows is not None:
-            _check_names(rows.schema)
         try:
             self._commit(operation, rows, moves)
         except (InvalidRequestError, SchemaMismatchError, TooLargeError) as error:
@@ -162,7 +162,7 @@ def _check_options_match(table: Description, options: SinkOptions) -> None:
     """Refuse flags that contradict an existing table, and a table that cannot take the messages."""
     for name in ("key", "partition_by", "ordering", "type"):
         given, stored = getattr(options, name), getattr(table, name)
-        if given and given != stored:
+        if given and (given if name == "type" else _name_columns(given, table)) != stored:
             shown = stored if isinstance(stored, str) else ",".join(stored) or "none"
             flag = name.replace("_", "-")
             raise IngestError(f'--{flag} differs from that of "{table.table}", which is {shown}')
@@ -178,12 +178,12 @@ def _check_options_match(table: Description, options: SinkOptions) -> None:
         )
 
 
-def _check_names(schema: pa.Schema) -> None:
-    """The server would store such a field under another name, by which no decoder could find it."""
-    if (label := find_label(schema)) is not None:
-        raise BadMessageError(
-            f'the field "{label}" needs a name of letters, digits and "_", with no digit first'
-        )
+def _name_columns(paths: tuple[str, ...], table: Description) -> tuple[str, ...]:
+    """Return the paths of the columns that a flag names, which it may do by their labels."""
+    by_label = {label: path for path, label in table.labels.items()}
+    return tuple(
+        by_label.get(path) or ".".join(map(to_storable_name, path.split("."))) for path in paths
+    )
 
 
 def _finds_rows_by_key(table: Description) -> bool:

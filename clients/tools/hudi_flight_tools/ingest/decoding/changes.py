@@ -25,6 +25,8 @@ class TargetLayout:
     """The rows are upserted, as opposed to appended."""
     partition_by: tuple[str, ...] = ()
     global_keys: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """By its dotted path, the label of each column that was made for a name like `first name`."""
 
 
 @dataclass(frozen=True)

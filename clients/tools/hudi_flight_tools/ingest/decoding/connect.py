@@ -11,6 +11,7 @@ import binascii
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,17 +23,29 @@ from hudi_flight_engine.spi import (
     Indices,
     Mask,
     cast_leaf,
-    cast_times,
     child_arrays,
-    decimals_to_text,
     group_positions,
     nulls,
-    parse_infinities,
+    replace_infinities,
     to_mask,
     type_name,
 )
 from hudi_flight_tools.ingest.decoding.json_parser import trim_json
-from hudi_flight_tools.ingest.errors import BadMessageError, IngestError
+from hudi_flight_tools.ingest.decoding.storable import (
+    MAX_DECIMAL_DIGITS,
+    LossPolicy,
+    can_widen,
+    decimal_type,
+    fit_decimals,
+    fit_times,
+    format_times,
+    parse_iso_times,
+    string_buffers,
+    to_storable,
+    to_text,
+    validity_buffer,
+)
+from hudi_flight_tools.ingest.errors import BadMessageError, IngestError, LossyValueError
 
 ConnectSchema = dict[str, Any]
 
@@ -47,13 +60,12 @@ _STORED_AS = "stored as"
 
 _INSTANT = pa.timestamp("us", "UTC")
 _LOCAL = pa.timestamp("us")
-_VARIABLE_SCALE_TYPE = pa.decimal128(38, 18)
 _DECIMAL_ENCODINGS = ("Decimal", "VariableScaleDecimal")
 _TIME_ENCODINGS: dict[str, pa.DataType] = {
     "Date": pa.date32(),
     **dict.fromkeys(("Time", "MicroTime", "NanoTime"), pa.string()),
     **dict.fromkeys(("Timestamp", "MicroTimestamp", "NanoTimestamp"), _LOCAL),
-    "ZonedTimestamp": _INSTANT,
+    **dict.fromkeys(("ZonedTimestamp", "Instant", "MicroInstant", "NanoInstant"), _INSTANT),
 }
 _PRIMITIVE_TYPES: dict[str, pa.DataType] = {
     **dict.fromkeys(("int8", "int16", "int32"), pa.int32()),
@@ -64,9 +76,7 @@ _PRIMITIVE_TYPES: dict[str, pa.DataType] = {
     "string": pa.string(),
     "bytes": pa.binary(),
 }
-_TICKS_PER_SECOND = {"ms": 10**3, "us": 10**6, "ns": 10**9}
 _DECIMAL_BYTES = 32
-_MAX_DECIMAL_DIGITS = 76
 
 
 # The envelope
@@ -159,11 +169,9 @@ def declared_type(schema: ConnectSchema) -> pa.DataType:
     if name in _TIME_ENCODINGS:
         return _TIME_ENCODINGS[name]
     if name == "VariableScaleDecimal":
-        return _VARIABLE_SCALE_TYPE
+        return decimal_type()
     if name == "Decimal":
-        scale = max(_scale(schema), 0)
-        digits = int(schema["parameters"].get(_PRECISION, 38)) + scale - _scale(schema)
-        return pa.decimal128(min(max(digits, scale), 38), min(scale, 38))
+        return decimal_type(int(schema["parameters"].get(_PRECISION, 0)), _scale(schema))
     if kind == "struct":
         fields = field_schemas(schema).items()
         return pa.struct([(name, declared_type(field)) for name, field in fields])
@@ -174,6 +182,11 @@ def declared_type(schema: ConnectSchema) -> pa.DataType:
     return _PRIMITIVE_TYPES.get(str(kind), pa.null())
 
 
+def decimal_schema(precision: int, scale: int) -> ConnectSchema:
+    """Return the schema of a decimal that is sent as the bytes of its digits."""
+    return {"name": "Decimal", "parameters": {_PRECISION: precision, "scale": scale}}
+
+
 def parse_encoding(encoding: str) -> ConnectSchema:
     """Turn the name that the user gave to `--encoding` into a schema."""
     if encoding in _TIME_ENCODINGS or encoding == "VariableScaleDecimal":
@@ -182,7 +195,7 @@ def parse_encoding(encoding: str) -> ConnectSchema:
         return {"type": encoding}
     decimal = re.fullmatch(r"Decimal\((\d+), *(\d+)\)", encoding)
     if decimal and int(decimal[2]) <= int(decimal[1]) and 1 <= int(decimal[1]) <= 38:
-        return {"name": "Decimal", "parameters": {_PRECISION: decimal[1], "scale": decimal[2]}}
+        return decimal_schema(int(decimal[1]), int(decimal[2]))
     known = [*_TIME_ENCODINGS, "Decimal(PRECISION,SCALE)", "VariableScaleDecimal"]
     known += _PRIMITIVE_TYPES
     raise IngestError(f'there is no encoding "{encoding}"; there are {", ".join(known)}')
@@ -222,16 +235,21 @@ def _scale(schema: ConnectSchema) -> int:
 # Values
 
 
-def decode_values(values: Array, schema: ConnectSchema, stored: pa.DataType) -> Array:
+def decode_values(
+    values: Array, schema: ConnectSchema, stored: pa.DataType, policy: LossPolicy
+) -> Array:
     """Decode a column if its schema names an encoding. `stored` is the table's type for it."""
     name = _encoding_name(schema)
     if name in _TIME_ENCODINGS:
-        return _decode_times(values, name)
+        return _decode_times(values, name, stored, policy)
     if name == "VariableScaleDecimal":
-        to = stored if pa.types.is_decimal(stored) else declared_type(schema)
-        return decode_variable_scale(values, to)
-    if name == "Decimal" and values.type == pa.string():  # Connect can also send it as a number
-        return _decode_decimals(decode_base64(values), schema, stored)
+        keeps_type = pa.types.is_decimal(stored) or stored == pa.string()
+        return decode_variable_scale(
+            values, stored if keeps_type else declared_type(schema), policy
+        )
+    if name == "Decimal" and values.type in (pa.string(), pa.binary()):  # or it came as a number
+        numbers = _bytes_to_decimals(_require_bytes(values), _scale(schema))
+        return _fit_to_column(numbers, declared_type(schema), stored, policy)
     if schema.get("type") == "bytes" and values.type == pa.string():
         return decode_base64(values)
     return values
@@ -249,92 +267,79 @@ def _require_strings(values: Array) -> Array:
     return values
 
 
-def _decode_times(values: Array, name: str) -> Array:
-    if name == "Date":
-        return decode_days(values)
+def _require_bytes(values: Array) -> Array:
+    """JSON has bytes as base64."""
+    return values if values.type == pa.binary() else decode_base64(_require_strings(values))
+
+
+def _decode_times(values: Array, name: str, stored: pa.DataType, policy: LossPolicy) -> Array:
+    to, is_text = _TIME_ENCODINGS[name], stored == pa.string()
     if name == "ZonedTimestamp":
-        return parse_iso_times(values, _INSTANT)
+        text = _require_strings(values)
+        return text if is_text else parse_iso_times(text, to, policy)
     unit: Any = "us" if name.startswith("Micro") else "ns" if name.startswith("Nano") else "ms"
-    if name.endswith("Timestamp"):
-        return cast_times(_require_integers(values).cast(pa.timestamp(unit)), _LOCAL)
-    return _format_times_of_day(_require_integers(values), unit)
+    ticks = _require_integers(values)
+    if to == pa.string():
+        return format_times(ticks, unit)
+    if name == "Date":
+        times = ticks.cast(pa.int32()).cast(to)
+    else:
+        times = ticks.cast(pa.timestamp(unit, "UTC" if to == _INSTANT else None))
+    return to_text(replace_infinities(times)) if is_text else fit_times(times, to, policy)
 
 
-def decode_days(values: Array) -> Array:
+def decode_days(values: Array, policy: LossPolicy) -> Array:
     """Decode days since 1970 as dates."""
-    return cast_times(_require_integers(values).cast(pa.int32()).cast(pa.date32()), pa.date32())
+    return _decode_times(values, "Date", pa.date32(), policy)
 
 
-def _format_times_of_day(ticks: Array, unit: Any) -> Array:
-    """Return text, since Hudi has no type for a time of day. PostgreSQL's ends with 24:00:00."""
-    is_end_of_day = pc.equal(ticks, pa.scalar(86_400 * _TICKS_PER_SECOND[unit]))
-    within: Any = pc.if_else(is_end_of_day, 0, ticks)
-    times = within.cast(pa.int32()).cast(pa.time32(unit)) if unit == "ms" else within
-    times = times.cast(pa.time64("ns" if unit == "ns" else "us"))
-    times.validate(full=True)
-    text = times.cast(pa.string())
-    result: Array = pc.if_else(is_end_of_day, pc.utf8_replace_slice(text, 0, 2, "24"), text)
-    return result
+def _fit_to_column(
+    numbers: Array, declared: pa.DataType, stored: pa.DataType, policy: LossPolicy
+) -> Array:
+    """Cast decimals to the table's type or, if the table could follow it, to the schema's."""
+    if stored == pa.string():
+        return to_text(numbers)
+    if pa.types.is_decimal(stored):
+        if not (pa.types.is_decimal(declared) and can_widen(stored, declared)):
+            return fit_decimals(numbers, stored, policy)
+        with suppress(LossyValueError):
+            return fit_decimals(numbers, stored, LossPolicy())
+    return _cast_decimals(numbers, declared, policy)
 
 
-def parse_iso_times(text: Array, to: pa.DataType) -> Array:
-    """Parse dates or timestamps from ISO 8601, or from the words for infinity."""
-    infinities = parse_infinities(_require_strings(text), to)
-    if infinities.null_count == len(infinities):
-        return cast_times(_parse_finite_iso(text, to), to)
-    finite = pc.if_else(infinities.is_null(), text, pa.scalar(None, pa.string()))
-    result: Array = pc.coalesce(infinities, _parse_finite_iso(finite, to))
-    return cast_times(result, to)
-
-
-def _parse_finite_iso(text: Array, to: pa.DataType) -> Array:
-    """In a column of instants, a time with no offset is taken to be in UTC."""
-    text = pc.replace_substring_regex(text, r"(\.\d{6})0+(\D|$)", r"\1\2")
-    if to != _INSTANT:
-        return text.cast(to)
-    has_offset = pc.match_substring_regex(text, r"[T ].*[Z+-]")
-    if not has_offset.false_count:
-        return text.cast(to)
-    null = pa.scalar(None, pa.string())
-    zoned, local = pc.if_else(has_offset, text, null), pc.if_else(has_offset, null, text)
-    result: Array = pc.coalesce(zoned.cast(to), local.cast(_LOCAL).cast(to))
-    return result
-
-
-def _decode_decimals(unscaled: Array, schema: ConnectSchema, stored: pa.DataType) -> Array:
-    """Decode to the schema's type or, failing that, to the table's.
-
-    A source's decimal may have more digits than any column, and the table may keep others of them.
-    """
+def _cast_decimals(numbers: Array, to: pa.DataType, policy: LossPolicy) -> Array:
+    if to == pa.string():
+        return to_text(numbers)
     try:
-        return _bytes_to_decimals(unscaled, _scale(schema), declared_type(schema))
-    except ValueError:
-        if not pa.types.is_decimal(stored):
-            raise
-    return _bytes_to_decimals(unscaled, _scale(schema), stored)
+        return cast_leaf(to_storable(numbers, to, policy), to)
+    except pa.ArrowInvalid:
+        raise ValueError(f"it cannot be held exactly by {type_name(to)}") from None
 
 
-def decode_variable_scale(values: Array, to: pa.DataType) -> Array:
+def decode_variable_scale(values: Array, to: pa.DataType, policy: LossPolicy) -> Array:
     """Decode Debezium's `{"scale": ..., "value": ...}`, in which each value has its own scale."""
     parts = child_arrays(values) if isinstance(values, pa.StructArray) else {}
     if parts.keys() != {"scale", "value"}:
         raise ValueError('it is not an object of "scale" and "value"')
-    unscaled = decode_base64(_require_strings(parts["value"]))
+    unscaled = _require_bytes(parts["value"])
     scales = _require_integers(parts["scale"])
     if not unscaled.is_valid().equals(scales.is_valid()):
         raise ValueError("a decimal needs both a scale and a value")
     groups = list(group_positions(np.asarray(pc.fill_null(scales, pa.scalar(0)))))
-    decoded = [_bytes_to_decimals(unscaled.take(rows), scale, to) for scale, rows in groups]
+    decoded = [
+        _cast_decimals(_bytes_to_decimals(unscaled.take(rows), scale), to, policy)
+        for scale, rows in groups
+    ]
     order = np.argsort(np.concatenate([np.empty(0, np.int64), *(rows for _, rows in groups)]))
     return pa.concat_arrays([nulls(0, to), *decoded]).take(order)
 
 
-def _bytes_to_decimals(unscaled: Array, scale: int, to: pa.DataType) -> Array:
-    """Turn big-endian two's complement bytes into numbers, or their text. It never rounds."""
+def _bytes_to_decimals(unscaled: Array, scale: int) -> Array:
+    """Turn big-endian two's complement bytes into the widest decimals of this scale."""
     offsets, data = string_buffers(unscaled)
     lengths = np.diff(offsets)
-    if lengths.max(initial=0) > _DECIMAL_BYTES or abs(scale) > _MAX_DECIMAL_DIGITS:
-        raise ValueError(f"a decimal has at most {_MAX_DECIMAL_DIGITS} digits")
+    if lengths.max(initial=0) > _DECIMAL_BYTES or abs(scale) > MAX_DECIMAL_DIGITS:
+        raise ValueError(f"a decimal has at most {MAX_DECIMAL_DIGITS} digits")
     if (to_mask(unscaled.is_valid()) & (lengths == 0)).any():
         raise ValueError("a decimal cannot be empty")
     words = np.zeros((len(unscaled), _DECIMAL_BYTES), np.uint8)
@@ -343,14 +348,11 @@ def _bytes_to_decimals(unscaled: Array, scale: int, to: pa.DataType) -> Array:
     for byte in range(lengths.max(initial=0)):
         rows = np.flatnonzero(lengths > byte)
         words[rows, byte] = data[offsets[rows + 1] - 1 - byte]
-    buffers = [_validity_buffer(unscaled), pa.py_buffer(words.data)]
-    kind = pa.decimal256(_MAX_DECIMAL_DIGITS, scale)
+    buffers = [validity_buffer(unscaled), pa.py_buffer(words.data)]
+    kind = pa.decimal256(MAX_DECIMAL_DIGITS, scale)
     numbers = pa.Array.from_buffers(kind, len(unscaled), buffers)
     numbers.validate(full=True)
-    try:
-        return decimals_to_text(numbers) if to == pa.string() else cast_leaf(numbers, to)
-    except pa.ArrowInvalid:
-        raise ValueError(f"{type_name(to)} cannot hold it exactly") from None
+    return numbers
 
 
 def decode_base64(text: Array) -> Array:
@@ -363,17 +365,5 @@ def decode_base64(text: Array) -> Array:
     decoded = binascii.a2b_base64(np.where(is_pad, np.uint8(ord("A")), characters).tobytes())
     data = np.frombuffer(decoded, np.uint8)[~is_pad.reshape(-1, 4)[:, 1:].ravel()]
     ends = (offsets // 4 * 3 - np.searchsorted(np.flatnonzero(is_pad), offsets)).astype(np.int32)
-    buffers = [_validity_buffer(text), pa.py_buffer(ends.data), pa.py_buffer(data.data)]
+    buffers = [validity_buffer(text), pa.py_buffer(ends.data), pa.py_buffer(data.data)]
     return pa.Array.from_buffers(pa.binary(), len(text), buffers)
-
-
-def string_buffers(values: Array) -> tuple[Any, Any]:
-    """Return the offsets of a string or binary array, from 0, and the bytes that they point to."""
-    buffers: list[Any] = values.buffers()
-    offsets = np.frombuffer(buffers[1], np.int32)[values.offset :][: len(values) + 1]
-    data = np.frombuffer(buffers[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
-    return offsets - offsets[0], data
-
-
-def _validity_buffer(values: Array) -> Any:
-    return values.is_valid().buffers()[1] if values.null_count else None

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.spi import Array, Indices, Mask, child_arrays, reassemble, to_mask
 from hudi_flight_tools.ingest.decoding.changes import ChangeRows, TargetLayout
-from hudi_flight_tools.ingest.decoding.json_parser import get_member, parse_objects
+from hudi_flight_tools.ingest.decoding.json_parser import get_member
 from hudi_flight_tools.ingest.decoding.json_types import FieldSpec
 from hudi_flight_tools.ingest.errors import BadMessageError
 
@@ -27,6 +27,13 @@ TRUNCATE_ERROR = (
 )
 """The error of a truncate event, which has no row. The sink may apply the truncate instead."""
 
+IMAGES = ("before", "after")
+MEMBERS_USED = {
+    **dict.fromkeys((*IMAGES, "op")),
+    "source": dict.fromkeys(("connector", "lsn", "txId")),
+}
+"""The members of an event that `DebeziumEvents` reads."""
+
 _ITEMS_WITH_PLACEHOLDER = (
     *("string", "bytes", "int32", "int64"),
     *("io.debezium.data.Json", "io.debezium.data.Uuid", "io.debezium.time.Date"),
@@ -36,8 +43,9 @@ _SOURCE_ARRAYS_WITH_PLACEHOLDER = (
     *("_TEXT", "_VARCHAR", "_BYTEA", "_INT4", "_INT8"),
     *("_JSON", "_JSONB", "_UUID", "_DATE"),
 )
-_GEOMETRY_PLACEHOLDERS = pa.array(
-    ["AQEAACDmEAAAAAAA/IPXl8EAAAD8g9eXwQ==", "AQEAACDmEAAADCHn/f9/ZkAYQs77/39WQA=="]
+_GEOMETRY_PLACEHOLDERS = (
+    "AQEAACDmEAAAAAAA/IPXl8EAAAD8g9eXwQ==",
+    "AQEAACDmEAAADCHn/f9/ZkAYQs77/39WQA==",
 )
 """The placeholders of a geometry and a geography: two fixed points, as WKB in base64."""
 _MAX_INLINE_BITS = 128
@@ -47,12 +55,9 @@ _MAX_INLINE_BITS = 128
 class DebeziumEvents:
     """A batch of parsed change events. `row_spec` describes the rows that they carry."""
 
-    def __init__(self, texts: Array, row_spec: FieldSpec, layout: TargetLayout) -> None:
-        images = pa.struct(
-            [(name, row_spec.wanted_with_new_fields) for name in ("before", "after")]
-        )
-        self._members = child_arrays(parse_objects(texts, images))
-        self._row_spec, self._layout, self._count = row_spec, layout, len(texts)
+    def __init__(self, events: Array, row_spec: FieldSpec, layout: TargetLayout) -> None:
+        self._members = child_arrays(events)
+        self._row_spec, self._layout, self._count = row_spec, layout, len(events)
         self._operations = self._check_operations()
         self.is_delete = to_mask(pc.equal(self._operations, pa.scalar("d")))
         self.lsns = self._find_lsns()
@@ -77,10 +82,12 @@ class DebeziumEvents:
         if connector.type == pa.string():
             may_leave_out &= ~to_mask(pc.not_equal(connector, pa.scalar("postgresql")))
         known, found = spec.children(), {}
+        before = self._members.get("before")
+        old = spec.members_of(before) if isinstance(before, pa.StructArray) else {}
         for name, column in rows.columns.items() if layout.upserts else ():
             is_candidate = column.null_count and name not in layout.partition_by
             if is_candidate and _lacks_placeholder(known.get(name) or spec.child(name)):
-                lacks_old = to_mask(self._get("before", name).is_null())
+                lacks_old = to_mask(old.get(name, pa.nulls(self._count)).is_null())
                 is_possible = (may_leave_out & lacks_old)[~self.is_delete]
                 found[name] = to_mask(column.is_null()) & is_possible
         return found
@@ -177,15 +184,20 @@ class UnchangedPlaceholder:
             lengths: Array = pc.call_function("binary_length", [values])  # quicker than hashing
             rows = np.flatnonzero(to_mask(pc.is_in(lengths, self._lengths)))
             found[rows] = to_mask(pc.is_in(values.take(rows), self._as_strings))
+        elif values.type == pa.binary():
+            found = to_mask(pc.equal(values, pa.scalar(self._text.encode())))
+        elif isinstance(values, pa.MapArray):
+            found = to_mask(pc.map_lookup(values, pa.scalar(self._text), "first").is_valid())
         elif isinstance(values, pa.StructArray) and self._text in values.type.names:
             found = to_mask(child_arrays(values)[self._text].is_valid())
         elif isinstance(values, pa.StructArray):
             wkb = child_arrays(values).get("wkb")
-            if wkb is not None and wkb.type == pa.string():
-                found = to_mask(pc.is_in(wkb, _GEOMETRY_PLACEHOLDERS))
+            if wkb is not None and wkb.type in (pa.string(), pa.binary()):
+                points = [*_GEOMETRY_PLACEHOLDERS, *map(base64.b64decode, _GEOMETRY_PLACEHOLDERS)]
+                found = to_mask(pc.is_in(wkb.cast(pa.binary()), pa.array(points, pa.binary())))
         elif isinstance(values, pa.ListArray):
             kind = values.type.value_type
-            if kind == pa.string():
+            if kind in (pa.string(), pa.binary()):
                 rows, items = _select_lists(values, 1)
                 found[rows] = self._find(items)
             elif kind in (pa.int64(), pa.float64()):

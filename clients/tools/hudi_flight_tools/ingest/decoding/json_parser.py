@@ -70,6 +70,13 @@ def parse_objects(texts: Array, wanted: pa.DataType) -> Array:
     return _mark_null_entries(rows, wanted, parse_renamed)
 
 
+def parses_alike(found: pa.DataType, wanted: pa.DataType, other: pa.DataType) -> bool:
+    """Tell whether objects that were parsed for one wanted type would be the same for another."""
+    if _has_map(other):
+        return wanted == other
+    return _correct_type(found, wanted) == _correct_type(found, other)
+
+
 def parse_record(text: bytes, *, allow_nan: bool = False) -> dict[str, Any]:
     """Parse one object in Python, where Arrow's reader cannot. Fractions keep their digits."""
     try:

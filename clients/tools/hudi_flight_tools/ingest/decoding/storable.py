@@ -43,13 +43,14 @@ from hudi_flight_engine.spi import (
     type_name,
 )
 from hudi_flight_server.core.export import text as exported
+from hudi_flight_tools.ingest.errors import LossyValueError
 
 ALLOW_LOSSY = "--allow-lossy"
 """The one flag that accepts a value which its column cannot hold exactly."""
 MAX_DECIMAL_DIGITS = 76
 """The precision of Arrow's widest decimal."""
-FAR_FUTURE = r"^\+?[1-9]\d{4,}-\d\d-\d\d"
-FAR_PAST = r"^-\d{4,}-\d\d-\d\d|^\d{4}-\d\d-\d\d.* BC$"
+_FAR_FUTURE = r"^\+?[1-9]\d{4,}-\d\d-\d\d"
+_FAR_PAST = r"^-\d{4,}-\d\d-\d\d|^\d{4}-\d\d-\d\d.* BC$"
 """Dates in ISO 8601, or as PostgreSQL writes them, that lie outside the years 1 to 9999."""
 
 _OPEN_SCALE = 18
@@ -59,10 +60,6 @@ _NULL = pa.scalar(None, pa.string())
 _DECIMAL_TEXT = r"^[-+]?(\d+\.?\d*|\.\d+|NaN|Infinity)$"
 
 
-class LossyValueError(ValueError):
-    """A column cannot hold a value exactly. The message says what would accept it."""
-
-
 @dataclass(frozen=True)
 class Loss:
     """One way in which a value can fail to fit, and what is stored if that is allowed."""
@@ -70,11 +67,19 @@ class Loss:
     problem: str
     outcome: str
 
+    def describe_accepted(self) -> str:
+        return f"{self.problem}, so {ALLOW_LOSSY} {self.outcome}"
+
 
 FINER_THAN_MICROS = Loss(
     "is finer than the microseconds that a table holds", "drops the further digits"
 )
 OUTSIDE_YEARS = Loss("lies outside the years 1 to 9999", "stores it as infinity or -infinity")
+
+
+def rounding_to(kind: pa.DataType) -> Loss:
+    """Return the loss of a number that has too many digits for this type."""
+    return Loss(f"cannot be held exactly by {type_name(kind)}", "rounds it")
 
 
 @dataclass(frozen=True)
@@ -99,28 +104,44 @@ class LossPolicy:
     def accept(self, loss: Loss) -> None:
         """Note that some value suffers this loss, or raise `LossyValueError`."""
         if refusal := self.refusal(loss):
-            raise LossyValueError(f"it {refusal}")
-        note = f'a value of "{self.column}" {loss.problem}, so {ALLOW_LOSSY} {loss.outcome}'
-        self.notes[note] = None
+            raise LossyValueError(refusal)
+        self.notes[f'a value of "{self.column}" {loss.describe_accepted()}'] = None
 
 
 # Types
 
 
-def storable_type(kind: pa.DataType, *, is_key: bool = False) -> pa.DataType:
-    """Replace the types that Hudi lacks, at any depth. The engine adjusts widths and units."""
-    children = [(name, storable_type(child)) for name, child in child_types(kind)]
-    match node_kind(kind):
-        case NodeKind.STRUCT:
-            return pa.struct(children)
-        case NodeKind.LIST:
-            return pa.list_(children[0][1])
-        case NodeKind.MAP:
-            return pa.map_(pa.string(), children[1][1])
-    if _is_stored_as_text(kind, is_key):
-        return pa.string()
+def storable_type(
+    kind: pa.DataType, stored: pa.DataType | None = None, *, is_key: bool = False
+) -> pa.DataType:
+    """Replace the types that Hudi lacks, at any depth. The engine adjusts widths and units.
+
+    Where the table has a `stored` type for one, or for a decimal that it cannot follow, that holds.
+    """
+    stored = pa.null() if stored is None else stored
+    known = dict(child_types(stored))
+    children = [(name, storable_type(one, known.get(name))) for name, one in child_types(kind)]
+    if node_kind(kind) is not NodeKind.LEAF:
+        return _nest_like(kind, children)
     leaf = decoded_type(kind)
-    return decimal_type(leaf.precision, leaf.scale) if pa.types.is_decimal(leaf) else leaf
+    new = decimal_type(leaf.precision, leaf.scale) if pa.types.is_decimal(leaf) else leaf
+    new = pa.string() if _is_stored_as_text(kind, is_key) else new
+    if pa.types.is_decimal(new) and pa.types.is_decimal(stored):
+        return new if can_widen(stored, new) else stored
+    return new if new == leaf or pa.types.is_null(stored) else stored
+
+
+def _nest_like(kind: pa.DataType, children: list[tuple[str, pa.DataType]]) -> pa.DataType:
+    if node_kind(kind) is NodeKind.STRUCT:
+        return pa.struct(children)
+    item = children[-1][1]
+    return pa.list_(item) if node_kind(kind) is NodeKind.LIST else pa.map_(pa.string(), item)
+
+
+def can_widen(stored: Any, sent: Any) -> bool:
+    """Tell whether a decimal column lacks digits of another decimal type, and could gain them."""
+    whole = max(stored.precision - stored.scale, sent.precision - sent.scale)
+    return bool(stored.precision < whole + max(stored.scale, sent.scale) <= MAX_PRECISION)
 
 
 def decimal_type(precision: int | None = None, scale: int | None = None) -> pa.DataType:
@@ -155,6 +176,8 @@ def to_storable(values: Array, to: pa.DataType, policy: LossPolicy) -> Array:
     if shape is not NodeKind.LEAF and shape is node_kind(to):
         return _nested_to_storable(decoded(values), to, policy)
     if is_castable(decoded_type(values.type), to):
+        if pa.types.is_floating(to):
+            return fit_floats(decoded(values), to, policy)
         if is_date_or_timestamp(to):
             return fit_times(decoded(values), to, policy)
         if pa.types.is_decimal(to):
@@ -166,16 +189,13 @@ def _nested_to_storable(values: Array, to: pa.DataType, policy: LossPolicy) -> A
     wanted, sent = dict(child_types(to)), child_arrays(values)
     if len(sent) < len(child_types(values.type)):  # a name is used twice, which the engine refuses
         return values
-    children = [to_storable(one, wanted.get(name, pa.null()), policy) for name, one in sent.items()]
-    kind: pa.DataType
+    parts = {
+        name: to_storable(one, wanted.get(name, pa.null()), policy) for name, one in sent.items()
+    }
     if isinstance(values, pa.MapArray):
-        children[0] = to_text(children[0])
-        kind = pa.map_(pa.string(), children[1].type)
-    elif isinstance(values, pa.StructArray):
-        kind = pa.struct(zip(sent, (child.type for child in children), strict=True))
-    else:
-        kind = pa.list_(children[0].type)
-    return reassemble(values, children, kind)
+        parts["key"] = to_text(parts["key"])
+    kind = _nest_like(values.type, [(name, part.type) for name, part in parts.items()])
+    return reassemble(values, list(parts.values()), kind)
 
 
 def to_text(values: Array) -> Array:
@@ -193,6 +213,8 @@ def to_text(values: Array) -> Array:
         return format_times(values.view(f"int{kind.bit_width}"), kind.unit)
     if pa.types.is_interval(kind):
         return _format_intervals(values)
+    if pa.types.is_decimal(kind) and kind.scale < 0:  # Arrow would print an exponent
+        values = cast_leaf(values, pa.decimal256(MAX_DECIMAL_DIGITS, 0))
     if node_kind(kind) is not NodeKind.LEAF:
         values = _with_text_leaves(values)
     text: Array = exported.to_text(values)
@@ -203,12 +225,9 @@ def _with_text_leaves(values: Array) -> Array:
     """Prepare nested values for JSON, in which timestamps and decimals keep every digit."""
 
     def target(kind: pa.DataType) -> pa.DataType:
-        children = [(name, target(child)) for name, child in child_types(kind)]
         if node_kind(kind) is NodeKind.LEAF:
             return pa.string() if _is_stored_as_text(kind, is_key=False) else pa.null()
-        if node_kind(kind) is NodeKind.MAP:
-            return pa.map_(pa.string(), children[1][1])
-        return pa.list_(children[0][1]) if node_kind(kind) is NodeKind.LIST else pa.struct(children)
+        return _nest_like(kind, [(name, target(child)) for name, child in child_types(kind)])
 
     return to_storable(values, target(values.type), LossPolicy())
 
@@ -284,7 +303,8 @@ def fit_times(values: Array, to: pa.DataType, policy: LossPolicy) -> Array:
         return cast_times(whole.view(values.type), to)
     values = replace_infinities(values)
     first, last = parse_infinities(pa.array(["-infinity", "infinity"]), values.type)
-    is_early, is_late = pc.less(values, first), pc.greater(values, last)
+    is_early: Any = pc.less(values, first)
+    is_late: Any = pc.greater(values, last)
     if is_early.true_count or is_late.true_count:
         policy.accept(OUTSIDE_YEARS)
     words = pc.if_else(is_early, "-infinity", pc.if_else(is_late, "infinity", _NULL))
@@ -295,8 +315,9 @@ def fit_times(values: Array, to: pa.DataType, policy: LossPolicy) -> Array:
 
 def replace_far_dates(text: Array, policy: LossPolicy) -> Array:
     """Replace the text of dates outside the years 1 to 9999 with `infinity` or `-infinity`."""
-    for pattern, word in ((FAR_FUTURE, "infinity"), (FAR_PAST, "-infinity")):
-        if (is_far := pc.match_substring_regex(text, pattern)).true_count:
+    for pattern, word in ((_FAR_FUTURE, "infinity"), (_FAR_PAST, "-infinity")):
+        is_far: Any = pc.match_substring_regex(text, pattern)
+        if is_far.true_count:
             policy.accept(OUTSIDE_YEARS)
             text = pc.if_else(is_far, word, text)
     return text
@@ -324,7 +345,20 @@ def parse_iso_times(text: Array, to: pa.DataType, policy: LossPolicy) -> Array:
     return fit_times(pc.coalesce(*parts, finite.cast(to)), to, policy)
 
 
-# Decimals
+# Numbers
+
+
+def fit_floats(values: Array, to: pa.DataType, policy: LossPolicy) -> Array:
+    """Cast numbers of any type to a float or a double."""
+    try:
+        return cast_leaf(values, to)
+    except pa.ArrowInvalid:
+        nearest = values.cast(pa.string()).cast(pa.float64())
+    rounded = nearest.cast(to, safe=False)
+    if not pc.is_inf(rounded).equals(pc.is_inf(nearest)):
+        raise ValueError(f"it is too large for a {type_name(to)}")
+    policy.accept(rounding_to(to))
+    return rounded
 
 
 def fit_decimals(values: Array, to: Any, policy: LossPolicy) -> Array:
@@ -333,18 +367,16 @@ def fit_decimals(values: Array, to: Any, policy: LossPolicy) -> Array:
         return cast_leaf(values, to)
     except pa.ArrowInvalid:
         pass
-    if pa.types.is_decimal(values.type) and values.type.scale < 0:
-        values = values.cast(pa.decimal256(MAX_DECIMAL_DIGITS, 0))
     if pa.types.is_floating(values.type):
         return parse_decimals(_format_floats(values), to, policy)
-    return parse_decimals(exported.to_text(values), to, policy)
+    return parse_decimals(to_text(values), to, policy)
 
 
 def _format_floats(values: Array) -> Array:
     """Print floats with no exponent. Arrow gives one only to the very large and the very small."""
     text: Array = exported.to_text(values.cast(pa.string()).cast(pa.float64()))
-    has_exponent = pc.match_substring(text, "e").fill_null(False)
-    distinct = text.filter(has_exponent).dictionary_encode()
+    has_exponent: Any = pc.match_substring(text, "e").fill_null(False)
+    distinct: Any = text.filter(has_exponent).dictionary_encode()
     plain = pa.array([f"{Decimal(one):f}" for one in distinct.dictionary.to_pylist()], pa.string())
     result: Array = pc.replace_with_mask(text, has_exponent, plain.take(distinct.indices))
     return result
@@ -352,19 +384,19 @@ def _format_floats(values: Array) -> Array:
 
 def parse_decimals(text: Array, to: Any, policy: LossPolicy) -> Array:
     """Parse plain digits of any length, `NaN` and `Infinity`. A half rounds away from zero."""
-    whole, scale, name = to.precision - to.scale, to.scale, type_name(to)
+    whole, scale = to.precision - to.scale, to.scale
     fits = rf"^-?(0|\d{{{min(whole, 1)},{whole}}})(\.\d{{0,{scale}}})?$"
     if whole and not pc.match_substring_regex(text, fits).false_count:
         return text.cast(to)
     if pc.match_substring_regex(text, _DECIMAL_TEXT).false_count:
         raise ValueError("it is not a decimal number")
-    out_of_range = Loss(f"is out of the range of {name}", "stores a null for it")
+    out_of_range = Loss(f"cannot be held exactly by {type_name(to)}", "stores a null for it")
     is_small = pc.match_substring_regex(text, rf"^[-+]?0*\d{{0,{whole}}}(\.\d*)?$")
     if is_small.false_count:
         policy.accept(out_of_range)
         text = pc.if_else(is_small, text, _NULL)
     if pc.match_substring_regex(text, rf"\.\d{{{scale}}}0*[1-9]").true_count:
-        policy.accept(Loss(f"has more digits than {name} holds", "rounds it"))
+        policy.accept(rounding_to(to))
     text = pc.replace_substring_regex(text, rf"(\.\d{{{scale + 1}}})\d+", r"\1")
     wide = pa.decimal256(to.precision + 2, scale + 1)
     rounded: Any = pc.round(text.cast(wide), scale, "half_towards_infinity")

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from hudi_flight_engine.spi import (
     Array,
     Mask,
+    cast_leaf,
     cast_losslessly,
     cast_times,
     child_arrays,
@@ -27,9 +28,19 @@ from hudi_flight_engine.spi import (
     type_name,
 )
 from hudi_flight_tools.ingest.decoding.ambiguity import ColumnFormats
-from hudi_flight_tools.ingest.decoding.connect import decode_base64, string_buffers
+from hudi_flight_tools.ingest.decoding.connect import decode_base64
 from hudi_flight_tools.ingest.decoding.json_parser import EXACT_NUMBER, parse_objects
 from hudi_flight_tools.ingest.decoding.json_types import FieldSpec, convert_json
+from hudi_flight_tools.ingest.decoding.storable import (
+    FINER_THAN_MICROS,
+    Loss,
+    LossPolicy,
+    fit_times,
+    parse_decimals,
+    replace_far_dates,
+    string_buffers,
+    to_text,
+)
 from hudi_flight_tools.ingest.errors import (
     RowLocator,
     ValueMismatchError,
@@ -90,7 +101,7 @@ class ParseContext:
     locator: RowLocator
     is_stated: bool
     """The table or the user gave the type, so looser spellings are safe."""
-    is_key: bool
+    policy: LossPolicy
     may_round: bool
     """The user gave the type, so a fraction may become the nearest float."""
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
@@ -100,6 +111,12 @@ class ParseContext:
         """Make a note about the first row in which the mask is true, if there is one."""
         if (row := find_first_true(mask)) is not None:
             self.notes[topic] = row, remark
+
+    def accept_where(self, mask: Any, loss: Loss) -> None:
+        """Note the first row that suffers a loss, or refuse it, as the policy says."""
+        if refusal := self.policy.refusal(loss):
+            reject_where(mask, refusal)
+        self.note_first("loss", mask, loss.describe_accepted())
 
 
 def parse_text(text: Array, to: pa.DataType, context: ParseContext) -> Array:
@@ -202,7 +219,7 @@ def _parse_any_notation(text: Array, to: pa.DataType, context: ParseContext) -> 
         return values
     if to == pa.binary():
         return convert_or_locate(decode_base64, text, "is not base64")
-    return convert_or_locate(partial(_parse_nested, to=to), text)
+    return convert_or_locate(partial(_parse_nested, to=to, policy=context.policy), text)
 
 
 def _look_up_booleans(text: Array, context: ParseContext) -> Array:
@@ -211,13 +228,13 @@ def _look_up_booleans(text: Array, context: ParseContext) -> Array:
     return pa.array([True, False] * len(pairs)).take(pc.index_in(pc.ascii_lower(text), words))
 
 
-def _parse_nested(text: Array, to: pa.DataType) -> Array:
+def _parse_nested(text: Array, to: pa.DataType, policy: LossPolicy) -> Array:
     """Parse lists, structs and maps, which are written as JSON."""
     if not len(text):
         return nulls(0, to)
     objects = _concat_text('{"value":', text, "}").cast(pa.large_binary())
     parsed = child_arrays(parse_objects(objects, pa.struct([("value", to)])))["value"]
-    values = convert_json(parsed, FieldSpec("value", to, {}, is_debezium=False))
+    values = convert_json(parsed, FieldSpec("value", to, {}, policy=policy))
     return cast_losslessly(values, to, "value")
 
 
@@ -271,9 +288,21 @@ def _parse_numbers(text: Array, to: pa.DataType, context: ParseContext) -> Array
             return digits.cast(to)
     reason = f"cannot be held exactly by {type_name(to)}"
     exact = _to_exact(digits)
+    if is_stated and pa.types.is_decimal(to):
+        return _fit_stated_decimals(digits, exact, to, context.policy)
     reject_unparsed(digits, exact, reason)
     values: Array = convert_or_locate(lambda some: some.cast(to), exact, reason)
     return values
+
+
+def _fit_stated_decimals(digits: Array, exact: Array, to: pa.DataType, policy: LossPolicy) -> Array:
+    if exact.null_count == digits.null_count:
+        with suppress(pa.ArrowInvalid):
+            return cast_leaf(exact, to)
+    plain = pc.coalesce(to_text(exact), digits)  # which writes out any exponent
+    plain = pc.replace_substring_regex(plain, f"^-?{_NON_FINITE}$", "NaN")
+    reason = f"cannot be held exactly by {type_name(to)}"
+    return convert_or_locate(partial(parse_decimals, to=to, policy=policy), plain, reason)
 
 
 def normalize_numbers(text: Array, mark: str, *, is_stated: bool) -> Array:
@@ -319,7 +348,7 @@ def _check_integers(digits: Array, context: ParseContext) -> None:
         reject_where(pc.and_(is_large, _matches(digits, r"\d[eE]")), reason)
         return
     # Programs write the key 1 as 1.0 once it has been in a column of floats.
-    is_whole = _matches(digits, r"^-?\d+(\.0+)?$" if context.is_key else r"^-?\d+$")
+    is_whole = _matches(digits, r"^-?\d+(\.0+)?$" if context.policy.is_key else r"^-?\d+$")
     if (row := find_first_true(pc.invert(is_whole))) is not None:
         raise ValueMismatchError(row, "is not a whole number")
 
@@ -340,13 +369,15 @@ def _check_floats(digits: Array, values: Array, context: ParseContext) -> Array:
     written, parsed = digits.take(rows), values.take(rows)
     says_infinity = pc.match_substring(written, "n", ignore_case=True)
     is_wrong = to_mask(pc.and_not(pc.is_inf(parsed), says_infinity))
+    if is_wrong.any():
+        reason = f"is too large for a {type_name(values.type)}"
+        raise ValueMismatchError(int(rows[is_wrong.argmax()]), reason, is_near_miss=True)
     pattern = _WHOLE if context.may_round else f"{_WHOLE}|{_AMOUNT}|{_LONGER_THAN_A_DOUBLE}"
     must_be_exact = to_mask(_matches(written, pattern))
     if must_be_exact.any():
         is_exact = _are_exact(written.filter(must_be_exact), parsed.filter(must_be_exact))
         is_wrong[must_be_exact] |= ~is_exact
-    if is_wrong.any():
-        raise _rounding_error(int(rows[is_wrong.argmax()]), digits, values.type, context)
+    _accept_rounding(rows[is_wrong], values, context)
     return values
 
 
@@ -365,8 +396,7 @@ def _check_small_floats(digits: Array, values: Array, lengths: Any, context: Par
     meant = np.asarray(written.cast(pa.float64()))
     last_digit = 10.0 ** (np.floor(np.log10(np.abs(meant).clip(1e-300))) + 1 - counts)
     is_wrong = (counts > 0) & ((parsed == 0) | (np.abs(meant - parsed) > last_digit * 0.5001))
-    if is_wrong.any():
-        raise _rounding_error(int(rows[is_wrong.argmax()]), digits, values.type, context)
+    _accept_rounding(rows[is_wrong], values, context)
 
 
 def _are_exact(digits: Array, values: Array) -> Mask:
@@ -378,24 +408,25 @@ def _are_exact(digits: Array, values: Array) -> Mask:
     return to_mask(pc.equal(written, printed)) | is_same_whole
 
 
-def _rounding_error(
-    row: int, digits: Array, to: pa.DataType, context: ParseContext
-) -> ValueMismatchError:
-    reason = f"has more digits than a {type_name(to)} holds"
-    is_fraction = not _matches(digits[row : row + 1], _WHOLE)[0].as_py()
-    if is_fraction and context.is_stated and not context.may_round:
-        reason += f"; --column-type COLUMN={type_name(to)} allows rounding"
-    return ValueMismatchError(row, reason, is_near_miss=True)
+def _accept_rounding(rows: Any, values: Array, context: ParseContext) -> None:
+    if not len(rows):
+        return
+    loss = Loss(f"has more digits than a {type_name(values.type)} holds", "rounds it")
+    if not context.is_stated:  # another type will hold it
+        raise ValueMismatchError(int(rows[0]), loss.problem, is_near_miss=True)
+    context.accept_where(pa.array(np.arange(len(values)) == rows[0]), loss)
 
 
 # Dates and timestamps, by way of ISO 8601
 
 
 def _parse_times(text: Array, to: pa.DataType, context: ParseContext) -> Array:
+    policy = context.policy
+    if context.is_stated:
+        text = convert_or_locate(partial(replace_far_dates, policy=policy), text)
     infinities = parse_infinities(text, to)
     finite = _parse_finite_times(pc.if_else(infinities.is_valid(), _NULL, text), to, context)
-    reason = "lies outside the years 1 to 9999"
-    finite = convert_or_locate(lambda some: cast_times(some, to), finite, reason)
+    finite = convert_or_locate(partial(fit_times, to=to, policy=policy), finite)
     result: Array = pc.coalesce(infinities, finite)
     return result
 
@@ -407,8 +438,7 @@ def _parse_finite_times(text: Array, to: pa.DataType, context: ParseContext) -> 
     found = pc.extract_regex(lower, _DATE_AND_TIME)
     reject_unparsed(text, found, "is not a date like 2026-03-15 or a time like 2026-03-15 14:25:30")
     parts: dict[str, Any] = child_arrays(found)
-    is_too_fine = _matches(parts["below_micros"], "[1-9]")
-    reject_where(is_too_fine, "is finer than the microseconds that a table holds")
+    context.accept_where(_matches(parts["below_micros"], "[1-9]"), FINER_THAN_MICROS)
     times, dates = _format_iso_times(parts), _format_iso_dates(text, parts, context)
     has_zone = _matches(parts["zone"], ".")
     if to == pa.date32():

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from hudi_flight_engine.spi import (
     cast_losslessly,
     child_types,
     decoded,
+    is_bytes,
     is_text,
     new_column,
     nulls,
@@ -34,6 +36,12 @@ from hudi_flight_tools.ingest.decoding.ambiguity import (
     resolve_decimal_marks,
 )
 from hudi_flight_tools.ingest.decoding.json_types import FieldSpec, common_json_type, convert_json
+from hudi_flight_tools.ingest.decoding.storable import (
+    LossPolicy,
+    storable_type,
+    to_storable,
+    to_text,
+)
 from hudi_flight_tools.ingest.decoding.text_values import (
     ParseContext,
     has_only_untyped_words,
@@ -67,7 +75,8 @@ _FRACTION = re.compile(r"[-+]?[\d.,]*[.,]\d+")
 class ColumnConverter:
     """Converts one column in all the chunks of a load, to a type that holds every value so far.
 
-    `stated` is the type that the table or the user gives it, if any.
+    `stated` is the type that the table or the user gives it, if any. `is_named` means that
+    the user did, with `--column-type`.
     """
 
     def __init__(
@@ -78,7 +87,7 @@ class ColumnConverter:
         *,
         is_key: bool,
         may_widen: bool,
-        may_round: bool,
+        is_named: bool,
     ) -> None:
         self.name = name
         self.stated = stated
@@ -87,8 +96,9 @@ class ColumnConverter:
         )
         self.deferred_error: LoadError | None = None
         """An error that stands unless the rest of the file shows another way to read the value."""
-        self._options, self._is_key, self._may_round = options, is_key, may_round
-        self._typed_values = _TypedValues(name, stated, may_widen=may_widen)
+        self._options, self._is_key, self._is_named = options, is_key, is_named
+        self.policy = LossPolicy(options.allow_lossy, name, is_key)
+        self._typed_values = _TypedValues(stated, self.policy, may_widen=may_widen)
         if stated is None:
             excluded: list[pa.DataType] = [_LOCAL] if options.timezone else []
             if is_key:  # as floats, the keys 1.1 and 1.10 would be one
@@ -156,7 +166,7 @@ class ColumnConverter:
         if values.null_count == len(values) and (not is_columnar or values.type == pa.null()):
             return nulls(len(values), self.type)
         if is_columnar and not (self.stated and is_text(values.type)):
-            return self._typed_values.convert_arrow(values)
+            return self._convert_columnar(column, chunk)
         if is_columnar:
             values = values.cast(pa.string())
         if not pa.types.is_nested(values.type):
@@ -166,6 +176,17 @@ class ColumnConverter:
         if self._has_scalars and not self.stated:
             raise _reject_column(values, "is nested, unlike other values")
         return self._typed_values.convert_nested_json(values)
+
+    def _convert_columnar(self, column: RawColumn, chunk: Chunk) -> Array:
+        sent = column.values
+        are_bytes = storable_type(sent.type) != pa.string() and is_bytes(decoded(sent[:0]).type)
+        if self._is_named and self.stated == pa.string() and not are_bytes:
+            return convert_or_locate(to_text, sent)
+        values = self._typed_values.convert_arrow(sent)
+        if are_bytes and values.type == pa.string():
+            note = f'the key column "{self.name}" has bytes, which are stored as hex digits'
+            chunk.file.notes[f"hex {self.name}"] = note
+        return values
 
     def _convert_scalars(self, column: RawColumn, values: Array, chunk: Chunk) -> Array:
         """Try the candidate types in turn, until one holds all the values."""
@@ -196,10 +217,7 @@ class ColumnConverter:
         if values.type == to != pa.string():
             return values
         if pa.types.is_decimal(values.type) and pa.types.is_decimal(to):
-            exact: Array = convert_or_locate(
-                lambda some: cast_losslessly(some, to, self.name), values
-            )
-            return exact
+            return convert_or_locate(partial(to_storable, to=to, policy=self.policy), values)
         if column.is_quoted and not self.stated:
             return _cast_exported_text(values, to)
         is_number = column.is_number_text or is_numeric(values.type)
@@ -226,9 +244,10 @@ class ColumnConverter:
         if column.is_from_folder:  # a program named it, whatever decimal mark the file has
             formats = formats._replace(decimal=FormatCandidates(["."]))
         is_stated = self.stated is not None
-        context = ParseContext(
-            self._options, formats, chunk, is_stated, self._is_key, self._may_round
-        )
+        # A number is not rounded while a wider type is left to try.
+        may_lose = len(self._candidates) == 1 or pa.types.is_temporal(to)
+        policy = self.policy if may_lose else replace(self.policy, allows=False)
+        context = ParseContext(self._options, formats, chunk, is_stated, policy, self._is_named)
         result = parse_text(text, to, context)
         if chunk.format == "json" and not is_stated and result.null_count > text.null_count:
             raise _reject_column(text, "is among strings that are no dates")
@@ -302,8 +321,8 @@ def _reject_column(values: Array, reason: str) -> ValueMismatchError:
 class _TypedValues:
     """Converts a column's values that come with types: Parquet's, Arrow's and nested JSON's."""
 
-    def __init__(self, name: str, stated: pa.DataType | None, *, may_widen: bool) -> None:
-        self._name = name
+    def __init__(self, stated: pa.DataType | None, policy: LossPolicy, *, may_widen: bool) -> None:
+        self._name, self._policy = policy.column, policy
         self._stated = stated or pa.null()
         self._is_fixed = stated is not None and not (may_widen or pa.types.is_nested(stated))
         self._found: pa.DataType = pa.null()
@@ -326,10 +345,11 @@ class _TypedValues:
     def convert_arrow(self, values: Array) -> Array:
         def convert(some: Array) -> Array:
             some = self._rename_fields(some)
-            kind = (
-                self._stated if self._is_fixed else self._unify(self._to_storable_type(some.type))
-            )
-            return cast_losslessly(some, kind, self._name)
+            kind = self._stated
+            if not self._is_fixed:
+                storable = storable_type(some.type, kind, is_key=self._policy.is_key)
+                kind = self._unify(self._to_storable_type(storable))
+            return cast_losslessly(to_storable(some, kind, self._policy), kind, self._name)
 
         result = convert_or_locate(convert, values)
         if not self._is_fixed:
@@ -341,7 +361,7 @@ class _TypedValues:
         return values if kind == values.type else values.view(kind)
 
     def _convert_json(self, values: Array, kind: pa.DataType) -> Array:
-        return convert_json(values, FieldSpec(self._name, kind, {}, is_debezium=False))
+        return convert_json(values, FieldSpec(self._name, kind, {}, policy=self._policy))
 
     def _to_storable_type(self, kind: pa.DataType) -> pa.DataType:
         return new_column((self._name,), _fill_untyped(kind)).type
@@ -349,7 +369,7 @@ class _TypedValues:
     def _unify(self, kind: pa.DataType) -> pa.DataType:
         schemas: Any = [pa.schema([(self._name, each)]) for each in (self._found, kind)]
         unified = pa.unify_schemas(schemas, promote_options="permissive")
-        return self._to_storable_type(unified.types[0])
+        return self._to_storable_type(storable_type(unified.types[0]))
 
 
 def _fill_untyped(kind: pa.DataType) -> pa.DataType:

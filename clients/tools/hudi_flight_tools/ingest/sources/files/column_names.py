@@ -14,7 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudi_flight_engine.errors import did_you_mean
-from hudi_flight_engine.spi import IS_DELETED, META_COLUMNS, Array, child_types, to_storable_name
+from hudi_flight_engine.spi import (
+    IS_DELETED,
+    META_COLUMNS,
+    VALUE,
+    Array,
+    child_types,
+    to_storable_name,
+    with_child_fields,
+)
 from hudi_flight_tools.ingest.errors import LoadError, quote_value
 from hudi_flight_tools.ingest.sources.files.input_files import Chunk, RawColumn
 
@@ -179,6 +187,9 @@ def rename_struct_fields(kind: pa.DataType, stored: pa.DataType) -> pa.DataType:
         make_list: Any = pa.list_ if pa.types.is_list(kind) else pa.large_list
         renamed: pa.DataType = make_list(kind.value_field.with_type(item))
         return renamed
+    if isinstance(kind, pa.MapType):
+        item = rename_struct_fields(kind.item_type, known.get(VALUE, pa.null()))
+        return with_child_fields(kind, [kind.key_field, kind.item_field.with_type(item)])
     if not isinstance(kind, pa.StructType) or pa.types.is_map(stored):
         return kind
     fields, names = [], LabelMatcher(known)

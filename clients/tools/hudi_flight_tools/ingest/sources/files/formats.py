@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from tempfile import NamedTemporaryFile
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_engine.spi import parse_type
+from hudi_flight_engine.spi import Array, child_arrays, parse_type
 from hudi_flight_server.core.export.writer import PARTITION_TYPES
+from hudi_flight_tools.ingest.decoding.storable import FINER_THAN_MICROS, LossPolicy
 from hudi_flight_tools.ingest.errors import LoadError
 from hudi_flight_tools.ingest.options import FileFormat, FileOptions
 from hudi_flight_tools.ingest.sources.files.csv_reader import read_csv_chunks
@@ -52,7 +55,7 @@ def read_chunks(
         return read_csv_chunks(file, options, known)
     if format == "json":
         return read_json_chunks(file, options, known)
-    return _read_columnar_chunks(file, format, options.block_bytes)
+    return _read_columnar_chunks(file, format, options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +66,16 @@ class _ColumnarChunk(Chunk):
         return f"{self.file.name}, row {self.first_row + row}"
 
 
-def _read_columnar_chunks(file: InputFile, format: FileFormat, block_bytes: int) -> Chunks:
+def _read_columnar_chunks(file: InputFile, format: FileFormat, options: FileOptions) -> Chunks:
     """Read Parquet or Arrow. The first chunk is empty, so that a file with no rows has columns."""
     first_row = 1
     try:
         with ExitStack() as stack:
-            stream = _open_seekable(file, stack, block_bytes)
+            stream = _open_seekable(file, stack, options.block_bytes)
             is_parquet = format == "parquet"
-            for batch in _read_parquet(stream, block_bytes) if is_parquet else _read_arrow(stream):
+            for batch in (
+                _read_parquet(stream, file, options) if is_parquet else _read_arrow(stream)
+            ):
                 batch.validate(full=True)
                 file.partition_types = file.partition_types | _read_partition_types(batch.schema)
                 file.position = file.size * stream.tell() // stream.size()
@@ -98,19 +103,61 @@ def _open_seekable(file: InputFile, stack: ExitStack, block_bytes: int) -> pa.Na
     return stack.enter_context(pa.OSFile(path, "rb"))
 
 
-def _read_parquet(stream: pa.NativeFile, block_bytes: int) -> Iterator[pa.RecordBatch]:
-    reader = pq.ParquetFile(
-        stream,
-        buffer_size=1 << 18,
-        pre_buffer=False,
-        coerce_int96_timestamp_unit="us",  # as nanoseconds, Spark's year 9999 would overflow
-        page_checksum_verification=True,
-    )
-    yield pa.RecordBatch.from_pylist([], reader.schema_arrow)
+def _read_parquet(
+    stream: pa.NativeFile, file: InputFile, options: FileOptions
+) -> Iterator[pa.RecordBatch]:
+    """Read Parquet. Its old INT96 timestamps fit no one unit, so they are read in two."""
+
+    def open_reader(int96_unit: str) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            stream,
+            buffer_size=1 << 18,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+        )
+
+    reader, finer = open_reader("us"), open_reader("ns")
+    schema = reader.schema_arrow
+    int96 = [
+        one.name for one, other in zip(schema, finer.schema_arrow, strict=True) if one != other
+    ]
+    yield pa.RecordBatch.from_pylist([], schema)
     for number in range(reader.num_row_groups):
         group = reader.metadata.row_group(number)
-        rows = group.num_rows * block_bytes // max(group.total_byte_size, 1)
-        yield from reader.iter_batches(min(max(rows, 1), _MAX_BATCH_ROWS), [number])
+        rows = group.num_rows * options.block_bytes // max(group.total_byte_size, 1)
+        rows = min(max(rows, 1), _MAX_BATCH_ROWS)
+        in_nanos = finer.iter_batches(rows, [number], int96) if int96 else None
+        for batch in reader.iter_batches(rows, [number]):
+            yield _keep_nanoseconds(batch, next(in_nanos), file, options) if in_nanos else batch
+
+
+def _keep_nanoseconds(
+    batch: pa.RecordBatch, in_nanos: pa.RecordBatch, file: InputFile, options: FileOptions
+) -> pa.RecordBatch:
+    """Use the nanoseconds of the columns that have any, unless years like 9999 overflow them."""
+    for name, finer in zip(in_nanos.schema.names, in_nanos.columns, strict=True):
+        pairs = list(_pair_ticks(batch[name], finer))
+        if all(np.array_equal(micros * 1000, nanos) for micros, nanos in pairs):  # overflows alike
+            continue
+        if all(np.abs(micros).max(initial=0) < 2**63 // 1000 for micros, _ in pairs):
+            batch = batch.set_column(batch.schema.get_field_index(name), name, finer)
+        elif refusal := LossPolicy(options.allow_lossy).refusal(FINER_THAN_MICROS):
+            raise LoadError(f'{file.name}: a value of "{name}" {refusal}')
+        else:
+            note = f'{file.name}: a value of "{name}" {FINER_THAN_MICROS.describe_accepted()}'
+            file.notes[f"loss {name}"] = note
+    return batch
+
+
+def _pair_ticks(coarse: Array, fine: Array) -> Iterator[tuple[Any, Any]]:
+    """Yield the microseconds and the nanoseconds of the INT96 values at any depth of a column."""
+    if pa.types.is_nested(coarse.type):
+        for pair in zip(child_arrays(coarse).values(), child_arrays(fine).values(), strict=True):
+            yield from _pair_ticks(*pair)
+    elif coarse.type != fine.type:
+        micros, nanos = (one.view(pa.int64()).drop_null().to_numpy() for one in (coarse, fine))
+        yield micros, nanos
 
 
 def _read_arrow(stream: pa.NativeFile) -> Iterator[pa.RecordBatch]:

@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from hudi_flight_engine.spi import IS_DELETED, Array, nulls, to_mask
+from hudi_flight_tools.ingest.decoding.storable import storable_type
 from hudi_flight_tools.ingest.errors import LoadError, find_first_true
 from hudi_flight_tools.ingest.options import FileOptions
 from hudi_flight_tools.ingest.sources.files.column_converter import ColumnConverter, resolve_formats
@@ -75,7 +76,8 @@ class InputReader:
             if column.near_miss and column.type == pa.string()
         ]
         notes = (note for file in self._formats for note in file.notes.values())
-        return [*dict.fromkeys(notes), *near_misses]
+        losses = (note for column in self._columns.values() for note in column.policy.notes)
+        return [*dict.fromkeys(notes), *near_misses, *losses]
 
     @contextmanager
     def open_pass(self, on_progress: OnProgress | None = None) -> Iterator[pa.RecordBatchReader]:
@@ -175,13 +177,13 @@ class InputReader:
     def _build_converter(self, name: str, folder_type: pa.DataType | None) -> ColumnConverter:
         rules, flags = self._rules, self._options.types
         flag = next((label for label in flags if match_label(label, [name])), None)
-        stated = flags[flag] if flag else rules.types.get(name, folder_type)
+        stated = storable_type(flags[flag]) if flag else rules.types.get(name, folder_type)
         if name == IS_DELETED:
             stated = pa.bool_()
         is_key = any(match_label(label, [name]) for label in rules.key)
         may_widen = rules.merges_schema and not (flag or is_key or name in rules.partition_by)
         return ColumnConverter(
-            name, stated, self._options, is_key=is_key, may_widen=may_widen, may_round=bool(flag)
+            name, stated, self._options, is_key=is_key, may_widen=may_widen, is_named=bool(flag)
         )
 
     def _build_batch(self, values: dict[str, Array], num_rows: int) -> pa.RecordBatch:
