@@ -1,6 +1,8 @@
 """Ingest from a real PostgreSQL: the first copy, a backlog, and the lag under a steady load.
 
-python -m benchmarks.postgres [--rows N] [--runs N] [--only copy|backlog|lag]    after `make postgresql`
+python -m benchmarks.postgres [--rows N] [--runs N] [--only copy|backlog|lag]
+
+Run `make postgresql` first.
 """
 
 import argparse
@@ -182,7 +184,7 @@ def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         running_postgres(autovacuum="off", max_wal_size="8GB") as postgres,
-        serve_process(Path(folder, "warehouse")) as (_, url),
+        serve_process(Path(folder, "warehouse"), stderr=subprocess.DEVNULL) as (_, url),
     ):
         for name in [arguments.only] if arguments.only else reports:
             reports[name](

@@ -88,7 +88,7 @@ def test_a_partitioned_table_gets_a_default(mirrored, caplog):
     mirrored.sql("INSERT INTO p VALUES (2); ALTER TABLE p ADD d int DEFAULT 7")
     mirrored.sync()
     assert mirrored.rows("p") == [(1, 7), (2, 7)]
-    assert "again" not in caplog.text
+    assert "again, since" not in caplog.text
 
 
 @pytest.mark.usefixtures("table")

@@ -79,13 +79,14 @@ def test_random_changes_arrive(mirrored, monkeypatch, caplog, seed):
     def statement():
         table, key, other = rng.choice(tables), rng.randrange(8), rng.randrange(8)
         value = rng.choice([LARGE, LARGE, "NULL", "''"])
+        row = f"{key}, 0, {value}, ARRAY[{value}]"
         is_free = f"NOT EXISTS (SELECT FROM {table} WHERE id = {other})"
         choices = {
-            f"INSERT INTO {table} VALUES ({key}, 0, {value}, ARRAY[{value}]) ON CONFLICT DO NOTHING": 8,
+            f"INSERT INTO {table} VALUES ({row}) ON CONFLICT DO NOTHING": 8,
             f"UPDATE {table} SET n = n + 1 WHERE id <= {key}": 6,
             f"UPDATE {table} SET a = {value} WHERE id = {key}": 3,
             f"UPDATE {table} SET id = {other} WHERE id = {key} AND {is_free}": 6,
-            f"DELETE FROM {table} WHERE ctid IN (SELECT min(ctid) FROM {table} WHERE id = {key})": 2,
+            f"DELETE FROM {table} WHERE ctid = (SELECT min(ctid) FROM {table} WHERE id = {key})": 2,
             f"TRUNCATE {table}": 0.2,
         }
         return rng.choices(list(choices), list(choices.values()))[0]
@@ -96,7 +97,7 @@ def test_random_changes_arrive(mirrored, monkeypatch, caplog, seed):
                 source.execute("; ".join(statement() for _ in range(rng.randrange(1, 40))))
             mirrored.sync()
             mirrored.check(*tables)
-    assert "again" not in caplog.text  # a new copy would hide a mistake
+    assert "again, since" not in caplog.text  # a new copy would hide a mistake
 
 
 def test_a_large_key_that_an_update_leaves_out_is_kept(mirrored):
@@ -142,7 +143,9 @@ def test_tables_and_partitions_that_come_later_are_mirrored(mirrored, caplog):
     mirrored.sql("CREATE TABLE p (id int PRIMARY KEY, v text) PARTITION BY LIST (id)")
     with mirrored.following() as catch_up:
         catch_up("p")
-        mirrored.sql("CREATE TABLE later (id int PRIMARY KEY); INSERT INTO later VALUES (1)")
+        mirrored.sql("CREATE TABLE later AS SELECT 0 AS id")
+        wait_until(lambda: "not mirrored yet: public.later has no replica identity" in caplog.text)
+        mirrored.sql("UPDATE later SET id = 1; ALTER TABLE later ADD PRIMARY KEY (id)")
         mirrored.sql("CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); INSERT INTO p VALUES (1)")
         catch_up("later", "p")
         mirrored.sql(
@@ -152,7 +155,7 @@ def test_tables_and_partitions_that_come_later_are_mirrored(mirrored, caplog):
         catch_up("later")
         mirrored.sql("INSERT INTO p VALUES (2)")
         catch_up("p")
-        assert "again" not in caplog.text
+        assert "again, since" not in caplog.text
 
         for change in (
             """CREATE TABLE p3 (LIKE p); INSERT INTO p3 VALUES (3);

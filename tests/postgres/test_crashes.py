@@ -152,13 +152,15 @@ class Crash(BaseException):
 def test_it_goes_on_after_dying_at_each_step_of_a_copy(mirrored, monkeypatch, step):
     """One table is new, one gets its rows replaced, and one is swapped for another."""
     mirrored.sql("""
-        CREATE TABLE replaced (id int PRIMARY KEY, n int); CREATE TABLE swapped (id int PRIMARY KEY);
+        CREATE TABLE replaced (id int PRIMARY KEY, n int);
+        CREATE TABLE swapped (id int PRIMARY KEY);
         INSERT INTO replaced VALUES (0, 0);
     """)
     mirrored.sync()
     mirrored.sql("""
         CREATE TABLE new (n int); ALTER TABLE new REPLICA IDENTITY FULL;
-        ALTER TABLE replaced ALTER n TYPE bigint USING n + 1; ALTER TABLE swapped ALTER id TYPE bigint;
+        ALTER TABLE replaced ALTER n TYPE bigint USING n + 1;
+        ALTER TABLE swapped ALTER id TYPE bigint;
     """)
     original, calls_left = getattr(Mirror, step), 0
 

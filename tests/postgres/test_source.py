@@ -67,7 +67,7 @@ def test_a_table_with_no_identity_is_never_left_published(mirrored, change):
     mirrored.sql(TABLE)
     mirrored.sync()
     mirrored.sql(change)
-    with pytest.raises(IngestError, match="ALTER TABLE public.t REPLICA IDENTITY FULL"):
+    with pytest.raises(IngestError, match=r"ALTER TABLE public\.t REPLICA IDENTITY FULL"):
         mirrored.sync()
     mirrored.sql("UPDATE t SET n = 2")
     assert mirrored.sql("SELECT * FROM pg_publication_tables WHERE tablename = 't'") == []

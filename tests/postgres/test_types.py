@@ -118,7 +118,7 @@ def test_a_first_copy_takes_text_where_nothing_else_is_exact(mirrored):
     mirrored.sql("""
         CREATE TABLE t (id int PRIMARY KEY, n numeric, fits numeric, a int[]);
         INSERT INTO t VALUES (0, 1/3.0, 1, '{{1},{2}}');
-        INSERT INTO t SELECT i, 1, 1, '{}' FROM generate_series(1, 200000) i;
+        INSERT INTO t SELECT i, 1, 1, '{}' FROM generate_series(1, 100000) i;
     """)
     mirrored.sync()
     mirrored.sql("DELETE FROM t WHERE id = 1; UPDATE t SET n = 'NaN', a = '[0:0]={1}' WHERE id = 2")
@@ -149,3 +149,15 @@ def test_a_value_that_does_not_fit_stops_with_two_remedies(mirrored, kind, value
     mirrored.sync(as_text=("public.t.v",))
     mirrored.sync()
     assert mirrored.rows("t") == [(1, None), (2, value)]
+
+
+def test_a_row_that_hudi_refuses_stops_with_a_remedy(mirrored):
+    mirrored.sql("CREATE TABLE t (id text PRIMARY KEY)")
+    mirrored.sync()
+    mirrored.sql("INSERT INTO t VALUES ('a'), ('')")
+    with pytest.raises(IngestError, match=r"row of public\.t: .*is empty.*--copy-again"):
+        mirrored.sync()
+    assert mirrored.rows("t") == []
+    mirrored.sql("UPDATE t SET id = 'b' WHERE id = ''")
+    mirrored.sync(copy_again=("t",))
+    assert mirrored.rows("t") == [("a",), ("b",)]

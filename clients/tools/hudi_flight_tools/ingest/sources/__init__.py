@@ -1,4 +1,5 @@
-"""The places that data comes from: `files`, which load as one commit, and `kafka`, a stream.
+"""The places that data comes from: `files`, `kafka` and `postgres`.
 
-A stream source only fetches messages and tracks offsets. It passes them to `sink.ChangeSink`.
+Files load as one commit. A source of messages only fetches them and tracks offsets, and passes them
+to `sink.ChangeSink`. A database's transactions span tables, so `postgres` makes its own commits.
 """

@@ -238,7 +238,7 @@ class Catalog:
     """The tables that were asked for, by name, and what keeps any of them from being mirrored."""
 
     tables: dict[str, SourceTable]
-    problems: list[str]
+    problems: dict[str, list[str]]
     unsafe: set[int]
     """The tables whose updates and deletes PostgreSQL would refuse if they were published."""
 
@@ -268,19 +268,15 @@ def describe_tables(connection: SourceConnection, oids: Iterable[int], publicati
     rows = sorted(query(_DESCRIBE_TABLES, oids), key=lambda row: (row.schema, row.name))
     used = {column["type"] for row in rows for column in row.columns or ()}
     types = {row.oid: row for row in query(_DESCRIBE_TYPES, used)}
-    catalog = Catalog({}, [], set())
-    for row in rows:
-        table = _to_table(row, types)
+    catalog = Catalog({}, {}, set())
+    tables = [_to_table(row, types) for row in rows]
+    targets = Counter(table.target for table in tables)
+    for row, table in zip(rows, tables, strict=True):
         catalog.tables[table.name] = table
-        if identity_problems := _find_identity_problems(row):
+        if problems := _find_identity_problems(row):
             catalog.unsafe.add(table.oid)
-        catalog.problems.extend(identity_problems + _find_other_problems(row, table))
-    targets = Counter(table.target for table in catalog.tables.values())
-    catalog.problems.extend(
-        f'several tables would be named "{name}"; rename one, or leave it out of --tables'
-        for name, count in targets.items()
-        if count > 1
-    )
+        if problems := problems + _find_other_problems(row, table, targets[table.target]):
+            catalog.problems[table.name] = problems
     return catalog
 
 
@@ -416,7 +412,7 @@ def _find_identity_problems(row: Any) -> list[str]:
     return problems
 
 
-def _find_other_problems(row: Any, table: SourceTable) -> list[str]:
+def _find_other_problems(row: Any, table: SourceTable, num_namesakes: int) -> list[str]:
     name, role, leave_out = row.sql_name, row.role, "leave it out of --tables"
     checks = {
         f"the user does not own {name}; run GRANT {row.owner} TO {role};": row.is_owner,
@@ -424,6 +420,7 @@ def _find_other_problems(row: Any, table: SourceTable) -> list[str]:
         f"the user may not use the schema of {name}; "
         f"run GRANT USAGE ON SCHEMA {row.sql_schema} TO {role};": row.may_use_schema,
         f"a policy hides rows of {name}; run ALTER ROLE {role} BYPASSRLS;": not row.hides_rows,
+        f'{name} and another table would both be "{table.target}"; {leave_out}': num_namesakes == 1,
         f"{name} has no columns; {leave_out}": bool(table.columns),
         f"the key of {name} has a generated column, which the log lacks; {leave_out}": (
             set(table.key).isdisjoint(table.generated)

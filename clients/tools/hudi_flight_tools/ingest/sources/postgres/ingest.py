@@ -61,7 +61,7 @@ def ingest_database(
             except CopyNeededError as error:
                 context.to_copy[error.table] = str(error)
             except (DefinitionChangedError, CopyStoppedError):
-                pass
+                time.sleep(_WAIT_SECONDS)
             except SourceUnavailableError as error:
                 if (delay := next(delays, None)) is None:
                     raise
@@ -115,7 +115,7 @@ def _mirror_once(context: IngestContext, progress: "_ProgressLog", db: Connectio
             closing(LogStream(connection, source.name, slot.confirmed)) as stream,
             ThreadPoolExecutor(1, "commit") as executor,
         ):
-            _log.info("following %d tables from %s", len(mirror.tables), format_lsn(slot.confirmed))
+            _log.info("following the log from %s", format_lsn(slot.confirmed))
             _Follower(context, progress, source, mirror, stream).run(executor)
 
 

@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext, suppress
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -20,7 +22,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hudi_flight import Connection, Description, NotFoundError, Table
+from hudi_flight import (
+    Connection,
+    Description,
+    InvalidRequestError,
+    NotFoundError,
+    SchemaMismatchError,
+    Table,
+)
 from hudi_flight_engine.spi import (
     IS_DELETED,
     dictionary_encode,
@@ -52,6 +61,7 @@ _SCHEMA_ON_READ = "hoodie.schema.on.read.enable"
 _STATE_VERSION = "version"
 """A writer of the state table that counts its commits, so that none builds on an outdated one."""
 _KEYS_PER_READ = 20_000
+_CONCURRENT_WRITES = 4
 
 
 @dataclass
@@ -173,7 +183,8 @@ class Mirror:
         name = f"{self._state_name}-{uuid.uuid4().hex[:12]}"
         staging = self._db.create_table(name, table.labelled_schema, key=table.target_key)
         rows = _Upload(table.schema, batches)
-        rows.send(partial(staging.append, advance={self._writer: (None, position)}))
+        with _explaining_refusal(table):
+            rows.send(partial(staging.append, advance={self._writer: (None, position)}))
         self._sequences[name] = position
         return MirroredTable(table, table, position, name)
 
@@ -217,9 +228,9 @@ class Mirror:
         with nullcontext() if is_one_write else self._db.transaction():
             for table in rewritten:
                 self._rewrite(table, position)
-            for changes in chain.from_iterable(chain(first, pieces)):
-                self._apply(changes, position)
-                count += len(changes.rows.kinds) + changes.is_truncated
+            for piece in chain(first, pieces):
+                self._apply_together(piece, position)
+                count += sum(len(one.rows.kinds) + one.is_truncated for one in piece)
             if redefined:
                 self._write_state(_to_state_rows(map(_as_committed, redefined)))
         for table in redefined:
@@ -269,6 +280,19 @@ class Mirror:
         kept = [name for name in latest.schema.names if name in old]
         with closing(self._table(table.location).scan(columns=kept).to_batches()) as stored:
             self._overwrite(table, map(complete, stored), position)
+
+    def _apply_together(self, piece: list[TableChanges], position: int) -> None:
+        """Write to several tables at a time, since each write mostly waits for the server."""
+
+        def apply(changes: TableChanges) -> None:
+            with _explaining_refusal(changes.table):
+                self._apply(changes, position)
+
+        with ThreadPoolExecutor(_CONCURRENT_WRITES, "write") as executor:
+            # A thread takes part in the transaction by having its context.
+            writes = [executor.submit(copy_context().run, apply, changes) for changes in piece]
+        for write in writes:
+            write.result()
 
     def _apply(self, changes: TableChanges, position: int) -> None:
         table = self.tables[changes.table.name]
@@ -398,6 +422,18 @@ class _Upload:
         except Exception as error:
             self._error = error
             raise
+
+
+@contextmanager
+def _explaining_refusal(table: SourceTable) -> Iterator[None]:
+    """The server's refusal of a row, as for an empty key, names neither the table nor a way on."""
+    try:
+        yield
+    except (InvalidRequestError, SchemaMismatchError) as error:
+        raise IngestError(
+            f"cannot store a row of {table.name}: {error}. Change that row in the source and pass "
+            f"--copy-again '{table.name}', or leave the table out of --tables"
+        ) from None
 
 
 def _takes_one_write(changes: TableChanges) -> bool:

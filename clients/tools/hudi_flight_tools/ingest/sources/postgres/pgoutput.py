@@ -142,9 +142,9 @@ class Messages:
 
     def _read_tuples(self, starts: Indices, num_columns: int) -> Tuples:
         at, values, unchanged = starts + 3, [], []  # past the tuple's kind and its count of values
-        bounds = np.empty(2 * len(starts), np.int64)
+        bounds = np.empty(2 * len(starts), np.int32)  # PostgreSQL sends no message above 1 GB
         evens = np.arange(0, len(bounds), 2)
-        all_evens = pa.array(evens)
+        all_evens: Any = pa.array(evens)
         lengths = self._view(">i4")
         for _ in range(num_columns):
             kinds = self._data[at]
@@ -158,8 +158,8 @@ class Messages:
             # The values and the gaps between them make one array, of which every other is taken.
             bounds[0::2], bounds[1::2] = begins, at
             buffers = [None, pa.py_buffer(bounds.data), self._buffer]
-            spans = pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, buffers)
-            values.append(pc.take(spans, chosen, boundscheck=False).cast(pa.string()))
+            spans: Any = pa.Array.from_buffers(pa.string(), len(bounds) - 1, buffers)
+            values.append(pc.take(spans, chosen, boundscheck=False))
             unchanged.append(kinds == _UNCHANGED)
         return Tuples(values, unchanged, at)
 

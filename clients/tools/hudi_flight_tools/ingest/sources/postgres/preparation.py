@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
+from itertools import chain
 
 import pyarrow as pa
 
@@ -55,14 +56,16 @@ class IngestContext:
     """Why each of these tables must be copied again, though the catalog does not show it."""
     requested: set[str] | None = None
     """The tables of `--copy-again` that are still to be copied, once they are known."""
+    accepted: set[str] | None = None
+    """The tables that passed the last check, once there has been one."""
+    warnings: set[str] = field(default_factory=set)
     stop_position: int | None = None
     has_slot: bool = False
 
 
 def read_tables(context: IngestContext, source: Source, mirror: Mirror) -> Catalog:
     """Describe the source's tables. A column that is text stays so until `--copy-again`."""
-    options = context.options
-    catalog = read_catalog(source.connection, options.tables, source.name)
+    options, catalog = context.options, _read_fit_tables(context, source)
     for name, table in catalog.tables.items():
         known = None if name in (context.requested or ()) else mirror.tables.get(name)
         catalog.tables[name] = _with_text_columns(table, known.latest if known else None, options)
@@ -71,11 +74,12 @@ def read_tables(context: IngestContext, source: Source, mirror: Mirror) -> Catal
 
 def prepare(context: IngestContext, source: Source, db: Connection) -> Mirror:
     """Return the mirror, in which the log can bring every table up to date."""
-    options = context.options
     source.lock()
     catalog = _check_source(context, source)
     if context.requested is None:
-        context.requested = {name for name in catalog.tables if matches(name, options.copy_again)}
+        context.requested = {
+            name for name in catalog.tables if matches(name, context.options.copy_again)
+        }
     mirror = _open_slot(context, source, db, catalog)
     context.lifecycle.has_started = True
 
@@ -107,10 +111,10 @@ def prepare(context: IngestContext, source: Source, db: Connection) -> Mirror:
 def _check_source(context: IngestContext, source: Source) -> Catalog:
     """Refuse, with all the remedies at once, before anything is created."""
     options, problems = context.options, source.find_problems()
-    catalog = read_catalog(source.connection, options.tables, source.name)
+    catalog = _read_fit_tables(context, source)
     if catalog.unsafe and source.read_owner():  # one that lost its key must still take updates
         source.unpublish_others({one.oid for one in catalog.tables.values()} - catalog.unsafe)
-    problems += catalog.problems
+    problems += chain.from_iterable(catalog.problems.values())
     if not context.lifecycle.has_started:
         columns = [f"{t.name}.{one.name}" for t in catalog.tables.values() for one in t.columns]
         for flag, patterns, names in (
@@ -125,6 +129,19 @@ def _check_source(context: IngestContext, source: Source) -> Catalog:
             ]
     if problems:
         raise IngestError("\n  ".join([f'cannot mirror "{source.database}":', *problems]))
+    context.accepted = set(catalog.tables)
+    return catalog
+
+
+def _read_fit_tables(context: IngestContext, source: Source) -> Catalog:
+    """Read the catalog. A new table that is not fit yet must not stop an ingest that runs."""
+    catalog = read_catalog(source.connection, context.options.tables, source.name)
+    if context.accepted is not None:
+        for name in catalog.problems.keys() - context.accepted:
+            del catalog.tables[name]
+            for problem in set(catalog.problems.pop(name)) - context.warnings:
+                context.warnings.add(problem)
+                _log.warning("a new table is not mirrored yet: %s", problem)
     return catalog
 
 
@@ -263,6 +280,7 @@ def _with_text_columns(
 
 
 def _copy_table(context: IngestContext, snapshot: Snapshot, mirror: Mirror, copy: _Copy) -> None:
+    _log.info("copying %s", copy.table.name)
     started = time.monotonic()
     with snapshot.locking(copy.table) as table:
         table = _with_text_columns(table, copy.table, context.options)

@@ -30,6 +30,7 @@ SESSION_SETTINGS = {
     "row_security": "off",  # an error, where a policy would hide rows
     "default_transaction_isolation": "read committed",
     "synchronous_commit": "local",
+    "jit": "off",  # compiling the query of the catalog would take longer than running it
     "statement_timeout": "0",
     "idle_in_transaction_session_timeout": "0",
     # If our machine dies, the server lets go of the slot within a minute.
