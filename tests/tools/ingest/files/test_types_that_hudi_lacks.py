@@ -36,6 +36,12 @@ def parquet(*, is_int96=False, **columns):
         (pa.array([time(14, 25)]), "14:25:00.000000", "14:25:00.000000"),
         (pa.array([ID.bytes], pa.uuid()), str(ID), str(ID)),
         (pa.array([1000], pa.timestamp("ns")), MICRO, "1970-01-01T00:00:00.000001000"),
+        (
+            pa.StructArray.from_arrays([pa.array([ID.bytes], pa.uuid())], ["a b"]),
+            {"a_b": str(ID)},
+            f'{{"a b":"{ID}"}}',
+        ),
+        (pa.array([2**64 - 1], pa.uint64()), Decimal(2**64 - 1), str(2**64 - 1)),
         (BY_NUMBER, [("1", "a")], '{"1":"a"}'),
         (WIDE, Decimal("123456789.5"), f"123456789.5{'0' * 29}"),
         (
@@ -51,6 +57,12 @@ def test_parquet_values_are_taken_as_they_are_or_as_text(read, values, expected,
     for merges in (False, True):
         assert read(parquet(v=values), table={"v": rows["v"].type}, merges=merges) == rows
     assert read(parquet(v=values), types={"v": pa.string()})["v"].to_pylist() == [text]
+
+
+def test_an_unsigned_column_becomes_a_decimal_only_when_it_must(read):
+    small, large = (parquet(v=pa.array([one], pa.uint64())) for one in (1, 2**63))
+    assert read(small)["v"].type == pa.int64()
+    assert read(small, large, small)["v"].to_pylist() == [Decimal(1), Decimal(2**63), Decimal(1)]
 
 
 @pytest.mark.parametrize("merges", [False, True])

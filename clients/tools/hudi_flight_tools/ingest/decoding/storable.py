@@ -333,7 +333,7 @@ def parse_iso_times(text: Array, to: pa.DataType, policy: LossPolicy) -> Array:
     except pa.ArrowInvalid:
         text = replace_far_dates(text, policy)
     infinities = parse_infinities(text, to)
-    finite = pc.if_else(infinities.is_null(), text, _NULL)
+    finite: Array = pc.if_else(infinities.is_null(), text, _NULL)
     if pc.match_substring_regex(finite, r":\d\d\.\d{6}0*[1-9]").true_count:
         policy.accept(FINER_THAN_MICROS)
     finite = pc.replace_substring_regex(finite, r"(\.\d{6})\d+", r"\1")

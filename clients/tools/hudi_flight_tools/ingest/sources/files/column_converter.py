@@ -345,6 +345,8 @@ class _TypedValues:
     def convert_arrow(self, values: Array) -> Array:
         def convert(some: Array) -> Array:
             some = self._rename_fields(some)
+            if some.type == pa.uint64() and (pc.max(some).as_py() or 0) >= 2**63:
+                some = some.cast(pa.decimal128(20, 0))
             kind = self._stated
             if not self._is_fixed:
                 storable = storable_type(some.type, kind, is_key=self._policy.is_key)

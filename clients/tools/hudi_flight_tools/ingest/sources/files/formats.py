@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hudi_flight_engine.errors import HudiError
-from hudi_flight_engine.spi import Array, child_arrays, parse_type
+from hudi_flight_engine.spi import Array, child_arrays, nulls, parse_type
 from hudi_flight_server.core.export.writer import PARTITION_TYPES
 from hudi_flight_tools.ingest.decoding.storable import FINER_THAN_MICROS, LossPolicy
 from hudi_flight_tools.ingest.errors import LoadError
@@ -122,7 +122,7 @@ def _read_parquet(
     int96 = [
         one.name for one, other in zip(schema, finer.schema_arrow, strict=True) if one != other
     ]
-    yield pa.RecordBatch.from_pylist([], schema)
+    yield _empty_batch(schema)
     for number in range(reader.num_row_groups):
         group = reader.metadata.row_group(number)
         rows = group.num_rows * options.block_bytes // max(group.total_byte_size, 1)
@@ -166,12 +166,17 @@ def _read_arrow(stream: pa.NativeFile) -> Iterator[pa.RecordBatch]:
     stream.seek(0)
     if is_file:
         reader = pa.ipc.open_file(stream)
-        yield pa.RecordBatch.from_pylist([], reader.schema)
+        yield _empty_batch(reader.schema)
         yield from map(reader.get_batch, range(reader.num_record_batches))
     else:
         batches = pa.ipc.open_stream(stream)
-        yield pa.RecordBatch.from_pylist([], batches.schema)
+        yield _empty_batch(batches.schema)
         yield from batches
+
+
+def _empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    """Arrow cannot build one from Python's values if a nested field is a UUID."""
+    return pa.RecordBatch.from_arrays([nulls(0, kind) for kind in schema.types], schema=schema)
 
 
 def _read_partition_types(schema: pa.Schema) -> dict[str, pa.DataType]:
