@@ -1,7 +1,5 @@
 """The `ingest` commands, which copy a stream into a table. The package `ingest` does the work."""
 
-import logging
-import signal
 from enum import StrEnum
 from functools import partial
 from importlib.util import find_spec
@@ -17,12 +15,10 @@ from hudi_flight_tools.cli.options import (
     parse_key_values,
     split_names,
 )
-from hudi_flight_tools.cli.terminal import exit_with_error
+from hudi_flight_tools.cli.streaming import CommitInterval, running_ingest
 
 if TYPE_CHECKING:
-    from hudi_flight_tools.ingest.options import KafkaOptions, SinkOptions
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+    from hudi_flight_tools.ingest.options import SinkOptions
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Copy a stream into a table.")
 
@@ -131,9 +127,7 @@ def kafka(
             help="The registry that has the schemas of Avro messages.",
         ),
     ] = None,
-    commit_interval: Annotated[
-        float, typer.Option(min=0.01, metavar="SECONDS", help="A backlog commits sooner.")
-    ] = 1.0,
+    commit_interval: CommitInterval = 1.0,
     stop_at_end: Annotated[
         bool, typer.Option("--stop-at-end", help="Exit once what the topics hold now is stored.")
     ] = False,
@@ -162,6 +156,7 @@ def kafka(
     if find_spec("confluent_kafka") is None:
         raise SystemExit("Error: reading Kafka needs an extra: pip install 'hudi-flight[kafka]'")
     from hudi_flight_tools.ingest.options import KafkaOptions
+    from hudi_flight_tools.ingest.sources.kafka import ingest_topics, raise_gc_threshold
 
     kafka_options = KafkaOptions(
         topics=tuple(names),
@@ -173,35 +168,9 @@ def kafka(
         stop_at_end=stop_at_end,
         commit_seconds=commit_interval,
     )
-    _ingest_until_stopped(kafka_options, sink_options, connection_options)
-
-
-def _ingest_until_stopped(
-    kafka_options: "KafkaOptions",
-    sink_options: "SinkOptions",
-    connection_options: ConnectionOptions,
-) -> None:
-    """Ingest until SIGINT or SIGTERM, or to the topics' end if that was asked for."""
-    from hudi_flight_tools.ingest.connection import IngestLifecycle
-    from hudi_flight_tools.ingest.errors import IngestError
-    from hudi_flight_tools.ingest.sources.kafka import ingest_topics, raise_gc_threshold
-
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("hudi_flight_tools.ingest").setLevel(logging.INFO)
-    raise_gc_threshold()
-    lifecycle = IngestLifecycle()
-
-    def stop(*_: object) -> None:
-        lifecycle.stop()
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
-
-    for number in _STOP_SIGNALS:
-        signal.signal(number, stop)
     connect = partial(
         connection_options.connect, creates=sink_options.create, maintenance=True, retries=0
     )
-    try:
+    raise_gc_threshold()
+    with running_ingest() as lifecycle:
         ingest_topics(connect, kafka_options, sink_options, lifecycle)
-    except IngestError as error:
-        exit_with_error(str(error))
