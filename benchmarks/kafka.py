@@ -5,10 +5,12 @@ python -m benchmarks.kafka [--messages N] [--runs N]    after `make test-kafka`
 
 import argparse
 import gc
+import json
 import re
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,13 +20,17 @@ from confluent_kafka import Consumer, TopicPartition
 import hudi_flight
 from benchmarks.timing import Timing, print_table
 from benchmarks.trips import check_same, make_trips
+from hudi_flight_engine.arrow.binary import join_binary
+from hudi_flight_engine.format.avro_blocks import encode_values
 from hudi_flight_tools.ingest.sources.kafka import raise_gc_threshold
 from tests.support.broker import running_broker
 from tests.support.events import dumps, field, wrapped
+from tests.support.registry import record, running_registry, to_avro
 from tests.support.server import COMMAND, serve_process
 
 PARTITIONS = 4
 _CONNECT_TYPES = {pa.string(): "string", pa.float64(): "double", pa.int32(): "int32"}
+_AVRO_TYPES = {pa.string(): "string", pa.float64(): "double", pa.int32(): "int"}
 _SOURCE = '{"connector":"postgresql","db":"shop","table":"trips","snapshot":"false","lsn":24023128}'
 
 
@@ -52,13 +58,36 @@ def as_wrapped_events(rows):
     return concatenated(before, as_events(rows), after)
 
 
-def produce(broker, rows, encode):
+def describe_in_avro(rows):
+    """Every field is optional, as most of a database's are."""
+    return record(**{one.name: ["null", _AVRO_TYPES.get(one.type, "long")] for one in rows.schema})
+
+
+def avro_fields(rows):
+    return [part for column in rows.columns for part in (b"\x02", encode_values(column))]
+
+
+def as_avro(registry, rows):
+    return join_binary([registry.frame(describe_in_avro(rows), b""), *avro_fields(rows)])
+
+
+def as_avro_events(registry, rows):
+    source = json.loads(_SOURCE)
+    kinds = {name: "long" if name == "lsn" else "string" for name in source}
+    tail = record("Tail", source=record("Source", **kinds), op="string", ts_ms="long")
+    schema = record("Envelope", before=["null", describe_in_avro(rows)], after=["null", "Row"])
+    schema["fields"] += tail["fields"]
+    ending = to_avro(tail, {"source": source, "op": "c", "ts_ms": 1773584730123})
+    return join_binary([registry.frame(schema, b"\x00\x02"), *avro_fields(rows), ending])
+
+
+def produce(broker, rows, encode, encode_key):
     topic = broker.create_topic(PARTITIONS)
     producer = broker.producer(
         **{"linger.ms": 100, "compression.type": "lz4", "queue.buffering.max.messages": 0}
     )
     for batch in rows.to_batches(100_000):
-        keys, values = as_json(batch.select(["id"])), encode(batch)
+        keys, values = encode_key(batch.select(["id"])), encode(batch)
         for key, value in zip(keys.to_pylist(), values.to_pylist(), strict=True):
             producer.produce(topic, value, key)
         producer.flush()
@@ -98,14 +127,18 @@ def ingest(broker, topic, url, options, rows):
     return float(re.search(r"done in ([\d.]+) s", output)[1])
 
 
-def measure(broker, url, rows, runs):
-    debezium = ["--format", "debezium"]
-    for encode, cases in (
-        (as_json, {"JSON, append": [], "JSON, upsert": ["--key", "id"]}),
-        (as_events, {"Debezium": debezium}),
-        (as_wrapped_events, {"Debezium with schemas": debezium}),
+def measure(broker, registry, url, rows, runs):
+    debezium, avro = ["--format", "debezium"], ["--schema-registry", registry.url]
+    avro_row, avro_event = partial(as_avro, registry), partial(as_avro_events, registry)
+    for encode, encode_key, cases in (
+        (as_json, as_json, {"JSON, append": [], "JSON, upsert": ["--key", "id"]}),
+        (as_events, as_json, {"Debezium": debezium}),
+        (as_wrapped_events, as_json, {"Debezium with schemas": debezium}),
+        (avro_row, avro_row, {"Avro, append": avro}),
+        (avro_event, avro_row, {"Debezium in Avro": debezium + avro}),
     ):
-        topic, size = produce(broker, rows, encode), len(encode(rows.slice(0, 1))[0].as_py())
+        topic = produce(broker, rows, encode, encode_key)
+        size = len(encode(rows.slice(0, 1))[0].as_py())
         polling = polling_seconds(broker, topic, len(rows), runs)
         for case, options in cases.items():
             taken = Timing([ingest(broker, topic, url, options, rows) for _ in range(runs)]).median
@@ -123,6 +156,7 @@ def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         running_broker(folder) as broker,
+        running_registry() as registry,
         serve_process(Path(folder, "warehouse")) as (_, url),
     ):
         header = [
@@ -132,7 +166,7 @@ def main():
             "Polled (ratio)",
             "Polled, tuned (ratio)",
         ]
-        print_table(header, list(measure(broker, url, rows, arguments.runs)))
+        print_table(header, list(measure(broker, registry, url, rows, arguments.runs)))
 
 
 if __name__ == "__main__":
