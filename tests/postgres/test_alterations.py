@@ -24,6 +24,7 @@ BY_COPY = [
     "ALTER TABLE t RENAME v TO w",
     "ALTER TABLE t ADD x int; UPDATE t SET x = 1; ALTER TABLE t RENAME x TO y",
     "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
+    "ALTER TYPE pair ADD ATTRIBUTE c int",
     "CREATE TABLE u (LIKE t INCLUDING ALL); DROP TABLE t; ALTER TABLE u RENAME TO t",
 ]
 
@@ -32,8 +33,10 @@ BY_COPY = [
 def table(mirrored):
     mirrored.sql("""
         CREATE TYPE mood AS ENUM ('sad');
-        CREATE TABLE t (id int PRIMARY KEY, n int, v varchar(9), price numeric(5,2), m mood);
-        INSERT INTO t SELECT i, i, 'v', 1.5, 'sad' FROM generate_series(1, 5) i;
+        CREATE TYPE pair AS (a int, b int);
+        CREATE TABLE t (id int PRIMARY KEY, n int, v varchar(9), price numeric(5,2), m mood,
+            p pair);
+        INSERT INTO t SELECT i, i, 'v', 1.5, 'sad', '(1,2)' FROM generate_series(1, 5) i;
     """)
     mirrored.sync()
 

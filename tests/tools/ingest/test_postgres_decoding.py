@@ -34,7 +34,7 @@ TABLE = SourceTable(
     target="public.t",
     is_partitioned=False,
     columns=tuple(
-        Column(n, name, name, ColumnType(), False, "", None, {}) for n, name in enumerate(NAMES)
+        Column(n, name, name, ColumnType(), False, "", None, []) for n, name in enumerate(NAMES)
     ),
     key=("id",),
     last_column=3,
@@ -163,6 +163,7 @@ def test_patterns_default_to_the_public_schema():
         "postgresql://me:hun@ter2@127.0.0.1/db",
         "postgresql://me:hun/ter2@127.0.0.1/db",
         "postgresql://me:hun%ter2@127.0.0.1/db",
+        "postgresql://me:hunter2/?application_name=x@127.0.0.1/db",
         "postgresq://me:hunter2@127.0.0.1/db",
         "host=127.0.0.1 password=hun ter2",
     ],

@@ -108,7 +108,13 @@ WITH RECURSIVE used AS (
 SELECT t.oid::bigint AS oid, typtypmod AS modifier, typbasetype::bigint AS base,
     CASE WHEN typnamespace = 'pg_catalog'::regnamespace THEN typname ELSE '' END AS name,
     CASE WHEN typoutput = 'array_out'::regproc AND typdelim = ',' THEN typelem::bigint END AS item,
-    (SELECT json_object_agg(e.oid, enumlabel) FROM pg_enum e WHERE enumtypid = t.oid) AS labels
+    ARRAY(
+        SELECT replace(typoutput::text, 'varcharout', 'textout')
+        UNION ALL SELECT e.oid || '=' || enumlabel FROM pg_enum e WHERE enumtypid = t.oid
+        UNION ALL SELECT array_agg(attnum ORDER BY attnum)::text FROM pg_attribute
+            WHERE attrelid = typrelid AND NOT attisdropped HAVING typrelid <> 0
+        ORDER BY 1
+    ) AS spelling
 FROM used JOIN pg_type t USING (oid)
 """
 
@@ -137,8 +143,8 @@ class Column:
     """Changes whenever the column is altered."""
     missing_value: str | None
     """What the rows that are older than the column have in it."""
-    labels: Mapping[str, str]
-    """The values of its enum, by their OIDs."""
+    spelling: list[str]
+    """What decides the text of its values: a function, and an enum's labels or a row's fields."""
 
 
 @dataclass(frozen=True)
@@ -301,11 +307,9 @@ def why_copy_again(old: SourceTable, new: SourceTable) -> str | None:
             [one.number for one in added] != list(range(old.last_column + 1, new.last_column + 1))
             or any(a.name == b.name or a.target == b.target for a in old.columns for b in added)
         ),
-        "a value of an enum was renamed": any(
-            not was.labels.items() <= now.labels.items() for was, now in kept if now.labels
-        ),
-        "a column has another type": any(
+        "the type of a column has changed": any(
             (was.type.name, was.type.is_array) != (now.type.name, now.type.is_array)
+            or not set(was.spelling) <= set(now.spelling)
             for was, now in kept
         ),
         "a partition was dropped or detached": not old_parts.items() <= new_parts.items(),
@@ -333,7 +337,7 @@ def _to_table(row: Any, types: Mapping[int, Any]) -> SourceTable:
     targets = name_columns(pa.schema([(label, pa.string()) for label in labels])).names
     columns = []
     for one, target in zip(logged, targets, strict=True):
-        kind, enum_labels = _resolve_type(one, types)
+        kind, spelling = _resolve_type(one, types)
         columns.append(
             Column(
                 number=one["number"],
@@ -343,7 +347,7 @@ def _to_table(row: Any, types: Mapping[int, Any]) -> SourceTable:
                 is_text=False,
                 version=one["version"],
                 missing_value=(row.missing_values or {}).get(one["name"]),
-                labels=enum_labels,
+                spelling=spelling,
             )
         )
     partitions = (
@@ -365,17 +369,17 @@ def _to_table(row: Any, types: Mapping[int, Any]) -> SourceTable:
     )
 
 
-def _resolve_type(column: Any, types: Mapping[int, Any]) -> tuple[ColumnType, dict[str, str]]:
-    """Look through domains and arrays to a column's own type. Also return any enum's labels."""
+def _resolve_type(column: Any, types: Mapping[int, Any]) -> tuple[ColumnType, list[str]]:
+    """Look through domains and arrays to a column's own type. Also return its spelling."""
     kind, modifier, depth = types.get(column["type"]), column["modifier"], 0
     while kind and (kind.base or kind.item):
         depth += not kind.base
         modifier = max(modifier, kind.modifier)
         kind = types.get(kind.base or kind.item)
-    labels = (kind and kind.labels) or {}
+    spelling = kind.spelling if kind else []
     if not kind or depth > 1 or column["dimensions"] > 1:
-        return ColumnType(), labels
-    return choose_type(kind.name, modifier, is_array=depth == 1), labels
+        return ColumnType(), spelling
+    return choose_type(kind.name, modifier, is_array=depth == 1), spelling
 
 
 def _choose_labels(columns: list[tuple[int, str]]) -> list[str]:

@@ -97,9 +97,12 @@ def parse_uri(uri: str) -> dict[str, Any]:
     if _MISPLACED_AT_SIGN.match(uri):  # libpq would take a part of the password for the host
         raise refusal
     try:
-        return _CONNECTION_DEFAULTS | conninfo_to_dict(uri) | {"client_encoding": "UTF8"}
+        parameters = conninfo_to_dict(uri)
     except (psycopg.Error, UnicodeError):
         raise refusal from None
+    if not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):  # or for the port
+        raise refusal
+    return _CONNECTION_DEFAULTS | parameters | {"client_encoding": "UTF8"}
 
 
 @contextmanager
