@@ -137,3 +137,10 @@ def test_a_partition_clause_takes_labels(sql, name):
         sql.update(f"""INSERT INTO {name} PARTITION ("St. Name" = '{street}') VALUES (1)""")
     sql.update(f"""ALTER TABLE {name} DROP PARTITION ("St. Name" = 'a')""")
     assert sql.rows(f"FROM {name}") == [(1, "b")]
+
+
+def test_a_description_has_the_label_of_each_column_and_field(db, name):
+    site = pa.list_(pa.struct({"zip code": pa.string(), "city": pa.string()}))
+    table = db.create_table(name, pa.schema({"id": pa.int64(), "Home Site": site}))
+    labels = {"home_site": "Home Site", "home_site.element.zip_code": "zip code"}
+    assert table.describe().labels == labels
