@@ -131,8 +131,9 @@ def _write_manifest(
 
 
 def _build_entry(file: ContentFile, partition_columns: Sequence[SchemaNode]) -> Json:
-    def pairs(by_id: Mapping[int, object]) -> list[Json]:
-        return [{"key": id, "value": value} for id, value in by_id.items()]
+    def pairs(by_id: Mapping[int, object]) -> tuple[str, list[Json]]:
+        """Name the union's branch, or fastavro would check every pair to find it."""
+        return "array", [{"key": id, "value": value} for id, value in by_id.items()]
 
     values = (one.decode() if isinstance(one, bytes) else one for one in file.partition)
     described = {

@@ -33,7 +33,7 @@ from hudi_flight_engine.iceberg.content_files import (
 )
 from hudi_flight_engine.iceberg.derived_files import DerivedFolder, digest, iceberg_uri
 from hudi_flight_engine.iceberg.schema import IcebergSchema, NameMapping
-from hudi_flight_engine.read.column_cache import read_live_block_rows
+from hudi_flight_engine.read.column_cache import join_pieces, read_live_block_rows
 from hudi_flight_engine.read.decoder import LogFileBlock, fetch_parquet_footer
 from hudi_flight_engine.read.file_group_reader import check_mergeable, merges_by_column, open_slice
 from hudi_flight_engine.read.merge_mask import build_mask
@@ -41,7 +41,7 @@ from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.schema.columns import dotted
 from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice
 
-_RUN_BYTES, _RUN_BLOCKS = 256 << 10, 32
+_RUN_BYTES, _RUN_BLOCKS = 256 << 10, 16
 """A run of log blocks ends at either size. Until then, each new block has it written again."""
 
 _Run = list[tuple[LogFileBlock, Mask]]
@@ -134,11 +134,15 @@ class SliceConverter:
 
     def _read_run(self, run: _Run) -> Iterator[pa.Table]:
         columns = self._schema.arrow.names
-        for block, live in run:
-            if block.size < _RUN_BYTES:  # the next commit may need it again, so it is cached
-                yield from read_live_block_rows(self._reader, block, np.ones_like(live), columns)
-            else:
-                yield self._reader.read_block_rows(block, columns)
+        # Small blocks are cached, since the next commit may need them again. A large one is last.
+        small = [
+            read_live_block_rows(self._reader, block, np.ones_like(live), columns)
+            for block, live in run
+            if block.size < _RUN_BYTES and len(live)
+        ]
+        yield from join_pieces(small)
+        if (last := run[-1][0]).size >= _RUN_BYTES:
+            yield self._reader.read_block_rows(last, columns)
 
     def _read_merged_rows(self, file_slice: FileSlice) -> Iterator[pa.Table]:
         columns = self._schema.arrow.names
