@@ -6,12 +6,14 @@ dropped from it, so a commit costs the same however much history is kept; a read
 back begins at a file manifest, or else lists the folders.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 from hudi_flight_engine.config.table_config import CREATED_HERE, TableConfig
+from hudi_flight_engine.errors import CorruptError, UnsupportedError
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.forking import init_per_process
 from hudi_flight_engine.runtime.threads import concurrent_map, concurrent_pair
@@ -50,6 +52,8 @@ FileLister = Callable[[TableConfig, ActiveTimeline], FileListing | None]
 SCHEMA_FOLDER = ".hoodie/.schema"
 
 _ATTEMPTS = 5
+
+_log = logging.getLogger(__name__)
 
 
 class SchemaFolder:
@@ -294,7 +298,11 @@ class StateLoader:
     def _list_archived_files(self, config: TableConfig, history: TableHistory) -> FileListing:
         if _has_no_archive(history):
             return {}
-        listed = self._list_files(config, history.timeline)
+        try:
+            listed = self._list_files(config, history.timeline)
+        except (CorruptError, UnsupportedError) as error:
+            _log.warning("the folders of %s are listed, since %s", config.name, error)
+            listed = None
         if listed is None:
             listed = list_without_orphans(
                 self._storage, history, partial(list_folders, self._storage)

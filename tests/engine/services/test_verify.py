@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from hudi_flight_engine import Table
+from hudi_flight_engine.errors import CorruptError
 from hudi_flight_engine.metadata.files_partition import listing_changes
 from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.services.verify import checks
@@ -141,6 +142,24 @@ def test_a_metadata_table_that_lost_a_commit_is_found(tmp_path, pattern):
     table = make(tmp_path, properties=WITH_METADATA)
     max((tmp_path / ".hoodie" / "metadata").glob(pattern)).unlink()
     assert table.verify().totals == {"metadata_table": 1}
+
+
+def test_rows_that_cannot_be_merged_here_are_a_finding(tmp_path):
+    table = make(tmp_path)
+    with (tmp_path / ".hoodie" / "hoodie.properties").open("a") as properties:
+        properties.write("hoodie.table.partial.update.mode=GUESS\n")
+    report = table.verify()
+    assert (report.ok, report.totals, report.num_rows) == (False, {"unsupported": 1}, 1)
+    assert "GUESS" in report.findings[0].message
+
+
+def test_a_table_with_no_rows_and_a_damaged_schema_is_not_ok(tmp_path):
+    table = Table.create(tmp_path, trips().schema, table_version=6)
+    (commit,) = tmp_path.glob(".hoodie/*.deltacommit")
+    commit.write_text(commit.read_text().replace("fields", "fjelds"))
+    with pytest.raises(CorruptError):
+        Table.open(tmp_path).scan()
+    assert table.verify().totals == {"unreadable": 1}
 
 
 def test_a_metadata_table_that_lists_other_files_is_found(tmp_path):

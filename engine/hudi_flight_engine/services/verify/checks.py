@@ -28,7 +28,7 @@ from hudi_flight_engine.metadata.metadata_table import MetadataTable
 from hudi_flight_engine.metadata.partitions import FILES
 from hudi_flight_engine.metadata.view import MetadataFolder, open_view
 from hudi_flight_engine.read.decoder import MissingFileError
-from hudi_flight_engine.read.file_group_reader import open_slice, read_slice
+from hudi_flight_engine.read.file_group_reader import check_mergeable, open_slice, read_slice
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.memory import MemoryBudget
@@ -93,7 +93,7 @@ def _run_checks(listing: _TableListing, runtime: Runtime, report: ReportBuilder)
     reported = {finding.path for finding in lost}
     slices = listing.snapshot.all_slices()
     intact = [one for one in slices if reported.isdisjoint(file.path for file in one.files)]
-    if intact:  # a table with no rows may have no schema either
+    if intact or not lost:  # even with no rows, a read needs the schema
         _RowCheck(listing.snapshot, runtime, report).run(intact)
     # Indexes can be compared only with files that are whole.
     if report.result().totals.keys() <= {"duplicate_key", "stray_file", "future_commit"}:
@@ -228,7 +228,7 @@ def _is_needed(listing: _TableListing, file: AnyFile) -> bool:
 
 
 def _is_right_size(listing: _TableListing, file: AnyFile, size: int) -> bool:
-    may_grow = isinstance(file.name, LogName) and listing.before.config.version == 6
+    may_grow = isinstance(file.name, LogName) and listing.before.config.version <= 6
     return not file.size or size == file.size or (may_grow and size > file.size)
 
 
@@ -368,6 +368,8 @@ class _RowCheck:
     def _read(self, one: FileSlice) -> _SliceResult:
         num_rows, hashes = 0, [_NO_HASHES]
         try:
+            if one.logs:  # as a scan does, whether or not any of their blocks count
+                check_mergeable(self._reader)
             for rows in read_slice(self._reader, one):
                 num_rows += rows.num_rows
                 if self._config.key:
@@ -376,7 +378,9 @@ class _RowCheck:
         except MissingFileError as error:
             return _SliceResult(one, warning=f"{error.path} was removed before it could be read")
         except UnsupportedError as error:
-            return _SliceResult(one, warning=f"rows were not read: {error}")
+            return _SliceResult(
+                one, damage=(Finding("unsupported", str(error), one.files[0].path),)
+            )
         except _DAMAGE_ERRORS as error:
             damage = tuple(self._damaged_files(one)) or (_unreadable_finding(one, error),)
             return _SliceResult(one, damage=damage)

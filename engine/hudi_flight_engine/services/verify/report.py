@@ -11,6 +11,7 @@ FindingKind = Literal[
     "missing_file",
     "wrong_size",
     "unreadable",
+    "unsupported",
     "stray_file",
     "missing_partition_marker",
     "metadata_table",
