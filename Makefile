@@ -11,6 +11,11 @@ SPARK_VERSION := 3.5.8
 HUDI_BUNDLE := hudi-spark3.5-bundle_2.12
 HUDI_JARS := $(foreach release,1.2.0 1.0.2 0.15.0,$(SPARK)/jars/$(HUDI_BUNDLE)-$(release).jar)
 
+OLD_SPARK := .venv-old-spark
+OLD_SPARK_VERSIONS := 3.1.2 3.3.4
+OLD_JARS := org.apache.spark:spark-avro_2.12:3.1.2 org.apache.hudi:hudi-spark3-bundle_2.12:0.10.0 \
+	$(addprefix org.apache.hudi:hudi-spark3.3-bundle_2.12:,0.12.2 0.14.0)
+
 PYSPARK := .venv-pyspark
 
 DBT := .venv-dbt
@@ -86,8 +91,9 @@ test-dbt: $(VENV)/.dev $(DBT)/.installed
 test-dbt-all: $(VENV)/.dev $(DBT)/.installed
 	PYTHONPATH=$(CURDIR)/$(DBT) $(BIN)/pytest -q -W ignore -m dbt tests/dbt
 
-fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS)
+fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS) $(OLD_SPARK)/.installed
 	$(BIN)/python -m tests.fixtures.make $(TABLES)
+	$(if $(TABLES),,$(BIN)/python -m tests.fixtures.kryo.make)
 
 # The order of a set decides the order of some requests, and a seed must repeat them.
 simulate: $(VENV)/.dev
@@ -151,6 +157,14 @@ $(FORMATS)/.installed: benchmarks/speed/workers/formats.txt
 $(SPARK)/.pyspark:
 	$(PYTHON) -m venv $(SPARK)
 	$(SPARK)/bin/pip install --quiet --disable-pip-version-check pyspark==$(SPARK_VERSION)
+	touch $@
+
+$(OLD_SPARK)/.installed: | $(VENV)/.dev
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(OLD_SPARK)/java --channel conda-forge openjdk=8
+	for version in $(OLD_SPARK_VERSIONS); do $(BIN)/pip install --quiet --disable-pip-version-check \
+		--no-compile --upgrade --target $(OLD_SPARK)/pyspark-$$version pyspark==$$version || exit; done
+	for jar in $(OLD_JARS); do mvn --quiet --batch-mode $(DEPENDENCY):copy \
+		-Dartifact=$$jar -DoutputDirectory=$(OLD_SPARK)/jars || exit; done
 	touch $@
 
 # PySpark 4 alone, on top of the main environment. Python keeps no bytecode for a zip, so with that

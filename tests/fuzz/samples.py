@@ -13,7 +13,7 @@ from hudi_flight.protocol.codec import JsonMessage
 from hudi_flight_engine.config.properties_file import parse_properties, render_properties
 from hudi_flight_engine.expr.functions import _FUNCTIONS
 from hudi_flight_engine.schema.column_types import parse_type
-from tests.support.foreign import ARCHIVES
+from tests.support.foreign import ARCHIVES, kryo_blocks
 
 MESSAGES = {
     name: kind
@@ -120,6 +120,11 @@ def properties(random):
 
 def log_file(random):
     return random.choice(_spark_files(".log."))
+
+
+def kryo_deletes(random):
+    """The array alone, so that damage is not caught by the length before it."""
+    return random.choice(list(kryo_blocks(random.choice(["0.12.2", "0.14.0"])).values()))[8:]
 
 
 def hfile(random):

@@ -1,6 +1,7 @@
 """The parsers that we wrote. Whatever the bytes, each gives a result or a coded error."""
 
 import re
+import struct
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,8 +18,9 @@ from hudi_flight.protocol.requests import ReadRequest, RecordsRequest
 from hudi_flight_engine import Runtime, Table
 from hudi_flight_engine.config.properties_file import parse_properties, render_properties
 from hudi_flight_engine.config.table_config import TableConfig, check_service_properties
-from hudi_flight_engine.errors import HudiError
+from hudi_flight_engine.errors import HudiError, as_corrupt
 from hudi_flight_engine.expr.clauses import parse_assignments, parse_filter
+from hudi_flight_engine.format.delete_blocks import decode_deletes
 from hudi_flight_engine.format.file_names import LogName
 from hudi_flight_engine.format.hfile import read_hfile
 from hudi_flight_engine.format.log_blocks import BlockType
@@ -119,6 +121,16 @@ def _log_file(data):
             sources.block_schema(block)
 
 
+def _kryo_deletes(data):
+    version = 1 if b"HoodieKey" in data[:64] else 2
+    with as_corrupt("the block is damaged", ValueError):
+        deletes = decode_deletes(struct.pack(">ii", version, len(data)) + data, "a.log")
+    deletes.keys.validate(full=True)
+    assert len(deletes.keys) < len(data)
+    for kind in (pa.int64(), pa.string(), pa.float64()):
+        assert len(deletes.ordering([kind])[1]) == len(deletes.keys)
+
+
 def _hfile(data):
     read_hfile(data, "a.hfile")
 
@@ -155,5 +167,6 @@ TARGETS = {
     "expressions": FuzzTarget(_expression, samples.expression),
     "properties": FuzzTarget(_properties, samples.properties),
     "logs": FuzzTarget(_log_file, samples.log_file),
+    "kryo": FuzzTarget(_kryo_deletes, samples.kryo_deletes),
     "hfiles": FuzzTarget(_hfile, samples.hfile),
 }

@@ -22,6 +22,8 @@ __all__ = ["RELEASES", "Spark", "SparkError", "layout", "table_properties"]
 
 RELEASES = {9: "1.2.0", 8: "1.0.2", 6: "0.15.0"}
 """The Hudi release that writes each table version."""
+OLD_RELEASES = {5: "0.12.2", 3: "0.10.0"}
+"""The same for the versions that are only read. They make fixtures, and no test runs them."""
 
 WRITE = "hoodie.datasource.write."
 
@@ -74,9 +76,9 @@ def table_properties(path):
 class Spark:
     """One long-lived session. Every call raises `SparkError` if Spark fails."""
 
-    def __init__(self, version=9, zone="UTC"):
+    def __init__(self, version=9, zone="UTC", release=None):
         self.version = version
-        self.release = RELEASES[version]
+        self.release = release or (RELEASES | OLD_RELEASES)[version]
         self._scratch = tempfile.TemporaryDirectory(prefix="spark-", ignore_cleanup_errors=True)
         self._numbers = count()
         self._worker = WorkerProcess(self.release, Path(self._scratch.name), zone)

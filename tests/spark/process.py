@@ -5,11 +5,16 @@ import os
 import select
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 ENVIRONMENT = Path(__file__).parents[2] / ".venv-spark"
 CALL_TIMEOUT_SECONDS = 600
+
+OLD_ENVIRONMENT = ENVIRONMENT.with_name(".venv-old-spark")
+OLD_SPARKS = {"0.10.0": "3.1.2", "0.12.2": "3.3.4", "0.14.0": "3.3.4"}
+"""The Spark that each old Hudi release runs on, with Java 8. Only `make fixtures` uses them."""
 
 # Hudi's timeline server would listen on every interface.
 HUDI_DEFAULTS = {"hoodie.embed.timeline.server": "false"}
@@ -21,23 +26,21 @@ class SparkError(Exception):
 
 class WorkerProcess:
     def __init__(self, release, folder, zone):
-        jar = ENVIRONMENT / "jars" / f"hudi-spark3.5-bundle_2.12-{release}.jar"
-        if not jar.exists():
-            raise SparkError(f"{jar.name} is not installed; `make test-spark` installs it")
+        python, class_path, variables = find_installation(release)
         defaults = "".join(f"{name}={value}\n" for name, value in HUDI_DEFAULTS.items())
         (folder / "hudi-defaults.conf").write_text(defaults)
         self._log = folder / "spark.log"
         read_end, write_end = os.pipe()
-        python = ENVIRONMENT / "bin" / "python"
+        script = Path(__file__).with_name("worker.py")
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python, "-P", Path(__file__).with_name("worker.py"), jar, str(write_end)],
+                [python, "-P", script, release, class_path, str(write_end)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 text=True,
                 cwd=folder,
-                env=worker_environment(python, folder, zone),
+                env=worker_environment(python, folder, zone) | variables,
                 pass_fds=[write_end],
                 start_new_session=True,
             )
@@ -77,6 +80,25 @@ class WorkerProcess:
         with suppress(BrokenPipeError):
             self._process.stdin.close()
         self._replies.close()
+
+
+def find_installation(release):
+    """The Python, the class path and the environment variables that run a Hudi release."""
+    if release not in OLD_SPARKS:
+        jar = ENVIRONMENT / "jars" / f"hudi-spark3.5-bundle_2.12-{release}.jar"
+        if not jar.exists():
+            raise SparkError(f"{jar.name} is not installed; `make test-spark` installs it")
+        return ENVIRONMENT / "bin" / "python", str(jar), {}
+    spark = OLD_SPARKS[release]
+    jars = list(OLD_ENVIRONMENT.glob(f"jars/hudi-spark*-{release}.jar"))
+    if not jars:
+        raise SparkError(f"Hudi {release} is not installed; `make fixtures` installs it")
+    jars += OLD_ENVIRONMENT.glob(f"jars/spark-avro*-{spark}.jar")
+    variables = {
+        "JAVA_HOME": str(OLD_ENVIRONMENT / "java"),
+        "PYTHONPATH": str(OLD_ENVIRONMENT / f"pyspark-{spark}"),
+    }
+    return sys.executable, os.pathsep.join(map(str, jars)), variables
 
 
 def worker_environment(python, folder, zone="UTC"):

@@ -26,7 +26,12 @@ SETTINGS = {
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.shuffle.partitions": "1",
     "spark.default.parallelism": "1",
+    # Spark 3.3.4 needs it for every Parquet file, and Hudi 0.12 does not pass it on.
+    "spark.hadoop.spark.sql.legacy.parquet.nanosAsLong": "false",
 }
+
+# The settings that name a class which older Hudi releases lack, with the first that has it.
+FIRST_RELEASES = {"spark.kryo.registrator": "0.13", "spark.sql.catalog.spark_catalog": "0.11"}
 
 # Tiny tables never repay the optimising compiler or a parallel collector.
 JAVA_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m"
@@ -40,12 +45,16 @@ EXPORT_SETTINGS = {
 
 
 class Worker:
-    def __init__(self, jar):
+    def __init__(self, release, class_path):
         settings = SETTINGS | {
-            "spark.driver.extraClassPath": jar,
+            "spark.driver.extraClassPath": class_path,
             "spark.driver.extraJavaOptions": f"{JAVA_OPTIONS} -Djava.io.tmpdir={os.getcwd()}",
         }
-        self.spark = SparkSession.builder.config(map=settings).getOrCreate()
+        builder = SparkSession.builder
+        for name, value in settings.items():
+            if release >= FIRST_RELEASES.get(name, ""):
+                builder = builder.config(name, value)
+        self.spark = builder.getOrCreate()
         self.spark.sparkContext.setLogLevel("ERROR")
 
     def write(self, path, rows, options):
@@ -95,8 +104,8 @@ class Worker:
                     conf.set(name, value)
 
 
-def serve(jar, reply_descriptor):
-    worker = Worker(jar)
+def serve(release, class_path, reply_descriptor):
+    worker = Worker(release, class_path)
     with open(reply_descriptor, "w", buffering=1) as replies:
         for line in sys.stdin:
             request = json.loads(line)
@@ -109,4 +118,4 @@ def serve(jar, reply_descriptor):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2]))
+    serve(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -1,6 +1,8 @@
 """Tables that Spark wrote, with what Spark read back. See `tests/fixtures/recipes.py`."""
 
+import struct
 import zipfile
+from base64 import b64decode
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,3 +41,13 @@ def unpack(name, folder):
     snapshot, changes = answers.pop("snapshot"), answers.pop("changes", None)
     as_of = {question.removeprefix("as_of_"): answers[question] for question in sorted(answers)}
     return ForeignTable(path, snapshot, as_of, changes)
+
+
+def kryo_blocks(release):
+    """The contents of delete blocks, by the names that `fixtures/kryo/Deletes.java` gives them."""
+    lines = (ARCHIVES.with_name("kryo") / f"{release}.txt").read_text().splitlines()
+    bodies = {name: b64decode(text) for name, text in map(str.split, lines)}
+    return {
+        name: struct.pack(">ii", 1 if name == "keys" else 2, len(body)) + body
+        for name, body in bodies.items()
+    }

@@ -25,6 +25,8 @@ from hudi_flight_engine.runtime.cache import cached_property
 
 PROPERTIES_FILE = ".hoodie/hoodie.properties"
 VERSIONS = (6, 8, 9)
+OLD_VERSIONS = (3, 4, 5)
+"""The table versions of Hudi 0.10 to 0.13, which are only read. They are laid out as 6 is."""
 MIB = 1 << 20
 
 SCHEMA_STRATEGY = "hoodie.schema.evolution.strategy"
@@ -41,6 +43,9 @@ TIMELINE_ZONE = "hoodie.flight.timeline.zone"
 EVENT_TIME_STRATEGY = "eeb8d96f-b1e4-49fd-bbf8-28ac514178e5"
 COMMIT_TIME_STRATEGY = "ce9acb64-bde0-424c-9b91-f6ebba25356d"
 PAYLOAD_STRATEGY = "00000000-0000-0000-0000-000000000000"
+
+_OVERWRITING_PAYLOAD = "org.apache.hudi.common.model.OverwriteWithLatestAvroPayload"
+_ORDERING_PAYLOAD = "org.apache.hudi.common.model.DefaultHoodieRecordPayload"
 
 _CODEC = "hoodie.parquet.compression.codec"
 _MAX_FILE_BYTES = "hoodie.parquet.max.file.size"
@@ -79,7 +84,7 @@ class TableConfig:
         if self.text("hoodie.table.checksum", self.checksum) != self.checksum:
             raise CorruptError(f"{PROPERTIES_FILE} has a wrong hoodie.table.checksum")
         version = self.text("hoodie.table.version", f"0 ({PROPERTIES_FILE} names none)")
-        if version not in map(str, VERSIONS):
+        if version not in map(str, OLD_VERSIONS + VERSIONS):
             raise UnsupportedError(
                 f"table version {version} is not supported; use Spark to bring the table to "
                 "version 6, 8 or 9"
@@ -91,7 +96,7 @@ class TableConfig:
         self._require_one_of("hoodie.table.format", "NATIVE")
         self._require_one_of("hoodie.table.base.file.format", "PARQUET", "ORC")
         self._require_one_of("hoodie.table.timeline.timezone", "LOCAL", "UTC")
-        self._require_one_of("hoodie.timeline.layout.version", "1" if self.version == 6 else "2")
+        self._require_one_of("hoodie.timeline.layout.version", "1" if self.version <= 6 else "2")
         if self.text("hoodie.bootstrap.base.path"):
             raise UnsupportedError(
                 "bootstrapped tables (hoodie.bootstrap.base.path) are not supported; use Spark to "
@@ -100,6 +105,12 @@ class TableConfig:
 
     def check_writable(self) -> None:
         """Refuse a table that our files would not suit, or whose settings make no sense."""
+        if self.is_old:
+            raise UnsupportedError(
+                f"a table of version {self.version} can be read but not changed; "
+                "upgrade it to version 6 by one write from Spark with Hudi 0.14 or 0.15, or clone "
+                "it, which makes a copy of that version"
+            )
         self._require_one_of("hoodie.table.base.file.format", "PARQUET", prefix="writing with ")
         self._require_one_of("hoodie.populate.meta.fields", "TRUE", prefix="writing with ")
         dropping = "hoodie.datasource.write.drop.partition.columns"
@@ -152,6 +163,11 @@ class TableConfig:
         return int(self.text("hoodie.table.version"))
 
     @property
+    def is_old(self) -> bool:
+        """Whether the table has one of the `OLD_VERSIONS`."""
+        return self.version in OLD_VERSIONS
+
+    @property
     def merge_on_read(self) -> bool:
         return self.text("hoodie.table.type").upper() == "MERGE_ON_READ"
 
@@ -174,7 +190,8 @@ class TableConfig:
 
     @cached_property
     def merge_rules(self) -> MergeRules:
-        return parse_merge_rules({name: self.text(name) for name in self.properties}, self.ordering)
+        rules = parse_merge_rules({one: self.text(one) for one in self.properties}, self.ordering)
+        return _old_merge_rules(self, rules) if self.is_old else rules
 
     @property
     def global_keys(self) -> bool:
@@ -230,20 +247,23 @@ class TableConfig:
 
     @property
     def timeline_folder(self) -> str:
-        if self.version == 6:
+        if self.version <= 6:
             return ".hoodie"
         return f".hoodie/{self.text('hoodie.timeline.path', 'timeline')}"
 
     @property
     def archive_folder(self) -> str:
-        if self.version == 6:
+        if self.version <= 6:
             return f".hoodie/{self.text('hoodie.archivelog.folder', 'archived')}"
         return f"{self.timeline_folder}/{self.text('hoodie.timeline.history.path', 'history')}"
 
     @property
     def metadata_partitions(self) -> tuple[str, ...]:
-        """The complete partitions of the metadata table. Empty if there is no such table."""
-        return self.names("hoodie.table.metadata.partitions")
+        """The complete partitions of the metadata table. Empty if there is no such table.
+
+        That of an old table is not used, since its listing and indexes had other rules.
+        """
+        return () if self.is_old else self.names("hoodie.table.metadata.partitions")
 
     @property
     def max_file_bytes(self) -> int:
@@ -307,6 +327,8 @@ class MergeRules:
     """A column and the value of it that makes a row a delete."""
     java_merger: str | None = None
     """Describes the table's custom merger, which we cannot run, if it has one."""
+    overwrites_base: bool = False
+    """Whether the ordering decides only among the logs, whose winner replaces any base row."""
 
 
 class PartialUpdateMode(Enum):
@@ -339,6 +361,16 @@ def parse_merge_rules(properties: Mapping[str, str], ordering: tuple[str, ...]) 
     else:
         rules = MergeRules()
     return _with_merge_properties(rules, properties)
+
+
+def _old_merge_rules(config: TableConfig, rules: MergeRules) -> MergeRules:
+    """Adapt the rules to the releases that read an old table, whose payload classes differ."""
+    payload = config.text("hoodie.compaction.payload.class", _OVERWRITING_PAYLOAD)
+    if rules.java_merger or payload == _ORDERING_PAYLOAD:
+        return rules
+    if payload == _OVERWRITING_PAYLOAD:
+        return MergeRules(config.ordering, overwrites_base=True)
+    return MergeRules(config.ordering, java_merger=f"an old release's payload class {payload}")
 
 
 def _payload_rules(payload: str, ordering: tuple[str, ...]) -> MergeRules:

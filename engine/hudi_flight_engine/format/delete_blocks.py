@@ -1,7 +1,8 @@
 """The content of a delete block: record keys, each with an ordering value or none.
 
 After a version and a length, the content is one Avro array of entries. An entry is three unions:
-the key, the partition path, and the ordering value, whose branch tells its type.
+the key, the partition path, and the ordering value, whose branch tells its type. Before Hudi
+0.14 it was a Java array, which `kryo_deletes` reads.
 """
 
 from __future__ import annotations
@@ -18,14 +19,15 @@ import pyarrow.compute as pc
 
 from hudi_flight_engine.arrow.arrays import AnyArray, Indices, Mask, group_positions
 from hudi_flight_engine.arrow.binary import concat_values, join_binary
-from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.avro_blocks import encode_values
 from hudi_flight_engine.format.avro_fields import Bytes, read_values, read_varints, skip_values
+from hudi_flight_engine.format.kryo_deletes import KryoDelete, read_kryo_deletes
 from hudi_flight_engine.schema.columns import nulls
 
 _HEAD = struct.Struct(">ii")
 _VERSION = 3
-_KRYO_VERSIONS = (1, 2)
+_KRYO_KEYS, _KRYO_ORDERED = 1, 2
+"""The earlier versions: keys alone, and from Hudi 0.11 on with ordering values."""
 _NOT_NULL = b"\x02"
 """The second branch of a union of null and another type."""
 _MAX_ORDERING_FIELDS = 64
@@ -83,6 +85,8 @@ class DeleteBlock:
 
     keys: pa.Array[Any]
     _values: list[_OrderingValues]
+    is_old: bool = False
+    """Whether a release before Hudi 0.14 wrote it."""
 
     @property
     def nbytes(self) -> int:
@@ -142,17 +146,17 @@ def encode_deletes(keys: AnyArray, partition: str, ordering: AnyArray | None) ->
 
 
 def decode_deletes(content: bytes, path: str) -> DeleteBlock:
-    """Decode the content of a delete block, with no Python per entry.
+    """Decode the content of a delete block, with no Python per entry unless it is Kryo's.
 
     Raises `ValueError` for damage.
     """
     version, length = _HEAD.unpack_from(content)
-    if version in _KRYO_VERSIONS:
-        raise UnsupportedError(
-            f"delete blocks in Kryo form, from before Hudi 0.14, cannot be read, and {path} has "
-            "one; compact the table with Spark"
-        )
-    if version != _VERSION or length != len(content) - _HEAD.size or not length:
+    if length != len(content) - _HEAD.size or not length:
+        raise ValueError("not a delete block")
+    if version in (_KRYO_KEYS, _KRYO_ORDERED):
+        body, has_ordering = content[_HEAD.size :], version == _KRYO_ORDERED
+        return _from_kryo(read_kryo_deletes(body, path, has_ordering=has_ordering))
+    if version != _VERSION:
         raise ValueError("not a delete block")
     data = np.frombuffer(content, np.uint8, offset=_HEAD.size)
     if len(data) == 2 and not data.any():  # `encode_deletes` writes a count even for no keys
@@ -163,6 +167,19 @@ def decode_deletes(content: bytes, path: str) -> DeleteBlock:
         starts, locations = _find_entries(data, np.flatnonzero(_is_text_branch(data)))
     values = [_read_ordering_values(data, location) for location in locations]
     return DeleteBlock(_read_keys(data, starts), values)
+
+
+def _from_kryo(deletes: list[KryoDelete]) -> DeleteBlock:
+    rows_by_type: dict[type, list[int]] = {}
+    for row, delete in enumerate(deletes):
+        if delete.ordering is not None:
+            rows_by_type.setdefault(type(delete.ordering), []).append(row)
+    values = [
+        _OrderingValues(np.array(rows), None, pa.array([deletes[row].ordering for row in rows]))
+        for rows in rows_by_type.values()
+    ]
+    keys = pa.array([delete.key for delete in deletes], pa.string())
+    return DeleteBlock(keys, values, is_old=True)
 
 
 def _find_entries(data: Bytes, starts: Indices) -> tuple[Indices, list[_Location]]:

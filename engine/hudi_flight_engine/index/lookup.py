@@ -103,7 +103,7 @@ class KeyLocations:
         pairs, codes = np.unique(found.slice_numbers * num_rows + found.rows, return_inverse=True)
         self.slice_numbers, self.rows = np.divmod(pairs, max(1, num_rows))
         kinds = np.asarray(found.versions[KIND])
-        merger = RecordMerger(codes, len(pairs), ranks[:num_stored], kinds)
+        merger = RecordMerger(codes, len(pairs), ranks[:num_stored], kinds).settled()
 
         self.version_is_live: Mask = merger.live
         """For each of the versions that were found."""
@@ -120,7 +120,7 @@ class KeyLocations:
 
         highest = merger.max_per_key(merger.ranks, np.ones(num_stored, np.bool_), LOWEST_RANK)
         ends_in_unordered_delete = (merger.winners != NONE) & (
-            kinds[merger.winners] == VersionKind.UNORDERED_DELETE
+            merger.kinds[merger.winners] == VersionKind.UNORDERED_DELETE
         )
         has_ordering = batch.num_columns > 2
         self.log_would_lose: Mask = (self.row_ranks[self.rows] < highest) | (

@@ -36,6 +36,7 @@ DEFAULT_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 """The folder for rows whose partition value is null or empty."""
 
 _SLASHED_DATES = "hoodie.datasource.write.slash.separated.date.partitioning"
+_OLD_DEFAULT_FOLDER = re.compile(r"(^|[/=])default(/|$)")
 _MAX_SEGMENT_BYTES = 255
 # Object stores allow 1,024 bytes for the table's prefix, this and a file name.
 _MAX_PATH_BYTES = 768
@@ -277,6 +278,11 @@ def partition_column(
     return _parse_texts(texts, data_type, name)
 
 
+def is_old_default_partition(config: TableConfig, path: str) -> bool:
+    """Whether a path has the folder `default`, which before table version 5 took the nulls too."""
+    return config.version < 5 and bool(_OLD_DEFAULT_FOLDER.search(path))
+
+
 def _range_of_value(value: pa.Scalar[Any]) -> ColumnRange:
     if value.is_valid:
         return ColumnRange(value, value, has_null=False, has_value=True)
@@ -320,6 +326,8 @@ def _folder_value_text(
 ) -> str | None:
     """Return the value's text, or None if the folder is not named as the table's settings say."""
     if folder.startswith(f"{name}=") != config.hive_style:
+        return None
+    if is_old_default_partition(config, folder):
         return None
     text = folder.removeprefix(f"{name}=")
     if "/" in text and pa.types.is_date32(data_type):

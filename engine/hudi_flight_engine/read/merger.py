@@ -9,6 +9,9 @@ kind and its ordering values. The rule is Hudi's:
    value (`RecordMerger.live`).
 3. A delete with no ordering value removes whatever was written before it.
 
+What Hudi wrote before 0.14 differs as those releases do: see `VersionKind.OLD_DELETE` and
+`MergeRules.overwrites_base`.
+
 `PartialUpdateMerger` extends the rule to tables in which the winner takes the values that it lacks
 from the loser.
 """
@@ -16,7 +19,7 @@ from the loser.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -51,6 +54,8 @@ class VersionKind(IntEnum):
     """A delete that loses to a row with a higher ordering value."""
     UNORDERED_DELETE = 3
     """A delete with no ordering value, which removes whatever came before."""
+    OLD_DELETE = 4
+    """A delete from before Hudi 0.14. Unless an earlier log row outranks it, it is unordered."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,28 @@ class RecordMerger:
 
     @classmethod
     def from_versions(cls, versions: pa.Table, codes: Indices, num_keys: int) -> RecordMerger:
-        return cls(codes, num_keys, rank_versions(versions), np.asarray(versions[KIND]))
+        return cls(codes, num_keys, rank_versions(versions), np.asarray(versions[KIND])).settled()
+
+    def settled(self) -> RecordMerger:
+        """Return a merger in which each `OLD_DELETE` has become the kind that it acts as."""
+        merger = self
+        while (merger.kinds == VersionKind.OLD_DELETE).any():
+            merger = merger._with_next_old_deletes()
+        return merger
+
+    def _with_next_old_deletes(self) -> RecordMerger:
+        """Settle the first `OLD_DELETE` of each key, on which its later ones depend."""
+        positions = np.arange(len(self.codes))
+        is_old = self.kinds == VersionKind.OLD_DELETE
+        first = -self.max_per_key(-positions, is_old, -len(positions))[self.codes]
+        is_earlier = positions < first
+        was_unordered = is_earlier & (self.kinds == VersionKind.UNORDERED_DELETE)
+        deleted_at = self.max_per_key(positions, was_unordered, NONE)[self.codes]
+        rivals = is_earlier & (positions > deleted_at) & (self.kinds == VersionKind.ROW)
+        is_late = self.ranks < self.max_per_key(self.ranks, rivals, LOWEST_RANK)[self.codes]
+        settled = np.where(is_late, VersionKind.DELETE, VersionKind.UNORDERED_DELETE)
+        kinds = np.where(positions == first, settled, self.kinds).astype(np.int8)
+        return replace(self, kinds=kinds)
 
     @cached_property
     def live(self) -> Mask:

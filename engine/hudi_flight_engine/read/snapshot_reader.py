@@ -35,7 +35,7 @@ from hudi_flight_engine.read.merger import (
 from hudi_flight_engine.read.table_cache import TableCache
 from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.runtime.memory import MemoryBudget
-from hudi_flight_engine.schema.columns import META_FIELDS, RECORD_KEY
+from hudi_flight_engine.schema.columns import META_FIELDS, RECORD_KEY, nulls
 from hudi_flight_engine.schema.projection import Projection, plan_projection
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.timeline.file_system_view import BaseFile, FileSlice, LogFile
@@ -179,7 +179,8 @@ class SnapshotReader:
             column.cast(column_at(canonical, name).type)
             for column, name in zip(values, self.ordering, strict=True)
         ]
-        kinds = np.where(unordered, VersionKind.UNORDERED_DELETE, VersionKind.DELETE)
+        ordered = VersionKind.OLD_DELETE if deletes.is_old else VersionKind.DELETE
+        kinds = np.where(unordered, VersionKind.UNORDERED_DELETE, ordered)
         return versions_table(deletes.keys, kinds, ordering)
 
     # Keys and versions
@@ -195,7 +196,10 @@ class SnapshotReader:
         return versions_table(keys, kinds, [column_at(rows, name) for name in self.ordering])
 
     def build_base_versions(self, rows: pa.Table) -> pa.Table:
-        return self.build_versions(rows, self.record_keys(rows), VersionKind.BASE)
+        ordering: list[AnyArray] = [column_at(rows, name) for name in self.ordering]
+        if self.config.merge_rules.overwrites_base:  # a null loses to every log version
+            ordering = [nulls(rows.num_rows, column.type) for column in ordering]
+        return versions_table(self.record_keys(rows), VersionKind.BASE, ordering)
 
     @cached_property
     def stored_ordering_types(self) -> list[pa.DataType]:

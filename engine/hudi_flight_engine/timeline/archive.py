@@ -134,7 +134,7 @@ class Archive:
         """Files that `earlier` has decoded are not read again."""
         self.storage = storage
         self.folder = config.archive_folder
-        self.uses_logs = config.version == 6
+        self.uses_logs = config.version <= 6
         self._manifest: ArchiveManifest | None = None
         is_same = earlier is not None and earlier.folder == self.folder
         self._indexes: _IndexCache = earlier._indexes if earlier and is_same else _IndexCache()

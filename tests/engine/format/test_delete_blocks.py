@@ -10,7 +10,6 @@ import fastavro
 import pyarrow as pa
 import pytest
 
-from hudi_flight_engine.errors import UnsupportedError
 from hudi_flight_engine.format.delete_blocks import decode_deletes, encode_deletes
 from tests.support.mutation import mutate
 
@@ -113,11 +112,6 @@ def test_several_ordering_columns():
 
 def test_a_block_with_no_deletes():
     assert decoded(block_of([]), pa.int64()) == []
-
-
-def test_kryo_blocks_are_unsupported():
-    with pytest.raises(UnsupportedError, match=r"Kryo.*a\.log"):
-        decode_deletes(struct.pack(">ii", 2, 0), "a.log")
 
 
 def test_damage_is_refused_or_loses_no_delete():

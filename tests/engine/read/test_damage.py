@@ -8,7 +8,7 @@ from hudi_flight_engine import Table
 from hudi_flight_engine.errors import CorruptError, NotFoundError, UnsupportedError
 from hudi_flight_engine.format.log_blocks import BlockType, Header, frame_block, scan_blocks
 from tests.support.foreign import unpack
-from tests.support.tables import all_versions, create, marked, read, rows
+from tests.support.tables import all_versions, create, marked, read, records, rows
 
 EXPECTED = [(1, 2, "new"), (3, 1, "c")]
 PROPERTIES = "t/.hoodie/hoodie.properties"
@@ -121,7 +121,7 @@ def test_a_damaged_archive_is_named(tmp_path, version):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("hoodie.table.version=5", "table version 5"),
+        ("hoodie.table.version=2", "table version 2"),
         ("hoodie.table.version=10", "table version 10"),
         ("hoodie.table.base.file.format=LANCE", "LANCE"),
         ("hoodie.table.format=ICEBERG", "ICEBERG"),
@@ -152,6 +152,21 @@ def test_a_table_from_before_there_were_versions_is_unsupported(tmp_path):
     (tmp_path / PROPERTIES).write_text("hoodie.table.name=t\nhoodie.table.type=COPY_ON_WRITE\n")
     with pytest.raises(UnsupportedError, match=r"table version 0 .*names none"):
         read_afresh(tmp_path)
+
+
+@pytest.mark.parametrize("pattern", ["files/*", "[cpr]*/*", ".hoodie/**/[0-9]*", ".hoodie/*.prop*"])
+@pytest.mark.parametrize("content", [b"#HUDI#junk", b"hoodie.table.version=10", None])
+def test_reads_do_without_a_metadata_table_that_is_unreadable(tmp_path, pattern, content):
+    spark = unpack("record_index_v9", tmp_path)
+    for file in spark.path.glob(f".hoodie/metadata/{pattern}"):
+        if content is None:
+            file.unlink()
+        else:
+            file.write_bytes(content)
+    table, columns = Table.open(spark.path), spark.snapshot.column_names
+    assert records(table.scan(columns=columns, filter="ts > 0")) == records(spark.snapshot)
+    assert table.get(3)["ts"].to_pylist() == [20]
+    assert table.measure().num_rows == spark.snapshot.num_rows
 
 
 def test_a_misspelt_ordering_column_is_not_ignored(tmp_path):

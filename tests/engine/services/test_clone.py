@@ -145,7 +145,7 @@ def test_a_copy_comes_from_the_extended_history_and_gets_its_own(tmp_path, type,
         assert_verifies(cold)
 
 
-@pytest.mark.parametrize("name", foreign.NAMES)
+@pytest.mark.parametrize("name", [name for name in foreign.NAMES if name != "null_partition_v3"])
 def test_a_copy_of_sparks_table_has_what_spark_read(tmp_path, name):
     source = foreign.unpack(name, tmp_path)
     table = Table.open(source.path)

@@ -40,6 +40,7 @@ from hudi_flight_engine.format.bloom import BloomBuilder
 from hudi_flight_engine.format.file_names import PARTITION_MARKER, BaseName
 from hudi_flight_engine.format.parquet_writer import ParquetOptions, write_parquet
 from hudi_flight_engine.keygen.generator import KeyGenerator
+from hudi_flight_engine.keygen.partition_paths import is_old_default_partition
 from hudi_flight_engine.metadata.indexes import MaintainedIndexes
 from hudi_flight_engine.metadata.partitions import (
     DEFINITIONS_PATH,
@@ -148,6 +149,11 @@ def _clone_snapshot(
 ) -> CloneResult:
     slices = snapshot.all_slices()
     snapshot.check_retained(slices)
+    if any(is_old_default_partition(snapshot.config, one.partition) for one in slices):
+        raise UnsupportedError(
+            'an old table with a partition "default" cannot be cloned, since later versions keep '
+            "nulls in another folder; copy its rows with CREATE TABLE AS"
+        )
     claim = FolderClaim(target, source.runtime)
     with claim.held():
         check_clock_for_new_table(target, source.runtime.clock)
@@ -323,6 +329,8 @@ def _build_config(snapshot: Snapshot, name: str, target: Storage) -> TableConfig
     properties = with_attributes_copy(properties, copy_attributes(snapshot.schema))
     if not source.timeline_zone:  # the source's zone could only be guessed, from its own files
         properties["hoodie.table.timeline.timezone"] = "UTC"
+    if source.is_old:  # which we cannot write, and whose properties mean the same in version 6
+        properties["hoodie.table.version"] = "6"
     if source.text(_BASE_FORMAT):
         properties[_BASE_FORMAT] = "PARQUET"
     properties["hoodie.table.checksum"] = TableConfig(properties).checksum
