@@ -89,6 +89,7 @@ from hudi_flight_engine.schema.labels import LabelIndex, find_label, name_column
 from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
 from hudi_flight_engine.schema.table_schema import TableSchema
 from hudi_flight_engine.services.cache_trimming import TRIM_SECONDS
+from hudi_flight_engine.services.check import TableCheck, check_tables
 from hudi_flight_engine.storage.base import AccessDeniedError, Storage, TableStorage, join_path
 from hudi_flight_engine.storage.cached import cache_location, clear_location
 from hudi_flight_engine.storage.clouds.connection import parse_uri
@@ -175,6 +176,9 @@ __all__ = [  # noqa: RUF022  # grouped by subject
     "escape_folder_name",
     "non_default_properties",
     "partition_ranges",
+    # What can be done with the tables in a folder
+    "TableCheck",
+    "check_tables",
     # Storage, and moving or deleting a table's folder
     "MAX_CLOCK_SKEW",
     "AccessDeniedError",

@@ -6,6 +6,8 @@ import pytest
 
 from hudi_flight_engine import Table
 from hudi_flight_engine.errors import HistoryExpiredError, UnsupportedError
+from hudi_flight_engine.schema.columns import META_COLUMNS
+from hudi_flight_engine.services.check import check_tables
 from tests.fixtures.rows import timed_trips, trips
 from tests.support.foreign import NAMES, unpack
 from tests.support.tables import counts, read, records
@@ -15,7 +17,7 @@ REFUSALS = {
     "dropped_partition_columns_v9": "drop.partition.columns",
     "orc_v9": "ORC",
     "virtual_keys_v9": "populate.meta.fields",
-}
+} | {name: "upgrade it to version 6" for name in NAMES if name.endswith(("v3", "v4", "v5"))}
 
 
 def opened(name, folder):
@@ -35,7 +37,7 @@ def with_values(rows, **values):
 def test_reads_agree_with_spark(tmp_path, name):
     foreign, table = opened(name, tmp_path)
     columns = foreign.snapshot.column_names
-    assert table.scan().schema.names == [name for name in columns if not name.startswith("_")]
+    assert table.scan().schema.names == [name for name in columns if name not in META_COLUMNS]
     assert records(table.scan(columns=columns)) == records(foreign.snapshot)
     for time, expected in foreign.as_of.items():
         assert records(table.scan(as_of=time, columns=columns)) == records(expected)
@@ -54,7 +56,10 @@ def test_writes_apply_or_are_refused_by_name(tmp_path, name):
     def write():
         return table.upsert(pa.concat_tables([changed, new]))
 
+    (check,) = check_tables(str(foreign.path))
+    assert (check.read, check.write == "yes") == ("yes", name not in REFUSALS)
     if name in REFUSALS:
+        assert REFUSALS[name] in check.obstacles[0]
         files = sorted(foreign.path.rglob("*.*"))
         with pytest.raises(UnsupportedError, match=REFUSALS[name]):
             write()

@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from hudi_flight_tools.cli import admin, catalog, export, ingest, load, read, serve, write
+from hudi_flight_tools.cli import admin, catalog, check, export, ingest, load, read, serve, write
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -62,6 +62,7 @@ def demo_command() -> None:
 _COMMANDS = (
     serve.serve,
     demo_command,
+    check.check,
     read.tables,
     read.describe,
     read.history,

@@ -67,6 +67,11 @@ def option_group(
 
 # Where the tables are
 
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="An option of s3fs, gcsfs or adlfs. Repeatable."),
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectionOptions:
@@ -149,10 +154,7 @@ def _parse_connection_options(
         str | None,
         typer.Option(metavar="FOLDER", help="Work on this folder or store URI, with no server."),
     ] = None,
-    storage_option: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="An option of s3fs, gcsfs or adlfs. Repeatable."),
-    ] = None,
+    storage_option: StorageOptions = None,
     token: Annotated[
         str | None,
         typer.Option(
