@@ -3,12 +3,14 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from urllib.parse import unquote
 
 import pytest
 from azure.storage.blob import BlobServiceClient
 
-from hudi_flight_engine.errors import CorruptError
+from hudi_flight_engine.errors import CorruptError, StorageError
 from hudi_flight_engine.storage.base import ByteRange
+from tests.support.proxy import Reply
 from tests.support.stores import BUCKET
 
 pytestmark = pytest.mark.stores
@@ -168,6 +170,36 @@ def test_the_directories_of_a_hierarchical_namespace_are_not_files(azurite):
     assert storage.paths_under("") == ["a/b/y"]
     storage.delete_folder("a")
     assert storage.names("") == []
+
+
+def delete_folder_with_refused_directories(azurite, status, code):
+    """Return the files that are left, and the directories that the store was asked to delete."""
+
+    def refuse(request):
+        if request.method != "DELETE":  # files go in batches, which are POSTs
+            return proxy.forward(request)
+        asked.append(unquote(request.target.partition("?")[0]).rpartition(f"/{root}/")[2])
+        return Reply(status, headers=[("x-ms-error-code", code)])
+
+    with azurite.proxied() as (proxy, location):
+        storage, root, asked = location.storage(), location.uri.rpartition("/")[2], []
+        for path in ("a/x", "a/b/y", "c/z"):
+            storage.touch(path)
+        proxy.intercept = refuse
+        storage.delete_folder("a")
+        return storage.paths_under(""), asked
+
+
+@pytest.mark.parametrize(
+    ("status", "code"), [(400, "OperationNotSupportedOnDirectory"), (409, "DirectoryIsNotEmpty")]
+)
+def test_a_directory_that_azure_keeps_fails_no_delete(azurite, status, code):
+    assert delete_folder_with_refused_directories(azurite, status, code) == (["c/z"], ["a"])
+
+
+def test_any_other_refusal_of_a_directory_is_an_error(azurite):
+    with pytest.raises(StorageError, match="InvalidUri"):
+        delete_folder_with_refused_directories(azurite, 400, "InvalidUri")
 
 
 def test_more_files_than_fit_a_page_or_a_batch(storage):

@@ -25,6 +25,7 @@ from hudi_flight_engine.storage.clouds.driver import (
 )
 
 _COPY_POLL_SECONDS = 0.5
+_REFUSES_DIRECTORIES = "OperationNotSupportedOnDirectory"
 _NO_REPLY = (
     exceptions.ServiceRequestError,
     exceptions.ServiceResponseError,
@@ -66,8 +67,7 @@ class AzureDriver:
         if error.status_code is None:
             is_login = isinstance(error, exceptions.ClientAuthenticationError)
             return driver.no_credentials_error() if is_login else driver.unreachable_error()
-        found = getattr(error, "error_code", None) or ""
-        code = getattr(found, "value", found)
+        code = _error_code(error)
         if code == "ContainerNotFound":
             return driver.no_bucket_error()
         kind = FailureKind.CONDITION if code == "BlobAlreadyExists" else None
@@ -133,10 +133,16 @@ class AzureDriver:
             raise driver.status_error(status)
 
     async def delete_directory(self, key: str) -> None:
+        """Delete Blob takes only an empty directory, and answers 409 for any other.
+
+        Microsoft documents that, but some accounts refuse every directory with a 400. An empty one
+        that stays holds no rows. The key must not end in a slash, which gives another 400.
+        """
         try:
             await self._blob(key).delete_blob(**self._request_options)
         except exceptions.HttpResponseError as error:
-            if error.status_code not in (404, 409):
+            is_kept = error.status_code == 409 or _error_code(error) == _REFUSES_DIRECTORIES
+            if not (is_kept or error.status_code == 404):
                 raise
 
     async def begin_upload(self, key: str) -> str:
@@ -169,6 +175,12 @@ def _detach_finalizers(system: AzureBlobFileSystem) -> None:
     for reference in weakref.getweakrefs(system):
         if isinstance(reference.__callback__, weakref.finalize):
             reference.__callback__.detach()
+
+
+def _error_code(error: exceptions.HttpResponseError) -> str:
+    """Return the store's name for an error, which the SDK gives as an enum if it knows it."""
+    found = getattr(error, "error_code", None) or ""
+    return str(getattr(found, "value", found))
 
 
 def _is_directory(blob: BlobProperties) -> bool:
