@@ -233,6 +233,9 @@ class Settings:
     )
     log_format: str = _setting("text", _choice_parser("text", "json"), "FORMAT", "text or json.")
 
+    keepalive: float | None = _setting(
+        None, _parse_seconds, "SECONDS", "Ping clients this often, for a proxy with an idle limit."
+    )
     idle_timeout: float = _setting(
         120, _parse_seconds, "SECONDS", "The time after which a stalled call expires."
     )

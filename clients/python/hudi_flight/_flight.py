@@ -13,14 +13,16 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self, cast
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import pyarrow as pa
 from pyarrow import flight
 
+from hudi_flight._keepalive import Keepalive, grpc_keepalive_options
 from hudi_flight._transport import Pem, ServerAddress
 from hudi_flight.errors import InvalidRequestError, TransportError
 from hudi_flight.protocol.channel import (
@@ -29,6 +31,7 @@ from hudi_flight.protocol.channel import (
     forked_error,
     parse_coded_error,
 )
+from hudi_flight.protocol.connections import KEEPALIVE_HEADER
 from hudi_flight.protocol.ipc import decode_schema, split_batch
 from hudi_flight.protocol.requests import PutMetadata, encode_statement
 
@@ -43,19 +46,21 @@ _LIBRARY_SUFFIX = re.compile(r"\. (?:Detail|gRPC client debug context|Client con
 
 
 class FlightChannel:
-    """A `Channel` that is one gRPC connection."""
+    """A `Channel` that is one gRPC connection, which gRPC replaces when it breaks or freezes."""
 
     def __init__(self, address: ServerAddress) -> None:
         self.name = address.url
         self._client = _open_client(address)
-        self._typed_errors = _TypedErrors(address.url)
         self._headers = {"authorization": f"Bearer {address.token}"} if address.token else {}
+        self._keepalive = Keepalive(partial(_call_for_keepalive, ref(self._client), self._headers))
+        self._typed_errors = _TypedErrors(address.url, self._keepalive)
         self._untimed_options = self._create_options(None)
         self._open_reads: set[_DoGet] = set()
         self._is_closed = False
 
     def close(self) -> None:
         self._is_closed = True
+        self._keepalive.stop()
         for call in self._open_reads.copy():  # a closing server would wait for them
             call.cancel()
         self._client.close()
@@ -67,24 +72,24 @@ class FlightChannel:
         return view
 
     def list_tables(self, timeout: float | None) -> list[str]:
-        with self._typed_errors:
+        with self._typed_errors, self._keepalive.during_call():
             flights = list(self._client.list_flights(options=self._options(timeout)))
         return [b".".join(info.descriptor.path or ()).decode() for info in flights]
 
     def run_action(self, action: str, request: bytes, timeout: float | None) -> dict[str, Any]:
         call = flight.Action(action, request)
-        with self._typed_errors:
+        with self._typed_errors, self._keepalive.during_call():
             (result,) = self._client.do_action(call, self._options(timeout))
         return _decode_reply(result.body)
 
     def stream_action(self, action: str, request: bytes) -> Iterator[dict[str, Any]]:
-        with self._typed_errors:
+        with self._typed_errors, self._keepalive.during_call():
             for result in self._client.do_action(flight.Action(action, request), self._options()):
                 yield _decode_reply(result.body)
 
     def plan_read(self, request: bytes, timeout: float | None) -> ReadEndpoints:
         descriptor = flight.FlightDescriptor.for_command(request)
-        with self._typed_errors:
+        with self._typed_errors, self._keepalive.during_call():
             info = self._client.get_flight_info(descriptor, self._options(timeout))
         return ReadEndpoints(info.schema, [endpoint.ticket.ticket for endpoint in info.endpoints])
 
@@ -106,10 +111,11 @@ class FlightChannel:
             call.cancel()
 
     def open_read(self, ticket: bytes, timeout: float | None = None) -> _DoGet:
-        with self._typed_errors:
+        with self._typed_errors, self._keepalive.during_call():
             reader = self._client.do_get(flight.Ticket(ticket), self._options(timeout))
-        call = _DoGet(reader, self._typed_errors, self._open_reads.discard)
+        call = _DoGet(reader, self._typed_errors, self._forget_read)
         self._open_reads.add(call)
+        self._keepalive.open_calls.add(call)
         if self._is_closed:  # by another thread, just now
             call.cancel()
         return call
@@ -122,35 +128,40 @@ class FlightChannel:
         on_sent: Callable[[pa.RecordBatch], None],
     ) -> dict[str, Any]:
         """Send the rows, and then the message without which the server commits nothing."""
-        writer, replies = self._start_put(request, rows.schema, timeout)
-        try:
-            for batch in rows:
-                with self._typed_errors:
-                    for piece in split_batch(batch):
-                        writer.write_batch(piece)
-                        on_sent(piece)
-        except BaseException:
-            with suppress(*_FLIGHT_FAILURES):  # the server objects that the end never came
-                writer.close()
-            raise
-        with self._typed_errors, writer:
-            writer.write_metadata(pa.py_buffer(PutMetadata(commit=True).encode()))
-            writer.done_writing()
-            reply = replies.read()
+        with self._keepalive.during_call():
+            writer, replies = self._start_put(request, rows.schema, timeout)
+            try:
+                for batch in rows:
+                    with self._typed_errors:
+                        for piece in split_batch(batch):
+                            writer.write_batch(piece)
+                            on_sent(piece)
+            except BaseException:
+                with suppress(*_FLIGHT_FAILURES):  # the server objects that the end never came
+                    writer.close()
+                raise
+            with self._typed_errors, writer:
+                writer.write_metadata(pa.py_buffer(PutMetadata(commit=True).encode()))
+                writer.done_writing()
+                reply = replies.read()
         if reply is None:
             raise TransportError(f"{self.name} ended the write with no result")
         return _decode_reply(reply)
 
     def open_stream(self, request: bytes, schema: pa.Schema) -> _DoPut:
-        return _DoPut(*self._start_put(request, schema, None), self._typed_errors)
+        return _DoPut(*self._start_put(request, schema, None), self._typed_errors, self._keepalive)
 
     def _start_put(
         self, request: bytes, schema: pa.Schema, timeout: float | None
     ) -> tuple[flight.FlightStreamWriter, flight.FlightMetadataReader]:
         descriptor = flight.FlightDescriptor.for_command(request)
-        with self._typed_errors:
+        with self._typed_errors, self._keepalive.during_call():
             writer, replies = self._client.do_put(descriptor, schema, self._options(timeout))
         return writer, cast(flight.FlightMetadataReader, replies)
+
+    def _forget_read(self, call: _DoGet) -> None:
+        self._open_reads.discard(call)
+        self._keepalive.open_calls.discard(call)
 
     def _options(self, timeout: float | None = None) -> flight.FlightCallOptions:
         return self._untimed_options if timeout is None else self._create_options(timeout)
@@ -221,7 +232,9 @@ class _DoPut:
         writer: flight.FlightStreamWriter,
         replies: flight.FlightMetadataReader,
         typed_errors: _TypedErrors,
+        keepalive: Keepalive,
     ) -> None:
+        self._keepalive = keepalive
         self._writer = writer
         self._replies = replies
         self._typed_errors = typed_errors
@@ -234,7 +247,7 @@ class _DoPut:
                 self._writer.write_with_metadata(batch, pa.py_buffer(metadata.encode()))
 
     def read_reply(self) -> dict[str, Any] | None:
-        with self._typed_errors:
+        with self._typed_errors, self._keepalive.during_call():  # a stream always waits here
             body = self._replies.read()
         return None if body is None else check_stream_reply(_decode_reply(body))
 
@@ -250,8 +263,9 @@ class _DoPut:
 class _TypedErrors:
     """A block that turns Flight's failures into the server's coded error, or a `TransportError`."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, keepalive: Keepalive) -> None:
         self._url = url
+        self._keepalive = keepalive
 
     def __enter__(self) -> None:
         pass
@@ -262,6 +276,7 @@ class _TypedErrors:
         text = _LIBRARY_SUFFIX.split(str(error.args[0] if error.args else error))[0]
         if coded := parse_coded_error(_LIBRARY_PREFIX.sub("", text)):
             raise coded from None
+        self._keepalive.is_in_doubt = True
         failure = TransportError(f"the call to {self._url} failed: {text}")
         failure._is_transient = isinstance(error, _BROKEN_CONNECTION)
         raise failure from error
@@ -274,6 +289,7 @@ def _open_client(address: ServerAddress) -> flight.FlightClient:
         "tls_root_certs": _read_pem("tls_ca", address.tls_ca),
         "cert_chain": _read_pem("tls_cert", address.tls_cert),
         "private_key": _read_pem("tls_key", address.tls_key),
+        "generic_options": grpc_keepalive_options(),
     }
     try:
         client = flight.connect(address.url, **options)
@@ -281,6 +297,23 @@ def _open_client(address: ServerAddress) -> flight.FlightClient:
         raise InvalidRequestError(f"{address.url!r} is not a URL like grpc://HOST:PORT") from None
     _grpc_objects.add(client)
     return client
+
+
+def _call_for_keepalive(
+    find_client: ref[flight.FlightClient], headers: Mapping[str, str], timeout: float
+) -> bool:
+    """Make a call that does nothing, and return False if it times out. A refusal is an answer.
+
+    The client is held weakly, so that gRPC stops as soon as a closed channel is dropped.
+    """
+    pairs = {**headers, KEEPALIVE_HEADER: "true"}.items()
+    encoded: Any = [(name.encode(), value.encode()) for name, value in pairs]
+    try:
+        if client := find_client():
+            client.list_actions(flight.FlightCallOptions(timeout=timeout, headers=encoded))
+    except _FLIGHT_FAILURES as error:
+        return not isinstance(error, flight.FlightTimedOutError)
+    return True
 
 
 def _read_pem(name: str, pem: Pem | None) -> bytes | None:

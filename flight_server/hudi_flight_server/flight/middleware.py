@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from pyarrow import flight
 
-from hudi_flight.protocol.connections import CONNECTION_COOKIE
+from hudi_flight.protocol.connections import CONNECTION_COOKIE, KEEPALIVE_HEADER
 from hudi_flight_server.core.auth import parse_authorization
 from hudi_flight_server.core.connections import AUTHORIZATION_SCHEME, Client
 from hudi_flight_server.core.manager import SessionManager
@@ -126,7 +126,9 @@ class FlightCallFactory(flight.ServerMiddlewareFactory):
     def __init__(self, manager: SessionManager) -> None:
         self._manager = manager
 
-    def start_call(self, info: flight.CallInfo, headers: Mapping[str, Any]) -> FlightCall:
+    def start_call(self, info: flight.CallInfo, headers: Mapping[str, Any]) -> FlightCall | None:
+        if info.method == flight.FlightMethod.LIST_ACTIONS and KEEPALIVE_HEADER in headers:
+            return None  # it is no request, so it has no session, log line or metric
         call = FlightCall(self._manager, headers)
         if info.method != flight.FlightMethod.DO_GET:  # which is never a driver's first call
             call.offer_id_as_cookie()

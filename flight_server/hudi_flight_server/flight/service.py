@@ -6,12 +6,15 @@ the result. Flight SQL shares these methods, and its messages go on to `sql_serv
 
 from __future__ import annotations
 
+import os
 import ssl
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import chain, islice
+from tempfile import TemporaryDirectory
 from threading import Lock
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import pyarrow as pa
 from pyarrow import flight
@@ -23,6 +26,7 @@ from hudi_flight_server.core.follow import Follower
 from hudi_flight_server.core.manager import SessionManager
 from hudi_flight_server.core.upload import Upload
 from hudi_flight_server.flight import wire
+from hudi_flight_server.flight.keepalive import KeepalivePort
 from hudi_flight_server.flight.middleware import (
     MIDDLEWARE_KEY,
     EmptyHandshake,
@@ -49,20 +53,23 @@ class FlightService(flight.FlightServerBase):
         tls = _load_tls_options(settings)
         # With the plain scheme, Arrow would ignore the certificates.
         address = f"{'grpc+tls' if tls else 'grpc'}://{settings.url_host}"
-        calls = FlightCallFactory(manager)
-        try:
-            location = f"{address}:{settings.port}"
-            super().__init__(location, EmptyHandshake(), middleware={MIDDLEWARE_KEY: calls}, **tls)
-        except pa.ArrowException as error:
-            raise InvalidRequestError(
-                f"cannot listen on {settings.url_host}:{settings.port}; "
-                "is the port in use, or the host not this machine?"
-            ) from error
-        self.url = f"{address}:{self.port}"
+        with ExitStack() as parts:
+            if settings.keepalive is None:
+                failure = (
+                    f"cannot listen on {settings.url_host}:{settings.port}; "
+                    "is the port in use, or the host not this machine?"
+                )
+                self._listen(f"{address}:{settings.port}", tls, failure)
+                parts.callback(self.shutdown)
+                port = self.port
+            else:
+                port = self._listen_behind_keepalive_port(parts, settings.keepalive)
+            self._parts = parts.pop_all()
+        self.url = f"{address}:{port}"
 
     def close(self) -> None:
         """Stop listening, and wait for the calls in flight."""
-        self.shutdown()
+        self._parts.close()
         if self._sql_service:
             self._sql_service.close()
 
@@ -185,6 +192,8 @@ class FlightService(flight.FlightServerBase):
     def list_actions(  # type: ignore[override]  # the stubs name the wrong result
         self, context: flight.ServerCallContext
     ) -> list[flight.ActionType]:
+        if context.get_middleware(MIDDLEWARE_KEY) is None:  # a client's keepalive
+            return []
         with current_call(context).serving(context, "list_actions"):
             descriptions = actions.describe_actions() | wire.SQL_ACTIONS
             return [flight.ActionType(name, text) for name, text in descriptions.items()]
@@ -198,6 +207,25 @@ class FlightService(flight.FlightServerBase):
     ) -> None:
         with current_call(context).serving(context, "other"):
             raise UnsupportedError("this server does not support DoExchange; use DoGet or DoPut")
+
+    def _listen(self, location: str, tls: Mapping[str, Any], failure: str) -> None:
+        middleware: Any = {MIDDLEWARE_KEY: FlightCallFactory(self._manager)}
+        try:
+            super().__init__(location, EmptyHandshake(), middleware=middleware, **tls)
+        except pa.ArrowException as error:
+            raise InvalidRequestError(failure) from error
+
+    def _listen_behind_keepalive_port(self, parts: ExitStack, interval_seconds: float) -> int:
+        """Listen on a socket that only this user can reach, and return the port in front of it."""
+        folder = parts.enter_context(TemporaryDirectory(prefix="hudi-socket-"))
+        path = os.path.join(folder, "flight")
+        front = KeepalivePort(self._manager.settings, path, interval_seconds)
+        parts.callback(front.close)
+        failure = f"--keepalive cannot make a socket at {path}; set TMPDIR to a shorter path"
+        self._listen(f"grpc+unix://{quote(path)}", {}, failure)
+        parts.callback(self.shutdown)
+        parts.callback(front.stop_listening)
+        return front.port
 
     def _sql(self) -> FlightSqlService:
         """Load Flight SQL on first use, since DuckDB, sqlglot and protobuf are slow to import."""

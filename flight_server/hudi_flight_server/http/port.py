@@ -16,18 +16,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
-from typing import Any
 from urllib.parse import urlsplit
-from weakref import WeakSet
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
-from hudi_flight_engine.errors import InvalidRequestError, NotFoundError
+from hudi_flight_engine.errors import NotFoundError
 from hudi_flight_engine.spi import AccessDeniedError
 from hudi_flight_server.core.auth import DeniedError
 from hudi_flight_server.core.manager import SessionManager
 from hudi_flight_server.core.session import RequestContext, Session
+from hudi_flight_server.listener import Listener, listen, load_tls_context
 from hudi_flight_server.settings import Settings, is_loopback_host
 
 ANY_PATH = "{rest:(?s:.*)}"
@@ -37,7 +36,6 @@ _SPARE_THREADS = 8
 """Threads beyond `--max-calls`, so that a call past that limit is refused and does not wait."""
 _RETRY_SECONDS = 1
 _CLOSING_POLL_SECONDS = 0.005
-_CLOSING_POLLS = 100
 _STATUSES_BY_CODE = {
     "invalid_request": HTTPStatus.BAD_REQUEST,
     "schema_mismatch": HTTPStatus.BAD_REQUEST,
@@ -101,8 +99,8 @@ class HttpPort:
         self._manager = manager
         self._settings = settings = manager.settings
         application = self._build_application(mounts)
-        tls = _load_tls_context(settings)
-        listener = _listen(settings)
+        tls = load_tls_context(settings)
+        listener = listen(settings, settings.http_port or 0, "--http-port")
         self.url = f"{'https' if tls else 'http'}://{settings.url_host}:{listener.getsockname()[1]}"
 
         # Threads are made only as they are needed, so slow calls never keep a quick one waiting.
@@ -139,7 +137,7 @@ class HttpPort:
     async def _serve(
         self,
         application: web.Application,
-        listener: "_Listener",
+        listener: Listener,
         tls: ssl.SSLContext | None,
         started: Future[None],
     ) -> None:
@@ -161,9 +159,7 @@ class HttpPort:
         started.set_result(None)
         await asyncio.wrap_future(self._closing)
 
-        # asyncio loses a connection that it has accepted but not yet set up when its server stops.
-        asyncio.get_running_loop().remove_reader(listener)
-        await asyncio.sleep(0)
+        await listener.stop_accepting()
         await site.stop()
         while self._num_calls:
             await asyncio.sleep(_CLOSING_POLL_SECONDS)
@@ -209,33 +205,6 @@ class HttpPort:
                 response.force_close()  # so that a balancer can send the retry to another server
         response.headers.update({**_COMMON_HEADERS, "X-Request-Id": call.id})
         return response
-
-
-class _Listener(socket.socket):
-    """A listening socket that can end the connections that it has accepted.
-
-    aiohttp knows nothing of those in a TLS handshake, and would wait for an idle client to agree to
-    the end of TLS.
-    """
-
-    def __init__(self, fileno: int) -> None:
-        super().__init__(fileno=fileno)
-        self._accepted: WeakSet[socket.socket] = WeakSet()
-
-    def accept(self) -> tuple[socket.socket, Any]:
-        connection, address = super().accept()
-        self._accepted.add(connection)
-        return connection, address
-
-    async def end_connections(self) -> None:
-        """Shut each one down, and give the event loop a moment to notice and close it."""
-        for connection in self._accepted:
-            with suppress(OSError):  # it has ended already
-                connection.shutdown(socket.SHUT_RDWR)
-        for _ in range(_CLOSING_POLLS):
-            if all(connection.fileno() < 0 for connection in self._accepted):
-                return
-            await asyncio.sleep(_CLOSING_POLL_SECONDS)
 
 
 class _HttpCall(RequestContext):
@@ -288,34 +257,6 @@ def _status_of(error: Exception, code: str) -> HTTPStatus:
 
 def _refuse_as_text(failure: Failure) -> web.Response:
     return web.Response(status=failure.status, text=f"{failure.message}\n")
-
-
-def _listen(settings: Settings) -> _Listener:
-    host = settings.host.strip("[]")
-    try:
-        bound = socket.create_server(
-            (host, settings.http_port),
-            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
-            dualstack_ipv6=host == "::",  # as gRPC has it
-        )
-    except (OSError, ValueError) as error:
-        raise InvalidRequestError(
-            f"cannot listen on {settings.url_host}:{settings.http_port} for --http-port; "
-            "is the port in use, or the host not this machine?"
-        ) from error
-    return _Listener(bound.detach())
-
-
-def _load_tls_context(settings: Settings) -> ssl.SSLContext | None:
-    """Load the TLS files, in which the Flight service has found no fault."""
-    if not settings.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-    if settings.tls_client_ca:
-        context.load_verify_locations(settings.tls_client_ca)
-        context.verify_mode = ssl.CERT_REQUIRED
-    return context
 
 
 def _hide_malformed_request(record: logging.LogRecord) -> bool:

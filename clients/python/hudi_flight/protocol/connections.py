@@ -11,6 +11,8 @@ CONNECTION_COOKIE = "hudi_flight_connection"
 """The cookie with a connection's id, which is 32 hexadecimal digits."""
 TRANSACTION_HEADER = "hudi-transaction"
 """The header that makes a call part of a transaction."""
+KEEPALIVE_HEADER = "hudi-keepalive"
+"""The header of a ListActions call that only asks whether the connection still works."""
 NO_TRANSACTION = "no transaction was open, so every statement had been committed by itself"
 """The warning for a COMMIT or ROLLBACK that has nothing to end."""
 
