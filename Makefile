@@ -20,6 +20,8 @@ PYSPARK := .venv-pyspark
 
 DBT := .venv-dbt
 
+LOWEST := .venv-lowest
+
 JARS := .venv-jars
 JDBC_VERSION := 18.3.0
 ARROW_JDBC := flight-sql-jdbc-driver-$(JDBC_VERSION).jar
@@ -35,7 +37,7 @@ FORMATS := .venv-formats
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-kafka test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-kafka test-lowest test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
@@ -80,6 +82,11 @@ test-processes: $(VENV)/.dev $(STORES)/.minio
 
 test-kafka: $(VENV)/.dev $(KAFKA)/.broker
 	$(BIN)/pytest -q -m kafka
+
+# A few tests for each library, whatever their markers. With ALL=1, those of `make test` instead.
+test-lowest: $(LOWEST)/.installed $(if $(ALL),,$(STORES)/.minio $(STORES)/.azurite $(STORES)/.gcs $(KAFKA)/.broker)
+	$(LOWEST)/bin/pytest -q --numprocesses auto --maxprocesses 8 \
+		$(if $(ALL),,--dist loadfile -m "" @tests/lowest/selection.txt)
 
 test-cluster: $(VENV)/.cluster
 	$(BIN)/pytest -q -m cluster tests/cluster
@@ -146,6 +153,13 @@ $(VENV)/.cluster: $(VENV)/.dev
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(INSTALL) --editable '.[bench]'
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml constraints.txt tests/lowest/pins.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) tests/lowest/pins.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check --no-compile \
+		--requirement $(LOWEST)/pins.txt --editable .
 	touch $@
 
 # DuckLake's extension needs another DuckDB than the server does.
