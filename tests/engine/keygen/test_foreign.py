@@ -9,6 +9,9 @@ from hudi_flight_engine.keygen.generator import KeyGenerator
 from hudi_flight_engine.keygen.partition_paths import partition_values
 from tests.support.foreign import NAMES, unpack
 
+NEVER_WRITTEN = ("virtual_keys_v9", "null_partition_v3")
+"""One stores no keys, and the other has its nulls in a folder that later versions gave up."""
+
 
 def opened(name, folder, properties=None):
     table = unpack(name, folder)
@@ -16,7 +19,7 @@ def opened(name, folder, properties=None):
     return TableConfig(stored | (properties or {})), table.snapshot
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "virtual_keys_v9"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in NEVER_WRITTEN])
 def test_one_stored_row_is_enough_to_generate_the_rest(name, tmp_path):
     config, rows = opened(name, tmp_path)
     generator = KeyGenerator.for_table(config, rows.schema, lambda: rows.slice(0, 1))

@@ -14,7 +14,8 @@ def create_statement(name: str, table: Description) -> str:
     elements = [
         _define_column(column, table.column_attributes[column.name]) for column in table.schema
     ]
-    settings = {"type": table.type, "table_version": str(table.table_version)}
+    version = max(table.table_version, 6)  # older ones cannot be created
+    settings = {"type": table.type, "table_version": str(version)}
     if table.key_scope == "table":
         elements.append(f"PRIMARY KEY ({', '.join(map(_quote_name, table.key))})")
     elif table.key:
@@ -22,7 +23,7 @@ def create_statement(name: str, table: Description) -> str:
     if table.ordering:
         settings["ordering"] = ",".join(table.ordering)
     definition = TableDefinition(
-        name, table.type, table.table_version, table.key, table.partition_by, table.ordering, False
+        name, table.type, version, table.key, table.partition_by, table.ordering, False
     )
     settings |= non_default_properties(definition, table.properties)
     pairs = [
