@@ -10,7 +10,7 @@ from functools import partial
 from typing import Literal
 
 from hudi_flight_engine.commit.context import TableContext
-from hudi_flight_engine.errors import HudiError, NotFoundError
+from hudi_flight_engine.errors import CorruptError, HudiError, NotFoundError
 from hudi_flight_engine.metadata.partitions import check_droppable, supported_indexes
 from hudi_flight_engine.read.file_group_reader import check_mergeable, read_slice
 from hudi_flight_engine.read.snapshot_reader import SnapshotReader
@@ -77,7 +77,7 @@ def _check_table(path: str, context: TableContext) -> TableCheck:
     try:
         snapshot = Snapshot(context.current())
     except HudiError as error:
-        return TableCheck(path, None, None, "no", "no", (str(error),))
+        return TableCheck(path, None, None, "no", "no", (_explain(error),))
     config = snapshot.config
     result = partial(TableCheck, path, "mor" if config.merge_on_read else "cow", config.version)
 
@@ -98,8 +98,15 @@ def _find_obstacles(*steps: Callable[[], object]) -> tuple[str, ...]:
         try:
             step()
         except HudiError as error:
-            obstacles.append(str(error))
+            obstacles.append(_explain(error))
     return tuple(obstacles)
+
+
+def _explain(error: HudiError) -> str:
+    """The error's text, with what to do. A refusal says that itself, after a semicolon."""
+    if isinstance(error, CorruptError) and ";" not in str(error):
+        return f"{error}; run verify to find all the damage, and put the files back from a copy"
+    return str(error)
 
 
 def _read_sample(context: TableContext, snapshot: Snapshot) -> None:

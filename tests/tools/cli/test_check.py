@@ -8,19 +8,21 @@ from tests.support.foreign import unpack
 
 def test_each_table_gets_a_verdict_and_what_to_do(tmp_path):
     unpack("late_rows_v5", tmp_path / "lake" / "old")
+    unpack("late_rows_v5", tmp_path / "a")
     unpack("bucketed_v9", tmp_path)
     unpack("bulk_inserted_v9", tmp_path)
     unpack("bulk_inserted_v9", tmp_path / ".trash")
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     output = run_for_output("check", tmp_path)
     assert [line for line in output.splitlines() if line[0] != " "][:-1] == [
-        "bucketed_v9 (mor, version 9): can be read and partly written",
         "bulk_inserted_v9 (cow, version 9): can be read and written",
+        "a/late_rows_v5 (mor, version 5): can be read but not written",
         "lake/old/late_rows_v5 (mor, version 5): can be read but not written",
-        "Of 3 tables, 3 can be read and 1 written.",
+        "bucketed_v9 (mor, version 9): can be read and partly written",
+        "Of 4 tables, 4 can be read and 1 written.",
     ]
     assert "buckets are not declared" in output
-    assert "upgrade it to version 6" in output
+    assert output.count("upgrade it to version 6") == 1
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
@@ -43,6 +45,7 @@ def test_a_table_that_cannot_be_read_fails_the_check_and_hides_no_other(tmp_path
     assert (result.exit_code, [one["read"] for one in checks]) == (1, ["no", "no", "yes"])
     assert "table version 10" in checks[0]["obstacles"][0]
     assert log.name in checks[1]["obstacles"][0]
+    assert "run verify" in checks[1]["obstacles"][0]
 
 
 def test_a_location_with_no_table(tmp_path):

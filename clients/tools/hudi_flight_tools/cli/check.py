@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -45,7 +46,7 @@ def check(
     print_result(
         checks,
         as_json,
-        *(line for one in checks for line in _describe_check(one)),
+        *_describe_checks(checks),
         f"Of {pluralize(len(checks), 'table')}, {readable:,} can be read and {writable:,} written.",
         "This opened a sample of the files. hudi-flight verify reads them all.",
     )
@@ -53,11 +54,19 @@ def check(
         sys.exit(ExitCode.FAILED.value)
 
 
-def _describe_check(table: "TableCheck") -> list[str]:
+def _describe_checks(checks: list["TableCheck"]) -> Iterator[str]:
+    """Give each table a line. Those with the same obstacles come together, and share their text."""
+    groups: dict[tuple[str, ...], list[TableCheck]] = {}
+    for table in checks:
+        groups.setdefault(table.obstacles, []).append(table)
+    for obstacles, tables in sorted(groups.items(), key=lambda group: bool(group[0])):
+        yield from map(_describe_verdict, tables)
+        for obstacle in obstacles:
+            lines = textwrap.wrap(obstacle, _WIDTH, break_long_words=False, break_on_hyphens=False)
+            yield from (f"    {line}" for line in lines)
+
+
+def _describe_verdict(table: "TableCheck") -> str:
     kind = f" ({table.type}, version {table.table_version})" if table.type else ""
     verdict = f"can be read {_WRITES[table.write]}" if table.read == "yes" else "cannot be read"
-    lines = [f"{table.path}{kind}: {verdict}"]
-    for obstacle in table.obstacles:
-        wrapped = textwrap.wrap(obstacle, _WIDTH, break_long_words=False, break_on_hyphens=False)
-        lines += [f"    {line}" for line in wrapped]
-    return lines
+    return f"{table.path}{kind}: {verdict}"
