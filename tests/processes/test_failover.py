@@ -71,8 +71,10 @@ def stored(table):
 
 
 @pytest.fixture
-def caught(location):
+def caught(location, monkeypatch):
     """Two servers under load. The victim is stopped."""
+    # The victim's clients must outwait its lease, to see what it answers when it continues.
+    monkeypatch.setattr("hudi_flight._keepalive._PING_TIMEOUT_SECONDS", 600)
     with ExitStack() as running:
         # With no maintenance, the victim holds the lock only in the middle of a write.
         writing_only = serve_process(*location.arguments(), "--no-maintenance")
