@@ -11,9 +11,16 @@ SPARK_VERSION := 3.5.8
 HUDI_BUNDLE := hudi-spark3.5-bundle_2.12
 HUDI_JARS := $(foreach release,1.2.0 1.0.2 0.15.0,$(SPARK)/jars/$(HUDI_BUNDLE)-$(release).jar)
 
+OLD_SPARK := .venv-old-spark
+OLD_SPARK_VERSIONS := 3.1.2 3.3.4
+OLD_JARS := org.apache.spark:spark-avro_2.12:3.1.2 org.apache.hudi:hudi-spark3-bundle_2.12:0.10.0 \
+	$(addprefix org.apache.hudi:hudi-spark3.3-bundle_2.12:,0.12.2 0.14.0)
+
 PYSPARK := .venv-pyspark
 
 DBT := .venv-dbt
+
+LOWEST := .venv-lowest
 
 JARS := .venv-jars
 JDBC_VERSION := 18.3.0
@@ -34,7 +41,7 @@ ICEBERG_JARS := $(foreach name,spark-runtime-3.5_2.12 aws-bundle,$(SPARK)/jars/i
 KAFKA := .venv-kafka
 DEPENDENCY := org.apache.maven.plugins:maven-dependency-plugin:3.6.1
 
-.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-iceberg test-kafka test-postgres postgresql test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
+.PHONY: demo jdbc test test-cluster test-dbt test-dbt-all test-iceberg test-kafka test-lowest test-postgres postgresql test-stores test-processes test-large test-spark test-datasource test-languages test-sql test-sqlalchemy bench-tpch test-packaging simulate fuzz soak fixtures lint bench bench-peers clean
 
 demo: $(VENV)/.product
 	$(BIN)/hudi-flight demo
@@ -91,6 +98,11 @@ postgresql:
 	@ls /usr/lib/postgresql/*/bin/pgbench >/dev/null 2>&1 || { \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes postgresql; }
 
+# A few tests for each library, whatever their markers. With ALL=1, those of `make test` instead.
+test-lowest: $(LOWEST)/.installed $(if $(ALL),,$(STORES)/.minio $(STORES)/.azurite $(STORES)/.gcs $(KAFKA)/.broker)
+	$(LOWEST)/bin/pytest -q --numprocesses auto --maxprocesses 8 \
+		$(if $(ALL),,--dist loadfile -m "" @tests/lowest/selection.txt)
+
 test-cluster: $(VENV)/.cluster
 	$(BIN)/pytest -q -m cluster tests/cluster
 
@@ -101,8 +113,9 @@ test-dbt: $(VENV)/.dev $(DBT)/.installed
 test-dbt-all: $(VENV)/.dev $(DBT)/.installed
 	PYTHONPATH=$(CURDIR)/$(DBT) $(BIN)/pytest -q -W ignore -m dbt tests/dbt
 
-fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS)
+fixtures: $(VENV)/.dev $(SPARK)/.pyspark $(HUDI_JARS) $(OLD_SPARK)/.installed
 	$(BIN)/python -m tests.fixtures.make $(TABLES)
+	$(if $(TABLES),,$(BIN)/python -m tests.fixtures.kryo.make)
 
 # The order of a set decides the order of some requests, and a seed must repeat them.
 simulate: $(VENV)/.dev
@@ -157,6 +170,13 @@ $(VENV)/.bench: $(VENV)/.dev
 	$(INSTALL) --editable '.[bench]'
 	touch $@
 
+$(LOWEST)/.installed: pyproject.toml constraints.txt tests/lowest/pins.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) tests/lowest/pins.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check --no-compile \
+		--requirement $(LOWEST)/pins.txt --editable .
+	touch $@
+
 # DuckLake's extension needs another DuckDB than the server does.
 $(FORMATS)/.installed: benchmarks/speed/workers/formats.txt
 	$(PYTHON) -m venv $(FORMATS)
@@ -171,6 +191,14 @@ $(ICEBERG)/.installed: tests/iceberg/requirements.txt
 $(SPARK)/.pyspark:
 	$(PYTHON) -m venv $(SPARK)
 	$(SPARK)/bin/pip install --quiet --disable-pip-version-check pyspark==$(SPARK_VERSION)
+	touch $@
+
+$(OLD_SPARK)/.installed: | $(VENV)/.dev
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(OLD_SPARK)/java --channel conda-forge openjdk=8
+	for version in $(OLD_SPARK_VERSIONS); do $(BIN)/pip install --quiet --disable-pip-version-check \
+		--no-compile --upgrade --target $(OLD_SPARK)/pyspark-$$version pyspark==$$version || exit; done
+	for jar in $(OLD_JARS); do mvn --quiet --batch-mode $(DEPENDENCY):copy \
+		-Dartifact=$$jar -DoutputDirectory=$(OLD_SPARK)/jars || exit; done
 	touch $@
 
 # PySpark 4 alone, on top of the main environment. Python keeps no bytecode for a zip, so with that
