@@ -141,3 +141,29 @@ def test_a_table_that_was_left_out_for_a_while_misses_nothing(mirrored):
     mirrored.db.drop_table("public.other")
     mirrored.sync()
     mirrored.check("t", "other")
+
+
+PARTITIONED = """
+    CREATE TABLE p (id int PRIMARY KEY, a text, b text) PARTITION BY RANGE (id);
+    CREATE TABLE low PARTITION OF p FOR VALUES FROM (0) TO (10);
+    INSERT INTO p VALUES (1);
+"""
+
+
+def test_what_a_partition_got_while_it_was_unlogged_arrives(mirrored):
+    mirrored.sql(PARTITIONED)
+    mirrored.sync()
+    for steps in (
+        "ALTER TABLE low SET UNLOGGED; INSERT INTO p VALUES (2); ALTER TABLE low SET LOGGED",
+        "TRUNCATE p; ALTER TABLE low SET UNLOGGED; INSERT INTO p VALUES (3);"
+        "ALTER TABLE low SET LOGGED",
+        "CREATE UNLOGGED TABLE mid PARTITION OF p FOR VALUES FROM (10) TO (20);"
+        "INSERT INTO p VALUES (10); ALTER TABLE mid SET LOGGED",
+        "CREATE TABLE high PARTITION OF p DEFAULT; INSERT INTO p VALUES (20);"
+        "ALTER TABLE high SET UNLOGGED; DELETE FROM high; ALTER TABLE high SET LOGGED",
+        "TRUNCATE p",
+    ):
+        for step in steps.split(";"):
+            mirrored.sql(step)
+        mirrored.sync()
+        mirrored.check("p")

@@ -87,7 +87,8 @@ def test_random_changes_arrive(mirrored, monkeypatch, caplog, seed):
             f"UPDATE {table} SET a = {value} WHERE id = {key}": 3,
             f"UPDATE {table} SET id = {other} WHERE id = {key} AND {is_free}": 6,
             f"DELETE FROM {table} WHERE ctid = (SELECT min(ctid) FROM {table} WHERE id = {key})": 2,
-            f"TRUNCATE {table}": 0.2,
+            # Truncating a partitioned table means a new copy.
+            "DELETE FROM parted" if table == "parted" else f"TRUNCATE {table}": 0.2,
         }
         return rng.choices(list(choices), list(choices.values()))[0]
 

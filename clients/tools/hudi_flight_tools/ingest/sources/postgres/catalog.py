@@ -93,7 +93,8 @@ SELECT c.oid::bigint AS oid, nspname AS schema, relname AS name, relkind = 'p' A
         'attachment', attachment, 'identity', l.relreplident,
         'is_logged', l.relpersistence = 'p' AND l.relkind = 'r',
         'key', (SELECT names FROM identities WHERE indrelid = l.oid),
-        'began_empty', began_empty
+        -- One that has had another file may have been filled while it was unlogged.
+        'began_empty', began_empty AND l.relfilenode = l.oid
     ) ORDER BY l.oid) FROM leaves l WHERE root = c.oid) AS leaves
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ('{{{oids}}}'::oid[])
 """
@@ -315,6 +316,11 @@ def why_copy_again(old: SourceTable, new: SourceTable) -> str | None:
         "a partition was dropped or detached": not old_parts.items() <= new_parts.items(),
         "a partition was attached": any(
             one.oid not in old_parts and not one.began_empty for one in new.partitions
+        ),
+        # A partition can be unlogged for a while, of which a new file is the only trace. A
+        # TRUNCATE in the log would not explain that file, since such a load often follows one.
+        "a partition was truncated, rewritten or unlogged": (
+            new.is_partitioned and not old_files.items() <= new_files.items()
         ),
         # TRUNCATE and VACUUM FULL make new files too, but alter no column.
         "ALTER TABLE may have rewritten its rows": is_altered and old_files != new_files,

@@ -258,9 +258,10 @@ def _alter_in_place(mirror: Mirror, target: Description, table: SourceTable) -> 
 
 
 def _note_empty_partitions(source: Source, old: SourceTable, new: SourceTable) -> SourceTable:
-    """A partition that was attached brought no rows that still matter if its file is empty."""
+    """A partition that was attached brought no rows that still matter if its first file is empty."""
     known = {one.oid for one in old.partitions}
-    attached = [one.oid for one in new.partitions if one.oid not in known and not one.began_empty]
+    added = [one for one in new.partitions if one.oid not in known]
+    attached = [one.oid for one in added if not one.began_empty and one.file == one.oid]
     query = "SELECT pg_relation_size(%s::oid) = 0 AS is_empty"
     return new.with_empty_partitions({oid for oid in attached if source.query(query, oid)[0][0]})
 
