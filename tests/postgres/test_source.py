@@ -157,3 +157,13 @@ def test_a_wrong_password_is_not_shown(mirrored):
     result = run(f"ingest postgres-remove {uri} --url {mirrored.url} --yes")
     assert "password authentication failed" in result.output
     assert "hunter2" not in result.output
+
+
+def test_a_partitioned_table_needs_a_primary_key(mirrored):
+    mirrored.sql("""
+        CREATE TABLE p (id int NOT NULL, CONSTRAINT u UNIQUE (id)) PARTITION BY RANGE (id);
+        ALTER TABLE p REPLICA IDENTITY USING INDEX u;
+    """)
+    with pytest.raises(IngestError, match=r"run ALTER TABLE public\.p ADD PRIMARY KEY"):
+        mirrored.sync()
+    assert count_made(mirrored) == (0, 0)

@@ -69,7 +69,9 @@ WITH RECURSIVE tree AS (
     ) AS names
     FROM pg_index JOIN pg_class c ON c.oid = indrelid
     WHERE indisvalid AND indimmediate
-        AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END
+        -- A new partition inherits the primary key, but not the replica identity.
+        AND CASE WHEN relreplident = 'i' AND relkind <> 'p' THEN indisreplident
+            ELSE indisprimary END
 )
 SELECT c.oid::bigint AS oid, nspname AS schema, relname AS name, relkind = 'p' AS is_partitioned,
     format('%I.%I', nspname, relname) AS sql_name, relnatts AS last_column,
