@@ -167,3 +167,17 @@ def test_what_a_partition_got_while_it_was_unlogged_arrives(mirrored):
             mirrored.sql(step)
         mirrored.sync()
         mirrored.check("p")
+
+
+@pytest.mark.usefixtures("table")
+def test_a_key_that_was_gone_for_a_while_loses_no_rows(mirrored, caplog):
+    mirrored.sql("REINDEX INDEX CONCURRENTLY t_pkey")
+    mirrored.sync()
+    assert "again, since" not in caplog.text
+    mirrored.sql("""
+        ALTER TABLE t REPLICA IDENTITY FULL, DROP CONSTRAINT t_pkey;
+        UPDATE t SET id = id + 1;
+        ALTER TABLE t ADD PRIMARY KEY (id);
+    """)
+    mirrored.sync()
+    mirrored.check("t")

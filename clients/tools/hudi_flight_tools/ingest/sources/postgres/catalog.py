@@ -66,7 +66,11 @@ WITH RECURSIVE tree AS (
         SELECT attname::text FROM unnest(indkey) WITH ORDINALITY k (attnum, place)
             JOIN pg_attribute a ON attrelid = indrelid AND a.attnum = k.attnum
         WHERE place <= indnkeyatts ORDER BY place
-    ) AS names
+    ) AS names, coalesce((
+        -- REINDEX CONCURRENTLY makes a new index, but keeps the constraint.
+        SELECT oid FROM pg_constraint
+        WHERE conrelid = indrelid AND conindid = indexrelid AND contype IN ('p', 'u')
+    ), indexrelid)::bigint AS key_oid
     FROM pg_index JOIN pg_class c ON c.oid = indrelid
     WHERE indisvalid AND indimmediate
         -- A new partition inherits the primary key, but not the replica identity.
@@ -80,6 +84,7 @@ SELECT c.oid::bigint AS oid, nspname AS schema, relname AS name, relkind = 'p' A
     has_table_privilege(c.oid, 'SELECT') AS may_read, row_security_active(c.oid) AS hides_rows,
     has_schema_privilege(n.oid, 'USAGE') AS may_use_schema,
     (SELECT names FROM identities WHERE indrelid = c.oid) AS key,
+    (SELECT key_oid FROM identities WHERE indrelid = c.oid) AS key_oid,
     (SELECT r.oid || '/' || p.xmin FROM pg_publication_rel r JOIN pg_publication p
         ON p.oid = prpubid WHERE prrelid = c.oid AND pubname = '{publication}') AS membership,
     (SELECT json_agg(json_build_object(
@@ -179,6 +184,8 @@ class SourceTable:
     partitions: tuple[Partition, ...]
     membership: str | None
     """Changes if the table leaves the publication even for a moment, or that is altered."""
+    key_oid: int | None = None
+    """That of the constraint or the index that keeps the key unique."""
 
     @classmethod
     def from_json(cls, text: str) -> SourceTable:
@@ -304,6 +311,7 @@ def why_copy_again(old: SourceTable, new: SourceTable) -> str | None:
         "it was created anew": old.oid != new.oid,
         "it was out of the publication": old.membership != new.membership,
         "its key has changed": old.key != new.key,
+        "it may have had no key for a while": old.key_oid != new.key_oid,
         "a column was renamed": any((a.name, a.target) != (b.name, b.target) for a, b in kept),
         # The log has only names, so each must have meant one column all along.
         "columns were both dropped and added": (
@@ -374,6 +382,7 @@ def _to_table(row: Any, types: Mapping[int, Any]) -> SourceTable:
         generated=tuple(one["name"] for one in row.columns or () if one["is_generated"]),
         partitions=tuple(partitions),
         membership=row.membership,
+        key_oid=row.key_oid,
     )
 
 
