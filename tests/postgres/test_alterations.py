@@ -181,3 +181,24 @@ def test_a_key_that_was_gone_for_a_while_loses_no_rows(mirrored, caplog):
     """)
     mirrored.sync()
     mirrored.check("t")
+
+
+def test_changes_of_nested_types_are_followed(mirrored):
+    mirrored.sql("""
+        CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE size AS ENUM ('s');
+        CREATE TYPE sizes AS RANGE (subtype = size);
+        CREATE TYPE core AS (moods mood[]); CREATE TYPE shell AS (core core);
+        CREATE TABLE t (id int PRIMARY KEY, v shell, s sizes_multirange);
+        INSERT INTO t VALUES (1, ROW(ROW('{sad}')), '{[s,s]}');
+    """)
+    mirrored.sync()
+    for alteration in (
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
+        "ALTER TYPE size RENAME VALUE 's' TO 'small'",
+        "ALTER TYPE core ADD ATTRIBUTE n int",
+        "ALTER TYPE size RENAME VALUE 'small' TO 'x'; UPDATE t SET id = 2;"
+        "ALTER TYPE size RENAME VALUE 'x' TO 'small'",
+    ):
+        mirrored.sql(alteration)
+        mirrored.sync()
+        mirrored.check("t")

@@ -1,11 +1,16 @@
 """Each type arrives exactly, and the same from a copy as from the log."""
 
+import subprocess
+import tempfile
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
 from hudi_flight_tools.ingest.errors import IngestError
+from tests.postgres.mirrors import Mirrored
+from tests.support.postgres import running_postgres
 
 pytestmark = pytest.mark.postgres
 
@@ -161,3 +166,22 @@ def test_a_row_that_hudi_refuses_stops_with_a_remedy(mirrored):
     mirrored.sql("UPDATE t SET id = 'b' WHERE id = ''")
     mirrored.sync(copy_again=("t",))
     assert mirrored.rows("t") == [("a",), ("b",)]
+
+
+def test_money_is_in_the_currency_of_the_database(mirrored, monkeypatch, tmp_path):
+    with tempfile.TemporaryDirectory() as locales:
+        Path(locales).chmod(0o755)  # PostgreSQL may run as another user
+        subprocess.run(["localedef", "-i", "is_IS", "-f", "UTF-8", f"{locales}/kronur"], check=True)
+        monkeypatch.setenv("LOCPATH", locales)
+        with (
+            running_postgres(lc_monetary="kronur") as server,
+            Mirrored(server, mirrored.url, mirrored.db, tmp_path) as other,
+        ):
+            other.sql("CREATE TABLE t (id int PRIMARY KEY, v money)")
+            for key in (1, 2):
+                other.sql(f"INSERT INTO t VALUES ({key}, 500)")
+                other.sync()
+            assert other.rows("t") == [(1, "500 kr"), (2, "500 kr")]
+            other.sql(f"ALTER DATABASE {other.database} SET lc_monetary = 'C'")
+            other.sync()
+            assert other.rows("t") == [(1, "$5.00"), (2, "$5.00")]

@@ -106,24 +106,32 @@ SELECT c.oid::bigint AS oid, nspname AS schema, relname AS name, relkind = 'p' A
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ('{{{oids}}}'::oid[])
 """
 
-# The types in use, and those that they are made of: a domain's base, and an array's element.
+# The types in use, and those that they are made of, at any depth.
 _DESCRIBE_TYPES = """
-WITH RECURSIVE used AS (
+WITH RECURSIVE made_of AS NOT MATERIALIZED (
+    SELECT oid, ARRAY[typbasetype, typelem] || ARRAY(
+        SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
+        UNION ALL SELECT rngsubtype FROM pg_range r WHERE typtype IN ('r', 'm')
+            AND t.oid IN (rngtypid, (to_jsonb(r) ->> 'rngmultitypid')::oid)
+    ) AS parts
+    FROM pg_type t
+), used AS (
     SELECT unnest('{{{oids}}}'::oid[]) AS oid
     UNION
-    SELECT unnest(ARRAY[typbasetype, typelem]) FROM used JOIN pg_type USING (oid)
+    SELECT unnest(parts) FROM used JOIN made_of USING (oid)
 )
 SELECT t.oid::bigint AS oid, typtypmod AS modifier, typbasetype::bigint AS base,
     CASE WHEN typnamespace = 'pg_catalog'::regnamespace THEN typname ELSE '' END AS name,
     CASE WHEN typoutput = 'array_out'::regproc AND typdelim = ',' THEN typelem::bigint END AS item,
     ARRAY(
         SELECT replace(typoutput::text, 'varcharout', 'textout')
-        UNION ALL SELECT e.oid || '=' || enumlabel FROM pg_enum e WHERE enumtypid = t.oid
-        UNION ALL SELECT array_agg(attnum ORDER BY attnum)::text FROM pg_attribute
-            WHERE attrelid = typrelid AND NOT attisdropped HAVING typrelid <> 0
-        ORDER BY 1
-    ) AS spelling
-FROM used JOIN pg_type t USING (oid)
+        UNION ALL SELECT current_setting('lc_monetary') WHERE typoutput = 'cash_out'::regproc
+        -- A label's version and a dropped field show a change that has been undone since.
+        UNION ALL SELECT e.oid || '/' || e.xmin FROM pg_enum e WHERE enumtypid = t.oid
+        UNION ALL SELECT t.oid || array_agg(attisdropped ORDER BY attnum)::text FROM pg_attribute
+            WHERE attrelid = typrelid AND attnum > 0 HAVING typrelid <> 0
+    ) AS spelling, parts::bigint[]
+FROM used JOIN pg_type t USING (oid) JOIN made_of USING (oid)
 """
 
 
@@ -152,7 +160,7 @@ class Column:
     missing_value: str | None
     """What the rows that are older than the column have in it."""
     spelling: list[str]
-    """What decides the text of its values: a function, and an enum's labels or a row's fields."""
+    """What decides the text of its values: functions, labels, fields and a locale, at any depth."""
 
 
 @dataclass(frozen=True)
@@ -393,10 +401,15 @@ def _resolve_type(column: Any, types: Mapping[int, Any]) -> tuple[ColumnType, li
         depth += not kind.base
         modifier = max(modifier, kind.modifier)
         kind = types.get(kind.base or kind.item)
-    spelling = kind.spelling if kind else []
+    spelling = sorted(_collect_spelling(kind, types)) if kind else []
     if not kind or depth > 1 or column["dimensions"] > 1:
         return ColumnType(), spelling
     return choose_type(kind.name, modifier, is_array=depth == 1), spelling
+
+
+def _collect_spelling(kind: Any, types: Mapping[int, Any]) -> set[str]:
+    parts = (types[oid] for oid in set(kind.parts) if oid in types)
+    return set(kind.spelling).union(*(_collect_spelling(part, types) for part in parts))
 
 
 def _choose_labels(columns: list[tuple[int, str]]) -> list[str]:

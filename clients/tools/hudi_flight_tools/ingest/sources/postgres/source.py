@@ -25,7 +25,6 @@ SESSION_SETTINGS = {
     "IntervalStyle": "iso_8601",
     "extra_float_digits": "3",
     "bytea_output": "hex",
-    "lc_monetary": "C",
     "search_path": "pg_catalog",
     "row_security": "off",  # an error, where a policy would hide rows
     "default_transaction_isolation": "read committed",
@@ -124,6 +123,7 @@ class Source:
 
     def __init__(self, uri: str, slot: str | None) -> None:
         self._parameters = parse_uri(uri)
+        self._settings = dict(SESSION_SETTINGS)
         self.connection = self._connect()
         self.database = self.connection.info.dbname
         default = re.sub(r"[^a-z0-9_]", "_", f"hudi_flight_{self.database}".lower())[:63]
@@ -297,8 +297,16 @@ class Source:
         if parameters:  # a replication connection takes only the simple protocol
             connection.prepare_threshold = None
         try:
-            settings = (f"SET {name} = '{value}'" for name, value in SESSION_SETTINGS.items())
-            connection.execute("; ".join(settings).encode())
+            # This one says where the point of a `money` is, so it stays as we first find it.
+            if "lc_monetary" not in self._settings:
+                self._settings["lc_monetary"] = connection.execute("SHOW lc_monetary").fetchall()[
+                    0
+                ][0]
+            settings = (
+                SQL("SET {} = {}").format(Identifier(name), Literal(value))
+                for name, value in self._settings.items()
+            )
+            connection.execute(SQL("; ").join(settings))
         except BaseException:
             connection.close()
             raise
