@@ -202,3 +202,23 @@ def test_changes_of_nested_types_are_followed(mirrored):
         mirrored.sql(alteration)
         mirrored.sync()
         mirrored.check("t")
+
+
+@pytest.mark.parametrize("name", ["p", "t"])
+def test_names_that_were_swapped_for_a_while_swap_no_values(mirrored, name):
+    mirrored.sql(f"{PARTITIONED} CREATE TABLE t (LIKE p INCLUDING ALL)")
+    mirrored.sync(tables=(name,))
+    swap = "RENAME a TO x; RENAME b TO a; RENAME x TO b"
+    for steps in (
+        f"{swap}; INSERT (2, 'A', 'B'); {swap}",
+        f"{swap}; INSERT (3, 'A', 'B'); {swap}; DROP b",
+        "ADD b text; RENAME b TO c; INSERT (4, 'A', 'B'); RENAME c TO b; ADD c text",
+        "DROP b; RENAME c TO b; INSERT (5, 'A', 'C'); RENAME b TO c",
+    ):
+        for step in steps.split("; "):
+            row = step.removeprefix("INSERT")
+            mirrored.sql(
+                f"ALTER TABLE {name} {step}" if row == step else f"INSERT INTO {name} VALUES {row}"
+            )
+        mirrored.sync(tables=(name,))
+        mirrored.check(name)

@@ -108,7 +108,7 @@ def test_the_net_changes_give_the_rows_wherever_the_stream_is_cut(seed):
     decoder, whole = ChangeDecoder(), pa.array(sent, pa.large_binary())
     for piece in np.split(np.arange(len(sent)), sorted(rng.sample(range(1, len(sent)), 4))):
         messages = Messages(whole.slice(piece[0], len(piece)))
-        for changes in decoder.decode(messages, [Subscription(TABLE, 3, frozenset())]):
+        for changes in decoder.decode(messages, [Subscription(TABLE, 3, TABLE)]):
             net = net_by_key(changes, LossPolicy(), read_stored).to_pylist()
             assert len({row["id"] for row in net}) == len(net)
             for row in net:

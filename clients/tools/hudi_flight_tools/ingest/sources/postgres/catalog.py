@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -100,6 +101,10 @@ SELECT c.oid::bigint AS oid, nspname AS schema, relname AS name, relkind = 'p' A
         'attachment', attachment, 'identity', l.relreplident,
         'is_logged', l.relpersistence = 'p' AND l.relkind = 'r',
         'key', (SELECT names FROM identities WHERE indrelid = l.oid),
+        'names', ARRAY(
+            SELECT attname FROM pg_attribute WHERE attrelid = l.oid AND l.oid <> root
+                AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum
+        ),
         -- One that has had another file may have been filled while it was unlogged.
         'began_empty', began_empty AND l.relfilenode = l.oid
     ) ORDER BY l.oid) FROM leaves l WHERE root = c.oid) AS leaves
@@ -172,6 +177,8 @@ class Partition:
     attachment: str
     """Changes when the partition is detached and attached again."""
     began_empty: bool
+    names: list[str] | None = None
+    """Its columns, if it has them in another order than its table."""
 
 
 @dataclass(frozen=True)
@@ -220,6 +227,14 @@ class SourceTable:
     def target_key(self) -> tuple[str, ...]:
         targets = {one.name: one.target for one in self.columns}
         return tuple(targets[name] for name in self.key)
+
+    def names_in(self, oid: int) -> list[str]:
+        """Return the names of the columns, in the order in which a partition's rows have them."""
+        return self._own_orders.get(oid) or [one.name for one in self.columns]
+
+    @cached_property
+    def _own_orders(self) -> dict[int, list[str] | None]:
+        return {one.oid: one.names for one in self.partitions}
 
     def with_text(self, names: Collection[str]) -> SourceTable:
         """Return the definition in which these columns are stored as text."""
@@ -374,8 +389,15 @@ def _to_table(row: Any, types: Mapping[int, Any]) -> SourceTable:
                 spelling=spelling,
             )
         )
+    names = [one.name for one in columns]
     partitions = (
-        Partition(one["oid"], one["file"], one["attachment"], one["began_empty"])
+        Partition(
+            oid=one["oid"],
+            file=one["file"],
+            attachment=one["attachment"],
+            began_empty=one["began_empty"],
+            names=None if one["names"] in ([], names) else one["names"],
+        )
         for one in row.leaves or ()
     )
     return SourceTable(

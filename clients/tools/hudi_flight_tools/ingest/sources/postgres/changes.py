@@ -54,8 +54,8 @@ class Subscription(NamedTuple):
     table: SourceTable
     start: int
     """The copy already has the transactions that committed before this position."""
-    earlier_names: frozenset[str]
-    """The columns that the table had at that position, of which some may be dropped by now."""
+    earlier: SourceTable
+    """The definition at that position, some of whose columns may be dropped by now."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ class ChangeDecoder:
         for relation, rows in self._split_by_relation(messages):
             owner = owners.get(relation.oid)
             if owner and len(rows := rows[rows >= firsts[owner]]):
+                _check_names(subscriptions[owner], relation)
                 runs[owner][replace(relation, oid=0)].append(rows)  # partitions go together
         return [
             TableChanges(
@@ -136,6 +137,17 @@ class ChangeDecoder:
         self._relations |= {oid: relations[-1][1] for oid, relations in described.items()}
 
 
+def _check_names(wanted: Subscription, relation: Relation) -> None:
+    """Require columns that adding and dropping alone explain. A renamed one keeps its place."""
+    then, now = wanted.earlier.names_in(relation.oid), wanted.table.names_in(relation.oid)
+    sent, old, new = set(relation.names), set(then), set(now)
+    order = now if sent <= new else then + [name for name in now if name not in old]
+    is_in_order = relation.names == tuple(name for name in order if name in sent)
+    lacking = new - sent  # which can only be the columns that were added last
+    if not (is_in_order and lacking.isdisjoint(old) and lacking == set(now[len(new & sent) :])):
+        raise CopyNeededError(wanted.table, "a column had another name for a while")
+
+
 def _read_runs(
     messages: Messages, wanted: Subscription, runs: Mapping[Relation, list[Indices]]
 ) -> RowChanges:
@@ -169,8 +181,6 @@ def _read_run(
     table = wanted.table
     if relation.identity is not None and not (table.key and relation.identity == set(table.key)):
         raise CopyNeededError(table, "it had another replica identity for a while")
-    if not set(relation.names) <= wanted.earlier_names | {one.name for one in table.columns}:
-        raise CopyNeededError(table, "a column had another name for a while")
     sent = messages.read_changes(rows, relation)
     numbers = {name: number for number, name in enumerate(relation.names)}
     found = sent._replace(values=[], unchanged=[], old_values=[])

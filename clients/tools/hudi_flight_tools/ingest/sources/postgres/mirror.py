@@ -97,8 +97,7 @@ class MirroredTable:
 
     @property
     def subscription(self) -> Subscription:
-        names = frozenset(one.name for one in self.stored.columns)
-        return Subscription(self.latest, self.position, names)
+        return Subscription(self.latest, self.position, self.stored)
 
 
 class Mirror:
