@@ -185,3 +185,13 @@ def test_money_is_in_the_currency_of_the_database(mirrored, monkeypatch, tmp_pat
             other.sql(f"ALTER DATABASE {other.database} SET lc_monetary = 'C'")
             other.sync()
             assert other.rows("t") == [(1, "$5.00"), (2, "$5.00")]
+
+
+def test_an_infinite_key_needs_text(mirrored):
+    mirrored.sql("CREATE TABLE t (d date PRIMARY KEY); INSERT INTO t VALUES ('9999-12-31')")
+    mirrored.sync()
+    mirrored.sql("INSERT INTO t VALUES ('infinity')")
+    with pytest.raises(IngestError, match=r"is infinite.*--as-text 'public\.t\.d'"):
+        mirrored.sync(allow_lossy=True)
+    mirrored.sync(as_text=("public.t.d",))
+    assert mirrored.rows("t") == [("9999-12-31",), ("infinity",)]

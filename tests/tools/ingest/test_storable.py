@@ -164,3 +164,19 @@ def test_a_year_out_of_range_becomes_infinite():
     ]
     days = pa.array([3_000_000, -2_147_472_691], pa.date32())
     assert lossy(fit_times, days, pa.date32()) == [date.max, date.min]
+
+
+@pytest.mark.parametrize(
+    ("convert", "infinite", "last"),
+    [
+        (parse_iso_times, pa.array(["-infinity"]), pa.array(["9999-12-31"])),
+        (to_storable, pa.array([2**31 - 1], pa.date32()), pa.array([date.max])),
+        (to_storable, pa.array([2**63 - 1], pa.timestamp("ns")), pa.array([datetime.max])),
+    ],
+)
+def test_a_key_is_never_infinite(convert, infinite, last):
+    to = pa.date32() if last.type == pa.string() else last.type
+    policy = LossPolicy(allows=True, is_key=True)
+    with pytest.raises(LossyValueError, match=r"is infinite.*a key must be exact"):
+        convert(infinite, to, policy)
+    assert convert(last, to, policy) == last.cast(to)

@@ -14,6 +14,7 @@ Names have their rule in the engine: `name_columns` and `to_storable_name` in it
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
@@ -75,6 +76,8 @@ FINER_THAN_MICROS = Loss(
     "is finer than the microseconds that a table holds", "drops the further digits"
 )
 OUTSIDE_YEARS = Loss("lies outside the years 1 to 9999", "stores it as infinity or -infinity")
+INFINITE_KEY = Loss("is infinite, which is stored as a time in the year 1 or 9999", "stores that")
+"""Only a key suffers this, since it could become equal to one that has that very time."""
 
 
 def rounding_to(kind: pa.DataType) -> Loss:
@@ -290,10 +293,11 @@ def _format_intervals(values: Array) -> Array:
 
 def fit_times(values: Array, to: pa.DataType, policy: LossPolicy) -> Array:
     """Cast dates to dates, or timestamps to timestamps. Others' codes for infinity become ours."""
-    try:
-        return cast_times(values, to)
-    except pa.ArrowInvalid:
-        pass
+    with suppress(pa.ArrowInvalid):
+        cast = cast_times(values, to)
+        if policy.is_key and _has_replaced_infinity(values, cast):
+            policy.accept(INFINITE_KEY)
+        return cast
     if getattr(values.type, "unit", "") == "ns":
         policy.accept(FINER_THAN_MICROS)
         ticks = values.view(pa.int64()).fill_null(0).to_numpy()
@@ -311,6 +315,11 @@ def fit_times(values: Array, to: pa.DataType, policy: LossPolicy) -> Array:
     within = cast_times(pc.if_else(words.is_null(), values, None), to)
     result: Array = pc.coalesce(parse_infinities(words, to), within)
     return result
+
+
+def _has_replaced_infinity(values: Array, cast: Array) -> bool:
+    is_end = pc.is_in(cast, parse_infinities(pa.array(["-infinity", "infinity"]), cast.type))
+    return not cast.filter(is_end).cast(values.type, safe=False).equals(values.filter(is_end))
 
 
 def replace_far_dates(text: Array, policy: LossPolicy) -> Array:
@@ -333,6 +342,8 @@ def parse_iso_times(text: Array, to: pa.DataType, policy: LossPolicy) -> Array:
     except pa.ArrowInvalid:
         text = replace_far_dates(text, policy)
     infinities = parse_infinities(text, to)
+    if policy.is_key and infinities.null_count < len(infinities):
+        policy.accept(INFINITE_KEY)
     finite: Array = pc.if_else(infinities.is_null(), text, _NULL)
     if pc.match_substring_regex(finite, r":\d\d\.\d{6}0*[1-9]").true_count:
         policy.accept(FINER_THAN_MICROS)

@@ -33,6 +33,7 @@ from hudi_flight_tools.ingest.decoding.json_parser import EXACT_NUMBER, parse_ob
 from hudi_flight_tools.ingest.decoding.json_types import FieldSpec, convert_json
 from hudi_flight_tools.ingest.decoding.storable import (
     FINER_THAN_MICROS,
+    INFINITE_KEY,
     Loss,
     LossPolicy,
     fit_times,
@@ -425,6 +426,8 @@ def _parse_times(text: Array, to: pa.DataType, context: ParseContext) -> Array:
     if context.is_stated:
         text = convert_or_locate(partial(replace_far_dates, policy=policy), text)
     infinities = parse_infinities(text, to)
+    if policy.is_key:
+        context.accept_where(infinities.is_valid(), INFINITE_KEY)
     finite = _parse_finite_times(pc.if_else(infinities.is_valid(), _NULL, text), to, context)
     finite = convert_or_locate(partial(fit_times, to=to, policy=policy), finite)
     result: Array = pc.coalesce(infinities, finite)
