@@ -2,10 +2,13 @@
 
 import signal
 
+import psycopg
 import pytest
 
+from hudi_flight import NotFoundError
 from hudi_flight_tools.ingest.errors import IngestError
 from hudi_flight_tools.ingest.sources.postgres import ingest
+from hudi_flight_tools.ingest.sources.postgres.mirror import Mirror
 from tests.postgres.mirrors import Mirrored
 from tests.processes.control import wait_until
 from tests.support.command import run
@@ -167,3 +170,28 @@ def test_a_partitioned_table_needs_a_primary_key(mirrored):
     with pytest.raises(IngestError, match=r"run ALTER TABLE public\.p ADD PRIMARY KEY"):
         mirrored.sync()
     assert count_made(mirrored) == (0, 0)
+
+
+@pytest.mark.parametrize("num_slots", [0, 1], ids=["its slot", "that of a copy"])
+def test_a_stop_cancels_a_slot_that_waits_for_a_transaction(mirrored, num_slots):
+    mirrored.sql(TABLE)
+    if num_slots:
+        mirrored.sync()
+    with psycopg.connect(mirrored.uri) as slow:
+        slow.execute("CREATE TABLE unfinished ()")
+        with mirrored.following(copy_again=("t",)):
+            wait_until(lambda: count_made(mirrored)[0] == num_slots + 1)
+        wait_until(lambda: count_made(mirrored)[0] == num_slots)
+    mirrored.sync()
+    assert mirrored.rows("t") == [(1, 1)]
+
+
+def test_any_failure_tells_of_the_log_that_is_kept(mirrored, monkeypatch, caplog):
+    def fail(*_):
+        raise NotFoundError("the table is gone")
+
+    mirrored.sql(TABLE)
+    monkeypatch.setattr(Mirror, "store_position", fail)
+    with pytest.raises(NotFoundError):
+        mirrored.sync()
+    assert "PostgreSQL keeps its log" in caplog.text

@@ -52,6 +52,19 @@ def ingest_database(
 ) -> None:
     """Mirror tables until `lifecycle` is stopped or, with `stop_at_end`, they are up to date."""
     context = IngestContext(options, lifecycle, show_copy, LossPolicy(options.allow_lossy))
+    try:
+        _mirror_until_stopped(connect, context)
+    except Exception:
+        if context.has_slot:
+            _log.warning(
+                "PostgreSQL keeps its log for this ingest until you run it again, "
+                "or run `hudi-flight ingest postgres-remove`"
+            )
+        raise
+
+
+def _mirror_until_stopped(connect: Connect, context: IngestContext) -> None:
+    lifecycle = context.lifecycle
     progress, delays = _ProgressLog(context.policy), lifecycle.retry_delays()
     with closing(ReconnectingClient(connect, lifecycle)) as client:
         while not lifecycle.is_stopping:
@@ -67,13 +80,6 @@ def ingest_database(
                     raise
                 _log.warning("%s; trying again", error)
                 time.sleep(delay)
-            except IngestError:
-                if context.has_slot:
-                    _log.warning(
-                        "PostgreSQL keeps its log for this ingest until you run it again, "
-                        "or run `hudi-flight ingest postgres-remove`"
-                    )
-                raise
     progress.log_total()
 
 

@@ -4,12 +4,14 @@ It runs whenever an ingest starts or the source's tables change, and each step i
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 
+import psycopg
 import pyarrow as pa
 
 from hudi_flight import Connection, Description, InvalidRequestError, SchemaMismatchError
@@ -31,17 +33,23 @@ from hudi_flight_tools.ingest.sources.postgres.mirror import (
     remove_state,
 )
 from hudi_flight_tools.ingest.sources.postgres.snapshot import DefinitionChangedError, Snapshot
-from hudi_flight_tools.ingest.sources.postgres.source import PostgresOptions, Source, format_lsn
+from hudi_flight_tools.ingest.sources.postgres.source import (
+    PostgresOptions,
+    Source,
+    SourceConnection,
+    format_lsn,
+)
 from hudi_flight_tools.ingest.sources.postgres.values import is_widening
 
 ShowCopy = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
 """Shows the copy of a table of about so many rows, and gives a function that takes their count."""
 
+_STOP_POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
 
 class CopyStoppedError(Exception):
-    """The ingest was asked to stop during a copy, of which nothing is kept."""
+    """The ingest was asked to stop before a slot or a copy was made, of which nothing is kept."""
 
 
 @dataclass
@@ -97,12 +105,39 @@ def prepare(context: IngestContext, source: Source, db: Connection) -> Mirror:
     ]
     if copies:
         _log.info("taking a snapshot, which waits for the transactions that are running")
-        with closing(source.connect_for_replication()) as connection:
+        with (
+            closing(source.connect_for_replication()) as connection,
+            _cancelling_on_stop(connection, context.lifecycle),
+        ):
             snapshot = Snapshot(source, connection)
             for copy in copies:
                 _copy_table(context, snapshot, mirror, copy)
         mirror.drop_unused_staging_tables()
     return mirror
+
+
+@contextmanager
+def _cancelling_on_stop(connection: SourceConnection, lifecycle: IngestLifecycle) -> Iterator[None]:
+    """Cancel a statement once the ingest is stopped. PostgreSQL would go on with it without us."""
+    is_done = threading.Event()
+
+    def watch() -> None:
+        while not is_done.wait(_STOP_POLL_SECONDS):
+            if lifecycle.is_stopping:
+                with suppress(psycopg.Error):
+                    connection.cancel_safe()
+
+    watcher = threading.Thread(target=watch, name="cancel")
+    watcher.start()
+    try:
+        yield
+    except psycopg.errors.QueryCanceled:
+        if lifecycle.is_stopping:
+            raise CopyStoppedError from None
+        raise
+    finally:
+        is_done.set()
+        watcher.join()
 
 
 # Checks, and the slot
@@ -155,6 +190,7 @@ def _open_slot(context: IngestContext, source: Source, db: Connection, catalog: 
             f'the slot "{name}" feeds another warehouse; name a new one with --slot, '
             "or remove it with `hudi-flight ingest postgres-remove`"
         )
+    context.has_slot = slot is not None
     mirror = Mirror(db, name, context.policy)
     loss = None
     if owner is None or slot is None:
@@ -173,14 +209,17 @@ def _open_slot(context: IngestContext, source: Source, db: Connection, catalog: 
             )
         if slot is not None:
             source.drop_slot()
+        context.has_slot = False
         source.drop_publication()
         if mirror.position:  # positions of the old log must not count in the new one
             remove_state(db, name)
             mirror = Mirror(db, name, context.policy)
         source.create_publication(mirror.id)
         _log.info('creating the slot "%s", which waits for the transactions that are running', name)
-        mirror.store_position(source.create_slot())
-    context.has_slot = True
+        with _cancelling_on_stop(source.connection, context.lifecycle):
+            position = source.create_slot()
+        context.has_slot = True
+        mirror.store_position(position)
     return mirror
 
 
