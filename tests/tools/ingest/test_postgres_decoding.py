@@ -178,3 +178,29 @@ def test_a_bad_uri_is_refused_and_not_repeated(uri):
 def test_bad_options_are_refused(option):
     result = run(f"ingest postgres postgresql://127.0.0.1/db {option}")
     assert (result.exit_code, option.split()[0] in result.output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "postgresql://127.0.0.1/db&password=hunter2",
+        "postgresql://127.0.0.1/db;Pwd=hunter2",
+        "host=127.0.0.1,password=hunter2",
+        "dbname=postgresql://me:hunter2@127.0.0.1/db",
+    ],
+)
+def test_a_password_in_another_parameter_is_refused_and_not_repeated(uri):
+    with pytest.raises(IngestError, match="seems to hold a password") as refusal:
+        parse_uri(uri)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_password_may_have_any_text():
+    assert parse_uri("host=127.0.0.1 password=pwd=a:b@c")["password"] == "pwd=a:b@c"
+
+
+@pytest.mark.parametrize("command", ["postgres", "postgres-remove"])
+def test_a_connection_string_with_no_quotes_is_not_repeated(command):
+    result = run(f"ingest {command} host=127.0.0.1 password=hunter2")
+    assert (result.exit_code, "Put quotes" in result.output) == (2, True)
+    assert "hunter2" not in result.output

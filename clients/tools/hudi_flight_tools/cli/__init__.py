@@ -94,6 +94,6 @@ _COMMANDS = (
 for _command in _COMMANDS:
     app.command(_command.__name__.removesuffix("_command"))(_command)
 app.add_typer(catalog.trash_app, name="trash")
-ingest.app.command()(postgres.postgres)
-ingest.app.command()(postgres.postgres_remove)
+ingest.app.command(cls=postgres.UriCommand)(postgres.postgres)
+ingest.app.command(cls=postgres.UriCommand)(postgres.postgres_remove)
 app.add_typer(ingest.app, name="ingest")

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from hudi_flight_tools.cli.options import (
     AllowLossy,
@@ -19,6 +20,17 @@ from hudi_flight_tools.cli.options import (
 )
 from hudi_flight_tools.cli.streaming import CommitInterval, running_ingest
 from hudi_flight_tools.cli.terminal import confirm, exit_with_error
+
+
+class UriCommand(TyperCommand):
+    """A command that refuses extra arguments without repeating them, as one may be a password."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if super().parse_args(ctx, args):
+            ctx.fail("Got more than one URI. Put quotes around any argument that has spaces.")
+        return []
 
 
 def _check_slot_name(name: str | None) -> str | None:

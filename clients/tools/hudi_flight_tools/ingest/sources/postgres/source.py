@@ -48,6 +48,7 @@ _OLDEST_VERSION = 13
 _COMMENT_PREFIX = "hudi-flight ingest "
 _PUBLISH_ALL = "publish = 'insert, update, delete, truncate', publish_via_partition_root = false"
 _MISPLACED_AT_SIGN = re.compile(r"\w+://([^/@]*@[^/?]*@|[^/@]*:[^/@]*/[^?]*@)")
+_MISPLACED_PASSWORD = re.compile(r"(password|passwd|pwd)\s*[=:]|:.*@", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +102,12 @@ def parse_uri(uri: str) -> dict[str, Any]:
         raise refusal from None
     if not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):  # or for the port
         raise refusal
+    for name, value in parameters.items():  # errors repeat any of them but a password
+        if not name.endswith("password") and _MISPLACED_PASSWORD.search(str(value)):
+            raise IngestError(
+                f"the URI's {name} seems to hold a password; in a URI, put ? before the first "
+                "parameter and & between them, or else use PGPASSWORD"
+            )
     return _CONNECTION_DEFAULTS | parameters | {"client_encoding": "UTF8"}
 
 
