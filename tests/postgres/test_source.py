@@ -195,3 +195,12 @@ def test_any_failure_tells_of_the_log_that_is_kept(mirrored, monkeypatch, caplog
     with pytest.raises(NotFoundError):
         mirrored.sync()
     assert "PostgreSQL keeps its log" in caplog.text
+
+
+def test_tables_whose_names_differ_only_in_the_place_of_a_dot_are_refused(mirrored):
+    mirrored.sql("""
+        CREATE SCHEMA a CREATE TABLE "b.c" (id int PRIMARY KEY);
+        CREATE SCHEMA "a.b" CREATE TABLE c (id int PRIMARY KEY);
+    """)
+    with pytest.raises(IngestError, match=r'a\."b\.c" and "a\.b"\.c are both.*rename one'):
+        mirrored.sync(tables=("*",))

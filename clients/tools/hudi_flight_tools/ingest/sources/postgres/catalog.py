@@ -311,11 +311,15 @@ def describe_tables(connection: SourceConnection, oids: Iterable[int], publicati
     tables = [_to_table(row, types) for row in rows]
     targets = Counter(table.target for table in tables)
     for row, table in zip(rows, tables, strict=True):
-        catalog.tables[table.name] = table
         if problems := _find_identity_problems(row):
             catalog.unsafe.add(table.oid)
+        if (other := catalog.tables.setdefault(table.name, table)) is not table:
+            problems.append(
+                f"{other.sql_name} and {table.sql_name} are both {table.name} to --tables; "
+                "rename one, or leave both out"
+            )
         if problems := problems + _find_other_problems(row, table, targets[table.target]):
-            catalog.problems[table.name] = problems
+            catalog.problems.setdefault(table.name, []).extend(problems)
     return catalog
 
 
