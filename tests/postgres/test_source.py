@@ -204,3 +204,36 @@ def test_tables_whose_names_differ_only_in_the_place_of_a_dot_are_refused(mirror
     """)
     with pytest.raises(IngestError, match=r'a\."b\.c" and "a\.b"\.c are both.*rename one'):
         mirrored.sync(tables=("*",))
+
+
+def test_a_new_table_with_no_key_does_not_stop_a_restart(mirrored, caplog):
+    mirrored.sql(TABLE)
+    mirrored.sync()
+    mirrored.sql("CREATE TABLE scratch AS TABLE t; UPDATE t SET n = 2")
+    mirrored.sync(tables=("t", "scratch"))
+    assert "not mirrored yet: public.scratch has no replica identity" in caplog.text
+    assert mirrored.rows("t") == [(1, 2)]
+    mirrored.sql("UPDATE scratch SET n = 3; ALTER TABLE scratch ADD PRIMARY KEY (id)")
+    mirrored.sync()
+    assert mirrored.rows("scratch") == [(1, 3)]
+
+
+def test_an_older_copy_from_the_trash_is_copied_again(mirrored, caplog):
+    mirrored.sql(TABLE)
+    mirrored.sync()
+    mirrored.db.drop_table("public.t")
+    mirrored.sql("UPDATE t SET n = 2")
+    mirrored.sync()
+    mirrored.db.drop_table("public.t", purge=True)
+    mirrored.db.restore_from_trash("public.t")
+    mirrored.sync()
+    assert "its copy is out of date" in caplog.text
+    assert mirrored.rows("t") == [(1, 2)]
+
+
+def test_a_new_copy_undoes_the_writes_of_others(mirrored):
+    mirrored.sql(TABLE)
+    mirrored.sync()
+    mirrored.db.table("public.t").delete("id = 1")
+    mirrored.sync(copy_again=("t",))
+    assert mirrored.rows("t") == [(1, 1)]

@@ -357,7 +357,7 @@ class Mirror:
     # The state
 
     def _find_copy(self, row: Mapping[str, Any]) -> MirroredTable | None:
-        """Return a table that the state lists, unless its rows are gone."""
+        """Return a table that the state lists, unless its rows are gone or from an older copy."""
         definition = SourceTable.from_json(row["definition"])
         target = self.describe(definition.target)
         staging = self.describe(row["staging_table"]) if row["staging_table"] else None
@@ -392,6 +392,14 @@ def read_mirror_id(db: Connection, slot: str) -> str | None:
     with suppress(NotFoundError):
         return db.table(f"{_STATE_SCHEMA}.{slot}").describe().properties.get(_ID_PROPERTY)
     return None
+
+
+def read_mirrored_names(db: Connection, slot: str) -> set[str]:
+    """Return the source tables that a slot's mirror has in this warehouse. It creates nothing."""
+    if not read_mirror_id(db, slot):
+        return set()
+    rows = db.table(f"{_STATE_SCHEMA}.{slot}").scan(columns="source").to_arrow()
+    return {row["source"] for row in rows.to_pylist()}
 
 
 def remove_state(db: Connection, slot: str) -> None:
@@ -451,7 +459,7 @@ def _to_state_rows(tables: Iterable[MirroredTable]) -> pa.Table:
             "source": table.stored.name,
             "definition": table.stored.to_json(),
             "staging_table": table.staging_table,
-            "copy_position": table.position if table.staging_table else None,
+            "copy_position": table.position,
         }
         for table in tables
     ]

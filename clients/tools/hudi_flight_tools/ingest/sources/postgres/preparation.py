@@ -30,6 +30,7 @@ from hudi_flight_tools.ingest.sources.postgres.mirror import (
     Mirror,
     MirroredTable,
     read_mirror_id,
+    read_mirrored_names,
     remove_state,
 )
 from hudi_flight_tools.ingest.sources.postgres.snapshot import DefinitionChangedError, Snapshot
@@ -65,7 +66,7 @@ class IngestContext:
     requested: set[str] | None = None
     """The tables of `--copy-again` that are still to be copied, once they are known."""
     accepted: set[str] | None = None
-    """The tables that passed the last check, once there has been one."""
+    """The tables that passed the last check, or that an earlier run has mirrored."""
     warnings: set[str] = field(default_factory=set)
     stop_position: int | None = None
     has_slot: bool = False
@@ -73,7 +74,9 @@ class IngestContext:
 
 def read_tables(context: IngestContext, source: Source, mirror: Mirror) -> Catalog:
     """Describe the source's tables. A column that is text stays so until `--copy-again`."""
-    options, catalog = context.options, _read_fit_tables(context, source)
+    options = context.options
+    catalog = read_catalog(source.connection, options.tables, source.name)
+    _leave_out_unfit_tables(context, catalog)
     for name, table in catalog.tables.items():
         known = None if name in (context.requested or ()) else mirror.tables.get(name)
         catalog.tables[name] = _with_text_columns(table, known.latest if known else None, options)
@@ -83,6 +86,8 @@ def read_tables(context: IngestContext, source: Source, mirror: Mirror) -> Catal
 def prepare(context: IngestContext, source: Source, db: Connection) -> Mirror:
     """Return the mirror, in which the log can bring every table up to date."""
     source.lock()
+    if context.accepted is None and (mirrored := read_mirrored_names(db, source.name)):
+        context.accepted, context.has_slot = mirrored, source.read_slot() is not None
     catalog = _check_source(context, source)
     if context.requested is None:
         context.requested = {
@@ -146,15 +151,17 @@ def _cancelling_on_stop(connection: SourceConnection, lifecycle: IngestLifecycle
 def _check_source(context: IngestContext, source: Source) -> Catalog:
     """Refuse, with all the remedies at once, before anything is created."""
     options, problems = context.options, source.find_problems()
-    catalog = _read_fit_tables(context, source)
+    catalog = read_catalog(source.connection, options.tables, source.name)
+    found = dict(catalog.tables)
+    _leave_out_unfit_tables(context, catalog)
     if catalog.unsafe and source.read_owner():  # one that lost its key must still take updates
         source.unpublish_others({one.oid for one in catalog.tables.values()} - catalog.unsafe)
     problems += chain.from_iterable(catalog.problems.values())
     if not context.lifecycle.has_started:
-        columns = [f"{t.name}.{one.name}" for t in catalog.tables.values() for one in t.columns]
+        columns = [f"{t.name}.{one.name}" for t in found.values() for one in t.columns]
         for flag, patterns, names in (
-            ("--tables", options.tables, list(catalog.tables)),
-            ("--copy-again", options.copy_again, list(catalog.tables)),
+            ("--tables", options.tables, list(found)),
+            ("--copy-again", options.copy_again, list(found)),
             ("--as-text", options.as_text, columns),
         ):
             problems += [
@@ -168,16 +175,14 @@ def _check_source(context: IngestContext, source: Source) -> Catalog:
     return catalog
 
 
-def _read_fit_tables(context: IngestContext, source: Source) -> Catalog:
-    """Read the catalog. A new table that is not fit yet must not stop an ingest that runs."""
-    catalog = read_catalog(source.connection, context.options.tables, source.name)
+def _leave_out_unfit_tables(context: IngestContext, catalog: Catalog) -> None:
+    """Take out the new tables that are not fit yet, which must not stop a mirror that exists."""
     if context.accepted is not None:
         for name in catalog.problems.keys() - context.accepted:
             del catalog.tables[name]
             for problem in set(catalog.problems.pop(name)) - context.warnings:
                 context.warnings.add(problem)
                 _log.warning("a new table is not mirrored yet: %s", problem)
-    return catalog
 
 
 def _open_slot(context: IngestContext, source: Source, db: Connection, catalog: Catalog) -> Mirror:
@@ -255,6 +260,8 @@ def _plan(
         return None
     if known:
         _log.warning("copying %s again, since %s", table.name, reason or "a column is wider")
+    elif target is not None and mirror.owns(target):
+        _log.warning("copying %s again, since its copy is out of date", table.name)
     for name in table.generated:
         _log.warning(
             "%s.%s is generated and is not in the log, so it is left out", table.name, name
