@@ -23,10 +23,10 @@ LARGE = "(SELECT string_agg(md5(random()::text), '') FROM generate_series(1, 200
 
 
 class Mirrored(ExitStack):
-    def __init__(self, postgres, url, db, folder):
+    def __init__(self, postgres, url, db, folder, encoding="UTF8"):
         super().__init__()
         self.postgres, self.url, self.db, self._folder = postgres, url, db, folder
-        self.database = postgres.create_database()
+        self.database = postgres.create_database(encoding)
         self.uri = postgres.uri(self.database)
         self.slot = f"hudi_flight_{self.database}"
         self._count = 0

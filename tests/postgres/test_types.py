@@ -195,3 +195,19 @@ def test_an_infinite_key_needs_text(mirrored):
         mirrored.sync(allow_lossy=True)
     mirrored.sync(as_text=("public.t.d",))
     assert mirrored.rows("t") == [("9999-12-31",), ("infinity",)]
+
+
+def test_bytes_that_are_not_text_stop_with_a_remedy(mirrored, tmp_path):
+    with Mirrored(mirrored.postgres, mirrored.url, mirrored.db, tmp_path, "SQL_ASCII") as other:
+        other.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+        other.sync()
+        other.sql(r"INSERT INTO t VALUES (1, E'\xe9')")
+        with pytest.raises(IngestError, match=r"public\.t\.v is not UTF-8.*--copy-again"):
+            other.sync()
+        with pytest.raises(IngestError, match=r"public\.t is not UTF-8.*0xe9.*Change that row"):
+            other.sync(copy_again=("t",))
+        other.sql("UPDATE t SET v = 'e'")
+        other.sync(copy_again=("t",))
+        other.sql(r"INSERT INTO t VALUES (2, E'\xc3\xa9')")
+        other.sync()
+        assert other.rows("t") == [(1, "e"), (2, "é")]

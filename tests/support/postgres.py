@@ -70,9 +70,9 @@ class Postgres:
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else None
 
-    def create_database(self):
+    def create_database(self, encoding="UTF8"):
         name = f"d{uuid.uuid4().hex[:8]}"
-        self.run(f"CREATE DATABASE {name}")
+        self.run(f"CREATE DATABASE {name} ENCODING {encoding} TEMPLATE template0")
         return name
 
 

@@ -23,6 +23,7 @@ from hudi_flight_engine.spi import (
     group_positions,
 )
 from hudi_flight_tools.ingest.decoding.storable import LossPolicy
+from hudi_flight_tools.ingest.errors import IngestError
 from hudi_flight_tools.ingest.sources.postgres.catalog import SourceTable
 from hudi_flight_tools.ingest.sources.postgres.pgoutput import (
     BEGIN,
@@ -71,7 +72,8 @@ class TableChanges:
 class ChangeDecoder:
     """Decodes one stream, whose pieces it must be given in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, checks_text: bool = False) -> None:
+        self._checks_text = checks_text
         self._relations: dict[int, Relation] = {}
         self._commit_position = 0
         """That of the transaction in which the last piece ended."""
@@ -100,7 +102,7 @@ class ChangeDecoder:
             if owner and len(rows := rows[rows >= firsts[owner]]):
                 _check_names(subscriptions[owner], relation)
                 runs[owner][replace(relation, oid=0)].append(rows)  # partitions go together
-        return [
+        changes = [
             TableChanges(
                 subscriptions[name].table,
                 name in truncated,
@@ -108,6 +110,10 @@ class ChangeDecoder:
             )
             for name in sorted(runs.keys() | truncated)
         ]
+        if self._checks_text:
+            for one in changes:
+                _check_text(one)
+        return changes
 
     def _find_first_messages(
         self, messages: Messages, subscriptions: Mapping[str, Subscription]
@@ -135,6 +141,18 @@ class ChangeDecoder:
                 yield self._relations[oid], earlier
             yield from zip((relation for _, relation in later), runs, strict=True)
         self._relations |= {oid: relations[-1][1] for oid, relations in described.items()}
+
+
+def _check_text(changes: TableChanges) -> None:
+    name = changes.table.name
+    for column, text in zip(changes.table.columns, changes.rows.values, strict=True):
+        try:
+            text.validate(full=True)
+        except pa.ArrowInvalid:
+            raise IngestError(
+                f"a value of {name}.{column.name} is not UTF-8. Change that row in the source and "
+                f"pass --copy-again '{name}', or leave the table out of --tables"
+            ) from None
 
 
 def _check_names(wanted: Subscription, relation: Relation) -> None:

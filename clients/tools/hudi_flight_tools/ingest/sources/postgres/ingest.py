@@ -117,7 +117,7 @@ def _mirror_once(context: IngestContext, progress: "_ProgressLog", db: Connectio
         if (slot := source.read_slot()) is None:
             raise DefinitionChangedError
         with (
-            closing(source.connect_for_replication()) as connection,
+            closing(source.connect_for_log()) as connection,
             closing(LogStream(connection, source.name, slot.confirmed)) as stream,
             ThreadPoolExecutor(1, "commit") as executor,
         ):
@@ -138,7 +138,7 @@ class _Follower:
     ) -> None:
         self._context, self._progress = context, progress
         self._source, self._mirror, self._stream = source, mirror, stream
-        self._decoder = ChangeDecoder()
+        self._decoder = ChangeDecoder(checks_text=source.has_unchecked_text)
         self._store_due = 0.0
         self._committed = stream.position
         """How far the slot may be confirmed."""

@@ -11,8 +11,14 @@ from psycopg.sql import SQL, Identifier
 from pyarrow import csv
 
 from hudi_flight_tools.ingest.decoding.storable import LossPolicy
+from hudi_flight_tools.ingest.errors import IngestError
 from hudi_flight_tools.ingest.sources.postgres.catalog import SourceTable, describe_tables
-from hudi_flight_tools.ingest.sources.postgres.source import Source, SourceConnection, parse_lsn
+from hudi_flight_tools.ingest.sources.postgres.source import (
+    ENCODING_ERRORS,
+    Source,
+    SourceConnection,
+    parse_lsn,
+)
 from hudi_flight_tools.ingest.sources.postgres.stream import CopyOut
 
 _BATCH_BYTES = 2 << 20
@@ -47,7 +53,13 @@ class Snapshot:
         # A table that was rewritten or truncated after the snapshot looks empty in it.
         if then is None or then != now:
             raise DefinitionChangedError
-        yield then
+        try:
+            yield then
+        except ENCODING_ERRORS as error:
+            raise IngestError(
+                f"a value of {table.name} is not UTF-8: {error.diag.message_primary}. "
+                "Change that row in the source, or leave the table out of --tables"
+            ) from None
         self._connection.execute("ROLLBACK TO SAVEPOINT copying")  # which releases the lock
 
     def cancel_read(self) -> None:

@@ -37,6 +37,7 @@ SESSION_SETTINGS = {
     "tcp_keepalives_interval": "10",
     "tcp_keepalives_count": "3",
 }
+ENCODING_ERRORS = (psycopg.errors.CharacterNotInRepertoire, psycopg.errors.UntranslatableCharacter)
 _CONNECTION_DEFAULTS = {
     "fallback_application_name": "hudi-flight",
     "connect_timeout": "10",
@@ -120,6 +121,12 @@ def translating_errors() -> Iterator[None]:
         text = " ".join(str(error).split())
         if isinstance(error, psycopg.errors.ConfigurationLimitExceeded):
             raise IngestError(f"PostgreSQL refuses: {text}") from None
+        if isinstance(error, ENCODING_ERRORS):
+            raise IngestError(
+                f"PostgreSQL cannot send some text as UTF-8: {text}. Correct that text in the "
+                "source. If it is in the log, also run `hudi-flight ingest postgres-remove`, "
+                "and start anew with --copy-again '*'"
+            ) from None
         if isinstance(error, psycopg.OperationalError):
             raise SourceUnavailableError(f"PostgreSQL is not available: {text}") from None
         raise IngestError(f"PostgreSQL refuses: {text}") from None
@@ -142,6 +149,19 @@ class Source:
 
     def connect_for_replication(self) -> SourceConnection:
         return self._connect(replication="database")
+
+    @property
+    def has_unchecked_text(self) -> bool:
+        """Whether the database takes any bytes for text."""
+        return self.connection.info.parameter_status("server_encoding") == "SQL_ASCII"
+
+    def connect_for_log(self) -> SourceConnection:
+        """Connect for the stream, which has any unchecked text as it is.
+
+        If PostgreSQL checked that, it would name no table, and could never get past a bad row.
+        """
+        encoding = "SQL_ASCII" if self.has_unchecked_text else "UTF8"
+        return self._connect(replication="database", client_encoding=encoding)
 
     def query(self, text: Any, *parameters: object) -> list[Any]:
         """Run a statement, and return its rows as named tuples."""
