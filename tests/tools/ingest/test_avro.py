@@ -306,3 +306,15 @@ def test_a_password_is_sent_and_never_shown(registry, caplog):
             connect(registry.url.replace("//", f"//{user}@"), retries=1).check_reachable()
         assert "hunter" not in f"{caught.value} {caplog.text}"
     assert "trying again" in caplog.text
+
+
+def test_branches_with_one_name_get_their_namespaces(registry):
+    schema = record(v=[record("a.X", n="int"), record("b.X", s="string")])
+    messages = [registry.encode(schema, {"v": one}) for one in ({"n": 1}, {"s": "x"})]
+    expected = [{"a_X": {"n": 1}, "b_X": None}, {"a_X": None, "b_X": {"s": "x"}}]
+    assert rows_of(registry, messages)["v"].to_pylist() == expected
+
+
+def test_the_path_of_a_registry_is_percent_encoded(registry):
+    with pytest.raises(IngestError, match="/%C3%A9%20a%2F: /schemas/ids/1 gave HTTP 404"):
+        connect(f"{registry.url}/é a%2F").get_schema(1)

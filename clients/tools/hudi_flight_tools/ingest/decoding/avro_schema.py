@@ -6,7 +6,7 @@ So a topic gives the same table whether Connect wrote it as Avro or as JSON.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hudi_flight_tools.ingest.decoding.connect import ConnectSchema, decimal_schema
@@ -51,6 +51,7 @@ class AvroType:
     symbols: tuple[str, ...] = ()
     name: str = ""
     """Of a named type, without its namespace."""
+    full_name: str = ""
 
 
 def parse_avro_schema(schema: Any, references: Sequence[Any] = ()) -> AvroType:
@@ -108,7 +109,7 @@ class _Parser:
             defined = AvroType("uuid", {"type": "string"}, size=size, name=name)
         else:
             defined = AvroType(kind, connect, size=size, name=name)
-        self._named[full_name] = defined
+        self._named[full_name] = defined = replace(defined, full_name=full_name)
         return defined
 
     def _look_up(self, name: str, namespace: str) -> AvroType:
@@ -122,7 +123,11 @@ class _Parser:
 
 def _build_union(branches: list[AvroType]) -> AvroType:
     """A union of several types is a struct with a field for each, as in Kafka Connect."""
-    named = [(branch.name or branch.kind, branch) for branch in branches]
+    names = [branch.name or branch.kind for branch in branches]
+    named = [
+        (name if names.count(name) == 1 else branch.full_name.replace(".", "_") or name, branch)
+        for name, branch in zip(names, branches, strict=True)
+    ]
     typed = [(name, branch) for name, branch in named if branch.kind != "null"]
     if not named or len(dict(named)) < len(named):
         raise ValueError("a union needs branches with distinct names")

@@ -39,6 +39,10 @@ class SchemaRegistry:
         try:
             parts = urlsplit(url)
             is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            user, _, host = parts.netloc.rpartition("@")
+            # A request must be ASCII.
+            host, path = host.encode("idna").decode(), quote(parts.path, "/%:;=,+")
+            self._credentials = user and base64.b64encode(unquote(user).encode()).decode()
         except ValueError:
             is_valid = False
         # A password with a bare `/`, `?` or `#` would pass for the host and the path.
@@ -47,9 +51,7 @@ class SchemaRegistry:
                 "--schema-registry needs a URL like https://USER:PASSWORD@HOST:PORT, "
                 "with any other signs in the password percent-encoded"
             )
-        user, _, host = parts.netloc.rpartition("@")
-        self._url = f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
-        self._credentials = user and base64.b64encode(unquote(user).encode()).decode()
+        self._url = f"{parts.scheme}://{host}{path.rstrip('/')}"
         self._retry_delays = retry_delays
         self._schemas: dict[int, AvroType] = {}
         self._refusals: dict[int, tuple[str, float]] = {}
