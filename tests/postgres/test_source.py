@@ -178,7 +178,7 @@ def test_a_stop_cancels_a_slot_that_waits_for_a_transaction(mirrored, num_slots)
     if num_slots:
         mirrored.sync()
     with psycopg.connect(mirrored.uri) as slow:
-        slow.execute("CREATE TABLE unfinished ()")
+        slow.execute("SELECT pg_current_xact_id()")
         with mirrored.following(copy_again=("t",)):
             wait_until(lambda: count_made(mirrored)[0] == num_slots + 1)
         wait_until(lambda: count_made(mirrored)[0] == num_slots)

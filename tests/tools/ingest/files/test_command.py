@@ -268,3 +268,10 @@ def test_with_global_keys_an_absent_partition_is_kept(load, db, name):
     assert "nulls" not in load("a.csv")
     load("b.csv")
     assert rows(db, name) == [(1, "sf", 9.0), (2, "oslo", 8.0)]
+
+
+def test_an_infinite_key_is_refused(load, db, name):
+    db.sql(f"CREATE TABLE {name} (d DATE PRIMARY KEY, n INT)").read_all()
+    output = load("--allow-lossy", input="d,n\n9999-12-31,1\ninfinity,2\n", code=1)
+    assert "line 3" in output
+    assert "a key must be exact" in output

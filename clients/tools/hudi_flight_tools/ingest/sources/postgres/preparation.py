@@ -304,7 +304,7 @@ def _alter_in_place(mirror: Mirror, target: Description, table: SourceTable) -> 
 
 
 def _note_empty_partitions(source: Source, old: SourceTable, new: SourceTable) -> SourceTable:
-    """A partition that was attached brought no rows that still matter if its first file is empty."""
+    """An attached partition brought no rows that still matter if its first file is empty."""
     known = {one.oid for one in old.partitions}
     added = [one for one in new.partitions if one.oid not in known]
     attached = [one.oid for one in added if not one.began_empty and one.file == one.oid]
