@@ -141,3 +141,84 @@ def test_a_table_that_was_left_out_for_a_while_misses_nothing(mirrored):
     mirrored.db.drop_table("public.other")
     mirrored.sync()
     mirrored.check("t", "other")
+
+
+PARTITIONED = """
+    CREATE TABLE p (id int PRIMARY KEY, a text, b text) PARTITION BY RANGE (id);
+    CREATE TABLE low PARTITION OF p FOR VALUES FROM (0) TO (10);
+    INSERT INTO p VALUES (1);
+"""
+
+
+def test_what_a_partition_got_while_it_was_unlogged_arrives(mirrored):
+    mirrored.sql(PARTITIONED)
+    mirrored.sync()
+    for steps in (
+        "ALTER TABLE low SET UNLOGGED; INSERT INTO p VALUES (2); ALTER TABLE low SET LOGGED",
+        "TRUNCATE p; ALTER TABLE low SET UNLOGGED; INSERT INTO p VALUES (3);"
+        "ALTER TABLE low SET LOGGED",
+        "CREATE UNLOGGED TABLE mid PARTITION OF p FOR VALUES FROM (10) TO (20);"
+        "INSERT INTO p VALUES (10); ALTER TABLE mid SET LOGGED",
+        "CREATE TABLE high PARTITION OF p DEFAULT; INSERT INTO p VALUES (20);"
+        "ALTER TABLE high SET UNLOGGED; DELETE FROM high; ALTER TABLE high SET LOGGED",
+        "TRUNCATE p",
+    ):
+        for step in steps.split(";"):
+            mirrored.sql(step)
+        mirrored.sync()
+        mirrored.check("p")
+
+
+@pytest.mark.usefixtures("table")
+def test_a_key_that_was_gone_for_a_while_loses_no_rows(mirrored, caplog):
+    mirrored.sql("REINDEX INDEX CONCURRENTLY t_pkey")
+    mirrored.sync()
+    assert "again, since" not in caplog.text
+    mirrored.sql("""
+        ALTER TABLE t REPLICA IDENTITY FULL, DROP CONSTRAINT t_pkey;
+        UPDATE t SET id = id + 1;
+        ALTER TABLE t ADD PRIMARY KEY (id);
+    """)
+    mirrored.sync()
+    mirrored.check("t")
+
+
+def test_changes_of_nested_types_are_followed(mirrored):
+    mirrored.sql("""
+        CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE size AS ENUM ('s');
+        CREATE TYPE sizes AS RANGE (subtype = size);
+        CREATE TYPE core AS (moods mood[]); CREATE TYPE shell AS (core core);
+        CREATE TABLE t (id int PRIMARY KEY, v shell, s sizes_multirange);
+        INSERT INTO t VALUES (1, ROW(ROW('{sad}')), '{[s,s]}');
+    """)
+    mirrored.sync()
+    for alteration in (
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
+        "ALTER TYPE size RENAME VALUE 's' TO 'small'",
+        "ALTER TYPE core ADD ATTRIBUTE n int",
+        "ALTER TYPE size RENAME VALUE 'small' TO 'x'; UPDATE t SET id = 2;"
+        "ALTER TYPE size RENAME VALUE 'x' TO 'small'",
+    ):
+        mirrored.sql(alteration)
+        mirrored.sync()
+        mirrored.check("t")
+
+
+@pytest.mark.parametrize("name", ["p", "t"])
+def test_names_that_were_swapped_for_a_while_swap_no_values(mirrored, name):
+    mirrored.sql(f"{PARTITIONED} CREATE TABLE t (LIKE p INCLUDING ALL)")
+    mirrored.sync(tables=(name,))
+    swap = "RENAME a TO x; RENAME b TO a; RENAME x TO b"
+    for steps in (
+        f"{swap}; INSERT (2, 'A', 'B'); {swap}",
+        f"{swap}; INSERT (3, 'A', 'B'); {swap}; DROP b",
+        "ADD b text; RENAME b TO c; INSERT (4, 'A', 'B'); RENAME c TO b; ADD c text",
+        "DROP b; RENAME c TO b; INSERT (5, 'A', 'C'); RENAME b TO c",
+    ):
+        for step in steps.split("; "):
+            row = step.removeprefix("INSERT")
+            mirrored.sql(
+                f"ALTER TABLE {name} {step}" if row == step else f"INSERT INTO {name} VALUES {row}"
+            )
+        mirrored.sync(tables=(name,))
+        mirrored.check(name)

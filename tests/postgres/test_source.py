@@ -2,10 +2,13 @@
 
 import signal
 
+import psycopg
 import pytest
 
+from hudi_flight import NotFoundError
 from hudi_flight_tools.ingest.errors import IngestError
 from hudi_flight_tools.ingest.sources.postgres import ingest
+from hudi_flight_tools.ingest.sources.postgres.mirror import Mirror
 from tests.postgres.mirrors import Mirrored
 from tests.processes.control import wait_until
 from tests.support.command import run
@@ -157,3 +160,80 @@ def test_a_wrong_password_is_not_shown(mirrored):
     result = run(f"ingest postgres-remove {uri} --url {mirrored.url} --yes")
     assert "password authentication failed" in result.output
     assert "hunter2" not in result.output
+
+
+def test_a_partitioned_table_needs_a_primary_key(mirrored):
+    mirrored.sql("""
+        CREATE TABLE p (id int NOT NULL, CONSTRAINT u UNIQUE (id)) PARTITION BY RANGE (id);
+        ALTER TABLE p REPLICA IDENTITY USING INDEX u;
+    """)
+    with pytest.raises(IngestError, match=r"run ALTER TABLE public\.p ADD PRIMARY KEY"):
+        mirrored.sync()
+    assert count_made(mirrored) == (0, 0)
+
+
+@pytest.mark.parametrize("num_slots", [0, 1], ids=["its slot", "that of a copy"])
+def test_a_stop_cancels_a_slot_that_waits_for_a_transaction(mirrored, num_slots):
+    mirrored.sql(TABLE)
+    if num_slots:
+        mirrored.sync()
+    with psycopg.connect(mirrored.uri) as slow:
+        slow.execute("SELECT pg_current_xact_id()")
+        with mirrored.following(copy_again=("t",)):
+            wait_until(lambda: count_made(mirrored)[0] == num_slots + 1)
+        wait_until(lambda: count_made(mirrored)[0] == num_slots)
+    mirrored.sync()
+    assert mirrored.rows("t") == [(1, 1)]
+
+
+def test_any_failure_tells_of_the_log_that_is_kept(mirrored, monkeypatch, caplog):
+    def fail(*_):
+        raise NotFoundError("the table is gone")
+
+    mirrored.sql(TABLE)
+    monkeypatch.setattr(Mirror, "store_position", fail)
+    with pytest.raises(NotFoundError):
+        mirrored.sync()
+    assert "PostgreSQL keeps its log" in caplog.text
+
+
+def test_tables_whose_names_differ_only_in_the_place_of_a_dot_are_refused(mirrored):
+    mirrored.sql("""
+        CREATE SCHEMA a CREATE TABLE "b.c" (id int PRIMARY KEY);
+        CREATE SCHEMA "a.b" CREATE TABLE c (id int PRIMARY KEY);
+    """)
+    with pytest.raises(IngestError, match=r'a\."b\.c" and "a\.b"\.c are both.*rename one'):
+        mirrored.sync(tables=("*",))
+
+
+def test_a_new_table_with_no_key_does_not_stop_a_restart(mirrored, caplog):
+    mirrored.sql(TABLE)
+    mirrored.sync()
+    mirrored.sql("CREATE TABLE scratch AS TABLE t; UPDATE t SET n = 2")
+    mirrored.sync(tables=("t", "scratch"))
+    assert "not mirrored yet: public.scratch has no replica identity" in caplog.text
+    assert mirrored.rows("t") == [(1, 2)]
+    mirrored.sql("UPDATE scratch SET n = 3; ALTER TABLE scratch ADD PRIMARY KEY (id)")
+    mirrored.sync()
+    assert mirrored.rows("scratch") == [(1, 3)]
+
+
+def test_an_older_copy_from_the_trash_is_copied_again(mirrored, caplog):
+    mirrored.sql(TABLE)
+    mirrored.sync()
+    mirrored.db.drop_table("public.t")
+    mirrored.sql("UPDATE t SET n = 2")
+    mirrored.sync()
+    mirrored.db.drop_table("public.t", purge=True)
+    mirrored.db.restore_from_trash("public.t")
+    mirrored.sync()
+    assert "its copy is out of date" in caplog.text
+    assert mirrored.rows("t") == [(1, 2)]
+
+
+def test_a_new_copy_undoes_the_writes_of_others(mirrored):
+    mirrored.sql(TABLE)
+    mirrored.sync()
+    mirrored.db.table("public.t").delete("id = 1")
+    mirrored.sync(copy_again=("t",))
+    assert mirrored.rows("t") == [(1, 1)]

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -66,10 +67,16 @@ WITH RECURSIVE tree AS (
         SELECT attname::text FROM unnest(indkey) WITH ORDINALITY k (attnum, place)
             JOIN pg_attribute a ON attrelid = indrelid AND a.attnum = k.attnum
         WHERE place <= indnkeyatts ORDER BY place
-    ) AS names
+    ) AS names, coalesce((
+        -- REINDEX CONCURRENTLY makes a new index, but keeps the constraint.
+        SELECT oid FROM pg_constraint
+        WHERE conrelid = indrelid AND conindid = indexrelid AND contype IN ('p', 'u')
+    ), indexrelid)::bigint AS key_oid
     FROM pg_index JOIN pg_class c ON c.oid = indrelid
     WHERE indisvalid AND indimmediate
-        AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END
+        -- A new partition inherits the primary key, but not the replica identity.
+        AND CASE WHEN relreplident = 'i' AND relkind <> 'p' THEN indisreplident
+            ELSE indisprimary END
 )
 SELECT c.oid::bigint AS oid, nspname AS schema, relname AS name, relkind = 'p' AS is_partitioned,
     format('%I.%I', nspname, relname) AS sql_name, relnatts AS last_column,
@@ -78,6 +85,7 @@ SELECT c.oid::bigint AS oid, nspname AS schema, relname AS name, relkind = 'p' A
     has_table_privilege(c.oid, 'SELECT') AS may_read, row_security_active(c.oid) AS hides_rows,
     has_schema_privilege(n.oid, 'USAGE') AS may_use_schema,
     (SELECT names FROM identities WHERE indrelid = c.oid) AS key,
+    (SELECT key_oid FROM identities WHERE indrelid = c.oid) AS key_oid,
     (SELECT r.oid || '/' || p.xmin FROM pg_publication_rel r JOIN pg_publication p
         ON p.oid = prpubid WHERE prrelid = c.oid AND pubname = '{publication}') AS membership,
     (SELECT json_agg(json_build_object(
@@ -93,29 +101,42 @@ SELECT c.oid::bigint AS oid, nspname AS schema, relname AS name, relkind = 'p' A
         'attachment', attachment, 'identity', l.relreplident,
         'is_logged', l.relpersistence = 'p' AND l.relkind = 'r',
         'key', (SELECT names FROM identities WHERE indrelid = l.oid),
-        'began_empty', began_empty
+        'names', ARRAY(
+            SELECT attname FROM pg_attribute WHERE attrelid = l.oid AND l.oid <> root
+                AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum
+        ),
+        -- One that has had another file may have been filled while it was unlogged.
+        'began_empty', began_empty AND l.relfilenode = l.oid
     ) ORDER BY l.oid) FROM leaves l WHERE root = c.oid) AS leaves
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ('{{{oids}}}'::oid[])
 """
 
-# The types in use, and those that they are made of: a domain's base, and an array's element.
+# The types in use, and those that they are made of, at any depth.
 _DESCRIBE_TYPES = """
-WITH RECURSIVE used AS (
+WITH RECURSIVE made_of AS NOT MATERIALIZED (
+    SELECT oid, ARRAY[typbasetype, typelem] || ARRAY(
+        SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
+        UNION ALL SELECT rngsubtype FROM pg_range r WHERE typtype IN ('r', 'm')
+            AND t.oid IN (rngtypid, (to_jsonb(r) ->> 'rngmultitypid')::oid)
+    ) AS parts
+    FROM pg_type t
+), used AS (
     SELECT unnest('{{{oids}}}'::oid[]) AS oid
     UNION
-    SELECT unnest(ARRAY[typbasetype, typelem]) FROM used JOIN pg_type USING (oid)
+    SELECT unnest(parts) FROM used JOIN made_of USING (oid)
 )
 SELECT t.oid::bigint AS oid, typtypmod AS modifier, typbasetype::bigint AS base,
     CASE WHEN typnamespace = 'pg_catalog'::regnamespace THEN typname ELSE '' END AS name,
     CASE WHEN typoutput = 'array_out'::regproc AND typdelim = ',' THEN typelem::bigint END AS item,
     ARRAY(
         SELECT replace(typoutput::text, 'varcharout', 'textout')
-        UNION ALL SELECT e.oid || '=' || enumlabel FROM pg_enum e WHERE enumtypid = t.oid
-        UNION ALL SELECT array_agg(attnum ORDER BY attnum)::text FROM pg_attribute
-            WHERE attrelid = typrelid AND NOT attisdropped HAVING typrelid <> 0
-        ORDER BY 1
-    ) AS spelling
-FROM used JOIN pg_type t USING (oid)
+        UNION ALL SELECT current_setting('lc_monetary') WHERE typoutput = 'cash_out'::regproc
+        -- A label's version and a dropped field show a change that has been undone since.
+        UNION ALL SELECT e.oid || '/' || e.xmin FROM pg_enum e WHERE enumtypid = t.oid
+        UNION ALL SELECT t.oid || array_agg(attisdropped ORDER BY attnum)::text FROM pg_attribute
+            WHERE attrelid = typrelid AND attnum > 0 HAVING typrelid <> 0
+    ) AS spelling, parts::bigint[]
+FROM used JOIN pg_type t USING (oid) JOIN made_of USING (oid)
 """
 
 
@@ -144,7 +165,7 @@ class Column:
     missing_value: str | None
     """What the rows that are older than the column have in it."""
     spelling: list[str]
-    """What decides the text of its values: a function, and an enum's labels or a row's fields."""
+    """What decides the text of its values: functions, labels, fields and a locale, at any depth."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +177,8 @@ class Partition:
     attachment: str
     """Changes when the partition is detached and attached again."""
     began_empty: bool
+    names: list[str] | None = None
+    """Its columns, if it has them in another order than its table."""
 
 
 @dataclass(frozen=True)
@@ -176,6 +199,8 @@ class SourceTable:
     partitions: tuple[Partition, ...]
     membership: str | None
     """Changes if the table leaves the publication even for a moment, or that is altered."""
+    key_oid: int | None = None
+    """That of the constraint or the index that keeps the key unique."""
 
     @classmethod
     def from_json(cls, text: str) -> SourceTable:
@@ -202,6 +227,14 @@ class SourceTable:
     def target_key(self) -> tuple[str, ...]:
         targets = {one.name: one.target for one in self.columns}
         return tuple(targets[name] for name in self.key)
+
+    def names_in(self, oid: int) -> list[str]:
+        """Return the names of the columns, in the order in which a partition's rows have them."""
+        return self._own_orders.get(oid) or [one.name for one in self.columns]
+
+    @cached_property
+    def _own_orders(self) -> dict[int, list[str] | None]:
+        return {one.oid: one.names for one in self.partitions}
 
     def with_text(self, names: Collection[str]) -> SourceTable:
         """Return the definition in which these columns are stored as text."""
@@ -278,11 +311,15 @@ def describe_tables(connection: SourceConnection, oids: Iterable[int], publicati
     tables = [_to_table(row, types) for row in rows]
     targets = Counter(table.target for table in tables)
     for row, table in zip(rows, tables, strict=True):
-        catalog.tables[table.name] = table
         if problems := _find_identity_problems(row):
             catalog.unsafe.add(table.oid)
+        if (other := catalog.tables.setdefault(table.name, table)) is not table:
+            problems.append(
+                f"{other.sql_name} and {table.sql_name} are both {table.name} to --tables; "
+                "rename one, or leave both out"
+            )
         if problems := problems + _find_other_problems(row, table, targets[table.target]):
-            catalog.problems[table.name] = problems
+            catalog.problems.setdefault(table.name, []).extend(problems)
     return catalog
 
 
@@ -301,6 +338,7 @@ def why_copy_again(old: SourceTable, new: SourceTable) -> str | None:
         "it was created anew": old.oid != new.oid,
         "it was out of the publication": old.membership != new.membership,
         "its key has changed": old.key != new.key,
+        "it may have had no key for a while": old.key_oid != new.key_oid,
         "a column was renamed": any((a.name, a.target) != (b.name, b.target) for a, b in kept),
         # The log has only names, so each must have meant one column all along.
         "columns were both dropped and added": (
@@ -315,6 +353,11 @@ def why_copy_again(old: SourceTable, new: SourceTable) -> str | None:
         "a partition was dropped or detached": not old_parts.items() <= new_parts.items(),
         "a partition was attached": any(
             one.oid not in old_parts and not one.began_empty for one in new.partitions
+        ),
+        # A partition can be unlogged for a while, of which a new file is the only trace. A
+        # TRUNCATE in the log would not explain that file, since such a load often follows one.
+        "a partition was truncated, rewritten or unlogged": (
+            new.is_partitioned and not old_files.items() <= new_files.items()
         ),
         # TRUNCATE and VACUUM FULL make new files too, but alter no column.
         "ALTER TABLE may have rewritten its rows": is_altered and old_files != new_files,
@@ -350,8 +393,15 @@ def _to_table(row: Any, types: Mapping[int, Any]) -> SourceTable:
                 spelling=spelling,
             )
         )
+    names = [one.name for one in columns]
     partitions = (
-        Partition(one["oid"], one["file"], one["attachment"], one["began_empty"])
+        Partition(
+            oid=one["oid"],
+            file=one["file"],
+            attachment=one["attachment"],
+            began_empty=one["began_empty"],
+            names=None if one["names"] in ([], names) else one["names"],
+        )
         for one in row.leaves or ()
     )
     return SourceTable(
@@ -366,6 +416,7 @@ def _to_table(row: Any, types: Mapping[int, Any]) -> SourceTable:
         generated=tuple(one["name"] for one in row.columns or () if one["is_generated"]),
         partitions=tuple(partitions),
         membership=row.membership,
+        key_oid=row.key_oid,
     )
 
 
@@ -376,10 +427,15 @@ def _resolve_type(column: Any, types: Mapping[int, Any]) -> tuple[ColumnType, li
         depth += not kind.base
         modifier = max(modifier, kind.modifier)
         kind = types.get(kind.base or kind.item)
-    spelling = kind.spelling if kind else []
+    spelling = sorted(_collect_spelling(kind, types)) if kind else []
     if not kind or depth > 1 or column["dimensions"] > 1:
         return ColumnType(), spelling
     return choose_type(kind.name, modifier, is_array=depth == 1), spelling
+
+
+def _collect_spelling(kind: Any, types: Mapping[int, Any]) -> set[str]:
+    parts = (types[oid] for oid in set(kind.parts) if oid in types)
+    return set(kind.spelling).union(*(_collect_spelling(part, types) for part in parts))
 
 
 def _choose_labels(columns: list[tuple[int, str]]) -> list[str]:

@@ -23,6 +23,7 @@ from hudi_flight_engine.spi import (
     group_positions,
 )
 from hudi_flight_tools.ingest.decoding.storable import LossPolicy
+from hudi_flight_tools.ingest.errors import IngestError
 from hudi_flight_tools.ingest.sources.postgres.catalog import SourceTable
 from hudi_flight_tools.ingest.sources.postgres.pgoutput import (
     BEGIN,
@@ -54,8 +55,8 @@ class Subscription(NamedTuple):
     table: SourceTable
     start: int
     """The copy already has the transactions that committed before this position."""
-    earlier_names: frozenset[str]
-    """The columns that the table had at that position, of which some may be dropped by now."""
+    earlier: SourceTable
+    """The definition at that position, some of whose columns may be dropped by now."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class TableChanges:
 class ChangeDecoder:
     """Decodes one stream, whose pieces it must be given in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, checks_text: bool = False) -> None:
+        self._checks_text = checks_text
         self._relations: dict[int, Relation] = {}
         self._commit_position = 0
         """That of the transaction in which the last piece ended."""
@@ -98,8 +100,9 @@ class ChangeDecoder:
         for relation, rows in self._split_by_relation(messages):
             owner = owners.get(relation.oid)
             if owner and len(rows := rows[rows >= firsts[owner]]):
+                _check_names(subscriptions[owner], relation)
                 runs[owner][replace(relation, oid=0)].append(rows)  # partitions go together
-        return [
+        changes = [
             TableChanges(
                 subscriptions[name].table,
                 name in truncated,
@@ -107,6 +110,10 @@ class ChangeDecoder:
             )
             for name in sorted(runs.keys() | truncated)
         ]
+        if self._checks_text:
+            for one in changes:
+                _check_text(one)
+        return changes
 
     def _find_first_messages(
         self, messages: Messages, subscriptions: Mapping[str, Subscription]
@@ -134,6 +141,29 @@ class ChangeDecoder:
                 yield self._relations[oid], earlier
             yield from zip((relation for _, relation in later), runs, strict=True)
         self._relations |= {oid: relations[-1][1] for oid, relations in described.items()}
+
+
+def _check_text(changes: TableChanges) -> None:
+    name = changes.table.name
+    for column, text in zip(changes.table.columns, changes.rows.values, strict=True):
+        try:
+            text.validate(full=True)
+        except pa.ArrowInvalid:
+            raise IngestError(
+                f"a value of {name}.{column.name} is not UTF-8. Change that row in the source and "
+                f"pass --copy-again '{name}', or leave the table out of --tables"
+            ) from None
+
+
+def _check_names(wanted: Subscription, relation: Relation) -> None:
+    """Require columns that adding and dropping alone explain. A renamed one keeps its place."""
+    then, now = wanted.earlier.names_in(relation.oid), wanted.table.names_in(relation.oid)
+    sent, old, new = set(relation.names), set(then), set(now)
+    order = now if sent <= new else then + [name for name in now if name not in old]
+    is_in_order = relation.names == tuple(name for name in order if name in sent)
+    lacking = new - sent  # which can only be the columns that were added last
+    if not (is_in_order and lacking.isdisjoint(old) and lacking == set(now[len(new & sent) :])):
+        raise CopyNeededError(wanted.table, "a column had another name for a while")
 
 
 def _read_runs(
@@ -169,8 +199,6 @@ def _read_run(
     table = wanted.table
     if relation.identity is not None and not (table.key and relation.identity == set(table.key)):
         raise CopyNeededError(table, "it had another replica identity for a while")
-    if not set(relation.names) <= wanted.earlier_names | {one.name for one in table.columns}:
-        raise CopyNeededError(table, "a column had another name for a while")
     sent = messages.read_changes(rows, relation)
     numbers = {name: number for number, name in enumerate(relation.names)}
     found = sent._replace(values=[], unchanged=[], old_values=[])

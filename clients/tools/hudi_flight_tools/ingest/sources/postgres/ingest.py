@@ -52,6 +52,19 @@ def ingest_database(
 ) -> None:
     """Mirror tables until `lifecycle` is stopped or, with `stop_at_end`, they are up to date."""
     context = IngestContext(options, lifecycle, show_copy, LossPolicy(options.allow_lossy))
+    try:
+        _mirror_until_stopped(connect, context)
+    except Exception:
+        if context.has_slot:
+            _log.warning(
+                "PostgreSQL keeps its log for this ingest until you run it again, "
+                "or run `hudi-flight ingest postgres-remove`"
+            )
+        raise
+
+
+def _mirror_until_stopped(connect: Connect, context: IngestContext) -> None:
+    lifecycle = context.lifecycle
     progress, delays = _ProgressLog(context.policy), lifecycle.retry_delays()
     with closing(ReconnectingClient(connect, lifecycle)) as client:
         while not lifecycle.is_stopping:
@@ -67,13 +80,6 @@ def ingest_database(
                     raise
                 _log.warning("%s; trying again", error)
                 time.sleep(delay)
-            except IngestError:
-                if context.has_slot:
-                    _log.warning(
-                        "PostgreSQL keeps its log for this ingest until you run it again, "
-                        "or run `hudi-flight ingest postgres-remove`"
-                    )
-                raise
     progress.log_total()
 
 
@@ -111,7 +117,7 @@ def _mirror_once(context: IngestContext, progress: "_ProgressLog", db: Connectio
         if (slot := source.read_slot()) is None:
             raise DefinitionChangedError
         with (
-            closing(source.connect_for_replication()) as connection,
+            closing(source.connect_for_log()) as connection,
             closing(LogStream(connection, source.name, slot.confirmed)) as stream,
             ThreadPoolExecutor(1, "commit") as executor,
         ):
@@ -132,7 +138,7 @@ class _Follower:
     ) -> None:
         self._context, self._progress = context, progress
         self._source, self._mirror, self._stream = source, mirror, stream
-        self._decoder = ChangeDecoder()
+        self._decoder = ChangeDecoder(checks_text=source.has_unchecked_text)
         self._store_due = 0.0
         self._committed = stream.position
         """How far the slot may be confirmed."""

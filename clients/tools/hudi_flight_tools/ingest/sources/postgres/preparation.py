@@ -4,12 +4,14 @@ It runs whenever an ingest starts or the source's tables change, and each step i
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 
+import psycopg
 import pyarrow as pa
 
 from hudi_flight import Connection, Description, InvalidRequestError, SchemaMismatchError
@@ -28,20 +30,27 @@ from hudi_flight_tools.ingest.sources.postgres.mirror import (
     Mirror,
     MirroredTable,
     read_mirror_id,
+    read_mirrored_names,
     remove_state,
 )
 from hudi_flight_tools.ingest.sources.postgres.snapshot import DefinitionChangedError, Snapshot
-from hudi_flight_tools.ingest.sources.postgres.source import PostgresOptions, Source, format_lsn
+from hudi_flight_tools.ingest.sources.postgres.source import (
+    PostgresOptions,
+    Source,
+    SourceConnection,
+    format_lsn,
+)
 from hudi_flight_tools.ingest.sources.postgres.values import is_widening
 
 ShowCopy = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
 """Shows the copy of a table of about so many rows, and gives a function that takes their count."""
 
+_STOP_POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
 
 class CopyStoppedError(Exception):
-    """The ingest was asked to stop during a copy, of which nothing is kept."""
+    """The ingest was asked to stop before a slot or a copy was made, of which nothing is kept."""
 
 
 @dataclass
@@ -57,7 +66,7 @@ class IngestContext:
     requested: set[str] | None = None
     """The tables of `--copy-again` that are still to be copied, once they are known."""
     accepted: set[str] | None = None
-    """The tables that passed the last check, once there has been one."""
+    """The tables that passed the last check, or that an earlier run has mirrored."""
     warnings: set[str] = field(default_factory=set)
     stop_position: int | None = None
     has_slot: bool = False
@@ -65,7 +74,9 @@ class IngestContext:
 
 def read_tables(context: IngestContext, source: Source, mirror: Mirror) -> Catalog:
     """Describe the source's tables. A column that is text stays so until `--copy-again`."""
-    options, catalog = context.options, _read_fit_tables(context, source)
+    options = context.options
+    catalog = read_catalog(source.connection, options.tables, source.name)
+    _leave_out_unfit_tables(context, catalog)
     for name, table in catalog.tables.items():
         known = None if name in (context.requested or ()) else mirror.tables.get(name)
         catalog.tables[name] = _with_text_columns(table, known.latest if known else None, options)
@@ -75,6 +86,8 @@ def read_tables(context: IngestContext, source: Source, mirror: Mirror) -> Catal
 def prepare(context: IngestContext, source: Source, db: Connection) -> Mirror:
     """Return the mirror, in which the log can bring every table up to date."""
     source.lock()
+    if context.accepted is None and (mirrored := read_mirrored_names(db, source.name)):
+        context.accepted, context.has_slot = mirrored, source.read_slot() is not None
     catalog = _check_source(context, source)
     if context.requested is None:
         context.requested = {
@@ -97,12 +110,39 @@ def prepare(context: IngestContext, source: Source, db: Connection) -> Mirror:
     ]
     if copies:
         _log.info("taking a snapshot, which waits for the transactions that are running")
-        with closing(source.connect_for_replication()) as connection:
+        with (
+            closing(source.connect_for_replication()) as connection,
+            _cancelling_on_stop(connection, context.lifecycle),
+        ):
             snapshot = Snapshot(source, connection)
             for copy in copies:
                 _copy_table(context, snapshot, mirror, copy)
         mirror.drop_unused_staging_tables()
     return mirror
+
+
+@contextmanager
+def _cancelling_on_stop(connection: SourceConnection, lifecycle: IngestLifecycle) -> Iterator[None]:
+    """Cancel a statement once the ingest is stopped. PostgreSQL would go on with it without us."""
+    is_done = threading.Event()
+
+    def watch() -> None:
+        while not is_done.wait(_STOP_POLL_SECONDS):
+            if lifecycle.is_stopping:
+                with suppress(psycopg.Error):
+                    connection.cancel_safe()
+
+    watcher = threading.Thread(target=watch, name="cancel")
+    watcher.start()
+    try:
+        yield
+    except psycopg.errors.QueryCanceled:
+        if lifecycle.is_stopping:
+            raise CopyStoppedError from None
+        raise
+    finally:
+        is_done.set()
+        watcher.join()
 
 
 # Checks, and the slot
@@ -111,15 +151,17 @@ def prepare(context: IngestContext, source: Source, db: Connection) -> Mirror:
 def _check_source(context: IngestContext, source: Source) -> Catalog:
     """Refuse, with all the remedies at once, before anything is created."""
     options, problems = context.options, source.find_problems()
-    catalog = _read_fit_tables(context, source)
+    catalog = read_catalog(source.connection, options.tables, source.name)
+    found = dict(catalog.tables)
+    _leave_out_unfit_tables(context, catalog)
     if catalog.unsafe and source.read_owner():  # one that lost its key must still take updates
         source.unpublish_others({one.oid for one in catalog.tables.values()} - catalog.unsafe)
     problems += chain.from_iterable(catalog.problems.values())
     if not context.lifecycle.has_started:
-        columns = [f"{t.name}.{one.name}" for t in catalog.tables.values() for one in t.columns]
+        columns = [f"{t.name}.{one.name}" for t in found.values() for one in t.columns]
         for flag, patterns, names in (
-            ("--tables", options.tables, list(catalog.tables)),
-            ("--copy-again", options.copy_again, list(catalog.tables)),
+            ("--tables", options.tables, list(found)),
+            ("--copy-again", options.copy_again, list(found)),
             ("--as-text", options.as_text, columns),
         ):
             problems += [
@@ -133,16 +175,14 @@ def _check_source(context: IngestContext, source: Source) -> Catalog:
     return catalog
 
 
-def _read_fit_tables(context: IngestContext, source: Source) -> Catalog:
-    """Read the catalog. A new table that is not fit yet must not stop an ingest that runs."""
-    catalog = read_catalog(source.connection, context.options.tables, source.name)
+def _leave_out_unfit_tables(context: IngestContext, catalog: Catalog) -> None:
+    """Take out the new tables that are not fit yet, which must not stop a mirror that exists."""
     if context.accepted is not None:
         for name in catalog.problems.keys() - context.accepted:
             del catalog.tables[name]
             for problem in set(catalog.problems.pop(name)) - context.warnings:
                 context.warnings.add(problem)
                 _log.warning("a new table is not mirrored yet: %s", problem)
-    return catalog
 
 
 def _open_slot(context: IngestContext, source: Source, db: Connection, catalog: Catalog) -> Mirror:
@@ -155,6 +195,7 @@ def _open_slot(context: IngestContext, source: Source, db: Connection, catalog: 
             f'the slot "{name}" feeds another warehouse; name a new one with --slot, '
             "or remove it with `hudi-flight ingest postgres-remove`"
         )
+    context.has_slot = slot is not None
     mirror = Mirror(db, name, context.policy)
     loss = None
     if owner is None or slot is None:
@@ -173,14 +214,17 @@ def _open_slot(context: IngestContext, source: Source, db: Connection, catalog: 
             )
         if slot is not None:
             source.drop_slot()
+        context.has_slot = False
         source.drop_publication()
         if mirror.position:  # positions of the old log must not count in the new one
             remove_state(db, name)
             mirror = Mirror(db, name, context.policy)
         source.create_publication(mirror.id)
         _log.info('creating the slot "%s", which waits for the transactions that are running', name)
-        mirror.store_position(source.create_slot())
-    context.has_slot = True
+        with _cancelling_on_stop(source.connection, context.lifecycle):
+            position = source.create_slot()
+        context.has_slot = True
+        mirror.store_position(position)
     return mirror
 
 
@@ -216,6 +260,8 @@ def _plan(
         return None
     if known:
         _log.warning("copying %s again, since %s", table.name, reason or "a column is wider")
+    elif target is not None and mirror.owns(target):
+        _log.warning("copying %s again, since its copy is out of date", table.name)
     for name in table.generated:
         _log.warning(
             "%s.%s is generated and is not in the log, so it is left out", table.name, name
@@ -258,9 +304,10 @@ def _alter_in_place(mirror: Mirror, target: Description, table: SourceTable) -> 
 
 
 def _note_empty_partitions(source: Source, old: SourceTable, new: SourceTable) -> SourceTable:
-    """A partition that was attached brought no rows that still matter if its file is empty."""
+    """An attached partition brought no rows that still matter if its first file is empty."""
     known = {one.oid for one in old.partitions}
-    attached = [one.oid for one in new.partitions if one.oid not in known and not one.began_empty]
+    added = [one for one in new.partitions if one.oid not in known]
+    attached = [one.oid for one in added if not one.began_empty and one.file == one.oid]
     query = "SELECT pg_relation_size(%s::oid) = 0 AS is_empty"
     return new.with_empty_partitions({oid for oid in attached if source.query(query, oid)[0][0]})
 

@@ -25,7 +25,6 @@ SESSION_SETTINGS = {
     "IntervalStyle": "iso_8601",
     "extra_float_digits": "3",
     "bytea_output": "hex",
-    "lc_monetary": "C",
     "search_path": "pg_catalog",
     "row_security": "off",  # an error, where a policy would hide rows
     "default_transaction_isolation": "read committed",
@@ -38,6 +37,7 @@ SESSION_SETTINGS = {
     "tcp_keepalives_interval": "10",
     "tcp_keepalives_count": "3",
 }
+ENCODING_ERRORS = (psycopg.errors.CharacterNotInRepertoire, psycopg.errors.UntranslatableCharacter)
 _CONNECTION_DEFAULTS = {
     "fallback_application_name": "hudi-flight",
     "connect_timeout": "10",
@@ -49,6 +49,7 @@ _OLDEST_VERSION = 13
 _COMMENT_PREFIX = "hudi-flight ingest "
 _PUBLISH_ALL = "publish = 'insert, update, delete, truncate', publish_via_partition_root = false"
 _MISPLACED_AT_SIGN = re.compile(r"\w+://([^/@]*@[^/?]*@|[^/@]*:[^/@]*/[^?]*@)")
+_MISPLACED_PASSWORD = re.compile(r"(password|passwd|pwd)\s*[=:]|:.*@", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +103,12 @@ def parse_uri(uri: str) -> dict[str, Any]:
         raise refusal from None
     if not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):  # or for the port
         raise refusal
+    for name, value in parameters.items():  # errors repeat any of them but a password
+        if not name.endswith("password") and _MISPLACED_PASSWORD.search(str(value)):
+            raise IngestError(
+                f"the URI's {name} seems to hold a password; in a URI, put ? before the first "
+                "parameter and & between them, or else use PGPASSWORD"
+            )
     return _CONNECTION_DEFAULTS | parameters | {"client_encoding": "UTF8"}
 
 
@@ -114,6 +121,12 @@ def translating_errors() -> Iterator[None]:
         text = " ".join(str(error).split())
         if isinstance(error, psycopg.errors.ConfigurationLimitExceeded):
             raise IngestError(f"PostgreSQL refuses: {text}") from None
+        if isinstance(error, ENCODING_ERRORS):
+            raise IngestError(
+                f"PostgreSQL cannot send some text as UTF-8: {text}. Correct that text in the "
+                "source. If it is in the log, also run `hudi-flight ingest postgres-remove`, "
+                "and start anew with --copy-again '*'"
+            ) from None
         if isinstance(error, psycopg.OperationalError):
             raise SourceUnavailableError(f"PostgreSQL is not available: {text}") from None
         raise IngestError(f"PostgreSQL refuses: {text}") from None
@@ -124,6 +137,7 @@ class Source:
 
     def __init__(self, uri: str, slot: str | None) -> None:
         self._parameters = parse_uri(uri)
+        self._settings = dict(SESSION_SETTINGS)
         self.connection = self._connect()
         self.database = self.connection.info.dbname
         default = re.sub(r"[^a-z0-9_]", "_", f"hudi_flight_{self.database}".lower())[:63]
@@ -135,6 +149,19 @@ class Source:
 
     def connect_for_replication(self) -> SourceConnection:
         return self._connect(replication="database")
+
+    @property
+    def has_unchecked_text(self) -> bool:
+        """Whether the database takes any bytes for text."""
+        return self.connection.info.parameter_status("server_encoding") == "SQL_ASCII"
+
+    def connect_for_log(self) -> SourceConnection:
+        """Connect for the stream, which has any unchecked text as it is.
+
+        If PostgreSQL checked that, it would name no table, and could never get past a bad row.
+        """
+        encoding = "SQL_ASCII" if self.has_unchecked_text else "UTF8"
+        return self._connect(replication="database", client_encoding=encoding)
 
     def query(self, text: Any, *parameters: object) -> list[Any]:
         """Run a statement, and return its rows as named tuples."""
@@ -297,8 +324,16 @@ class Source:
         if parameters:  # a replication connection takes only the simple protocol
             connection.prepare_threshold = None
         try:
-            settings = (f"SET {name} = '{value}'" for name, value in SESSION_SETTINGS.items())
-            connection.execute("; ".join(settings).encode())
+            # This one says where the point of a `money` is, so it stays as we first find it.
+            if "lc_monetary" not in self._settings:
+                self._settings["lc_monetary"] = connection.execute("SHOW lc_monetary").fetchall()[
+                    0
+                ][0]
+            settings = (
+                SQL("SET {} = {}").format(Identifier(name), Literal(value))
+                for name, value in self._settings.items()
+            )
+            connection.execute(SQL("; ").join(settings))
         except BaseException:
             connection.close()
             raise
