@@ -99,7 +99,7 @@ postgresql:
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes postgresql; }
 
 # A few tests for each library, whatever their markers. With ALL=1, those of `make test` instead.
-test-lowest: $(LOWEST)/.installed $(if $(ALL),,$(STORES)/.minio $(STORES)/.azurite $(STORES)/.gcs $(KAFKA)/.broker)
+test-lowest: $(LOWEST)/.installed $(if $(ALL),,$(STORES)/.minio $(STORES)/.azurite $(STORES)/.gcs $(KAFKA)/.broker postgresql)
 	$(LOWEST)/bin/pytest -q --numprocesses auto --maxprocesses 8 \
 		$(if $(ALL),,--dist loadfile -m "" @tests/lowest/selection.txt)
 

@@ -9,11 +9,11 @@ import tomllib
 from pathlib import Path
 
 PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
-EXTRAS = ("azure", "kafka", "sqlalchemy")
+EXTRAS = ("azure", "kafka", "postgres", "sqlalchemy")
 """The others need Java, or are tested in an environment of their own."""
 TEST_TOOLS = ("adbc-driver-flightsql", "hudi", "hypothesis", "pandas", "polars", "pytest-xdist")
 
-_BOUNDED = re.compile(r"(?P<name>[\w.-]+)>=(?P<lowest>[\w.]+)(?:,<[\w.]+)?(?P<marker>;.*)?")
+_BOUNDED = re.compile(r"(?P<name>[\w.\[\]-]+)>=(?P<lowest>[\w.]+)(?:,<[\w.]+)?(?P<marker>;.*)?")
 
 
 def pin_to_lowest(requirement):

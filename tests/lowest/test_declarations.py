@@ -19,7 +19,7 @@ PACKAGES = [
 EXTRAS = SETTINGS["project"]["optional-dependencies"]
 REQUIREMENTS = {
     re.match(r"[\w.-]+", one)[0]: one
-    for group in ("azure", "dbt", "kafka", "spark", "sqlalchemy")
+    for group in ("azure", "dbt", "kafka", "postgres", "spark", "sqlalchemy")
     for one in [*SETTINGS["project"]["dependencies"], *EXTRAS[group]]
 }
 IMPORT = re.compile(

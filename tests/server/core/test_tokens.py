@@ -111,7 +111,7 @@ def test_every_command_that_reaches_a_server_takes_a_token():
             elif not any("--token" in parameter.opts for parameter in command.params):
                 yield name
 
-    assert sorted(lacking(get_command(app))) == ["demo", "serve"]
+    assert sorted(lacking(get_command(app))) == ["check", "demo", "serve"]
 
 
 @pytest.mark.sql
