@@ -6,8 +6,8 @@ import hudi_flight
 from hudi_flight.spark._types import to_spark_schema
 from hudi_flight_server.server import Server
 from tests.datasource.scene import TRIPS, run_tasks, source
-from tests.server.flight.test_tls import pem
 from tests.support.access import make_token, write_users
+from tests.support.certificates import pem
 from tests.support.server import trips
 
 __all__ = ["pem"]
