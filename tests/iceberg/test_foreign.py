@@ -10,7 +10,9 @@ from tests.iceberg.engines import NO_FIELD_IDS
 from tests.support.foreign import NAMES, unpack
 
 COPIED = {
-    "all_types_v6",  # lists of two levels
+    "all_types_v3",  # lists of two levels
+    "all_types_v5",
+    "all_types_v6",
     "all_types_v8",
     "all_types_v9",
     "dropped_partition_columns_v9",
