@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from hudi_flight_engine.errors import SchemaMismatchError, did_you_mean
 from hudi_flight_engine.schema.column_types import type_name
 from hudi_flight_engine.schema.columns import (
+    META_NODES,
     Array,
     Chunked,
     ColumnPath,
@@ -30,7 +31,7 @@ from hudi_flight_engine.schema.columns import (
 )
 from hudi_flight_engine.schema.infinity import OutOfYearsError, cast_times, is_date_or_timestamp
 from hudi_flight_engine.schema.leaf_casts import cast_leaf, is_castable
-from hudi_flight_engine.schema.table_schema import META_NODES, TableSchema
+from hudi_flight_engine.schema.table_schema import TableSchema
 
 
 def coerce_rows(

@@ -148,6 +148,7 @@ class SchemaNode:
 
 
 MAP_KEY = SchemaNode(KEY, leaf=pa.string(), optional=False)
+META_NODES = {name: SchemaNode(name, leaf=pa.string()) for name in META_COLUMNS}
 
 
 def dotted(path: ColumnPath) -> str:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from hudi_flight_engine.schema.columns import (
-    META_COLUMNS,
+    META_NODES,
     NodeKind,
     SchemaNode,
     child_fields,
@@ -26,7 +26,6 @@ FIELD_ID = b"PARQUET:field_id"
 
 _FIRST_ID, _NUM_IDS = 1 << 16, 1 << 30
 """Iceberg uses the lowest and the highest numbers itself."""
-_META_NODES = tuple(SchemaNode(name, leaf=pa.string()) for name in META_COLUMNS)
 
 
 def number_versions(row: SchemaNode, history: InternalSchemaHistory | None) -> list[SchemaNode]:
@@ -50,7 +49,7 @@ def number_versions(row: SchemaNode, history: InternalSchemaHistory | None) -> l
         return replace(node, id=field_id, children=tuple(children))
 
     versions = [*reversed(earlier), row]
-    return [number(one.with_children([*_META_NODES, *one.children]), 0) for one in versions]
+    return [number(one.with_children([*META_NODES.values(), *one.children]), 0) for one in versions]
 
 
 def with_field_id(field: "pa.Field[Any]", numbered: SchemaNode) -> "pa.Field[Any]":

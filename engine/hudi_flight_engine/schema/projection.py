@@ -16,6 +16,7 @@ import pyarrow as pa
 from hudi_flight_engine.errors import InvalidRequestError, SchemaMismatchError, did_you_mean
 from hudi_flight_engine.schema.column_types import type_name
 from hudi_flight_engine.schema.columns import (
+    META_NODES,
     Array,
     Chunked,
     ColumnPath,
@@ -35,7 +36,7 @@ from hudi_flight_engine.schema.columns import (
 from hudi_flight_engine.schema.infinity import replace_infinities
 from hudi_flight_engine.schema.internal_schema import InternalSchema, InternalSchemaHistory
 from hudi_flight_engine.schema.promotion import is_mislabelled, preserves_order, promote
-from hudi_flight_engine.schema.table_schema import META_NODES, TableSchema
+from hudi_flight_engine.schema.table_schema import TableSchema
 
 
 @dataclass(frozen=True, eq=False)

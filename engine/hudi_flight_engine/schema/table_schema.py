@@ -12,7 +12,7 @@ from hudi_flight_engine.runtime.cache import cached_property
 from hudi_flight_engine.schema.attributes import AttributeChanges, ColumnAttributes, table_comment
 from hudi_flight_engine.schema.avro import default_value, format_avro, parse_avro, table_record
 from hudi_flight_engine.schema.column_types import check_distinct_names, new_column
-from hudi_flight_engine.schema.columns import META_COLUMNS, META_FIELDS, SchemaNode
+from hudi_flight_engine.schema.columns import META_FIELDS, META_NODES, SchemaNode
 from hudi_flight_engine.schema.field_ids import number_versions, with_field_id
 from hudi_flight_engine.schema.internal_schema import (
     UNSTAMPED,
@@ -21,8 +21,6 @@ from hudi_flight_engine.schema.internal_schema import (
     copy_known_ids,
 )
 from hudi_flight_engine.schema.labels import label_of, record_labels
-
-META_NODES = {name: SchemaNode(name, leaf=pa.string()) for name in META_COLUMNS}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
